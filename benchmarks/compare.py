@@ -1,0 +1,106 @@
+"""Times Drivetrain beside its tuned peers, each run in a process of its own. Run it on an idle machine."""
+
+import argparse
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+import floor
+import workloads
+from drivetrain.engine.hardware import choose_device, fast_at_bf16, hardware_name
+from job import Job
+
+# Drivetrain sets up the same allocator behaviour by itself.
+PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+
+
+def measure(side: str, job: Job, label: str) -> dict:
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (PEER_ENVIRONMENT if side == "peer" else {})
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [
+            sys.executable,
+            Path(__file__).with_name(f"{side}.py"),
+            json.dumps(asdict(job) | {"scratch": scratch}),
+        ]
+        process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if process.returncode:
+            sys.exit(f"{label} failed:\n{process.stderr[-3000:]}")
+        result = json.loads(Path(scratch, "result.json").read_text())
+    print(f"  {label}: {speed(job, result)}, {result['peak'] / 2**30:.2f} GiB", end="")
+    print(f" (start-up {result['start']:.1f} s, first step {result['first']:.1f} s)", flush=True)
+    return result
+
+
+def speed(job: Job, result: dict) -> str:
+    return (
+        f"{1 / result['seconds']:,.0f} tokens/s" if job.workload == "generate" else f"{result['seconds']:.3g} s a step"
+    )
+
+
+def median(results: list[dict]) -> dict:
+    return sorted(results, key=lambda result: result["seconds"])[len(results) // 2]
+
+
+def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace, rate: float) -> str:
+    print(f"{job.workload}:", flush=True)
+    if arguments.defaults:
+        workloads.write_rows(workload, Path(job.rows), grouped=False)
+        measure("peer", replace(job, compile=False), "peer, its defaults")
+    workloads.write_rows(workload, Path(job.rows), grouped=True)
+    micros = arguments.micro or workload.micros
+    trials = {micro: measure("peer", replace(job, micro=micro), f"peer, microbatch {micro}") for micro in micros}
+    best = min(trials, key=lambda micro: trials[micro]["seconds"])
+    peers, runs = [trials[best]], [measure("ours", job, "Drivetrain")]
+    for _ in range(arguments.repeats - 1):
+        peers.append(measure("peer", replace(job, micro=best), f"peer, microbatch {best}"))
+        runs.append(measure("ours", job, "Drivetrain"))
+    peer, ours = median(peers), median(runs)
+    cells = [
+        f"`{job.workload}`",
+        *(f"{speed(job, result)}, {result['peak'] / 2**30:.1f} GiB" for result in (ours, peer)),
+        f"{peer['seconds'] / ours['seconds']:.2f}x",
+        f"{ours['peak'] / peer['peak']:.2f}",
+        f"{floor.useful_flops(job, ours.get('tokens')) / rate / ours['seconds']:.0%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    device = choose_device("auto")
+    table = workloads.GPU if device.type == "cuda" else workloads.CPU
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=table, default=list(table), help="the workloads to run")
+    parser.add_argument("--model", default=workloads.SMOLLM, help="a hub id or folder")
+    parser.add_argument("--shape", choices=workloads.SHAPES, help="random weights instead, with --model's tokenizer")
+    parser.add_argument("--micro", type=int, nargs="+", help="the microbatch sizes to try for the peer")
+    parser.add_argument("--repeats", type=int, default=1, help="alternating runs, of which the median counts")
+    parser.add_argument("--compile", action="store_true", help="compile both trainers")
+    parser.add_argument("--defaults", action=argparse.BooleanOptionalAction, default=True, help="time the untuned peer")
+    arguments = parser.parse_args()
+    logging.getLogger("drivetrain").setLevel(logging.ERROR)
+
+    bf16 = fast_at_bf16(device)
+    rate = floor.matmul_rate(device, torch.bfloat16 if bf16 else torch.float32)
+    rows = "GSM8K" if workloads.gsm8k_folder() else "made-up sums (DRIVETRAIN_TEST_DATA is not set)"
+    print(f"{hardware_name(device)}; {'bf16' if bf16 else 'fp32'} at {rate / 1e9:,.0f} GFLOP/s; rows: {rows}")
+    with tempfile.TemporaryDirectory() as scratch:
+        model = arguments.model
+        if arguments.shape:
+            model = workloads.random_model(arguments.shape, model, Path(scratch, "model"))
+        lines = []
+        for name in arguments.only:
+            job = Job(name, model, f"{scratch}/rows.jsonl", table[name].batch, bf16, scratch, compile=arguments.compile)
+            lines.append(compare(job, table[name], arguments, rate))
+    print("\n| Workload | Drivetrain | Tuned peer | Speed | Memory | Share of floor |\n" + "| --- " * 6 + "|")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The matmul floor: a workload's useful arithmetic over this machine's measured matmul rate."""
+
+import statistics
+import time
+
+import torch
+
+from drivetrain.config.loading import load_config
+from drivetrain.config.sections import RECIPES
+from drivetrain.data.example import Example, Sequence
+from drivetrain.data.packing import pack
+from drivetrain.formats.source import Source
+from drivetrain.model.shape import Shape
+from drivetrain.recipes.start import first_examples
+from job import Job
+
+_PASSES = {"sft": 3, "dpo": 4}  # backward is two forward passes' work, and the reference is one more
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s: the median over a second, for the best of a few large shapes."""
+    scale = 4 if device.type == "cuda" else 1
+    rates = []
+    for rows, inner, columns in ((2048, 2048, 2048), (1024, 1536, 576), (1024, 1024, 1024)):
+        a = torch.randn(rows * scale, inner * scale, dtype=dtype, device=device)
+        b = torch.randn(columns * scale, inner * scale, dtype=dtype, device=device)
+        out, times = a @ b.T, []
+        while sum(times) < 1:
+            began = time.perf_counter()
+            for _ in range(scale):
+                torch.mm(a, b.T, out=out)
+            out[0, 0].item()
+            times.append(time.perf_counter() - began)
+        rates.append(2 * rows * inner * columns * scale**4 / statistics.median(times))
+    return max(rates)
+
+
+def useful_flops(job: Job, generated: int | None) -> float:
+    """Per timed step, or per generated token. Every prefix that a step's rows share counts once."""
+    settings = {"model.source": job.model, "data": {"train": job.rows, "shuffle": False}}
+    config = load_config(RECIPES.get(job.workload, RECIPES["sft"]), settings)
+    shape, examples = Source(config.model).shape, list(first_examples(config, len(job.read()))[1])
+    if generated is None:
+        steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
+        return _PASSES[job.workload] * statistics.mean(_forward(shape, step) for step in steps)
+    prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
+    prefill = _forward(shape, [Example((Sequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
+    return prefill / generated + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
+
+
+def _forward(shape: Shape, examples: list[Example]) -> float:
+    batch = pack(examples, torch.device("cpu"))
+    return _flops(shape, len(batch.tokens), len(batch.rows), int((batch.positions + 1).sum()))
+
+
+def _flops(shape: Shape, tokens: int, targets: int, attended: float) -> float:
+    qkv = shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    rest = shape.width * (shape.heads * shape.head_dim + 3 * shape.mlp_width)
+    attention = 2 * attended * shape.heads * shape.head_dim
+    body = shape.layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
+    return 2 * (body + targets * shape.width * shape.vocab_size)

@@ -1,0 +1,42 @@
+"""What the benchmark asks of one process, and how that process answers."""
+
+import json
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+LEARNING_RATE = 1e-5
+TEMPERATURE = 0.9
+MAX_NEW_TOKENS = 128
+SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    model: str
+    rows: str  # a JSONL file, used in its own order
+    batch: int
+    bf16: bool
+    scratch: str
+    micro: int | None = None  # rows per microbatch for the peer; None leaves it at its defaults
+    compile: bool = False
+
+    def read(self) -> list[dict]:
+        return [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]
+
+
+def serve(measure: Callable[[Job], dict]) -> None:
+    """Runs the job given on the command line, and leaves its figures in its scratch folder."""
+    job = Job(**json.loads(sys.argv[1]))
+    result = measure(job)
+    if torch.cuda.is_available():
+        result["peak"] = torch.cuda.max_memory_allocated()
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        result["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    Path(job.scratch, "result.json").write_text(json.dumps(result))

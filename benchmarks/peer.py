@@ -1,0 +1,102 @@
+"""One timed run of TRL's trainers or of transformers' `generate`."""
+
+import time
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from job import LEARNING_RATE, MAX_NEW_TOKENS, SAMPLES, TEMPERATURE, Job, serve
+
+CUDA = torch.cuda.is_available()
+
+
+def now() -> float:
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *args, **kwargs) -> None:
+        self.times.append(now())
+
+    def on_step_end(self, *args, **kwargs) -> None:
+        self.times.append(now())
+
+
+def load(job: Job, bf16: bool):
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16 if bf16 else torch.float32)
+    return model.to("cuda" if CUDA else "cpu")
+
+
+def train(job: Job) -> dict:
+    began = now()
+    tuned = job.micro is not None
+    micro = job.micro or min(8, job.batch)
+    settings = {
+        "output_dir": job.scratch,
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": job.batch // micro,
+        "num_train_epochs": 1,
+        "learning_rate": LEARNING_RATE,
+        "train_sampling_strategy": "sequential",
+        "bf16": job.bf16,
+        "use_cpu": not CUDA,
+        "gradient_checkpointing": not tuned,
+        "torch_compile": job.compile,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    stopwatch = Stopwatch()
+    shared = {
+        "model": load(job, bf16=False),
+        "train_dataset": Dataset.from_list(job.read()),
+        "processing_class": AutoTokenizer.from_pretrained(job.model),
+        "callbacks": [stopwatch],
+    }
+    if job.workload == "sft":
+        trainer = SFTTrainer(args=SFTConfig(**settings), **shared)
+    else:
+        trainer = DPOTrainer(args=DPOConfig(**settings), ref_model=load(job, bf16=job.bf16 and tuned), **shared)
+    trainer.train()
+    start, first, *_, last = stopwatch.times
+    return {"start": start - began, "first": first - start, "seconds": (last - first) / (len(stopwatch.times) - 2)}
+
+
+def generate(job: Job) -> dict:
+    began = now()
+    model = load(job, job.bf16)
+    tokenizer = AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    prompts = [row["prompt"] for row in job.read()]
+
+    def sample(prompts: list, length: int) -> int:
+        inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+        output = model.generate(
+            **inputs.to(model.device),
+            do_sample=True,
+            temperature=TEMPERATURE,
+            top_k=0 if job.micro else 50,  # tuned, it samples as Drivetrain does; 50 is its default
+            max_new_tokens=length,
+            num_return_sequences=SAMPLES,
+            pad_token_id=tokenizer.eos_token_id,
+        )
+        stops = output[:, inputs["input_ids"].shape[1] :] == tokenizer.eos_token_id
+        return int((stops.cumsum(1) - stops.long() == 0).sum())  # up to and including the first stop token
+
+    start = now()
+    sample(prompts[:1], 2)
+    first = now()
+    torch.manual_seed(0)
+    micro = job.micro or len(prompts)
+    tokens = sum(sample(prompts[at : at + micro], MAX_NEW_TOKENS) for at in range(0, len(prompts), micro))
+    return {"start": start - began, "first": first - start, "seconds": (now() - first) / tokens}
+
+
+if __name__ == "__main__":
+    serve(lambda job: generate(job) if job.workload == "generate" else train(job))

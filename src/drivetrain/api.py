@@ -1,0 +1,85 @@
+"""Every command as a function. torch is imported only once a config has been accepted."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from drivetrain.config.loading import Layer, load_config
+from drivetrain.config.sections import RECIPES, DpoConfig, GenerateConfig, SftConfig
+from drivetrain.errors import InputError, blame
+from drivetrain.results import Completion, RunResult
+
+Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
+
+
+def sft(*configs: Layer) -> RunResult:
+    """Fine-tunes a model on conversations or text, or resumes the run in `run.dir`.
+
+    Each config is a TOML file, or a mapping with nested or dotted keys. Later ones win.
+    Raises `InputError` for a bad config, model or data, and `RunError` if training fails.
+    """
+    config = load_config(SftConfig, *configs)
+    from drivetrain.recipes.start import train
+
+    return train(config)
+
+
+def dpo(*configs: Layer) -> RunResult:
+    """Trains a model on pairs of a chosen and a rejected reply. It is called like `sft`."""
+    config = load_config(DpoConfig, *configs)
+    from drivetrain.recipes.start import train
+
+    return train(config)
+
+
+def inspect(recipe: Literal["sft", "dpo"], *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
+    """The first examples that a recipe would train on, in order, without loading weights.
+
+    Each has `tokens`, and `targets` with the id to predict at each position or None. A pair has `chosen` and
+    `rejected`, each of that form.
+    """
+    if recipe not in RECIPES or count < 1:
+        raise InputError(f"inspect takes one of the recipes {', '.join(RECIPES)}, and a count of at least 1")
+    config = load_config(RECIPES[recipe], *configs)
+    from drivetrain.recipes.inspect import records
+    from drivetrain.recipes.start import first_examples
+
+    return [record for example in first_examples(config, count)[1] for record in records(example)]
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompts: Iterable[Prompt],
+    *,
+    samples: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    precision: Literal["auto", "fp32", "bf16"] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> list[list[Completion]]:
+    """The completions of each prompt, in order.
+
+    A prompt is text, a list of messages, or a row such as `{"prompt": "Hello", "seed": 7}`. By default there is one
+    sample of up to 256 tokens, at temperature 1, unfiltered; the model's own sampling defaults are never used.
+    `settings` takes the command's other flags, as in `{"model.template_args.enable_thinking": False, "raw": True}`.
+    """
+    if isinstance(prompts, str | Mapping):
+        raise InputError("prompts must be a list of prompts")
+    sampling = {"samples": samples, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given: dict[str, Any] = {
+        f"sampling.{key}": value for key, value in (sampling | {"max_new_tokens": max_new_tokens}).items()
+    }
+    given |= {"seed": seed, "precision": precision, "model.source": model}
+    config = load_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None})
+    from drivetrain.recipes.generate import Generator
+
+    generator, requests = Generator(config), []
+    for index, prompt in enumerate(prompts):
+        with blame(f"prompt {index}"):
+            requests.append(
+                generator.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
+            )
+    return generator.collect(requests, [reply for reply in generator.stream(requests) if reply.done])

@@ -1,0 +1,108 @@
+"""The command line's grammar. Any flag that a command does not define itself is a config key."""
+
+import argparse
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from drivetrain.config.loading import flag_value, keys
+from drivetrain.config.reference import help_text
+from drivetrain.config.sections import RECIPES, GenerateConfig, Sampling, Section
+from drivetrain.errors import InputError
+
+_SUMMARIES = {
+    "sft": "fine-tune a model on conversations or text",
+    "dpo": "train a model on pairs of a chosen and a rejected reply",
+    "inspect": "show the first training examples, with their targets marked",
+    "generate": "sample replies; with no prompt, chat",
+}
+_SAMPLING_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in Sampling.model_fields}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """The result's `overrides` holds the config flags."""
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        parser.parse_args(words or ["--help"])
+    command = commands[words[0]]
+    rest, flags = _separate(words[1:], command)
+    arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0]))
+    kind: type[Section] = RECIPES.get(getattr(arguments, "recipe", words[0]), GenerateConfig)
+    overrides: dict[str, Any] = {}
+    for flag, text in flags:
+        key = _SAMPLING_FLAGS.get(flag, flag) if kind is GenerateConfig else flag
+        key = key.replace("-", "_") if key.replace("-", "_") in dict(keys(kind)) else key
+        overrides[key] = flag_value(kind, key, _value(kind, key, text))
+    arguments.overrides = overrides
+    return arguments
+
+
+def _separate(words: list[str], command: argparse.ArgumentParser) -> tuple[list[str], list[tuple[str, str | None]]]:
+    """Splits off the config flags, each with its value if it has one."""
+    own: list[str] = []
+    flags: list[tuple[str, str | None]] = []
+    words = words[::-1]
+    while words:
+        word = words.pop()
+        name, equals, value = word.partition("=")
+        if action := command._option_string_actions.get(name):
+            # Joined, so that a prompt may start with a dash.
+            own.append(f"{word}={words.pop()}" if words and not equals and action.nargs != 0 else word)
+        elif not name.startswith("--"):
+            own.append(word)
+        elif equals or (words and not words[-1].startswith("--")):
+            flags.append((name[2:], value if equals else words.pop()))
+        else:
+            flags.append((name[2:], None))
+    return own, flags
+
+
+def _value(kind: type[Section], key: str, text: str | None) -> str:
+    """A switch needs no value. Nor does an unknown key, which has a better error coming."""
+    field = dict(keys(kind)).get(key)
+    if text is None and field and field.annotation is not bool:
+        raise InputError(f"--{key} needs a value")
+    return "true" if text is None else text
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="drivetrain", description="Trains language models, on a CPU or a GPU.")
+    parser.add_argument("--version", action="version", version=f"drivetrain {version('drivetrain')}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(name: str, usage: str, epilog: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(
+            name,
+            help=_SUMMARIES[name],
+            description=_SUMMARIES[name],
+            usage=f"drivetrain {name} {usage}",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    overrides = "[CONFIG.toml ...] [--section.key VALUE ...]"
+    configs: dict[str, Any] = {"nargs": "*", "metavar": "CONFIG.toml", "help": "later files win, and then flags"}
+    for name, kind in RECIPES.items():
+        add(name, overrides, help_text(kind)).add_argument("configs", **configs)
+
+    inspect = add("inspect", f"RECIPE {overrides} [--count N] [--json]", "It takes the recipe's own settings.")
+    inspect.add_argument("recipe", choices=RECIPES)
+    inspect.add_argument("configs", **configs)
+    inspect.add_argument("--count", type=int, default=3, metavar="N", help="how many examples (3)")
+    inspect.add_argument("--json", action="store_true", help="print ids, one object a line")
+
+    settings = help_text(GenerateConfig)
+    for flag, key in _SAMPLING_FLAGS.items():
+        settings = settings.replace(f"--{key}", f"--{flag}")
+    generate = add("generate", "MODEL [--prompt TEXT | --input FILE --output FILE] [settings]", settings)
+    generate.add_argument("model", metavar="MODEL", help="a hub id, a Hugging Face folder or a run folder")
+    prompts = generate.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", metavar="TEXT", help="reply to this")
+    prompts.add_argument("--input", metavar="FILE", help="reply to each row's prompt")
+    generate.add_argument("--output", metavar="FILE", help="write JSON lines here")
+    return parser, dict(subparsers.choices)

@@ -1,0 +1,64 @@
+"""Runs a command, and turns its failure into one message and an exit code."""
+
+import argparse
+import json
+import os
+import sys
+
+from drivetrain import api
+from drivetrain.cli.arguments import parse
+from drivetrain.config.loading import load_config
+from drivetrain.config.sections import RECIPES, GenerateConfig
+from drivetrain.console import console, log, output
+from drivetrain.errors import DrivetrainError, InputError
+
+
+def main(words: list[str] | None = None) -> int:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        arguments = parse(sys.argv[1:] if words is None else words)
+        {"inspect": _inspect, "generate": _generate}.get(arguments.command, _train)(arguments)
+        sys.stdout.flush()
+    except DrivetrainError as error:
+        log.error(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        log.error("interrupted; a training run resumes from its last checkpoint when you run it again")
+        return 130
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    getattr(api, arguments.command)(*arguments.configs, arguments.overrides)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    if arguments.count < 1:
+        raise InputError("--count must be at least 1")
+    if arguments.json:
+        for record in api.inspect(arguments.recipe, *arguments.configs, arguments.overrides, count=arguments.count):
+            print(json.dumps(record))
+        return
+    config = load_config(RECIPES[arguments.recipe], *arguments.configs, arguments.overrides)
+    from drivetrain.recipes.inspect import marked
+    from drivetrain.recipes.start import first_examples
+
+    renderer, examples = first_examples(config, arguments.count)
+    for example in examples:
+        output.print(marked(example, renderer))
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    config = load_config(GenerateConfig, {"model.source": arguments.model}, arguments.overrides)
+    from drivetrain.cli.generate import chat, reply_to_rows
+
+    if arguments.prompt is not None or arguments.input is not None:
+        reply_to_rows(config, arguments.prompt, arguments.input, arguments.output)
+    elif arguments.output or config.sampling.samples > 1:
+        raise InputError("--output and --samples need --prompt or --input")
+    else:
+        chat(config)

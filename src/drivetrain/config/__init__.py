@@ -1,0 +1,1 @@
+"""Frozen config sections, TOML files and dotted overrides."""

@@ -1,0 +1,135 @@
+"""Turns files, mappings and flags into one checked config."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from drivetrain.config.sections import DataSource, Section
+from drivetrain.errors import InputError, first_line
+
+Layer = str | os.PathLike[str] | Mapping[str, Any]
+"""A TOML file, or a mapping whose keys may be nested or dotted."""
+
+Config = TypeVar("Config", bound=Section)
+
+
+def load_config(kind: type[Config], *layers: Layer) -> Config:
+    """Merges the layers, later ones winning, and reports everything wrong with the result in one message."""
+    merged: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
+    for layer in layers:
+        _merge(merged, _nest(layer if isinstance(layer, Mapping) else _read_toml(Path(layer))), kind)
+    try:
+        return kind.model_validate(merged)
+    except ValidationError as error:
+        raise InputError("; ".join(_explain(kind, problem) for problem in error.errors())) from None
+
+
+def keys(kind: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key of a config class."""
+    for name, field in kind.model_fields.items():
+        if section := _section(kind, name):
+            yield from keys(section, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flag_value(kind: type[Section], key: str, text: str) -> Any:
+    """Reads a flag's value as TOML, else as a string. `--run.dir 2026` names a folder, so it stays a string."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text
+    if "#" in text and not isinstance(value, str | list | dict):  # TOML took the rest for a comment
+        return text
+    fields = dict(keys(kind))
+    parent = key.rpartition(".")[0]
+    if key in fields and not _accepts(fields[key], value) and _accepts(fields[key], text):
+        return text
+    if parent in fields and not _accepts(fields[parent], {key.rpartition(".")[2]: value}):
+        return text
+    return value
+
+
+def _accepts(field: FieldInfo, value: Any) -> bool:
+    try:
+        TypeAdapter(field.rebuild_annotation()).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.expanduser().read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {first_line(error)}") from None
+
+
+def _section(kind: type[Section] | None, name: str) -> type[Section] | None:
+    annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+
+
+def _nest(value: Any) -> Any:
+    """A plain copy, with dotted keys turned into tables and paths into strings."""
+    if isinstance(value, list | tuple):
+        return [_nest(item) for item in value]
+    if not isinstance(value, Mapping):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    table: dict[str, Any] = {}
+    for key, item in value.items():
+        head, _, rest = str(key).partition(".")
+        _merge(table, {head: _nest({rest: item} if rest else item)}, None)
+    return table
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[Section] | None) -> None:
+    if kind and any(layer.get(key) is not None for key in kind.alternatives):
+        for key in kind.alternatives:
+            base.pop(key, None)
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _merge(base[key], value, _section(kind, key))
+        else:
+            base[key] = value
+
+
+def _explain(kind: type[Section], problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    value = problem["input"]
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:
+            name, value = next(iter(value.items()))
+            key += f".{name}"
+        return f"unknown key {key}{_suggestion(kind, key)}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
+    if problem["type"] == "model_type":
+        return f"{key} should be a table, not {value!r:.80}"
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {value!r:.80}"
+
+
+# Other trainers' names for a setting, where spelling alone would point to the wrong key.
+_SYNONYMS = {"learning_rate": "optim.lr", "output_dir": "run.dir", "model_name_or_path": "model.source"}
+
+
+def _suggestion(kind: type[Section], key: str) -> str:
+    table, _, name = key.rpartition(".")
+    known = [known for known, _ in keys(kind)]
+    if table.rpartition(".")[2].isdigit():
+        known = [f"{table}.{field}" for field in DataSource.model_fields]
+    same_name = [other for other in known if other.endswith(f".{name.lower()}") or other == _SYNONYMS.get(name)]
+    nearest = difflib.get_close_matches(key.lower(), same_name or known, n=1, cutoff=0 if same_name else 0.6)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""

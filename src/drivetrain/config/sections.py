@@ -1,0 +1,330 @@
+"""Every setting, with its default. The docstrings become the config reference and `--help`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Name = Annotated[str, Field(min_length=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["auto", "fp32", "bf16"]
+Device = Literal["auto", "cpu", "cuda"]
+Column = Literal[
+    "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
+    "chosen", "rejected", "win_rate", "system", "tools",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    alternatives: ClassVar[tuple[str, ...]] = ()
+    """Keys that set the same thing: a later file or flag replaces the other, and one file cannot give both."""
+
+    @model_validator(mode="after")
+    def _one_alternative(self) -> Self:
+        given = [key for key in self.alternatives if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give {' or '.join(given)}, not both")
+        return self
+
+
+class Rope(Section):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
+    """Replaces the source's rope scaling. The `rope` keys are named as in transformers."""
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    """The rope base."""
+    factor: Annotated[float, Field(ge=1)] | None = None
+    """How many times longer the context becomes."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """`llama3` and `yarn`: the context before scaling; by default the source's."""
+    low_freq_factor: PositiveFloat | None = None
+    """`llama3`: waves that turn fewer times than this within the original context are slowed in full."""
+    high_freq_factor: PositiveFloat | None = None
+    """`llama3`: waves that turn more times than this are left alone."""
+    beta_slow: PositiveFloat | None = None
+    """`yarn`: like `low_freq_factor`; 1 by default."""
+    beta_fast: PositiveFloat | None = None
+    """`yarn`: like `high_freq_factor`; 32 by default."""
+    attention_factor: PositiveFloat | None = None
+    """`yarn`: the scale of queries and keys; by default it follows from `factor`."""
+
+
+class Model(Section):
+    source: Name
+    """A hub id, a Hugging Face folder or a finished run's folder."""
+    revision: Name | None = None
+    """The branch, tag or commit of a hub model."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` takes only the shape from the source."""
+    tokenizer: Name | None = None
+    """A hub id or folder; by default the source's."""
+    add_tokens: Annotated[tuple[Name, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
+    """Tokens to add. Their rows of the embedding and head start as the mean of the others."""
+    chat_template: Name | None = None
+    """`chatml`, a Jinja file, the text of a template, or a model to take it from; by default the tokenizer's."""
+    template_args: dict[str, JsonValue] = {}
+    """Passed to the chat template, as in `--model.template_args.enable_thinking false`."""
+    context_length: PositiveInt | None = None
+    """The exported `max_position_embeddings`; by default the source's, raised to suit `rope.factor`."""
+    rope: Rope = Rope()
+
+
+class Reference(Section):
+    source: Name | None = None
+    """The frozen reference; by default the policy as it started. It must have the policy's vocabulary."""
+
+
+class DataSource(Section):
+    path: Name
+    subset: Name | None = None
+    split: Name | None = None
+    columns: dict[Column, str] = {}
+    max_rows: PositiveInt | None = None
+
+
+def _as_sources(value: Any) -> list[Any]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [{"path": item} if isinstance(item, str) else item for item in values]
+
+
+Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
+
+
+class Data(Section):
+    train: Annotated[Sources, Field(min_length=1)]
+    """A file, a folder or a hub dataset, or a list of them. An entry may be a table of `path` with its own `subset`,
+    `split`, `columns` and `max_rows`."""
+    valid: Sources = ()
+    """Validation data, given like `train`."""
+    weights: tuple[NonNegativeFloat, ...] | None = None
+    """Each training source's share of an epoch; by default every row is seen once."""
+    split: str | None = None
+    """Holds out seeded random shares of the training rows: `"95,5"` for validation, `"90,5,5"` for a test set too."""
+    columns: dict[Column, str] = {}
+    """Which of your columns fills which role, as in `--data.columns.prompt question`."""
+    max_rows: PositiveInt | None = None
+    """Reads at most this many rows from each source."""
+    hub_subset: Name | None = None
+    """The subset of a hub dataset."""
+    hub_split: Name = "train"
+    """The split of a hub dataset to train on. In `valid`, a hub dataset's split is `validation` by default."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """Tokens per example, prompt included."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """Whether a longer example loses its end, or is dropped. One with no target left is always dropped."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """The targets: every assistant turn, the last one only, or (`sft` only) the prompt too."""
+    raw: bool = False
+    """Joins string prompts and replies as they are, instead of putting them in the chat template."""
+    shuffle: bool = True
+    """Whether each epoch has its own seeded order."""
+
+    @field_validator("split")
+    @classmethod
+    def _two_or_three_shares(cls, split: str | None) -> str | None:
+        if split is not None:
+            _shares(split)
+        return split
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.weights is not None and (len(self.weights) != len(self.train) or not any(self.weights)):
+            raise ValueError(f"weights needs one number for each of the {len(self.train)} sources, not all zero")
+        if self.valid and self.shares[1]:
+            raise ValueError("give valid or a validation share in split, not both")
+        return self
+
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """The fractions for training, validation and test."""
+        return _shares(self.split or "1")
+
+
+def _shares(split: str) -> tuple[float, float, float]:
+    parts = [part.strip() for part in split.split(",")]
+    if len(parts) > 3 or not all(part.replace(".", "", 1).isdecimal() for part in parts) or not float(parts[0]):
+        raise ValueError('expected up to three shares, the first above zero, such as "95,5"')
+    train, valid, test = [*map(float, parts), 0.0, 0.0][:3]
+    total = train + valid + test
+    return train / total, valid / total, test / total
+
+
+class Train(Section):
+    alternatives = ("steps", "epochs")
+
+    steps: PositiveInt | None = None
+    """Optimizer steps; also the length of the schedule."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, in place of `steps`; one by default."""
+    batch_size: PositiveInt = 16
+    """Examples or pairs per optimizer step. An epoch's last batch may be shorter."""
+    micro_tokens: PositiveInt | None = None
+    """The token budget of a microbatch; by default it suits the device. A longer example runs alone."""
+    precision: Precision = "auto"
+    """The compute precision; master weights are always fp32. `auto` is bf16 where the hardware is fast at it."""
+    device: Device = "auto"
+    """`auto` is CUDA where there is one."""
+    recompute: bool = False
+    """Recomputes each layer's activations in the backward pass: far less memory for about a third more work."""
+    compile: bool = False
+    """Compiles the layers and the head with `torch.compile`. On a CPU this needs a C++ compiler."""
+    seed: NonNegativeInt = 0
+    """The one seed, for data order, held-out rows and random weights."""
+
+
+class Optim(Section):
+    alternatives = ("warmup_steps", "warmup_ratio")
+
+    lr: NonNegativeFloat = 2e-5
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "linear"
+    """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps over which the rate rises from zero; none by default."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The warm-up as a share of the run, rounded up."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the decay ends."""
+    decay_steps: PositiveInt | None = None
+    """`linear` and `cosine`: the step count at which `min_lr` is reached, by default the whole run. `wsd`: the length
+    of the final decay, by default a tenth of the run."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Norms and biases have none."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+
+    @model_validator(mode="after")
+    def _falls(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        return self
+
+
+class PreferenceOptim(Optim):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+
+
+class Preference(Section):
+    loss: Literal["sigmoid", "ipo", "sppo", "sppo_hard"] = "sigmoid"
+    """The pairwise loss. `sppo` reads each row's `win_rate`."""
+    beta: PositiveFloat = 0.1
+    """How tightly the policy is held to the reference."""
+    nll_weight: NonNegativeFloat = 0.0
+    """Adds this much of the chosen replies' negative log-likelihood per token."""
+
+
+class Parallel(Section):
+    workers: Literal[1] = 1
+    """Processes. This release runs in one."""
+    tp: Literal[1] = 1
+    """Tensor-parallel size."""
+    pp: Literal[1] = 1
+    """Pipeline-parallel size."""
+    cp: Literal[1] = 1
+    """Context-parallel size."""
+    ep: Literal[1] = 1
+    """Expert-parallel size."""
+
+
+class Run(Section):
+    dir: Name | None = None
+    """The run folder; `runs/RECIPE` by default."""
+    save_every: NonNegativeInt = 500
+    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+    keep: PositiveInt = 2
+    """How many checkpoints stay."""
+    eval_every: NonNegativeInt = 0
+    """Steps between evaluations. The last step is always evaluated; 0 evaluates no other."""
+    keep_best: bool = False
+    """Also keeps the model with the lowest validation loss, in `best/`."""
+    stop_at: PositiveInt | None = None
+    """Saves and exits after this step, leaving the schedule as it is."""
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
+
+
+class Sampling(Section):
+    samples: PositiveInt = 1
+    """Replies per prompt."""
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
+    top_k: NonNegativeInt = 0
+    """Samples among this many likeliest tokens; 0 means all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples among the fewest likeliest tokens that hold this much probability."""
+    max_new_tokens: PositiveInt = 256
+    """The longest reply, stop token included."""
+    batch_size: PositiveInt | None = None
+    """Replies decoded at once; by default 64 on a CPU and 256 on a GPU, or fewer if memory is short."""
+
+
+class TrainingConfig(Section):
+    recipe: ClassVar[str]
+
+    model: Model
+    data: Data
+    train: Train = Train()
+    optim: Optim = Optim()
+    parallel: Parallel = Parallel()
+    run: Run = Run()
+
+    @model_validator(mode="after")
+    def _has_validation_data(self) -> Self:
+        for key in ("eval_every", "keep_best"):
+            if getattr(self.run, key) and not (self.data.valid or self.data.shares[1]):
+                raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
+        return self
+
+
+class SftConfig(TrainingConfig):
+    recipe = "sft"
+
+
+class DpoConfig(TrainingConfig):
+    recipe = "dpo"
+
+    optim: PreferenceOptim = PreferenceOptim()
+    reference: Reference = Reference()
+    preference: Preference = Preference()
+
+    @model_validator(mode="after")
+    def _replies_only(self) -> Self:
+        if self.data.train_on == "all":
+            raise ValueError('data.train_on = "all" has no meaning for pairs, which share their prompt')
+        return self
+
+
+class GenerateConfig(Section):
+    model: Model
+    sampling: Sampling = Sampling()
+    parallel: Parallel = Parallel()
+    seed: NonNegativeInt = 0
+    """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
+    precision: Precision = "auto"
+    """`auto` is bf16 where the hardware is fast at it."""
+    device: Device = "auto"
+    """`auto` is CUDA where there is one."""
+    system: str | None = None
+    """A system message for prompts that have none."""
+    raw: bool = False
+    """Continues text prompts as they are, instead of putting them in the chat template."""
+
+
+RECIPES: dict[str, type[TrainingConfig]] = {config.recipe: config for config in (SftConfig, DpoConfig)}

@@ -1,0 +1,35 @@
+"""Messages for the person at the terminal. They go to standard error; results go to standard output."""
+
+import logging
+import re
+
+from rich.console import Console
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+output = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that data cannot move the cursor or retitle the terminal."""
+    return _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, which keeps messages above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        console.print(prefix + printable(record.getMessage()))
+
+
+log = logging.getLogger("drivetrain")
+log.addHandler(_Handler())
+log.propagate = False
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""Files and chat templates become examples; packing turns those into flat batches."""

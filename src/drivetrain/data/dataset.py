@@ -1,0 +1,150 @@
+"""Reads the configured sources as examples, and accounts for every row."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+
+import torch
+
+from drivetrain.config.sections import Data, DataSource
+from drivetrain.console import log, plural
+from drivetrain.data import hub, rows
+from drivetrain.data.example import Example, Sequence, join_turns
+from drivetrain.data.files import Row, data_files, read_rows
+from drivetrain.data.order import apportion, permutation
+from drivetrain.data.render import Renderer
+from drivetrain.errors import InputError, blame
+
+
+class Dropped(Exception):
+    """A well-formed row that gives nothing to train on. The message is the reason."""
+
+
+class Reader:
+    """Turns one row into one example. `remarks` collects what the user should know about that row."""
+
+    def __init__(self, renderer: Renderer, settings: Data) -> None:
+        self.renderer, self.settings = renderer, settings
+        self.raw = settings.raw or not renderer.has_template
+
+    def supervised(self, row: Row, remarks: set[str]) -> Example:
+        return Example(tuple(self._sequences(rows.supervised(row, self.raw), remarks)))
+
+    def pair(self, row: Row, remarks: set[str]) -> Example:
+        chosen, rejected = (self._sequences(side, remarks) for side in rows.pair(row, self.raw))
+        if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
+            remarks.add("with the same chosen and rejected tokens")
+        return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
+
+    def rated_pair(self, row: Row, remarks: set[str]) -> Example:
+        if (rate := rows.win_rate(row)) is None:
+            remarks.add("without a win_rate, for which sppo equals sppo_hard")
+        return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
+
+    def _sequences(self, item: rows.Chat | rows.Text, remarks: set[str]) -> list[Sequence]:
+        limit, train_on = self.settings.max_length, self.settings.train_on
+        turns = []
+        for turn in self.renderer.replies(item, train_on != "assistant", remarks):
+            turns.append(Sequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
+            if len(turn.tokens) > limit and turn.target_positions[0] >= limit:
+                break  # later turns start later still
+        if too_long := any(len(turn.tokens) > limit for turn in turns):
+            if self.settings.overlong == "drop":
+                raise Dropped(f"longer than data.max_length ({limit})")
+            remarks.add(_CUT)
+        kept = join_turns([cut for turn in turns if len((cut := turn.cut(limit)).target_positions)])
+        if not kept:
+            raise Dropped(f"the prompt fills data.max_length ({limit})" if too_long else "no reply to train on")
+        return kept
+
+
+Convert = Callable[[Row, set[str]], Example]
+_CUT = "cut"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[list[Example]]  # by source
+    valid: list[Example]
+    test: list[Example]
+
+    def fingerprint(self) -> str:
+        """Changes with any change to the files, the tokenizer or the template that changes an example."""
+        digest = hashlib.sha256()
+        for examples in (*self.train, self.valid, self.test):
+            digest.update(b"source")
+            for example in examples:
+                digest.update(repr({name: value.tolist() for name, value in example.columns.items()}).encode())
+                for sequence in example.sequences:
+                    digest.update(b"%d,%d" % (sequence.reply, len(sequence.tokens)))
+                    digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.targets.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+
+def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
+    # Find every source before reading any: a mistyped name should not wait for a large file.
+    train_files = [_locate(source, settings, settings.hub_split) for source in settings.train]
+    valid_files = [_locate(source, settings, "validation") for source in settings.valid]
+    train = [_read(source, files, settings, convert) for source, files in zip(settings.train, train_files, strict=True)]
+    valid = [_read(source, files, settings, convert) for source, files in zip(settings.valid, valid_files, strict=True)]
+    if settings.split is None:
+        return Dataset(train, list(chain(*valid)), [])
+
+    shares = [_split(examples, settings.shares, seed, index) for index, examples in enumerate(train)]
+    kept, held, test = ([share[part] for share in shares] for part in range(3))
+    dataset = Dataset(kept, list(chain(*valid, *held)), list(chain(*test)))
+    counts = [sum(map(len, part)) for part in (kept, held, test)]
+    if not all(kept) or any(share and not count for share, count in zip(settings.shares, counts, strict=True)):
+        raise InputError(f'data.split "{settings.split}" leaves a part empty: there are only {sum(counts)} examples')
+    log.info("data.split: {:,} examples for training, {:,} for validation, {:,} for the test".format(*counts))
+    return dataset
+
+
+def _locate(source: DataSource, settings: Data, default_split: str) -> list[Path]:
+    path = Path(source.path).expanduser()
+    if path.exists():
+        if source.subset or source.split:
+            raise InputError(f"{path} is local, but subset and split choose among the files of a hub dataset")
+        return data_files(path)
+    if not hub.could_be_hub_id(source.path):
+        raise InputError(f"the data file or folder {path} does not exist")
+    return hub.dataset_files(source.path, source.subset or settings.hub_subset, source.split or default_split)
+
+
+def _read(source: DataSource, files: list[Path], settings: Data, convert: Convert) -> list[Example]:
+    columns = settings.columns | source.columns
+    examples: list[Example] = []
+    dropped: dict[str, list[str]] = {}  # places, by reason
+    remarked: dict[str, list[str]] = {}
+    for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
+        remarks: set[str] = set()
+        try:
+            with blame(place):
+                examples.append(replace(convert(rows.rename(row, columns), remarks), origin=place))
+        except Dropped as reason:
+            dropped.setdefault(str(reason), []).append(place)
+            continue
+        for remark in sorted(remarks):
+            remarked.setdefault(remark, []).append(place)
+
+    lost, cut = sum(map(len, dropped.values())), remarked.pop(_CUT, [])
+    reasons = [f"{len(places):,} dropped: {reason}, first at {places[0]}" for reason, places in dropped.items()]
+    if not examples:
+        raise InputError(f"{source.path} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
+    if cut:
+        reasons.insert(0, f"{len(cut):,} cut to data.max_length ({settings.max_length}), first at {cut[0]}")
+    counts = f"{plural(len(examples) + lost, 'row')} read, {len(examples):,} used, {len(cut):,} cut, {lost:,} dropped"
+    log.info("\n  ".join([f"{source.path}: {counts}", *reasons]))
+    for remark, places in remarked.items():
+        log.warning(f"{plural(len(places), 'row')} {remark}, first at {places[0]}")
+    return examples
+
+
+def _split(examples: list[Example], shares: tuple[float, ...], seed: int, source: int) -> list[list[Example]]:
+    """Each part keeps the file's order."""
+    order = permutation(len(examples), seed, "split", source)
+    train, valid, _ = apportion(len(examples), shares)
+    parts = order[:train], order[train : train + valid], order[train + valid :]
+    return [[examples[index] for index in sorted(part)] for part in parts]

@@ -1,0 +1,84 @@
+"""The unit of training: a conversation, a pair or a document, as token sequences with targets."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from drivetrain.data.prefixes import share_prefixes
+
+NO_TARGET = -1
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sequence:
+    """Tokens that attend to one another, from position 0."""
+
+    tokens: np.ndarray  # [length]
+    targets: np.ndarray  # [length]: the id to predict at each position, or NO_TARGET
+    reply: int = 0  # which of its example's replies this is part of; in a pair, 0 is chosen and 1 is rejected
+
+    @classmethod
+    def completing(cls, prompt: list[int], completion: list[int]) -> "Sequence":
+        """A sequence whose targets are the completion's tokens."""
+        tokens = np.array(prompt + completion, np.int32)
+        targets = np.full_like(tokens, NO_TARGET)
+        first = max(len(prompt), 1)
+        targets[first - 1 : -1] = tokens[first:]
+        return cls(tokens, targets)
+
+    @property
+    def target_positions(self) -> np.ndarray:
+        return np.flatnonzero(self.targets != NO_TARGET)
+
+    def cut(self, length: int) -> "Sequence":
+        if len(self.tokens) <= length:
+            return self
+        targets = self.targets[:length].copy()
+        targets[-1] = NO_TARGET
+        return replace(self, tokens=self.tokens[:length].copy(), targets=targets)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Sequences that always share a microbatch. Each has at least one target."""
+
+    sequences: tuple[Sequence, ...]
+    origin: str = ""  # the file and line
+    columns: dict[str, Tensor] = field(default_factory=dict)  # for the loss; a batch joins them end to end
+
+    @cached_property
+    def reply_sizes(self) -> list[int]:
+        """The number of targets in each reply."""
+        sizes = [0] * (max(sequence.reply for sequence in self.sequences) + 1)
+        for sequence in self.sequences:
+            sizes[sequence.reply] += len(sequence.target_positions)
+        return sizes
+
+    @property
+    def target_count(self) -> int:
+        return sum(self.reply_sizes)
+
+    @cached_property
+    def size(self) -> int:
+        """The tokens that the model computes for this example alone."""
+        segments, _ = share_prefixes([(sequence.tokens, sequence.target_positions) for sequence in self.sequences])
+        return sum(len(segment.tokens) for segment in segments)
+
+
+def with_column(examples: list[Example], name: str, values: list[Tensor]) -> list[Example]:
+    pairs = zip(examples, values, strict=True)
+    return [replace(example, columns={**example.columns, name: value}) for example, value in pairs]
+
+
+def join_turns(turns: list[Sequence]) -> list[Sequence]:
+    """Folds each turn into the next where it is that turn's start, as it is unless the template rewrites history."""
+    joined: list[Sequence] = []
+    for turn in turns:
+        if joined and np.array_equal(turn.tokens[: len(joined[-1].tokens)], joined[-1].tokens):
+            earlier, targets = joined.pop(), turn.targets.copy()
+            targets[earlier.target_positions] = earlier.targets[earlier.target_positions]
+            turn = replace(turn, targets=targets)
+        joined.append(turn)
+    return joined

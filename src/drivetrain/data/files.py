@@ -1,0 +1,165 @@
+"""Reads JSONL, JSON, CSV and Parquet files as rows, each with its place in the file. Values are never edited."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from drivetrain.errors import InputError, first_line
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+
+MAX_RECORD = 64 * 2**20  # characters
+_UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
+_SPACE = re.compile(r"\s*")
+_JSON_ERRORS = (ValueError, RecursionError)
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or the data files in and below a folder, in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
+    files = sorted(file for file in visible if is_data_file(file) and file.is_file())
+    if not files:
+        raise InputError(f"{path} holds no data files ({', '.join(_READERS)})")
+    return files
+
+
+def is_data_file(path: Path) -> bool:
+    return path.suffix.lower() in _READERS
+
+
+def read_rows(path: Path) -> Rows:
+    """Column names lose their case and surrounding spaces, and blank rows are passed over."""
+    if path.exists() and not is_data_file(path):
+        raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
+    try:
+        for place, row in _READERS.get(path.suffix.lower(), _json_lines)(path):
+            if not isinstance(row, dict):
+                raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
+            named = {column_name(name): value for name, value in row.items()}
+            if len(named) < len(row):
+                raise InputError(f"{place}: some of the columns {', '.join(row)} have the same name")
+            if any(value is not None for value in row.values()):
+                yield place, named
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def column_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Only CR and LF end a line: U+2028 and its kin are text."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+            if _UNDECODABLE.search(line):
+                raise InputError(f"{path}:{number}: this is not UTF-8 text; save the file as UTF-8")
+            if len(line) > MAX_RECORD:
+                raise InputError(f"{path}:{number}: a line may have at most {MAX_RECORD:,} characters")
+            yield line
+
+
+def _json_lines(path: Path) -> Rows:
+    for number, line in enumerate(_lines(path), 1):
+        if text := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their marks
+            try:
+                yield f"{path}:{number}", json.loads(text)
+            except _JSON_ERRORS as error:
+                hint = "; a JSON array belongs in a .json file" if text.startswith("[") else ""
+                raise InputError(f"{path}:{number}: {_json_problem(error)}{hint}") from None
+
+
+def _json(path: Path) -> Rows:
+    """An array of objects, or objects one after another. They are decoded one by one, to know each one's line."""
+    text = "".join(_lines(path))
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+
+    def skip_space(at: int) -> int:
+        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+
+    at = skip_space(0)
+    in_array = text.startswith("[", at)
+    at = skip_space(at + in_array)
+    try:
+        while not text.startswith("]", at) if in_array else at < len(text):
+            line, counted = line + text.count("\n", counted, at), at
+            row, at = decoder.raw_decode(text, at)
+            yield f"{path}:{line}", row
+            at = skip_space(at)
+            if in_array and not text.startswith("]", at):
+                if not text.startswith(",", at):
+                    raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
+                at = skip_space(at + 1)
+        if in_array and skip_space(at + 1) < len(text):
+            raise json.JSONDecodeError("Extra data", text, skip_space(at + 1))
+    except _JSON_ERRORS as error:
+        raise InputError(f"{path}:{getattr(error, 'lineno', line)}: {_json_problem(error)}") from None
+
+
+def _json_problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON at column {error.colno} ({error.msg})"
+    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
+
+
+def _csv(path: Path) -> Rows:
+    """Every cell is text. The separator is the comma, semicolon or tab that the header has most of."""
+    csv.field_size_limit(MAX_RECORD)
+    first = next((line for line in _lines(path) if line.strip()), "")
+    reader = csv.reader(_lines(path), delimiter=max(",;\t", key=first.count), strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            place, line = f"{path}:{line}", reader.line_num + 1
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not header:
+                header = cells
+                if len({name for name in header if name.strip()}) < sum(1 for name in header if name.strip()):
+                    raise InputError(f"{place}: some of the columns {', '.join(header)} have the same name")
+            elif any(cells[len(header) :]) or any(header[len(cells) :]):
+                raise InputError(
+                    f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header):.200}); "
+                    "the header must be the first row, and a cell with a separator in it needs quotes"
+                )
+            else:
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+    except csv.Error as error:
+        raise InputError(f"{path}:{line}: not valid CSV ({error}); check this row's quotes") from None
+
+
+def _parquet(path: Path) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", {name: _without_null_fields(value) for name, value in row.items()}
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
+
+
+def _without_null_fields(value: Any) -> Any:
+    """Parquet gives each struct every field that any row has. Those that a row never had are null."""
+    if isinstance(value, dict):
+        return {name: _without_null_fields(item) for name, item in value.items() if item is not None}
+    return [_without_null_fields(item) for item in value] if isinstance(value, list) else value
+
+
+_READERS: dict[str, Callable[[Path], Rows]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".parquet": _parquet,
+}

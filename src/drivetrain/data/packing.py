@@ -1,0 +1,81 @@
+"""Lays examples end to end in one flat batch, without padding."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drivetrain.data.example import Example
+from drivetrain.data.prefixes import Segment, share_prefixes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each segment lies in a batch. It stays on the host."""
+
+    segments: list[Segment]
+    leaves: list[int]  # each sequence's last segment, in the order given
+    offsets: list[int]  # each segment's first row, and then the total
+
+    def visible(self) -> list[np.ndarray]:
+        """For each segment, the rows of its ancestors and its own, in position order."""
+        rows: list[np.ndarray] = []
+        for index, segment in enumerate(self.segments):
+            own = np.arange(self.offsets[index], self.offsets[index + 1])
+            rows.append(own if segment.parent is None else np.concatenate([rows[segment.parent], own]))
+        return rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Targets come in the order of the examples and their sequences, wherever their tokens lie."""
+
+    layout: Layout
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [targets]: the token that predicts each target
+    labels: Tensor  # [targets]
+    replies: Tensor  # [targets]: the reply that each belongs to, counted over the batch
+    reply_sizes: Tensor  # [replies]
+    columns: dict[str, Tensor]
+
+
+def pack(examples: list[Example], device: torch.device) -> Batch:
+    """With no examples, the batch is one token without a target: a rank with no work still takes part."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    target_positions = [sequence.target_positions for sequence in sequences]
+    segments, leaves = share_prefixes([(s.tokens, at) for s, at in zip(sequences, target_positions, strict=True)])
+    segments = segments or [Segment(np.zeros(1, np.int32), 0, None)]
+    offsets = [0, *accumulate(len(segment.tokens) for segment in segments)]
+
+    reply_sizes: list[int] = []
+    replies: list[int] = []
+    for example in examples:
+        replies += [len(reply_sizes) + sequence.reply for sequence in example.sequences]
+        reply_sizes += example.reply_sizes
+
+    def join(arrays: list[np.ndarray]) -> Tensor:
+        return to_device(np.concatenate([np.zeros(0, np.int64), *arrays], dtype=np.int64), device)
+
+    shifts = [offsets[leaf] - segments[leaf].position for leaf in leaves]
+    return Batch(
+        layout=Layout(segments, leaves, offsets),
+        tokens=join([segment.tokens for segment in segments]),
+        positions=join([segment.position + np.arange(len(segment.tokens)) for segment in segments]),
+        rows=join([at + shift for at, shift in zip(target_positions, shifts, strict=True)]),
+        labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
+        replies=join([np.full(len(at), reply) for at, reply in zip(target_positions, replies, strict=True)]),
+        reply_sizes=join([np.array(reply_sizes, np.int64)]),
+        columns={
+            name: torch.cat([example.columns[name] for example in examples]).to(device, non_blocking=True)
+            for name in (examples[0].columns if examples else ())
+        },
+    )
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copies through pinned memory, so that the host need not wait for the work queued on a GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

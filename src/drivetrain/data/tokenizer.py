@@ -1,0 +1,47 @@
+"""Loads a tokenizer, and gives it the user's chat template and added tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from drivetrain.errors import InputError, first_line
+
+Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to import
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_CHATML = """\
+{%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' + message.content }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>' + (call.function or call) | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def load_tokenizer(folder: Path, name: str) -> Tokenizer:
+    if not has_tokenizer(folder):  # transformers would return one with an empty vocabulary
+        raise InputError(f"{name} has no tokenizer files; name a tokenizer with model.tokenizer")
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+
+
+def use_chatml(tokenizer: Tokenizer) -> None:
+    missing = [token for token in CHATML_TOKENS if token not in tokenizer.get_vocab()]
+    tokenizer.add_tokens(missing, special_tokens=True)
+    tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML
+
+
+def start_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The start token, if the tokenizer puts one before plain text."""
+    starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    return [tokenizer.bos_token_id] if starts else []

@@ -1,0 +1,108 @@
+"""What this machine is fast at, and the settings that follow from it."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from drivetrain.config.sections import Train
+from drivetrain.console import log
+from drivetrain.errors import InputError, RunError
+from drivetrain.model.attention import has_varlen
+from drivetrain.model.experts import has_grouped_matmul
+from drivetrain.model.parts import parameter_count
+from drivetrain.model.shape import Shape
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a step is computed. It changes the result only by rounding."""
+
+    device: torch.device
+    precision: str
+    micro_tokens: int
+    recompute: bool = False
+    compile: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def describe(self, shape: Shape) -> str:
+        kernels = ["varlen flash attention" if has_varlen(shape, self.device, self.dtype) else "SDPA per segment"]
+        if shape.mixture:
+            grouped = has_grouped_matmul(shape.width, shape.mixture, self.device, self.dtype)
+            kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
+        kernels += ["compiled layers"] * self.compile + ["recomputed activations"] * self.recompute
+        return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
+
+
+def choose_compute(settings: Train, shape: Shape) -> Compute:
+    device = choose_device(settings.device)
+    precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
+    if precision == "bf16" and not fast_at_bf16(device):
+        log.warning("this device has no bf16 instructions, so fp32 would be much faster")
+    micro_tokens = settings.micro_tokens or _micro_tokens(shape, device, precision, settings.recompute)
+    return Compute(device, precision, micro_tokens, settings.recompute, settings.compile)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("the device is set to cuda, but torch finds no CUDA device")
+    cuda = name != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+
+
+def fast_at_bf16(device: torch.device) -> bool:
+    """Elsewhere torch emulates bf16, several times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+
+
+def total_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@contextmanager
+def explain_memory_errors(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise RunError(f"out of memory; {advice}") from error
+        raise
+
+
+def _micro_tokens(shape: Shape, device: torch.device, precision: str, recompute: bool) -> int:
+    """A CPU's matmuls are at full speed by a thousand tokens. A GPU takes what fits in half of its spare memory."""
+    if device.type == "cpu":
+        return 1024
+    # Masters, gradients, two moments, a working copy and a reference.
+    spare = total_memory(device) - 20 * parameter_count(shape)
+    inner = shape.mlp_width
+    if mixture := shape.mixture:
+        inner = mixture.active * (mixture.width + shape.width) + mixture.shared_width
+    per_layer = 4 * shape.width + 3 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * inner
+    per_token = per_layer + shape.layers * (shape.width if recompute else per_layer)
+    tokens = spare // 2 // (per_token * (2 if precision == "bf16" else 4))
+    return min(max(tokens // 1024 * 1024, 1024), 32768)

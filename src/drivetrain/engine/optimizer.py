@@ -1,0 +1,53 @@
+"""Fused AdamW, with clipping and the guard against non-finite gradients inside the same pass."""
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from drivetrain.config.sections import Optim
+from drivetrain.engine.schedule import Schedule
+
+
+class Optimizer:
+    def __init__(self, weights: dict[str, Tensor], schedule: Schedule) -> None:
+        self.weights, self.schedule = weights, schedule
+        self.settings: Optim = schedule.settings
+        self.steps = 0
+        self.moments = {
+            kind: {name: torch.zeros_like(weight) for name, weight in weights.items()}
+            for kind in ("exp_avg", "exp_avg_sq")
+        }
+
+    @torch.no_grad()
+    def step(self, gradients: dict[str, Tensor]) -> dict[str, Tensor | float]:
+        """Reads no tensor's value. If the gradient is not finite, neither is its norm, and nothing is changed."""
+        norm, settings = total_norm(list(gradients.values())), self.settings
+        lr = self.schedule(self.steps + 1)
+        for decayed in (True, False):
+            names = [name for name, weight in self.weights.items() if (weight.ndim > 1) == decayed]
+            adamw(
+                params=[self.weights[name] for name in names],
+                grads=[gradients[name] for name in names],
+                exp_avgs=[self.moments["exp_avg"][name] for name in names],
+                exp_avg_sqs=[self.moments["exp_avg_sq"][name] for name in names],
+                max_exp_avg_sqs=[],
+                state_steps=list(norm.new_full([len(names)], self.steps).unbind()),
+                fused=True,
+                grad_scale=((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None,
+                found_inf=(~norm.isfinite()).float(),
+                amsgrad=False,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                lr=lr,
+                weight_decay=settings.weight_decay if decayed else 0,
+                eps=settings.eps,
+                maximize=False,
+            )
+        self.steps += 1
+        return {"grad_norm": norm, "lr": lr}
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """Row by row: on a CPU, torch's norm of a whole large tensor loses its third digit."""
+    rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten() for tensor in tensors]
+    return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).float()

@@ -1,0 +1,37 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from drivetrain.config.sections import Optim
+from drivetrain.errors import InputError
+
+
+class Schedule:
+    """As in transformers and Megatron, a step's rate follows from the steps before it: a warm-up starts at zero."""
+
+    def __init__(self, settings: Optim, steps: int) -> None:
+        self.settings = settings
+        self.warmup = settings.warmup_steps or math.ceil(steps * (settings.warmup_ratio or 0))
+        self.decay_start, self.decay_end = self.warmup, settings.decay_steps or steps
+        if settings.schedule == "wsd":
+            self.decay_start = steps - (settings.decay_steps or min(math.ceil(steps / 10), max(steps - self.warmup, 0)))
+            self.decay_end = steps
+        if settings.decay_steps and settings.schedule == "constant":
+            raise InputError("optim.decay_steps has no effect on a constant schedule")
+        if settings.decay_steps and not self.warmup <= self.decay_start < self.decay_end:
+            raise InputError(
+                f"optim.decay_steps ({settings.decay_steps}) does not leave room for a decay after "
+                f"{self.warmup} warm-up steps, in a {settings.schedule} schedule of {steps}"
+            )
+        if settings.lr and self.warmup and steps == 1:
+            raise InputError("this run would learn nothing: it has one step, and a warm-up starts at a rate of zero")
+
+    def __call__(self, step: int) -> float:
+        done, peak, floor = step - 1, self.settings.lr, self.settings.min_lr
+        if done < self.warmup:
+            return peak * done / self.warmup
+        if self.settings.schedule == "constant" or done <= self.decay_start:
+            return peak
+        progress = min((done - self.decay_start) / (self.decay_end - self.decay_start), 1)
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.settings.schedule == "cosine" else 1 - progress
+        return floor + (peak - floor) * left

@@ -1,0 +1,42 @@
+"""Recomputation, compilation and the head's chunk size, applied to the decoder from outside."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from drivetrain.engine.hardware import Compute, total_memory
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.experts import Experts
+
+
+def tune(model: Decoder, compute: Compute, backend: str = "inductor") -> None:
+    head: Any = model.lm_head
+    if compute.device.type == "cuda":
+        head.chunk_logits = total_memory(compute.device) // 32 // compute.dtype.itemsize
+        head.block_logits = head.chunk_logits if compute.compile else head.chunk_logits // 16
+    layers: list[Any] = list(model.layers.values())
+    if compute.compile:
+        compiled = partial(_compiled, backend=backend)
+        head.normalizer, head.softmax_gradient = compiled(head.normalizer), compiled(head.softmax_gradient)
+        for layer in layers:
+            layer.before_attention = compiled(layer.before_attention)
+            layer.after_attention = compiled(layer.after_attention)
+        for experts in (module for module in model.modules() if isinstance(module, Experts)):
+            experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
+    if compute.recompute:
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def _compiled(function: Any, backend: str) -> Any:
+    """Compiles for any number of tokens at once, and for this model's widths only."""
+    compiled = torch.compile(function, backend=backend)
+
+    def call(*tensors: torch.Tensor) -> Any:
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*tensors)
+
+    return call

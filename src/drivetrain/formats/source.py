@@ -1,0 +1,148 @@
+"""A model as the user named it: its config and tokenizer at once, and its weights only when they are asked for."""
+
+import os
+from collections.abc import Callable
+from datetime import datetime
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drivetrain.config.sections import Model
+from drivetrain.console import plural
+from drivetrain.data import hub
+from drivetrain.data.render import Renderer
+from drivetrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, use_chatml
+from drivetrain.errors import InputError, blame
+from drivetrain.formats.families import read_shape, standard_config
+from drivetrain.formats.storage import read_json
+from drivetrain.formats.weights import FolderWeights
+from drivetrain.model.parts import EMBEDDING, HEAD, initial_value, parameter_count
+
+_SMALL_FILES = [
+    "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja",
+]  # fmt: skip
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+class Source:
+    def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
+        """The seed is for random weights, and the time for templates that print the date."""
+        self.settings, self.seed, self.name = settings, seed, settings.source
+        self.folder = _locate(self.name, settings.revision)
+        with blame(self.name):
+            self.config = standard_config(read_json(self.folder / "config.json"), settings)
+            self._stored_shape = read_shape(self.config)
+        generation = self.folder / "generation_config.json"
+        self.generation = read_json(generation) if generation.exists() else {}
+
+        self.tokenizer = (
+            _tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(self.folder, self.name)
+        )
+        known = len(self.tokenizer)
+        if settings.chat_template == "chatml":
+            use_chatml(self.tokenizer)
+        elif settings.chat_template:
+            self.tokenizer.chat_template = _template_text(settings.chat_template)
+        vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
+        self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
+
+        # New tokens take a padded vocabulary's spare rows before the matrices grow.
+        self._known, self._new = min(known, self._stored_shape.vocab_size), len(self.tokenizer) - known
+        if self._new or settings.init == "random":
+            self.config["vocab_size"] = max(self.config["vocab_size"], len(self.tokenizer))
+        self.shape = read_shape(self.config)
+        self.renderer = Renderer(self.tokenizer, self.shape.vocab_size, settings.template_args, now)
+
+    @property
+    def family(self) -> str:
+        return self.config["model_type"]
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those of the generation config, and those that training ends a reply with."""
+        listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
+        tokens = [*(listed if isinstance(listed, list) else [listed]), self.renderer.end_of_turn]
+        return list(dict.fromkeys(token for token in tokens if token is not None))
+
+    @cached_property
+    def weights(self) -> FolderWeights | None:
+        if self.settings.init == "random":
+            return None
+        if not Path(self.name).expanduser().exists():
+            hub.download(self.name, _WEIGHT_FILES, revision=self.settings.revision)
+        with blame(self.name):
+            return FolderWeights(self.folder, self.family, self._stored_shape)
+
+    def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
+        """A function from a canonical tensor's name and size to its value as training starts."""
+        if self.weights is None:
+            return partial(initial_value, std=self.shape.init_std, seed=self.seed)
+        return partial(self._read, self.weights)
+
+    def _read(self, weights: FolderWeights, name: str, size: tuple[int, ...]) -> Tensor:
+        tensor = weights.read(name)
+        if not self._new or name not in (EMBEDDING, HEAD):
+            return tensor
+        grown = torch.empty(size)
+        grown[: len(tensor)] = tensor
+        grown[self._known : len(self.tokenizer)] = grown[: self._known].mean(0)
+        return grown
+
+    def counterpart(self, name: str | None) -> "Source":
+        """Another model that scores this one's token ids; with no name, this one."""
+        if name is None:
+            return self
+        settings = self.settings
+        # A folder without a tokenizer is taken to share this one's.
+        tokenizer = None if has_tokenizer(_locate(name)) else settings.tokenizer or str(self.folder)
+        shared = settings.model_dump(include={"add_tokens", "chat_template"})
+        other = Source(Model(source=name, tokenizer=tokenizer, **shared))
+        fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
+        if not fits or other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
+            raise InputError(f"{name} has another vocabulary than {self.name}, so it cannot score its tokens")
+        return other
+
+    def describe(self) -> str:
+        weights = "random" if self.settings.init == "random" else "pretrained"
+        added = f", {plural(self._new, 'token')} added" if self._new else ""
+        return f"{self.family}, {self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters{added}"
+
+    def fingerprint(self) -> str:
+        return f"random {self.seed}" if self.weights is None else self.weights.fingerprint()
+
+
+def _locate(name: str, revision: str | None = None) -> Path:
+    path = Path(name).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
+        if not hub.could_be_hub_id(name):
+            raise InputError(f"the model folder {name} does not exist")
+        return hub.download(name, _SMALL_FILES, revision=revision)
+    if not path.is_dir():
+        raise InputError(f"{name} is a file; name the model's folder")
+    if (path / "config.json").exists() and "recipe" in read_json(path / "config.json"):
+        if not (path / "model").is_dir():
+            raise InputError(f"the run in {name} is not finished, so it has no model yet")
+        return path / "model"
+    return path
+
+
+def _tokenizer(name: str) -> Tokenizer:
+    return load_tokenizer(_locate(name), name)
+
+
+def _template_text(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    path = Path(template).expanduser()
+    if not (os.path.isfile(path) or path.suffix.lower() in (".jinja", ".j2")):  # noqa: PTH113
+        if not (text := _tokenizer(template).chat_template):
+            raise InputError(f"{template} has no chat template to take")
+        return text
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read the chat template {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Continuous batching: a scheduler, a KV cache and a sampler."""

@@ -1,0 +1,63 @@
+"""Draws tokens. A draw depends on its logits, its seed and its position in the reply, and on nothing else."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drivetrain.config.sections import Sampling
+
+_BLOCK = 128  # tokens whose probabilities are searched as one
+
+
+def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """One number in (0, 1) for each seed and position: SplitMix64, which can jump to any place in its stream."""
+    state = seeds.astype(np.uint64) + (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
+    return ((state >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
+    """Applies the temperature, then top-k, then top-p. A row whose logits are not finite gives -1."""
+    best, greedy = logits.max(-1, keepdim=True)
+    if settings.temperature == 0:
+        return greedy.where(best.isfinite(), -1).squeeze(1)
+    weights = (logits - best.float()).div_(max(settings.temperature, 1e-30)).exp_()
+    # Filtering by a threshold keeps tied tokens together, and the search below in the order of the vocabulary.
+    if 0 < settings.top_k < weights.shape[1]:
+        weights.masked_fill_(weights < weights.topk(settings.top_k).values[:, -1:], 0)
+    if settings.top_p < 1:
+        weights.masked_fill_(weights < _nucleus_floor(weights, settings.top_p), 0)
+    return _invert(weights, draws.unsqueeze(1)).where(best.isfinite(), -1).squeeze(1)
+
+
+def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
+    """The least weight within each row's nucleus. Most nuclei are small, so few rows need a long sort."""
+    needed = top_p * weights.sum(1, keepdim=True)
+    floors, rows, count = torch.empty_like(needed), torch.arange(len(weights), device=weights.device), 64
+    while len(rows):
+        top = weights.topk(min(count, weights.shape[1])).values
+        short = (top.cumsum(1) < needed).sum(1, keepdim=True)
+        floors[rows] = top.gather(1, short.clamp(max=top.shape[1] - 1))
+        more = (short == count).squeeze(1)
+        rows, weights, needed, count = rows[more], weights[more], needed[more], count * 16
+    return floors
+
+
+def _invert(weights: Tensor, draws: Tensor) -> Tensor:
+    """Finds where each draw falls in the running sum: first its block, then its token. That spares a long scan."""
+    if padding := -weights.shape[1] % _BLOCK:
+        weights = F.pad(weights, (0, padding))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block, within = _search(blocks.sum(2), draws)
+    token, _ = _search(blocks.take_along_dim(block.unsqueeze(2), 1).squeeze(1), within)
+    return block * _BLOCK + token
+
+
+def _search(weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry at a fraction of each row's total, and the fraction of that entry. Entries of zero are never found."""
+    ends = weights.cumsum(1, dtype=torch.float64)
+    point = fraction.clamp(1e-12, 1 - 1e-12) * ends[:, -1:]
+    index = (ends < point).sum(1, keepdim=True)
+    return index, 1 - (ends.gather(1, index) - point) / weights.gather(1, index)

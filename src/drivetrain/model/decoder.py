@@ -1,0 +1,105 @@
+"""The decoder. Its modules are named as in Hugging Face checkpoints, apart from the fused matrices."""
+
+import torch
+from torch import Tensor, nn
+
+from drivetrain.model import kernels
+from drivetrain.model.attention import Attend
+from drivetrain.model.experts import MixtureOfExperts
+from drivetrain.model.head import Head
+from drivetrain.model.layers import Linear, Mlp, Norm
+from drivetrain.model.rope import frequencies
+from drivetrain.model.shape import Shape
+
+
+class AttentionCore(nn.Module):
+    """The one step in which tokens meet. This is the module to replace when they live on other ranks."""
+
+    def __init__(self, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        return attend(self.layer, q, k, v)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape, layer: int) -> None:
+        super().__init__()
+        self.head_dim, self.group = shape.head_dim, shape.heads // shape.kv_heads
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        self.qkv_proj = Linear(shape.width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, shape.qkv_bias)
+        self.q_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.core = AttentionCore(layer)
+        self.o_proj = Linear(queries, shape.width, shape.out_bias)
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        qkv = self.qkv_proj(x).unflatten(1, (-1, self.head_dim))
+        kv_heads = qkv.shape[1] // (self.group + 2)
+        q, k, v = qkv.split([self.group * kv_heads, kv_heads, kv_heads], 1)
+        # A view of the values would keep the unrotated queries and keys alive until the backward pass.
+        return kernels.rotate(self.q_norm(q), cos, sin), kernels.rotate(self.k_norm(k), cos, sin), v.contiguous()
+
+
+class Layer(nn.Module):
+    """The two halves around attention treat each token alone, so they compile once for batches of any layout."""
+
+    def __init__(self, shape: Shape, index: int) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(shape.width, shape.norm_eps)
+        self.self_attn = Attention(shape, index)
+        self.post_attention_layernorm = Norm(shape.width, shape.norm_eps)
+        self.mlp: nn.Module
+        if shape.mixture and index in shape.mixture.layers:
+            self.mlp = MixtureOfExperts(shape.width, shape.mixture)
+        else:
+            self.mlp = Mlp(shape.width, shape.mlp_width, shape.mlp_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+        mixed = self.self_attn.core(*self.before_attention(x, cos, sin), attend).flatten(1)
+        if rows is not None:
+            x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
+        return self.after_attention(x, mixed)
+
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn.project(self.input_layernorm(x), cos, sin)
+
+    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(mixed)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        table = torch.empty(shape.vocab_size, shape.width)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=shape.padding_id)
+        # Keyed by number, so that a pipeline stage can drop layers and keep the names of the rest.
+        self.layers = nn.ModuleDict({str(index): Layer(shape, index) for index in range(shape.layers)})
+        self.norm = Norm(shape.width, shape.norm_eps)
+        self.lm_head = Head(shape.width, shape.vocab_size)
+        if shape.tied:
+            self.lm_head.weight = self.embed_tokens.weight  # type: ignore[assignment]
+        # Not a buffer: it stays fp32 whatever the weights become.
+        self.frequencies, self.amplitude = frequencies(shape.rope, shape.head_dim)
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.norm.weight.dtype
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+        """The final hidden states of the given rows, or of all. The last layer's MLP runs on those rows only."""
+        x = self.embed_tokens(tokens)
+        if self.frequencies.device != x.device:
+            self.frequencies = self.frequencies.to(x.device)
+        angles = positions[:, None, None].float() * self.frequencies
+        cos, sin = ((wave * self.amplitude).to(x.dtype) for wave in (angles.cos().repeat(1, 1, 2), angles.sin()))
+        for index, layer in self.layers.items():
+            x = layer(x, cos, sin, attend, rows if int(index) == self.shape.layers - 1 else None)
+        return self.norm(x)

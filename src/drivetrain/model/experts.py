@@ -1,0 +1,62 @@
+"""A dropless mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from drivetrain.model.kernels import gather_rows, swiglu
+from drivetrain.model.layers import Linear, Mlp
+from drivetrain.model.shape import Mixture
+
+
+def has_grouped_matmul(width: int, mixture: Mixture, device: torch.device, dtype: torch.dtype) -> bool:
+    aligned = all(size * dtype.itemsize % 16 == 0 for size in (width, mixture.width))
+    return aligned and (device.type == "cpu" or (dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(False)))
+
+
+class Experts(nn.Module):
+    """Takes tokens to their experts and back. This is the module to replace when experts live on other ranks."""
+
+    def __init__(self, width: int, mixture: Mixture) -> None:
+        super().__init__()
+        self.width, self.mixture = width, mixture
+        self.gate_up_proj = Linear(
+            width, {"gate_proj": mixture.width, "up_proj": mixture.width}, False, mixture.experts
+        )
+        self.down_proj = Linear(mixture.width, width, False, mixture.experts)
+
+    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """`chosen` is [tokens, active]; the result is [tokens, active, width]."""
+        experts, order = chosen.flatten().sort(stable=True)
+        every = torch.arange(self.mixture.experts, device=x.device)
+        ends = torch.searchsorted(experts, every, right=True, out_int32=True)  # bincount would wait for the device
+        inner = swiglu(self._matmul(gather_rows(x, order // self.mixture.active), self.gate_up_proj.weight, ends))
+        out = self._matmul(inner, self.down_proj.weight, ends)
+        return torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
+
+    def _matmul(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        if len(x) and has_grouped_matmul(self.width, self.mixture, x.device, x.dtype):
+            return F.grouped_mm(x, weights.mT, offs=ends)
+        # An expert without tokens runs too, so that every weight has a gradient.
+        groups = x.tensor_split(ends[:-1].tolist())
+        return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, width: int, mixture: Mixture) -> None:
+        super().__init__()
+        self.mixture = mixture
+        self.gate = Linear(width, mixture.experts)
+        self.experts = Experts(width, mixture)
+        self.shared_expert = Mlp(width, mixture.shared_width) if mixture.shared_width else None
+        self.shared_expert_gate = Linear(width, 1) if mixture.shared_width and mixture.shared_gate else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.mixture.active)
+        if self.mixture.renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        out = (self.experts(x, chosen) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
+        if self.shared_expert is None:
+            return out
+        shared = self.shared_expert(x)
+        return out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)

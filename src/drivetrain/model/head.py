@@ -1,0 +1,78 @@
+"""Log-probabilities of given ids, one chunk of positions at a time, so that a batch's logits never exist at once."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Head(nn.Module):
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+        self.chunk_logits = 2**25  # logits per matmul
+        self.block_logits = 2**20  # logits per pass of the softmax, whose temporaries are fp32
+        self.normalizer, self.softmax_gradient = _normalizer, _softmax_gradient  # compiling replaces these
+
+    def forward(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """`ids` is [positions, K], distinct within a position. The result has its shape, in fp32."""
+        return _LogProbs.apply(hidden, self.weight, ids, self)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For decoding, which needs every id's score for a few positions."""
+        return F.linear(hidden, self.weight)
+
+    def chunks(self, positions: int) -> list[slice]:
+        """The short chunk comes first, because the last is the one that backward need not compute again."""
+        size = max(1, self.chunk_logits // len(self.weight))
+        return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
+
+    def blocks(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+        size = max(1, self.block_logits // len(self.weight))
+        return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+
+
+def _normalizer(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(-1, keepdim=True)
+
+
+def _softmax_gradient(logits: Tensor, normalizer: Tensor, scale: Tensor) -> None:
+    """Overwrites the logits with their probabilities times the scale."""
+    logits.copy_((logits - normalizer).exp_().mul_(scale))
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head) -> Tensor:
+        normalizers, picked = [], []
+        for chunk in head.chunks(len(hidden)):
+            ctx.logits = None  # frees the previous chunk first
+            ctx.logits = F.linear(hidden[chunk], weight)
+            normalizers += [head.normalizer(block) for (block,) in head.blocks(ctx.logits)]
+            picked.append(ctx.logits.gather(1, ids[chunk]))
+        normalizer = torch.cat(normalizers)
+        logprobs = torch.cat(picked) - normalizer
+        ctx.save_for_backward(hidden, weight, ids, normalizer, logprobs)
+        ctx.head = head
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden, weight, ids, normalizer, logprobs = ctx.saved_tensors
+        scale = -grad.sum(1, keepdim=True)
+        at_ids = torch.addcmul(grad, logprobs.exp(), scale).to(hidden.dtype)  # these terms cancel, so add them in fp32
+        hidden_grad, weight_grad = torch.empty_like(hidden), None
+        for chunk in reversed(ctx.head.chunks(len(hidden))):
+            logits = F.linear(hidden[chunk], weight) if ctx.logits is None else ctx.logits
+            ctx.logits = None
+            for block in ctx.head.blocks(logits, normalizer[chunk], scale[chunk]):
+                ctx.head.softmax_gradient(*block)
+            logits.scatter_(1, ids[chunk], at_ids[chunk])
+            torch.mm(logits, weight, out=hidden_grad[chunk])
+            if weight_grad is not None:
+                weight_grad.addmm_(logits.T, hidden[chunk])
+            elif ctx.needs_input_grad[1]:
+                weight_grad = logits.T @ hidden[chunk]
+            del logits, block
+        return hidden_grad, weight_grad, None, None

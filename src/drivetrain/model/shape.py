@@ -1,0 +1,41 @@
+"""An architecture in the terms that the decoder needs. Families differ only in these values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Mixture:
+    layers: frozenset[int]  # the others are dense
+    experts: int
+    active: int  # experts per token
+    width: int
+    renormalize: bool  # whether the active experts' weights are scaled to add up to one
+    shared_width: int = 0
+    shared_gate: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
+    rope: dict[str, Any]  # as transformers' `rope_parameters`
+    context_length: int
+    norm_eps: float
+    init_std: float
+    tied: bool
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
+    mixture: Mixture | None = None
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)

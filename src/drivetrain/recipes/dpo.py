@@ -1,0 +1,22 @@
+"""Direct preference optimisation on fixed pairs."""
+
+from drivetrain.config.sections import DpoConfig
+from drivetrain.data.dataset import Convert, Reader
+from drivetrain.data.example import Example, with_column
+from drivetrain.losses import Pairwise
+from drivetrain.run.loop import Run
+
+
+def rows(config: DpoConfig, reader: Reader) -> Convert:
+    return reader.rated_pair if config.preference.loss == "sppo" else reader.pair
+
+
+def train(config: DpoConfig, run: Run) -> None:
+    reference = run.frozen(run.source.counterpart(config.reference.source))
+    policy, loss = run.policy(), Pairwise(config.preference)
+
+    def scored(pairs: list[Example]) -> list[Example]:
+        return with_column(pairs, "reference", reference.logprobs(pairs))
+
+    for pairs in run.steps(policy, lambda pairs: policy.evaluate(scored(pairs), loss)):
+        run.log(policy.forward_backward(scored(pairs), loss), policy.step())

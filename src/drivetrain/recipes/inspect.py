@@ -1,0 +1,46 @@
+"""Shows examples as the model gets them."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from rich.text import Text
+
+from drivetrain.console import plural, printable
+from drivetrain.data.example import NO_TARGET, Example, Sequence
+from drivetrain.data.render import Renderer
+
+_SIDES = ("chosen", "rejected")
+
+
+def records(example: Example) -> Iterator[dict[str, Any]]:
+    """One record, unless the template rewrites earlier turns: then each reply has its own context, and record."""
+    replies = [[_record(s) for s in example.sequences if s.reply == reply] for reply in range(len(example.reply_sizes))]
+    if len(replies) == 1:
+        yield from replies[0]
+        return
+    for index in range(max(map(len, replies))):
+        sides = zip(_SIDES, replies, strict=True)
+        yield {name: side[index] if index < len(side) else {"tokens": [], "targets": []} for name, side in sides}
+
+
+def marked(example: Example, renderer: Renderer) -> Text:
+    """The example's text, with its targets between ⟦ and ⟧."""
+    text = Text()
+    for sequence in example.sequences:
+        side = f", {_SIDES[sequence.reply]}" if len(example.reply_sizes) > 1 else ""
+        counts = f"{plural(len(sequence.tokens), 'token')}, {plural(len(sequence.target_positions), 'target')}"
+        text.append(printable(f"── {example.origin}{side}: {counts}\n"), "bold")
+        tokens, start = sequence.tokens.tolist(), 0
+        for is_target, run in groupby([False, *(sequence.targets[:-1] != NO_TARGET)]):
+            end = start + len(list(run))
+            piece = printable(renderer.decode_after(tokens[:start], tokens[start:end]))
+            text.append(f"⟦{piece}⟧" if is_target else piece, "green" if is_target else None)
+            start = end
+        text.append("\n")
+    return text
+
+
+def _record(sequence: Sequence) -> dict[str, Any]:
+    targets = [None if target == NO_TARGET else target for target in sequence.targets.tolist()]
+    return {"tokens": sequence.tokens.tolist(), "targets": targets}

@@ -1,0 +1,27 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """Where a training run stands."""
+
+    folder: Path
+    step: int
+    """The last step taken."""
+    model: Path | None
+    """The exported model, or None if `run.stop_at` came before the end."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One generated reply."""
+
+    text: str
+    """The reply without its stop token."""
+    tokens: list[int]
+    """The sampled ids, with the stop token if there was one."""
+    stopped: bool
+    """False if the reply was cut off by the length limit."""

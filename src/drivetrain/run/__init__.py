@@ -1,0 +1,1 @@
+"""What every recipe needs around its loop: a folder, metrics, checkpoints, evaluation and a progress display."""

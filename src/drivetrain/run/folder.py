@@ -1,0 +1,113 @@
+"""The run folder: the config that it belongs to, and its checkpoints."""
+
+import fcntl
+import json
+import os
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from drivetrain.config.loading import keys, load_config
+from drivetrain.config.sections import TrainingConfig
+from drivetrain.errors import InputError, blame
+from drivetrain.formats.storage import discard, publish, read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+# These change how a step is computed, not what it computes.
+_FREE_SECTIONS = ("run.", "parallel.")
+_FREE_KEYS = ("train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device")
+_CHECKPOINT = re.compile(r"step-(\d+)")
+
+
+class RunFolder:
+    """Nothing is written before `begin`, so bad input leaves no folder that would refuse the corrected config."""
+
+    def __init__(self, config: TrainingConfig) -> None:
+        self.config = config
+        self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
+        self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
+        self._lock: int | None = None
+        self.record: dict[str, Any] = {}
+        """`config.json` as an earlier start left it."""
+
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not a folder")
+        if (self.path / "config.json").exists():
+            with blame("run.dir holds other files"):
+                self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
+            self._check_config()
+        elif self.path.is_dir() and any(not path.name.startswith(".") for path in self.path.iterdir()):
+            raise InputError(f"run.dir holds other files: {self.path} is neither empty nor a run folder")
+        if not self.finished and not os.access(nearest, os.W_OK):
+            raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not writable")
+        self.started = datetime.fromisoformat(self.record["started"]) if self.record else datetime.now()
+
+    @property
+    def finished(self) -> bool:
+        """The model is the last thing that a run publishes."""
+        return self.model.is_dir()
+
+    def lock(self) -> None:
+        if self._lock is None and self.path.exists():
+            self._lock = os.open(self.path, os.O_RDONLY)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another process is running in {self.path}") from None
+            except OSError:  # some network file systems have no locks
+                pass
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        """Records the config, with what a resumed run must know besides."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.lock()
+        header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
+        self.record = header | self.config.model_dump(mode="json") | facts | {"started": self.started.isoformat()}
+        with publish(self.path / "config.json") as file:
+            write_json(file, self.record)
+        for leftover in list(self.path.glob("checkpoints/.step-*")):
+            discard(leftover)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def saved_steps(self) -> list[int]:
+        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def prune(self) -> None:
+        for step in self.saved_steps()[: -self.config.run.keep]:
+            discard(self.checkpoint(step))
+
+    def _check_config(self) -> None:
+        advice = "Choose another run.dir, or delete the folder to start again"
+        if self.record.get("recipe") != self.config.recipe:
+            raise InputError(f"{self.path} holds a run of {self.record.get('recipe')}. {advice}")
+        kind = type(self.config)
+        with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
+            recorded = load_config(kind, {name: self.record[name] for name in kind.model_fields if name in self.record})
+        differing = [
+            f"{key} was {_show(recorded, key)} and is now {_show(self.config, key)}"
+            for key, _ in keys(kind)
+            if _show(recorded, key) != _show(self.config, key)
+            and not (key.startswith(_FREE_SECTIONS) or key in _FREE_KEYS)
+        ]
+        if differing:
+            raise InputError(f"{self.path} holds a run with another config: {'; '.join(differing)}. {advice}")
+
+
+def _show(config: TrainingConfig, key: str) -> str:
+    value: Any = config.model_dump(mode="json")
+    for name in key.split("."):
+        value = value[name]
+    if key in ("data.train", "data.valid"):
+        value = [{name: item for name, item in source.items() if item} for source in value]
+    return "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False)

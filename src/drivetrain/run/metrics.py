@@ -1,0 +1,52 @@
+"""`metrics.jsonl`, and the one place where a step's numbers are read from the device."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drivetrain.engine.engine import Metrics
+from drivetrain.errors import InputError, RunError
+from drivetrain.formats.storage import publish
+
+
+def read_values(metrics: Metrics) -> dict[str, float]:
+    """Waits for the device once, for all the values."""
+    tensors = {name: value.double() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
+    values = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    return {name: values[name] if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+
+
+class MetricsLog:
+    def __init__(self, path: Path, step: int) -> None:
+        """Keeps the lines up to the step resumed from. Later steps are about to be taken again."""
+        self.path = path
+        written = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a crash can tear the last line
+        self.lines: list[dict[str, Any]] = []
+        for number, text in enumerate(written, 1):
+            try:
+                line = json.loads(text)
+                if line["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                if not step or (self.lines and self.lines[-1]["step"] == step):
+                    break
+                raise InputError(f"{path}:{number}: this line is damaged; remove it to resume") from None
+            self.lines.append(line)
+        with publish(path) as file:
+            file.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
+
+    def append(self, line: dict[str, Any]) -> None:
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps(line, allow_nan=False) + "\n")
+        except OSError as error:
+            raise RunError(f"cannot write {self.path}: {error.strerror}") from error
+        self.lines.append(line)
+
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.lines if "loss" in line]
+
+    def validation_losses(self) -> dict[int, float]:
+        return {line["step"]: line["eval"]["loss"] for line in self.lines if line.get("split") == "valid"}

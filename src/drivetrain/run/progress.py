@@ -1,0 +1,64 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any, Self
+
+from rich import progress
+
+from drivetrain.console import console, log
+
+_QUIET_SECONDS = 10  # between plain lines
+_SHOWN = {"loss": "loss {:.4f}", "reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.2f}"}
+
+
+def summary(values: dict[str, Any]) -> str:
+    return "  ".join(form.format(values[name]) for name, form in _SHOWN.items() if name in values)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    def __init__(self, unit: str, done: int, total: int, quiet: bool = False) -> None:
+        """A quiet display leaves no bar behind, and prints no plain line for short work."""
+        self.unit, self.total, self.quiet = unit, total, quiet
+        self._recent = deque([(time.perf_counter(), done, 0)], maxlen=50)  # times, with the units and tokens by then
+        self._tokens, self._printed = 0, time.perf_counter() if quiet else -float("inf")
+        self._bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            disable=not (console.is_terminal and log.isEnabledFor(logging.INFO)),
+            transient=quiet,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task(f"{unit} {done}/{total}", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: int, tokens: int, note: str = "") -> None:
+        """`tokens` counts those since the last update."""
+        now = time.perf_counter()
+        self._tokens += tokens
+        then, done_then, tokens_then = self._recent[0]
+        self._recent.append((now, done, self._tokens))
+        left = duration((self.total - done) * (now - then) / (done - done_then))
+        rate = (self._tokens - tokens_then) / (now - then)
+        parts = (f"{self.unit} {done}/{self.total}", note, f"{rate:,.0f} tokens/s", f"{left} left")
+        text = "  ".join(part for part in parts if part)
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=done, description=text)
+        elif now - self._printed >= _QUIET_SECONDS or (done == self.total and not self.quiet):
+            log.info(text)
+            self._printed = now

@@ -1,0 +1,80 @@
+import functools
+import os
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import hypothesis
+import pytest
+import torch
+
+import tiny
+from drivetrain.cli.main import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a variant's tiny model. Tests must not change it."""
+    return functools.cache(lambda variant, seed=0: tiny.make_model(tmp_path_factory.mktemp(variant), variant, seed))
+
+
+@pytest.fixture
+def model(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture
+def config(model, tmp_path):
+    """A small SFT run: 11 rows make three steps an epoch, the last one short."""
+    return {
+        "model.source": model,
+        "data.train": tiny.write_jsonl(tmp_path / "train.jsonl", tiny.chat_rows(11)),
+        "train.batch_size": 4,
+        "train.precision": "fp32",
+        "train.device": "cpu",
+        "optim.lr": 1e-2,
+        "run.dir": tmp_path / "run",
+    }
+
+
+@pytest.fixture
+def pair_config(config, tmp_path):
+    return config | {"data.train": tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pair_rows(11))}
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process. A mapping stands for its flags. Gives the exit code, output and messages."""
+
+    def run(*parts):
+        words = []
+        for part in parts:
+            words += (
+                [w for key, value in part.items() for w in (f"--{key}", value)] if isinstance(part, dict) else [part]
+            )
+        capsys.readouterr()
+        code = main([str(word).lower() if isinstance(word, bool) else str(word) for word in words])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def gsm8k():
+    if not (root := os.environ.get("DRIVETRAIN_TEST_DATA")):
+        pytest.skip("DRIVETRAIN_TEST_DATA does not name a folder with data/gsm8k")
+    return Path(root, "data", "gsm8k")
