@@ -18,7 +18,11 @@ from drivetrain.engine.hardware import choose_device, fast_at_bf16, hardware_nam
 from job import Job
 
 # Drivetrain sets up the same allocator behaviour by itself.
-PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+PEER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": "4000000000",
+    "MALLOC_TRIM_THRESHOLD_": "16000000000",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def measure(side: str, job: Job, label: str) -> dict:

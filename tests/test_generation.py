@@ -77,7 +77,9 @@ def test_samples_depend_on_the_request_and_not_on_its_company(model, device):
 
 def test_a_prompt_is_prefilled_once_for_all_its_samples(model, monkeypatch):
     seen, prefill = [], scheduler.prefill
-    monkeypatch.setattr(scheduler, "prefill", lambda model, prompts: seen.extend(prompts) or prefill(model, prompts))
+    monkeypatch.setattr(
+        scheduler, "prefill", lambda model, prompts: seen.extend(prompts.values()) or prefill(model, prompts)
+    )
     assert len(decode(tiny.make_engine(model), requests(5), slots=3, samples=7)) == 35
     assert sorted(seen) == sorted(request.prompt for request in requests(5))
 

@@ -114,11 +114,14 @@ def test_recomputation_keeps_fewer_activations(model):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(model_of, variant, device):
+def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(tmp_path, variant, device):
     def error(found):
         return torch.stack([(found[name].float() - grad).norm() for name, grad in exact.items()]).norm()
 
-    examples, folder = tiny.random_examples(12, replies=2), model_of(variant)
+    # Every expert is active. Otherwise the error is that of whichever tokens a rounding happens to reroute.
+    experts = tiny.VARIANTS[variant].get("num_experts") or tiny.VARIANTS[variant].get("num_local_experts")
+    folder = tiny.make_model(tmp_path, variant, **{"num_experts_per_tok": experts} if experts else {})
+    examples = tiny.random_examples(12, replies=2)
     loss, exact = plain_sft(tiny.oracle(folder), examples)
     peer = plain_sft(tiny.oracle(folder, dtype=torch.bfloat16), examples)[1]
     engine = tiny.make_engine(folder, device, 300, "bf16")

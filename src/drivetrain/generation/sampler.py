@@ -20,9 +20,10 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
     """Applies the temperature, then top-k, then top-p. A row whose logits are not finite gives -1."""
-    best, greedy = logits.max(-1, keepdim=True)
     if settings.temperature == 0:
+        best, greedy = logits.max(-1, keepdim=True)
         return greedy.where(best.isfinite(), -1).squeeze(1)
+    best = logits.amax(-1, keepdim=True)
     weights = (logits - best.float()).div_(max(settings.temperature, 1e-30)).exp_()
     # Filtering by a threshold keeps tied tokens together, and the search below in the order of the vocabulary.
     if 0 < settings.top_k < weights.shape[1]:

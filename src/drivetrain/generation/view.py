@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from drivetrain.generation.forward import uses_graphs
+from drivetrain.generation.flash_cache import uses_graphs
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.head import Head
 from drivetrain.model.layers import Linear

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from drivetrain.model.decoder import Decoder
 from drivetrain.parallel.mesh import Mesh
@@ -17,14 +18,12 @@ class Replicated:
         self.mesh = mesh
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for name, parameter in model.named_parameters():
-            working = torch.nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device=mesh.device), trained)
-            torch.utils.swap_tensors(parameter, working)  # tied modules keep sharing their parameter
-            self.masters[name] = parameter
-            if trained and dtype != torch.float32:
-                self.masters[name] = torch.empty_like(parameter, dtype=torch.float32)
-                self._copies.append((parameter.detach(), self.masters[name]))
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
+        made: dict[Tensor, Parameter] = {}  # tied modules keep sharing their parameter
+        for name, empty in list(model.named_parameters(remove_duplicate=False)):
+            if empty not in made:
+                made[empty] = self._allocate(name, empty.shape, dtype, trained)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[empty])
 
     def refresh(self) -> None:
         """Call after the masters change."""
@@ -39,6 +38,14 @@ class Replicated:
             gradients[name] = self.mesh.sum(torch.zeros_like(master) if master.grad is None else master.grad)
             master.grad = None
         return gradients
+
+    def _allocate(self, name: str, size: torch.Size, dtype: torch.dtype, trained: bool) -> Parameter:
+        self.masters[name] = working = Parameter(torch.empty(size, dtype=dtype, device=self.mesh.device), trained)
+        if trained and dtype != torch.float32:
+            self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
+            self._copies.append((working.detach(), master))
+            working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        return working
 
 
 def _move_gradient(master: Tensor, working: Tensor) -> None:

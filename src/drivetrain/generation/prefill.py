@@ -1,0 +1,41 @@
+"""The forward pass over a pack of prompts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drivetrain.data.example import Example, Sequence
+from drivetrain.data.packing import pack, to_device
+from drivetrain.model.attention import PackedAttention
+from drivetrain.model.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """What all samples of a prompt start from."""
+
+    request: int
+    pack_entries: Tensor  # the whole pack's keys and values: [layers, 2, tokens, kv_heads, head_dim]
+    rows: Tensor  # this prompt's tokens among them
+    hidden: Tensor  # [1, width], after its last token
+
+    def entries(self) -> Tensor:
+        return self.pack_entries.index_select(2, self.rows)
+
+
+def prefill(model: Decoder, prompts: dict[int, list[int]]) -> list[Prefilled]:
+    """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
+    examples = [Example((Sequence.completing(prompt, [0]),)) for prompt in prompts.values()]
+    batch, shape = pack(examples, model.device), model.shape
+    attention = PackedAttention(batch.layout, shape, model.device, model.dtype)
+    size = (shape.layers, 2, len(batch.tokens), shape.kv_heads, shape.head_dim)
+    entries = torch.empty(size, dtype=model.dtype, device=model.device)
+
+    def recording(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        entries[layer, 0], entries[layer, 1] = k, v
+        return attention(layer, q, k, v)
+
+    hidden, visible = model(batch.tokens, batch.positions, recording, batch.rows).split(1), batch.layout.visible()
+    rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
+    return [Prefilled(request, entries, *rest) for request, *rest in zip(prompts, rows, hidden, strict=True)]

@@ -1,0 +1,107 @@
+"""The KV cache for SDPA, in which a prompt is stored once, and read once for all of its samples."""
+
+import math
+import mmap
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from drivetrain.generation.prefill import Prefilled
+from drivetrain.model.decoder import Decoder
+
+_HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
+
+
+class SharedCache:
+    """A token attends to its prompt and to its reply separately, and the two results are blended by their weight."""
+
+    def __init__(self, model: Decoder, slots: int, prompt_tokens: int, reply_tokens: int) -> None:
+        self.model, self.slots = model, slots
+        self.prompt_entries, self.reply_entries = (_zeros(model, slots, n) for n in (prompt_tokens, reply_tokens))
+        self.prompts: list[tuple[int, int]] = []  # the request and the length of each stored prompt
+        self.requests: list[int] = []  # by slot
+        self.lengths: list[int] = []  # by slot, without the prompt
+
+    def add(self, prompt: Prefilled) -> None:
+        if prompt.request not in self.requests:
+            self.prompt_entries[:, :, len(self.prompts), :, : len(prompt.rows)] = prompt.entries().transpose(2, 3)
+            self.prompts.append((prompt.request, len(prompt.rows)))
+        self.requests.append(prompt.request)
+        self.lengths.append(0)
+
+    def remove(self, slot: int) -> None:
+        request = self.requests[slot]
+        _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
+        for values in (self.requests, self.lengths):
+            values[slot] = values[-1]
+            values.pop()
+        if request not in self.requests:
+            index = [stored for stored, _ in self.prompts].index(request)
+            _move_last(self.prompt_entries, index, len(self.prompts) - 1, self.prompts[-1][1])
+            self.prompts[index] = self.prompts[-1]
+            self.prompts.pop()
+
+    def advance(self, tokens: list[int]) -> Tensor:
+        shape, device = self.model.shape, self.model.device
+        # Against the prompts, queries are laid out as [prompt, lane], with a lane for each of a prompt's replies.
+        places = {request: index for index, (request, _) in enumerate(self.prompts)}
+        counters = {request: count() for request in places}
+        owners, lanes = [places[r] for r in self.requests], [next(counters[r]) for r in self.requests]
+        owner, lane, length, ids = torch.tensor([owners, lanes, self.lengths, tokens], device=device)
+        prompt_length = torch.tensor([size for _, size in self.prompts], device=device)[owner]
+        slot = torch.arange(len(tokens), device=device)
+        grid = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
+        prompt_span, reply_span = max(size for _, size in self.prompts), max(self.lengths) + 1
+        group, masks = shape.heads // shape.kv_heads, {}
+        for window in set(shape.windows):
+            over_prompt = _mask(prompt_length + length, prompt_length, prompt_span, window, self.model.dtype)
+            over_reply = _mask(length, length + 1, reply_span, window, self.model.dtype)
+            masks[window] = over_prompt[grid].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            # A group's heads act as several queries of one key-value head, which is then read once.
+            q, (prompt_mask, reply_mask) = q.unflatten(1, (-1, group)), masks[shape.windows[layer]]
+            replies = self.reply_entries[layer, :, : len(tokens), :, :reply_span]
+            replies[0, slot, :, length], replies[1, slot, :, length] = k, v
+            own, own_weight = _attend(q, replies, reply_mask)
+            prompts = self.prompt_entries[layer, :, : len(grid), :, :prompt_span]
+            results = _attend(q[grid].transpose(1, 2).flatten(2, 3), prompts, prompt_mask)
+            shared, shared_weight = (result.unflatten(2, (-1, group))[owner, :, lane] for result in results)
+            share = (shared_weight - own_weight).sigmoid().unsqueeze(-1)
+            return own.float().lerp(shared.float(), share).to(q.dtype).flatten(1, 2)
+
+        self.lengths = [length + 1 for length in self.lengths]
+        return self.model(ids, prompt_length + length, attend)
+
+
+def _zeros(model: Decoder, slots: int, tokens: int) -> Tensor:
+    """Zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
+    size = (model.shape.layers, 2, slots, model.shape.kv_heads, tokens, model.shape.head_dim)
+    if model.device.type != "cpu":
+        return torch.zeros(size, dtype=model.dtype, device=model.device)
+    pages = mmap.mmap(-1, math.prod(size) * model.dtype.itemsize, access=mmap.ACCESS_COPY)  # no memory until written
+    return torch.frombuffer(pages, dtype=model.dtype).view(size)
+
+
+def _move_last(entries: Tensor, slot: int, last: int, length: int) -> None:
+    if slot != last:
+        entries[:, :, slot, :, :length] = entries[:, :, last, :, :length]
+
+
+def _mask(query: Tensor, keys: Tensor, span: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """[slots, span]: a query at a position sees the first so many keys, as far back as the window goes."""
+    positions = torch.arange(span, device=query.device)
+    hidden = positions >= keys[:, None]
+    if window:
+        hidden |= positions <= query[:, None] - window
+    return hidden.to(dtype) * _HIDDEN
+
+
+def _attend(q: Tensor, entries: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention, and the logarithm of its softmax's denominator."""
+    k, v = entries
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+    scores = (q @ k.mT).float() * q.shape[-1] ** -0.5 + mask
+    return scores.softmax(-1).to(q.dtype) @ v, scores.logsumexp(-1)
