@@ -9,14 +9,12 @@ from drivetrain import api
 from drivetrain.cli.arguments import parse
 from drivetrain.config.loading import load_config
 from drivetrain.config.sections import RECIPES, GenerateConfig
-from drivetrain.console import console, log, output
+from drivetrain.console import log, output
 from drivetrain.errors import DrivetrainError, InputError
 
 
 def main(words: list[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not console.is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
         {"inspect": _inspect, "generate": _generate}.get(arguments.command, _train)(arguments)

@@ -45,7 +45,9 @@ def flag_value(kind: type[Section], key: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         return text
-    if "#" in text and not isinstance(value, str | list | dict):  # TOML took the rest for a comment
+    if isinstance(value, str | list | dict):
+        return value
+    if "#" in text:  # TOML took the rest for a comment
         return text
     fields = dict(keys(kind))
     parent = key.rpartition(".")[0]

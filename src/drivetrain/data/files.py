@@ -95,7 +95,8 @@ def _json(path: Path) -> Rows:
             if in_array and not text.startswith("]", at):
                 if not text.startswith(",", at):
                     raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-                at = skip_space(at + 1)
+                if text.startswith("]", at := skip_space(at + 1)):
+                    raise json.JSONDecodeError("Expecting value", text, at)
         if in_array and skip_space(at + 1) < len(text):
             raise json.JSONDecodeError("Extra data", text, skip_space(at + 1))
     except _JSON_ERRORS as error:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.utils.tqdm import tqdm
 
+from drivetrain.console import console
 from drivetrain.data.files import is_data_file
 from drivetrain.errors import InputError, first_line
 
@@ -18,6 +20,13 @@ _SPLIT_WORDS = {
 }
 
 
+class _SlowDownloadBar(tqdm):
+    """Appears only on a terminal, and only when there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"delay": 2, "leave": False, "disable": not console.is_terminal})
+
+
 def could_be_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not is_data_file(Path(name))
 
@@ -25,7 +34,11 @@ def could_be_hub_id(name: str) -> bool:
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:
     """The cached folder that holds the repository's files that match the patterns."""
     try:
-        return Path(huggingface_hub.snapshot_download(repo, repo_type=kind, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, repo_type=kind, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
+            )
+        )
     except Exception as error:  # its failures span several HTTP libraries, with no common base
         raise InputError(
             f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub "

@@ -1,5 +1,6 @@
 """The one way from text to token ids, for training and for generation."""
 
+import json
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
@@ -24,7 +25,7 @@ class Renderer:
     ) -> None:
         """Some templates print today's date. A resumed run passes the time at which it began as `now`."""
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        self.template_args = {"strftime_now": (now or datetime.now()).strftime, **template_args}
+        self.template_args, self._clock = template_args, _stopped_clock(now or datetime.now())
         self.has_template = bool(tokenizer.chat_template)
         self._start = start_tokens(tokenizer)
         self._added = {
@@ -114,9 +115,12 @@ class Renderer:
         joined = self._encode(context + text)
         if joined[: len(context_ids)] == context_ids:
             return joined[len(context_ids) :]
-        # A token spans the boundary. Encoding after a line break keeps SentencePiece from adding a space.
-        anchor, joined = self._encode("\n"), self._encode("\n" + text)
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self._encode(text)
+        # A token spans the boundary. Encoding after some other character keeps SentencePiece from adding a space.
+        for anchor in "\n0":
+            start, joined = self._encode(anchor), self._encode(anchor + text)
+            if joined[: len(start)] == start:
+                return joined[len(start) :]
+        return self._encode(text)
 
     def _ended(self, reply: list[int]) -> list[int]:
         """Nothing after the end-of-turn token is generated, so nothing after it is a target."""
@@ -133,8 +137,11 @@ class Renderer:
         if not self.has_template:
             raise InputError("these are chat messages, but the model has no chat template; try chatml as its template")
         try:
+            arguments = self.template_args | arguments
+            template = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
+            template = self._clock + template if "strftime_now" in template else template
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generate, **{**self.template_args, **arguments}
+                messages, chat_template=template, tokenize=False, add_generation_prompt=generate, **arguments
             )
         except Exception as error:  # a template can fail in any way that Python can
             raise InputError(f"the chat template failed: {first_line(error)}") from error
@@ -150,6 +157,14 @@ class Renderer:
                 f"the token {self.decode([highest])!r} has id {highest}, but the model has {self.vocab_size} tokens"
             )
         return tokens
+
+
+def _stopped_clock(now: datetime) -> str:
+    """A Jinja macro that takes the place of transformers' `strftime_now`."""
+    fields = "".join(
+        f"|replace('%{code}', {json.dumps(now.strftime(f'%{code}'))})" for code in "aAbBcdDeFHIjmMpSTxXyYzZ"
+    )
+    return "{% macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro %}"
 
 
 def _required(token: int | None) -> int:

@@ -82,7 +82,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
         size += tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
         (folder / f"{stem}.{number}").rename(folder / file).chmod(folder.stat().st_mode & 0o666)

@@ -81,7 +81,7 @@ class Decoder(nn.Module):
         self.norm = Norm(shape.width, shape.norm_eps)
         self.lm_head = Head(shape.width, shape.vocab_size)
         if shape.tied:
-            self.lm_head.weight = self.embed_tokens.weight  # type: ignore[assignment]
+            self.lm_head.weight = self.embed_tokens.weight
         # Not a buffer: it stays fp32 whatever the weights become.
         self.frequencies, self.amplitude = frequencies(shape.rope, shape.head_dim)
 

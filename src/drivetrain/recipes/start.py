@@ -11,7 +11,7 @@ from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.render import Renderer
 from drivetrain.engine.hardware import explain_memory_errors
-from drivetrain.errors import InputError
+from drivetrain.errors import InputError, RunError
 from drivetrain.formats.source import Source
 from drivetrain.recipes import dpo, sft
 from drivetrain.results import RunResult
@@ -37,6 +37,8 @@ def train(config: TrainingConfig) -> RunResult:
         run = Run(config, folder, *_read(config, folder.started))
         with explain_memory_errors("lower train.micro_tokens or data.max_length, or set train.recompute"):
             _RECIPES[config.recipe].train(config, run)
+    except OSError as error:
+        raise RunError(f"the run in {folder.path} failed: {error}") from error
     finally:
         folder.unlock()
     return RunResult(folder.path, run.step, folder.model if folder.finished else None)

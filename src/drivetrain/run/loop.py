@@ -23,6 +23,13 @@ from drivetrain.run.progress import Progress, duration, summary
 
 Evaluate = Callable[[list[Example]], Metrics]
 
+# What a resumed run must find as it was, by its key among the recorded fingerprints.
+_INPUTS = {
+    "config": "the model's config",
+    "data": "the data, the tokenizer or the chat template",
+    "reference": "the reference model",
+}
+
 
 def training_order(config: TrainingConfig, data: Dataset) -> Order:
     seed = config.train.seed if config.data.shuffle else None
@@ -39,8 +46,8 @@ class Run:
         self.compute = self._compute()
         self._fingerprints: dict[str, str] = {}
         self._pending: Metrics = {}
-        self._unchanged("the model's config", checksum(source.folder / "config.json"))
-        self._unchanged("the data, the tokenizer or the chat template", data.fingerprint())
+        self._unchanged("config", checksum(source.folder / "config.json"))
+        self._unchanged("data", data.fingerprint())
         self._announce()
 
     def policy(self) -> Engine:
@@ -50,7 +57,7 @@ class Run:
         )
 
     def frozen(self, source: Source) -> Engine:
-        self._unchanged("the reference model", source.fingerprint())
+        self._unchanged("reference", source.fingerprint())
         return Engine(source, self.compute)
 
     def steps(self, policy: Engine, evaluate: Evaluate) -> Iterator[list[Example]]:
@@ -147,7 +154,7 @@ class Run:
         self._fingerprints[what] = fingerprint
         if self.step and self.folder.record["fingerprints"].get(what, fingerprint) != fingerprint:
             raise InputError(
-                f"{what} changed since the run in {self.folder.path} began, so it cannot be resumed. "
+                f"{_INPUTS[what]} changed since the run in {self.folder.path} began, so it cannot be resumed. "
                 "Undo the change, or choose another run.dir"
             )
 

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+# Some tests and the benchmarks read GSM8K from $(DRIVETRAIN_TEST_DATA)/data/gsm8k, if that is set.
+export DRIVETRAIN_TEST_DATA ?= $(abspath $(wildcard ../shared))
+
+.PHONY: demo test lint format docs bench install-check
+
+demo: $(READY)
+	$(BIN)/python examples/captain/demo.py
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(READY)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+docs: $(READY)
+	$(BIN)/python -m drivetrain.config.reference > docs/config.md
+
+bench: $(READY)
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+install-check: $(READY)
+	tests/install_check.sh
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@

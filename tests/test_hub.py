@@ -1,0 +1,140 @@
+"""Hub ids, through the real client and a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+import huggingface_hub
+import pytest
+
+import drivetrain
+import tiny
+from drivetrain import InputError
+from drivetrain.data import hub
+from drivetrain.data.files import read_rows
+
+COMMIT = "a" * 40
+CARD = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train_sft, path: main/train_sft-*}
+  - {split: validation, path: [main/held.jsonl]}
+- config_name: extra
+  data_files: extra/*.csv
+---
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = [
+            part for part in unquote(urlparse(self.path).path).split("/") if part not in ("", "datasets", "models")
+        ]
+        api = parts[0] == "api"
+        files, body = self.server.repos.get("/".join(parts[api : api + 2])), None
+        if files is not None and api and "tree" in parts:
+            listing = [
+                {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
+                for n, b in files.items()
+            ]
+            body = json.dumps(listing).encode()
+        elif files is not None and api:
+            body = json.dumps(
+                {"id": "x/y", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            ).encode()
+        elif files is not None:
+            body = files.get(name := "/".join(parts[4:]))
+            self.server.fetched.add(name)
+        self.send_response(404 if body is None else 200)
+        body = body or b""
+        for header in {
+            "X-Repo-Commit": COMMIT,
+            "ETag": hashlib.sha1(body).hexdigest(),
+            "Content-Length": len(body),
+        }.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repos, server.fetched = {}, set()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        client = huggingface_hub.snapshot_download
+        local = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: client(*a, **k, **local))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        yield server
+        server.shutdown()
+
+
+def dataset(*names, card=None):
+    """Each file's one row is its own name."""
+    files = {name: f"text\n{name}" if name.endswith(".csv") else json.dumps({"text": name}) for name in names}
+    return {name: text.encode() for name, text in (files | ({"README.md": card} if card else {})).items()}
+
+
+def texts(subset, split):
+    return [row["text"] for file in hub.dataset_files("org/data", subset, split) for _, row in read_rows(file)]
+
+
+def test_a_card_s_subsets_and_splits(server):
+    shards = ["main/train_sft-0.jsonl", "main/train_sft-1.jsonl"]
+    server.repos["org/data"] = dataset(*shards, "main/held.jsonl", "extra/a.csv", "load.py", card=CARD)
+    assert texts("main", "train_sft") == shards
+    assert server.fetched == {"README.md", *shards}
+    assert texts("main", "validation") == ["main/held.jsonl"]
+    assert texts("extra", "train") == ["extra/a.csv"]
+    with pytest.raises(InputError, match="subsets of org/data: main, extra"):
+        texts(None, "train")
+    with pytest.raises(InputError, match="no split 'train'; it has train_sft, validation"):
+        texts("main", "train")
+
+
+def test_splits_named_by_their_files(server):
+    names = [
+        "data/train-00000.jsonl",
+        "my_train.csv",
+        "train/a.json",
+        "dev.jsonl",
+        "data/test.jsonl",
+        "constraints.csv",
+    ]
+    server.repos["org/data"] = dataset(*names, card="No metadata here.")
+    assert [texts(None, split) for split in ("train", "validation", "test")] == [names[:3], names[3:4], names[4:5]]
+    assert texts("data", "train") == names[:1]
+    with pytest.raises(InputError, match="no JSON, CSV or Parquet files for the split 'other'"):
+        texts(None, "other")
+
+
+def test_a_dataset_without_splits_is_all_for_training(server):
+    server.repos["org/data"] = dataset("alpaca.json", "dataset_infos.json")
+    assert texts(None, "train") == ["alpaca.json"]
+
+
+def test_a_hub_model_trains_on_a_hub_dataset_and_inspect_fetches_no_weights(server, config, model):
+    server.repos["org/model"] = {file.name: file.read_bytes() for file in model.iterdir()} | {"modeling.py": b"1/0"}
+    server.repos["org/data"] = dataset("main/train_sft-0.jsonl", "main/held.jsonl", card=CARD)
+    config |= {"model.source": "org/model", "data.train": "org/data", "data.valid": "org/data"}
+    config |= {"data.hub_subset": "main", "data.hub_split": "train_sft"}
+    assert len(drivetrain.inspect("sft", config)) == 1
+    assert "model.safetensors" not in server.fetched
+    assert [list(line)[1] for line in tiny.metrics(drivetrain.sft(config).folder)] == ["loss", "split"]
+    assert "modeling.py" not in server.fetched
+
+
+@pytest.mark.parametrize("key", ["model.source", "data.train"])
+def test_an_unknown_id_is_bad_input(server, config, cli, key):
+    code, _, messages = cli("sft", config | {key: "org/absent"})
+    assert (code, len(messages.splitlines()), "org/absent is not a local path" in messages) == (2, 1, True)
