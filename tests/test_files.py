@@ -52,7 +52,8 @@ def read(folder, name, content):
         ("a.CSV", "\r\n" + as_csv(ROWS, quoting=csv.QUOTE_ALL) + ",\r\n\r\n"),
         ("a.csv", as_csv(ROWS, delimiter=";")),
         ("a.tsv", as_csv(ROWS, delimiter="\t")),
-        ("a.csv", as_csv(ROWS).replace("prompt,completion", "Prompt, COMPLETION ")),
+        ("a.csv", as_csv(ROWS).replace("prompt,completion", " Prompt,COMPLETION ")),
+        ("a.csv", as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "')),
         ("a.csv", as_csv([{"": index, **row} for index, row in enumerate(ROWS)])),
     ],
 )

@@ -1,6 +1,7 @@
 """Runs a command, and turns its failure into one message and an exit code."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -15,6 +16,8 @@ from drivetrain.errors import DrivetrainError, InputError
 
 def main(words: list[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
         {"inspect": _inspect, "generate": _generate}.get(arguments.command, _train)(arguments)

@@ -59,7 +59,7 @@ def _lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             if _UNDECODABLE.search(line):
-                raise InputError(f"{path}:{number}: this is not UTF-8 text; save the file as UTF-8")
+                raise InputError(f"{path}:{number}: this is not UTF-8 text, or has a NUL byte; save the file as UTF-8")
             if len(line) > MAX_RECORD:
                 raise InputError(f"{path}:{number}: a line may have at most {MAX_RECORD:,} characters")
             yield line
@@ -105,15 +105,17 @@ def _json(path: Path) -> Rows:
 
 def _json_problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON at column {error.colno} ({error.msg})"
+        near = error.doc[max(error.pos - 10, 0) : error.pos + 10]
+        return f"not valid JSON at column {error.colno}, near {near!r} ({error.msg})"
     return "the JSON is nested too deeply" if isinstance(error, RecursionError) else first_line(error)
 
 
 def _csv(path: Path) -> Rows:
-    """Every cell is text. The separator is the comma, semicolon or tab that the header has most of."""
+    """Every cell is text. The header shows what the separator is, and whether a space is part of it."""
     csv.field_size_limit(MAX_RECORD)
     first = next((line for line in _lines(path) if line.strip()), "")
-    reader = csv.reader(_lines(path), delimiter=max(",;\t", key=first.count), strict=True)
+    separator = max(",;\t", key=first.count)
+    reader = csv.reader(_lines(path), delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
     header: list[str] = []
     line = 1
     try:

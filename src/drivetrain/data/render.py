@@ -55,8 +55,8 @@ class Renderer:
             if "tool_calls" in message and not self._shows_calls(item.messages[: index + 1], item.template_args):
                 remarks.add("with a tool call that the chat template leaves out, so that turn is not trained")
                 continue
-            if not message["content"].strip() and "tool_calls" not in message:
-                remarks.add("with an empty reply")
+            if any(not m["content"].strip() and "tool_calls" not in m for m in item.messages[index - 1 : index + 1]):
+                remarks.add("with an empty prompt or reply")
             prompt = self._encode(context)
             yield Sequence.completing(prompt, self._ended(self._continuation(context, prompt, reply)))
 

@@ -210,4 +210,5 @@ def _text(value: Any, name: str) -> str:
 
 def _unknown(row: Row, wanted: str) -> InputError:
     found = ", ".join(name if value is not None else f"{name} (null)" for name, value in row.items())
-    return InputError(f"the row has {found:.300}, but needs {wanted}; data.columns renames columns")
+    advice = "data.columns renames columns, and a CSV file's first row must be its header"
+    return InputError(f"the row has {found:.300}, but needs {wanted}; {advice}")

@@ -108,8 +108,9 @@ class Source:
 
     def describe(self) -> str:
         weights = "random" if self.settings.init == "random" else "pretrained"
+        size = f"{self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters"
         added = f", {plural(self._new, 'token')} added" if self._new else ""
-        return f"{self.family}, {self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters{added}, stop tokens {self.stop_tokens}"
+        return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
     def fingerprint(self) -> str:
         return f"random {self.seed}" if self.weights is None else self.weights.fingerprint()
