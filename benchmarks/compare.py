@@ -18,11 +18,7 @@ from drivetrain.engine.hardware import choose_device, fast_at_bf16, hardware_nam
 from job import Job
 
 # Drivetrain sets up the same allocator behaviour by itself.
-PEER_ENVIRONMENT = {
-    "MALLOC_MMAP_THRESHOLD_": "4000000000",
-    "MALLOC_TRIM_THRESHOLD_": "16000000000",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
+PEER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
 
 
 def measure(side: str, job: Job, label: str) -> dict:
@@ -84,7 +80,7 @@ def main() -> None:
     parser.add_argument("--model", default=workloads.SMOLLM, help="a hub id or folder")
     parser.add_argument("--shape", choices=workloads.SHAPES, help="random weights instead, with --model's tokenizer")
     parser.add_argument("--micro", type=int, nargs="+", help="the microbatch sizes to try for the peer")
-    parser.add_argument("--repeats", type=int, default=1, help="alternating runs, of which the median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--compile", action="store_true", help="compile both trainers")
     parser.add_argument("--defaults", action=argparse.BooleanOptionalAction, default=True, help="time the untuned peer")
     arguments = parser.parse_args()

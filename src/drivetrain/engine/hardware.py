@@ -96,7 +96,7 @@ def explain_memory_errors(advice: str) -> Iterator[None]:
 def _micro_tokens(shape: Shape, device: torch.device, precision: str, recompute: bool) -> int:
     """A CPU's matmuls are at full speed by a thousand tokens. A GPU takes what fits in half of its spare memory."""
     if device.type == "cpu":
-        return 1024
+        return 1280
     # Masters, gradients, two moments, a working copy and a reference.
     spare = total_memory(device) - 20 * parameter_count(shape)
     inner = shape.mlp_width
