@@ -4,13 +4,12 @@ import argparse
 import json
 import logging
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
-
-import torch
 
 import floor
 import workloads
@@ -38,6 +37,16 @@ def measure(side: str, job: Job, label: str) -> dict:
     return result
 
 
+def measure_ours(job: Job) -> dict:
+    """A shared machine's matmul rate drifts, so it is measured just before and after."""
+    before = floor.matmul_rate(job.bf16)
+    result = measure("ours", job, "Drivetrain")
+    rate = (before + floor.matmul_rate(job.bf16)) / 2
+    share = floor.useful_flops(job, result.get("tokens")) / rate / result["seconds"]
+    print(f"    {share:.0%} of the floor's speed, with matmuls at {rate / 1e9:,.0f} GFLOP/s", flush=True)
+    return result | {"share": share}
+
+
 def speed(job: Job, result: dict) -> str:
     return (
         f"{1 / result['seconds']:,.0f} tokens/s" if job.workload == "generate" else f"{result['seconds']:.3g} s a step"
@@ -48,7 +57,7 @@ def median(results: list[dict]) -> dict:
     return sorted(results, key=lambda result: result["seconds"])[len(results) // 2]
 
 
-def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace, rate: float) -> str:
+def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
     print(f"{job.workload}:", flush=True)
     if arguments.defaults:
         workloads.write_rows(workload, Path(job.rows), grouped=False)
@@ -57,17 +66,17 @@ def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespac
     micros = arguments.micro or workload.micros
     trials = {micro: measure("peer", replace(job, micro=micro), f"peer, microbatch {micro}") for micro in micros}
     best = min(trials, key=lambda micro: trials[micro]["seconds"])
-    peers, runs = [trials[best]], [measure("ours", job, "Drivetrain")]
+    peers, runs = [trials[best]], [measure_ours(job)]
     for _ in range(arguments.repeats - 1):
         peers.append(measure("peer", replace(job, micro=best), f"peer, microbatch {best}"))
-        runs.append(measure("ours", job, "Drivetrain"))
+        runs.append(measure_ours(job))
     peer, ours = median(peers), median(runs)
     cells = [
         f"`{job.workload}`",
         *(f"{speed(job, result)}, {result['peak'] / 2**30:.1f} GiB" for result in (ours, peer)),
         f"{peer['seconds'] / ours['seconds']:.2f}x",
         f"{ours['peak'] / peer['peak']:.2f}",
-        f"{floor.useful_flops(job, ours.get('tokens')) / rate / ours['seconds']:.0%}",
+        f"{statistics.median(run['share'] for run in runs):.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -87,9 +96,8 @@ def main() -> None:
     logging.getLogger("drivetrain").setLevel(logging.ERROR)
 
     bf16 = fast_at_bf16(device)
-    rate = floor.matmul_rate(device, torch.bfloat16 if bf16 else torch.float32)
     rows = "GSM8K" if workloads.gsm8k_folder() else "made-up sums (DRIVETRAIN_TEST_DATA is not set)"
-    print(f"{hardware_name(device)}; {'bf16' if bf16 else 'fp32'} at {rate / 1e9:,.0f} GFLOP/s; rows: {rows}")
+    print(f"{hardware_name(device)}; {'bf16' if bf16 else 'fp32'}; rows: {rows}")
     with tempfile.TemporaryDirectory() as scratch:
         model = arguments.model
         if arguments.shape:
@@ -97,7 +105,7 @@ def main() -> None:
         lines = []
         for name in arguments.only:
             job = Job(name, model, f"{scratch}/rows.jsonl", table[name].batch, bf16, scratch, compile=arguments.compile)
-            lines.append(compare(job, table[name], arguments, rate))
+            lines.append(compare(job, table[name], arguments))
     print("\n| Workload | Drivetrain | Tuned peer | Speed | Memory | Share of floor |\n" + "| --- " * 6 + "|")
     print("\n".join(lines))
 

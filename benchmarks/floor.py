@@ -9,6 +9,7 @@ from drivetrain.config.loading import load_config
 from drivetrain.config.sections import RECIPES
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
+from drivetrain.engine.hardware import choose_device
 from drivetrain.formats.source import Source
 from drivetrain.model.shape import Shape
 from drivetrain.recipes.start import first_examples
@@ -17,8 +18,9 @@ from job import Job
 _PASSES = {"sft": 3, "dpo": 4}  # backward is two forward passes' work, and the reference is one more
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def matmul_rate(bf16: bool) -> float:
     """FLOP/s: the median over a second, for the best of a few large shapes."""
+    device, dtype = choose_device("auto"), torch.bfloat16 if bf16 else torch.float32
     scale = 4 if device.type == "cuda" else 1
     rates = []
     for rows, inner, columns in ((2048, 2048, 2048), (1024, 1536, 576), (1024, 1024, 1024)):

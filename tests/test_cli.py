@@ -56,7 +56,7 @@ def test_flag_values(words, expected):
 
 
 def test_flags_reach_into_tables():
-    config = from_flags("--model.template_args.enable_thinking", "false", "--data.columns.prompt", "7")
+    config = from_flags("--model.template_args.enable_thinking", "False", "--data.columns.prompt", "7")
     assert (config.model.template_args, config.data.columns) == ({"enable_thinking": False}, {"prompt": "7"})
 
 
@@ -79,6 +79,8 @@ def test_flags_reach_into_tables():
         ({"parallel.workers": 2}, "parallel.workers"),
         ({"data.weights": "[1, 2]"}, "one number for each of the 1 sources"),
         ({"data.split": "a,b"}, "up to three shares"),
+        ({"data.split": "0.1"}, "the training share first"),
+        ({"data.columns.system": "sys_promt"}, "no row has the column 'sys_promt'"),
         ({"data.split": "999,1"}, "leaves a part empty"),
         ({"run.keep_best": True}, "needs validation data"),
         ({"data.train": "missing.jsonl"}, "missing.jsonl does not exist"),
@@ -144,6 +146,11 @@ def test_sources_are_renamed_capped_and_mixed(config, tmp_path, cli):
     config |= {"data.train": [*sources, config["data.train"]], "data.max_rows": 10, "data.weights": [3, 1]}
     texts = [tiny.make_tokenizer().decode(row["tokens"]) for row in drivetrain.inspect("sft", config, count=99)]
     assert (len(texts), texts.count("<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\nyes<|im_end|>")) == (12, 9)
+
+
+def test_a_folder_is_not_trained_on_its_validation_file(config, tmp_path):
+    valid = tiny.write_jsonl(tmp_path / "valid.jsonl", tiny.chat_rows(3, seed=1))
+    assert len(drivetrain.inspect("sft", config, {"data.train": tmp_path, "data.valid": valid}, count=99)) == 11
 
 
 def test_held_out_rows_are_never_trained_on(config):

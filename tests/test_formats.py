@@ -190,6 +190,18 @@ def test_a_template_comes_from_text_a_file_or_a_model(model, tmp_path):
         assert Source(Model(source=str(base), chat_template=str(given))).tokenizer.chat_template == tiny.TEMPLATE
 
 
+def test_a_borrowed_template_brings_its_tokens(model, tmp_path):
+    base = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(None, ()), eos_token_id=0)
+    source = Source(Model(source=str(base), chat_template=str(model)))
+    assert source.tokenizer.convert_ids_to_tokens(source.stop_tokens) == ["<|endoftext|>", "<|im_end|>"]
+
+
+def test_another_vocabulary_brings_its_own_special_ids(model, tmp_path):
+    tiny.make_tokenizer(None, (), sentencepiece=True).save_pretrained(tmp_path)
+    source = Source(Model(source=str(model), init="random", tokenizer=str(tmp_path)))
+    assert (source.stop_tokens, source.shape.padding_id, source.config["bos_token_id"]) == ([0], None, 1)
+
+
 def test_random_weights_follow_the_seed_and_need_no_weight_files(copy_of):
     folder = copy_of("qwen2-moe")
     (folder / "model.safetensors").unlink()

@@ -147,6 +147,24 @@ def test_thinking_that_history_loses_is_still_trained():
     ]
 
 
+def test_reasoning_is_trained_whole_or_reported():
+    row = {"messages": [user("a"), bot("<think>\nwork\n</think>\n\n42")]}
+    (found,) = show(row, tokenizer=published("deepseek_r1_distill"))
+    assert "<think>\n⟦work\n</think>\n\n42<" in found
+    with pytest.raises(Dropped, match="reasoning"):
+        show(row, tokenizer=published("qwen3"), arguments={"enable_thinking": False})
+
+
+def test_tool_arguments_that_get_quoted_twice_are_reported():
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    reader(published("qwen2_5")).supervised({"messages": [user("a"), bot("", tool_calls=[call])]}, remarks := set())
+    assert "JSON string" in remarks.pop()
+
+
+def test_a_renamed_column_loses_its_old_role():
+    assert show(rows.rename({"input": "a", "output": "b"}, {"instruction": "input"})) == ["<user\na>\n<assistant\n⟦b>⟧"]
+
+
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
 def test_tool_calls_are_targets_and_their_results_are_not(name):
     tokenizer = published(name)
@@ -264,6 +282,7 @@ def test_a_common_start_is_context():
         ("supervised", {"messages": [user([{"type": "image"}]), bot("b")]}, "content must be text"),
         ("pair", {"prompt": "a", "chosen": "b"}, "needs chosen and rejected"),
         ("pair", {"chosen": "b", "rejected": "c"}, "a common start"),
+        ("pair", {"question": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "the row has question"),
         ("pair", {"chosen": [user("a"), bot("b")], "rejected": [user("z"), bot("c")]}, "the same conversation"),
         ("rated_pair", {"prompt": "a", "chosen": "b", "rejected": "c", "win_rate": "NaN"}, "from 0 to 1"),
     ],

@@ -6,10 +6,12 @@ import math
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._inductor.exc import InvalidCxxCompiler
 
 import drivetrain
 import tiny
@@ -152,6 +154,28 @@ def test_validation_is_the_exported_model_s_loss_and_the_best_is_kept(config, tm
         logits = torch.cat([plain(torch.tensor([row["tokens"]])).logits[0] for row in rows])
         labels = torch.tensor([-100 if target is None else target for row in rows for target in row["targets"]])
         assert torch.nn.functional.cross_entropy(logits, labels).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_keeping_the_best_can_begin_on_resuming(config):
+    config |= {"data.split": "8,3", "run.eval_every": 1, "train.steps": 3, "optim.lr": 1.0, "optim.warmup_steps": 1}
+    drivetrain.sft(config, {"run.stop_at": 1})
+    folder = drivetrain.sft(config, {"run.keep_best": True}).folder
+    first, *later = (line["eval"]["loss"] for line in tiny.metrics(folder) if "eval" in line)
+    assert (first < min(later), (folder / "best").is_dir()) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(torch.OutOfMemoryError(), "out of memory"), (InvalidCxxCompiler(), "compiling failed")],
+    ids=["memory", "compiler"],
+)
+def test_a_first_step_that_the_machine_cannot_take_is_explained_and_can_be_corrected(
+    config, monkeypatch, error, message
+):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=message):
+        patch.setattr(Engine, "forward_backward", Mock(side_effect=error))
+        drivetrain.sft(config)
+    assert drivetrain.sft(config, {"data.max_length": 64}).model
 
 
 def test_a_test_share_is_scored_once_at_the_end(config):

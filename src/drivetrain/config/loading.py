@@ -42,7 +42,7 @@ def keys(kind: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo
 def flag_value(kind: type[Section], key: str, text: str) -> Any:
     """Reads a flag's value as TOML, else as a string. `--run.dir 2026` names a folder, so it stays a string."""
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except (ValueError, RecursionError):
         return text
     if isinstance(value, str | list | dict):

@@ -134,8 +134,8 @@ class Data(Section):
     @field_validator("split")
     @classmethod
     def _two_or_three_shares(cls, split: str | None) -> str | None:
-        if split is not None:
-            _shares(split)
+        if split is not None and _shares(split)[0] == 1 and "," not in split and float(split) < 1:
+            raise ValueError('give the training share first, such as "90,10"')
         return split
 
     @model_validator(mode="after")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from drivetrain.config.sections import Data, DataSource
+from drivetrain.config.sections import Column, Data, DataSource
 from drivetrain.console import log, plural
 from drivetrain.data import hub, rows
 from drivetrain.data.example import Example, Sequence, join_turns
-from drivetrain.data.files import Row, data_files, read_rows
+from drivetrain.data.files import Row, column_name, data_files, read_rows
 from drivetrain.data.order import apportion, permutation
 from drivetrain.data.render import Renderer
 from drivetrain.errors import InputError, blame
@@ -56,7 +56,8 @@ class Reader:
             remarks.add(_CUT)
         kept = join_turns([cut for turn in turns if len((cut := turn.cut(limit)).target_positions)])
         if not kept:
-            raise Dropped(f"the prompt fills data.max_length ({limit})" if too_long else "no reply to train on")
+            reason = ", ".join(["no reply to train on", *sorted(remarks)])
+            raise Dropped(f"the prompt fills data.max_length ({limit})" if too_long else reason)
         return kept
 
 
@@ -87,8 +88,16 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     # Find every source before reading any: a mistyped name should not wait for a large file.
     train_files = [_locate(source, settings, settings.hub_split) for source in settings.train]
     valid_files = [_locate(source, settings, "validation") for source in settings.valid]
-    train = [_read(source, files, settings, convert) for source, files in zip(settings.train, train_files, strict=True)]
-    valid = [_read(source, files, settings, convert) for source, files in zip(settings.valid, valid_files, strict=True)]
+    validated = {file.resolve() for file in chain(*valid_files)}
+    for source, files in zip(settings.train, train_files, strict=True):
+        if Path(source.path).expanduser().is_dir():
+            files[:] = [file for file in files if file.resolve() not in validated]
+            log.info(f"{source.path}: reading {', '.join(file.name for file in files):.500}")
+
+    found: set[str] = set()  # the names of the columns in any source
+    train = [_read(s, files, settings, convert, found) for s, files in zip(settings.train, train_files, strict=True)]
+    valid = [_read(s, files, settings, convert, found) for s, files in zip(settings.valid, valid_files, strict=True)]
+    _check_columns(settings.columns, found)
     if settings.split is None:
         return Dataset(train, list(chain(*valid)), [])
 
@@ -113,12 +122,13 @@ def _locate(source: DataSource, settings: Data, default_split: str) -> list[Path
     return hub.dataset_files(source.path, source.subset or settings.hub_subset, source.split or default_split)
 
 
-def _read(source: DataSource, files: list[Path], settings: Data, convert: Convert) -> list[Example]:
-    columns = settings.columns | source.columns
+def _read(source: DataSource, files: list[Path], settings: Data, convert: Convert, found: set[str]) -> list[Example]:
+    columns, own = settings.columns | source.columns, set[str]()
     examples: list[Example] = []
     dropped: dict[str, list[str]] = {}  # places, by reason
     remarked: dict[str, list[str]] = {}
     for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
+        own.update(row)
         remarks: set[str] = set()
         try:
             with blame(place):
@@ -133,6 +143,8 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     reasons = [f"{len(places):,} dropped: {reason}, first at {places[0]}" for reason, places in dropped.items()]
     if not examples:
         raise InputError(f"{source.path} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
+    _check_columns(source.columns, own)
+    found |= own
     if cut:
         reasons.insert(0, f"{len(cut):,} cut to data.max_length ({settings.max_length}), first at {cut[0]}")
     counts = f"{plural(len(examples) + lost, 'row')} read, {len(examples):,} used, {len(cut):,} cut, {lost:,} dropped"
@@ -140,6 +152,14 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     for remark, places in remarked.items():
         log.warning(f"{plural(len(places), 'row')} {remark}, first at {places[0]}")
     return examples
+
+
+def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
+    for role, name in columns.items():
+        if column_name(name) not in found:
+            raise InputError(
+                f"no row has the column {name!r}, named for {role}; there are {', '.join(sorted(found)):.300}"
+            )
 
 
 def _split(examples: list[Example], shares: tuple[float, ...], seed: int, source: int) -> list[list[Example]]:

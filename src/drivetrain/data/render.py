@@ -1,6 +1,7 @@
 """The one way from text to token ids, for training and for generation."""
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cached_property
@@ -51,10 +52,17 @@ class Renderer:
         for index in turns[-1:] if last_only else turns:
             message = item.messages[index]
             context = self._template(item.messages[:index], item.template_args, generate=True)
-            reply = self._reply_text(item.messages[: index + 1], item.template_args, context)
+            written = self._reply_text(item.messages[: index + 1], item.template_args, context)
             if "tool_calls" in message and not self._shows_calls(item.messages[: index + 1], item.template_args):
                 remarks.add("with a tool call that the chat template leaves out, so that turn is not trained")
                 continue
+            if (reply := _with_reasoning(context, written, message)) is None:
+                remarks.add(
+                    "with reasoning that the chat template or its arguments rule out, so that turn is not trained"
+                )
+                continue
+            if "tool_calls" in message and re.search(r'"(arguments|parameters)": ?"[{]', reply):
+                remarks.add("with tool arguments as a JSON string, which the chat template quotes again; use objects")
             if any(not m["content"].strip() and "tool_calls" not in m for m in item.messages[index - 1 : index + 1]):
                 remarks.add("with an empty prompt or reply")
             prompt = self._encode(context)
@@ -157,6 +165,17 @@ class Renderer:
                 f"the token {self.decode([highest])!r} has id {highest}, but the model has {self.vocab_size} tokens"
             )
         return tokens
+
+
+def _with_reasoning(context: str, reply: str, message: Message) -> str | None:
+    """Some templates drop a reply's reasoning, or close its block in the prompt. None if it cannot be put right."""
+    if "</think>" in reply:
+        return None if context.rstrip().endswith("</think>") else reply
+    if not message["content"].rpartition("</think>")[0].replace("<think>", "").strip():
+        return reply
+    if context.rstrip().endswith("<think>") and "tool_calls" not in message:
+        return message["content"].lstrip().removeprefix("<think>").lstrip("\n")
+    return None
 
 
 def _stopped_clock(now: datetime) -> str:

@@ -37,7 +37,8 @@ def rename(row: Row, columns: Mapping[Any, str]) -> Row:
     found = {role: row[column_name(name)] for role, name in columns.items() if column_name(name) in row}
     chosen = [roles for roles in _FORMATS if found.keys() & roles]
     rivals = {role for roles in _FORMATS if chosen and roles not in chosen for role in roles}
-    return {name: value for name, value in row.items() if name not in rivals} | found
+    gone = rivals | {column_name(name) for name in columns.values()}
+    return {name: value for name, value in row.items() if name not in gone} | found
 
 
 def supervised(row: Row, raw: bool) -> Chat | Text:
@@ -66,7 +67,7 @@ def pair(row: Row, raw: bool) -> tuple[Chat | Text, Chat | Text]:
     # Whole transcripts. The split falls before a word, so that both sides keep their usual tokens.
     start = os.path.commonprefix([row["chosen"], row["rejected"]])  # noqa: RUF071 - these are not paths
     start = start[: max(start.rfind(" "), start.rfind("\n"), 0)] or start
-    if not start:
+    if not start or row.keys() & {"question", "query", "input"}:
         raise _unknown(row, "a prompt, or chosen and rejected with a common start")
     return Text(start, row["chosen"][len(start) :]), Text(start, row["rejected"][len(start) :])
 
@@ -101,10 +102,10 @@ def _start(row: Row, raw: bool, column: str) -> Chat | Text:
         text = _text(row[column], column)
         if column == "instruction" and _has(row, "input") and (extra := _text(row["input"], "input")):
             text += f"\n\n{extra}"
-        if raw:
+        history = _history(row) if column == "instruction" else []
+        if raw and not history:
             text += "\n\n" if column == "instruction" else ""
             return Text(f"{system}\n\n{text}" if system else text)
-        history = _history(row) if column == "instruction" else []
         messages = [*history, {"role": "user", "content": text}]
     if system and not (messages and messages[0]["role"] == "system"):
         messages = [{"role": "system", "content": system}, *messages]

@@ -41,6 +41,14 @@ def use_chatml(tokenizer: Tokenizer) -> None:
     tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML
 
 
+def borrow_template(tokenizer: Tokenizer, donor: Tokenizer) -> None:
+    """Takes another tokenizer's template, with the added tokens that it is written in."""
+    text, vocabulary = str(donor.chat_template), tokenizer.get_vocab()
+    added = donor.added_tokens_decoder.values()
+    tokenizer.add_tokens([t for t in added if t.content.strip() and t.content in text and t.content not in vocabulary])
+    tokenizer.chat_template = donor.chat_template
+
+
 def start_tokens(tokenizer: Tokenizer) -> list[int]:
     """The start token, if the tokenizer puts one before plain text."""
     starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]

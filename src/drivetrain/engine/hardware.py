@@ -11,7 +11,7 @@ import torch
 
 from drivetrain.config.sections import Train
 from drivetrain.console import log
-from drivetrain.errors import InputError, RunError
+from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.model.attention import has_varlen
 from drivetrain.model.experts import has_grouped_matmul
 from drivetrain.model.parts import parameter_count
@@ -84,19 +84,22 @@ def free_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def explain_memory_errors(advice: str) -> Iterator[None]:
+def explain_failures(advice: str) -> Iterator[None]:
+    """Gives a message for what the machine lacks: a compiler, or memory, for which the advice is."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise RunError(f"out of memory; {advice}") from error
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            raise RunError(f"compiling failed, so turn train.compile off: {first_line(error)}") from error
         raise
 
 
 def _micro_tokens(shape: Shape, device: torch.device, precision: str, recompute: bool) -> int:
     """A CPU's matmuls are at full speed by a thousand tokens. A GPU takes what fits in half of its spare memory."""
     if device.type == "cpu":
-        return 1280
+        return 2048 if precision == "bf16" else 1280
     # Masters, gradients, two moments, a working copy and a reference.
     spare = total_memory(device) - 20 * parameter_count(shape)
     inner = shape.mlp_width

@@ -14,7 +14,7 @@ from drivetrain.config.sections import Model
 from drivetrain.console import plural
 from drivetrain.data import hub
 from drivetrain.data.render import Renderer
-from drivetrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, use_chatml
+from drivetrain.data.tokenizer import Tokenizer, borrow_template, has_tokenizer, load_tokenizer, use_chatml
 from drivetrain.errors import InputError, blame
 from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.storage import read_json
@@ -42,11 +42,14 @@ class Source:
         self.tokenizer = (
             _tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(self.folder, self.name)
         )
+        if settings.tokenizer and not self._shares_ids():
+            special = {key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            self.config, self.generation = self.config | special, self.generation | special
         known = len(self.tokenizer)
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
-            self.tokenizer.chat_template = _template_text(settings.chat_template)
+            _use_template(self.tokenizer, settings.chat_template)
         vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
 
@@ -72,16 +75,22 @@ class Source:
     def weights(self) -> FolderWeights | None:
         if self.settings.init == "random":
             return None
-        if not Path(self.name).expanduser().exists():
-            hub.download(self.name, _WEIGHT_FILES, revision=self.settings.revision)
+        local = Path(self.name).expanduser().exists()
+        folder = self.folder if local else hub.download(self.name, _WEIGHT_FILES, revision=self.settings.revision)
         with blame(self.name):
-            return FolderWeights(self.folder, self.family, self._stored_shape)
+            return FolderWeights(folder, self.family, self._stored_shape)
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
         if self.weights is None:
             return partial(initial_value, std=self.shape.init_std, seed=self.seed)
         return partial(self._read, self.weights)
+
+    def _shares_ids(self) -> bool:
+        """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
+        if not has_tokenizer(self.folder):
+            return self.settings.init == "pretrained"
+        return load_tokenizer(self.folder, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
 
     def _read(self, weights: FolderWeights, name: str, size: tuple[int, ...]) -> Tensor:
         tensor = weights.read(name)
@@ -135,15 +144,16 @@ def _tokenizer(name: str) -> Tokenizer:
     return load_tokenizer(_locate(name), name)
 
 
-def _template_text(template: str) -> str:
-    if "{{" in template or "{%" in template:
-        return template
+def _use_template(tokenizer: Tokenizer, template: str) -> None:
     path = Path(template).expanduser()
-    if not (os.path.isfile(path) or path.suffix.lower() in (".jinja", ".j2")):  # noqa: PTH113
-        if not (text := _tokenizer(template).chat_template):
-            raise InputError(f"{template} has no chat template to take")
-        return text
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read the chat template {path}: {error}") from None
+    if "{{" in template or "{%" in template:
+        tokenizer.chat_template = template
+    elif os.path.isfile(path) or path.suffix.lower() in (".jinja", ".j2"):  # noqa: PTH113
+        try:
+            tokenizer.chat_template = path.read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"cannot read the chat template {path}: {error}") from None
+    elif (donor := _tokenizer(template)).chat_template:
+        borrow_template(tokenizer, donor)
+    else:
+        raise InputError(f"{template} has no chat template to take")

@@ -8,7 +8,7 @@ from drivetrain.console import log
 from drivetrain.data import rows
 from drivetrain.data.files import Row
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import choose_compute, explain_memory_errors
+from drivetrain.engine.hardware import choose_compute, explain_failures
 from drivetrain.errors import InputError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
@@ -28,7 +28,7 @@ class Generator:
     @cached_property
     def engine(self) -> Engine:
         compute = choose_compute(Train(device=self.config.device, precision=self.config.precision), self.source.shape)
-        with explain_memory_errors("the model does not fit on this device"):
+        with explain_failures("the model does not fit on this device"):
             engine = Engine(self.source, compute)
             engine.only_generate()
         log.info(f"{compute.describe(self.source.shape)}{describe_decoding(engine.model)}")
@@ -48,7 +48,7 @@ class Generator:
 
     def stream(self, requests: list[Request]) -> Iterator[Reply]:
         """Yields a reply each time that it has grown by a token."""
-        with explain_memory_errors("lower sampling.batch_size or the number of new tokens"):
+        with explain_failures("lower sampling.batch_size or the number of new tokens"):
             yield from self.engine.generate(requests, self.config.sampling)
 
     def completion(self, request: Request, reply: Reply) -> Completion:

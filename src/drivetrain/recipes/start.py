@@ -10,7 +10,7 @@ from drivetrain.console import log
 from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.render import Renderer
-from drivetrain.engine.hardware import explain_memory_errors
+from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, RunError
 from drivetrain.formats.source import Source
 from drivetrain.recipes import dpo, sft
@@ -35,7 +35,7 @@ def train(config: TrainingConfig) -> RunResult:
     try:
         folder.lock()
         run = Run(config, folder, *_read(config, folder.started))
-        with explain_memory_errors("lower train.micro_tokens or data.max_length, or set train.recompute"):
+        with explain_failures("lower train.micro_tokens or data.max_length, or set train.recompute"):
             _RECIPES[config.recipe].train(config, run)
     except OSError as error:
         raise RunError(f"the run in {folder.path} failed: {error}") from error

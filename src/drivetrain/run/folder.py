@@ -38,7 +38,10 @@ class RunFolder:
         if (self.path / "config.json").exists():
             with blame("run.dir holds other files"):
                 self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
-            self._check_config()
+            if self.finished or self.saved_steps() or (self.metrics.exists() and self.metrics.stat().st_size):
+                self._check_config()
+            else:  # it failed before its first step, so there is nothing to contradict
+                self.record = {}
         elif self.path.is_dir() and any(not path.name.startswith(".") for path in self.path.iterdir()):
             raise InputError(f"run.dir holds other files: {self.path} is neither empty nor a run folder")
         if not self.finished and not os.access(nearest, os.W_OK):

@@ -111,14 +111,15 @@ class Run:
         return values
 
     def _evaluate(self, policy: Engine, evaluate: Evaluate, metrics: MetricsLog) -> None:
-        best = min(metrics.validation_losses().values(), default=math.inf)
         for split, examples in (("valid", self.data.valid), ("test", self.data.test * (self.step == self.total))):
             if examples:
                 values = self._finite(evaluate(examples), examples)
-                metrics.append({"step": self.step, "split": split, "eval": values})
+                line = {"step": self.step, "split": split, "eval": values}
                 log.info(f"step {self.step}, {split}: {summary(values)}")
-                if split == "valid" and self.config.run.keep_best and values["loss"] < best:
+                if split == "valid" and self.config.run.keep_best and values["loss"] < metrics.best_loss():
                     policy.export(self.folder.best, self.config.run.export_dtype)
+                    line["best"] = True
+                metrics.append(line)
 
     def _close(self, policy: Engine, metrics: MetricsLog) -> None:
         if self.step < self.total:

@@ -1,6 +1,7 @@
 """`metrics.jsonl`, and the one place where a step's numbers are read from the device."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -48,5 +49,6 @@ class MetricsLog:
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if "loss" in line]
 
-    def validation_losses(self) -> dict[int, float]:
-        return {line["step"]: line["eval"]["loss"] for line in self.lines if line.get("split") == "valid"}
+    def best_loss(self) -> float:
+        """Of the model that was last kept as the best."""
+        return min((line["eval"]["loss"] for line in self.lines if line.get("best")), default=math.inf)
