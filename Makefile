@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 
 # Some tests and the benchmarks read GSM8K from $(DRIVETRAIN_TEST_DATA)/data/gsm8k, if that is set.
-export DRIVETRAIN_TEST_DATA ?= $(abspath $(wildcard ../shared))
+export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
 .PHONY: demo test lint format docs bench install-check
 

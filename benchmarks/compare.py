@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import math
 import os
 import statistics
 import subprocess
@@ -29,6 +30,9 @@ def measure(side: str, job: Job, label: str) -> dict:
             json.dumps(asdict(job) | {"scratch": scratch}),
         ]
         process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if process.returncode and side == "peer" and "OutOfMemoryError" in process.stderr:
+            print(f"  {label}: out of memory", flush=True)
+            return {"seconds": math.inf}
         if process.returncode:
             sys.exit(f"{label} failed:\n{process.stderr[-3000:]}")
         result = json.loads(Path(scratch, "result.json").read_text())

@@ -35,8 +35,8 @@ CPU = {
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
 }
 GPU = {
-    "sft": Workload("sft.jsonl", 128, 10, (32, 64, 128)),
-    "dpo": Workload("pairs.jsonl", 64, 10, (16, 32, 64)),
+    "sft": Workload("sft.jsonl", 128, 10, (32, 64)),
+    "dpo": Workload("pairs.jsonl", 64, 10, (16, 32)),
     "generate": Workload("sft.jsonl", 64, 0, (64,)),
 }
 

@@ -1,6 +1,7 @@
 """Reads the configured sources as examples, and accounts for every row."""
 
 import hashlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -63,6 +64,7 @@ class Reader:
 
 Convert = Callable[[Row, set[str]], Example]
 _CUT = "cut"
+_REPORT_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,12 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     examples: list[Example] = []
     dropped: dict[str, list[str]] = {}  # places, by reason
     remarked: dict[str, list[str]] = {}
+    next_report = time.monotonic() + _REPORT_SECONDS
     for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
         own.update(row)
+        if time.monotonic() > next_report:
+            log.info(f"tokenising {place}")
+            next_report += _REPORT_SECONDS
         remarks: set[str] = set()
         try:
             with blame(place):
