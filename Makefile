@@ -5,13 +5,16 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K from $(DRIVETRAIN_TEST_DATA)/data/gsm8k, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo test lint format docs bench install-check
+.PHONY: demo test layouts lint format docs bench scaling install-check
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+layouts: $(READY)
+	$(BIN)/pytest --slow tests/test_layouts.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -20,6 +23,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 format: $(READY)
+	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
@@ -28,6 +32,9 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+scaling: $(READY)
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
 install-check: $(READY)
 	tests/install_check.sh

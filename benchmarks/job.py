@@ -30,13 +30,14 @@ class Job:
         return [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]
 
 
+def peak_memory() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def serve(measure: Callable[[Job], dict]) -> None:
     """Runs the job given on the command line, and leaves its figures in its scratch folder."""
     job = Job(**json.loads(sys.argv[1]))
-    result = measure(job)
-    if torch.cuda.is_available():
-        result["peak"] = torch.cuda.max_memory_allocated()
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        result["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    result = measure(job) | {"peak": peak_memory()}
     Path(job.scratch, "result.json").write_text(json.dumps(result))

@@ -6,24 +6,35 @@ from pathlib import Path
 
 import drivetrain
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import GenerateConfig, Sampling
+from drivetrain.config.sections import GenerateConfig, Sampling, SftConfig
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.generate import Generator
-from job import LEARNING_RATE, MAX_NEW_TOKENS, SAMPLES, TEMPERATURE, Job, serve
+from drivetrain.recipes.start import train as train_rank
+from job import LEARNING_RATE, MAX_NEW_TOKENS, SAMPLES, TEMPERATURE, Job, peak_memory, serve
+
+
+def settings(model: str, rows: Path | str, batch: int, scratch: str) -> dict:
+    data = {"train": rows, "shuffle": False}
+    run = {"dir": Path(scratch, "run")}
+    return {"model.source": model, "data": data, "train.batch_size": batch, "optim.lr": LEARNING_RATE, "run": run}
+
+
+def step_times(folder: Path) -> dict:
+    first, *rest = (json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines())
+    return {"first": first, "seconds": sum(rest) / len(rest)}
 
 
 def train(job: Job) -> dict:
-    began = time.time()
-    settings = {
-        "model.source": job.model,
-        "data": {"train": job.rows, "shuffle": False},
-        "train": {"batch_size": job.batch, "compile": job.compile},
-        "optim.lr": LEARNING_RATE,
-        "run.dir": Path(job.scratch, "run"),
-    }
-    folder = getattr(drivetrain, job.workload)(settings).folder
-    first, *rest = (json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines())
+    began, recipe = time.time(), getattr(drivetrain, job.workload)
+    folder = recipe(settings(job.model, job.rows, job.batch, job.scratch), {"train.compile": job.compile}).folder
     start = (folder / "config.json").stat().st_mtime - began  # it is written just before the first step
-    return {"start": start, "first": first, "seconds": sum(rest) / len(rest)}
+    return {"start": start, **step_times(folder)}
+
+
+def train_on_mesh(config: SftConfig, mesh: Mesh) -> int:
+    """The largest peak memory among the ranks, over loading, training, saving and exporting."""
+    train_rank(config, mesh)
+    return max(mesh.world.collect(peak_memory()))
 
 
 def generate(job: Job) -> dict:

@@ -1,23 +1,39 @@
 import functools
 import os
+import socket
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
+import psutil
 import pytest
 import torch
 
 import tiny
 from drivetrain.cli.main import main
+from drivetrain.launch import local
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+local.PRELOADED += ["pytest", "hypothesis", "transformers.models.auto.modeling_auto"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if config.getoption("slow") or not item.get_closest_marker("slow")]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    if item.get_closest_marker("cluster"):
+        addresses = {a.address for each in psutil.net_if_addrs().values() for a in each if a.family == socket.AF_INET}
+        if addresses != {"127.0.0.1"}:
+            pytest.skip("torchrun and Ray are tested only in a network namespace with nothing but loopback")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -60,13 +76,8 @@ def cli(capsys):
     """Runs the command in this process. A mapping stands for its flags. Gives the exit code, output and messages."""
 
     def run(*parts):
-        words = []
-        for part in parts:
-            words += (
-                [w for key, value in part.items() for w in (f"--{key}", value)] if isinstance(part, dict) else [part]
-            )
         capsys.readouterr()
-        code = main([str(word).lower() if isinstance(word, bool) else str(word) for word in words])
+        code = main(tiny.words(*parts))
         return code, *capsys.readouterr()
 
     return run

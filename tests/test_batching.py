@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.order import Order, apportion, permutation
 from drivetrain.data.packing import pack
@@ -35,16 +36,24 @@ def test_a_system_prompt_and_each_pair_s_prompt_are_computed_once():
     assert len(pack(pairs, torch.device("cpu")).tokens) == 30 + 3 * (10 + 2 * 5)
 
 
-@given(st.lists(st.integers(1, 300), max_size=40), st.integers(1, 5), st.integers(1, 600))
-def test_a_plan_is_complete_even_and_within_the_budget(sizes, ranks, budget):
-    plan = plan_step(sizes, ranks, budget)
+@given(st.lists(st.integers(1, 300), max_size=40), st.integers(1, 5), st.integers(1, 600), st.integers(1, 6))
+def test_a_plan_is_complete_even_and_within_the_budget(sizes, ranks, budget, wanted):
+    costs = [size + size**2 for size in sizes]
+    plan = plan_step(sizes, costs, ranks, budget, wanted)
+    assert len(plan[0]) >= min(wanted, len(sizes) / ranks)
     microbatches = [members for rank in plan for members in rank]
     assert sorted(index for members in microbatches for index in members) == list(range(len(sizes)))
     assert len(plan) == ranks
     assert len({len(rank) for rank in plan}) == 1
     assert all(len(members) == 1 or sum(sizes[index] for index in members) <= budget for members in microbatches)
-    loads = [sum(sizes[index] for members in rank for index in members) for rank in plan]
-    assert max(loads) - min(loads) <= max(sizes, default=0)
+    loads = [sum(costs[index] for members in rank for index in members) for rank in plan]
+    assert max(loads) - min(loads) <= max(costs, default=0)
+
+
+def test_a_long_example_counts_for_its_attention_too(model):
+    shape, sizes = tiny.make_engine(model).source.shape, [4000, *[100] * 80]
+    plan = plan_step(sizes, [shape.work(size, size) for size in sizes], 2, 10_000)
+    assert plan == [[[0]], [list(range(1, 81))]]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(1, 7), st.none() | st.integers(0, 9))

@@ -12,7 +12,6 @@ import pytest
 
 import drivetrain
 import tiny
-from drivetrain import InputError
 from drivetrain.cli.arguments import parse
 from drivetrain.config import reference
 from drivetrain.config.loading import load_config
@@ -76,7 +75,7 @@ def test_flags_reach_into_tables():
         ({"optim.lr": "nan"}, "optim.lr: input should be a finite number"),
         ({"optim.schedule": "cos"}, "'constant', 'linear', 'cosine' or 'wsd'"),
         ({"optim": 3}, "optim"),
-        ({"parallel.workers": 2}, "parallel.workers"),
+        ({"parallel.workers": 0}, "parallel.workers"),
         ({"data.weights": "[1, 2]"}, "one number for each of the 1 sources"),
         ({"data.split": "a,b"}, "up to three shares"),
         ({"data.split": "0.1"}, "the training share first"),
@@ -193,12 +192,6 @@ def test_help_and_config_errors_import_nothing_heavy(words):
     )
     assert process.returncode == (0 if "--help" in words else 2)
     assert not re.search(r"\| +(torch|transformers|numpy|pyarrow)$", process.stderr, re.MULTILINE)
-
-
-def test_several_processes_are_refused(config, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="one process"):
-        drivetrain.sft(config)
 
 
 def test_the_config_reference_is_current():

@@ -14,7 +14,7 @@ import drivetrain
 import tiny
 from drivetrain import InputError
 from drivetrain.config.sections import Model
-from drivetrain.formats import storage
+from drivetrain.formats import export
 from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood
 from drivetrain.model.parts import EMBEDDING, HEAD, canonical
@@ -52,7 +52,7 @@ def copy_of(model_of, tmp_path):
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_transformers_gets_the_trained_logits_from_a_sharded_export(model_of, variant, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
     engine = trained(model_of(variant))
     engine.export(tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1

@@ -5,10 +5,10 @@ import transformers
 import tiny
 from drivetrain import InputError
 from drivetrain.config.sections import Optim
-from drivetrain.engine.optimizer import total_norm
 from drivetrain.engine.schedule import Schedule
 from drivetrain.losses import Likelihood
 from drivetrain.model.parts import canonical
+from drivetrain.parallel.weights import square_sum
 
 
 @pytest.mark.parametrize("clip", [0, 0.3, 100])
@@ -44,7 +44,7 @@ def test_a_non_finite_gradient_touches_nothing(model, bad, device):
 
 
 def test_the_norm_of_a_large_tensor_is_exact():
-    assert total_norm([torch.full((40_000, 500), 0.1)]).item() == pytest.approx(0.1 * 2e7**0.5, rel=1e-6)
+    assert square_sum([torch.full((40_000, 500), 0.1)]).sqrt().item() == pytest.approx(0.1 * 2e7**0.5, rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_changing_an_example_leaves_its_neighbours_alone(model_of, variant, prec
 
 def test_head_scores_several_ids_a_position():
     torch.manual_seed(0)
-    head, hidden, weights = Head(8, 50), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
+    head, hidden, weights = Head(8, range(50)), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
     torch.nn.init.normal_(head.weight)
     head.chunk_logits, ids = 4 * 50, torch.rand(11, 50).argsort(1)[:, :3]
     ours, plain = head(hidden, ids), (hidden @ head.weight.T).log_softmax(1).gather(1, ids)

@@ -192,7 +192,7 @@ def test_a_failure_at_any_point_of_any_save_leaves_a_checkpoint_to_resume_from(c
     config |= {"train.steps": 2, "run.keep": 1}
     whole = drivetrain.sft(config, {"run.dir": tmp_path / "whole"}).folder
     drivetrain.sft(config, {"run.dir": tmp_path / "start", "run.stop_at": 1})
-    points = [(storage, "save_file"), (os, "fsync"), (Path, "replace"), (Path, "rename"), (shutil, "rmtree")]
+    points = [(storage, "write_tensors"), (os, "fsync"), (Path, "replace"), (Path, "rename"), (shutil, "rmtree")]
 
     for allowed in range(100):
         folder, calls = shutil.copytree(tmp_path / "start", tmp_path / f"run{allowed}"), []
@@ -296,13 +296,15 @@ def test_a_reference_with_another_vocabulary_is_refused(pair_config, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda c: (c / "exp_avg.safetensors").unlink(), "exp_avg.safetensors is missing or damaged"),
+        (lambda c: (c / "exp_avg-00000.safetensors").unlink(), "exp_avg-00000.safetensors is missing or damaged"),
         (
-            lambda c: (c / "model.safetensors").write_bytes((c / "model.safetensors").read_bytes()[:-4] + b"oops"),
+            lambda c: (f := c / "model-00000.safetensors").write_bytes(f.read_bytes()[:-4] + b"oops"),
             "damaged",
         ),
         (lambda c: (c / "manifest.json").unlink(), "manifest.json"),
         (lambda c: tiny.edit_json(c / "manifest.json", tensors={}), "does not match the model"),
+        (lambda c: tiny.edit_json(c / "manifest.json", sha256=...), "manifest.json is damaged"),
+        (lambda c: (f := c / "manifest.json").write_text(f.read_text().replace("[0, 32]]", "[0, 31]]")), "add up"),
         (lambda c: tiny.edit_json(c / "manifest.json", format_version=99), "format version 99"),
     ],
 )

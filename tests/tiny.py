@@ -18,7 +18,6 @@ from drivetrain.engine.schedule import Schedule
 from drivetrain.formats.source import Source
 from drivetrain.formats.weights import FolderWeights
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.parts import canonical
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 400
@@ -108,10 +107,20 @@ def oracle(folder, **settings):
     return model
 
 
-def make_engine(folder, device="cpu", micro_tokens=4096, precision="fp32", optim=None, mesh=None, model=None, **tuning):
+def make_engine(
+    folder, device="cpu", micro_tokens=4096, precision="fp32", optim=None, mesh=None, model=None, frozen=False, **tuning
+):
     source = Source(Model(source=str(folder), **model or {}))
     compute = Compute(choose_device(device), precision, micro_tokens, **tuning)
-    return Engine(source, compute, Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh)
+    return Engine(source, compute, None if frozen else Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh)
+
+
+def words(*parts):
+    """A command line, in which a mapping stands for its flags."""
+    flat = []
+    for part in parts:
+        flat += [w for key, value in part.items() for w in (f"--{key}", value)] if isinstance(part, dict) else [part]
+    return [str(word).lower() if isinstance(word, bool) else str(word) for word in flat]
 
 
 def edit_json(path, **changes):
@@ -173,7 +182,7 @@ def logits(engine, tokens):
 
 
 def gradients(engine):
-    return {name: view.cpu() for name, view in canonical(engine.model, engine.weights.gradients()).items()}
+    return dict(engine.weights.gathered(engine.weights.gradients()))
 
 
 def oracle_gradients(model):

@@ -1,7 +1,19 @@
 """Drivetrain trains language models. The names here are its whole public API; every submodule is internal."""
 
-from drivetrain.api import dpo, generate, inspect, sft
+from drivetrain.api import dpo, generate, inspect, sft, verify
 from drivetrain.errors import DrivetrainError, InputError, RunError
-from drivetrain.results import Completion, RunResult
+from drivetrain.results import Completion, RunResult, Verification
 
-__all__ = ["Completion", "DrivetrainError", "InputError", "RunError", "RunResult", "dpo", "generate", "inspect", "sft"]
+__all__ = [
+    "Completion",
+    "DrivetrainError",
+    "InputError",
+    "RunError",
+    "RunResult",
+    "Verification",
+    "dpo",
+    "generate",
+    "inspect",
+    "sft",
+    "verify",
+]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from drivetrain.config.loading import Layer, load_config
 from drivetrain.config.sections import RECIPES, DpoConfig, GenerateConfig, SftConfig
 from drivetrain.errors import InputError, blame
-from drivetrain.results import Completion, RunResult
+from drivetrain.results import Completion, RunResult, Verification
 
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
 
@@ -19,7 +19,7 @@ def sft(*configs: Layer) -> RunResult:
     Raises `InputError` for a bad config, model or data, and `RunError` if training fails.
     """
     config = load_config(SftConfig, *configs)
-    from drivetrain.recipes.start import train
+    from drivetrain.launch.start import train
 
     return train(config)
 
@@ -27,7 +27,7 @@ def sft(*configs: Layer) -> RunResult:
 def dpo(*configs: Layer) -> RunResult:
     """Trains a model on pairs of a chosen and a rejected reply. It is called like `sft`."""
     config = load_config(DpoConfig, *configs)
-    from drivetrain.recipes.start import train
+    from drivetrain.launch.start import train
 
     return train(config)
 
@@ -45,6 +45,19 @@ def inspect(recipe: Literal["sft", "dpo"], *configs: Layer, count: int = 3) -> l
     from drivetrain.recipes.start import first_examples
 
     return [record for example in first_examples(config, count)[1] for record in records(example)]
+
+
+def verify(recipe: Literal["sft", "dpo"], *configs: Layer, steps: int = 2) -> Verification:
+    """Runs the first steps in fp32, under the config's layout and in one process, and writes nothing.
+
+    Raises `RunError`, naming what differs first, unless the losses, norms and all gradients agree.
+    """
+    if recipe not in RECIPES or steps < 1:
+        raise InputError(f"verify takes one of the recipes {', '.join(RECIPES)}, and at least 1 step")
+    config = load_config(RECIPES[recipe], *configs)
+    from drivetrain.launch.start import verify
+
+    return verify(config, steps)
 
 
 def generate(

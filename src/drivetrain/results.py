@@ -16,6 +16,17 @@ class RunResult:
 
 
 @dataclass(frozen=True)
+class Verification:
+    """How closely a layout agreed with one process."""
+
+    steps: int
+    error: float
+    """The largest relative error in a loss, a norm or a gradient."""
+    shrunk: bool
+    """Whether a smaller model of the same structure stood in for the source."""
+
+
+@dataclass(frozen=True)
 class Completion:
     """One generated reply."""
 

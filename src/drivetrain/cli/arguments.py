@@ -13,6 +13,7 @@ _SUMMARIES = {
     "sft": "fine-tune a model on conversations or text",
     "dpo": "train a model on pairs of a chosen and a rejected reply",
     "inspect": "show the first training examples, with their targets marked",
+    "verify": "check that a layout gives the gradients of one process",
     "generate": "sample replies; with no prompt, chat",
 }
 _SAMPLING_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in Sampling.model_fields}
@@ -70,7 +71,7 @@ def _value(kind: type[Section], key: str, text: str | None) -> str:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="drivetrain", description="Trains language models, on a CPU or a GPU.")
+    parser = _Parser(prog="drivetrain", description="Trains language models, from one CPU to many GPUs.")
     parser.add_argument("--version", action="version", version=f"drivetrain {version('drivetrain')}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
@@ -90,11 +91,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for name, kind in RECIPES.items():
         add(name, overrides, help_text(kind)).add_argument("configs", **configs)
 
-    inspect = add("inspect", f"RECIPE {overrides} [--count N] [--json]", "It takes the recipe's own settings.")
-    inspect.add_argument("recipe", choices=RECIPES)
-    inspect.add_argument("configs", **configs)
+    def add_about_recipe(name: str, flags: str) -> argparse.ArgumentParser:
+        command = add(name, f"RECIPE {overrides} {flags}", "It takes the recipe's own settings.")
+        command.add_argument("recipe", choices=RECIPES)
+        command.add_argument("configs", **configs)
+        return command
+
+    inspect = add_about_recipe("inspect", "[--count N] [--json]")
     inspect.add_argument("--count", type=int, default=3, metavar="N", help="how many examples (3)")
     inspect.add_argument("--json", action="store_true", help="print ids, one object a line")
+    verify = add_about_recipe("verify", "[--steps N]")
+    verify.add_argument("--steps", type=int, default=2, metavar="N", help="how many steps to compare (2)")
 
     settings = help_text(GenerateConfig)
     for flag, key in _SAMPLING_FLAGS.items():

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import time
 
 from drivetrain import api
 from drivetrain.cli.arguments import parse
@@ -20,17 +21,29 @@ def main(words: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
-        {"inspect": _inspect, "generate": _generate}.get(arguments.command, _train)(arguments)
+        {"inspect": _inspect, "verify": _verify, "generate": _generate}.get(arguments.command, _train)(arguments)
         sys.stdout.flush()
     except DrivetrainError as error:
+        _let_the_first_rank_speak()
         log.error(str(error))
         return error.exit_code
     except KeyboardInterrupt:
-        log.error("interrupted; a training run resumes from its last checkpoint when you run it again")
+        if not int(os.environ.get("LOCAL_RANK", 0)):
+            log.error("interrupted; a training run resumes from its last checkpoint when you run it again")
         return 130
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _let_the_first_rank_speak() -> None:
+    """Under torchrun, ranks mostly fail alike. Once one has said why and left, torchrun ends the rest."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("LOCAL_RANK", 0)):
+        time.sleep(10)
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    api.verify(arguments.recipe, *arguments.configs, arguments.overrides, steps=arguments.steps)
 
 
 def _train(arguments: argparse.Namespace) -> None:

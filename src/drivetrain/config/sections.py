@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 Name = Annotated[str, Field(min_length=1)]
+Ranks = Annotated[int, Field(ge=1, le=2**16)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -84,6 +85,8 @@ class Model(Section):
 class Reference(Section):
     source: Name | None = None
     """The frozen reference; by default the policy as it started. It must have the policy's vocabulary."""
+    offload: bool = False
+    """Keeps the reference's weights in CPU memory, and brings each layer to the GPU as it is needed."""
 
 
 class DataSource(Section):
@@ -231,16 +234,33 @@ class Preference(Section):
 
 
 class Parallel(Section):
-    workers: Literal[1] = 1
-    """Processes. This release runs in one."""
-    tp: Literal[1] = 1
-    """Tensor-parallel size."""
-    pp: Literal[1] = 1
-    """Pipeline-parallel size."""
-    cp: Literal[1] = 1
-    """Context-parallel size."""
-    ep: Literal[1] = 1
-    """Expert-parallel size."""
+    workers: Ranks | None = None
+    """Processes, one per device. By default the fewest that the other sizes need, or as many as `torchrun` started.
+    The data-parallel size is `workers / (tp * pp * cp)`."""
+    tp: Ranks = 1
+    """Tensor-parallel size: splits each layer's matrices, and the vocabulary."""
+    pp: Ranks = 1
+    """Pipeline-parallel size: splits the layers."""
+    cp: Ranks = 1
+    """Context-parallel size: splits each microbatch's tokens."""
+    ep: Ranks = 1
+    """Expert-parallel size: splits the experts, among the data and context ranks."""
+    interleave: Ranks = 1
+    """Pipeline stages per rank. More stages shorten the idle time, and send more messages."""
+    shards: Ranks | None = None
+    """Over how many of the data and context ranks the weights, gradients and optimizer state are sharded. By default
+    over all; 1 is plain replication, and a number between is hybrid sharding."""
+    offload: bool = False
+    """Keeps the weights, gradients and optimizer state in CPU memory, and updates them there."""
+
+
+class Launch(Section):
+    ray: Name | None = None
+    """Runs the workers on the Ray cluster at this address, or with `local` on a new one on this machine."""
+    cpus: PositiveInt | None = None
+    """Cores per worker. By default this machine's are divided among its workers; on a Ray cluster, 1."""
+    timeout: PositiveFloat = 120
+    """Seconds to wait for a Ray cluster to have room for the workers."""
 
 
 class Run(Section):
@@ -283,6 +303,7 @@ class TrainingConfig(Section):
     train: Train = Train()
     optim: Optim = Optim()
     parallel: Parallel = Parallel()
+    launch: Launch = Launch()
     run: Run = Run()
 
     @model_validator(mode="after")
@@ -314,7 +335,6 @@ class DpoConfig(TrainingConfig):
 class GenerateConfig(Section):
     model: Model
     sampling: Sampling = Sampling()
-    parallel: Parallel = Parallel()
     seed: NonNegativeInt = 0
     """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
     precision: Precision = "auto"

@@ -18,6 +18,7 @@ class Layout:
     segments: list[Segment]
     leaves: list[int]  # each sequence's last segment, in the order given
     offsets: list[int]  # each segment's first row, and then the total
+    rows: np.ndarray  # as in the batch
 
     def visible(self) -> list[np.ndarray]:
         """For each segment, the rows of its ancestors and its own, in position order."""
@@ -42,12 +43,13 @@ class Batch:
     columns: dict[str, Tensor]
 
 
-def pack(examples: list[Example], device: torch.device) -> Batch:
-    """With no examples, the batch is one token without a target: a rank with no work still takes part."""
+def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Batch:
+    """A few tokens without targets make the length a multiple, and never zero: a rank with no work still takes part."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     target_positions = [sequence.target_positions for sequence in sequences]
     segments, leaves = share_prefixes([(s.tokens, at) for s, at in zip(sequences, target_positions, strict=True)])
-    segments = segments or [Segment(np.zeros(1, np.int32), 0, None)]
+    if filler := -sum(len(segment.tokens) for segment in segments) % multiple if segments else multiple:
+        segments.append(Segment(np.zeros(filler, np.int32), 0, None))
     offsets = [0, *accumulate(len(segment.tokens) for segment in segments)]
 
     reply_sizes: list[int] = []
@@ -57,14 +59,15 @@ def pack(examples: list[Example], device: torch.device) -> Batch:
         reply_sizes += example.reply_sizes
 
     def join(arrays: list[np.ndarray]) -> Tensor:
-        return to_device(np.concatenate([np.zeros(0, np.int64), *arrays], dtype=np.int64), device)
+        return to_device(_joined(arrays), device)
 
     shifts = [offsets[leaf] - segments[leaf].position for leaf in leaves]
+    rows = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
     return Batch(
-        layout=Layout(segments, leaves, offsets),
+        layout=Layout(segments, leaves, offsets, rows),
         tokens=join([segment.tokens for segment in segments]),
         positions=join([segment.position + np.arange(len(segment.tokens)) for segment in segments]),
-        rows=join([at + shift for at, shift in zip(target_positions, shifts, strict=True)]),
+        rows=to_device(rows, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
         replies=join([np.full(len(at), reply) for at, reply in zip(target_positions, replies, strict=True)]),
         reply_sizes=join([np.array(reply_sizes, np.int64)]),
@@ -73,6 +76,10 @@ def pack(examples: list[Example], device: torch.device) -> Batch:
             for name in (examples[0].columns if examples else ())
         },
     )
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *arrays], dtype=np.int64)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

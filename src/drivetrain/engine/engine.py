@@ -1,6 +1,7 @@
 """The calls that recipes are made of. Every rank makes the same calls with the same examples."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from drivetrain.data.packing import Batch, pack
 from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import keep_freed_memory
 from drivetrain.engine.hardware import Compute, free_memory
-from drivetrain.engine.optimizer import Optimizer, total_norm
+from drivetrain.engine.optimizer import Optimizer
 from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import RunError
@@ -25,9 +26,10 @@ from drivetrain.generation.view import decoding_view
 from drivetrain.losses import Loss
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.parts import canonical
-from drivetrain.parallel.data import Replicated
+from drivetrain.parallel.context import Span
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.pipeline import run_pipeline
+from drivetrain.parallel.weights import Weights
 
 Metrics = dict[str, Tensor | float]
 """Tensors stay on the device until someone reads them."""
@@ -47,40 +49,42 @@ class Engine:
             keep_freed_memory()
         read = None if checkpoint else source.reader()  # this checks the files before any memory is taken
         self.source, self.compute, self.mesh = source, compute, mesh or Mesh(compute.device)
-        with torch.device("meta"):
-            self.model = Decoder(source.shape)
-        self.weights = Replicated(self.model, self.mesh, compute.dtype, trained=schedule is not None)
+        self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload)
         self.optimizer = Optimizer(self.weights.masters, schedule) if schedule else None
         self._decoder: Decoder | None = None
-        tune(self.model, compute)
+        for stage in self.weights.stages:
+            tune(stage, compute)
         if checkpoint:
             self.load(checkpoint)
         elif read:
-            for name, view in canonical(self.model, self.weights.masters).items():
-                view.copy_(read(name, tuple(view.shape)))
-            self._weights_changed()
+            self.weights.fill(read)
+            self.weights_changed()
+
+    @property
+    def model(self) -> Decoder:
+        assert self.mesh.world.handle is None, "only a lone process has the whole model"
+        return self.weights.stages[0]
 
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
         means = torch.zeros(len(counts), dtype=torch.float64, device=self.mesh.device)
-        for members, batch in self._microbatches(examples):
-            logprobs = self._logprobs(batch)
+
+        def objective(members: list[int], batch: Batch, logprobs: Tensor) -> Tensor:
             # A rank without examples still runs backward, because others may wait on its collectives.
             sums = loss.sums(logprobs, batch) if members else dict.fromkeys(counts, logprobs.sum())
             shares = {name: sums[name] / count for name, count in counts.items()}
-            if torch.is_grad_enabled():
-                torch.stack([weight * shares[name] for name, weight in loss.weights.items()]).sum().backward()
-            means += torch.stack([share.detach() for share in shares.values()])
-        named = dict(zip(counts, self.mesh.sum(means), strict=True))
+            if self.mesh.reports:
+                means.add_(torch.stack([share.detach() for share in shares.values()]))
+            return torch.stack([weight * shares[name] for name, weight in loss.weights.items()]).sum()
+
+        self._run(examples, objective)
+        named = dict(zip(counts, self.mesh.world.sum(means), strict=True))
         return {"loss": sum(weight * named[name] for name, weight in loss.weights.items()), **named}
 
     def step(self) -> Metrics:
         """Updates the weights with the gradients added since the last step."""
-        assert self.optimizer, "this engine is frozen"
-        metrics = self.optimizer.step(self.weights.gradients())
-        self._weights_changed()
-        return metrics
+        return self._update(self.weights.gradients())
 
     @torch.no_grad()
     def evaluate(self, examples: list[Example], loss: Loss) -> Metrics:
@@ -92,12 +96,14 @@ class Engine:
         counts = [example.target_count for example in examples]
         starts = [0, *accumulate(counts)]
         flat = torch.zeros(starts[-1], device=self.mesh.device)
-        for members, batch in self._microbatches(examples):
-            values = self._logprobs(batch)
-            if members:
+
+        def record(members: list[int], batch: Batch, values: Tensor) -> None:
+            if members and self.mesh.reports:
                 places = [flat[starts[index] : starts[index + 1]] for index in members]
                 torch._foreach_copy_(places, values.split([counts[index] for index in members]))
-        return list(self.mesh.sum(flat).split(counts))
+
+        self._run(examples, record)
+        return list(self.mesh.world.sum(flat).split(counts))
 
     def generate(self, requests: list[Request], sampling: Sampling) -> Iterator[Reply]:
         """Yields a reply each time that it has grown by a token. It decodes with the current working weights."""
@@ -114,36 +120,62 @@ class Engine:
     def save(self, destination: Path) -> None:
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
-        save_checkpoint(destination, self.optimizer.steps, self._state())
+        state = self._state(self.weights.owned)
+        save_checkpoint(destination, self.optimizer.steps, state, self.weights.sizes, self.mesh.world)
 
     def load(self, folder: Path) -> None:
-        step = load_checkpoint(folder, self._state())
+        step = load_checkpoint(folder, self._state(dict), self.weights.sizes, self.mesh.world)
         if self.optimizer:
             self.optimizer.steps = step
-        self._weights_changed()
+        self.weights_changed()
 
     def export(self, destination: Path, dtype: str = "float32") -> None:
         self._check_finite()
-        export_model(destination, self.source, canonical(self.model, self.weights.masters), dtype)
+        tensors = self.weights.gathered(self.weights.masters)
+        if self.mesh.leads:
+            export_model(destination, self.source, tensors, dtype)
+        next(tensors, None)  # here the other ranks send theirs
+        self.mesh.world.barrier()
 
-    def _weights_changed(self) -> None:
+    def weights_changed(self) -> None:
         self.weights.refresh()
         self._decoder = None
 
-    def _microbatches(self, examples: list[Example]) -> Iterator[tuple[list[int], Batch]]:
-        plan = plan_step([example.size for example in examples], self.mesh.size, self.compute.micro_tokens)
-        for members in plan[self.mesh.rank]:
-            yield members, pack([examples[index] for index in members], self.mesh.device)
+    def _update(self, gradients: dict[str, Tensor]) -> Metrics:
+        assert self.optimizer, "this engine is frozen"
+        norm = self.weights.norm(gradients)
+        lr = self.optimizer.step(self.weights.masters, gradients, norm)
+        self.weights_changed()
+        return {"grad_norm": norm.to(self.mesh.device), "lr": lr}
 
-    def _logprobs(self, batch: Batch) -> Tensor:
-        attend = PackedAttention(batch.layout, self.source.shape, self.mesh.device, self.compute.dtype)
-        hidden = self.model(batch.tokens, batch.positions, attend, batch.rows)
-        return self.model.lm_head(hidden, batch.labels.unsqueeze(1)).squeeze(1)
+    def _run(self, examples: list[Example], finish: Callable[[list[int], Batch, Tensor], Tensor | None]) -> None:
+        """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and log-probabilities."""
+        mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
+        sizes = [example.size for example in examples]
+        costs = [shape.work(example.size, example.target_count) for example in examples]
+        wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
+        plan = plan_step(sizes, costs, grid.dp, self.compute.micro_tokens, wanted)[mesh.data_rank]
 
-    def _state(self) -> State:
+        @functools.cache
+        def packed(microbatch: int) -> Batch:
+            return pack([examples[index] for index in plan[microbatch]], mesh.device, grid.cp * grid.tp)
+
+        def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
+            batch, stage = packed(microbatch), self.weights.stages[index]
+            span, attend = Span(batch, mesh.context), PackedAttention(batch.layout, shape, mesh.device, dtype)
+            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, span.labels.unsqueeze(1))
+            return finish(plan[microbatch], batch, span.joined(out.squeeze(1))) if stage.last else out
+
+        def buffer(microbatch: int) -> Tensor:
+            tokens = len(packed(microbatch).tokens) // (grid.cp * grid.tp)
+            return torch.empty(tokens, shape.width, dtype=dtype, device=mesh.device)
+
+        run_pipeline(mesh.pipeline, grid.interleave, len(plan), forward, buffer)
+
+    def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
         groups = {"model": self.weights.masters, **(self.optimizer.moments if self.optimizer else {})}
-        return {group: canonical(self.model, tensors) for group, tensors in groups.items()}
+        return {group: self.weights.pieces(select(tensors)) for group, tensors in groups.items()}
 
     def _check_finite(self) -> None:
-        if not total_norm(list(self.weights.masters.values())).isfinite():
+        if not self.weights.norm(self.weights.masters).isfinite():
             raise RunError("the weights are no longer finite, so they were not saved; try a lower optim.lr")

@@ -1,9 +1,10 @@
 """What this machine is fast at, and the settings that follow from it."""
 
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from drivetrain.model.attention import has_varlen
 from drivetrain.model.experts import has_grouped_matmul
 from drivetrain.model.parts import parameter_count
 from drivetrain.model.shape import Shape
+from drivetrain.parallel.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Compute:
     micro_tokens: int
     recompute: bool = False
     compile: bool = False
+    offload: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,23 +41,33 @@ class Compute:
             grouped = has_grouped_matmul(shape.width, shape.mixture, self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
         kernels += ["compiled layers"] * self.compile + ["recomputed activations"] * self.recompute
+        kernels += ["weights in CPU memory"] * self.offload
         return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
 
 
-def choose_compute(settings: Train, shape: Shape) -> Compute:
+def choose_compute(settings: Train, shape: Shape, grid: Grid, offload: bool = False) -> Compute:
     device = choose_device(settings.device)
     precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
     if precision == "bf16" and not fast_at_bf16(device):
         log.warning("this device has no bf16 instructions, so fp32 would be much faster")
-    micro_tokens = settings.micro_tokens or _micro_tokens(shape, device, precision, settings.recompute)
-    return Compute(device, precision, micro_tokens, settings.recompute, settings.compile)
+    compute = Compute(device, precision, 0, settings.recompute, settings.compile, offload)
+    return replace(compute, micro_tokens=settings.micro_tokens or _micro_tokens(shape, compute, grid))
+
+
+def wants_cuda(name: str) -> bool:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("the device is set to cuda, but torch finds no CUDA device")
+    return name != "cpu" and torch.cuda.is_available()
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("the device is set to cuda, but torch finds no CUDA device")
-    cuda = name != "cpu" and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if wants_cuda(name) else torch.device("cpu")
+
+
+def available_cores() -> int:
+    """Those that this process may run on. Hyper-threads do not count, as they gain nothing for matmuls."""
+    physical = psutil.cpu_count(logical=False) or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
 def fast_at_bf16(device: torch.device) -> bool:
@@ -96,16 +109,17 @@ def explain_failures(advice: str) -> Iterator[None]:
         raise
 
 
-def _micro_tokens(shape: Shape, device: torch.device, precision: str, recompute: bool) -> int:
+def _micro_tokens(shape: Shape, compute: Compute, grid: Grid) -> int:
     """A CPU's matmuls are at full speed by a thousand tokens. A GPU takes what fits in half of its spare memory."""
-    if device.type == "cpu":
-        return 2048 if precision == "bf16" else 1280
+    if compute.device.type == "cpu":
+        return 2048 if compute.precision == "bf16" else 1280
     # Masters, gradients, two moments, a working copy and a reference.
-    spare = total_memory(device) - 20 * parameter_count(shape)
+    state = (4 if compute.offload else 20) * parameter_count(shape) // (grid.tp * grid.pp * grid.shards)
+    spare = total_memory(compute.device) - state
     inner = shape.mlp_width
     if mixture := shape.mixture:
         inner = mixture.active * (mixture.width + shape.width) + mixture.shared_width
     per_layer = 4 * shape.width + 3 * (shape.heads + shape.kv_heads) * shape.head_dim + 3 * inner
-    per_token = per_layer + shape.layers * (shape.width if recompute else per_layer)
-    tokens = spare // 2 // (per_token * (2 if precision == "bf16" else 4))
-    return min(max(tokens // 1024 * 1024, 1024), 32768)
+    per_token = per_layer + shape.layers * (shape.width if compute.recompute else per_layer)
+    tokens = spare // 2 // (per_token * compute.dtype.itemsize)
+    return min(max(tokens // 1024 * 1024, 1024), 32768) * grid.cp

@@ -10,7 +10,7 @@ from drivetrain.engine.schedule import Schedule
 
 class Optimizer:
     def __init__(self, weights: dict[str, Tensor], schedule: Schedule) -> None:
-        self.weights, self.schedule = weights, schedule
+        self.schedule = schedule
         self.settings: Optim = schedule.settings
         self.steps = 0
         self.moments = {
@@ -19,14 +19,14 @@ class Optimizer:
         }
 
     @torch.no_grad()
-    def step(self, gradients: dict[str, Tensor]) -> dict[str, Tensor | float]:
-        """Reads no tensor's value. If the gradient is not finite, neither is its norm, and nothing is changed."""
-        norm, settings = total_norm(list(gradients.values())), self.settings
+    def step(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], norm: Tensor) -> float:
+        """Returns the rate, and reads no tensor's value. If the gradient's norm is not finite, nothing is changed."""
+        settings = self.settings
         lr = self.schedule(self.steps + 1)
         for decayed in (True, False):
-            names = [name for name, weight in self.weights.items() if (weight.ndim > 1) == decayed]
+            names = [name for name, weight in weights.items() if (weight.ndim > 1) == decayed and weight.numel()]
             adamw(
-                params=[self.weights[name] for name in names],
+                params=[weights[name] for name in names],
                 grads=[gradients[name] for name in names],
                 exp_avgs=[self.moments["exp_avg"][name] for name in names],
                 exp_avg_sqs=[self.moments["exp_avg_sq"][name] for name in names],
@@ -44,10 +44,4 @@ class Optimizer:
                 maximize=False,
             )
         self.steps += 1
-        return {"grad_norm": norm, "lr": lr}
-
-
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    """Row by row: on a CPU, torch's norm of a whole large tensor loses its third digit."""
-    rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten() for tensor in tensors]
-    return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).float()
+        return lr

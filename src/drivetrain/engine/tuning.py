@@ -12,22 +12,27 @@ from drivetrain.model.experts import Experts
 
 
 def tune(model: Decoder, compute: Compute, backend: str = "inductor") -> None:
-    head: Any = model.lm_head
-    if compute.device.type == "cuda":
-        head.chunk_logits = total_memory(compute.device) // 32 // compute.dtype.itemsize
-        head.block_logits = head.chunk_logits if compute.compile else head.chunk_logits // 16
+    if model.last:
+        _tune_head(model.lm_head, compute, backend)
     layers: list[Any] = list(model.layers.values())
     if compute.compile:
-        compiled = partial(_compiled, backend=backend)
-        head.normalizer, head.softmax_gradient = compiled(head.normalizer), compiled(head.softmax_gradient)
         for layer in layers:
-            layer.before_attention = compiled(layer.before_attention)
-            layer.after_attention = compiled(layer.after_attention)
+            layer.before_attention = _compiled(layer.before_attention, backend)
+            layer.after_attention = _compiled(layer.after_attention, backend)
         for experts in (module for module in model.modules() if isinstance(module, Experts)):
             experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
     if compute.recompute:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def _tune_head(head: Any, compute: Compute, backend: str) -> None:
+    if compute.device.type == "cuda":
+        head.chunk_logits = total_memory(compute.device) // 32 // compute.dtype.itemsize
+        head.block_logits = head.chunk_logits if compute.compile else head.chunk_logits // 16
+    if compute.compile:
+        head.normalizer = _compiled(head.normalizer, backend)
+        head.softmax_gradient = _compiled(head.softmax_gradient, backend)
 
 
 def _compiled(function: Any, backend: str) -> Any:

@@ -1,6 +1,7 @@
 """Writes a folder that transformers loads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 
 from drivetrain.formats.families import exported_config
 from drivetrain.formats.source import Source
-from drivetrain.formats.storage import publish, write_json, write_shards
+from drivetrain.formats.storage import publish, write_json, write_tensors
 from drivetrain.formats.weights import INDEX, stored_tensors
+from drivetrain.model.parts import canonical_shapes
+
+SHARD_BYTES = 2**30
 
 
-def export_model(destination: Path, source: Source, tensors: Mapping[str, Tensor], dtype: str) -> None:
-    """The canonical tensors, with the source's config, tokenizer, template and stop tokens."""
+def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: str) -> None:
+    """The canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens."""
     stops = {"eos_token_id": source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None}
     config = exported_config(source.config) | {"dtype": dtype, "torch_dtype": dtype}
     special = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
@@ -22,11 +26,28 @@ def export_model(destination: Path, source: Source, tensors: Mapping[str, Tensor
 
     with publish(destination) as folder:
         folder.mkdir()
-        stored = stored_tensors(tensors, source.family, source.shape)
-        files = write_shards(folder, "model", ((name, tensor.to(getattr(torch, dtype))) for name, tensor in stored))
-        if len(set(files.values())) > 1:
-            size = sum(tensor.numel() for tensor in tensors.values()) * getattr(torch, dtype).itemsize
-            write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+        _write_weights(folder, source, tensors, getattr(torch, dtype))
         write_json(folder / "config.json", config)
         write_json(folder / "generation_config.json", generation | stops)
         source.tokenizer.save_pretrained(folder)
+
+
+def _write_weights(folder: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    """In files named as transformers names them. A dry run without values says what goes into each."""
+    empty = [(name, torch.empty(size, device="meta")) for name, size in canonical_shapes(source.shape).items()]
+    shards: list[dict[str, tuple[int, ...]]] = []
+    total = room = 0
+    for name, tensor in stored_tensors(empty, source.family, source.shape):
+        if (size := tensor.numel() * dtype.itemsize) > max(room, 0):
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name], room, total = tuple(tensor.shape), room - size, total + size
+
+    values = (tensor for _, tensor in stored_tensors(tensors, source.family, source.shape))
+    files: dict[str, str] = {}
+    for number, sizes in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        write_tensors(folder / file, sizes, dtype, islice(values, len(sizes)))
+        files |= dict.fromkeys(sizes, file)
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})

@@ -1,5 +1,6 @@
 """A model as the user named it: its config and tokenizer at once, and its weights only when they are asked for."""
 
+import copy
 import os
 from collections.abc import Callable
 from datetime import datetime
@@ -20,6 +21,7 @@ from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.storage import read_json
 from drivetrain.formats.weights import FolderWeights
 from drivetrain.model.parts import EMBEDDING, HEAD, initial_value, parameter_count
+from drivetrain.model.shape import Shape
 
 _SMALL_FILES = [
     "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
@@ -33,9 +35,7 @@ class Source:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name = settings, seed, settings.source
         self.folder = _locate(self.name, settings.revision)
-        with blame(self.name):
-            self.config = standard_config(read_json(self.folder / "config.json"), settings)
-            self._stored_shape = read_shape(self.config)
+        self.config, self._stored_shape = _architecture(self.folder, settings)
         generation = self.folder / "generation_config.json"
         self.generation = read_json(generation) if generation.exists() else {}
 
@@ -115,6 +115,12 @@ class Source:
             raise InputError(f"{name} has another vocabulary than {self.name}, so it cannot score its tokens")
         return other
 
+    def stand_in(self, shape: Shape) -> "Source":
+        """A random model of another shape, with this one's tokenizer. It cannot be exported."""
+        other = copy.copy(self)
+        other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
+        return other
+
     def describe(self) -> str:
         weights = "random" if self.settings.init == "random" else "pretrained"
         size = f"{self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters"
@@ -123,6 +129,17 @@ class Source:
 
     def fingerprint(self) -> str:
         return f"random {self.seed}" if self.weights is None else self.weights.fingerprint()
+
+
+def source_shape(settings: Model) -> Shape:
+    """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
+    return _architecture(_locate(settings.source, settings.revision), settings)[1]
+
+
+def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]:
+    with blame(settings.source):
+        config = standard_config(read_json(folder / "config.json"), settings)
+        return config, read_shape(config)
 
 
 def _locate(name: str, revision: str | None = None) -> Path:

@@ -2,42 +2,52 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from drivetrain.errors import InputError, RunError, first_line
 
-SHARD_BYTES = 2**30  # also the most that saving copies off a device at once
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+def partial_path(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}.partial")
 
 
 @contextmanager
 def publish(destination: Path) -> Iterator[Path]:
     """Yields a hidden path to write a file or folder at. It takes the destination's place once it is on disk, whole."""
-    partial = destination.with_name(f".{destination.name}.partial")
+    partial = partial_path(destination)
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove(partial)
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            sync(path)
-        if partial.is_dir():
-            discard(destination)
-        partial.replace(destination)
-        sync(destination.parent)
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"cannot write {destination}: {getattr(error, 'strerror', None) or first_line(error)}"
-        ) from error
+        with writing(destination):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            _remove(partial)
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                sync(path)
+            if partial.is_dir():
+                discard(destination)
+            partial.replace(destination)
+            sync(destination.parent)
     finally:
         _remove(partial)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or first_line(error)}") from error
 
 
 def discard(path: Path) -> None:
@@ -63,31 +73,24 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    """Writes safetensors files, named as transformers names them, and returns each tensor's file."""
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    size = 0
-
-    def flush() -> None:
-        save_file(pending, folder / f"{stem}.{len(shards)}", metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        pending[name] = tensor.cpu().contiguous()
-        size += tensor.nbytes
-    flush()
-
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"{stem}-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else f"{stem}.safetensors"
-        (folder / f"{stem}.{number}").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
-        files |= dict.fromkeys(names, file)
-    return files
+def write_tensors(
+    path: Path, sizes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
+) -> None:
+    """Writes a safetensors file, holding one tensor at a time. The library's own writer needs them all at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, size in sizes.items():
+        start, end = end, end + math.prod(size) * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": list(size), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # aligns the tensors
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for size, tensor in zip(sizes.values(), tensors, strict=True):
+            assert tensor.shape == size
+            if tensor.numel():
+                file.write(tensor.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+    sync(path)
 
 
 @contextmanager
@@ -125,5 +128,5 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def write_json(path: Path, content: dict[str, Any], indent: int | None = 2) -> None:
+    path.write_text(json.dumps(content, indent=indent) + "\n")

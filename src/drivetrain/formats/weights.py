@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -81,17 +81,17 @@ class FolderWeights:
             raise InputError(f"the weights hold {name}, which has no place in this config's {self.family} model")
 
 
-def stored_tensors(tensors: Mapping[str, Tensor], family: str, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, shape: Shape) -> Iterator[tuple[str, Tensor]]:
     """Canonical tensors as transformers expects them.
 
     Its Qwen2-MoE always has a gated shared expert. A gate of zeros lets half through, so doubling the expert's output
     gives an ungated one exactly; a missing expert has no rows.
     """
-    for name, tensor in tensors.items():
+    for name, tensor in tensors:
         yield _stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(shape) else tensor
     if family == "qwen2_moe" and shape.mixture:
         for prefix in (f"model.layers.{layer}.mlp." for layer in sorted(shape.mixture.layers)):
-            if prefix + _SHARED_GATE not in tensors:
+            if not (shape.mixture.shared_width and shape.mixture.shared_gate):
                 yield prefix + _SHARED_GATE, torch.zeros(1, shape.width)
             if not shape.mixture.shared_width:
                 yield prefix + _SHARED_DOWN, torch.zeros(shape.width, 0)

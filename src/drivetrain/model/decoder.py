@@ -7,7 +7,7 @@ from drivetrain.model import kernels
 from drivetrain.model.attention import Attend
 from drivetrain.model.experts import MixtureOfExperts
 from drivetrain.model.head import Head
-from drivetrain.model.layers import Linear, Mlp, Norm
+from drivetrain.model.layers import Embedding, Linear, Mlp, Norm
 from drivetrain.model.rope import frequencies
 from drivetrain.model.shape import Shape
 
@@ -71,35 +71,52 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, layers: range | None = None) -> None:
+        """With only some layers, it has the embedding if it has the first, and the head if it has the last."""
         super().__init__()
-        self.shape = shape
-        table = torch.empty(shape.vocab_size, shape.width)
-        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=shape.padding_id)
-        # Keyed by number, so that a pipeline stage can drop layers and keep the names of the rest.
-        self.layers = nn.ModuleDict({str(index): Layer(shape, index) for index in range(shape.layers)})
-        self.norm = Norm(shape.width, shape.norm_eps)
-        self.lm_head = Head(shape.width, shape.vocab_size)
-        if shape.tied:
-            self.lm_head.weight = self.embed_tokens.weight
+        self.shape, layers, ids = shape, layers or range(shape.layers), range(shape.vocab_size)
+        self.first, self.last = layers.start == 0, layers.stop == shape.layers
+        if self.first:
+            self.embed_tokens = Embedding(shape.width, ids, shape.padding_id)
+        self.layers = nn.ModuleDict({str(index): Layer(shape, index) for index in layers})
+        if self.last:
+            self.norm = Norm(shape.width, shape.norm_eps)
+            self.lm_head = Head(shape.width, ids)
+        self.tie()
+        self.selects_early = True
+        """Whether the last layer's MLP runs only on the rows that are asked for."""
         # Not a buffer: it stays fp32 whatever the weights become.
         self.frequencies, self.amplitude = frequencies(shape.rope, shape.head_dim)
 
+    def tie(self) -> None:
+        if self.shape.tied and self.first and self.last:
+            self.lm_head.weight = self.embed_tokens.weight
+
     @property
     def device(self) -> torch.device:
-        return self.norm.weight.device
+        return next(self.layers.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.norm.weight.dtype
+        return next(self.layers.parameters()).dtype
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        """The final hidden states of the given rows, or of all. The last layer's MLP runs on those rows only."""
-        x = self.embed_tokens(tokens)
+    def forward(
+        self, x: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None, ids: Tensor | None = None
+    ) -> Tensor:
+        """From tokens to the final hidden states of the given rows, or of all; with `ids`, to their log-probabilities.
+
+        Without the first or the last layer, it takes or gives the states between layers instead.
+        """
+        if self.first:
+            x = self.embed_tokens(x)
         if self.frequencies.device != x.device:
             self.frequencies = self.frequencies.to(x.device)
         angles = positions[:, None, None].float() * self.frequencies
         cos, sin = ((wave * self.amplitude).to(x.dtype) for wave in (angles.cos().repeat(1, 1, 2), angles.sin()))
+        early, late = (rows, None) if self.selects_early else (None, rows)
         for index, layer in self.layers.items():
-            x = layer(x, cos, sin, attend, rows if int(index) == self.shape.layers - 1 else None)
-        return self.norm(x)
+            x = layer(x, cos, sin, attend, early if int(index) == self.shape.layers - 1 else None)
+        if not self.last:
+            return x
+        x = self.norm(x) if late is None else self.norm(x).index_select(0, late)
+        return x if ids is None else self.lm_head(x, ids)

@@ -26,13 +26,17 @@ class Experts(nn.Module):
         self.down_proj = Linear(mixture.width, width, False, mixture.experts)
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """`chosen` is [tokens, active]; the result is [tokens, active, width]."""
+        """`chosen` is [tokens, active]; the result is [tokens * active, width]."""
         experts, order = chosen.flatten().sort(stable=True)
         every = torch.arange(self.mixture.experts, device=x.device)
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)  # bincount would wait for the device
-        inner = swiglu(self._matmul(gather_rows(x, order // self.mixture.active), self.gate_up_proj.weight, ends))
-        out = self._matmul(inner, self.down_proj.weight, ends)
-        return torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
+        out = self.run(gather_rows(x, order // self.mixture.active), ends)
+        return torch.empty_like(out).index_copy_(0, order, out)
+
+    def run(self, x: Tensor, ends: Tensor) -> Tensor:
+        """The rows are sorted by expert, and `ends` says where each expert's rows end."""
+        inner = swiglu(self._matmul(x, self.gate_up_proj.weight, ends))
+        return self._matmul(inner, self.down_proj.weight, ends)
 
     def _matmul(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         if len(x) and has_grouped_matmul(self.width, self.mixture, x.device, x.dtype):
@@ -55,7 +59,7 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.mixture.active)
         if self.mixture.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        out = (self.experts(x, chosen) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
+        out = (self.experts(x, chosen).unflatten(0, chosen.shape) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
         if self.shared_expert is None:
             return out
         shared = self.shared_expert(x)

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+
+from drivetrain.model.layers import Table
 
 
-class Head(nn.Module):
-    def __init__(self, width: int, vocab_size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+class Head(Table):
+    def __init__(self, width: int, ids: range) -> None:
+        super().__init__(width, ids)
         self.chunk_logits = 2**25  # logits per matmul
         self.block_logits = 2**20  # logits per pass of the softmax, whose temporaries are fp32
         self.normalizer, self.softmax_gradient = _normalizer, _softmax_gradient  # compiling replaces these
@@ -23,13 +24,24 @@ class Head(nn.Module):
         """For decoding, which needs every id's score for a few positions."""
         return F.linear(hidden, self.weight)
 
+    # A head that holds only some of the vocabulary replaces these three.
+
+    def pick(self, logits: Tensor, ids: Tensor) -> Tensor:
+        return logits.gather(1, ids)
+
+    def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
+        logits.scatter_(1, ids, values)
+
+    def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        return normalizer, picked
+
     def chunks(self, positions: int) -> list[slice]:
         """The short chunk comes first, because the last is the one that backward need not compute again."""
-        size = max(1, self.chunk_logits // len(self.weight))
+        size = max(1, self.chunk_logits // len(self.ids))
         return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
 
     def blocks(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-        size = max(1, self.block_logits // len(self.weight))
+        size = max(1, self.block_logits // len(self.ids))
         return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
 
 
@@ -50,9 +62,9 @@ class _LogProbs(torch.autograd.Function):
             ctx.logits = None  # frees the previous chunk first
             ctx.logits = F.linear(hidden[chunk], weight)
             normalizers += [head.normalizer(block) for (block,) in head.blocks(ctx.logits)]
-            picked.append(ctx.logits.gather(1, ids[chunk]))
-        normalizer = torch.cat(normalizers)
-        logprobs = torch.cat(picked) - normalizer
+            picked.append(head.pick(ctx.logits, ids[chunk]))
+        normalizer, scores = head.merge(torch.cat(normalizers), torch.cat(picked))
+        logprobs = scores - normalizer
         ctx.save_for_backward(hidden, weight, ids, normalizer, logprobs)
         ctx.head = head
         return logprobs
@@ -68,7 +80,7 @@ class _LogProbs(torch.autograd.Function):
             ctx.logits = None
             for block in ctx.head.blocks(logits, normalizer[chunk], scale[chunk]):
                 ctx.head.softmax_gradient(*block)
-            logits.scatter_(1, ids[chunk], at_ids[chunk])
+            ctx.head.put(logits, ids[chunk], at_ids[chunk])
             torch.mm(logits, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
                 weight_grad.addmm_(logits.T, hidden[chunk])

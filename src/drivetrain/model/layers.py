@@ -13,14 +13,38 @@ class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False, experts: int = 0) -> None:
         """A fused matrix names its parts, with their rows. With `experts`, there is one such matrix for each."""
         super().__init__()
-        self.parts = outputs if isinstance(outputs, dict) else None
-        self.experts = experts
-        rows = sum(outputs.values()) if isinstance(outputs, dict) else outputs
-        self.weight = nn.Parameter(torch.empty((experts, rows, inputs) if experts else (rows, inputs)))
-        self.bias = nn.Parameter(torch.empty(rows)) if bias else None
+        parts = outputs if isinstance(outputs, dict) else {"": outputs}
+        self.rows = {part: range(rows) for part, rows in parts.items()}
+        self.columns, self.experts, self.biased = range(inputs), range(experts), bias
+        self.allocate()
+
+    def allocate(self) -> None:
+        """Makes parameters for the `rows`, `columns` and `experts` of the whole matrix that this module holds."""
+        size = sum(map(len, self.rows.values())), len(self.columns)
+        self.weight = nn.Parameter(torch.empty((len(self.experts), *size) if self.experts else size))
+        # Products over a share of the columns get added up, and only one of them may bring the bias.
+        self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.columns.start == 0 else None
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+class Table(nn.Module):
+    """A row for each of a range of token ids."""
+
+    def __init__(self, width: int, ids: range) -> None:
+        super().__init__()
+        self.ids = ids
+        self.weight = nn.Parameter(torch.empty(len(ids), width))
+
+
+class Embedding(Table):
+    def __init__(self, width: int, ids: range, padding_id: int | None) -> None:
+        super().__init__(width, ids)
+        self.padding_row = ids.index(padding_id) if padding_id is not None and padding_id in ids else None
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight, self.padding_row)
 
 
 class Norm(nn.Module):

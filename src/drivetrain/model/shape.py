@@ -39,3 +39,17 @@ class Shape:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def layer_work(self) -> float:
+        """Multiply-adds in an average layer's matrices, for one token."""
+        inner: float = self.mlp_width
+        if mixture := self.mixture:
+            inner += (mixture.active * mixture.width + mixture.shared_width - inner) * len(mixture.layers) / self.layers
+        return self.width * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * inner)
+
+    def work(self, tokens: int, targets: int) -> float:
+        """Multiply-adds in the forward pass over one sequence."""
+        seen = sum(min(tokens / 2, window or tokens) for window in self.windows)
+        per_token = self.layers * self.layer_work + 2 * self.heads * self.head_dim * seen
+        return tokens * per_token + targets * self.width * self.vocab_size

@@ -1,51 +1,125 @@
 """The data axis: who holds the fp32 master weights, and how the model gets its working copy of them."""
 
 from functools import partial
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, nn
 
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.experts import Experts
+from drivetrain.model.parts import Box, whole
+from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 
 
-class Replicated:
-    """Every rank holds all the weights. In fp32 the model's parameters are the masters themselves."""
+class Store(Protocol):
+    """Gives memory to a model on the meta device. A frozen model's masters are in the compute precision."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, trained: bool) -> None:
-        """Gives memory to a model on the meta device. A frozen model has only its working weights."""
-        self.mesh = mesh
-        self.masters: dict[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        made: dict[Tensor, Parameter] = {}  # tied modules keep sharing their parameter
-        for name, empty in list(model.named_parameters(remove_duplicate=False)):
-            if empty not in made:
-                made[empty] = self._allocate(name, empty.shape, dtype, trained)
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, made[empty])
+    held: dict[str, Box]
+    """Which block of each parameter this rank's master is."""
+
+    @property
+    def masters(self) -> dict[str, Tensor]: ...
+
+    def take_gradients(self) -> dict[str, Tensor | None]:
+        """Those of the masters. The next backward pass starts from none."""
 
     def refresh(self) -> None:
         """Call after the masters change."""
+
+
+class Replicated:
+    """The rank holds its parameters whole. In fp32 they are the masters themselves."""
+
+    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype, trained: bool) -> None:
+        self.masters: dict[str, Tensor] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for name, empty in list(model.named_parameters()):
+            self.masters[name] = working = nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=device), trained)
+            if trained and dtype != torch.float32:
+                self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
+                self._copies.append((working.detach(), master))
+                working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, working)
+        model.tie()
+        self.held = {name: whole(master.shape) for name, master in self.masters.items()}
+
+    def take_gradients(self) -> dict[str, Tensor | None]:
+        return _take_gradients(self.masters)
+
+    def refresh(self) -> None:
         if self._copies:
             working, masters = zip(*self._copies, strict=True)
             torch._foreach_copy_(list(working), list(masters))
 
-    def gradients(self) -> dict[str, Tensor]:
-        """Takes the masters' gradients, summed over the ranks. The next backward pass starts from none."""
-        gradients = {}
-        for name, master in self.masters.items():
-            gradients[name] = self.mesh.sum(torch.zeros_like(master) if master.grad is None else master.grad)
-            master.grad = None
-        return gradients
 
-    def _allocate(self, name: str, size: torch.Size, dtype: torch.dtype, trained: bool) -> Parameter:
-        self.masters[name] = working = Parameter(torch.empty(size, dtype=dtype, device=self.mesh.device), trained)
-        if trained and dtype != torch.float32:
-            self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
-            self._copies.append((working.detach(), master))
-            working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-        return working
+class Sharded:
+    """FSDP2 gathers a layer just before it runs, and afterwards leaves each rank the summed gradient of its shard."""
+
+    def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool) -> None:
+        from torch.distributed import fsdp
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import Shard
+
+        model.requires_grad_(trained).to(torch.float32 if trained else dtype)
+        units: list[tuple[nn.Module, Group]] = []
+        if mesh.expert.size > 1:
+            units = [(module, mesh.expert_shard) for module in model.modules() if isinstance(module, Experts)]
+        # The embedding and the head stay with the root, because tied weights must share a unit.
+        units += [(module, mesh.shard) for module in (*model.layers.values(), model)]
+        self._units: list[Any] = []
+        for module, group in units:
+            assert group.handle
+            unit = fsdp.fully_shard(
+                module,
+                mesh=DeviceMesh.from_group(group.handle, mesh.device.type),
+                reshard_after_forward=module is not model or not trained,
+                shard_placement_fn=partial(_placement, Shard, group.size),
+                mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+                offload_policy=fsdp.CPUOffloadPolicy(mesh.device.type == "cuda") if offload else fsdp.OffloadPolicy(),
+            )
+            # The loss is divided already. Both settings are needed, on every unit, or FSDP takes a mean.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            self._units.append(unit)
+        model.to_empty(device="cpu" if offload else mesh.device)
+        self._parameters: dict[str, Any] = dict(model.named_parameters())
+        self.held = {name: _held(parameter) for name, parameter in self._parameters.items()}
+
+    @property
+    @torch.no_grad()
+    def masters(self) -> dict[str, Tensor]:
+        """Looked up each time, since FSDP may move a shard to pad or pin it."""
+        return {name: parameter.to_local() for name, parameter in self._parameters.items()}
+
+    def take_gradients(self) -> dict[str, Tensor | None]:
+        return {name: g if g is None else g.to_local() for name, g in _take_gradients(self._parameters).items()}
+
+    def refresh(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+
+def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
+    """There may be fewer experts than ranks, so their rows are split if that comes out even and they do not."""
+    return shard(int(parameter.ndim == 3 and len(parameter) % ranks > 0 and parameter.shape[1] % ranks == 0))
+
+
+def _held(parameter: Any) -> Box:
+    """FSDP splits as `torch.chunk` does, so the last ranks may hold less, or nothing."""
+    box, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
+    chunk = -(-len(box[dim]) // mesh.size())
+    box[dim] = box[dim][chunk * mesh.get_local_rank() :][:chunk]
+    return tuple(box)
+
+
+def _take_gradients(parameters: dict[str, Any]) -> dict[str, Any]:
+    gradients = {name: parameter.grad for name, parameter in parameters.items()}
+    for parameter in parameters.values():
+        parameter.grad = None
+    return gradients
 
 
 def _move_gradient(master: Tensor, working: Tensor) -> None:

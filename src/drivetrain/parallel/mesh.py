@@ -1,25 +1,56 @@
-"""The ranks that train together. A lone process is a mesh of one, on which collectives do nothing."""
+"""This rank's device, and its groups. A lone process is a mesh of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+
+from drivetrain.parallel.grid import Grid
+from drivetrain.parallel.group import Group
+
+_ALONE = Group()
 
 
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
-    rank: int = 0
-    size: int = 1
+    grid: Grid = field(default_factory=Grid)
+    world: Group = _ALONE
+    tensor: Group = _ALONE
+    context: Group = _ALONE
+    expert: Group = _ALONE
+    pipeline: Group = _ALONE
+    ends: Group = _ALONE  # the pipeline's first and last rank, which both hold a tied embedding
+    shard: Group = _ALONE  # those that share one copy of the weights
+    replica: Group = _ALONE  # those that hold the same shard
+    expert_shard: Group = _ALONE
+    expert_replica: Group = _ALONE
 
     @classmethod
-    def of_process_group(cls, device: torch.device) -> "Mesh":
-        return cls(device, dist.get_rank(), dist.get_world_size())
+    def of_process_group(cls, device: torch.device, grid: Grid) -> "Mesh":
+        rank, groups = dist.get_rank(), {}
+        handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
+        for kind, lists in grid.groups().items():
+            # FSDP wants a process group even for one rank.
+            if (len(lists[0]) > 1 or kind.endswith("shard")) and str(lists) not in handles:
+                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, group_desc=kind)[0]
+            members = next((members for members in lists if rank in members), [rank])
+            groups[kind] = Group(tuple(members), members.index(rank), handles.get(str(lists)))
+        # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.
+        groups["pipeline"].sum(torch.zeros(1, device=device))
+        return cls(device, grid, Group(tuple(range(grid.workers)), rank, dist.group.WORLD), **groups)
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """In place. The tensor must be contiguous: gloo silently corrupts any other."""
-        assert tensor.is_contiguous()
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+    @property
+    def leads(self) -> bool:
+        """One rank prints, and writes the run's own files."""
+        return self.world.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of each step's examples this rank works on."""
+        return self.world.rank // (self.grid.tp * self.grid.cp) % self.grid.dp
+
+    @property
+    def reports(self) -> bool:
+        """Of the ranks that end up with a microbatch's results, one counts them."""
+        return self.tensor.rank == self.context.rank == 0

@@ -13,6 +13,7 @@ from drivetrain.errors import InputError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.generation.view import describe_decoding
+from drivetrain.parallel.grid import Grid
 from drivetrain.results import Completion
 from drivetrain.seeds import derive_seed
 
@@ -27,7 +28,8 @@ class Generator:
 
     @cached_property
     def engine(self) -> Engine:
-        compute = choose_compute(Train(device=self.config.device, precision=self.config.precision), self.source.shape)
+        settings = Train(device=self.config.device, precision=self.config.precision)
+        compute = choose_compute(settings, self.source.shape, Grid())
         with explain_failures("the model does not fit on this device"):
             engine = Engine(self.source, compute)
             engine.only_generate()

@@ -1,6 +1,5 @@
 """Takes a training recipe from its config to its result, or only as far as its first examples."""
 
-import os
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain, count, islice
@@ -11,8 +10,9 @@ from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.render import Renderer
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import InputError, RunError
+from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import dpo, sft
 from drivetrain.results import RunResult
 from drivetrain.run.folder import RunFolder
@@ -21,9 +21,8 @@ from drivetrain.run.loop import Run, training_order
 _RECIPES = {"sft": sft, "dpo": dpo}
 
 
-def train(config: TrainingConfig) -> RunResult:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("this release runs in one process, but WORLD_SIZE says that there are several")
+def settled(config: TrainingConfig) -> RunResult | None:
+    """The result of a run that has nothing left to do."""
     folder = RunFolder(config)
     total, step = folder.record.get("total_steps", 0), max(folder.saved_steps(), default=0)
     if folder.finished:
@@ -32,26 +31,37 @@ def train(config: TrainingConfig) -> RunResult:
     if config.run.stop_at and config.run.stop_at <= step < total:
         log.info(f"This run is already at step {step} of {total}. Raise or remove run.stop_at to go on.")
         return RunResult(folder.path, step, None)
+    return None
+
+
+def train(config: TrainingConfig, mesh: Mesh) -> RunResult:
+    folder = RunFolder(config)
     try:
-        folder.lock()
-        run = Run(config, folder, *_read(config, folder.started))
-        with explain_failures("lower train.micro_tokens or data.max_length, or set train.recompute"):
-            _RECIPES[config.recipe].train(config, run)
+        if mesh.leads:
+            folder.lock()
+        folder.started = mesh.world.agree(folder.started)
+        run = follow(Run(config, folder, *read_inputs(config, folder.started), mesh))
     except OSError as error:
         raise RunError(f"the run in {folder.path} failed: {error}") from error
     finally:
         folder.unlock()
-    return RunResult(folder.path, run.step, folder.model if folder.finished else None)
+    return RunResult(folder.path, run.step, folder.model if run.step == run.total else None)
+
+
+def follow(run: Run) -> Run:
+    with explain_failures("lower train.micro_tokens or data.max_length, set train.recompute, or add parallel.workers"):
+        _RECIPES[run.config.recipe].train(run.config, run)
+    return run
 
 
 def first_examples(config: TrainingConfig, number: int) -> tuple[Renderer, Iterator[Example]]:
     """In training order, and from the first epoch only. No weights are needed."""
-    source, data = _read(config, None)
+    source, data = read_inputs(config, None)
     order = training_order(config, data)
     return source.renderer, islice(chain.from_iterable(map(order.batch, count(1))), min(number, sum(order.counts)))
 
 
-def _read(config: TrainingConfig, now: datetime | None) -> tuple[Source, Dataset]:
+def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Dataset]:
     source = Source(config.model, config.train.seed, now)
     convert = _RECIPES[config.recipe].rows(config, Reader(source.renderer, config.data))
     return source, load_dataset(config.data, convert, config.train.seed)

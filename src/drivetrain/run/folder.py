@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import re
+import socket
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,11 @@ from drivetrain.formats.storage import discard, publish, read_versioned, write_j
 FORMAT_VERSION = 1
 
 # These change how a step is computed, not what it computes.
-_FREE_SECTIONS = ("run.", "parallel.")
-_FREE_KEYS = ("train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device")
+_FREE_SECTIONS = ("run.", "parallel.", "launch.")
+_FREE_KEYS = (
+    "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
+)  # fmt: skip
+_VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -78,6 +83,17 @@ class RunFolder:
             write_json(file, self.record)
         for leftover in list(self.path.glob("checkpoints/.step-*")):
             discard(leftover)
+
+    def check_shared(self) -> None:
+        """Fails unless this process sees the run that another has begun."""
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not (self.path / "config.json").exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{socket.gethostname()} does not see {self.path.absolute()}; "
+                    "run.dir must be on a file system that all nodes share"
+                )
+            time.sleep(0.2)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from drivetrain.config.sections import TrainingConfig
@@ -17,9 +17,10 @@ from drivetrain.engine.schedule import Schedule
 from drivetrain.errors import InputError, RunError
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import checksum, sync
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.metrics import MetricsLog, read_values
-from drivetrain.run.progress import Progress, duration, summary
+from drivetrain.run.progress import display, duration, summary
 
 Evaluate = Callable[[list[Example]], Metrics]
 
@@ -37,39 +38,37 @@ def training_order(config: TrainingConfig, data: Dataset) -> Order:
 
 
 class Run:
-    def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Dataset) -> None:
-        self.config, self.folder, self.source, self.data = config, folder, source, data
+    def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Dataset, mesh: Mesh) -> None:
+        self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
         self.order = training_order(config, data)
         self.total = config.train.steps or math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
         self.schedule = Schedule(config.optim, self.total)
         self.step = max(folder.saved_steps(), default=0)
-        self.compute = self._compute()
+        self.compute = replace(mesh.world.agree(self._compute()), device=mesh.device)
         self._fingerprints: dict[str, str] = {}
         self._pending: Metrics = {}
         self._unchanged("config", checksum(source.folder / "config.json"))
         self._unchanged("data", data.fingerprint())
+        self._check_ranks_agree()
         self._announce()
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
-        return Engine(
-            self.source, self.compute, self.schedule, self.folder.checkpoint(self.step) if self.step else None
-        )
+        checkpoint = self.folder.checkpoint(self.step) if self.step else None
+        return Engine(self.source, self.compute, self.schedule, checkpoint, self.mesh)
 
-    def frozen(self, source: Source) -> Engine:
-        self._unchanged("reference", source.fingerprint())
-        return Engine(source, self.compute)
+    def frozen(self, source: Source, offload: bool) -> Engine:
+        self._unchanged("reference", self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
+        return Engine(source, replace(self.compute, offload=offload), mesh=self.mesh)
 
     def steps(self, policy: Engine, evaluate: Evaluate) -> Iterator[list[Example]]:
         """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`."""
-        settings = self.config.run
-        automatic = {"hardware": hardware_name(self.compute.device)}
-        automatic |= {key: getattr(self.compute, key) for key in self._automatic_keys()}
-        self.folder.begin({"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints})
-        metrics = MetricsLog(self.folder.metrics, self.step)
+        settings, leads = self.config.run, self.mesh.leads
+        self._begin()
+        metrics = MetricsLog(self.folder.metrics if leads else None, self.step)
         last, clock = min(settings.stop_at or self.total, self.total), time.perf_counter()
 
-        with Progress("step", self.step, self.total) as progress:
+        with display.get()("step", self.step, self.total) as progress:
             while self.step < last:
                 self.step += 1
                 examples = self.order.batch(self.step)
@@ -82,14 +81,26 @@ class Run:
                 if self._due(settings.eval_every, self.total):
                     self._evaluate(policy, evaluate, metrics)
                 if self._due(settings.save_every, last):
-                    sync(metrics.path)  # a checkpoint is never ahead of its metrics
-                    policy.save(self.folder.checkpoint(self.step))
-                    self.folder.prune()
+                    self._save(policy)
         self._close(policy, metrics)
 
     def log(self, *metrics: Metrics) -> None:
         for group in metrics:
             self._pending |= group
+
+    def _begin(self) -> None:
+        automatic = self._setting() | {key: getattr(self.compute, key) for key in self._automatic_keys()}
+        if self.mesh.leads:
+            self.folder.begin({"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints})
+        self.mesh.world.barrier()
+        self.folder.check_shared()
+
+    def _save(self, policy: Engine) -> None:
+        if self.mesh.leads:
+            sync(self.folder.metrics)  # a checkpoint is never ahead of its metrics
+        policy.save(self.folder.checkpoint(self.step))
+        if self.mesh.leads:
+            self.folder.prune()
 
     def _due(self, every: int, last: int) -> bool:
         return self.step == last or bool(every and self.step % every == 0)
@@ -116,7 +127,8 @@ class Run:
                 values = self._finite(evaluate(examples), examples)
                 line = {"step": self.step, "split": split, "eval": values}
                 log.info(f"step {self.step}, {split}: {summary(values)}")
-                if split == "valid" and self.config.run.keep_best and values["loss"] < metrics.best_loss():
+                best = self.mesh.world.agree(values["loss"] < metrics.best_loss())
+                if split == "valid" and self.config.run.keep_best and best:
                     policy.export(self.folder.best, self.config.run.export_dtype)
                     line["best"] = True
                 metrics.append(line)
@@ -139,11 +151,15 @@ class Run:
     def _automatic_keys(self) -> list[str]:
         return [key for key in ("precision", "micro_tokens") if getattr(self.config.train, key) in ("auto", None)]
 
+    def _setting(self) -> dict[str, Any]:
+        layout = asdict(self.mesh.grid) | {"offload": self.config.parallel.offload}
+        return {"hardware": hardware_name(self.mesh.device), "layout": layout}
+
     def _compute(self) -> Compute:
         """A resumed run keeps its automatic choices, while the hardware and the settings behind them are the same."""
         settings, record = self.config.train, self.folder.record
-        compute = choose_compute(settings, self.source.shape)
-        if not record or record["automatic"]["hardware"] != hardware_name(compute.device):
+        compute = choose_compute(settings, self.source.shape, self.mesh.grid, self.config.parallel.offload)
+        if not record or not self._setting().items() <= record["automatic"].items():
             return compute
         if any(record["train"][key] != getattr(settings, key) for key in ("precision", "recompute")):
             return compute
@@ -159,6 +175,16 @@ class Run:
                 "Undo the change, or choose another run.dir"
             )
 
+    def _check_ranks_agree(self) -> None:
+        """Ranks with different inputs would wait for each other forever, or train on a mixture."""
+        settings = self.config.model_dump(include={"train", "optim", "parallel", "preference"})
+        mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self._fingerprints.items()}
+        mine |= {"the config": settings, "the last checkpoint in run.dir": self.step}
+        first, *others = self.mesh.world.collect(mine)
+        for rank, theirs in enumerate(others, 1):
+            if differing := [what for what in first if theirs[what] != first[what]]:
+                raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
+
     def _announce(self) -> None:
         config, shape, order = self.config, self.source.shape, self.order
         epochs = self.total / order.steps_per_epoch
@@ -172,6 +198,8 @@ class Run:
             log.warning("optim.lr is 0, so the weights will not change")
         log.info(f"{self.source.name}: {self.source.describe()}")
         log.info(f"{self.compute.describe(shape)}; microbatches of {self.compute.micro_tokens:,} tokens")
+        if self.mesh.world.size > 1:
+            log.info(self.mesh.grid.describe())
         resuming = f"; resuming after step {self.step}" if self.step else ""
         log.info(
             f"{plural(self.total, 'step')} of up to {config.train.batch_size} examples, {epochs:.3g} epochs{resuming}"

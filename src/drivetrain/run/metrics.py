@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from drivetrain.engine.engine import Metrics
-from drivetrain.errors import InputError, RunError
-from drivetrain.formats.storage import publish
+from drivetrain.errors import InputError
+from drivetrain.formats.storage import publish, writing
 
 
 def read_values(metrics: Metrics) -> dict[str, float]:
@@ -20,11 +20,16 @@ def read_values(metrics: Metrics) -> dict[str, float]:
 
 
 class MetricsLog:
-    def __init__(self, path: Path, step: int) -> None:
-        """Keeps the lines up to the step resumed from. Later steps are about to be taken again."""
+    def __init__(self, path: Path | None, step: int) -> None:
+        """Keeps the lines up to the step resumed from, as later steps are about to be taken again.
+
+        With no path, as on all ranks but one, lines are only kept in memory.
+        """
         self.path = path
-        written = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a crash can tear the last line
         self.lines: list[dict[str, Any]] = []
+        if path is None:
+            return
+        written = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a crash can tear the last line
         for number, text in enumerate(written, 1):
             try:
                 line = json.loads(text)
@@ -39,11 +44,9 @@ class MetricsLog:
             file.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
 
     def append(self, line: dict[str, Any]) -> None:
-        try:
-            with self.path.open("a") as file:
+        if self.path:
+            with writing(self.path), self.path.open("a") as file:
                 file.write(json.dumps(line, allow_nan=False) + "\n")
-        except OSError as error:
-            raise RunError(f"cannot write {self.path}: {error.strerror}") from error
         self.lines.append(line)
 
     def steps(self) -> list[dict[str, Any]]:

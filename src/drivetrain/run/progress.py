@@ -3,6 +3,8 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Self
 
@@ -62,3 +64,7 @@ class Progress:
         elif now - self._printed >= _QUIET_SECONDS or (done == self.total and not self.quiet):
             log.info(text)
             self._printed = now
+
+
+display: ContextVar[Callable[[str, int, int], Any]] = ContextVar("display", default=Progress)
+"""What shows a run's progress. A launched rank replaces it, so that the launcher's terminal gets the bar."""

@@ -1,0 +1,128 @@
+"""Ranks as processes on this machine, started by torch's elastic launcher. They listen on loopback only."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from drivetrain.config.sections import TrainingConfig
+from drivetrain.console import log, plural
+from drivetrain.engine.hardware import available_cores, wants_cuda
+from drivetrain.errors import InputError
+from drivetrain.launch.rank import Assignment, Event, Job, Result, serve
+from drivetrain.launch.supervisor import supervise
+from drivetrain.parallel.grid import Grid
+
+MOST_WORKERS = 64  # or one per core, if that is more
+PRELOADED = [
+    "drivetrain.launch.start", __name__, "torch.distributed.fsdp", "transformers.models.auto.tokenization_auto",
+]  # fmt: skip
+"""Imported once, in the process that the ranks are forked from."""
+_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
+
+
+def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
+    cuda = wants_cuda(config.train.device)
+    task = Assignment(job, grid, cuda, cores_each(grid, config, cuda), log.getEffectiveLevel())
+    pipes = [multiprocessing.Pipe(duplex=False) for _ in range(grid.workers)]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    multiprocessing.set_forkserver_preload(PRELOADED)
+
+    with tempfile.TemporaryDirectory(prefix="drivetrain-") as scratch, _quiet_elastic():
+        with _starting():
+            processes = start_processes(
+                name="rank",
+                entrypoint=_main,
+                args={rank: (task, rank, Path(scratch, "store"), pipe[1]) for rank, pipe in enumerate(pipes)},
+                envs=dict.fromkeys(range(grid.workers), environment),
+                logs_specs=DefaultLogsSpecs(os.devnull),
+                start_method="forkserver",
+            )
+
+        def poll() -> list[Event]:
+            readers: list[Any] = wait([reader for reader, _ in pipes], 0.1)
+            if not readers and (ended := processes.wait(0)):
+                return [("died", _death(rank, failure.exitcode)) for rank, failure in ended.failures.items()]
+            return [reader.recv() for reader in readers]
+
+        try:
+            return supervise(grid.workers, poll)
+        finally:
+            processes.close(signal.SIGKILL)
+
+
+def cores_each(grid: Grid, config: TrainingConfig, cuda: bool) -> int:
+    """Refuses more workers than this machine can take."""
+    if cuda and grid.workers > (gpus := torch.cuda.device_count()):
+        raise InputError(
+            f"this layout needs {grid.workers} GPUs, and this machine has {gpus}; "
+            "use fewer workers, torchrun or launch.ray, or try the layout with --train.device cpu"
+        )
+    if grid.workers > (most := max(MOST_WORKERS, available_cores())):
+        raise InputError(f"this layout has {plural(grid.workers, 'worker')}, and one machine takes at most {most}")
+    return config.launch.cpus or max(1, available_cores() // grid.workers)
+
+
+def _main(task: Assignment, rank: int, store: Path, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
+    (watcher := threading.Thread(target=_exit_with_launcher, daemon=True)).start()
+    serve(task, rank, rank, lambda: dist.FileStore(str(store), task.grid.workers), pipe.send)
+    watcher.join()
+
+
+def _exit_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher
+    launcher.join()
+    os._exit(1)
+
+
+def _death(rank: int, code: int) -> str:
+    if code >= 0:
+        return f"rank {rank} exited with code {code}"
+    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
+    return f"rank {rank} was ended by {signal.Signals(-code).name}{hint}"
+
+
+@contextmanager
+def _quiet_elastic() -> Iterator[None]:
+    """It would log a line for each process that it ends, ahead of the error that matters."""
+    loggers = [
+        logging.getLogger(n) for n in ("torch.distributed.elastic.multiprocessing.api", "torch.multiprocessing.spawn")
+    ]
+    before = [logger.disabled for logger in loggers]
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger, disabled in zip(loggers, before, strict=True):
+            logger.disabled = disabled
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Hides the caller's script, which each rank would run again, and keeps its signal handlers."""
+    script, handlers = sys.modules["__main__"], {number: signal.getsignal(number) for number in _SIGNALS}
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)

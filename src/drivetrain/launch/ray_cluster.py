@@ -1,0 +1,191 @@
+"""Ranks as Ray actors in a placement group. Ray only places them; they talk to each other through torch."""
+
+import logging
+import os
+import queue
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+from huggingface_hub.constants import HF_HOME
+
+from drivetrain.config.sections import Launch, TrainingConfig
+from drivetrain.console import log, plural
+from drivetrain.engine.hardware import wants_cuda
+from drivetrain.errors import InputError, RunError, first_line
+from drivetrain.launch.local import cores_each
+from drivetrain.launch.rank import Assignment, Event, Job, Result, serve
+from drivetrain.launch.supervisor import supervise
+from drivetrain.parallel.grid import Grid
+
+Resources = dict[str, float]
+
+
+def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
+    settings, device = config.launch, config.train.device
+    cpus = cores_each(grid, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
+    home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
+    with _connected(settings, cpus * grid.workers) as ray, ExitStack() as cleanup:
+        cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
+        actors = _place(ray, grid, {"CPU": cpus} | ({"GPU": 1} if cuda else {}), settings.timeout, cleanup)
+        task = Assignment(job, grid, cuda, cpus, log.getEffectiveLevel())
+        calls = [actor.enter.remote(str(Path.cwd()), home) for actor in actors]
+        for rank, call in enumerate(calls):
+            if problem := _get(ray, call, rank):
+                raise InputError(problem)
+        address = _get(ray, actors[0].open_store.remote(), 0)
+        running = [actor.work.remote(task, rank, address) for rank, actor in enumerate(actors)]
+        asked = {actor.events.remote(): rank for rank, actor in enumerate(actors)}
+
+        def poll() -> list[Event]:
+            events: list[Event] = []
+            for call in ray.wait(running, timeout=0)[0]:  # an actor that could not even begin
+                _get(ray, call, running.index(call))
+            for call in ray.wait(list(asked), timeout=0.1)[0]:
+                rank = asked.pop(call)
+                events += _get(ray, call, rank)
+                asked[actors[rank].events.remote()] = rank
+            return events
+
+        return supervise(grid.workers, poll)
+
+
+def block_size(grid: Grid, each: Resources, nodes: list[Resources]) -> int:
+    """How many neighbouring ranks must share a node: whole expert groups if they fit, else tensor groups."""
+    slots = [min(node.get(kind, 0) // amount for kind, amount in each.items()) for node in nodes]
+    fitting = (n for n in (grid.tp * grid.ep, grid.tp, 1) if sum(count // n * n for count in slots) >= grid.workers)
+    return next(fitting, grid.tp)  # nodes may yet join
+
+
+def _place(ray: Any, grid: Grid, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    block = block_size(grid, each, _nodes(ray))
+    bundles = [{kind: amount * block for kind, amount in each.items()}] * (grid.workers // block)
+    group = ray.util.placement_group(bundles, strategy="PACK")
+    cleanup.callback(ray.util.remove_placement_group, group)  # this also ends the actors
+    if not group.wait(min(timeout, 5)):
+        log.info(f"waiting up to {timeout:g} s for the Ray cluster to have room")
+        if timeout <= 5 or not group.wait(timeout - 5):
+            raise RunError(_shortage(ray, grid.workers, each, block, timeout))
+
+    actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), max_concurrency=2)(_Worker)
+    places = (PlacementGroupSchedulingStrategy(group, rank // block) for rank in range(grid.workers))
+    return [actor.options(scheduling_strategy=place).remote() for place in places]
+
+
+def _nodes(ray: Any) -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def _shortage(ray: Any, workers: int, each: Resources, block: int, timeout: float) -> str:
+    total, free = ray.cluster_resources(), ray.available_resources()
+    lacks = [
+        f"they need {amount * workers:g} {kind}s, and {free.get(kind, 0):g} of its {total.get(kind, 0):g} are free"
+        for kind, amount in each.items()
+        if free.get(kind, 0) < amount * workers
+    ]
+    bundle = " and ".join(f"{amount * block:g} {kind}s" for kind, amount in each.items())
+    reason = "; ".join(lacks) or f"they need {workers // block} times {bundle} on one node, and too few nodes have that"
+    return f"Ray had no room for {plural(workers, 'worker')} within launch.timeout ({timeout:g} s): {reason}"
+
+
+def _get(ray: Any, call: Any, rank: int) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayError as error:
+        raise RunError(f"Ray lost rank {rank}: {str(error).strip().splitlines()[-1]}") from error
+
+
+@contextmanager
+def _connected(settings: Launch, local_cpus: int) -> Iterator[Any]:
+    """A program that is connected to Ray already keeps its connection."""
+    with ExitStack() as stack:
+        options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+        if settings.ray == "local":
+            stack.enter_context(_private_machine())
+            options |= {"num_cpus": local_cpus, "include_dashboard": False, "object_store_memory": 10**8}
+        try:
+            import ray
+        except ImportError:
+            raise InputError("launch.ray needs Ray; install it with `pip install ray`") from None
+        if not ray.is_initialized():
+            try:
+                _knock(settings)
+                stack.callback(ray.shutdown)
+                ray.init(settings.ray, **options)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise RunError(f"cannot reach Ray at {settings.ray}: {first_line(error)}") from error
+        yield ray
+
+
+def _knock(settings: Launch) -> None:
+    """Ray itself would retry a dead address for many minutes."""
+    host, _, port = str(settings.ray).rpartition("://")[2].rpartition(":")
+    if port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), settings.timeout).close()
+
+
+@contextmanager
+def _private_machine() -> Iterator[None]:
+    """Keeps a new Ray on loopback. Unless its home has a bootstrap file, it also asks cloud metadata addresses."""
+    with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        changes = {"HOME": home, "RAY_TMPDIR": home, "HF_HOME": HF_HOME}
+        changes |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        before = {name: os.environ[name] for name in changes if name in os.environ}
+        os.environ.update(changes)
+        try:
+            yield
+        finally:
+            for name in changes:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+class _Worker:
+    """One thread runs the job, while the other answers the launcher."""
+
+    def __init__(self) -> None:
+        import ray
+
+        self.host: str = ray.util.get_node_ip_address()
+        self.outbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.store: dist.Store | None = None
+        # By default gloo goes by the host's name, which need not lead to the address that other nodes know.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self.host for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                if self.host == "127.0.0.1":
+                    os.environ["NCCL_SOCKET_IFNAME"] = interface
+
+    def enter(self, folder: str, environment: dict[str, str]) -> str | None:
+        os.environ.update(environment)
+        try:
+            os.chdir(folder)
+        except OSError:
+            return f"{socket.gethostname()} has no folder {folder}; start from one that all nodes share"
+        return None
+
+    def open_store(self) -> tuple[str, int]:
+        """On a socket of our own, because the store's would listen on every interface."""
+        listener = socket.create_server((self.host, 0), family=socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        address = self.host, listener.getsockname()[1]
+        self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return address
+
+    def work(self, task: Assignment, rank: int, address: tuple[str, int]) -> None:
+        serve(task, rank, 0, lambda: self.store or dist.TCPStore(*address), self.outbox.put)
+
+    def events(self) -> list[Event]:
+        events = []
+        with suppress(queue.Empty):
+            events.append(self.outbox.get(timeout=5))
+            while True:
+                events.append(self.outbox.get_nowait())
+        return events

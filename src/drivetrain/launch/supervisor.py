@@ -1,0 +1,55 @@
+"""The launcher's side: shows what the first rank says, and waits for the result or the first failure."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from drivetrain.console import log
+from drivetrain.errors import DrivetrainError, InputError, RunError
+from drivetrain.launch.rank import Event, Failure
+from drivetrain.run.progress import Progress
+
+_GRACE_SECONDS = 2  # for the death of a process to be noticed, after its peers have failed for losing it
+
+
+def supervise(workers: int, poll: Callable[[], list[Event]]) -> Any:
+    """`poll` waits a moment for events, and gives `died` with a message if a process has gone."""
+    results: dict[int, Any] = {}
+    failures: list[Failure] = []
+    deadline = float("inf")
+    with ExitStack() as shown:
+        while len(results) < workers and time.monotonic() < deadline:
+            for kind, *arguments in poll():
+                if kind == "log":
+                    log.log(*arguments)
+                elif kind == "open":
+                    progress = shown.enter_context(Progress(*arguments))
+                elif kind == "update":
+                    progress.update(*arguments)
+                elif kind == "close":
+                    shown.close()
+                elif kind == "done":
+                    results[arguments[0]] = arguments[1]
+                elif kind == "died":
+                    raise RunError(arguments[0])
+                elif kind == "failed":
+                    failures += arguments
+                    # The first rank's messages come before its failure, so then there is nothing left to wait for.
+                    settled = failures[-1].rank == 0 and isinstance(failures[-1].error, DrivetrainError)
+                    deadline = min(deadline, time.monotonic() + (0 if settled else _GRACE_SECONDS))
+    if failures:
+        raise _explained(failures)
+    return results[0]
+
+
+def _explained(failures: list[Failure]) -> DrivetrainError:
+    first = failures[0]
+    place = f"rank {first.rank} on {first.host}"
+    if isinstance(first.error, str):
+        return RunError(f"{place} failed:\n{first.error}")
+    everywhere = any(other.rank == 0 and str(other.error) == str(first.error) for other in failures)
+    if everywhere or (isinstance(first.error, InputError) and first.host == socket.gethostname()):
+        return first.error
+    return type(first.error)(f"{place}: {first.error}")

@@ -1,0 +1,74 @@
+"""The context axis: each rank holds a run of a microbatch's tokens.
+
+For attention the ranks trade those for all the tokens of some heads (Ulysses), so packing, shared prefixes and
+sliding windows need nothing of their own.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drivetrain.data.packing import Batch, to_device
+from drivetrain.model.attention import Attend
+from drivetrain.model.decoder import Attention, AttentionCore, Decoder
+from drivetrain.model.kernels import gather_rows
+from drivetrain.parallel.grid import share
+from drivetrain.parallel.group import Group
+
+
+def split_context(model: Decoder, group: Group, device: torch.device) -> None:
+    for module in list(model.modules()):
+        if isinstance(module, Attention):
+            heads = len(module.o_proj.columns) // module.head_dim
+            module.core = _SplitAttention(module.core.layer, heads, module.group, group, device)
+
+
+class Span:
+    """This rank's tokens of a batch, and the targets among them."""
+
+    def __init__(self, batch: Batch, group: Group) -> None:
+        self.group, self.targets, length = group, len(batch.rows), len(batch.tokens) // group.size
+        start = group.rank * length
+        self.tokens, self.positions = batch.tokens[start : start + length], batch.positions[start : start + length]
+        self.rows, self.labels = batch.rows, batch.labels
+        if group.size > 1:
+            self._places = to_device(np.flatnonzero(batch.layout.rows // length == group.rank), batch.rows.device)
+            self.rows, self.labels = batch.rows[self._places] - start, batch.labels[self._places]
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From a value for each of this rank's targets to one for each of the batch's, as a loss needs them."""
+        if self.group.size == 1:
+            return values
+        return self.group.total(values.new_zeros(self.targets).index_copy(0, self._places, values))
+
+
+class _SplitAttention(AttentionCore):
+    def __init__(self, layer: int, heads: int, per_key: int, group: Group, device: torch.device) -> None:
+        """`per_key` query heads share a key-value head."""
+        super().__init__(layer)
+        self.group, self.queries = group, [share(heads, group.size, rank) for rank in range(group.size)]
+        # Heads are numbered as q, k and v lie side by side.
+        sent = [
+            [*queries, *(first + key for first in (heads, heads + heads // per_key) for key in _keys(queries, per_key))]
+            for queries in self.queries
+        ]
+        self.order, self.sent = to_device(np.concatenate(sent), device), [len(part) for part in sent]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+        size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
+        by_head = gather_rows(torch.cat([x.transpose(0, 1) for x in (q, k, v)]), self.order)
+        mine = _swap(self.group.exchange(by_head, self.sent, [heads] * size), size)
+        keys = (heads - queries) // 2
+        mixed = attend(self.layer, *mine.split([queries, keys, keys], 1))
+        return self.group.exchange(_swap(mixed, size), [queries] * size, list(map(len, self.queries))).transpose(0, 1)
+
+
+def _keys(queries: range, per_key: int) -> list[int]:
+    """The key-value heads for these query heads. Unless each serves equally many, there is a copy for every query."""
+    each = [query // per_key for query in queries]
+    return sorted(set(each)) if len({each.count(key) for key in each}) == 1 else each
+
+
+def _swap(x: Tensor, blocks: int) -> Tensor:
+    """From [blocks * a, b, head_dim] to [blocks * b, a, head_dim]."""
+    return x.unflatten(0, (blocks, -1)).transpose(1, 2).flatten(0, 1).contiguous()

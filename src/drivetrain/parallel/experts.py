@@ -1,0 +1,39 @@
+"""The expert axis: each rank holds some of the experts, and tokens travel to theirs and back. None is dropped."""
+
+import torch
+from torch import Tensor
+
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.experts import Experts, MixtureOfExperts
+from drivetrain.parallel.grid import share
+from drivetrain.parallel.group import Group
+
+
+def split_experts(model: Decoder, group: Group) -> None:
+    for module in list(model.modules()):
+        if isinstance(module, MixtureOfExperts):
+            module.experts = _SplitExperts(module.experts, group)
+
+
+class _SplitExperts(Experts):
+    def __init__(self, whole: Experts, group: Group) -> None:
+        super().__init__(whole.width, whole.mixture)
+        self.group = group
+        self.shares = [share(whole.mixture.experts, group.size, rank) for rank in range(group.size)]
+        for matrix in (self.gate_up_proj, self.down_proj):
+            matrix.experts = self.shares[group.rank]
+            matrix.allocate()
+
+    def run(self, x: Tensor, ends: Tensor) -> Tensor:
+        """A rank with nothing to send or receive still takes every step, in both passes."""
+        group, held = self.group, [len(experts) for experts in self.shares]
+        mine, leaving = held[group.rank], ends.diff(prepend=ends.new_zeros(1)).long()
+        arriving = group.exchange(leaving, held, [mine] * group.size)  # by sender, and then by expert
+        totals = [part.sum() for part in (*leaving.split(held), *arriving.split(mine))]
+        sent, received = torch.stack(totals).view(2, -1).tolist()
+
+        x = group.exchange(x, sent, received)
+        experts = torch.arange(mine, device=x.device).repeat(group.size).repeat_interleave(arriving, output_size=len(x))
+        order = experts.argsort(stable=True)
+        out = super().run(x.index_select(0, order), arriving.view(-1, mine).sum(0).cumsum(0, dtype=torch.int32))
+        return group.exchange(torch.empty_like(out).index_copy_(0, order, out), received, sent)

@@ -1,0 +1,111 @@
+"""The pipeline axis: each rank holds one or more runs of layers, and microbatches flow through them.
+
+All ranks derive the same timetable, so each knows what to receive and when, whatever the microbatches' shapes.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from drivetrain.model.shape import Shape
+from drivetrain.parallel.grid import share
+from drivetrain.parallel.group import Group
+
+
+class Pass(NamedTuple):
+    microbatch: int
+    stage: int  # it runs on the rank `stage % ranks`
+    backward: bool
+
+    def following(self, stages: int) -> "Pass | None":
+        """The pass that needs this one's result."""
+        if self.backward:
+            return self._replace(stage=self.stage - 1) if self.stage else None
+        return self._replace(stage=self.stage + 1) if self.stage < stages - 1 else self._replace(backward=True)
+
+
+def stage_layers(shape: Shape, stages: int) -> list[range]:
+    """The last stage has fewer layers, to make up for the head."""
+    head = shape.width * shape.vocab_size / shape.layer_work
+    last = round((shape.layers + head) / stages - head)
+    rest = shape.layers - min(max(last, 1), shape.layers - stages + 1)
+    return [*(share(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, shape.layers)]
+
+
+@functools.cache
+def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) -> list[list[Pass]]:
+    """The passes of each tick, at most one a rank: one forward, one backward (1F1B), over interleaved stages.
+
+    A rank runs a backward pass as soon as it can, and holds the activations of a limited number of forward passes.
+    """
+    stages = ranks * interleave
+
+    def queue(rank: int, backward: bool) -> deque[Pass]:
+        passes = [Pass(index, stage, backward) for index in range(microbatches) for stage in range(rank, stages, ranks)]
+        return deque(sorted(passes, key=lambda p: (p.microbatch // ranks, -p.stage if backward else p.stage)))
+
+    queues = [(queue(rank, False), queue(rank, True) if backward else deque()) for rank in range(ranks)]
+    ready: set[Pass | None] = {Pass(index, 0, False) for index in range(microbatches)}
+    ticks = []
+    while any(any(pair) for pair in queues):
+        tick = []
+        for rank, (forwards, backwards) in enumerate(queues):
+            if backwards and backwards[0] in ready:
+                tick.append(backwards.popleft())
+            elif forwards and forwards[0] in ready and len(backwards) - len(forwards) < stages - rank:
+                tick.append(forwards.popleft())
+        assert tick, "the pipeline's timetable is stuck"
+        ready.update(done.following(stages) for done in tick)
+        ticks.append(tick)
+    return ticks
+
+
+def run_pipeline(
+    group: Group,
+    interleave: int,
+    microbatches: int,
+    forward: Callable[[int, int, Tensor | None], Tensor | None],
+    buffer: Callable[[int], Tensor],
+) -> None:
+    """Runs every microbatch forward and, with grad enabled, backward.
+
+    `forward` takes a microbatch, the index of one of this rank's stages, and the states from the stage before. It gives
+    the states for the next, or the loss. `buffer` gives an empty tensor for a microbatch's states.
+    """
+    stages, training = group.size * interleave, torch.is_grad_enabled()
+    arrived: dict[Pass, Tensor] = {}
+    held: dict[Pass, tuple[Tensor | None, Tensor | None]] = {}
+
+    def run(task: Pass) -> Tensor | None:
+        given = arrived.pop(task, None)
+        if not task.backward:
+            x = None if given is None else given.requires_grad_(training)
+            out = forward(task.microbatch, task.stage // group.size, x)
+            if training:
+                held[task._replace(backward=True)] = x, out
+            return out
+        x, out = held.pop(task)
+        assert out is not None
+        out.backward(given)
+        return None if x is None else x.grad
+
+    for tick in timetable(group.size, interleave, microbatches, training):
+        results = [run(task) for task in tick if task.stage % group.size == group.rank]
+        messages: list[tuple[Callable[..., Any], Tensor, int]] = []
+        for task in tick:
+            if (following := task.following(stages)) and following.stage != task.stage:
+                sender, receiver = task.stage % group.size, following.stage % group.size
+                if sender == group.rank and (result := results[0]) is not None:
+                    messages.append((dist.isend, result.detach().contiguous(), receiver))
+                elif receiver == group.rank:
+                    arrived[following] = buffer(task.microbatch)
+                    messages.append((dist.irecv, arrived[following], sender))
+        if messages:  # as one batch, or two ranks that send to each other would both wait
+            batch = [dist.P2POp(call, tensor, group.members[peer], group.handle) for call, tensor, peer in messages]
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()

@@ -1,0 +1,98 @@
+"""The tensor axis: each rank holds some heads, some of each MLP's width and some of the vocabulary.
+
+Between attention and the MLPs, the ranks hold a share of the tokens instead (sequence parallelism). So the gradient
+of a weight that all of them hold, such as a norm's, is a part of a sum.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from drivetrain.model.decoder import Attention, Decoder
+from drivetrain.model.experts import Experts
+from drivetrain.model.head import Head
+from drivetrain.model.layers import Embedding, Linear, Mlp, Table
+from drivetrain.parallel.grid import share
+from drivetrain.parallel.group import Group
+
+
+def split_tensors(model: Decoder, group: Group) -> set[str]:
+    """Returns the names of the parameters that were split."""
+    shape, before = model.shape, set(model.parameters())
+    ids = share(shape.vocab_size, group.size, group.rank)
+    if model.first:
+        model.embed_tokens = _SplitEmbedding(shape.width, ids, shape.padding_id)
+        _scatter_output(model.embed_tokens, group)
+    if model.last:
+        model.lm_head = _SplitHead(shape.width, ids, group)
+        model.norm.register_forward_hook(lambda module, inputs, x: group.gather(x))
+        model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
+    model.tie()
+
+    for module in model.modules():
+        if isinstance(module, Attention):
+            _split_pair(module.qkv_proj, module.o_proj, shape.kv_heads, group)
+        elif isinstance(module, Mlp | Experts):
+            _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.columns), group)
+        if isinstance(module, Experts):
+            module.mixture = replace(module.mixture, width=len(module.down_proj.columns))
+    for index in model.layers:
+        for first, last in (("self_attn.qkv_proj", "self_attn.o_proj"), ("mlp", "mlp")):
+            _gather_input(model.layers[index].get_submodule(first), group)
+            _scatter_output(model.layers[index].get_submodule(last), group)
+    return {name for name, parameter in model.named_parameters() if parameter not in before}
+
+
+def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None:
+    """Keeps the same units, such as heads, of one matrix's outputs and of the next one's inputs."""
+    mine = share(units, group.size, group.rank)
+
+    def cut(side: range) -> range:
+        return side[mine.start * len(side) // units : mine.stop * len(side) // units]
+
+    first.rows, second.columns = {part: cut(rows) for part, rows in first.rows.items()}, cut(second.columns)
+    first.allocate()
+    second.allocate()
+
+
+def _gather_input(module: nn.Module, group: Group) -> None:
+    module.register_forward_pre_hook(torch.compiler.disable(lambda module, inputs: group.gather(*inputs)))
+
+
+def _scatter_output(module: nn.Module, group: Group) -> None:
+    module.register_forward_hook(torch.compiler.disable(lambda module, inputs, x: group.scatter(x)))
+
+
+def _local(table: Table, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's row, which is arbitrary for another rank's id, and whether it is another's."""
+    rows = (ids - table.ids.start).clamp(0, len(table.ids) - 1)
+    return rows, rows != ids - table.ids.start
+
+
+class _SplitEmbedding(Embedding):
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, foreign = _local(self, tokens)
+        return super().forward(rows).masked_fill(foreign.unsqueeze(1), 0)
+
+
+class _SplitHead(Head):
+    def __init__(self, width: int, ids: range, group: Group) -> None:
+        super().__init__(width, ids)
+        self.group = group
+
+    def pick(self, logits: Tensor, ids: Tensor) -> Tensor:
+        rows, foreign = _local(self, ids)
+        return logits.gather(1, rows).masked_fill_(foreign, 0)
+
+    def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
+        # Clears and then adds, because a foreign id may land on the row of one of ours.
+        rows, foreign = _local(self, ids)
+        logits.scatter_reduce_(1, rows, foreign.to(logits.dtype), "prod")
+        logits.scatter_add_(1, rows, values.masked_fill(foreign, 0))
+
+    def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        if not len(picked):
+            return normalizer, picked
+        everyone = self.group.gather(torch.cat([normalizer, picked], 1).unsqueeze(0))
+        return everyone[..., :1].logsumexp(0), everyone[..., 1:].sum(0)

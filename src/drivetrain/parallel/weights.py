@@ -1,0 +1,116 @@
+"""A rank's share of a model: every axis applied, and an account of which ranks hold the same weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.parts import Box, Piece, canonical_shapes, pieces, whole, within
+from drivetrain.model.shape import Shape
+from drivetrain.parallel.context import split_context
+from drivetrain.parallel.data import Replicated, Sharded, Store
+from drivetrain.parallel.experts import split_experts
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.pipeline import stage_layers
+from drivetrain.parallel.tensor import split_tensors
+
+_COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose members may hold the same weights
+
+
+class Weights:
+    def __init__(self, shape: Shape, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool) -> None:
+        self.mesh, self.sizes = mesh, canonical_shapes(shape)
+        self.stages: list[Decoder] = []
+        self._stores: list[Store] = []
+        self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
+        for layers in stage_layers(shape, mesh.grid.stages)[mesh.pipeline.rank :: mesh.pipeline.size]:
+            with torch.device("meta"):
+                self.stages.append(stage := Decoder(shape, layers))
+                if mesh.expert.size > 1:
+                    split_experts(stage, mesh.expert)
+                split = split_tensors(stage, mesh.tensor) if mesh.tensor.size > 1 else set()
+            if mesh.context.size > 1:
+                split_context(stage, mesh.context, mesh.device)
+            for name, _ in stage.named_parameters():
+                self._copies[name] = copies = {"expert_replica" if ".experts." in name else "replica"}
+                copies |= set() if name in split else {"tensor"}
+                copies |= {"ends"} if shape.tied and name.startswith(("embed_tokens", "lm_head")) else set()
+            if mesh.shard.size > 1 or offload:
+                self._stores.append(Sharded(stage, mesh, dtype, trained, offload))
+            else:
+                self._stores.append(Replicated(stage, mesh.device, dtype, trained))
+
+    @property
+    def masters(self) -> dict[str, Tensor]:
+        return {name: master for store in self._stores for name, master in store.masters.items()}
+
+    def refresh(self) -> None:
+        """Call after the masters change."""
+        for store in self._stores:
+            store.refresh()
+
+    def fill(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:
+        """`read` gives a whole canonical tensor, from its name and size."""
+        for name, piece in self.pieces(self.masters).items():
+            piece.view.copy_(read(name, self.sizes[name])[within(piece.box)])
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
+        masters = self.masters
+        taken = (item for store in self._stores for item in store.take_gradients().items())
+        gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
+        for kind in _COPIES:
+            shared = (grad for name, grad in gradients.items() if kind in self._copies[name] and grad.numel())
+            getattr(self.mesh, kind).sum_each(shared)
+        return gradients
+
+    def owned(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those that this rank answers for. Ranks with the same weights take turns, layer by layer."""
+
+        def owns(name: str) -> bool:
+            turn = int(name.split(".")[1]) if name.startswith("layers.") else 0
+            return all(turn % (group := getattr(self.mesh, kind)).size == group.rank for kind in self._copies[name])
+
+        return {name: tensor for name, tensor in tensors.items() if owns(name)}
+
+    def norm(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Over the whole model, of tensors that mirror the masters."""
+        squares = square_sum([next(iter(tensors.values())).new_zeros(1), *self.owned(tensors).values()])
+        return self.mesh.world.sum(squares).sqrt().float()
+
+    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
+        """By canonical name, of tensors that mirror the masters."""
+        return {
+            part: piece
+            for stage, store in zip(self.stages, self._stores, strict=True)
+            for name, held in store.held.items()
+            if name in tensors
+            for part, piece in pieces(stage, name, tensors[name], held)
+        }
+
+    def gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yields each whole canonical tensor in turn, on the leading rank only. Every rank must run it to its end."""
+        world, mine = self.mesh.world, self.pieces(self.owned(tensors))
+        boxes: list[dict[str, Box]] = world.collect({name: piece.box for name, piece in mine.items()})
+        for name, size in self.sizes.items():
+            if not self.mesh.leads:
+                if name in mine:
+                    dist.send(mine[name].view.cpu().contiguous(), 0, world.handle)
+            elif boxes[0].get(name) == whole(size):
+                yield name, mine[name].view.cpu()
+            else:
+                tensor = torch.empty(size, dtype=next(iter(tensors.values())).dtype)
+                for rank, box in ((rank, held[name]) for rank, held in enumerate(boxes) if name in held):
+                    part = tensor.new_empty(list(map(len, box))) if rank else mine[name].view
+                    if rank:
+                        dist.recv(part, rank, world.handle)
+                    tensor[within(box)] = part
+                yield name, tensor
+
+
+def square_sum(tensors: list[Tensor]) -> Tensor:
+    """Row by row: on a CPU, torch's norm of a whole large tensor loses its third digit."""
+    rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten() for tensor in tensors]
+    return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).square()

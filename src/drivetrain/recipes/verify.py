@@ -1,0 +1,100 @@
+"""Runs a recipe's first steps under a layout and in one process, and compares them."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+from drivetrain.config.sections import TrainingConfig
+from drivetrain.console import log, plural
+from drivetrain.data.example import Example
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import free_memory
+from drivetrain.engine.twin import Twin
+from drivetrain.errors import RunError
+from drivetrain.formats.source import Source
+from drivetrain.model.parts import parameter_count
+from drivetrain.model.shape import Shape
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.start import follow, read_inputs
+from drivetrain.results import Verification
+from drivetrain.run.folder import RunFolder
+from drivetrain.run.loop import Evaluate, Run
+from drivetrain.run.metrics import read_values
+
+_BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
+
+
+def verify(config: TrainingConfig, steps: int, mesh: Mesh) -> Verification:
+    with tempfile.TemporaryDirectory() as unused:
+        train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
+        trial = _Trial(config.model_copy(update={"train": train, "run": run}), steps, mesh)
+    follow(trial)
+    log.info(f"This layout agrees with one process over {plural(trial.step, 'step')}, to within {trial.error:.1e}.")
+    return Verification(trial.step, trial.error, trial.shrunk)
+
+
+class _Trial(Run):
+    """A run that writes nothing, and whose engines check themselves."""
+
+    def __init__(self, config: TrainingConfig, steps: int, mesh: Mesh) -> None:
+        self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
+        self.room = mesh.world.agree(free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.grid.dp))
+        self.twins: list[Twin] = []
+        folder = RunFolder(config)
+        source, data = read_inputs(config, mesh.world.agree(folder.started))
+        super().__init__(config, folder, self._fitting(source), data, mesh)
+
+    def policy(self) -> Engine:
+        self.twins.append(Twin(self.source, self.compute, self.schedule, self.mesh))
+        return self.twins[-1]
+
+    def frozen(self, source: Source, offload: bool) -> Engine:
+        source = source if source is self.source else self._fitting(source)
+        self.twins.append(Twin(source, replace(self.compute, offload=offload), None, self.mesh))
+        return self.twins[-1]
+
+    def steps(self, policy: Engine, evaluate: Evaluate) -> Iterator[list[Example]]:
+        while self.step < min(self.limit, self.total):
+            self.step += 1
+            yield self.order.batch(self.step)
+            values, errors = read_values(self._pending), [e for twin in self.twins for e in twin.errors.values()]
+            if not values["grad_norm"]:
+                raise RunError(f"step {self.step} has a gradient of zero, so there is nothing to compare")
+            self.error = max(self.error, *errors)
+            log.info(
+                f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
+                f"{len(errors):,} values agree to within {max(errors):.1e}"
+            )
+
+    def _fitting(self, source: Source) -> Source:
+        if not self.shrunk and parameter_count(source.shape) * _BYTES_PER_PARAMETER <= self.room:
+            return source
+        small, self.shrunk = shrink(source.shape, self.mesh.grid.stages), True
+        log.info(
+            f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
+            f"experts, vocabulary and kinds of layer, but {small.layers} layers of width {small.width}."
+        )
+        return source.stand_in(small)
+
+
+def shrink(shape: Shape, stages: int) -> Shape:
+    """Keeps everything that a layout divides, but for the widths and the depth."""
+    sparse = shape.mixture.layers if shape.mixture else frozenset()
+    kinds = {(shape.windows[layer], layer in sparse): layer for layer in reversed(range(shape.layers))}
+    kept = sorted({*kinds.values(), *range(min(stages + 2, shape.layers))})
+    inner = max(96, 8 * shape.kv_heads)
+    mixture = shape.mixture and replace(
+        shape.mixture,
+        layers=frozenset(index for index, layer in enumerate(kept) if layer in sparse),
+        width=min(shape.mixture.width, inner),
+        shared_width=min(shape.mixture.shared_width, inner),
+    )
+    return replace(
+        shape,
+        width=min(shape.width, 64),
+        mlp_width=min(shape.mlp_width, inner),
+        head_dim=min(shape.head_dim, 16),
+        windows=tuple(shape.windows[layer] for layer in kept),
+        mixture=mixture,
+        init_std=0.1,
+    )

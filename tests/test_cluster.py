@@ -1,0 +1,102 @@
+"""torchrun and Ray, each as two nodes on this machine."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+import drivetrain
+import tiny
+from ranks import alive, command, listening, losses, training, wait_until
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(params=["tiny", pytest.param("SmolLM2", marks=[pytest.mark.slow, pytest.mark.hub])])
+def checked(request, config, tmp_path):
+    """A config, and its losses in one process."""
+    if request.param == "SmolLM2":
+        config |= {"model.source": tiny.SMOLLM, "optim.lr": 1e-4}
+    return config, pytest.approx(losses(drivetrain.sft(config, {"run.dir": tmp_path / "alone"}).folder), rel=1e-4)
+
+
+def torchrun(*nodes, each=2):
+    """Each node's exit code and messages."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"nnodes": len(nodes), "nproc-per-node": each, "master-addr": "127.0.0.1", "master-port": port}
+    started = [
+        subprocess.Popen(
+            [sys.executable, "-m", "torch.distributed.run", *tiny.words(shared, {"node-rank": index}), *node[1:]],
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index, node in enumerate(nodes)
+    ]
+    try:
+        return [(node.communicate(timeout=600)[1], node.returncode)[::-1] for node in started]
+    finally:
+        for node in started:
+            node.terminate()
+
+
+def test_torchrun_on_two_nodes(checked):
+    config, expected = checked
+    results = torchrun(*[command("sft", config, {"parallel.tp": 2})] * 2)
+    assert [code for code, _ in results] == [0, 0], results
+    assert [messages.count("4 workers: data 2 x tensor 2") for _, messages in results] == [1, 0]
+    assert losses(config["run.dir"]) == expected
+    assert (config["run.dir"] / "model" / "model.safetensors").exists()
+
+
+def test_under_torchrun_a_node_gives_its_own_error_and_the_other_points_to_it(config):
+    (_, other), (_, own) = torchrun(command("sft", config), command("sft", config | {"data.train": "./absent.jsonl"}))
+    assert own.count("absent.jsonl does not exist") == 1
+    assert other.count("lost another rank, whose own error says why") == 1
+
+
+@pytest.fixture
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    small = {"num_cpus": 2, "object_store_memory": 10**8}
+    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    try:
+        nodes.add_node(**small)
+        yield nodes
+    finally:
+        nodes.shutdown()
+
+
+def test_ray_on_two_nodes(checked, cluster, cli):
+    config, expected = checked
+    code, _, messages = cli("sft", config, {"launch.ray": cluster.address, "parallel.pp": 2, "parallel.tp": 2})
+    assert (code, messages.count("4 workers: tensor 2 x pipeline 2")) == (0, 1), messages
+    assert losses(config["run.dir"]) == expected
+
+
+def test_ray_names_what_it_lacks_within_the_deadline(config, cluster, cli):
+    for flags, message in [
+        ({"parallel.workers": 5}, "they need 5 CPUs, and 4 of its 4 are free"),
+        ({"train.device": "cuda"}, "they need 1 GPUs, and 0 of its 0 are free"),
+        ({"launch.cpus": 3}, "3 CPUs on one node"),
+        ({"launch.ray": "127.0.0.1:9"}, "cannot reach Ray at 127.0.0.1:9"),
+    ]:
+        began = time.monotonic()
+        code, _, messages = cli("sft", config, {"launch.ray": cluster.address, "launch.timeout": 2}, flags)
+        assert (code, message in messages, time.monotonic() - began < 20) == (1, True, True), messages
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "launcher killed"])
+def test_a_local_ray_stays_on_loopback_and_leaves_nothing(config, monkeypatch, ending):
+    for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    with training(config | {"launch.ray": "local", "parallel.workers": 2}) as (launcher, below):
+        assert set().union(*listening([launcher, *below]).values()) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        os.killpg(launcher.pid, signal.SIGINT) if ending == "ctrl-c" else launcher.kill()
+        wait_until(lambda: not alive([launcher, *below]), 90)
+        assert "Traceback" not in launcher.stderr.read()

@@ -1,0 +1,213 @@
+"""Every layout gives one process's loss and raw gradients. `make layouts` runs the whole matrix."""
+
+import functools
+import itertools
+import random
+import resource
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from drivetrain import InputError
+from drivetrain.config.sections import Model, Parallel, Preference
+from drivetrain.data.example import Example, Sequence, with_column
+from drivetrain.engine.tuning import tune
+from drivetrain.formats.source import Source
+from drivetrain.losses import Likelihood, Pairwise
+from drivetrain.model.shape import Mixture, Shape
+from drivetrain.parallel.grid import choose_grid
+from ranks import on_ranks
+
+# Nothing here divides evenly: 5 layers, 9 heads on 3 key-value heads, 5 experts, 401 ids and odd widths.
+SIZES = {"num_hidden_layers": 5, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hidden_size": 36}
+SIZES |= {"vocab_size": 401, "intermediate_size": 50}
+MODELS = {
+    "dense-tied": ("qwen3", {"pad_token_id": 2}),
+    "dense-untied": ("llama-biased", {"pad_token_id": 399}),
+    "moe-tied": ("qwen2-moe-mixed", {"num_experts": 5, "tie_word_embeddings": True, "qkv_bias": True}),
+    "moe-untied": ("mixtral", {"num_local_experts": 5}),
+}
+SHAPE = Shape(401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, mixture=Mixture(frozenset([0]), 5, 2, 16, True))
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    recipe: str
+    examples: int = 5
+    micro_tokens: int = 100
+    recompute: bool = False
+    offload: bool = False
+    precision: str = "fp32"
+    compile: bool = False
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """A policy and a reference of each kind."""
+    return {
+        name: [tiny.make_model(tmp_path_factory.mktemp(name), variant, seed, **SIZES | changes) for seed in (0, 1)]
+        for name, (variant, changes) in MODELS.items()
+    }
+
+
+def one_step(folders, case, mesh=None):
+    device = mesh.device.type if mesh else "cpu"
+    engine = partial(
+        tiny.make_engine, device=device, micro_tokens=case.micro_tokens, precision=case.precision, mesh=mesh
+    )
+    policy = engine(folders[case.model][0], recompute=case.recompute, offload=case.offload)
+    for stage in policy.weights.stages * case.compile:
+        tune(stage, replace(policy.compute, compile=True, recompute=False), "aot_eager")
+    examples, loss = tiny.random_examples(case.examples, replies=1 + (case.recipe == "dpo")), Likelihood()
+    if case.recipe == "dpo":
+        reference = engine(folders[case.model][1], offload=case.offload, frozen=True)
+        examples, loss = (
+            with_column(examples, "reference", reference.logprobs(examples)),
+            Pairwise(Preference(nll_weight=0.5)),
+        )
+
+    evaluated = policy.evaluate(examples, loss)["loss"]
+    metrics = policy.forward_backward(examples, loss) | {"evaluated": evaluated}
+    gradients = policy.weights.gradients()
+    metrics["norm"] = policy.weights.norm(gradients)
+    mine = {(name, p.box): p.view.cpu().numpy().tobytes() for name, p in policy.weights.pieces(gradients).items()}
+    for theirs in policy.mesh.world.collect(mine):  # or the ranks' copies of a weight would drift apart
+        assert all(theirs[place] == mine[place] for place in theirs.keys() & mine.keys())
+    whole = {name: tensor.numpy() for name, tensor in policy.weights.gathered(gradients)}
+    return {name: value.item() for name, value in metrics.items()}, whole
+
+
+def all_steps(folders, cases, mesh):
+    return [one_step(folders, case, mesh) for case in cases]
+
+
+def check(folders, layout, cases, device="cpu", tolerance=1e-5):
+    results = on_ranks(partial(all_steps, folders, cases), folders[cases[0].model][0], device, **layout)
+    for case, (metrics, gradients) in zip(cases, results, strict=True):
+        expected = one_step(folders, Case(case.model, case.recipe, case.examples, micro_tokens=4096))
+        assert metrics == pytest.approx(expected[0], rel=tolerance, abs=tolerance), case
+        found, wanted = ({name: torch.from_numpy(g) for name, g in each.items()} for each in (gradients, expected[1]))
+        tiny.assert_gradients_match(found, wanted, tolerance)
+
+
+def layout_of(axes, size=2):
+    """`ep` brings the data ranks that it needs, unless there are context ranks."""
+    layout = {axis: size for axis in axes if axis != "dp"}
+    data = size ** ("dp" in axes) * size ** ("cp" in axes or "ep" in axes)
+    return layout | {"workers": data * size ** (("tp" in axes) + ("pp" in axes))}
+
+
+AXES = ["dp", "tp", "pp", "cp", "ep"]
+MATRIX = [
+    *(pytest.param(layout_of([axis], 3), id=f"{axis}3") for axis in AXES),
+    *(pytest.param(layout_of([axis]), id=axis, marks=pytest.mark.slow) for axis in AXES),
+    *(
+        pytest.param(layout_of(two), id="-".join(two), marks=pytest.mark.slow)
+        for two in itertools.combinations(AXES, 2)
+    ),
+    pytest.param(layout_of(AXES), id="all", marks=pytest.mark.slow),
+    pytest.param(layout_of(AXES) | {"interleave": 2, "shards": 2}, id="all-interleaved-hybrid", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("layout", MATRIX)
+def test_a_layout_equals_one_process(folders, layout):
+    models = [name for name in MODELS if "ep" not in layout or name.startswith("moe")]
+    check(folders, layout, [Case(model, recipe) for model in models for recipe in ("sft", "dpo")])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 14)) for s in range(80)])
+def test_a_random_layout_equals_one_process(folders, seed):
+    rng = random.Random(seed)
+    while True:
+        layout = {key: rng.choice([1, 1, 2, 2, 3, 4]) for key in ("tp", "pp", "cp", "ep", "interleave")}
+        layout |= {"workers": rng.randint(2, 8), "shards": rng.choice([None, None, 1, 2, 3])}
+        try:
+            choose_grid(Parallel(**layout), [SHAPE])
+        except InputError:
+            continue
+        if layout["workers"] > 3:
+            break
+    model = rng.choice([name for name in MODELS if layout["ep"] == 1 or name.startswith("moe")])
+    sizes = rng.choice([1, 2, 5, 11]), rng.choice([1, 90, 4096])
+    check(folders, layout, [Case(model, rng.choice(["sft", "dpo"]), *sizes, rng.random() < 0.4, rng.random() < 0.2)])
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [
+        ({"workers": 3, "shards": 1}, Case("moe-tied", "dpo", examples=1)),
+        ({"workers": 4, "shards": 2}, Case("dense-tied", "sft", examples=3)),
+        ({"workers": 5, "ep": 5}, Case("moe-untied", "sft", examples=1)),
+        ({"workers": 4, "ep": 2}, Case("moe-tied", "dpo", recompute=True)),
+        ({"pp": 2, "interleave": 2, "workers": 4}, Case("dense-tied", "dpo", examples=11, micro_tokens=1)),
+        ({"cp": 7}, Case("dense-tied", "dpo", examples=1)),
+        ({"offload": True}, Case("moe-tied", "dpo", offload=True)),
+        ({"tp": 2, "workers": 4}, Case("dense-untied", "sft", compile=True, recompute=True)),
+    ],
+    ids=["idle-replicas", "hybrid", "idle-experts", "recomputed", "interleaved", "no-target", "offloaded", "compiled"],
+)
+def test_awkward_cases(folders, layout, case):
+    check(folders, layout, [case])
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2, "workers": 4}, {"pp": 2, "cp": 2, "shards": 1}], ids=["tp-dp", "pp-cp"])
+def test_bf16_stays_close(folders, layout):
+    check(folders, layout, [Case("dense-tied", "sft", precision="bf16")], tolerance=0.06)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [{"offload": True}, *(layout_of([axis]) for axis in AXES)], ids=["offload", *AXES])
+def test_a_layout_on_gpus_equals_one_process(folders, layout):
+    if torch.cuda.device_count() < layout.get("workers", 1):
+        pytest.skip("there is only one GPU")
+    check(folders, layout, [Case("moe-tied", recipe, offload="offload" in layout) for recipe in ("sft", "dpo")], "cuda")
+
+
+def initial_weights(folder, mesh=None):
+    engine = tiny.make_engine(folder, mesh=mesh, model={"init": "random", "add_tokens": [f"<{n}>" for n in range(99)]})
+    held = engine.mesh.world.collect(sum(master.numel() for master in engine.weights.masters.values()))
+    return {name: tensor.numpy() for name, tensor in engine.weights.gathered(engine.weights.masters)}, held
+
+
+def test_random_weights_are_the_same_under_any_layout_and_held_once(folders):
+    folder = folders["moe-untied"][0]
+    found, held = on_ranks(partial(initial_weights, folder), folder, tp=2, pp=2, ep=2)
+    expected, (total,) = initial_weights(folder)
+    assert list(found) == list(expected)
+    assert all(np.array_equal(found[name], expected[name]) for name in expected)
+    assert total <= sum(held) < 1.01 * total  # norms and routers are whole on each tensor rank
+
+
+def long_step(folder, length, mesh=None):
+    """The loss, the norm, and how far the step raised the ranks' peak memory."""
+    engine = tiny.make_engine(folder, mesh=mesh)
+    engine.forward_backward(tiny.random_examples(1), Likelihood())
+    engine.step()
+    ids = np.random.default_rng(0).integers(0, tiny.VOCAB, length + 1).tolist()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    metrics = engine.forward_backward([Example((Sequence.completing(ids[:9], ids[9:]),))], Likelihood()) | engine.step()
+    growth = engine.mesh.world.collect(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return [metrics["loss"].item(), metrics["grad_norm"].item()], max(growth) / 1024
+
+
+def test_32768_tokens_train_in_memory_linear_in_length(tmp_path):
+    folder = tiny.make_model(tmp_path, num_hidden_layers=1, max_position_embeddings=32768)
+    run = functools.cache(lambda cp, length: on_ranks(partial(long_step, folder, length), folder, cp=cp))
+    expected, _ = long_step(folder, 32768)
+    for cp in (2, 4):
+        (_, quarter), (values, whole) = run(cp, 8192), run(cp, 32768)
+        print(f"cp {cp}: {quarter:.0f} MiB for 8,192 tokens, {whole:.0f} MiB for 32,768")
+        assert values == pytest.approx(expected, rel=1e-5)
+        assert whole < min(6 * quarter, 256)  # quadratic would be 16 times as much, and one dense mask 1 GiB
+
+
+def test_the_models_have_the_shape_that_layouts_are_drawn_for(folders):
+    for policy, _ in folders.values():
+        shape = Source(Model(source=str(policy))).shape
+        assert (shape.layers, shape.heads, shape.kv_heads) == (SHAPE.layers, SHAPE.heads, SHAPE.kv_heads)
