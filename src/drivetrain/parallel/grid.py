@@ -116,9 +116,10 @@ def _nearest(wish: Grid, shapes: list[Shape], fixed: bool) -> list[Grid]:
     def divisors(number: int) -> list[int]:
         return [size for size in range(1, number + 1) if number % size == 0]
 
-    def distance(grid: Grid) -> float:
+    def distance(grid: Grid) -> tuple[float, int]:
+        """Of two that are equally near, the one that splits the model more is likelier to fit."""
         ratios = [size / getattr(wish, key) for key, size in asdict(grid).items()]
-        return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios)
+        return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), grid.dp
 
     shape, unit, candidates = shapes[0], _fewest_workers(wish), []
     if not fixed:

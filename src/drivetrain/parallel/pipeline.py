@@ -51,13 +51,14 @@ def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) ->
 
     queues = [(queue(rank, False), queue(rank, True) if backward else deque()) for rank in range(ranks)]
     ready: set[Pass | None] = {Pass(index, 0, False) for index in range(microbatches)}
+    most_held = [stages - rank + (ranks - 1 - rank) * (interleave > 1) for rank in range(ranks)]
     ticks = []
     while any(any(pair) for pair in queues):
         tick = []
         for rank, (forwards, backwards) in enumerate(queues):
             if backwards and backwards[0] in ready:
                 tick.append(backwards.popleft())
-            elif forwards and forwards[0] in ready and len(backwards) - len(forwards) < stages - rank:
+            elif forwards and forwards[0] in ready and len(backwards) - len(forwards) < most_held[rank]:
                 tick.append(forwards.popleft())
         assert tick, "the pipeline's timetable is stuck"
         ready.update(done.following(stages) for done in tick)
