@@ -41,7 +41,7 @@ def stage_layers(shape: Shape, stages: int) -> list[range]:
 def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) -> list[list[Pass]]:
     """The passes of each tick, at most one a rank: one forward, one backward (1F1B), over interleaved stages.
 
-    A rank runs a backward pass as soon as it can, and holds the activations of a limited number of forward passes.
+    A rank runs forward passes until it holds as many activations as keep the pipeline full; from then on it alternates.
     """
     stages = ranks * interleave
 
@@ -56,10 +56,10 @@ def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) ->
     while any(any(pair) for pair in queues):
         tick = []
         for rank, (forwards, backwards) in enumerate(queues):
-            if backwards and backwards[0] in ready:
-                tick.append(backwards.popleft())
-            elif forwards and forwards[0] in ready and len(backwards) - len(forwards) < most_held[rank]:
+            if forwards and forwards[0] in ready and len(backwards) - len(forwards) < most_held[rank]:
                 tick.append(forwards.popleft())
+            elif backwards and backwards[0] in ready:
+                tick.append(backwards.popleft())
         assert tick, "the pipeline's timetable is stuck"
         ready.update(done.following(stages) for done in tick)
         ticks.append(tick)
@@ -95,18 +95,31 @@ def run_pipeline(
         out.backward(given)
         return None if x is None else x.grad
 
+    travelling: list[dist.Work] = []
+    messages: dict[Pass, dist.P2POp] = {}  # by the pass that each is for
+
+    def message(call: Callable[..., Any], tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(call, tensor, group.members[peer], group.handle)
+
+    def settle() -> None:
+        while travelling:
+            travelling.pop().wait()
+
     for tick in timetable(group.size, interleave, microbatches, training):
-        results = [run(task) for task in tick if task.stage % group.size == group.rank]
-        messages: list[tuple[Callable[..., Any], Tensor, int]] = []
+        mine = next((task for task in tick if task.stage % group.size == group.rank), None)
+        if mine in messages:  # otherwise the last tick's messages travel while this pass runs
+            settle()
+        result = run(mine) if mine else None
+        settle()
+        messages = {}
         for task in tick:
             if (following := task.following(stages)) and following.stage != task.stage:
                 sender, receiver = task.stage % group.size, following.stage % group.size
-                if sender == group.rank and (result := results[0]) is not None:
-                    messages.append((dist.isend, result.detach().contiguous(), receiver))
+                if task == mine and result is not None:
+                    messages[following] = message(dist.isend, result.detach().contiguous(), receiver)
                 elif receiver == group.rank:
                     arrived[following] = buffer(task.microbatch)
-                    messages.append((dist.irecv, arrived[following], sender))
+                    messages[following] = message(dist.irecv, arrived[following], sender)
         if messages:  # as one batch, or two ranks that send to each other would both wait
-            batch = [dist.P2POp(call, tensor, group.members[peer], group.handle) for call, tensor, peer in messages]
-            for work in dist.batch_isend_irecv(batch):
-                work.wait()
+            travelling += dist.batch_isend_irecv(list(messages.values()))
+    settle()
