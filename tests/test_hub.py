@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -12,8 +13,10 @@ import pytest
 import drivetrain
 import tiny
 from drivetrain import InputError
+from drivetrain.config.sections import Model
 from drivetrain.data import hub
 from drivetrain.data.files import read_rows
+from drivetrain.formats.source import Source
 
 COMMIT = "a" * 40
 CARD = """---
@@ -34,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
             part for part in unquote(urlparse(self.path).path).split("/") if part not in ("", "datasets", "models")
         ]
         api = parts[0] == "api"
-        files, body = self.server.repos.get("/".join(parts[api : api + 2])), None
+        commit = COMMIT if COMMIT in parts else self.server.main
+        repo = "/".join(parts[api : api + 2])
+        files, body = self.server.repos.get(repo if commit == COMMIT else f"{repo}@{commit}"), None
         if files is not None and api and "tree" in parts:
             listing = [
                 {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
@@ -43,15 +48,17 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps(listing).encode()
         elif files is not None and api:
             body = json.dumps(
-                {"id": "x/y", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                {"id": "x/y", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             ).encode()
         elif files is not None:
             body = files.get(name := "/".join(parts[4:]))
             self.server.fetched.add(name)
         self.send_response(404 if body is None else 200)
+        if body is None and files is not None:
+            self.send_header("X-Error-Code", "EntryNotFound")
         body = body or b""
         for header in {
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": commit,
             "ETag": hashlib.sha1(body).hexdigest(),
             "Content-Length": len(body),
         }.items():
@@ -69,11 +76,11 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repos, server.fetched = {}, set()
+        server.repos, server.fetched, server.main = {}, set(), COMMIT
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        client = huggingface_hub.snapshot_download
         local = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: client(*a, **k, **local))
+        for client in ("snapshot_download", "hf_hub_download"):
+            monkeypatch.setattr(huggingface_hub, client, partial(getattr(huggingface_hub, client), **local))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         yield server
         server.shutdown()
@@ -132,6 +139,21 @@ def test_a_hub_model_trains_on_a_hub_dataset_and_inspect_fetches_no_weights(serv
     assert "model.safetensors" not in server.fetched
     assert [list(line)[1] for line in tiny.metrics(drivetrain.sft(config).folder)] == ["loss", "split"]
     assert "modeling.py" not in server.fetched
+
+
+def test_the_weights_come_from_the_config_s_commit_when_the_branch_moves(server, model):
+    files = {file.name: file.read_bytes() for file in model.iterdir()}
+    server.repos["org/model"] = files
+    source = Source(Model(source="org/model"))
+    server.main = "b" * 40
+    server.repos[f"org/model@{server.main}"] = files | {"model.safetensors": b"something else"}
+    assert source.fingerprint() == Source(Model(source=str(model))).fingerprint()
+
+
+def test_a_repository_that_is_no_model_is_named(server, config):
+    server.repos["org/model"] = {"model.gguf": b"GGUF"}
+    with pytest.raises(InputError, match=r"^org/model has no config\.json"):
+        drivetrain.sft(config | {"model.source": "org/model"})
 
 
 @pytest.mark.parametrize("key", ["model.source", "data.train"])

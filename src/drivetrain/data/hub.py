@@ -1,11 +1,14 @@
 """Downloads from the Hugging Face hub. Only named files are fetched, and none of them is ever run."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from drivetrain.console import console
@@ -31,14 +34,34 @@ def could_be_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not is_data_file(Path(name))
 
 
+def model_commit(repo: str, revision: str | None) -> str:
+    """The commit that serves the model's config. A branch can move, so the other files are fetched from this commit."""
+    with _reported(repo, "model"):
+        try:
+            config = huggingface_hub.hf_hub_download(
+                repo, "config.json", revision=revision, tqdm_class=_SlowDownloadBar
+            )
+        except RemoteEntryNotFoundError:
+            raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model") from None
+    return Path(config).parent.name
+
+
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:
-    """The cached folder that holds the repository's files that match the patterns."""
-    try:
+    """The cached folder, named after its commit, that holds the repository's files that match the patterns."""
+    with _reported(repo, kind):
         return Path(
             huggingface_hub.snapshot_download(
                 repo, repo_type=kind, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
             )
         )
+
+
+@contextmanager
+def _reported(repo: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except Exception as error:  # its failures span several HTTP libraries, with no common base
         raise InputError(
             f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub "

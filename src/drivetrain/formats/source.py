@@ -34,7 +34,7 @@ class Source:
     def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name = settings, seed, settings.source
-        self.folder = _locate(self.name, settings.revision)
+        self.folder = _model_folder(settings)
         self.config, self._stored_shape = _architecture(self.folder, settings)
         generation = self.folder / "generation_config.json"
         self.generation = read_json(generation) if generation.exists() else {}
@@ -76,7 +76,7 @@ class Source:
         if self.settings.init == "random":
             return None
         local = Path(self.name).expanduser().exists()
-        folder = self.folder if local else hub.download(self.name, _WEIGHT_FILES, revision=self.settings.revision)
+        folder = self.folder if local else hub.download(self.name, _WEIGHT_FILES, revision=self.folder.name)
         with blame(self.name):
             return FolderWeights(folder, self.family, self._stored_shape)
 
@@ -107,7 +107,7 @@ class Source:
             return self
         settings = self.settings
         # A folder without a tokenizer is taken to share this one's.
-        tokenizer = None if has_tokenizer(_locate(name)) else settings.tokenizer or str(self.folder)
+        tokenizer = None if has_tokenizer(_model_folder(Model(source=name))) else settings.tokenizer or str(self.folder)
         shared = settings.model_dump(include={"add_tokens", "chat_template"})
         other = Source(Model(source=name, tokenizer=tokenizer, **shared))
         fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
@@ -133,7 +133,7 @@ class Source:
 
 def source_shape(settings: Model) -> Shape:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
-    return _architecture(_locate(settings.source, settings.revision), settings)[1]
+    return _architecture(_model_folder(settings), settings)[1]
 
 
 def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]:
@@ -142,12 +142,18 @@ def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]
         return config, read_shape(config)
 
 
-def _locate(name: str, revision: str | None = None) -> Path:
+def _model_folder(settings: Model) -> Path:
+    name = settings.source
+    return _local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
+
+
+def _local_folder(name: str) -> Path | None:
+    """None for a name to look for on the hub."""
     path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
         if not hub.could_be_hub_id(name):
             raise InputError(f"the model folder {name} does not exist")
-        return hub.download(name, _SMALL_FILES, revision=revision)
+        return None
     if not path.is_dir():
         raise InputError(f"{name} is a file; name the model's folder")
     if (path / "config.json").exists() and "recipe" in read_json(path / "config.json"):
@@ -158,7 +164,7 @@ def _locate(name: str, revision: str | None = None) -> Path:
 
 
 def _tokenizer(name: str) -> Tokenizer:
-    return load_tokenizer(_locate(name), name)
+    return load_tokenizer(_local_folder(name) or hub.download(name, _SMALL_FILES), name)
 
 
 def _use_template(tokenizer: Tokenizer, template: str) -> None:

@@ -201,6 +201,5 @@ class Run:
         if self.mesh.world.size > 1:
             log.info(self.mesh.grid.describe())
         resuming = f"; resuming after step {self.step}" if self.step else ""
-        log.info(
-            f"{plural(self.total, 'step')} of up to {config.train.batch_size} examples, {epochs:.3g} epochs{resuming}"
-        )
+        steps = f"{plural(self.total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
+        log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
