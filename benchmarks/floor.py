@@ -5,8 +5,8 @@ import time
 
 import torch
 
+from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import RECIPES
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device

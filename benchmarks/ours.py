@@ -5,8 +5,10 @@ import time
 from pathlib import Path
 
 import drivetrain
+from drivetrain.config.commands import GenerateConfig, SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import GenerateConfig, Sampling, SftConfig
+from drivetrain.config.sections import Sampling
+from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.generate import Generator
 from drivetrain.recipes.start import train as train_rank
@@ -41,12 +43,12 @@ def generate(job: Job) -> dict:
     began = time.perf_counter()
     sampling = {"samples": SAMPLES, "temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
     generator = Generator(load_config(GenerateConfig, {"model.source": job.model, "sampling": sampling}))
-    engine, rows = generator.engine, job.read()
+    engine, rows = generator.load(Mesh(choose_device("auto"))), job.read()
     start = time.perf_counter()
-    list(engine.generate([generator.request(rows[0], 0)], Sampling(samples=SAMPLES, max_new_tokens=2)))
+    engine.generate([generator.request(rows[0], 0)], Sampling(samples=SAMPLES, max_new_tokens=2))
     first = time.perf_counter()
     requests = [generator.request(row, index) for index, row in enumerate(rows)]
-    completions = generator.collect(requests, [reply for reply in generator.stream(requests) if reply.done])
+    completions = generator.complete(engine, requests)
     tokens = sum(len(completion.tokens) for group in completions for completion in group)
     seconds = (time.perf_counter() - first) / tokens
     return {"start": start - began, "first": first - start, "seconds": seconds, "tokens": tokens}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import ours
 import workloads
+from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import SftConfig
 from drivetrain.engine.hardware import choose_device, hardware_name
 from drivetrain.formats.source import source_shape
 from drivetrain.launch import local

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import tiny
+from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import SftConfig
 from drivetrain.launch.start import launch
 
 

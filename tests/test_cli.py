@@ -14,8 +14,8 @@ import drivetrain
 import tiny
 from drivetrain.cli.arguments import parse
 from drivetrain.config import reference
+from drivetrain.config.commands import RECIPES, SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import RECIPES, SftConfig
 from drivetrain.engine.engine import Engine
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tiny
-from drivetrain.generation import cache, flash_cache
+from drivetrain.generation import cache, flash_cache, view
 from drivetrain.losses import Likelihood
 from drivetrain.model import attention
 from test_generation import decode, requests
@@ -46,7 +46,7 @@ def use_flash(monkeypatch, graphs=False):
     monkeypatch.setattr(torch.ops.aten, KERNEL.__name__, lambda *a, **k: calls.append(1) or plain_kernel(*a, **k))
     for module in (attention, cache):
         monkeypatch.setattr(module, "has_varlen", lambda *arguments: True)
-    monkeypatch.setattr(flash_cache, "uses_graphs", lambda model: graphs)
+    monkeypatch.setattr(view.View, "uses_graphs", graphs)
     monkeypatch.setattr(flash_cache.FlashCache, "_capture", plain_capture)
     return calls
 

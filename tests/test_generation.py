@@ -14,10 +14,9 @@ import drivetrain
 import tiny
 from drivetrain.config.sections import Sampling
 from drivetrain.generation import scheduler
-from drivetrain.generation.cache import bytes_per_token
 from drivetrain.generation.sampler import sample, uniforms
 from drivetrain.generation.scheduler import Limits, Request, Scheduler
-from drivetrain.generation.view import decoding_view
+from drivetrain.generation.view import View
 from drivetrain.losses import Likelihood
 
 STOPS = list(range(0, tiny.VOCAB, 11))  # replies end at uneven lengths
@@ -30,12 +29,12 @@ def requests(count, seed=0):
     return [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
 
 
-def decode(engine, asked, slots=64, cache_bytes=2**30, **settings):
+def decode(engine, asked, slots=64, cache_tokens=2**20, **settings):
     runner = Scheduler(
-        decoding_view(engine.model),
+        View(engine.weights),
         Sampling(**{"max_new_tokens": 20} | settings),
         STOPS,
-        Limits(slots, cache_bytes, 60),
+        Limits(slots, cache_tokens, 60),
     )
     return {(asked[r.request].seed, r.sample): r.tokens for r in runner.run(asked) if r.done}
 
@@ -71,7 +70,7 @@ def test_samples_depend_on_the_request_and_not_on_its_company(model, device):
     together = decode(engine, asked, samples=5, top_p=0.9)
     assert len({tuple(tokens) for tokens in together.values()}) > 30
     assert decode(engine, asked[::-1], slots=3, samples=5, top_p=0.9) == together
-    assert decode(engine, asked, cache_bytes=100 * bytes_per_token(engine.model), samples=5, top_p=0.9) == together
+    assert decode(engine, asked, cache_tokens=100, samples=5, top_p=0.9) == together
     assert decode(engine, asked[3:4], samples=2, top_p=0.9).items() <= together.items()
 
 
@@ -95,7 +94,7 @@ def test_a_free_slot_is_taken_at_once(model, monkeypatch):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_generation_follows_each_update(model, tmp_path, precision, device):
     def replies(engine):
-        return [r.tokens for r in engine.generate(requests(4), Sampling(temperature=0, max_new_tokens=9)) if r.done]
+        return [r.tokens for (r,) in engine.generate(requests(4), Sampling(temperature=0, max_new_tokens=9))]
 
     engine, seen = tiny.make_engine(model, device, precision=precision, recompute=True), []
     for step in range(3):
@@ -116,18 +115,19 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
     scores = TopKLogitsWarper(top_k or 300)(None, logits / temperature)
     expected = (TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores).softmax(1)[0]
     draws = (torch.arange(count, dtype=torch.float64, device=device) + 0.5) / count
-    tokens = sample(
+    tokens, logprobs = sample(
         logits.to(device).expand(count, -1), draws, Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     )
     shares = tokens.cpu().bincount(minlength=300) / count
     assert (shares - expected).abs().max() < 1.5 / count
     assert not shares[expected == 0].any()
+    assert torch.allclose(logprobs.cpu(), (logits[0] / temperature).log_softmax(0)[tokens.cpu()], atol=1e-5)
 
 
 @given(st.integers(0, 2**31), st.sampled_from([0.0, 1e-17, 0.5, 1 - 1e-16, 1.0]), st.floats(1e-9, 10))
 def test_a_filtered_token_is_never_drawn(seed, draw, temperature):
     logits = 30 * torch.randn(1, 700, generator=torch.Generator().manual_seed(seed))
-    token = sample(logits, torch.tensor([draw], dtype=torch.float64), Sampling(temperature=temperature, top_k=3))
+    token, _ = sample(logits, torch.tensor([draw], dtype=torch.float64), Sampling(temperature=temperature, top_k=3))
     assert token in logits.topk(3).indices
 
 

@@ -16,8 +16,8 @@ import torch
 import drivetrain
 import tiny
 from drivetrain import InputError, RunError
+from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import SftConfig
 from drivetrain.formats import storage
 from drivetrain.launch import local
 from drivetrain.launch.start import launch

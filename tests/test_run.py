@@ -16,8 +16,8 @@ from torch._inductor.exc import InvalidCxxCompiler
 import drivetrain
 import tiny
 from drivetrain import InputError, RunError
+from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import SftConfig
 from drivetrain.engine import hardware
 from drivetrain.engine.engine import Engine
 from drivetrain.formats import storage

@@ -9,8 +9,9 @@ import drivetrain
 import tiny
 from drivetrain import RunError
 from drivetrain.cli.main import main
+from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import RECIPES, Model
+from drivetrain.config.sections import Model
 from drivetrain.formats.source import Source
 from drivetrain.launch import start
 from drivetrain.model.experts import MixtureOfExperts

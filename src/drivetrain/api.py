@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from drivetrain.config.commands import RECIPES, DpoConfig, GenerateConfig, SftConfig
 from drivetrain.config.loading import Layer, load_config
-from drivetrain.config.sections import RECIPES, DpoConfig, GenerateConfig, SftConfig
 from drivetrain.errors import InputError, blame
 from drivetrain.results import Completion, RunResult, Verification
 
@@ -77,7 +77,7 @@ def generate(
 
     A prompt is text, a list of messages, or a row such as `{"prompt": "Hello", "seed": 7}`. By default there is one
     sample of up to 256 tokens, at temperature 1, unfiltered; the model's own sampling defaults are never used.
-    `settings` takes the command's other flags, as in `{"model.template_args.enable_thinking": False, "raw": True}`.
+    `settings` takes the command's other flags, as in `{"parallel.pp": 2, "raw": True}`.
     """
     if isinstance(prompts, str | Mapping):
         raise InputError("prompts must be a list of prompts")
@@ -87,6 +87,7 @@ def generate(
     }
     given |= {"seed": seed, "precision": precision, "model.source": model}
     config = load_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None})
+    from drivetrain.launch import start
     from drivetrain.recipes.generate import Generator
 
     generator, requests = Generator(config), []
@@ -95,4 +96,4 @@ def generate(
             requests.append(
                 generator.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
             )
-    return generator.collect(requests, [reply for reply in generator.stream(requests) if reply.done])
+    return start.generate(generator, requests)[0]

@@ -4,9 +4,10 @@ import argparse
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from drivetrain.config.commands import RECIPES, GenerateConfig
 from drivetrain.config.loading import flag_value, keys
 from drivetrain.config.reference import help_text
-from drivetrain.config.sections import RECIPES, GenerateConfig, Sampling, Section
+from drivetrain.config.sections import Sampling, Section
 from drivetrain.errors import InputError
 
 _SUMMARIES = {

@@ -3,19 +3,22 @@
 import json
 import os
 import sys
-import time
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
-from drivetrain.config.sections import GenerateConfig
+from drivetrain.config.commands import GenerateConfig
 from drivetrain.console import log, printable
 from drivetrain.data.files import read_rows
 from drivetrain.data.rows import Message
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, RunError, blame
 from drivetrain.generation.scheduler import Reply
+from drivetrain.launch import start, torchrun
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.generate import Generator
-from drivetrain.run.progress import Progress
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:
@@ -28,15 +31,10 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
         with blame(place):
             requests.append(generator.request(row, index))
 
-    _ = generator.engine  # loading is not timed
-    began, replies = time.perf_counter(), list[Reply]()
-    with Progress("reply", 0, len(requests) * config.sampling.samples, quiet=True) as progress:
-        for reply in generator.stream(requests):
-            if reply.done:
-                replies.append(reply)
-                progress.update(len(replies), len(reply.tokens))
-    completions = generator.collect(requests, replies)
-    closing = f"generated {sum(len(reply.tokens) for reply in replies)} tokens in {time.perf_counter() - began:.2f} s"
+    completions, seconds = start.generate(generator, requests, shown=True)
+    if torchrun.follows():
+        return
+    closing = f"generated {sum(len(each.tokens) for group in completions for each in group)} tokens in {seconds:.2f} s"
 
     lines = "".join(json.dumps({"completions": list(map(asdict, group))}) + "\n" for group in completions)
     if path:
@@ -53,8 +51,10 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
 
 
 def chat(config: GenerateConfig) -> None:
+    if not start.runs_here(config):
+        raise InputError("a chat runs in one process; with several workers, give --prompt or --input")
     generator, history = Generator(config), list[Message]()
-    _ = generator.engine
+    engine = generator.load(Mesh(choose_device(config.device)))
     if interactive := sys.stdin.isatty():
         import readline  # noqa: F401 - importing it gives `input` line editing
 
@@ -70,23 +70,25 @@ def chat(config: GenerateConfig) -> None:
             history = []
         elif text.strip():
             try:
-                history = _answer(generator, [*history, {"role": "user", "content": text}], turn)
+                history = _answer(generator, engine, [*history, {"role": "user", "content": text}], turn)
             except InputError as error:
                 log.warning(f"{error}; /clear starts a new conversation")
 
 
-def _answer(generator: Generator, messages: list[Message], turn: int) -> list[Message]:
+def _answer(generator: Generator, engine: Engine, messages: list[Message], turn: int) -> list[Message]:
     """Prints the reply as it grows. Ctrl-C ends the reply, not the chat. A base model continues each line alone."""
     request = generator.request({"prompt": messages[-1]["content"] if generator.raw else messages}, turn)
     printed = ""
-    try:
-        for reply in generator.stream([request]):
-            text = generator.completion(request, reply).text
-            if reply.done or not text.endswith("\ufffd"):  # a character can span several tokens
-                print(_shown(text[len(printed) :]), end="", flush=True)
-                printed = text
-    except KeyboardInterrupt:
-        pass
+
+    def show(reply: Reply) -> None:
+        nonlocal printed
+        text = generator.completion(request, reply).text
+        if reply.done or not text.endswith("\ufffd"):  # a character can span several tokens
+            print(_shown(text[len(printed) :]), end="", flush=True)
+            printed = text
+
+    with suppress(KeyboardInterrupt):
+        generator.complete(engine, [request], show)
     print(flush=True)
     return [*messages, {"role": "assistant", "content": printed}]
 

@@ -9,8 +9,8 @@ import time
 
 from drivetrain import api
 from drivetrain.cli.arguments import parse
+from drivetrain.config.commands import RECIPES, GenerateConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import RECIPES, GenerateConfig
 from drivetrain.console import log, output
 from drivetrain.errors import DrivetrainError, InputError
 

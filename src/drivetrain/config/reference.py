@@ -6,8 +6,9 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import keys
-from drivetrain.config.sections import RECIPES, Section
+from drivetrain.config.sections import Section
 
 _INTRODUCTION = """\
 # Config reference

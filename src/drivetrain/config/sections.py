@@ -27,6 +27,13 @@ Column = Literal[
 ]  # fmt: skip
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = BeforeValidator(_as_list)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -71,7 +78,7 @@ class Model(Section):
     """`random` takes only the shape from the source."""
     tokenizer: Name | None = None
     """A hub id or folder; by default the source's."""
-    add_tokens: Annotated[tuple[Name, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
+    add_tokens: Annotated[tuple[Name, ...], OneOrMore] = ()
     """Tokens to add. Their rows of the embedding and head start as the mean of the others."""
     chat_template: Name | None = None
     """`chatml`, a Jinja file, the text of a template, or a model to take it from; by default the tokenizer's."""
@@ -98,8 +105,7 @@ class DataSource(Section):
 
 
 def _as_sources(value: Any) -> list[Any]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [{"path": item} if isinstance(item, str) else item for item in values]
+    return [{"path": item} if isinstance(item, str) else item for item in _as_list(value)]
 
 
 Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
@@ -172,7 +178,7 @@ class Train(Section):
     epochs: PositiveFloat | None = None
     """Passes over the data, in place of `steps`; one by default."""
     batch_size: PositiveInt = 16
-    """Examples or pairs per optimizer step. An epoch's last batch may be shorter."""
+    """Examples, pairs or prompts per optimizer step. An epoch's last batch may be shorter."""
     micro_tokens: PositiveInt | None = None
     """The token budget of a microbatch; by default it suits the device. A longer example runs alone."""
     precision: Precision = "auto"
@@ -184,7 +190,7 @@ class Train(Section):
     compile: bool = False
     """Compiles the layers and the head with `torch.compile`. On a CPU this needs a C++ compiler."""
     seed: NonNegativeInt = 0
-    """The one seed, for data order, held-out rows and random weights."""
+    """The one seed, for data order, held-out rows, random weights, rollouts and dropout."""
 
 
 class Optim(Section):
@@ -273,7 +279,7 @@ class Run(Section):
     eval_every: NonNegativeInt = 0
     """Steps between evaluations. The last step is always evaluated; 0 evaluates no other."""
     keep_best: bool = False
-    """Also keeps the model with the lowest validation loss, in `best/`."""
+    """Also keeps the model with the lowest validation loss, or for `online` the highest reward, in `best/`."""
     stop_at: PositiveInt | None = None
     """Saves and exits after this step, leaving the schedule as it is."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -292,59 +298,6 @@ class Sampling(Section):
     max_new_tokens: PositiveInt = 256
     """The longest reply, stop token included."""
     batch_size: PositiveInt | None = None
-    """Replies decoded at once; by default 64 on a CPU and 256 on a GPU, or fewer if memory is short."""
-
-
-class TrainingConfig(Section):
-    recipe: ClassVar[str]
-
-    model: Model
-    data: Data
-    train: Train = Train()
-    optim: Optim = Optim()
-    parallel: Parallel = Parallel()
-    launch: Launch = Launch()
-    run: Run = Run()
-
-    @model_validator(mode="after")
-    def _has_validation_data(self) -> Self:
-        for key in ("eval_every", "keep_best"):
-            if getattr(self.run, key) and not (self.data.valid or self.data.shares[1]):
-                raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
-        return self
-
-
-class SftConfig(TrainingConfig):
-    recipe = "sft"
-
-
-class DpoConfig(TrainingConfig):
-    recipe = "dpo"
-
-    optim: PreferenceOptim = PreferenceOptim()
-    reference: Reference = Reference()
-    preference: Preference = Preference()
-
-    @model_validator(mode="after")
-    def _replies_only(self) -> Self:
-        if self.data.train_on == "all":
-            raise ValueError('data.train_on = "all" has no meaning for pairs, which share their prompt')
-        return self
-
-
-class GenerateConfig(Section):
-    model: Model
-    sampling: Sampling = Sampling()
-    seed: NonNegativeInt = 0
-    """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
-    precision: Precision = "auto"
-    """`auto` is bf16 where the hardware is fast at it."""
-    device: Device = "auto"
-    """`auto` is CUDA where there is one."""
-    system: str | None = None
-    """A system message for prompts that have none."""
-    raw: bool = False
-    """Continues text prompts as they are, instead of putting them in the chat template."""
-
-
-RECIPES: dict[str, type[TrainingConfig]] = {config.recipe: config for config in (SftConfig, DpoConfig)}
+    """Replies that a worker decodes at once; by default 64 on a CPU and 256 on a GPU, or fewer if memory is short."""
+    cache_gib: PositiveFloat | None = None
+    """The most memory for each worker's KV cache, in GiB; by default half of what is free. Replies wait for room."""

@@ -1,8 +1,8 @@
 """The calls that recipes are made of. Every rank makes the same calls with the same examples."""
 
 import functools
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
@@ -13,16 +13,16 @@ from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch, pack
 from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import keep_freed_memory
-from drivetrain.engine.hardware import Compute, free_memory
+from drivetrain.engine.hardware import Compute, free_share
 from drivetrain.engine.optimizer import Optimizer
 from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
-from drivetrain.errors import RunError
+from drivetrain.errors import InputError, RunError
 from drivetrain.formats.checkpoint import State, load_checkpoint, save_checkpoint
 from drivetrain.formats.export import export_model
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
-from drivetrain.generation.view import decoding_view
+from drivetrain.generation.view import View
 from drivetrain.losses import Loss
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.decoder import Decoder
@@ -51,7 +51,7 @@ class Engine:
         self.source, self.compute, self.mesh = source, compute, mesh or Mesh(compute.device)
         self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload)
         self.optimizer = Optimizer(self.weights.masters, schedule) if schedule else None
-        self._decoder: Decoder | None = None
+        self._view: View | None = None
         for stage in self.weights.stages:
             tune(stage, compute)
         if checkpoint:
@@ -105,17 +105,25 @@ class Engine:
         self._run(examples, record)
         return list(self.mesh.world.sum(flat).split(counts))
 
-    def generate(self, requests: list[Request], sampling: Sampling) -> Iterator[Reply]:
-        """Yields a reply each time that it has grown by a token. It decodes with the current working weights."""
-        device = self.mesh.device
-        slots = sampling.batch_size or (256 if device.type == "cuda" else 64)
-        limits = Limits(slots, free_memory(device) // 2, self.compute.micro_tokens)
-        self._decoder = self._decoder or decoding_view(self.model)
-        return Scheduler(self._decoder, sampling, self.source.stop_tokens, limits).run(requests)
+    def generate(
+        self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
+    ) -> list[list[Reply]]:
+        """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
+        done = []
+        for reply in self._scheduler(requests, sampling).run(requests):
+            if watch:
+                watch(reply)
+            if reply.done and self.mesh.tensor.rank == self.mesh.pipeline.rank == 0:
+                done.append(reply)
+        groups: list[list[Reply]] = [[] for _ in requests]
+        for reply in sorted(chain(*self.mesh.world.collect(done)), key=lambda reply: reply.sample):
+            groups[reply.request].append(reply)
+        return groups
 
-    def only_generate(self) -> None:
+    def only_generate(self) -> View:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
-        self._decoder = decoding_view(self.model, consume=True)
+        self._view = View(self.weights, consume=True)
+        return self._view
 
     def save(self, destination: Path) -> None:
         assert self.optimizer, "this engine is frozen"
@@ -139,7 +147,7 @@ class Engine:
 
     def weights_changed(self) -> None:
         self.weights.refresh()
-        self._decoder = None
+        self._view = None
 
     def _update(self, gradients: dict[str, Tensor]) -> Metrics:
         assert self.optimizer, "this engine is frozen"
@@ -151,6 +159,7 @@ class Engine:
     def _run(self, examples: list[Example], finish: Callable[[list[int], Batch, Tensor], Tensor | None]) -> None:
         """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and log-probabilities."""
         mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
+        self._view = None  # the activations need its memory
         sizes = [example.size for example in examples]
         costs = [shape.work(example.size, example.target_count) for example in examples]
         wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
@@ -171,6 +180,21 @@ class Engine:
             return torch.empty(tokens, shape.width, dtype=dtype, device=mesh.device)
 
         run_pipeline(mesh.pipeline, grid.interleave, len(plan), forward, buffer)
+
+    def _scheduler(self, requests: list[Request], sampling: Sampling) -> Scheduler:
+        view = self._view = self._view or View(self.weights)
+        budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
+        room = min(self.mesh.world.collect(int(budget / view.bytes_per_token)))
+        slots = sampling.batch_size or (256 if view.device.type == "cuda" else 64)
+        limits = Limits(slots, room, min(room, self.compute.micro_tokens // self.mesh.grid.cp))
+        scheduler = Scheduler(view, sampling, self.source.stop_tokens, limits)
+        longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
+        if sampling.cache_gib and longest > room:
+            raise InputError(
+                f"sampling.cache_gib ({sampling.cache_gib:g}) has room for {room:,} tokens, "
+                f"but one prompt with its longest reply needs {longest:,}"
+            )
+        return scheduler
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
         groups = {"model": self.weights.masters, **(self.optimizer.moments if self.optimizer else {})}

@@ -18,6 +18,7 @@ from drivetrain.model.experts import has_grouped_matmul
 from drivetrain.model.parts import parameter_count
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.grid import Grid
+from drivetrain.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Compute:
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def agreed(self, mesh: Mesh) -> "Compute":
+        """The first rank's choices, on this rank's device."""
+        return replace(mesh.world.agree(self), device=mesh.device)
 
     def describe(self, shape: Shape) -> str:
         kernels = ["varlen flash attention" if has_varlen(shape, self.device, self.dtype) else "SDPA per segment"]
@@ -94,6 +99,13 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def free_share(mesh: Mesh) -> int:
+    """This rank's part of its device's free memory. The CPU ranks of one machine all draw on the same."""
+    if mesh.device.type == "cuda":
+        return free_memory(mesh.device)
+    return free_memory(mesh.device) // mesh.world.collect(platform.node()).count(platform.node())
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from torch import Tensor
 from drivetrain.generation.flash_cache import FlashCache
 from drivetrain.generation.prefill import Prefilled
 from drivetrain.generation.shared_cache import SharedCache
+from drivetrain.generation.view import View
 from drivetrain.model.attention import has_varlen
-from drivetrain.model.decoder import Decoder
 
 
 class KvCache(Protocol):
@@ -26,12 +26,7 @@ class KvCache(Protocol):
         """The hidden states after one more token in each slot."""
 
 
-def make_cache(model: Decoder, slots: int, prompt_tokens: int, reply_tokens: int) -> KvCache:
+def make_cache(model: View, slots: int, prompt_tokens: int, reply_tokens: int) -> KvCache:
     if has_varlen(model.shape, model.device, model.dtype):
         return FlashCache(model, slots, prompt_tokens + reply_tokens)
     return SharedCache(model, slots, prompt_tokens, reply_tokens)
-
-
-def bytes_per_token(model: Decoder) -> int:
-    shape = model.shape
-    return 2 * shape.layers * shape.kv_heads * shape.head_dim * model.dtype.itemsize

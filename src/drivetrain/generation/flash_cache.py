@@ -6,28 +6,18 @@ from torch import Tensor
 
 from drivetrain.data.packing import to_device
 from drivetrain.generation.prefill import Prefilled
-from drivetrain.model.attention import has_varlen, varlen
-from drivetrain.model.decoder import Decoder
-
-
-def uses_graphs(model: Decoder) -> bool:
-    """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
-    shape = model.shape
-    if not has_varlen(shape, model.device, model.dtype):
-        return False
-    hopper = torch.cuda.get_device_capability(model.device)[0] == 9
-    return shape.mixture is None or (hopper and not (shape.width % 8 or shape.mixture.width % 8))
+from drivetrain.generation.view import View
+from drivetrain.model.attention import varlen
 
 
 class FlashCache:
     """Each slot holds a copy of its prompt, and then its reply. The kernel reads only the part in use."""
 
-    def __init__(self, model: Decoder, slots: int, capacity: int) -> None:
+    def __init__(self, model: View, slots: int, capacity: int) -> None:
         self.model, self.slots, self.capacity = model, slots, capacity
-        size = (model.shape.layers, 2, slots, capacity, model.shape.kv_heads, model.shape.head_dim)
+        size = (len(model.places), 2, slots, capacity, model.kv_heads, model.shape.head_dim)
         self.entries = torch.zeros(size, dtype=model.dtype, device=model.device)
         self.lengths: list[int] = []
-        self.graphed = uses_graphs(model)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     def add(self, prompt: Prefilled) -> None:
@@ -43,7 +33,7 @@ class FlashCache:
     def advance(self, tokens: list[int]) -> Tensor:
         inputs = np.array([tokens, self.lengths], np.int64)
         self.lengths = [length + 1 for length in self.lengths]
-        if not self.graphed:
+        if not self.model.uses_graphs:
             return self._forward(to_device(inputs, self.model.device))
         # There are graphs for a few sizes. The spare rows write to the start of free slots, which does no harm.
         size = min(self.slots, next(16 * 4**power for power in range(16) if 16 * 4**power >= len(tokens)))
@@ -62,7 +52,7 @@ class FlashCache:
         rows, lengths = keys[:-1] + positions, (positions + 1).int()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            all_k, all_v = self.entries[layer].flatten(1, 2)
+            all_k, all_v = self.entries[self.model.places[layer]].flatten(1, 2)
             all_k.index_copy_(0, rows, k)
             all_v.index_copy_(0, rows, v)
             window = self.model.shape.windows[layer]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack, to_device
+from drivetrain.generation.view import View
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,16 @@ class Prefilled:
         return self.pack_entries.index_select(2, self.rows)
 
 
-def prefill(model: Decoder, prompts: dict[int, list[int]]) -> list[Prefilled]:
+def prefill(model: View, prompts: dict[int, list[int]]) -> list[Prefilled]:
     """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
     examples = [Example((Sequence.completing(prompt, [0]),)) for prompt in prompts.values()]
     batch, shape = pack(examples, model.device), model.shape
     attention = PackedAttention(batch.layout, shape, model.device, model.dtype)
-    size = (shape.layers, 2, len(batch.tokens), shape.kv_heads, shape.head_dim)
+    size = (len(model.places), 2, len(batch.tokens), model.kv_heads, shape.head_dim)
     entries = torch.empty(size, dtype=model.dtype, device=model.device)
 
     def recording(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        entries[layer, 0], entries[layer, 1] = k, v
+        entries[model.places[layer], 0], entries[model.places[layer], 1] = k, v
         return attention(layer, q, k, v)
 
     hidden, visible = model(batch.tokens, batch.positions, recording, batch.rows).split(1), batch.layout.visible()

@@ -18,19 +18,24 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return ((state >> np.uint64(12)) + 0.5) / 2.0**52
 
 
-def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
-    """Applies the temperature, then top-k, then top-p. A row whose logits are not finite gives -1."""
+def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
+    """Applies the temperature, then top-k, then top-p. A row whose logits are not finite gives -1.
+
+    Also gives each token's log-probability at that temperature, before the filters.
+    """
     if settings.temperature == 0:
-        best, greedy = logits.max(-1, keepdim=True)
-        return greedy.where(best.isfinite(), -1).squeeze(1)
+        best, greedy = logits.max(-1)
+        return greedy.where(best.isfinite(), -1), torch.zeros_like(best)
     best = logits.amax(-1, keepdim=True)
     weights = (logits - best.float()).div_(max(settings.temperature, 1e-30)).exp_()
+    total = weights.sum(1, keepdim=True)
     # Filtering by a threshold keeps tied tokens together, and the search below in the order of the vocabulary.
     if 0 < settings.top_k < weights.shape[1]:
         weights.masked_fill_(weights < weights.topk(settings.top_k).values[:, -1:], 0)
     if settings.top_p < 1:
         weights.masked_fill_(weights < _nucleus_floor(weights, settings.top_p), 0)
-    return _invert(weights, draws.unsqueeze(1)).where(best.isfinite(), -1).squeeze(1)
+    tokens = _invert(weights, draws.unsqueeze(1))
+    return tokens.where(best.isfinite(), -1).squeeze(1), (weights.gather(1, tokens) / total).log().squeeze(1)
 
 
 def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:

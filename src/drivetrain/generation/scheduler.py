@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 from drivetrain.config.sections import Sampling
 from drivetrain.data.packing import to_device
 from drivetrain.errors import RunError
-from drivetrain.generation.cache import KvCache, bytes_per_token, make_cache
+from drivetrain.generation.cache import KvCache, make_cache
 from drivetrain.generation.prefill import Prefilled, prefill
 from drivetrain.generation.sampler import sample, uniforms
-from drivetrain.model.decoder import Decoder
+from drivetrain.generation.view import View
 from drivetrain.seeds import derive_seed
 
 
@@ -22,6 +23,7 @@ from drivetrain.seeds import derive_seed
 class Request:
     prompt: list[int]  # shorter than the model's context
     seed: int
+    limit: int | None = None  # its longest reply, if that is less than the settings allow
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Reply:
     seed: int
     limit: int
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
 
     @property
@@ -40,30 +43,40 @@ class Reply:
 
 @dataclass(frozen=True)
 class Limits:
+    """They must be the same on all ranks."""
+
     slots: int
-    cache_bytes: int
+    cache_tokens: int
     prefill_tokens: int
 
 
 class Scheduler:
-    def __init__(self, model: Decoder, settings: Sampling, stop_tokens: Collection[int], limits: Limits) -> None:
+    def __init__(self, model: View, settings: Sampling, stop_tokens: Collection[int], limits: Limits) -> None:
         self.model, self.settings, self.stop_tokens, self.limits = model, settings, frozenset(stop_tokens), limits
 
     @torch.inference_mode()
     def run(self, requests: list[Request]) -> Iterator[Reply]:
-        """Yields a reply each time that it has grown by a token."""
-        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))
+        """Yields each reply of this rank's share each time that it has grown by a token.
+
+        Every rank must run this to its end, with the same requests.
+        """
+        mesh = self.model.mesh
+        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[mesh.decoder :: mesh.grid.decoders]
         while waiting:
-            longest, reply = len(waiting[0][1].prompt), self._limit(waiting[-1][1])
+            longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
             wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
-            slots = max(1, min(wanted, self.limits.cache_bytes // ((longest + reply) * bytes_per_token(self.model))))
+            slots = min(wanted, self.limits.cache_tokens // (longest + reply))
             # Where long prompts leave room for few slots, much shorter ones wait for a cache with more.
             count = sum(slots == wanted or 2 * len(request.prompt) + reply > longest for _, request in waiting)
+            if not slots:  # the longest prompt and the longest reply do not fit together
+                slots, count, reply = 1, 1, self.limit(waiting[0][1])
             yield from self._serve(deque(waiting[:count]), make_cache(self.model, slots, longest, reply))
             waiting = waiting[count:]
+        self.model.serve_others()
 
-    def _limit(self, request: Request) -> int:
-        return min(self.settings.max_new_tokens, self.model.shape.context_length - len(request.prompt))
+    def limit(self, request: Request) -> int:
+        room = self.model.shape.context_length - len(request.prompt)
+        return min(self.settings.max_new_tokens, room, request.limit or room)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
         ready: deque[tuple[Reply, Prefilled]] = deque()
@@ -95,13 +108,15 @@ class Scheduler:
         for prompt in prefill(self.model, {index: request.prompt for index, request in taken.items()}):
             request = taken[prompt.request]
             for number in range(self.settings.samples):
-                yield Reply(prompt.request, number, derive_seed(request.seed, number), self._limit(request)), prompt
+                yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
 
     def _extend(self, running: list[Reply], hidden: Tensor) -> None:
         draws = uniforms(np.array([r.seed for r in running]), np.array([len(r.tokens) for r in running]))
-        tokens = sample(self.model.lm_head.logits(hidden), to_device(draws, hidden.device), self.settings).tolist()
+        draw = partial(sample, draws=to_device(draws, hidden.device), settings=self.settings)
+        tokens, logprobs = self.model.choose(hidden, draw)
         if min(tokens) < 0:
             raise RunError("the model's scores are not finite; its weights are damaged, or its training diverged")
-        for reply, token in zip(running, tokens, strict=True):
+        for reply, token, logprob in zip(running, tokens, logprobs, strict=True):
             reply.tokens.append(token)
+            reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens

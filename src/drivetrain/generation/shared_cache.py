@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.generation.prefill import Prefilled
-from drivetrain.model.decoder import Decoder
+from drivetrain.generation.view import View
 
 _HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
 
@@ -16,7 +16,7 @@ _HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
 class SharedCache:
     """A token attends to its prompt and to its reply separately, and the two results are blended by their weight."""
 
-    def __init__(self, model: Decoder, slots: int, prompt_tokens: int, reply_tokens: int) -> None:
+    def __init__(self, model: View, slots: int, prompt_tokens: int, reply_tokens: int) -> None:
         self.model, self.slots = model, slots
         self.prompt_entries, self.reply_entries = (_zeros(model, slots, n) for n in (prompt_tokens, reply_tokens))
         self.prompts: list[tuple[int, int]] = []  # the request and the length of each stored prompt
@@ -62,10 +62,10 @@ class SharedCache:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # A group's heads act as several queries of one key-value head, which is then read once.
             q, (prompt_mask, reply_mask) = q.unflatten(1, (-1, group)), masks[shape.windows[layer]]
-            replies = self.reply_entries[layer, :, : len(tokens), :, :reply_span]
+            replies = self.reply_entries[self.model.places[layer], :, : len(tokens), :, :reply_span]
             replies[0, slot, :, length], replies[1, slot, :, length] = k, v
             own, own_weight = _attend(q, replies, reply_mask)
-            prompts = self.prompt_entries[layer, :, : len(grid), :, :prompt_span]
+            prompts = self.prompt_entries[self.model.places[layer], :, : len(grid), :, :prompt_span]
             results = _attend(q[grid].transpose(1, 2).flatten(2, 3), prompts, prompt_mask)
             shared, shared_weight = (result.unflatten(2, (-1, group))[owner, :, lane] for result in results)
             share = (shared_weight - own_weight).sigmoid().unsqueeze(-1)
@@ -75,9 +75,9 @@ class SharedCache:
         return self.model(ids, prompt_length + length, attend)
 
 
-def _zeros(model: Decoder, slots: int, tokens: int) -> Tensor:
+def _zeros(model: View, slots: int, tokens: int) -> Tensor:
     """Zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
-    size = (model.shape.layers, 2, slots, model.shape.kv_heads, tokens, model.shape.head_dim)
+    size = (len(model.places), 2, slots, model.kv_heads, tokens, model.shape.head_dim)
     if model.device.type != "cpu":
         return torch.zeros(size, dtype=model.dtype, device=model.device)
     pages = mmap.mmap(-1, math.prod(size) * model.dtype.itemsize, access=mmap.ACCESS_COPY)  # no memory until written

@@ -1,53 +1,88 @@
-"""The model as decoding uses it: the working weights, without recomputation or compilation."""
+"""The model as decoding uses it: this rank's stages with the working weights, and all of decoding's collectives.
+
+The ranks of a pipeline and of a tensor group serve the same requests, and each learns every token from the one rank
+that draws it, so their schedulers make the same decisions. The ranks of an expert group serve different requests. They
+stay in step by saying before every pass whether they have work, and by running idle passes until none has.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from drivetrain.generation.flash_cache import uses_graphs
-from drivetrain.model.decoder import Decoder
-from drivetrain.model.head import Head
-from drivetrain.model.layers import Linear
-
-_USUAL_ROWS = 64
-
-
-def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()):
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+from drivetrain.generation.packed import pack_matrices, packs_weights
+from drivetrain.model.attention import Attend, has_varlen
+from drivetrain.model.decoder import Attention
+from drivetrain.parallel.tensor import joined_logits
+from drivetrain.parallel.weights import Weights
 
 
-def describe_decoding(model: Decoder) -> str:
-    packed = packs_weights(model.device, model.dtype)
-    return ", pre-packed weights" * packed + ", CUDA graphs" * uses_graphs(model)
+class View:
+    """It is valid until the weights change."""
 
+    def __init__(self, weights: Weights, consume: bool = False) -> None:
+        """With `consume`, the weights give up each matrix that the view has its own form of."""
+        self.shape, self.mesh, self.stages = weights.shape, weights.mesh, weights.decoding_stages()
+        self.device, self.dtype = self.mesh.device, self.stages[0].dtype
+        layers = [int(index) for stage in self.stages for index in stage.layers]
+        self.places = {layer: place for place, layer in enumerate(layers)}
+        """Where a KV cache keeps each of this rank's layers."""
+        attention = next(module for module in self.stages[0].modules() if isinstance(module, Attention))
+        self.kv_heads = len(attention.qkv_proj.rows["k_proj"]) // self.shape.head_dim
+        if packs_weights(self.device, self.dtype):
+            for stage, original in zip(self.stages, weights.stages, strict=True):
+                pack_matrices(stage, original if consume else None)
 
-def decoding_view(model: Decoder, consume: bool = False) -> Decoder:
-    """It is valid until the weights change.
+    @property
+    def bytes_per_token(self) -> int:
+        """In this rank's KV cache."""
+        return 2 * len(self.places) * self.kv_heads * self.shape.head_dim * self.dtype.itemsize
 
-    A matmul on a CPU first rearranges its matrix, which with a decoding step's few rows takes about as long as the
-    arithmetic. The view holds matrices that are rearranged already. With `consume`, the model gives up each matrix as
-    that happens, and is of no further use.
-    """
-    with torch.device("meta"):
-        view = Decoder(model.shape)
-    view.load_state_dict(model.state_dict(), assign=True)
-    if packs_weights(model.device, model.dtype):
-        for name, module in view.named_modules():
-            if isinstance(module, Linear | Head) and module.weight.ndim == 2:
-                packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _USUAL_ROWS)
-                product = _PackedProduct(packed, getattr(module, "bias", None))
-                setattr(module, "logits" if isinstance(module, Head) else "forward", product)
-                del module.weight
-                if consume:
-                    model.get_parameter(f"{name}.weight").data = torch.empty(0, dtype=model.dtype)
-    return view
+    @property
+    def uses_graphs(self) -> bool:
+        """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
+        shape, grid = self.shape, self.mesh.grid
+        if not has_varlen(shape, self.device, self.dtype) or grid.tp * grid.pp * grid.ep > 1:
+            return False
+        hopper = torch.cuda.get_device_capability(self.device)[0] == 9
+        return shape.mixture is None or (hopper and not (shape.width % 8 or shape.mixture.width % 8))
 
+    def describe(self) -> str:
+        return ", pre-packed weights" * packs_weights(self.device, self.dtype) + ", CUDA graphs" * self.uses_graphs
 
-class _PackedProduct:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+        """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
+        self._anyone_works(True)
+        return self._pass(tokens, positions, attend, rows)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+    def choose(self, hidden: Tensor, draw: Callable[[Tensor], tuple[Tensor, Tensor]]) -> tuple[list[int], list[float]]:
+        """The tokens and log-probabilities that `draw` gives for the logits."""
+        mesh, last = self.mesh, self.stages[-1]
+        chosen = torch.zeros(2, len(hidden), dtype=torch.float64, device=self.device)
+        if last.last:
+            if (logits := joined_logits(last.lm_head.logits(hidden), self.shape.vocab_size, mesh.tensor)) is not None:
+                chosen[0], chosen[1] = draw(logits)
+            mesh.tensor.sum(chosen)
+        tokens, logprobs = mesh.pipeline.sum(chosen).tolist()
+        return list(map(int, tokens)), logprobs
+
+    def serve_others(self) -> None:
+        """Call after the last pass. This rank's experts stay at work for as long as another rank needs them."""
+        filler = torch.zeros(1, dtype=torch.long, device=self.device)
+        while self._anyone_works(False):
+            self._pass(filler, filler, lambda layer, q, k, v: q, None)
+
+    def _anyone_works(self, working: bool) -> bool:
+        return bool(self.mesh.expert.sum(torch.tensor([float(working)]))) if self.mesh.expert.size > 1 else working
+
+    def _pass(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+        pipeline, x = self.mesh.pipeline, tokens
+        for stage in self.stages:
+            if not stage.first:
+                states = torch.empty(len(tokens), self.shape.width, dtype=self.dtype, device=self.device)
+                x = pipeline.receive(states, (pipeline.rank - 1) % pipeline.size)
+            x = stage(x, positions, attend, rows)
+            if stage.last:
+                return x
+            pipeline.send(x, (pipeline.rank + 1) % pipeline.size)
+        return x.new_empty(len(tokens if rows is None else rows), 0)

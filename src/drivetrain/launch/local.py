@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from drivetrain.config.sections import TrainingConfig
+from drivetrain.config.commands import GenerateConfig, LaunchedConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
@@ -34,8 +34,8 @@ PRELOADED = [
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 
 
-def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
-    cuda = wants_cuda(config.train.device)
+def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
+    cuda = wants_cuda(config.device)
     task = Assignment(job, grid, cuda, cores_each(grid, config, cuda), log.getEffectiveLevel())
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(grid.workers)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -65,12 +65,13 @@ def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
             processes.close(signal.SIGKILL)
 
 
-def cores_each(grid: Grid, config: TrainingConfig, cuda: bool) -> int:
+def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
     """Refuses more workers than this machine can take."""
     if cuda and grid.workers > (gpus := torch.cuda.device_count()):
+        flag = "--device" if isinstance(config, GenerateConfig) else "--train.device"
         raise InputError(
             f"this layout needs {grid.workers} GPUs, and this machine has {gpus}; "
-            "use fewer workers, torchrun or launch.ray, or try the layout with --train.device cpu"
+            f"use fewer workers, torchrun or launch.ray, or try the layout with {flag} cpu"
         )
     if grid.workers > (most := max(MOST_WORKERS, available_cores())):
         raise InputError(f"this layout has {plural(grid.workers, 'worker')}, and one machine takes at most {most}")

@@ -14,7 +14,8 @@ import psutil
 import torch.distributed as dist
 from huggingface_hub.constants import HF_HOME
 
-from drivetrain.config.sections import Launch, TrainingConfig
+from drivetrain.config.commands import LaunchedConfig
+from drivetrain.config.sections import Launch
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import wants_cuda
 from drivetrain.errors import InputError, RunError, first_line
@@ -26,8 +27,8 @@ from drivetrain.parallel.grid import Grid
 Resources = dict[str, float]
 
 
-def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
-    settings, device = config.launch, config.train.device
+def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
+    settings, device = config.launch, config.device
     cpus = cores_each(grid, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
     home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
     with _connected(settings, cpus * grid.workers) as ray, ExitStack() as cleanup:

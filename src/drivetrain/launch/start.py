@@ -3,16 +3,19 @@
 from contextlib import nullcontext
 from functools import partial
 
-from drivetrain.config.sections import DpoConfig, Model, Parallel, TrainingConfig
+from drivetrain.config.commands import LaunchedConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.sections import Model, Parallel
 from drivetrain.engine.hardware import choose_device
 from drivetrain.formats.source import source_shape
+from drivetrain.generation.scheduler import Request
 from drivetrain.launch import torchrun
 from drivetrain.launch.rank import Job, Result, silence
 from drivetrain.parallel.grid import choose_grid
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import start
 from drivetrain.recipes import verify as verifying
-from drivetrain.results import RunResult, Verification
+from drivetrain.recipes.generate import Generator
+from drivetrain.results import Completion, RunResult, Verification
 
 
 def train(config: TrainingConfig) -> RunResult:
@@ -25,16 +28,32 @@ def verify(config: TrainingConfig, steps: int) -> Verification:
         return launch(partial(verifying.verify, config, steps), config)
 
 
-def launch(job: Job[Result], config: TrainingConfig) -> Result:
-    """Runs the job on every rank, and returns the first rank's result."""
-    started, models, offload = torchrun.world_size(), [config.model], config.parallel.offload
-    if isinstance(config, DpoConfig):
-        models += [Model(source=config.reference.source)] if config.reference.source else []
-        offload |= config.reference.offload
-    # Offloading is FSDP's work, which needs a process group even for one rank.
-    if config.parallel in (Parallel(), Parallel(workers=1)) and not (started or offload or config.launch.ray):
-        return job(Mesh(choose_device(config.train.device)))
+def generate(
+    generator: Generator, requests: list[Request], shown: bool = False
+) -> tuple[list[list[Completion]], float]:
+    """Decoding gathers a sharded model, so it might as well not be sharded."""
+    config = generator.config
+    whole = config.parallel.model_copy(update={"offload": False, "shards": 1})
+    layout = config if runs_here(config) else config.model_copy(update={"parallel": whole})
+    with silence() if torchrun.follows() else nullcontext():
+        return launch(partial(generator.job, requests, shown), layout)
 
+
+def runs_here(config: LaunchedConfig) -> bool:
+    """Offloading is FSDP's work, which needs a process group even for one rank."""
+    offload = isinstance(config, ReferencedConfig) and config.reference.offload
+    alone = config.parallel in (Parallel(), Parallel(workers=1))
+    return alone and not (offload or torchrun.world_size() or config.launch.ray)
+
+
+def launch(job: Job[Result], config: LaunchedConfig) -> Result:
+    """Runs the job on every rank, and returns the first rank's result."""
+    if runs_here(config):
+        return job(Mesh(choose_device(config.device)))
+
+    started, models = torchrun.world_size(), [config.model]
+    if isinstance(config, ReferencedConfig) and config.reference.source:
+        models.append(Model(source=config.reference.source))
     grid = choose_grid(config.parallel, [source_shape(model) for model in models], started)
     if started:
         return torchrun.run(job, grid, config)

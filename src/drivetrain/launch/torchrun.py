@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from drivetrain.config.sections import TrainingConfig
+from drivetrain.config.commands import LaunchedConfig
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.launch.rank import Job, Result, join
@@ -25,11 +25,11 @@ def follows() -> bool:
     return bool(world_size() and int(os.environ["RANK"]))
 
 
-def run(job: Job[Result], grid: Grid, config: TrainingConfig) -> Result:
+def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
     local_rank, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if (cuda := wants_cuda(config.train.device)) and neighbours > (gpus := torch.cuda.device_count()):
+    if (cuda := wants_cuda(config.device)) and neighbours > (gpus := torch.cuda.device_count()):
         raise InputError(f"torchrun started {neighbours} processes on this node, which has {gpus} GPUs")
     torch.set_num_threads(config.launch.cpus or max(1, available_cores() // neighbours))
     try:

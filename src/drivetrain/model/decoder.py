@@ -92,6 +92,13 @@ class Decoder(nn.Module):
         if self.shape.tied and self.first and self.last:
             self.lm_head.weight = self.embed_tokens.weight
 
+    def adopt(self, parameters: dict[str, nn.Parameter]) -> None:
+        """Puts these in the place of its own, by name."""
+        for name, parameter in parameters.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, parameter)
+        self.tie()
+
     @property
     def device(self) -> torch.device:
         return next(self.layers.parameters()).device

@@ -28,6 +28,9 @@ class Store(Protocol):
     def refresh(self) -> None:
         """Call after the masters change."""
 
+    def working(self) -> dict[str, Tensor]:
+        """The parameters whole, in the compute precision, on the device. All who share them must call this."""
+
 
 class Replicated:
     """The rank holds its parameters whole. In fp32 they are the masters themselves."""
@@ -35,15 +38,16 @@ class Replicated:
     def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype, trained: bool) -> None:
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for name, empty in list(model.named_parameters()):
+        parameters: dict[str, nn.Parameter] = {}
+        for name, empty in model.named_parameters():
             self.masters[name] = working = nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=device), trained)
             if trained and dtype != torch.float32:
                 self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
                 self._copies.append((working.detach(), master))
                 working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, working)
-        model.tie()
+            parameters[name] = working
+        model.adopt(parameters)
+        self._model = model
         self.held = {name: whole(master.shape) for name, master in self.masters.items()}
 
     def take_gradients(self) -> dict[str, Tensor | None]:
@@ -53,6 +57,9 @@ class Replicated:
         if self._copies:
             working, masters = zip(*self._copies, strict=True)
             torch._foreach_copy_(list(working), list(masters))
+
+    def working(self) -> dict[str, Tensor]:
+        return dict(self._model.named_parameters())
 
 
 class Sharded:
@@ -85,6 +92,7 @@ class Sharded:
             unit.set_force_sum_reduction_for_comms(True)
             self._units.append(unit)
         model.to_empty(device="cpu" if offload else mesh.device)
+        self._device, self._dtype = mesh.device, dtype
         self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.held = {name: _held(parameter) for name, parameter in self._parameters.items()}
 
@@ -100,6 +108,10 @@ class Sharded:
     def refresh(self) -> None:
         for unit in self._units:
             unit.reshard()
+
+    @torch.no_grad()
+    def working(self) -> dict[str, Tensor]:
+        return {name: shard.to(self._device, self._dtype).full_tensor() for name, shard in self._parameters.items()}
 
 
 def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:

@@ -30,6 +30,11 @@ class Grid:
         return self.workers // (self.tp * self.pp * self.cp)
 
     @property
+    def decoders(self) -> int:
+        """How many sets of ranks decode requests of their own. Context ranks do, as data ranks do."""
+        return self.dp * self.cp
+
+    @property
     def stages(self) -> int:
         return self.pp * self.interleave
 

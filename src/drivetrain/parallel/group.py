@@ -55,6 +55,13 @@ class Group:
         """The first member's value."""
         return self.collect(value)[0]
 
+    def send(self, x: Tensor, member: int) -> None:
+        dist.send(x.contiguous(), self.members[member], self.handle)
+
+    def receive(self, buffer: Tensor, member: int) -> Tensor:
+        dist.recv(buffer, self.members[member], self.handle)
+        return buffer
+
     def gather(self, x: Tensor) -> Tensor:
         """Every member's rows, end to end. Each member's gradient is taken as a part of the whole."""
         return _Collective.apply(x, self._gather, self._scatter)

@@ -51,6 +51,11 @@ class Mesh:
         return self.world.rank // (self.grid.tp * self.grid.cp) % self.grid.dp
 
     @property
+    def decoder(self) -> int:
+        """Which share of the requests this rank decodes."""
+        return self.world.rank // self.grid.tp % self.grid.decoders
+
+    @property
     def reports(self) -> bool:
         """Of the ranks that end up with a microbatch's results, one counts them."""
         return self.tensor.rank == self.context.rank == 0

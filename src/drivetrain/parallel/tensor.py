@@ -1,9 +1,11 @@
 """The tensor axis: each rank holds some heads, some of each MLP's width and some of the vocabulary.
 
 Between attention and the MLPs, the ranks hold a share of the tokens instead (sequence parallelism). So the gradient
-of a weight that all of them hold, such as a norm's, is a part of a sum.
+of a weight that all of them hold, such as a norm's, is a part of a sum. A decoding step has too few tokens to share
+out, so there every rank has them all.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -17,16 +19,18 @@ from drivetrain.parallel.grid import share
 from drivetrain.parallel.group import Group
 
 
-def split_tensors(model: Decoder, group: Group) -> set[str]:
+def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
     """Returns the names of the parameters that were split."""
     shape, before = model.shape, set(model.parameters())
     ids = share(shape.vocab_size, group.size, group.rank)
+    add_up = group.sum if decoding else group.scatter
     if model.first:
         model.embed_tokens = _SplitEmbedding(shape.width, ids, shape.padding_id)
-        _scatter_output(model.embed_tokens, group)
+        _after(model.embed_tokens, add_up)
     if model.last:
         model.lm_head = _SplitHead(shape.width, ids, group)
-        model.norm.register_forward_hook(lambda module, inputs, x: group.gather(x))
+    if model.last and not decoding:
+        _after(model.norm, group.gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
     model.tie()
 
@@ -39,9 +43,19 @@ def split_tensors(model: Decoder, group: Group) -> set[str]:
             module.mixture = replace(module.mixture, width=len(module.down_proj.columns))
     for index in model.layers:
         for first, last in (("self_attn.qkv_proj", "self_attn.o_proj"), ("mlp", "mlp")):
-            _gather_input(model.layers[index].get_submodule(first), group)
-            _scatter_output(model.layers[index].get_submodule(last), group)
+            if not decoding:
+                _before(model.layers[index].get_submodule(first), group.gather)
+            _after(model.layers[index].get_submodule(last), add_up)
     return {name for name, parameter in model.named_parameters() if parameter not in before}
+
+
+def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | None:
+    """The whole vocabulary's, on the group's first rank only."""
+    if group.size == 1:
+        return logits
+    sizes = [0 if group.rank else len(share(vocab_size, group.size, rank)) for rank in range(group.size)]
+    joined = group.exchange(logits.T, [logits.shape[1], *[0] * (group.size - 1)], sizes)
+    return None if group.rank else joined.T.contiguous()
 
 
 def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None:
@@ -56,12 +70,12 @@ def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None
     second.allocate()
 
 
-def _gather_input(module: nn.Module, group: Group) -> None:
-    module.register_forward_pre_hook(torch.compiler.disable(lambda module, inputs: group.gather(*inputs)))
+def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    module.register_forward_pre_hook(torch.compiler.disable(lambda module, inputs: (change(inputs[0]), *inputs[1:])))
 
 
-def _scatter_output(module: nn.Module, group: Group) -> None:
-    module.register_forward_hook(torch.compiler.disable(lambda module, inputs, x: group.scatter(x)))
+def _after(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    module.register_forward_hook(torch.compiler.disable(lambda module, inputs, x: change(x)))
 
 
 def _local(table: Table, ids: Tensor) -> tuple[Tensor, Tensor]:

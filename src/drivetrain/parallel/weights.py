@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.parts import Box, Piece, canonical_shapes, pieces, whole, within
@@ -21,16 +20,12 @@ _COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose me
 
 class Weights:
     def __init__(self, shape: Shape, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool) -> None:
-        self.mesh, self.sizes = mesh, canonical_shapes(shape)
+        self.shape, self.mesh, self.sizes = shape, mesh, canonical_shapes(shape)
         self.stages: list[Decoder] = []
         self._stores: list[Store] = []
         self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
-        for layers in stage_layers(shape, mesh.grid.stages)[mesh.pipeline.rank :: mesh.pipeline.size]:
-            with torch.device("meta"):
-                self.stages.append(stage := Decoder(shape, layers))
-                if mesh.expert.size > 1:
-                    split_experts(stage, mesh.expert)
-                split = split_tensors(stage, mesh.tensor) if mesh.tensor.size > 1 else set()
+        for stage, split in self._empty_stages(decoding=False):
+            self.stages.append(stage)
             if mesh.context.size > 1:
                 split_context(stage, mesh.context, mesh.device)
             for name, _ in stage.named_parameters():
@@ -50,6 +45,13 @@ class Weights:
         """Call after the masters change."""
         for store in self._stores:
             store.refresh()
+
+    def decoding_stages(self) -> list[Decoder]:
+        """The stages with their data and context shards gathered. They are valid until the masters change."""
+        stages = [stage for stage, _ in self._empty_stages(decoding=True)]
+        for stage, store in zip(stages, self._stores, strict=True):
+            stage.adopt({name: nn.Parameter(tensor.detach(), False) for name, tensor in store.working().items()})
+        return stages
 
     def fill(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:
         """`read` gives a whole canonical tensor, from its name and size."""
@@ -97,17 +99,26 @@ class Weights:
         for name, size in self.sizes.items():
             if not self.mesh.leads:
                 if name in mine:
-                    dist.send(mine[name].view.cpu().contiguous(), 0, world.handle)
+                    world.send(mine[name].view.cpu(), 0)
             elif boxes[0].get(name) == whole(size):
                 yield name, mine[name].view.cpu()
             else:
                 tensor = torch.empty(size, dtype=next(iter(tensors.values())).dtype)
                 for rank, box in ((rank, held[name]) for rank, held in enumerate(boxes) if name in held):
-                    part = tensor.new_empty(list(map(len, box))) if rank else mine[name].view
-                    if rank:
-                        dist.recv(part, rank, world.handle)
+                    part = world.receive(tensor.new_empty(list(map(len, box))), rank) if rank else mine[name].view
                     tensor[within(box)] = part
                 yield name, tensor
+
+    def _empty_stages(self, decoding: bool) -> Iterator[tuple[Decoder, set[str]]]:
+        """This rank's, on the meta device, each with the names of the parameters that the tensor axis splits."""
+        mesh = self.mesh
+        for layers in stage_layers(self.shape, mesh.grid.stages)[mesh.pipeline.rank :: mesh.pipeline.size]:
+            with torch.device("meta"):
+                stage = Decoder(self.shape, layers)
+                if mesh.expert.size > 1:
+                    split_experts(stage, mesh.expert)
+                split = split_tensors(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
+            yield stage, split
 
 
 def square_sum(tensors: list[Tensor]) -> Tensor:

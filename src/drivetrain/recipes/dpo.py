@@ -1,6 +1,6 @@
 """Direct preference optimisation on fixed pairs."""
 
-from drivetrain.config.sections import DpoConfig
+from drivetrain.config.commands import DpoConfig
 from drivetrain.data.dataset import Convert, Reader
 from drivetrain.data.example import Example, with_column
 from drivetrain.losses import Pairwise

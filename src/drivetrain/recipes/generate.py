@@ -1,9 +1,11 @@
 """Replies to prompts."""
 
-from collections.abc import Iterator
-from functools import cached_property
+import time
+from collections.abc import Callable
+from typing import Any
 
-from drivetrain.config.sections import GenerateConfig, Train
+from drivetrain.config.commands import GenerateConfig
+from drivetrain.config.sections import Train
 from drivetrain.console import log
 from drivetrain.data import rows
 from drivetrain.data.files import Row
@@ -12,29 +14,23 @@ from drivetrain.engine.hardware import choose_compute, explain_failures
 from drivetrain.errors import InputError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
-from drivetrain.generation.view import describe_decoding
-from drivetrain.parallel.grid import Grid
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Completion
+from drivetrain.run.progress import display
 from drivetrain.seeds import derive_seed
 
 
 class Generator:
-    """The weights load on first use, so a bad prompt is refused before that."""
+    """The weights load only in `load`, so a bad prompt is refused before that."""
 
     def __init__(self, config: GenerateConfig) -> None:
         self.config = config
         self.source = Source(config.model, config.seed)
         self.raw = config.raw or not self.source.renderer.has_template
 
-    @cached_property
-    def engine(self) -> Engine:
-        settings = Train(device=self.config.device, precision=self.config.precision)
-        compute = choose_compute(settings, self.source.shape, Grid())
-        with explain_failures("the model does not fit on this device"):
-            engine = Engine(self.source, compute)
-            engine.only_generate()
-        log.info(f"{compute.describe(self.source.shape)}{describe_decoding(engine.model)}")
-        return engine
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker opens the source for itself."""
+        return Generator, (self.config,)
 
     def request(self, row: Row, place: int) -> Request:
         start = rows.prompt(row | {"system": row.get("system") or self.config.system}, self.raw)
@@ -48,19 +44,39 @@ class Generator:
             raise InputError(f"seed must be a whole number of up to 20 digits, not {seed!r:.40}")
         return Request(prompt, int(str(seed)))
 
-    def stream(self, requests: list[Request]) -> Iterator[Reply]:
-        """Yields a reply each time that it has grown by a token."""
-        with explain_failures("lower sampling.batch_size or the number of new tokens"):
-            yield from self.engine.generate(requests, self.config.sampling)
+    def load(self, mesh: Mesh) -> Engine:
+        settings = Train(device=self.config.device, precision=self.config.precision)
+        compute = choose_compute(settings, self.source.shape, mesh.grid).agreed(mesh)
+        with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
+            engine = Engine(self.source, compute, mesh=mesh)
+            view = engine.only_generate()
+        log.info(f"{compute.describe(self.source.shape)}{view.describe()}")
+        if mesh.world.size > 1:
+            log.info(mesh.grid.describe())
+        return engine
+
+    def complete(
+        self, engine: Engine, requests: list[Request], watch: Callable[[Reply], None] | None = None
+    ) -> list[list[Completion]]:
+        with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
+            groups = engine.generate(requests, self.config.sampling, watch)
+        return [[self.completion(requests[reply.request], reply) for reply in group] for group in groups]
 
     def completion(self, request: Request, reply: Reply) -> Completion:
         renderer, said = self.source.renderer, reply.tokens[: len(reply.tokens) - reply.stopped]
         text = renderer.decode_after(request.prompt, said) if self.raw else renderer.decode(said)
         return Completion(text, list(reply.tokens), reply.stopped)
 
-    def collect(self, requests: list[Request], replies: list[Reply]) -> list[list[Completion]]:
-        """Finished replies, by request and then sample."""
-        completions: list[list[Completion]] = [[] for _ in requests]
-        for reply in sorted(replies, key=lambda reply: reply.sample):
-            completions[reply.request].append(self.completion(requests[reply.request], reply))
-        return completions
+    def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
+        """What each rank runs. Gives the completions, and the seconds that they took after loading."""
+        engine, total, done = self.load(mesh), len(requests) * self.config.sampling.samples, 0
+        began = time.perf_counter()
+        with display.get()("reply", 0, total, True) as progress:
+
+            def watch(reply: Reply) -> None:
+                nonlocal done
+                if reply.done:  # the other decoders are taken to be as far as this one
+                    done = min(done + mesh.grid.decoders, total)
+                    progress.update(done, len(reply.tokens) * mesh.grid.decoders)
+
+            return self.complete(engine, requests, watch if shown else None), time.perf_counter() - began

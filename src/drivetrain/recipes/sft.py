@@ -1,6 +1,6 @@
 """Supervised fine-tuning."""
 
-from drivetrain.config.sections import SftConfig
+from drivetrain.config.commands import SftConfig
 from drivetrain.data.dataset import Convert, Reader
 from drivetrain.losses import Likelihood
 from drivetrain.run.loop import Run

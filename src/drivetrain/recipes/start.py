@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain, count, islice
 
-from drivetrain.config.sections import TrainingConfig
+from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log
 from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example

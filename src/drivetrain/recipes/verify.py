@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from drivetrain.config.sections import TrainingConfig
+from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine

@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.loading import keys, load_config
-from drivetrain.config.sections import TrainingConfig
 from drivetrain.errors import InputError, blame
 from drivetrain.formats.storage import discard, publish, read_versioned, write_json
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from drivetrain.config.sections import TrainingConfig
+from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import Dataset
 from drivetrain.data.example import Example
@@ -44,7 +44,7 @@ class Run:
         self.total = config.train.steps or math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
         self.schedule = Schedule(config.optim, self.total)
         self.step = max(folder.saved_steps(), default=0)
-        self.compute = replace(mesh.world.agree(self._compute()), device=mesh.device)
+        self.compute = self._compute().agreed(mesh)
         self._fingerprints: dict[str, str] = {}
         self._pending: Metrics = {}
         self._unchanged("config", checksum(source.folder / "config.json"))

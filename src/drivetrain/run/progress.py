@@ -55,7 +55,7 @@ class Progress:
         self._tokens += tokens
         then, done_then, tokens_then = self._recent[0]
         self._recent.append((now, done, self._tokens))
-        left = duration((self.total - done) * (now - then) / (done - done_then))
+        left = duration((self.total - done) * (now - then) / max(done - done_then, 1))
         rate = (self._tokens - tokens_then) / (now - then)
         parts = (f"{self.unit} {done}/{self.total}", note, f"{rate:,.0f} tokens/s", f"{left} left")
         text = "  ".join(part for part in parts if part)
@@ -66,5 +66,5 @@ class Progress:
             self._printed = now
 
 
-display: ContextVar[Callable[[str, int, int], Any]] = ContextVar("display", default=Progress)
+display: ContextVar[Callable[..., Any]] = ContextVar("display", default=Progress)
 """What shows a run's progress. A launched rank replaces it, so that the launcher's terminal gets the bar."""

@@ -1,0 +1,35 @@
+"""The settings of low-rank adapters."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from drivetrain.config.sections import OneOrMore, Section
+
+Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Freezes the model, and trains adapters of this rank. By default all the weights are trained."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is multiplied by `alpha / rank`; by default that is 2."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of an adapter's inputs that is dropped in training."""
+    targets: Annotated[tuple[Matrix, ...], OneOrMore, Field(min_length=1)] = get_args(Matrix)
+    """The matrices that get adapters, in every layer and expert."""
+
+    @field_validator("targets")
+    @classmethod
+    def _in_order(cls, targets: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
+        return tuple(name for name in get_args(Matrix) if name in targets)
+
+    @model_validator(mode="after")
+    def _has_rank(self) -> Self:
+        if not self.rank and (self.alpha or self.dropout or self.targets != get_args(Matrix)):
+            raise ValueError("set lora.rank too; without it all the weights are trained")
+        return self
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0

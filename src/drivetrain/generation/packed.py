@@ -1,0 +1,42 @@
+"""Matrices laid out in advance for oneDNN.
+
+A matmul on a CPU first rearranges its matrix, which with a decoding step's few rows takes about as long as the
+arithmetic.
+"""
+
+import torch
+from torch import Tensor
+
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.head import Head
+from drivetrain.model.layers import Linear
+
+_USUAL_ROWS = 64
+
+
+def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()):
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def pack_matrices(model: Decoder, donor: Decoder | None) -> None:
+    """A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use."""
+    for name, module in model.named_modules():
+        if isinstance(module, Linear | Head) and module.weight.ndim == 2:
+            dtype = module.weight.dtype
+            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _USUAL_ROWS)
+            product = _PackedProduct(packed, getattr(module, "bias", None))
+            setattr(module, "logits" if isinstance(module, Head) else "forward", product)
+            del module.weight
+            if donor:
+                donor.get_parameter(f"{name}.weight").data = torch.empty(0, dtype=dtype)
+
+
+class _PackedProduct:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
