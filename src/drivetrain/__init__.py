@@ -1,6 +1,6 @@
 """Drivetrain trains language models. The names here are its whole public API; every submodule is internal."""
 
-from drivetrain.api import dpo, generate, inspect, sft, verify
+from drivetrain.api import dpo, generate, inspect, online, sft, verify
 from drivetrain.errors import DrivetrainError, InputError, RunError
 from drivetrain.results import Completion, RunResult, Verification
 
@@ -14,6 +14,7 @@ __all__ = [
     "dpo",
     "generate",
     "inspect",
+    "online",
     "sft",
     "verify",
 ]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from drivetrain.config.commands import RECIPES, DpoConfig, GenerateConfig, SftConfig
+from drivetrain.config.commands import RECIPES, DpoConfig, GenerateConfig, OnlineConfig, SftConfig
 from drivetrain.config.loading import Layer, load_config
 from drivetrain.errors import InputError, blame
 from drivetrain.results import Completion, RunResult, Verification
@@ -32,7 +32,18 @@ def dpo(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def inspect(recipe: Literal["sft", "dpo"], *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
+def online(*configs: Layer) -> RunResult:
+    """Trains a model on its own replies, as rewards rank them, with online DPO or GRPO. It is called like `sft`.
+
+    In a mapping, `reward.function` may also be the function itself, or a list with some.
+    """
+    config = load_config(OnlineConfig, *configs)
+    from drivetrain.launch.start import train
+
+    return train(config)
+
+
+def inspect(recipe: Literal["sft", "dpo", "online"], *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
     """The first examples that a recipe would train on, in order, without loading weights.
 
     Each has `tokens`, and `targets` with the id to predict at each position or None. A pair has `chosen` and
@@ -47,7 +58,7 @@ def inspect(recipe: Literal["sft", "dpo"], *configs: Layer, count: int = 3) -> l
     return [record for example in first_examples(config, count)[1] for record in records(example)]
 
 
-def verify(recipe: Literal["sft", "dpo"], *configs: Layer, steps: int = 2) -> Verification:
+def verify(recipe: Literal["sft", "dpo", "online"], *configs: Layer, steps: int = 2) -> Verification:
     """Runs the first steps in fp32, under the config's layout and in one process, and writes nothing.
 
     Raises `RunError`, naming what differs first, unless the losses, norms and all gradients agree.

@@ -20,6 +20,10 @@ class RunError(DrivetrainError):
     """The run started, and could not go on."""
 
 
+class Halt(RunError):
+    """All ranks raise it together, between updates, so the run can save before it ends."""
+
+
 @contextmanager
 def blame(place: object) -> Iterator[None]:
     """Puts a place, such as a file and line, in front of any `InputError` raised inside."""

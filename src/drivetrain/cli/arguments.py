@@ -13,6 +13,7 @@ from drivetrain.errors import InputError
 _SUMMARIES = {
     "sft": "fine-tune a model on conversations or text",
     "dpo": "train a model on pairs of a chosen and a rejected reply",
+    "online": "train a model on its own replies, as rewards rank them (online DPO or GRPO)",
     "inspect": "show the first training examples, with their targets marked",
     "verify": "check that a layout gives the gradients of one process",
     "generate": "sample replies; with no prompt, chat",

@@ -45,6 +45,10 @@ class TrainingConfig(Section):
     def device(self) -> Device:
         return self.train.device
 
+    @property
+    def steps_per_batch(self) -> int:
+        return 1
+
 
 class SftConfig(TrainingConfig):
     recipe = "sft"
@@ -85,6 +89,10 @@ class OnlineConfig(ReferencedConfig):
             raise ValueError("the reference settings have no effect while preference.beta is 0")
         return self
 
+    @property
+    def steps_per_batch(self) -> int:
+        return self.online.updates
+
 
 class GenerateConfig(Section):
     model: Model
@@ -105,4 +113,4 @@ class GenerateConfig(Section):
 
 LaunchedConfig = TrainingConfig | GenerateConfig
 
-RECIPES: dict[str, type[TrainingConfig]] = {config.recipe: config for config in (SftConfig, DpoConfig)}
+RECIPES: dict[str, type[TrainingConfig]] = {config.recipe: config for config in (SftConfig, DpoConfig, OnlineConfig)}

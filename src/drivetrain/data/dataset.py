@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -13,8 +13,9 @@ from drivetrain.config.sections import Column, Data, DataSource
 from drivetrain.console import log, plural
 from drivetrain.data import hub, rows
 from drivetrain.data.example import Example, Sequence, join_turns
-from drivetrain.data.files import Row, column_name, data_files, read_rows
+from drivetrain.data.files import Record, Row, column_name, data_files, read_rows
 from drivetrain.data.order import apportion, permutation
+from drivetrain.data.prompt import Prompt
 from drivetrain.data.render import Renderer
 from drivetrain.errors import InputError, blame
 
@@ -26,8 +27,9 @@ class Dropped(Exception):
 class Reader:
     """Turns one row into one example. `remarks` collects what the user should know about that row."""
 
-    def __init__(self, renderer: Renderer, settings: Data) -> None:
-        self.renderer, self.settings = renderer, settings
+    def __init__(self, renderer: Renderer, settings: Data, context: int | None = None) -> None:
+        """Nothing is generated beyond the model's `context`."""
+        self.renderer, self.settings, self.context = renderer, settings, context or settings.max_length
         self.raw = settings.raw or not renderer.has_template
 
     def supervised(self, row: Row, remarks: set[str]) -> Example:
@@ -43,6 +45,20 @@ class Reader:
         if (rate := rows.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
+
+    def prompt(self, row: Record, remarks: set[str]) -> Example:
+        start = rows.any_prompt(row, self.raw)
+        said = start.prompt if isinstance(start, rows.Text) else "".join(m["content"] for m in start.messages)
+        if not said.strip():
+            raise Dropped("the prompt is empty")
+        if isinstance(start, rows.Chat) and start.messages[-1]["role"] == "assistant":
+            remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
+        tokens, length = self.renderer.prompt(start), min(self.settings.max_length, self.context)
+        if len(tokens) >= length:
+            what = "data.max_length" if length == self.settings.max_length else "the model's context"
+            raise Dropped(f"the prompt fills {what} ({length})")
+        sequence = Sequence.completing(tokens, [])
+        return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
     def _sequences(self, item: rows.Chat | rows.Text, remarks: set[str]) -> list[Sequence]:
         limit, train_on = self.settings.max_length, self.settings.train_on
@@ -62,7 +78,7 @@ class Reader:
         return kept
 
 
-Convert = Callable[[Row, set[str]], Example]
+Convert = Callable[[Record, set[str]], Example]
 _CUT = "cut"
 _REPORT_SECONDS = 20
 
@@ -73,13 +89,16 @@ class Dataset:
     valid: list[Example]
     test: list[Example]
 
+    def __iter__(self) -> Iterator[Example]:
+        return chain(*self.train, self.valid, self.test)
+
     def fingerprint(self) -> str:
         """Changes with any change to the files, the tokenizer or the template that changes an example."""
         digest = hashlib.sha256()
         for examples in (*self.train, self.valid, self.test):
             digest.update(b"source")
             for example in examples:
-                digest.update(repr({name: value.tolist() for name, value in example.columns.items()}).encode())
+                digest.update(example.extras().encode())
                 for sequence in example.sequences:
                     digest.update(b"%d,%d" % (sequence.reply, len(sequence.tokens)))
                     digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.targets.astype("<i4").tobytes())
@@ -138,7 +157,8 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
         remarks: set[str] = set()
         try:
             with blame(place):
-                examples.append(replace(convert(rows.rename(row, columns), remarks), origin=place))
+                renamed = Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)
+                examples.append(replace(convert(renamed, remarks), origin=place))
         except Dropped as reason:
             dropped.setdefault(str(reason), []).append(place)
             continue

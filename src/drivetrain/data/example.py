@@ -66,6 +66,10 @@ class Example:
         segments, _ = share_prefixes([(sequence.tokens, sequence.target_positions) for sequence in self.sequences])
         return sum(len(segment.tokens) for segment in segments)
 
+    def extras(self) -> str:
+        """What it holds besides its sequences, for a fingerprint."""
+        return repr({name: value.tolist() for name, value in self.columns.items()})
+
 
 def with_column(examples: list[Example], name: str, values: list[Tensor]) -> list[Example]:
     pairs = zip(examples, values, strict=True)

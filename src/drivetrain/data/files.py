@@ -18,6 +18,14 @@ _SPACE = re.compile(r"\s*")
 _JSON_ERRORS = (ValueError, RecursionError)
 
 
+class Record(Row):
+    """A row under its plain column names, which remembers the file's own."""
+
+    def __init__(self, columns: Row, written: Row) -> None:
+        super().__init__(columns)
+        self.written = written
+
+
 def data_files(path: Path) -> list[Path]:
     """The file itself, or the data files in and below a folder, in the order of their names."""
     if not path.is_dir():
@@ -33,7 +41,7 @@ def is_data_file(path: Path) -> bool:
     return path.suffix.lower() in _READERS
 
 
-def read_rows(path: Path) -> Rows:
+def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
     """Column names lose their case and surrounding spaces, and blank rows are passed over."""
     if path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
@@ -45,7 +53,7 @@ def read_rows(path: Path) -> Rows:
             if len(named) < len(row):
                 raise InputError(f"{place}: some of the columns {', '.join(row)} have the same name")
             if any(value is not None for value in row.values()):
-                yield place, named
+                yield place, Record(named, row)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 

@@ -24,7 +24,7 @@ class Order:
         self._cached: tuple[int, list[Example]] = (-1, [])
 
     def batch(self, step: int) -> list[Example]:
-        """The examples of a step, counted from 1."""
+        """The examples of a step, or of a round of steps, counted from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._cached[0] != epoch:
             self._cached = epoch, self._epoch(epoch)

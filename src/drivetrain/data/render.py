@@ -76,6 +76,11 @@ class Renderer:
         before, whole = self.decode(prompt[-4:]), self.decode(prompt[-4:] + tokens)
         return whole[len(before) :] if whole.startswith(before) else self.decode(tokens)
 
+    def reply_text(self, prompt: list[int], tokens: list[int], continues: bool) -> str:
+        """Without special tokens, which a reward model would take for the turns of its own template."""
+        words = [token for token in tokens if token not in self._added]
+        return self.decode_after(prompt, words) if continues else self.decode(words)
+
     @cached_property
     def end_of_turn(self) -> int | None:
         """The first special token that the template puts after a reply, or else the end-of-text token."""

@@ -93,6 +93,20 @@ def prompt(row: Row, raw: bool) -> Chat | Text:
     return start
 
 
+def any_prompt(row: Row, raw: bool) -> Chat | Text:
+    """What to generate from, in a row of any format. A pair gives what its sides share, and plain text is continued."""
+    if _has(row, "chosen") and _has(row, "rejected"):
+        side = pair(row, raw)[0]
+        return (
+            Text(side.prompt) if isinstance(side, Text) else replace(side, messages=side.messages[: side.first_reply])
+        )
+    if _prompt_column(row):
+        return prompt(row, raw)
+    if _has(row, "text"):
+        return Text(_text(row["text"], "text"))
+    raise _unknown(row, "a prompt, messages, conversations, an instruction, chosen and rejected, or text")
+
+
 def _start(row: Row, raw: bool, column: str) -> Chat | Text:
     """A column's text or messages, with the row's system message and tools."""
     system = _text(row["system"], "system") if _has(row, "system") else ""

@@ -7,6 +7,7 @@ from drivetrain.errors import InputError, first_line
 
 Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to import
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "sentencepiece.bpe.model")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CHATML = """\
 {%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
@@ -21,7 +22,7 @@ _CHATML = """\
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any((folder / file).exists() for file in _VOCABULARIES)
 
 
 def load_tokenizer(folder: Path, name: str) -> Tokenizer:

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from drivetrain.activity import phase
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch, pack
@@ -18,8 +20,9 @@ from drivetrain.engine.optimizer import Optimizer
 from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
-from drivetrain.formats.checkpoint import State, load_checkpoint, save_checkpoint
+from drivetrain.formats.checkpoint import Counts, State, load_checkpoint, save_checkpoint
 from drivetrain.formats.export import export_model
+from drivetrain.formats.round import Round
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
 from drivetrain.generation.view import View
@@ -31,11 +34,12 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import run_pipeline
 from drivetrain.parallel.weights import Weights
 
-Metrics = dict[str, Tensor | float]
-"""Tensors stay on the device until someone reads them."""
+Metrics = dict[str, Any]
+"""Numbers, or None where there is no such number. Tensors stay on the device until someone reads them."""
 
 
 class Engine:
+    @phase("loading")
     def __init__(
         self,
         source: Source,
@@ -65,6 +69,7 @@ class Engine:
         assert self.mesh.world.handle is None, "only a lone process has the whole model"
         return self.weights.stages[0]
 
+    @phase("the forward and backward passes")
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
@@ -78,21 +83,34 @@ class Engine:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
             return torch.stack([weight * shares[name] for name, weight in loss.weights.items()]).sum()
 
-        self._run(examples, objective)
+        self._run(examples, objective, loss.temperature)
         named = dict(zip(counts, self.mesh.world.sum(means), strict=True))
         return {"loss": sum(weight * named[name] for name, weight in loss.weights.items()), **named}
 
+    @phase("the update")
     def step(self) -> Metrics:
         """Updates the weights with the gradients added since the last step."""
         return self._update(self.weights.gradients())
+
+    def skip(self) -> Metrics:
+        """In place of a step that has no examples. The schedule moves on, and nothing else does."""
+        assert self.optimizer, "this engine is frozen"
+        return {"loss": None, "grad_norm": None, "lr": self.optimizer.skip()}
+
+    @property
+    def updates(self) -> int:
+        return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
 
     @torch.no_grad()
     def evaluate(self, examples: list[Example], loss: Loss) -> Metrics:
         return self.forward_backward(examples, loss)
 
     @torch.no_grad()
-    def logprobs(self, examples: list[Example]) -> list[Tensor]:
+    @phase("scoring targets")
+    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         """For each example, the log-probability of each of its targets."""
+        if not examples:
+            return []
         counts = [example.target_count for example in examples]
         starts = [0, *accumulate(counts)]
         flat = torch.zeros(starts[-1], device=self.mesh.device)
@@ -102,9 +120,10 @@ class Engine:
                 places = [flat[starts[index] : starts[index + 1]] for index in members]
                 torch._foreach_copy_(places, values.split([counts[index] for index in members]))
 
-        self._run(examples, record)
+        self._run(examples, record, temperature)
         return list(self.mesh.world.sum(flat).split(counts))
 
+    @phase("generation")
     def generate(
         self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
@@ -125,18 +144,21 @@ class Engine:
         self._view = View(self.weights, consume=True)
         return self._view
 
-    def save(self, destination: Path) -> None:
+    @phase("saving")
+    def save(self, destination: Path, unfinished: Round | None = None) -> None:
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
         state = self._state(self.weights.owned)
-        save_checkpoint(destination, self.optimizer.steps, state, self.weights.sizes, self.mesh.world)
+        counts = Counts(self.optimizer.steps, self.optimizer.skipped)
+        save_checkpoint(destination, counts, state, self.weights.sizes, self.mesh.world, unfinished)
 
     def load(self, folder: Path) -> None:
-        step = load_checkpoint(folder, self._state(dict), self.weights.sizes, self.mesh.world)
+        counts = load_checkpoint(folder, self._state(dict), self.weights.sizes, self.mesh.world)
         if self.optimizer:
-            self.optimizer.steps = step
+            self.optimizer.steps, self.optimizer.skipped = counts
         self.weights_changed()
 
+    @phase("exporting")
     def export(self, destination: Path, dtype: str = "float32") -> None:
         self._check_finite()
         tensors = self.weights.gathered(self.weights.masters)
@@ -156,7 +178,9 @@ class Engine:
         self.weights_changed()
         return {"grad_norm": norm.to(self.mesh.device), "lr": lr}
 
-    def _run(self, examples: list[Example], finish: Callable[[list[int], Batch, Tensor], Tensor | None]) -> None:
+    def _run(
+        self, examples: list[Example], finish: Callable[[list[int], Batch, Tensor], Tensor | None], temperature: float
+    ) -> None:
         """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and log-probabilities."""
         mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
         self._view = None  # the activations need its memory
@@ -172,7 +196,8 @@ class Engine:
         def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
             batch, stage = packed(microbatch), self.weights.stages[index]
             span, attend = Span(batch, mesh.context), PackedAttention(batch.layout, shape, mesh.device, dtype)
-            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, span.labels.unsqueeze(1))
+            ids = span.labels.unsqueeze(1)
+            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, ids, temperature)
             return finish(plan[microbatch], batch, span.joined(out.squeeze(1))) if stage.last else out
 
         def buffer(microbatch: int) -> Tensor:

@@ -13,6 +13,7 @@ class Optimizer:
         self.schedule = schedule
         self.settings: Optim = schedule.settings
         self.steps = 0
+        self.skipped = 0  # steps with nothing to learn from, which count for the schedule and not for Adam
         self.moments = {
             kind: {name: torch.zeros_like(weight) for name, weight in weights.items()}
             for kind in ("exp_avg", "exp_avg_sq")
@@ -31,7 +32,7 @@ class Optimizer:
                 exp_avgs=[self.moments["exp_avg"][name] for name in names],
                 exp_avg_sqs=[self.moments["exp_avg_sq"][name] for name in names],
                 max_exp_avg_sqs=[],
-                state_steps=list(norm.new_full([len(names)], self.steps).unbind()),
+                state_steps=list(norm.new_full([len(names)], self.steps - self.skipped).unbind()),
                 fused=True,
                 grad_scale=((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None,
                 found_inf=(~norm.isfinite()).float(),
@@ -45,3 +46,7 @@ class Optimizer:
             )
         self.steps += 1
         return lr
+
+    def skip(self) -> float:
+        self.steps, self.skipped = self.steps + 1, self.skipped + 1
+        return self.schedule(self.steps)

@@ -7,13 +7,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from drivetrain.data.example import Example
+from drivetrain.config.sections import Sampling
+from drivetrain.data.example import Example, Sequence
 from drivetrain.engine.engine import Engine, Metrics
 from drivetrain.engine.hardware import Compute
 from drivetrain.engine.schedule import Schedule
 from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
-from drivetrain.losses import Loss
+from drivetrain.generation.scheduler import Reply, Request
+from drivetrain.losses import Grpo, Loss
 from drivetrain.parallel.mesh import Mesh
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
@@ -34,12 +36,24 @@ class Twin(Engine):
         """Those of the last call."""
         self._gradients: dict[str, Tensor] = {}
 
-    def logprobs(self, examples: list[Example]) -> list[Tensor]:
+    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         def attempt() -> tuple[list[Tensor], Errors]:
-            values = Engine.logprobs(self, examples)
-            if not self.lone:
-                return values, {}
-            return values, {"the log-probabilities": _error(torch.cat(values), torch.cat(self.lone.logprobs(examples)))}
+            values = Engine.logprobs(self, examples, temperature)
+            return values, self._compare("the log-probabilities", values, examples, temperature)
+
+        return self._checked(attempt)
+
+    def generate(
+        self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
+    ) -> list[list[Reply]]:
+        """A draw near a boundary may fall either way, so the lone engine scores the replies instead of drawing any."""
+
+        def attempt() -> tuple[list[list[Reply]], Errors]:
+            groups = Engine.generate(self, requests, sampling, watch)
+            replies = [reply for group in groups for reply in group]
+            examples = [Example((Sequence.completing(requests[r.request].prompt, r.tokens),)) for r in replies]
+            values = [torch.tensor(reply.logprobs) for reply in replies]
+            return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
 
         return self._checked(attempt)
 
@@ -51,7 +65,9 @@ class Twin(Engine):
             if not self.lone:
                 next(found, None)
                 return metrics, {}
-            errors = {"the loss": _error(metrics["loss"], self.lone.forward_backward(examples, loss)["loss"])}
+            # GRPO's loss is a sum of terms of about 1, which may cancel.
+            alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, Grpo) else 1e-12
+            errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
             gradients = self.lone.weights.gradients()
             total, expected = self.lone.weights.norm(gradients), self.lone.weights.pieces(gradients)
             # In the order of the backward pass, since a fault spoils every gradient after its own.
@@ -66,6 +82,11 @@ class Twin(Engine):
         self._gradients = {}
         self._copy_weights()
         return metrics
+
+    def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
+        if not (self.lone and examples):
+            return {}
+        return {what: _error(torch.cat(values), torch.cat(self.lone.logprobs(examples, temperature)), floor=1)}
 
     def _checked(self, attempt: Callable[[], tuple[Result, Errors]]) -> Result:
         """Rounding can tip a router's near tie either way. Unlike a fault, that goes away if the weights move a bit."""

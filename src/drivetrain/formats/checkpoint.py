@@ -6,12 +6,13 @@ Each rank writes the pieces that it answers for, and reads whichever overlap its
 import math
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from drivetrain.errors import InputError
 from drivetrain.formats import storage
+from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.model.parts import Piece, overlap, within
 
 FORMAT_VERSION = 1
@@ -19,6 +20,11 @@ FORMAT_VERSION = 1
 State = dict[str, dict[str, Piece]]
 """Groups such as `model` and `exp_avg`, each with the same pieces by canonical name."""
 Sizes = dict[str, tuple[int, ...]]
+
+
+class Counts(NamedTuple):
+    step: int
+    skipped: int  # the steps among them that made no update
 
 
 class Ranks(Protocol):
@@ -35,21 +41,26 @@ class Ranks(Protocol):
     def collect(self, value: Any) -> list[Any]: ...
 
 
-def save_checkpoint(destination: Path, step: int, state: State, sizes: Sizes, ranks: Ranks) -> None:
+def save_checkpoint(
+    destination: Path, counts: Counts, state: State, sizes: Sizes, ranks: Ranks, unfinished: Round | None = None
+) -> None:
     leads = ranks.rank == 0
     with storage.publish(destination) if leads else nullcontext(storage.partial_path(destination)) as folder:
         ranks.barrier()  # by now the leftovers of an earlier attempt are gone
         with storage.writing(destination):
             checksums = _write_part(folder, state, ranks.rank)
+            if leads and unfinished:
+                unfinished.write(folder / ROUND_FILE)
+                checksums[ROUND_FILE] = storage.checksum(folder / ROUND_FILE)
         boxes = {name: [[side.start, side.stop] for side in piece.box] for name, piece in state["model"].items()}
         parts = ranks.collect((checksums, boxes))
         if leads:
-            storage.write_json(folder / "manifest.json", _manifest(step, list(state), sizes, parts), indent=None)
+            storage.write_json(folder / "manifest.json", _manifest(counts, list(state), sizes, parts), indent=None)
     ranks.barrier()
 
 
-def load_checkpoint(folder: Path, state: State, sizes: Sizes, ranks: Ranks) -> int:
-    """Fills the state's pieces, and returns the step. The ranks share the work of checking the files."""
+def load_checkpoint(folder: Path, state: State, sizes: Sizes, ranks: Ranks) -> Counts:
+    """Fills the state's pieces. The ranks share the work of checking the files."""
     path = folder / "manifest.json"
     manifest = storage.read_versioned(path, FORMAT_VERSION)
     try:
@@ -66,7 +77,7 @@ def load_checkpoint(folder: Path, state: State, sizes: Sizes, ranks: Ranks) -> i
         for group, pieces in state.items():
             for name, piece in pieces.items():
                 _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
-        return int(manifest["step"])
+        return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error!r:.80}); delete {folder} to resume from an earlier step") from None
 
@@ -84,14 +95,15 @@ def _write_part(folder: Path, state: State, part: int) -> dict[str, str]:
     return {file: storage.checksum(folder / file) for file in files}
 
 
-def _manifest(step: int, groups: list[str], sizes: Sizes, parts: list[Any]) -> dict[str, Any]:
+def _manifest(counts: Counts, groups: list[str], sizes: Sizes, parts: list[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {name: {"shape": size, "pieces": []} for name, size in sizes.items()}
     checksums: dict[str, str] = {}
     for part, (files, boxes) in enumerate(parts):
         checksums |= files
         for name, box in boxes.items():
             tensors[name]["pieces"].append({"part": part, "box": box})
-    return {"format_version": FORMAT_VERSION, "step": step, "groups": groups, "sha256": checksums, "tensors": tensors}
+    contents = {"groups": groups, "sha256": checksums, "tensors": tensors}
+    return {"format_version": FORMAT_VERSION, **counts._asdict(), **contents}
 
 
 def _read_piece(folder: Path, group: str, name: str, piece: Piece, stored: list[dict[str, Any]]) -> None:

@@ -101,7 +101,7 @@ class Source:
         grown[self._known : len(self.tokenizer)] = grown[: self._known].mean(0)
         return grown
 
-    def counterpart(self, name: str | None) -> "Source":
+    def counterpart(self, name: str | None, every_id: bool = False) -> "Source":
         """Another model that scores this one's token ids; with no name, this one."""
         if name is None:
             return self
@@ -113,6 +113,11 @@ class Source:
         fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
         if not fits or other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"{name} has another vocabulary than {self.name}, so it cannot score its tokens")
+        if every_id and other.shape.vocab_size < self.shape.vocab_size:
+            raise InputError(
+                f"{name} has {other.shape.vocab_size:,} rows of vocabulary, and {self.name} can sample any of "
+                f"{self.shape.vocab_size:,}, so it cannot score all replies"
+            )
         return other
 
     def stand_in(self, shape: Shape) -> "Source":
@@ -144,10 +149,10 @@ def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]
 
 def _model_folder(settings: Model) -> Path:
     name = settings.source
-    return _local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
+    return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
 
 
-def _local_folder(name: str) -> Path | None:
+def local_folder(name: str) -> Path | None:
     """None for a name to look for on the hub."""
     path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
@@ -164,7 +169,7 @@ def _local_folder(name: str) -> Path | None:
 
 
 def _tokenizer(name: str) -> Tokenizer:
-    return load_tokenizer(_local_folder(name) or hub.download(name, _SMALL_FILES), name)
+    return load_tokenizer(local_folder(name) or hub.download(name, _SMALL_FILES), name)
 
 
 def _use_template(tokenizer: Tokenizer, template: str) -> None:

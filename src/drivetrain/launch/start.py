@@ -1,11 +1,14 @@
 """Checks a layout, and chooses who starts its ranks."""
 
+import pickle
 from contextlib import nullcontext
 from functools import partial
 
-from drivetrain.config.commands import LaunchedConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.commands import LaunchedConfig, OnlineConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.online import Reward, function_name
 from drivetrain.config.sections import Model, Parallel
 from drivetrain.engine.hardware import choose_device
+from drivetrain.errors import InputError
 from drivetrain.formats.source import source_shape
 from drivetrain.generation.scheduler import Request
 from drivetrain.launch import torchrun
@@ -57,6 +60,8 @@ def launch(job: Job[Result], config: LaunchedConfig) -> Result:
     grid = choose_grid(config.parallel, [source_shape(model) for model in models], started)
     if started:
         return torchrun.run(job, grid, config)
+    if isinstance(config, OnlineConfig):
+        _check_importable(config.reward)
     if config.launch.ray:
         from drivetrain.launch import ray_cluster
 
@@ -64,3 +69,16 @@ def launch(job: Job[Result], config: LaunchedConfig) -> Result:
     from drivetrain.launch import local
 
     return local.run(job, grid, config)
+
+
+def _check_importable(settings: Reward) -> None:
+    """Workers get a function by its name, and never run the caller's script."""
+    for function in settings.function:
+        name = function_name(function)
+        try:
+            pickle.dumps(function)
+            if not name.startswith("__main__:"):
+                continue
+        except (pickle.PicklingError, AttributeError, TypeError):
+            pass
+        raise InputError(f"workers cannot import the reward function {name}; put it in a file, and give file.py:name")

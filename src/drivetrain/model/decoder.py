@@ -108,7 +108,13 @@ class Decoder(nn.Module):
         return next(self.layers.parameters()).dtype
 
     def forward(
-        self, x: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None, ids: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor | None = None,
+        ids: Tensor | None = None,
+        temperature: float = 1,
     ) -> Tensor:
         """From tokens to the final hidden states of the given rows, or of all; with `ids`, to their log-probabilities.
 
@@ -126,4 +132,4 @@ class Decoder(nn.Module):
         if not self.last:
             return x
         x = self.norm(x) if late is None else self.norm(x).index_select(0, late)
-        return x if ids is None else self.lm_head(x, ids)
+        return x if ids is None else self.lm_head(x if temperature == 1 else x / temperature, ids)

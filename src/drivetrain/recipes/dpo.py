@@ -12,7 +12,7 @@ def rows(config: DpoConfig, reader: Reader) -> Convert:
 
 
 def train(config: DpoConfig, run: Run) -> None:
-    reference = run.frozen(run.source.counterpart(config.reference.source), config.reference.offload)
+    reference = run.reference(config.reference)
     policy, loss = run.policy(), Pairwise(config.preference)
 
     def scored(pairs: list[Example]) -> list[Example]:

@@ -10,15 +10,15 @@ from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.render import Renderer
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import RunError
+from drivetrain.errors import Halt, RunError
 from drivetrain.formats.source import Source
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes import dpo, sft
+from drivetrain.recipes import dpo, online, sft
 from drivetrain.results import RunResult
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.loop import Run, training_order
 
-_RECIPES = {"sft": sft, "dpo": dpo}
+_RECIPES = {"sft": sft, "dpo": dpo, "online": online}
 
 
 def settled(config: TrainingConfig) -> RunResult | None:
@@ -50,7 +50,10 @@ def train(config: TrainingConfig, mesh: Mesh) -> RunResult:
 
 def follow(run: Run) -> Run:
     with explain_failures("lower train.micro_tokens or data.max_length, set train.recompute, or add parallel.workers"):
-        _RECIPES[run.config.recipe].train(run.config, run)
+        try:
+            _RECIPES[run.config.recipe].train(run.config, run)
+        except Halt as error:
+            raise RunError(f"step {run.step}: {error}. {run.salvage()}") from error.__cause__
     return run
 
 
@@ -63,5 +66,5 @@ def first_examples(config: TrainingConfig, number: int) -> tuple[Renderer, Itera
 
 def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Dataset]:
     source = Source(config.model, config.train.seed, now)
-    convert = _RECIPES[config.recipe].rows(config, Reader(source.renderer, config.data))
+    convert = _RECIPES[config.recipe].rows(config, Reader(source.renderer, config.data, source.shape.context_length))
     return source, load_dataset(config.data, convert, config.train.seed)

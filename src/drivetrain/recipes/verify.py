@@ -3,12 +3,14 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import free_memory
+from drivetrain.engine.hardware import Compute, free_memory
+from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.twin import Twin
 from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
@@ -19,7 +21,7 @@ from drivetrain.recipes.start import follow, read_inputs
 from drivetrain.results import Verification
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.loop import Evaluate, Run
-from drivetrain.run.metrics import read_values
+from drivetrain.run.metrics import StepLog, read_values
 
 _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
 
@@ -43,21 +45,14 @@ class _Trial(Run):
         folder = RunFolder(config)
         source, data = read_inputs(config, mesh.world.agree(folder.started))
         super().__init__(config, folder, self._fitting(source), data, mesh)
+        self.samples = StepLog(None)
 
-    def policy(self) -> Engine:
-        self.twins.append(Twin(self.source, self.compute, self.schedule, self.mesh))
-        return self.twins[-1]
-
-    def frozen(self, source: Source, offload: bool) -> Engine:
-        source = source if source is self.source else self._fitting(source)
-        self.twins.append(Twin(source, replace(self.compute, offload=offload), None, self.mesh))
-        return self.twins[-1]
-
-    def steps(self, policy: Engine, evaluate: Evaluate) -> Iterator[list[Example]]:
-        while self.step < min(self.limit, self.total):
-            self.step += 1
-            yield self.order.batch(self.step)
+    def steps(self, policy: Engine, evaluate: Evaluate, baseline: bool = False) -> Iterator[list[Example]]:
+        while policy.updates < self.limit and self.step < self.total:
+            yield self._next_batch()
             values, errors = read_values(self._pending), [e for twin in self.twins for e in twin.errors.values()]
+            if values["loss"] is None:  # all rewards tied
+                continue
             if not values["grad_norm"]:
                 raise RunError(f"step {self.step} has a gradient of zero, so there is nothing to compare")
             self.error = max(self.error, *errors)
@@ -65,6 +60,15 @@ class _Trial(Run):
                 f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
                 f"{len(errors):,} values agree to within {max(errors):.1e}"
             )
+
+    def salvage(self) -> str:
+        return "The layout was not checked to the end"
+
+    def _engine(self, source: Source, compute: Compute, schedule: Schedule | None, checkpoint: Path | None) -> Engine:
+        self.twins.append(
+            Twin(source if source is self.source else self._fitting(source), compute, schedule, self.mesh)
+        )
+        return self.twins[-1]
 
     def _fitting(self, source: Source) -> Source:
         if not self.shrunk and parameter_count(source.shape) * _BYTES_PER_PARAMETER <= self.room:

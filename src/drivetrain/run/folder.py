@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
+    "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts",
 )  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _CHECKPOINT = re.compile(r"step-(\d+)")
@@ -33,6 +34,7 @@ class RunFolder:
         self.config = config
         self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
         self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
         self._lock: int | None = None
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""

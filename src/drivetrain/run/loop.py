@@ -4,9 +4,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
+from drivetrain.config.sections import Reference
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import Dataset
 from drivetrain.data.example import Example
@@ -14,22 +17,17 @@ from drivetrain.data.order import Order
 from drivetrain.engine.engine import Engine, Metrics
 from drivetrain.engine.hardware import Compute, choose_compute, hardware_name
 from drivetrain.engine.schedule import Schedule
-from drivetrain.errors import InputError, RunError
+from drivetrain.errors import RunError
+from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import checksum, sync
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.run.folder import RunFolder
-from drivetrain.run.metrics import MetricsLog, read_values
+from drivetrain.run.inputs import Fingerprints
+from drivetrain.run.metrics import MetricsLog, StepLog, badness, read_values
 from drivetrain.run.progress import display, duration, summary
 
 Evaluate = Callable[[list[Example]], Metrics]
-
-# What a resumed run must find as it was, by its key among the recorded fingerprints.
-_INPUTS = {
-    "config": "the model's config",
-    "data": "the data, the tokenizer or the chat template",
-    "reference": "the reference model",
-}
 
 
 def training_order(config: TrainingConfig, data: Dataset) -> Order:
@@ -37,50 +35,74 @@ def training_order(config: TrainingConfig, data: Dataset) -> Order:
     return Order(data.train, config.data.weights, config.train.batch_size, seed)
 
 
+def sizes(examples: list[Example]) -> Metrics:
+    return {"tokens": sum(e.size for e in examples), "targets": sum(e.target_count for e in examples)}
+
+
 class Run:
     def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Dataset, mesh: Mesh) -> None:
         self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
         self.order = training_order(config, data)
-        self.total = config.train.steps or math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
+        batches = math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
+        self.total = config.train.steps or batches * config.steps_per_batch
         self.schedule = Schedule(config.optim, self.total)
         self.step = max(folder.saved_steps(), default=0)
         self.compute = self._compute().agreed(mesh)
-        self._fingerprints: dict[str, str] = {}
+        self.samples = StepLog(folder.samples if mesh.leads else None)
+        self.unfinished: Round | None = None
+        """The round that the next step goes on with."""
+        self._policy: Engine | None = None
         self._pending: Metrics = {}
-        self._unchanged("config", checksum(source.folder / "config.json"))
-        self._unchanged("data", data.fingerprint())
-        self._check_ranks_agree()
+        self._completed = self.step
+        self._fingerprints = Fingerprints(folder, self.step)
+        self._fingerprints.add("config", checksum(source.folder / "config.json"))
+        self._fingerprints.add("data", data.fingerprint())
+        self._fingerprints.check_ranks_agree(config, mesh.world)
         self._announce()
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
-        checkpoint = self.folder.checkpoint(self.step) if self.step else None
-        return Engine(self.source, self.compute, self.schedule, checkpoint, self.mesh)
+        if self._policy is None:
+            checkpoint = self.folder.checkpoint(self.step) if self.step else None
+            self._policy = self._engine(self.source, self.compute, self.schedule, checkpoint)
+            if checkpoint and self.step % self.config.steps_per_batch:
+                self.unfinished = Round.read(checkpoint / ROUND_FILE)
+        return self._policy
 
-    def frozen(self, source: Source, offload: bool) -> Engine:
-        self._unchanged("reference", self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
-        return Engine(source, replace(self.compute, offload=offload), mesh=self.mesh)
+    def reference(self, settings: Reference, sampled: bool = False) -> Engine:
+        """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
+        source = self.source.counterpart(settings.source, every_id=sampled)
+        self._fingerprints.add("reference", self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
+        return self._engine(source, replace(self.compute, offload=settings.offload), None, None)
 
-    def steps(self, policy: Engine, evaluate: Evaluate) -> Iterator[list[Example]]:
-        """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`."""
-        settings, leads = self.config.run, self.mesh.leads
+    def steps(self, policy: Engine, evaluate: Evaluate, baseline: bool = False) -> Iterator[list[Example]]:
+        """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`.
+
+        With `baseline`, the policy is also evaluated before the first step.
+        """
+        settings = self.config.run
         self._begin()
-        metrics = MetricsLog(self.folder.metrics if leads else None, self.step)
+        metrics = MetricsLog(self.folder.metrics if self.mesh.leads else None, self.step)
+        self.samples.rewind(self.step)
+        # A run can also have been saved because this step's evaluation failed.
+        if baseline and (not self.step or self._due(settings.eval_every, self.total)):
+            self._evaluate(policy, evaluate, metrics)
         last, clock = min(settings.stop_at or self.total, self.total), time.perf_counter()
 
         with display.get()("step", self.step, self.total) as progress:
             while self.step < last:
-                self.step += 1
-                examples = self.order.batch(self.step)
+                examples = self._next_batch()
                 yield examples
                 line = self._step_line(examples)
                 line["seconds"], clock = (now := time.perf_counter()) - clock, now
                 metrics.append(line)
+                self._completed = self.step
                 progress.update(self.step, line["tokens"], summary(line))
 
                 if self._due(settings.eval_every, self.total):
                     self._evaluate(policy, evaluate, metrics)
-                if self._due(settings.save_every, last):
+                # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
+                if self._due(settings.save_every, last) and (policy.updates or self.step == last):
                     self._save(policy)
         self._close(policy, metrics)
 
@@ -88,17 +110,35 @@ class Run:
         for group in metrics:
             self._pending |= group
 
+    def salvage(self) -> str:
+        """After a `Halt`, saves the last whole step, and says what there is to resume from."""
+        self.step = self._completed
+        if not (self._policy and self._policy.updates):
+            return "There was no update to save yet"
+        if self.step not in self.mesh.world.agree(self.folder.saved_steps()):
+            self._save(self._policy)
+        return f"Step {self.step} is saved, and the same command goes on from it"
+
+    def _engine(self, source: Source, compute: Compute, schedule: Schedule | None, checkpoint: Path | None) -> Engine:
+        return Engine(source, compute, schedule, checkpoint, self.mesh)
+
+    def _next_batch(self) -> list[Example]:
+        self.step = current.step = self.step + 1
+        return self.order.batch(math.ceil(self.step / self.config.steps_per_batch))
+
     def _begin(self) -> None:
         automatic = self._setting() | {key: getattr(self.compute, key) for key in self._automatic_keys()}
         if self.mesh.leads:
-            self.folder.begin({"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints})
+            self.folder.begin(
+                {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
+            )
         self.mesh.world.barrier()
         self.folder.check_shared()
 
     def _save(self, policy: Engine) -> None:
         if self.mesh.leads:
             sync(self.folder.metrics)  # a checkpoint is never ahead of its metrics
-        policy.save(self.folder.checkpoint(self.step))
+        policy.save(self.folder.checkpoint(self.step), self.unfinished)
         if self.mesh.leads:
             self.folder.prune()
 
@@ -107,12 +147,11 @@ class Run:
 
     def _step_line(self, examples: list[Example]) -> dict[str, Any]:
         values, self._pending = self._finite(self._pending, examples), {}
-        tokens, targets = sum(e.size for e in examples), sum(e.target_count for e in examples)
-        return {"step": self.step, **values, "tokens": tokens, "targets": targets}
+        return {"step": self.step, **values, **({} if "tokens" in values else sizes(examples))}
 
-    def _finite(self, metrics: Metrics, examples: list[Example]) -> dict[str, float]:
+    def _finite(self, metrics: Metrics, examples: list[Example]) -> Metrics:
         values = read_values(metrics)
-        if bad := [name for name, value in values.items() if not math.isfinite(value)]:
+        if bad := [name for name, value in values.items() if not math.isfinite(value or 0)]:
             saved = self.folder.saved_steps()
             raise RunError(
                 f"step {self.step}: {bad[0]} is {values[bad[0]]}, on a batch that starts at {examples[0].origin}. "
@@ -123,11 +162,11 @@ class Run:
 
     def _evaluate(self, policy: Engine, evaluate: Evaluate, metrics: MetricsLog) -> None:
         for split, examples in (("valid", self.data.valid), ("test", self.data.test * (self.step == self.total))):
-            if examples:
+            if examples and not self.mesh.world.agree(metrics.evaluated(self.step, split)):
                 values = self._finite(evaluate(examples), examples)
                 line = {"step": self.step, "split": split, "eval": values}
                 log.info(f"step {self.step}, {split}: {summary(values)}")
-                best = self.mesh.world.agree(values["loss"] < metrics.best_loss())
+                best = self.mesh.world.agree(badness(values) < metrics.least_badness())
                 if split == "valid" and self.config.run.keep_best and best:
                     policy.export(self.folder.best, self.config.run.export_dtype)
                     line["best"] = True
@@ -140,12 +179,15 @@ class Run:
         policy.export(self.folder.model, self.config.run.export_dtype)
         if steps := metrics.steps():
             seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
+            what = "reward" if "reward" in steps[0] else "loss"
             log.info(
                 f"Finished {plural(self.total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s. "
-                f"The loss went from {steps[0]['loss']:.4f} to {steps[-1]['loss']:.4f}."
+                f"The {what} went from {steps[0][what]:.4f} to {steps[-1][what]:.4f}."
             )
+        if skipped := self.total - policy.updates:
+            log.warning(f"{skipped:,} of the {plural(self.total, 'step')} made no update, because all rewards tied")
         if self.folder.best.exists():
-            log.info(f"The best model by validation loss is in {self.folder.best}")
+            log.info(f"The best model by validation is in {self.folder.best}")
         log.info(f"The model is in {self.folder.model}")
 
     def _automatic_keys(self) -> list[str]:
@@ -167,27 +209,9 @@ class Run:
             compute, **{k: record["automatic"][k] for k in self._automatic_keys() if k in record["automatic"]}
         )
 
-    def _unchanged(self, what: str, fingerprint: str) -> None:
-        self._fingerprints[what] = fingerprint
-        if self.step and self.folder.record["fingerprints"].get(what, fingerprint) != fingerprint:
-            raise InputError(
-                f"{_INPUTS[what]} changed since the run in {self.folder.path} began, so it cannot be resumed. "
-                "Undo the change, or choose another run.dir"
-            )
-
-    def _check_ranks_agree(self) -> None:
-        """Ranks with different inputs would wait for each other forever, or train on a mixture."""
-        settings = self.config.model_dump(include={"train", "optim", "parallel", "preference"})
-        mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self._fingerprints.items()}
-        mine |= {"the config": settings, "the last checkpoint in run.dir": self.step}
-        first, *others = self.mesh.world.collect(mine)
-        for rank, theirs in enumerate(others, 1):
-            if differing := [what for what in first if theirs[what] != first[what]]:
-                raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
-
     def _announce(self) -> None:
         config, shape, order = self.config, self.source.shape, self.order
-        epochs = self.total / order.steps_per_epoch
+        epochs = self.total / (order.steps_per_epoch * config.steps_per_batch)
         if order.weighted:
             for source, examples, count in zip(config.data.train, order.sources, order.counts, strict=True):
                 log.info(f"{source.path}: each example is seen about {epochs * count / len(examples):.3g} times")

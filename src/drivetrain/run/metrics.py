@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and the one place where a step's numbers are read from the device."""
+"""`metrics.jsonl` and `samples.jsonl`, and the one place where a step's numbers are read from the device."""
 
 import json
 import math
@@ -12,46 +12,67 @@ from drivetrain.errors import InputError
 from drivetrain.formats.storage import publish, writing
 
 
-def read_values(metrics: Metrics) -> dict[str, float]:
+def read_values(metrics: Metrics) -> Metrics:
     """Waits for the device once, for all the values."""
     tensors = {name: value.double() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
-    values = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
-    return {name: values[name] if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+    return metrics | dict(zip(tensors, torch.stack(list(tensors.values())).tolist() if tensors else [], strict=True))
 
 
-class MetricsLog:
-    def __init__(self, path: Path | None, step: int) -> None:
-        """Keeps the lines up to the step resumed from, as later steps are about to be taken again.
+def badness(values: Metrics) -> float:
+    """Of an evaluation."""
+    return values["loss"] if "loss" in values else -values["reward"]
 
-        With no path, as on all ranks but one, lines are only kept in memory.
-        """
+
+class StepLog:
+    """JSON lines that each name their step. With no path, as on all ranks but one, it writes nothing."""
+
+    def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.lines: list[dict[str, Any]] = []
-        if path is None:
-            return
-        written = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a crash can tear the last line
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Keeps the lines up to the step resumed from, as later steps are about to be taken again."""
+        lines: list[dict[str, Any]] = []
+        if self.path is None or not self.path.exists():
+            return lines
+        written = self.path.read_bytes().split(b"\n")[:-1] if step else []  # a crash can tear the last line
         for number, text in enumerate(written, 1):
             try:
                 line = json.loads(text)
                 if line["step"] > step:
                     break
             except (ValueError, KeyError, TypeError):
-                if not step or (self.lines and self.lines[-1]["step"] == step):
+                if lines and lines[-1]["step"] == step:
                     break
-                raise InputError(f"{path}:{number}: this line is damaged; remove it to resume") from None
-            self.lines.append(line)
-        with publish(path) as file:
-            file.write_text("".join(json.dumps(line) + "\n" for line in self.lines))
+                raise InputError(f"{self.path}:{number}: this line is damaged; remove it to resume") from None
+            lines.append(line)
+        with publish(self.path) as file:
+            file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        return lines
 
     def append(self, line: dict[str, Any]) -> None:
         if self.path:
             with writing(self.path), self.path.open("a") as file:
                 file.write(json.dumps(line, allow_nan=False) + "\n")
+
+
+class MetricsLog(StepLog):
+    def __init__(self, path: Path | None, step: int) -> None:
+        super().__init__(path)
+        self.lines = self.rewind(step)
+        if path:
+            with writing(path):
+                path.touch()
+
+    def append(self, line: dict[str, Any]) -> None:
+        super().append(line)
         self.lines.append(line)
 
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if "loss" in line]
 
-    def best_loss(self) -> float:
-        """Of the model that was last kept as the best."""
-        return min((line["eval"]["loss"] for line in self.lines if line.get("best")), default=math.inf)
+    def evaluated(self, step: int, split: str) -> bool:
+        return any(line["step"] == step and line.get("split") == split for line in self.lines)
+
+    def least_badness(self) -> float:
+        """That of the model which was last kept as the best."""
+        return min((badness(line["eval"]) for line in self.lines if line.get("best")), default=math.inf)

@@ -14,10 +14,15 @@ from drivetrain.console import console, log
 
 _QUIET_SECONDS = 10  # between plain lines
 _SHOWN = {"loss": "loss {:.4f}", "reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.2f}"}
+_SHOWN_ONLINE = {
+    "reward": "reward {:.3f}", "loss": "loss {:.4f}", "kl": "KL {:.4f}", "reply_length": "length {:.0f}",
+    "cut_off": "cut off {:.0%}",
+}  # fmt: skip
 
 
 def summary(values: dict[str, Any]) -> str:
-    return "  ".join(form.format(values[name]) for name, form in _SHOWN.items() if name in values)
+    shown = _SHOWN_ONLINE if "reward" in values else _SHOWN
+    return "  ".join(form.format(values[name]) for name, form in shown.items() if values.get(name) is not None)
 
 
 def duration(seconds: float) -> str:

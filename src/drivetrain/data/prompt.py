@@ -1,0 +1,34 @@
+"""A row that the policy replies to for itself."""
+
+from dataclasses import dataclass
+
+from drivetrain.data.example import Example
+from drivetrain.data.files import Row
+from drivetrain.data.rows import Chat, Message, Text
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prompt(Example):
+    """It is ordered and inspected as any example is, but its one sequence has no target."""
+
+    start: Chat | Text
+    row: Row  # all of its columns, for the rewards
+    limit: int  # the longest reply that fits after it
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequences[0].tokens.tolist()
+
+    @property
+    def as_given(self) -> str | list[Message]:
+        """A string if the row gave it as one, and otherwise its messages."""
+        if isinstance(self.start, Text):
+            return self.start.prompt
+        given = next(
+            (name for name in ("prompt", "messages", "conversations", "instruction") if self.row.get(name)), ""
+        )
+        is_text = given in ("prompt", "instruction") and not isinstance(self.row[given], list | dict)
+        return self.start.messages[-1]["content"] if is_text else self.start.messages
+
+    def extras(self) -> str:
+        return repr(self.row)

@@ -1,0 +1,32 @@
+"""Online DPO and GRPO: the policy samples replies, rewards rank them, and the policy learns from that ranking."""
+
+from drivetrain.config.commands import OnlineConfig
+from drivetrain.data.dataset import Convert, Reader
+from drivetrain.data.example import Example, with_column
+from drivetrain.losses import Grpo, OnlinePairwise
+from drivetrain.rewards.groups import Group, best_and_worst, with_advantages
+from drivetrain.run.loop import Run
+from drivetrain.run.rounds import Rounds
+
+
+def rows(config: OnlineConfig, reader: Reader) -> Convert:
+    return reader.prompt
+
+
+def train(config: OnlineConfig, run: Run) -> None:
+    settings, rounds = config.preference, Rounds(config, run)
+    reference = run.reference(config.reference, sampled=True) if settings.beta else None
+    policy = run.policy()
+    loss = Grpo(settings, config.sampling.temperature) if settings.loss == "grpo" else OnlinePairwise(settings)
+
+    def learn(groups: list[Group]) -> list[Example]:
+        if settings.loss == "grpo":
+            examples = with_advantages(groups, keep_tied=bool(reference), budget=run.compute.micro_tokens)
+        else:
+            examples = best_and_worst(groups)
+        if reference is None:
+            return examples
+        return with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
+
+    for examples in rounds.steps(policy, learn):
+        run.log(policy.forward_backward(examples, loss), policy.step())

@@ -1,0 +1,1 @@
+"""Scores for sampled replies, and the examples that follow from them."""

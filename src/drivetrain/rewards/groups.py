@@ -1,0 +1,108 @@
+"""A prompt's scored replies become a pair, or sequences with advantages. Both keep the ids as they were sampled."""
+
+import math
+import statistics
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from drivetrain.data.example import Example, Sequence
+from drivetrain.data.prompt import Prompt
+from drivetrain.generation.scheduler import Reply
+
+_STD_FLOOR = 1e-4  # as in TRL
+
+
+@dataclass
+class Rollout:
+    prompt: Prompt
+    reply: Reply
+    text: str
+    reward: float = 0.0
+    parts: dict[str, float | None] = field(default_factory=dict)  # each scorer's, before its weight
+    notes: dict[str, Any] = field(default_factory=dict)  # what a reward function logged about it
+
+    def sequence(self, number: int) -> Sequence:
+        return replace(Sequence.completing(self.prompt.tokens, self.reply.tokens), reply=number)
+
+
+Group = list[Rollout]
+
+
+def ranks(group: Group) -> bool:
+    """Weighted sums that differ only by rounding are tied too."""
+    rewards = [rollout.reward for rollout in group]
+    return not math.isclose(max(rewards), min(rewards), rel_tol=1e-12, abs_tol=1e-12)
+
+
+def best_and_worst(groups: list[Group]) -> list[Example]:
+    pairs = []
+    for group in filter(ranks, groups):
+        best, worst = (pick(group, key=lambda rollout: rollout.reward) for pick in (max, min))
+        win_rate = torch.tensor([1 / (1 + math.exp(worst.reward - best.reward))])
+        pairs.append(Example((best.sequence(0), worst.sequence(1)), best.prompt.origin, {"win_rate": win_rate}))
+    return pairs
+
+
+def with_advantages(groups: list[Group], keep_tied: bool, budget: int) -> list[Example]:
+    """A group is one example, so that its prompt is computed once, or as few as keep within the token budget.
+
+    Tied groups matter only to a KL term. If they are left out, the advantages shrink so that the mean over the
+    remaining tokens is the mean over all.
+    """
+    if not any(map(ranks, groups)):
+        return []
+    kept = [group for group in groups if keep_tied or ranks(group)]
+    share, examples = _reply_tokens(kept) / _reply_tokens(groups), []
+    for group in kept:
+        rewards = [rollout.reward for rollout in group]
+        mean, scale = statistics.mean(rewards), ranks(group) * share / (statistics.stdev(rewards) + _STD_FLOOR)
+        for part in _within(group, budget):
+            columns = {
+                "advantage": [(rollout.reward - mean) * scale for rollout in part for _ in rollout.reply.tokens],
+                "sampled": [logprob for rollout in part for logprob in rollout.reply.logprobs],
+            }
+            sequences = tuple(rollout.sequence(number) for number, rollout in enumerate(part))
+            examples.append(
+                Example(sequences, group[0].prompt.origin, {k: torch.tensor(v) for k, v in columns.items()})
+            )
+    return examples
+
+
+def describe(groups: list[Group]) -> dict[str, float]:
+    rollouts = [rollout for group in groups for rollout in group]
+    values: dict[str, list[float]] = {
+        "reward": [rollout.reward for rollout in rollouts],
+        "reward_std": [statistics.stdev(rollout.reward for rollout in group) for group in groups],
+        "tied": [not ranks(group) for group in groups],
+        "reply_length": [len(rollout.reply.tokens) for rollout in rollouts],
+        "cut_off": [not rollout.reply.stopped for rollout in rollouts],
+    }
+    for name in rollouts[0].parts if len(rollouts[0].parts) > 1 else ():
+        values[f"reward/{name}"] = [part for rollout in rollouts if (part := rollout.parts[name]) is not None]
+    return {name: float(statistics.mean(each)) for name, each in values.items() if each}
+
+
+def record(group: Group) -> dict[str, Any]:
+    """For people to read."""
+    prompt, replies = group[0].prompt, []
+    for rollout in group:
+        said = {"text": rollout.text, "tokens": rollout.reply.tokens, "stopped": rollout.reply.stopped}
+        replies.append(rollout.notes | said | {"reward": rollout.reward, "rewards": rollout.parts})
+    return {"row": prompt.origin, "prompt": prompt.as_given, "completions": replies}
+
+
+def _reply_tokens(groups: list[Group]) -> int:
+    return sum(len(rollout.reply.tokens) for group in groups for rollout in group)
+
+
+def _within(group: Group, budget: int) -> list[Group]:
+    """A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size."""
+    prompt = len(group[0].prompt.tokens)
+    parts: list[Group] = [[]]
+    for rollout in group:
+        if parts[-1] and _reply_tokens([parts[-1], [rollout]]) > max(budget - prompt, prompt):
+            parts.append([])
+        parts[-1].append(rollout)
+    return parts

@@ -1,0 +1,63 @@
+"""The reward functions that `reward.function` takes by name alone."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "completion", "output", "chosen", "messages", "conversations")
+
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+|/[1-9]\d*)?"
+_MARKED = re.compile(
+    r"(?<!#)####(?!#)[ \t]*(\S.*)|\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}|<answer>([^<]*)</answer>"
+)
+_MOST_DIGITS = 100
+
+
+def exact_answer(completions: list[Any], **columns: Any) -> list[float]:
+    """1 for a reply whose final answer is the row's, and 0 for any other."""
+    lists = {name: columns[name] for name in ANSWER_COLUMNS if name in columns}
+    expected = [row_answer({name: each[index] for name, each in lists.items()}) for index in range(len(completions))]
+    return [float(_same(_final(_text(reply)), answer)) for reply, answer in zip(completions, expected, strict=True)]
+
+
+def no_stop_penalty(stopped: list[bool], **columns: Any) -> list[float]:
+    """-1 for a reply that was cut off, and 0 for one that ended by itself."""
+    return [0.0 if ended else -1.0 for ended in stopped]
+
+
+SHIPPED: dict[str, Any] = {"exact_answer": exact_answer, "no_stop_penalty": no_stop_penalty}
+
+
+def row_answer(row: Mapping[str, Any]) -> str:
+    """From the first of the columns that has one. It is empty if none has."""
+    return next((answer for name in ANSWER_COLUMNS if (answer := _final(_text(row.get(name))))), "")
+
+
+def _text(value: Any) -> str:
+    """That of a list of messages is its last one's, if the assistant speaks it."""
+    if isinstance(value, list) and value and isinstance(last := value[-1], dict):
+        replied = last.get("role", last.get("from")) not in ("user", "human", "system")
+        return _text(last.get("content", last.get("value"))) if replied else ""
+    return "" if value is None or isinstance(value, list | dict) else str(value)
+
+
+def _final(text: str) -> str:
+    """The last marked answer, or else the whole text."""
+    marked = ["".join(groups) for groups in _MARKED.findall(text)]
+    return (marked[-1] if marked else text).strip()
+
+
+def _same(found: str, expected: str) -> bool:
+    if re.fullmatch(rf"\$?{_NUMBER}%?\.?", expected) and len(expected) <= _MOST_DIGITS:
+        return _last_number(found) == _last_number(expected)
+    return _plain(found) == _plain(expected)
+
+
+def _last_number(text: str) -> Fraction | None:
+    numbers = re.findall(_NUMBER, text.replace("$", ""))
+    return Fraction(numbers[-1].replace(",", "")) if numbers and len(numbers[-1]) <= _MOST_DIGITS else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".")
