@@ -46,7 +46,7 @@ def use_flash(monkeypatch, graphs=False):
     monkeypatch.setattr(torch.ops.aten, KERNEL.__name__, lambda *a, **k: calls.append(1) or plain_kernel(*a, **k))
     for module in (attention, cache):
         monkeypatch.setattr(module, "has_varlen", lambda *arguments: True)
-    monkeypatch.setattr(view.View, "uses_graphs", graphs)
+    monkeypatch.setattr(view.View, "_can_capture", lambda self: graphs)
     monkeypatch.setattr(flash_cache.FlashCache, "_capture", plain_capture)
     return calls
 

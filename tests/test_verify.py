@@ -42,10 +42,10 @@ def tipped_tie():
     """Once, one token goes to other experts than it does in one process."""
     forward, calls = MixtureOfExperts.forward, []
 
-    def tipped(self, x):
+    def tipped(self, x, keys):
         calls.append(self)
         with self.gate.register_forward_hook(lambda *a: torch.cat([-a[2][:1], a[2][1:]]) if len(calls) == 1 else None):
-            return forward(self, x)
+            return forward(self, x, keys)
 
     MixtureOfExperts.forward = tipped
 

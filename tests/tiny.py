@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Model, Optim
 from drivetrain.data.example import NO_TARGET, Example, Sequence
 from drivetrain.data.packing import pack
@@ -108,11 +109,26 @@ def oracle(folder, **settings):
 
 
 def make_engine(
-    folder, device="cpu", micro_tokens=4096, precision="fp32", optim=None, mesh=None, model=None, frozen=False, **tuning
+    folder,
+    device="cpu",
+    micro_tokens=4096,
+    precision="fp32",
+    optim=None,
+    mesh=None,
+    model=None,
+    frozen=False,
+    lora=None,
+    **tuning,
 ):
     source = Source(Model(source=str(folder), **model or {}))
     compute = Compute(choose_device(device), precision, micro_tokens, **tuning)
-    return Engine(source, compute, None if frozen else Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh)
+    return Engine(
+        source,
+        compute,
+        None if frozen else Schedule(optim or Optim(lr=1e-2), 10),
+        mesh=mesh,
+        lora=lora and Lora(**lora),
+    )
 
 
 def words(*parts):

@@ -4,6 +4,7 @@ from typing import ClassVar, Self
 
 from pydantic import NonNegativeInt, model_validator
 
+from drivetrain.config.lora import Lora
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
 from drivetrain.config.sections import (
     Data,
@@ -30,6 +31,7 @@ class TrainingConfig(Section):
     data: Data
     train: Train = Train()
     optim: Optim = Optim()
+    lora: Lora = Lora()
     parallel: Parallel = Parallel()
     launch: Launch = Launch()
     run: Run = Run()
@@ -39,6 +41,12 @@ class TrainingConfig(Section):
         for key in ("eval_every", "keep_best"):
             if getattr(self.run, key) and not (self.data.valid or self.data.shares[1]):
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
+        return self
+
+    @model_validator(mode="after")
+    def _adapts_something(self) -> Self:
+        if self.lora.rank and self.model.init == "random":
+            raise ValueError('lora needs a pretrained model, and model.init is "random"')
         return self
 
     @property
@@ -59,6 +67,12 @@ class ReferencedConfig(TrainingConfig):
 
     optim: PreferenceOptim = PreferenceOptim()
     reference: Reference = Reference()
+
+    @model_validator(mode="after")
+    def _has_weights_to_offload(self) -> Self:
+        if self.lora.rank and self.reference.offload and not self.reference.source:
+            raise ValueError("reference.offload has no effect: with lora, the reference is the policy's own weights")
+        return self
 
 
 class DpoConfig(ReferencedConfig):

@@ -71,7 +71,7 @@ class Rope(Section):
 
 class Model(Section):
     source: Name
-    """A hub id, a Hugging Face folder or a finished run's folder."""
+    """A Hugging Face model or PEFT adapter, as a hub id or folder, or a finished run's folder."""
     revision: Name | None = None
     """The branch, tag or commit of a hub model."""
     init: Literal["pretrained", "random"] = "pretrained"

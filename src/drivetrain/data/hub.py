@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,11 @@ def could_be_hub_id(name: str) -> bool:
 def model_commit(repo: str, revision: str | None) -> str:
     """The commit that serves the model's config. A branch can move, so the other files are fetched from this commit."""
     with _reported(repo, "model"):
-        try:
-            config = huggingface_hub.hf_hub_download(
-                repo, "config.json", revision=revision, tqdm_class=_SlowDownloadBar
-            )
-        except RemoteEntryNotFoundError:
-            raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model") from None
-    return Path(config).parent.name
+        for name in ("config.json", "adapter_config.json"):
+            with suppress(RemoteEntryNotFoundError):
+                config = huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=_SlowDownloadBar)
+                return Path(config).parent.name
+    raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model")
 
 
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:

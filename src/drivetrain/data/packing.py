@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.prefixes import Segment, share_prefixes
+from drivetrain.seeds import random_bits
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Layout:
             own = np.arange(self.offsets[index], self.offsets[index + 1])
             rows.append(own if segment.parent is None else np.concatenate([rows[segment.parent], own]))
         return rows
+
+    def keys(self, seed: int) -> np.ndarray:
+        """An odd int32 for each token, hashed from it and those before it. So sharing a prefix does not change it."""
+        sums: list[np.ndarray] = []
+        for segment in self.segments:
+            before = np.uint64(0) if segment.parent is None else sums[segment.parent][-1]
+            places = (segment.position + np.arange(len(segment.tokens)) << 32) + segment.tokens
+            sums.append(random_bits(seed, places).cumsum() + before)
+        return np.concatenate(sums).astype(np.int32) | 1
 
 
 @dataclass(frozen=True)

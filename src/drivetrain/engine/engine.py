@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from drivetrain.activity import phase
+from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Batch, pack
+from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import keep_freed_memory
 from drivetrain.engine.hardware import Compute, free_share
@@ -21,7 +23,7 @@ from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
 from drivetrain.formats.checkpoint import Counts, State, load_checkpoint, save_checkpoint
-from drivetrain.formats.export import export_model
+from drivetrain.formats.export import export_adapted, export_model
 from drivetrain.formats.round import Round
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
@@ -29,10 +31,12 @@ from drivetrain.generation.view import View
 from drivetrain.losses import Loss
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.lora import without_adapters
 from drivetrain.parallel.context import Span
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import run_pipeline
 from drivetrain.parallel.weights import Weights
+from drivetrain.seeds import derive_seed
 
 Metrics = dict[str, Any]
 """Numbers, or None where there is no such number. Tensors stay on the device until someone reads them."""
@@ -47,22 +51,23 @@ class Engine:
         schedule: Schedule | None = None,
         checkpoint: Path | None = None,
         mesh: Mesh | None = None,
+        lora: Lora | None = None,
     ) -> None:
-        """Without a schedule the engine is frozen. With a checkpoint, the source's weights are not read."""
+        """Without a schedule the engine is frozen. A checkpoint replaces the weights that are trained."""
         if compute.device.type == "cpu":
             keep_freed_memory()
-        read = None if checkpoint else source.reader()  # this checks the files before any memory is taken
+        read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
         self.source, self.compute, self.mesh = source, compute, mesh or Mesh(compute.device)
-        self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload)
-        self.optimizer = Optimizer(self.weights.masters, schedule) if schedule else None
+        self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
+        self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule) if schedule else None
         self._view: View | None = None
         for stage in self.weights.stages:
             tune(stage, compute)
-        if checkpoint:
-            self.load(checkpoint)
-        elif read:
+        if read:
             self.weights.fill(read)
             self.weights_changed()
+        if checkpoint:
+            self.load(checkpoint)
 
     @property
     def model(self) -> Decoder:
@@ -123,6 +128,10 @@ class Engine:
         self._run(examples, record, temperature)
         return list(self.mesh.world.sum(flat).split(counts))
 
+    def as_base(self) -> AbstractContextManager[None]:
+        """Within this, the adapters do nothing."""
+        return without_adapters(self.weights.stages)
+
     @phase("generation")
     def generate(
         self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
@@ -150,19 +159,24 @@ class Engine:
         self._check_finite()
         state = self._state(self.weights.owned)
         counts = Counts(self.optimizer.steps, self.optimizer.skipped)
-        save_checkpoint(destination, counts, state, self.weights.sizes, self.mesh.world, unfinished)
+        save_checkpoint(
+            destination, counts, state, self.weights.trained(self.weights.sizes), self.mesh.world, unfinished
+        )
 
     def load(self, folder: Path) -> None:
-        counts = load_checkpoint(folder, self._state(dict), self.weights.sizes, self.mesh.world)
+        counts = load_checkpoint(folder, self._state(dict), self.weights.trained(self.weights.sizes), self.mesh.world)
         if self.optimizer:
             self.optimizer.steps, self.optimizer.skipped = counts
         self.weights_changed()
 
     @phase("exporting")
     def export(self, destination: Path, dtype: str = "float32") -> None:
+        """With LoRA, the adapter goes beside the merged model."""
         self._check_finite()
-        tensors = self.weights.gathered(self.weights.masters)
-        if self.mesh.leads:
+        tensors = self.weights.gathered(self.weights.trained(self.weights.masters))
+        if self.mesh.leads and (lora := self.weights.lora):
+            export_adapted(destination, self.source, lora, dict(tensors), dtype)
+        elif self.mesh.leads:
             export_model(destination, self.source, tensors, dtype)
         next(tensors, None)  # here the other ranks send theirs
         self.mesh.world.barrier()
@@ -174,7 +188,7 @@ class Engine:
     def _update(self, gradients: dict[str, Tensor]) -> Metrics:
         assert self.optimizer, "this engine is frozen"
         norm = self.weights.norm(gradients)
-        lr = self.optimizer.step(self.weights.masters, gradients, norm)
+        lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, norm)
         self.weights_changed()
         return {"grad_norm": norm.to(self.mesh.device), "lr": lr}
 
@@ -188,6 +202,9 @@ class Engine:
         costs = [shape.work(example.size, example.target_count) for example in examples]
         wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
         plan = plan_step(sizes, costs, grid.dp, self.compute.micro_tokens, wanted)[mesh.data_rank]
+        lora, dropout = self.weights.lora, None
+        if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
+            dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
 
         @functools.cache
         def packed(microbatch: int) -> Batch:
@@ -196,8 +213,9 @@ class Engine:
         def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
             batch, stage = packed(microbatch), self.weights.stages[index]
             span, attend = Span(batch, mesh.context), PackedAttention(batch.layout, shape, mesh.device, dtype)
+            keys = None if dropout is None else to_device(batch.layout.keys(dropout)[span.own], mesh.device)
             ids = span.labels.unsqueeze(1)
-            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, ids, temperature)
+            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, ids, temperature, keys)
             return finish(plan[microbatch], batch, span.joined(out.squeeze(1))) if stage.last else out
 
         def buffer(microbatch: int) -> Tensor:
@@ -222,9 +240,23 @@ class Engine:
         return scheduler
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
-        groups = {"model": self.weights.masters, **(self.optimizer.moments if self.optimizer else {})}
+        groups = {
+            "model": self.weights.trained(self.weights.masters),
+            **(self.optimizer.moments if self.optimizer else {}),
+        }
         return {group: self.weights.pieces(select(tensors)) for group, tensors in groups.items()}
 
     def _check_finite(self) -> None:
-        if not self.weights.norm(self.weights.masters).isfinite():
+        if not self.weights.norm(self.weights.trained(self.weights.masters)).isfinite():
             raise RunError("the weights are no longer finite, so they were not saved; try a lower optim.lr")
+
+
+class Base:
+    """A policy as it was before its adapters, to serve as the reference without a second copy."""
+
+    def __init__(self, policy: Engine) -> None:
+        self.policy = policy
+
+    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
+        with self.policy.as_base():
+            return self.policy.logprobs(examples, temperature)

@@ -43,7 +43,7 @@ class Compute:
     def describe(self, shape: Shape) -> str:
         kernels = ["varlen flash attention" if has_varlen(shape, self.device, self.dtype) else "SDPA per segment"]
         if shape.mixture:
-            grouped = has_grouped_matmul(shape.width, shape.mixture, self.device, self.dtype)
+            grouped = has_grouped_matmul((shape.width, shape.mixture.width), self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
         kernels += ["compiled layers"] * self.compile + ["recomputed activations"] * self.recompute
         kernels += ["weights in CPU memory"] * self.offload

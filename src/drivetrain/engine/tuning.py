@@ -39,8 +39,8 @@ def _compiled(function: Any, backend: str) -> Any:
     """Compiles for any number of tokens at once, and for this model's widths only."""
     compiled = torch.compile(function, backend=backend)
 
-    def call(*tensors: torch.Tensor) -> Any:
-        for tensor in tensors:
+    def call(*tensors: torch.Tensor | None) -> Any:
+        for tensor in (tensor for tensor in tensors if tensor is not None):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return compiled(*tensors)
 

@@ -1,12 +1,14 @@
 """An engine that checks each of its results against the same model in one process."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example, Sequence
 from drivetrain.engine.engine import Engine, Metrics
@@ -16,6 +18,7 @@ from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.losses import Grpo, Loss
+from drivetrain.model.lora import without_adapters
 from drivetrain.parallel.mesh import Mesh
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
@@ -29,9 +32,12 @@ Errors = dict[str, float]
 class Twin(Engine):
     """The leading rank holds the lone engine. It gets this one's weights after each step, so errors cannot grow."""
 
-    def __init__(self, source: Source, compute: Compute, schedule: Schedule | None, mesh: Mesh) -> None:
-        super().__init__(source, compute, schedule, mesh=mesh)
-        self.lone = Engine(source, replace(compute, compile=False, offload=False), schedule) if mesh.leads else None
+    def __init__(
+        self, source: Source, compute: Compute, schedule: Schedule | None, mesh: Mesh, lora: Lora | None
+    ) -> None:
+        super().__init__(source, compute, schedule, mesh=mesh, lora=lora)
+        plain = replace(compute, compile=False, offload=False)
+        self.lone = Engine(source, plain, schedule, lora=lora) if mesh.leads else None
         self.errors: Errors = {}
         """Those of the last call."""
         self._gradients: dict[str, Tensor] = {}
@@ -65,6 +71,8 @@ class Twin(Engine):
             if not self.lone:
                 next(found, None)
                 return metrics, {}
+            assert self.optimizer and self.lone.optimizer
+            self.lone.optimizer.steps = self.optimizer.steps  # dropout follows from it
             # GRPO's loss is a sum of terms of about 1, which may cancel.
             alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, Grpo) else 1e-12
             errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
@@ -76,6 +84,9 @@ class Twin(Engine):
             return metrics, errors | {"the gradient's norm": _error(norm, total)}
 
         return self._checked(attempt)
+
+    def as_base(self) -> AbstractContextManager[None]:
+        return without_adapters([*self.weights.stages, *(self.lone.weights.stages if self.lone else ())])
 
     def step(self) -> Metrics:
         metrics = self._update(self._gradients)

@@ -1,4 +1,4 @@
-"""Writes a folder that transformers loads."""
+"""Writes a folder that transformers loads, and one that PEFT does."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from drivetrain.config.lora import Lora
+from drivetrain.formats.adapter import merged, write_adapter
 from drivetrain.formats.families import exported_config
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import publish, write_json, write_tensors
@@ -30,6 +32,28 @@ def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str,
         write_json(folder / "config.json", config)
         write_json(folder / "generation_config.json", generation | stops)
         source.tokenizer.save_pretrained(folder)
+
+
+def adapter_beside(model: Path) -> Path:
+    return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
+
+
+def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor], dtype: str) -> None:
+    """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy."""
+    assert source.weights and lora.rank
+    names = [name.replace(".lora_A", "") for name in trained if name.endswith(".lora_A.weight")]
+    stems = {name: name.removesuffix(".weight") for name in names}
+    factors = {n: (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for n, s in stems.items()}
+    local = Path(source.base.source).expanduser().exists()
+    settings = {"base_model_name_or_path": str(source.folder.absolute()) if local else source.base.source}
+    own = {"revision": source.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
+    with publish(adapter_beside(destination)) as folder:
+        folder.mkdir()
+        layers = [each for each in (source.factors, factors) if each]
+        write_adapter(folder, layers, source.weights, settings | own | {"lora_dropout": lora.dropout})
+        source.tokenizer.save_pretrained(folder)
+    read, sizes = source.reader(), canonical_shapes(source.shape)
+    export_model(destination, source, ((n, merged(n, read(n, size), factors)) for n, size in sizes.items()), dtype)
 
 
 def _write_weights(folder: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:

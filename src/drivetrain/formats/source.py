@@ -17,15 +17,17 @@ from drivetrain.data import hub
 from drivetrain.data.render import Renderer
 from drivetrain.data.tokenizer import Tokenizer, borrow_template, has_tokenizer, load_tokenizer, use_chatml
 from drivetrain.errors import InputError, blame
+from drivetrain.formats import adapter
 from drivetrain.formats.families import read_shape, standard_config
-from drivetrain.formats.storage import read_json
+from drivetrain.formats.storage import checksum, read_json
 from drivetrain.formats.weights import FolderWeights
+from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import EMBEDDING, HEAD, initial_value, parameter_count
 from drivetrain.model.shape import Shape
 
 _SMALL_FILES = [
     "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja",
+    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", adapter.CONFIG,
 ]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
@@ -34,14 +36,15 @@ class Source:
     def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name = settings, seed, settings.source
-        self.folder = _model_folder(settings)
+        self._own_folder = _model_folder(settings)
+        self.base, self.folder = _base(settings, self._own_folder)
+        """The model that holds the config and the weights. It is this one, unless this is an adapter."""
         self.config, self._stored_shape = _architecture(self.folder, settings)
         generation = self.folder / "generation_config.json"
         self.generation = read_json(generation) if generation.exists() else {}
 
-        self.tokenizer = (
-            _tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(self.folder, self.name)
-        )
+        words = self._words = self._own_folder if has_tokenizer(self._own_folder) else self.folder
+        self.tokenizer = _tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(words, self.name)
         if settings.tokenizer and not self._shares_ids():
             special = {key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
             self.config, self.generation = self.config | special, self.generation | special
@@ -75,25 +78,40 @@ class Source:
     def weights(self) -> FolderWeights | None:
         if self.settings.init == "random":
             return None
-        local = Path(self.name).expanduser().exists()
-        folder = self.folder if local else hub.download(self.name, _WEIGHT_FILES, revision=self.folder.name)
+        with blame(self.base.source):
+            return FolderWeights(
+                _with_files(self.base.source, self.folder, _WEIGHT_FILES), self.family, self._stored_shape
+            )
+
+    @cached_property
+    def factors(self) -> adapter.Factors:
+        """Those of the adapter that this source is. It counts as its base model with them merged in."""
+        if self.weights is None or not (self._own_folder / adapter.CONFIG).exists():
+            return {}
         with blame(self.name):
-            return FolderWeights(folder, self.family, self._stored_shape)
+            return adapter.read_factors(_with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)
+
+    @property
+    def grown(self) -> bool:
+        """Whether some tokens' rows are not the source's."""
+        return bool(self._new)
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
         if self.weights is None:
             return partial(initial_value, std=self.shape.init_std, seed=self.seed)
-        return partial(self._read, self.weights)
+        return partial(self._read, self.weights, self.factors)
 
     def _shares_ids(self) -> bool:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
-        if not has_tokenizer(self.folder):
+        if not has_tokenizer(self._words):
             return self.settings.init == "pretrained"
-        return load_tokenizer(self.folder, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
+        return load_tokenizer(self._words, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
 
-    def _read(self, weights: FolderWeights, name: str, size: tuple[int, ...]) -> Tensor:
-        tensor = weights.read(name)
+    def _read(self, weights: FolderWeights, factors: adapter.Factors, name: str, size: tuple[int, ...]) -> Tensor:
+        if is_adapter(name):
+            return initial_value(name, size, self.shape.init_std, self.seed)
+        tensor = adapter.merged(name, weights.read(name), factors)
         if not self._new or name not in (EMBEDDING, HEAD):
             return tensor
         grown = torch.empty(size)
@@ -107,7 +125,8 @@ class Source:
             return self
         settings = self.settings
         # A folder without a tokenizer is taken to share this one's.
-        tokenizer = None if has_tokenizer(_model_folder(Model(source=name))) else settings.tokenizer or str(self.folder)
+        folders = (own := _model_folder(Model(source=name))), _base(Model(source=name), own)[1]
+        tokenizer = None if any(map(has_tokenizer, folders)) else settings.tokenizer or str(self._words)
         shared = settings.model_dump(include={"add_tokens", "chat_template"})
         other = Source(Model(source=name, tokenizer=tokenizer, **shared))
         fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
@@ -124,21 +143,26 @@ class Source:
         """A random model of another shape, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
+        other.factors = {}
         return other
 
     def describe(self) -> str:
         weights = "random" if self.settings.init == "random" else "pretrained"
         size = f"{self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters"
         added = f", {plural(self._new, 'token')} added" if self._new else ""
+        added += f", merged into {self.base.source}" * (self.base is not self.settings)
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
     def fingerprint(self) -> str:
-        return f"random {self.seed}" if self.weights is None else self.weights.fingerprint()
+        if self.weights is None:
+            return f"random {self.seed}"
+        files = (adapter.CONFIG, adapter.TENSORS) if self.factors else ()
+        return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
 
 def source_shape(settings: Model) -> Shape:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
-    return _architecture(_model_folder(settings), settings)[1]
+    return _architecture(_base(settings, _model_folder(settings))[1], settings)[1]
 
 
 def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]:
@@ -150,6 +174,28 @@ def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]
 def _model_folder(settings: Model) -> Path:
     name = settings.source
     return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
+
+
+def _base(settings: Model, folder: Path) -> tuple[Model, Path]:
+    if not (folder / adapter.CONFIG).exists():
+        return settings, folder
+    with blame(f"the adapter {settings.source}"):
+        recorded = adapter.read_settings(folder)
+        if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+            return settings, folder
+        name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision") or None
+        if not (name and isinstance(name, str) and isinstance(revision, str | None)):
+            raise InputError(f"{adapter.CONFIG} names no model under base_model_name_or_path")
+        with blame(f"base_model_name_or_path in {adapter.CONFIG}"):
+            base_folder = _model_folder(base := Model(source=name, revision=revision))
+            if (base_folder / adapter.CONFIG).exists():
+                raise InputError(f"{name} is an adapter too")
+    return base, base_folder
+
+
+def _with_files(name: str, folder: Path, patterns: list[str]) -> Path:
+    """The folder, once a hub model's large files are in it."""
+    return folder if Path(name).expanduser().exists() else hub.download(name, patterns, revision=folder.name)
 
 
 def local_folder(name: str) -> Path | None:

@@ -40,9 +40,12 @@ class FolderWeights:
 
     def read(self, name: str) -> Tensor:
         tensor = self._read(*self.places[name])
-        if name.endswith(_SHARED_DOWN) and _ungated(self.shape):
-            return tensor.float() / 2 if name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored else tensor
-        return tensor
+        return tensor if (factor := self.stored_factor(name)) == 1 else tensor.float() / factor
+
+    def stored_factor(self, name: str) -> int:
+        """An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it."""
+        gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored
+        return 2 if gated and _ungated(self.shape) else 1
 
     def fingerprint(self) -> str:
         return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
@@ -54,7 +57,7 @@ class FolderWeights:
 
     def _find(self, name: str, size: tuple[int, ...]) -> tuple[str, tuple[int | slice, ...]]:
         """The stored tensor that holds a canonical one, and where in it."""
-        spellings = [_stored_name(name, self.family), name, *([HEAD] if self.shape.tied and name == EMBEDDING else [])]
+        spellings = [stored_name(name, self.family), name, *([HEAD] if self.shape.tied and name == EMBEDDING else [])]
         stored, expected = next((s for s in spellings if s in self.stored), spellings[0]), list(size)
         index: tuple[int | slice, ...] = ()
         if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.shape.mixture:
@@ -88,7 +91,7 @@ def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, shape: Sh
     gives an ungated one exactly; a missing expert has no rows.
     """
     for name, tensor in tensors:
-        yield _stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(shape) else tensor
+        yield stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(shape) else tensor
     if family == "qwen2_moe" and shape.mixture:
         for prefix in (f"model.layers.{layer}.mlp." for layer in sorted(shape.mixture.layers)):
             if not (shape.mixture.shared_width and shape.mixture.shared_gate):
@@ -104,7 +107,7 @@ def _ungated(shape: Shape) -> bool:
     return shape.mixture is not None and not shape.mixture.shared_gate
 
 
-def _stored_name(name: str, family: str) -> str:
+def stored_name(name: str, family: str) -> str:
     if family != "mixtral":
         return name
     if match := _EXPERT.fullmatch(name):

@@ -6,16 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.config.sections import Sampling
+from drivetrain.seeds import random_bits
 
 _BLOCK = 128  # tokens whose probabilities are searched as one
 
 
 def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """One number in (0, 1) for each seed and position: SplitMix64, which can jump to any place in its stream."""
-    state = seeds.astype(np.uint64) + (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state = (state ^ (state >> np.uint64(shift))) * np.uint64(multiplier)
-    return ((state >> np.uint64(12)) + 0.5) / 2.0**52
+    """One number in (0, 1) for each seed and position."""
+    return ((random_bits(seeds, positions) >> np.uint64(12)) + 0.5) / 2.0**52
 
 
 def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:

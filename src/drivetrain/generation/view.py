@@ -13,6 +13,7 @@ from torch import Tensor
 from drivetrain.generation.packed import pack_matrices, packs_weights
 from drivetrain.model.attention import Attend, has_varlen
 from drivetrain.model.decoder import Attention
+from drivetrain.model.experts import has_grouped_matmul
 from drivetrain.parallel.tensor import joined_logits
 from drivetrain.parallel.weights import Weights
 
@@ -29,6 +30,7 @@ class View:
         """Where a KV cache keeps each of this rank's layers."""
         attention = next(module for module in self.stages[0].modules() if isinstance(module, Attention))
         self.kv_heads = len(attention.qkv_proj.rows["k_proj"]) // self.shape.head_dim
+        self.uses_graphs = self._can_capture()
         if packs_weights(self.device, self.dtype):
             for stage, original in zip(self.stages, weights.stages, strict=True):
                 pack_matrices(stage, original if consume else None)
@@ -37,15 +39,6 @@ class View:
     def bytes_per_token(self) -> int:
         """In this rank's KV cache."""
         return 2 * len(self.places) * self.kv_heads * self.shape.head_dim * self.dtype.itemsize
-
-    @property
-    def uses_graphs(self) -> bool:
-        """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
-        shape, grid = self.shape, self.mesh.grid
-        if not has_varlen(shape, self.device, self.dtype) or grid.tp * grid.pp * grid.ep > 1:
-            return False
-        hopper = torch.cuda.get_device_capability(self.device)[0] == 9
-        return shape.mixture is None or (hopper and not (shape.width % 8 or shape.mixture.width % 8))
 
     def describe(self) -> str:
         return ", pre-packed weights" * packs_weights(self.device, self.dtype) + ", CUDA graphs" * self.uses_graphs
@@ -71,6 +64,15 @@ class View:
         filler = torch.zeros(1, dtype=torch.long, device=self.device)
         while self._anyone_works(False):
             self._pass(filler, filler, lambda layer, q, k, v: q, None)
+
+    def _can_capture(self) -> bool:
+        """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
+        shape, grid = self.shape, self.mesh.grid
+        if not has_varlen(shape, self.device, self.dtype) or grid.tp * grid.pp * grid.ep > 1:
+            return False
+        hopper = torch.cuda.get_device_capability(self.device)[0] == 9
+        stacked = [weight for weight in self.stages[0].parameters() if weight.ndim == 3]
+        return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
 
     def _anyone_works(self, working: bool) -> bool:
         return bool(self.mesh.expert.sum(torch.tensor([float(working)]))) if self.mesh.expert.size > 1 else working

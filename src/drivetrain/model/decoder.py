@@ -34,8 +34,8 @@ class Attention(nn.Module):
         self.core = AttentionCore(layer)
         self.o_proj = Linear(queries, shape.width, shape.out_bias)
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = self.qkv_proj(x).unflatten(1, (-1, self.head_dim))
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        qkv = self.qkv_proj(x, keys).unflatten(1, (-1, self.head_dim))
         kv_heads = qkv.shape[1] // (self.group + 2)
         q, k, v = qkv.split([self.group * kv_heads, kv_heads, kv_heads], 1)
         # A view of the values would keep the unrotated queries and keys alive until the backward pass.
@@ -56,18 +56,20 @@ class Layer(nn.Module):
         else:
             self.mlp = Mlp(shape.width, shape.mlp_width, shape.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
-        mixed = self.self_attn.core(*self.before_attention(x, cos, sin), attend).flatten(1)
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, rows: Tensor | None, keys: Tensor | None
+    ) -> Tensor:
+        mixed = self.self_attn.core(*self.before_attention(x, cos, sin, keys), attend).flatten(1)
         if rows is not None:
-            x, mixed = x.index_select(0, rows), mixed.index_select(0, rows)
-        return self.after_attention(x, mixed)
+            x, mixed, keys = x.index_select(0, rows), mixed.index_select(0, rows), None if keys is None else keys[rows]
+        return self.after_attention(x, mixed, keys)
 
-    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn.project(self.input_layernorm(x), cos, sin)
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
+        return self.self_attn.project(self.input_layernorm(x), cos, sin, keys)
 
-    def after_attention(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + self.self_attn.o_proj(mixed)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def after_attention(self, x: Tensor, mixed: Tensor, keys: Tensor | None) -> Tensor:
+        x = x + self.self_attn.o_proj(mixed, keys)
+        return x + self.mlp(self.post_attention_layernorm(x), keys)
 
 
 class Decoder(nn.Module):
@@ -115,20 +117,24 @@ class Decoder(nn.Module):
         rows: Tensor | None = None,
         ids: Tensor | None = None,
         temperature: float = 1,
+        keys: Tensor | None = None,
     ) -> Tensor:
         """From tokens to the final hidden states of the given rows, or of all; with `ids`, to their log-probabilities.
 
-        Without the first or the last layer, it takes or gives the states between layers instead.
+        Without the first or the last layer, it takes or gives the states between layers instead. With `keys`, one
+        for each token, adapters drop some of their inputs.
         """
         if self.first:
             x = self.embed_tokens(x)
+            if torch.is_grad_enabled():  # even a stage with nothing to train must take part in the backward pass
+                x.requires_grad_()
         if self.frequencies.device != x.device:
             self.frequencies = self.frequencies.to(x.device)
         angles = positions[:, None, None].float() * self.frequencies
         cos, sin = ((wave * self.amplitude).to(x.dtype) for wave in (angles.cos().repeat(1, 1, 2), angles.sin()))
         early, late = (rows, None) if self.selects_early else (None, rows)
         for index, layer in self.layers.items():
-            x = layer(x, cos, sin, attend, early if int(index) == self.shape.layers - 1 else None)
+            x = layer(x, cos, sin, attend, early if int(index) == self.shape.layers - 1 else None, keys)
         if not self.last:
             return x
         x = self.norm(x) if late is None else self.norm(x).index_select(0, late)

@@ -1,5 +1,7 @@
 """A dropless mixture of experts."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,9 +11,17 @@ from drivetrain.model.layers import Linear, Mlp
 from drivetrain.model.shape import Mixture
 
 
-def has_grouped_matmul(width: int, mixture: Mixture, device: torch.device, dtype: torch.dtype) -> bool:
-    aligned = all(size * dtype.itemsize % 16 == 0 for size in (width, mixture.width))
+def has_grouped_matmul(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
+    aligned = all(size * dtype.itemsize % 16 == 0 for size in sizes)
     return aligned and (device.type == "cpu" or (dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(False)))
+
+
+def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if len(x) and has_grouped_matmul(weights.shape[1:], x.device, x.dtype):
+        return F.grouped_mm(x, weights.mT, offs=ends)
+    # An expert without tokens runs too, so that every weight has a gradient.
+    groups = x.tensor_split(ends[:-1].tolist())
+    return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
 
 
 class Experts(nn.Module):
@@ -25,25 +35,24 @@ class Experts(nn.Module):
         )
         self.down_proj = Linear(mixture.width, width, False, mixture.experts)
 
-    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, keys: Tensor | None) -> Tensor:
         """`chosen` is [tokens, active]; the result is [tokens * active, width]."""
         experts, order = chosen.flatten().sort(stable=True)
         every = torch.arange(self.mixture.experts, device=x.device)
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)  # bincount would wait for the device
-        out = self.run(gather_rows(x, order // self.mixture.active), ends)
+        tokens = order // self.mixture.active
+        out = self.run(gather_rows(x, tokens), ends, None if keys is None else keys[tokens])
         return torch.empty_like(out).index_copy_(0, order, out)
 
-    def run(self, x: Tensor, ends: Tensor) -> Tensor:
+    def run(self, x: Tensor, ends: Tensor, keys: Tensor | None) -> Tensor:
         """The rows are sorted by expert, and `ends` says where each expert's rows end."""
-        inner = swiglu(self._matmul(x, self.gate_up_proj.weight, ends))
-        return self._matmul(inner, self.down_proj.weight, ends)
+        matmul = partial(_grouped_matmul, ends=ends)
 
-    def _matmul(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        if len(x) and has_grouped_matmul(self.width, self.mixture, x.device, x.dtype):
-            return F.grouped_mm(x, weights.mT, offs=ends)
-        # An expert without tokens runs too, so that every weight has a gradient.
-        groups = x.tensor_split(ends[:-1].tolist())
-        return torch.cat([F.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
+        def apply(matrix: Linear, x: Tensor) -> Tensor:
+            out = matmul(x, matrix.weight)
+            return out if matrix.adapter is None else matrix.adapter(x, out, keys, matrix.rows, matmul)
+
+        return apply(self.down_proj, swiglu(apply(self.gate_up_proj, x)))
 
 
 class MixtureOfExperts(nn.Module):
@@ -55,12 +64,12 @@ class MixtureOfExperts(nn.Module):
         self.shared_expert = Mlp(width, mixture.shared_width) if mixture.shared_width else None
         self.shared_expert_gate = Linear(width, 1) if mixture.shared_width and mixture.shared_gate else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.mixture.active)
         if self.mixture.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        out = (self.experts(x, chosen).unflatten(0, chosen.shape) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
+        out = (self.experts(x, chosen, keys).unflatten(0, chosen.shape) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
         if self.shared_expert is None:
             return out
-        shared = self.shared_expert(x)
+        shared = self.shared_expert(x, keys)
         return out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)

@@ -1,5 +1,7 @@
 """The modules that hold weights. They are created empty; loading or initialising fills them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +18,7 @@ class Linear(nn.Module):
         parts = outputs if isinstance(outputs, dict) else {"": outputs}
         self.rows = {part: range(rows) for part, rows in parts.items()}
         self.columns, self.experts, self.biased = range(inputs), range(experts), bias
+        self.adapter: Any = None
         self.allocate()
 
     def allocate(self) -> None:
@@ -25,7 +28,24 @@ class Linear(nn.Module):
         # Products over a share of the columns get added up, and only one of them may bring the bias.
         self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.columns.start == 0 else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def keep_rows(self, rows: dict[str, range]) -> None:
+        self.rows = {part: rows[part] for part in self.rows}
+        self.allocate()
+        if self.adapter:
+            self.adapter.lora_B.keep_rows(rows)
+
+    def keep_columns(self, columns: range) -> None:
+        self.columns = columns
+        self.allocate()
+        if self.adapter:
+            self.adapter.lora_A.keep_columns(columns)
+
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        """`keys` has a number for each token, from which an adapter's dropout follows."""
+        out = self.product(x)
+        return out if self.adapter is None else self.adapter(x, out, keys, self.rows)
+
+    def product(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
@@ -63,5 +83,5 @@ class Mlp(nn.Module):
         self.gate_up_proj = Linear(width, {"gate_proj": inner, "up_proj": inner}, bias)
         self.down_proj = Linear(inner, width, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(kernels.swiglu(self.gate_up_proj(x)))
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        return self.down_proj(kernels.swiglu(self.gate_up_proj(x, keys)), keys)

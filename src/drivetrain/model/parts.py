@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from drivetrain.config.lora import Lora
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear, Table
+from drivetrain.model.lora import add_adapters
 from drivetrain.model.shape import Shape
 from drivetrain.seeds import derive_seed
 
@@ -58,9 +60,9 @@ def within(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
 
 
-def canonical_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+def canonical_shapes(shape: Shape, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        model = Decoder(shape)
+        add_adapters(model := Decoder(shape), lora)
     return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
 
 
@@ -70,10 +72,13 @@ def parameter_count(shape: Shape) -> int:
 
 
 def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
-    """A random model's tensor. It depends on its name, not on the device or on what was drawn before."""
-    if len(size) == 1:
-        return torch.zeros(size) if name.endswith(".bias") else torch.ones(size)
-    return torch.empty(size).normal_(0, std, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+    """A random model's tensor, or a new adapter's as PEFT draws it. It depends on its name, and not on the device."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    if name.endswith((".bias", ".lora_B.weight")):
+        return torch.zeros(size)
+    if name.endswith(".lora_A.weight"):
+        return torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5, generator=generator)
+    return torch.ones(size) if len(size) == 1 else torch.empty(size).normal_(0, std, generator=generator)
 
 
 def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
@@ -86,10 +91,11 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
     elif not isinstance(module, Linear):
         yield f"model.{name}", place, place
     else:
-        owner, _, own_name = path.rpartition(".")
+        matrix, _, factor = path.partition(".adapter")
+        owner, _, own_name = matrix.rpartition(".")
         start = 0
         for part, rows in module.rows.items():
-            suffix, box = f"{part or own_name}.{kind}", (rows, module.columns) if kind == "weight" else (rows,)
+            suffix, box = f"{part or own_name}{factor}.{kind}", (rows, module.columns) if kind == "weight" else (rows,)
             place, start = (range(start, start + len(rows)), *map(range, map(len, box[1:]))), start + len(rows)
             if not module.experts:
                 yield f"model.{owner}.{suffix}", place, box

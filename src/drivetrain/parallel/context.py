@@ -29,7 +29,8 @@ class Span:
     def __init__(self, batch: Batch, group: Group) -> None:
         self.group, self.targets, length = group, len(batch.rows), len(batch.tokens) // group.size
         start = group.rank * length
-        self.tokens, self.positions = batch.tokens[start : start + length], batch.positions[start : start + length]
+        self.own = slice(start, start + length)
+        self.tokens, self.positions = batch.tokens[self.own], batch.positions[self.own]
         self.rows, self.labels = batch.rows, batch.labels
         if group.size > 1:
             self._places = to_device(np.flatnonzero(batch.layout.rows // length == group.rank), batch.rows.device)

@@ -14,7 +14,7 @@ from drivetrain.parallel.mesh import Mesh
 
 
 class Store(Protocol):
-    """Gives memory to a model on the meta device. A frozen model's masters are in the compute precision."""
+    """Gives memory to a model on the meta device. The master of a frozen parameter is in the compute precision."""
 
     held: dict[str, Box]
     """Which block of each parameter this rank's master is."""
@@ -35,13 +35,14 @@ class Store(Protocol):
 class Replicated:
     """The rank holds its parameters whole. In fp32 they are the masters themselves."""
 
-    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype, trained: bool) -> None:
+    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         parameters: dict[str, nn.Parameter] = {}
         for name, empty in model.named_parameters():
-            self.masters[name] = working = nn.Parameter(torch.empty(empty.shape, dtype=dtype, device=device), trained)
-            if trained and dtype != torch.float32:
+            memory = torch.empty(empty.shape, dtype=dtype, device=device)
+            self.masters[name] = working = nn.Parameter(memory, empty.requires_grad)
+            if empty.requires_grad and dtype != torch.float32:
                 self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
                 self._copies.append((working.detach(), master))
                 working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
@@ -65,12 +66,14 @@ class Replicated:
 class Sharded:
     """FSDP2 gathers a layer just before it runs, and afterwards leaves each rank the summed gradient of its shard."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool) -> None:
+    def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool) -> None:
         from torch.distributed import fsdp
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import Shard
 
-        model.requires_grad_(trained).to(torch.float32 if trained else dtype)
+        for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
+            frozen.data = frozen.data.to(dtype)
+        trained = any(parameter.requires_grad for parameter in model.parameters())
         units: list[tuple[nn.Module, Group]] = []
         if mesh.expert.size > 1:
             units = [(module, mesh.expert_shard) for module in model.modules() if isinstance(module, Experts)]

@@ -24,7 +24,7 @@ class _SplitExperts(Experts):
             matrix.experts = self.shares[group.rank]
             matrix.allocate()
 
-    def run(self, x: Tensor, ends: Tensor) -> Tensor:
+    def run(self, x: Tensor, ends: Tensor, keys: Tensor | None) -> Tensor:
         """A rank with nothing to send or receive still takes every step, in both passes."""
         group, held = self.group, [len(experts) for experts in self.shares]
         mine, leaving = held[group.rank], ends.diff(prepend=ends.new_zeros(1)).long()
@@ -35,5 +35,6 @@ class _SplitExperts(Experts):
         x = group.exchange(x, sent, received)
         experts = torch.arange(mine, device=x.device).repeat(group.size).repeat_interleave(arriving, output_size=len(x))
         order = experts.argsort(stable=True)
-        out = super().run(x.index_select(0, order), arriving.view(-1, mine).sum(0).cumsum(0, dtype=torch.int32))
+        keys = None if keys is None else group.exchange(keys, sent, received)[order]
+        out = super().run(x.index_select(0, order), arriving.view(-1, mine).sum(0).cumsum(0, dtype=torch.int32), keys)
         return group.exchange(torch.empty_like(out).index_copy_(0, order, out), received, sent)

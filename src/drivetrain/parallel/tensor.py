@@ -6,7 +6,6 @@ out, so there every rank has them all.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +38,6 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
             _split_pair(module.qkv_proj, module.o_proj, shape.kv_heads, group)
         elif isinstance(module, Mlp | Experts):
             _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.columns), group)
-        if isinstance(module, Experts):
-            module.mixture = replace(module.mixture, width=len(module.down_proj.columns))
     for index in model.layers:
         for first, last in (("self_attn.qkv_proj", "self_attn.o_proj"), ("mlp", "mlp")):
             if not decoding:
@@ -65,9 +62,8 @@ def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None
     def cut(side: range) -> range:
         return side[mine.start * len(side) // units : mine.stop * len(side) // units]
 
-    first.rows, second.columns = {part: cut(rows) for part, rows in first.rows.items()}, cut(second.columns)
-    first.allocate()
-    second.allocate()
+    first.keep_rows({part: cut(rows) for part, rows in first.rows.items()})
+    second.keep_columns(cut(second.columns))
 
 
 def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

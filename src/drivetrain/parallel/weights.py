@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from drivetrain.config.lora import Lora
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.lora import add_adapters, is_adapter
 from drivetrain.model.parts import Box, Piece, canonical_shapes, pieces, whole, within
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.context import split_context
 from drivetrain.parallel.data import Replicated, Sharded, Store
 from drivetrain.parallel.experts import split_experts
+from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import stage_layers
 from drivetrain.parallel.tensor import split_tensors
@@ -19,8 +22,12 @@ _COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose me
 
 
 class Weights:
-    def __init__(self, shape: Shape, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool) -> None:
-        self.shape, self.mesh, self.sizes = shape, mesh, canonical_shapes(shape)
+    def __init__(
+        self, shape: Shape, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool, lora: Lora | None = None
+    ) -> None:
+        """With `lora`, only the adapters are trained."""
+        self.shape, self.mesh, self.lora, self.sizes = shape, mesh, lora, canonical_shapes(shape, lora)
+        self._trained = trained
         self.stages: list[Decoder] = []
         self._stores: list[Store] = []
         self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
@@ -28,18 +35,26 @@ class Weights:
             self.stages.append(stage)
             if mesh.context.size > 1:
                 split_context(stage, mesh.context, mesh.device)
-            for name, _ in stage.named_parameters():
+            for name, parameter in stage.named_parameters():
+                parameter.requires_grad_(self.trains(name))
                 self._copies[name] = copies = {"expert_replica" if ".experts." in name else "replica"}
                 copies |= set() if name in split else {"tensor"}
                 copies |= {"ends"} if shape.tied and name.startswith(("embed_tokens", "lm_head")) else set()
             if mesh.shard.size > 1 or offload:
-                self._stores.append(Sharded(stage, mesh, dtype, trained, offload))
+                self._stores.append(Sharded(stage, mesh, dtype, offload))
             else:
-                self._stores.append(Replicated(stage, mesh.device, dtype, trained))
+                self._stores.append(Replicated(stage, mesh.device, dtype))
 
     @property
     def masters(self) -> dict[str, Tensor]:
         return {name: master for store in self._stores for name, master in store.masters.items()}
+
+    def trains(self, name: str) -> bool:
+        """Of a parameter's name, or a canonical one."""
+        return self._trained and (self.lora is None or is_adapter(name))
+
+    def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
+        return {name: value for name, value in named.items() if self.trains(name)}
 
     def refresh(self) -> None:
         """Call after the masters change."""
@@ -61,7 +76,7 @@ class Weights:
     def gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
         masters = self.masters
-        taken = (item for store in self._stores for item in store.take_gradients().items())
+        taken = (item for store in self._stores for item in self.trained(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
         for kind in _COPIES:
             shared = (grad for name, grad in gradients.items() if kind in self._copies[name] and grad.numel())
@@ -78,8 +93,8 @@ class Weights:
         return {name: tensor for name, tensor in tensors.items() if owns(name)}
 
     def norm(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Over the whole model, of tensors that mirror the masters."""
-        squares = square_sum([next(iter(tensors.values())).new_zeros(1), *self.owned(tensors).values()])
+        """Over the whole model, of tensors that mirror some of the masters."""
+        squares = square_sum([next(iter(self.masters.values())).new_zeros(1), *self.owned(tensors).values()])
         return self.mesh.world.sum(squares).sqrt().float()
 
     def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
@@ -97,13 +112,15 @@ class Weights:
         world, mine = self.mesh.world, self.pieces(self.owned(tensors))
         boxes: list[dict[str, Box]] = world.collect({name: piece.box for name, piece in mine.items()})
         for name, size in self.sizes.items():
+            if not any(name in held for held in boxes):
+                continue
             if not self.mesh.leads:
                 if name in mine:
-                    world.send(mine[name].view.cpu(), 0)
+                    world.send(mine[name].view.cpu().float(), 0)
             elif boxes[0].get(name) == whole(size):
                 yield name, mine[name].view.cpu()
             else:
-                tensor = torch.empty(size, dtype=next(iter(tensors.values())).dtype)
+                tensor = torch.empty(size)
                 for rank, box in ((rank, held[name]) for rank, held in enumerate(boxes) if name in held):
                     part = world.receive(tensor.new_empty(list(map(len, box))), rank) if rank else mine[name].view
                     tensor[within(box)] = part
@@ -117,6 +134,7 @@ class Weights:
                 stage = Decoder(self.shape, layers)
                 if mesh.expert.size > 1:
                     split_experts(stage, mesh.expert)
+                add_adapters(stage, self.lora)
                 split = split_tensors(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
             yield stage, split
 

@@ -10,7 +10,6 @@ from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute, free_memory
-from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.twin import Twin
 from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
@@ -64,10 +63,10 @@ class _Trial(Run):
     def salvage(self) -> str:
         return "The layout was not checked to the end"
 
-    def _engine(self, source: Source, compute: Compute, schedule: Schedule | None, checkpoint: Path | None) -> Engine:
-        self.twins.append(
-            Twin(source if source is self.source else self._fitting(source), compute, schedule, self.mesh)
-        )
+    def _engine(self, source: Source, compute: Compute, trained: bool, checkpoint: Path | None = None) -> Engine:
+        schedule, lora = (self.schedule, self.lora) if trained else (None, None)
+        source = source if source is self.source else self._fitting(source)
+        self.twins.append(Twin(source, compute, schedule, self.mesh, lora))
         return self.twins[-1]
 
     def _fitting(self, source: Source) -> Source:

@@ -10,14 +10,14 @@ from typing import Any
 from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.sections import Reference
-from drivetrain.console import log, plural
+from drivetrain.console import log
 from drivetrain.data.dataset import Dataset
 from drivetrain.data.example import Example
 from drivetrain.data.order import Order
-from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.engine import Base, Engine, Metrics
 from drivetrain.engine.hardware import Compute, choose_compute, hardware_name
 from drivetrain.engine.schedule import Schedule
-from drivetrain.errors import RunError
+from drivetrain.errors import InputError, RunError
 from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import checksum, sync
@@ -25,7 +25,8 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.metrics import MetricsLog, StepLog, badness, read_values
-from drivetrain.run.progress import display, duration, summary
+from drivetrain.run.progress import display, summary
+from drivetrain.run.summary import announce, conclude
 
 Evaluate = Callable[[list[Example]], Metrics]
 
@@ -42,6 +43,11 @@ def sizes(examples: list[Example]) -> Metrics:
 class Run:
     def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Dataset, mesh: Mesh) -> None:
         self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
+        self.lora = config.lora if config.lora.rank else None
+        if self.lora and source.grown:
+            raise InputError(
+                "lora leaves the embedding frozen, so added tokens would not be learned; add them in a run without lora"
+            )
         self.order = training_order(config, data)
         batches = math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
         self.total = config.train.steps or batches * config.steps_per_batch
@@ -58,22 +64,25 @@ class Run:
         self._fingerprints.add("config", checksum(source.folder / "config.json"))
         self._fingerprints.add("data", data.fingerprint())
         self._fingerprints.check_ranks_agree(config, mesh.world)
-        self._announce()
+        announce(config, source, self.order, self.compute, mesh.grid, self.step, self.total)
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
         if self._policy is None:
             checkpoint = self.folder.checkpoint(self.step) if self.step else None
-            self._policy = self._engine(self.source, self.compute, self.schedule, checkpoint)
+            if self.lora:  # its checkpoints hold only the adapters
+                self._record("base", self.source)
+            self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
             if checkpoint and self.step % self.config.steps_per_batch:
                 self.unfinished = Round.read(checkpoint / ROUND_FILE)
         return self._policy
 
-    def reference(self, settings: Reference, sampled: bool = False) -> Engine:
+    def reference(self, settings: Reference, sampled: bool = False) -> Engine | Base:
         """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
-        source = self.source.counterpart(settings.source, every_id=sampled)
-        self._fingerprints.add("reference", self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
-        return self._engine(source, replace(self.compute, offload=settings.offload), None, None)
+        if self.lora and not settings.source:
+            return Base(self.policy())
+        self._record("reference", source := self.source.counterpart(settings.source, every_id=sampled))
+        return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
     def steps(self, policy: Engine, evaluate: Evaluate, baseline: bool = False) -> Iterator[list[Example]]:
         """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`.
@@ -119,8 +128,12 @@ class Run:
             self._save(self._policy)
         return f"Step {self.step} is saved, and the same command goes on from it"
 
-    def _engine(self, source: Source, compute: Compute, schedule: Schedule | None, checkpoint: Path | None) -> Engine:
-        return Engine(source, compute, schedule, checkpoint, self.mesh)
+    def _engine(self, source: Source, compute: Compute, trained: bool, checkpoint: Path | None = None) -> Engine:
+        schedule, lora = (self.schedule, self.lora) if trained else (None, None)
+        return Engine(source, compute, schedule, checkpoint, self.mesh, lora)
+
+    def _record(self, what: str, source: Source) -> None:
+        self._fingerprints.add(what, self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
 
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
@@ -177,18 +190,7 @@ class Run:
             log.info(f"Stopped after step {self.step} of {self.total}. Run it again without run.stop_at to go on.")
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
-        if steps := metrics.steps():
-            seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
-            what = "reward" if "reward" in steps[0] else "loss"
-            log.info(
-                f"Finished {plural(self.total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s. "
-                f"The {what} went from {steps[0][what]:.4f} to {steps[-1][what]:.4f}."
-            )
-        if skipped := self.total - policy.updates:
-            log.warning(f"{skipped:,} of the {plural(self.total, 'step')} made no update, because all rewards tied")
-        if self.folder.best.exists():
-            log.info(f"The best model by validation is in {self.folder.best}")
-        log.info(f"The model is in {self.folder.model}")
+        conclude(self.folder, metrics.steps(), self.total, policy.updates)
 
     def _automatic_keys(self) -> list[str]:
         return [key for key in ("precision", "micro_tokens") if getattr(self.config.train, key) in ("auto", None)]
@@ -208,22 +210,3 @@ class Run:
         return replace(
             compute, **{k: record["automatic"][k] for k in self._automatic_keys() if k in record["automatic"]}
         )
-
-    def _announce(self) -> None:
-        config, shape, order = self.config, self.source.shape, self.order
-        epochs = self.total / (order.steps_per_epoch * config.steps_per_batch)
-        if order.weighted:
-            for source, examples, count in zip(config.data.train, order.sources, order.counts, strict=True):
-                log.info(f"{source.path}: each example is seen about {epochs * count / len(examples):.3g} times")
-        longest = max(len(sequence.tokens) for part in order.sources for e in part for sequence in e.sequences)
-        if longest > shape.context_length:
-            log.warning(f"an example has {longest:,} tokens, but the model's context is {shape.context_length:,}")
-        if not config.optim.lr:
-            log.warning("optim.lr is 0, so the weights will not change")
-        log.info(f"{self.source.name}: {self.source.describe()}")
-        log.info(f"{self.compute.describe(shape)}; microbatches of {self.compute.micro_tokens:,} tokens")
-        if self.mesh.world.size > 1:
-            log.info(self.mesh.grid.describe())
-        resuming = f"; resuming after step {self.step}" if self.step else ""
-        steps = f"{plural(self.total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
-        log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")

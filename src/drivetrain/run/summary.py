@@ -1,0 +1,60 @@
+"""What a run says as it starts and as it ends."""
+
+import math
+from typing import Any
+
+from drivetrain.config.commands import TrainingConfig
+from drivetrain.config.sections import Rope
+from drivetrain.console import log, plural
+from drivetrain.data.order import Order
+from drivetrain.engine.hardware import Compute
+from drivetrain.formats.export import adapter_beside
+from drivetrain.formats.source import Source
+from drivetrain.model.lora import is_adapter
+from drivetrain.model.parts import canonical_shapes
+from drivetrain.parallel.grid import Grid
+from drivetrain.run.folder import RunFolder
+from drivetrain.run.progress import duration
+
+
+def announce(
+    config: TrainingConfig, source: Source, order: Order, compute: Compute, grid: Grid, step: int, total: int
+) -> None:
+    shape, lora, epochs = source.shape, config.lora, total / (order.steps_per_epoch * config.steps_per_batch)
+    if order.weighted:
+        for data, examples, count in zip(config.data.train, order.sources, order.counts, strict=True):
+            log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
+    longest = max(len(sequence.tokens) for part in order.sources for e in part for sequence in e.sequences)
+    if longest > shape.context_length:
+        log.warning(f"an example has {longest:,} tokens, but the model's context is {shape.context_length:,}")
+    if not config.optim.lr:
+        log.warning("optim.lr is 0, so the weights will not change")
+    log.info(f"{source.name}: {source.describe()}")
+    if lora.rank:
+        count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
+        log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
+        if config.model.rope != Rope():
+            log.warning("an adapter cannot record model.rope, so load its base with the same settings, or use model/")
+    log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
+    if grid.workers > 1:
+        log.info(grid.describe())
+    resuming = f"; resuming after step {step}" if step else ""
+    steps = f"{plural(total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
+    log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
+
+
+def conclude(folder: RunFolder, steps: list[dict[str, Any]], total: int, updates: int) -> None:
+    if steps:
+        seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
+        what = "reward" if "reward" in steps[0] else "loss"
+        log.info(
+            f"Finished {plural(total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s. "
+            f"The {what} went from {steps[0][what]:.4f} to {steps[-1][what]:.4f}."
+        )
+    if updates < total:
+        log.warning(f"{total - updates:,} of the {plural(total, 'step')} made no update, because the rewards tied")
+    if folder.best.exists():
+        log.info(f"The best model by validation is in {folder.best}")
+    if (adapter := adapter_beside(folder.model)).exists():
+        log.info(f"The adapter is in {adapter}")
+    log.info(f"The model is in {folder.model}")
