@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
 from drivetrain.config.lora import Lora
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
@@ -52,6 +52,10 @@ class TrainingConfig(Section):
     @property
     def device(self) -> Device:
         return self.train.device
+
+    @property
+    def timeout(self) -> float:
+        return self.run.timeout
 
     @property
     def steps_per_batch(self) -> int:
@@ -121,6 +125,8 @@ class GenerateConfig(Section):
     """A system message for prompts that have none."""
     raw: bool = False
     """Continues text prompts as they are, instead of putting them in the chat template."""
+    timeout: NonNegativeFloat = 600
+    """Seconds without progress on any worker that count as a hang; 0 waits forever."""
     parallel: Parallel = Parallel()
     launch: Launch = Launch()
 

@@ -282,6 +282,9 @@ class Run(Section):
     """Also keeps the model with the lowest validation loss, or for `online` the highest reward, in `best/`."""
     stop_at: PositiveInt | None = None
     """Saves and exits after this step, leaving the schedule as it is."""
+    timeout: NonNegativeFloat = 600
+    """Seconds without progress on any worker after which the run fails, and says where each one is; 0 waits forever.
+    One call of a reward function must end within it."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from drivetrain.console import console
@@ -36,12 +37,16 @@ def could_be_hub_id(name: str) -> bool:
 
 def model_commit(repo: str, revision: str | None) -> str:
     """The commit that serves the model's config. A branch can move, so the other files are fetched from this commit."""
+    fetch = partial(huggingface_hub.hf_hub_download, repo, revision=revision, tqdm_class=_SlowDownloadBar)
     with _reported(repo, "model"):
-        for name in ("config.json", "adapter_config.json"):
-            with suppress(RemoteEntryNotFoundError):
-                config = huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=_SlowDownloadBar)
-                return Path(config).parent.name
-    raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model")
+        try:
+            config = fetch("config.json")
+        except EntryNotFoundError:
+            try:
+                config = fetch("adapter_config.json")
+            except RemoteEntryNotFoundError:
+                raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model") from None
+    return Path(config).parent.name
 
 
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:

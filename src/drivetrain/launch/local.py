@@ -36,7 +36,7 @@ _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 
 def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
     cuda = wants_cuda(config.device)
-    task = Assignment(job, grid, cuda, cores_each(grid, config, cuda), log.getEffectiveLevel())
+    task = Assignment(job, grid, cuda, cores_each(grid, config, cuda), log.getEffectiveLevel(), config.timeout)
     pipes = [multiprocessing.Pipe(duplex=False) for _ in range(grid.workers)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -55,12 +55,13 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
 
         def poll() -> list[Event]:
             readers: list[Any] = wait([reader for reader, _ in pipes], 0.1)
-            if not readers and (ended := processes.wait(0)):
-                return [("died", _death(rank, failure.exitcode)) for rank, failure in ended.failures.items()]
-            return [reader.recv() for reader in readers]
+            events = [reader.recv() for reader in readers]
+            if all(event[0] == "status" for event in events) and (ended := processes.wait(0)):
+                events += [("died", rank, _death(rank, failure.exitcode)) for rank, failure in ended.failures.items()]
+            return events
 
         try:
-            return supervise(grid.workers, poll)
+            return supervise(grid.workers, config.timeout, poll)
         finally:
             processes.close(signal.SIGKILL)
 
@@ -81,7 +82,13 @@ def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
 def _main(task: Assignment, rank: int, store: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     (watcher := threading.Thread(target=_exit_with_launcher, daemon=True)).start()
-    serve(task, rank, rank, lambda: dist.FileStore(str(store), task.grid.workers), pipe.send)
+    lock = threading.Lock()
+
+    def send(event: Event) -> None:
+        with lock:
+            pipe.send(event)
+
+    serve(task, rank, rank, lambda: dist.FileStore(str(store), task.grid.workers), send)
     watcher.join()
 
 

@@ -15,8 +15,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from drivetrain.console import log
 from drivetrain.errors import DrivetrainError
+from drivetrain.launch.status import observed
 from drivetrain.parallel.grid import Grid
-from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.mesh import PATIENCE, Mesh
 from drivetrain.run.progress import display
 
 Result = TypeVar("Result")
@@ -41,6 +42,7 @@ class Assignment:
     cuda: bool
     threads: int
     log_level: int
+    timeout: float
 
 
 def join(store: dist.Store, rank: int, grid: Grid, device: torch.device) -> Mesh:
@@ -48,7 +50,7 @@ def join(store: dist.Store, rank: int, grid: Grid, device: torch.device) -> Mesh
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=grid.workers)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=grid.workers, timeout=PATIENCE)
     return Mesh.of_process_group(device, grid)
 
 
@@ -74,9 +76,10 @@ def serve(
     display.set(lambda *arguments: _ProgressRelay(send, arguments))
     torch.set_num_threads(task.threads)
     try:
-        with silence() if rank else nullcontext():
+        with silence() if rank else nullcontext(), observed(rank, task.timeout, lambda now: send(("status", now))):
             device = torch.device("cuda", gpu) if task.cuda else torch.device("cpu")
-            send(("done", rank, task.job(join(store(), rank, task.grid, device))))
+            result = task.job(join(store(), rank, task.grid, device))
+            send(("done", rank, None if rank else result))
     except DrivetrainError as error:
         send(("failed", Failure(rank, socket.gethostname(), type(error)(str(error)))))
     except BaseException:

@@ -34,7 +34,7 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
     with _connected(settings, cpus * grid.workers) as ray, ExitStack() as cleanup:
         cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
         actors = _place(ray, grid, {"CPU": cpus} | ({"GPU": 1} if cuda else {}), settings.timeout, cleanup)
-        task = Assignment(job, grid, cuda, cpus, log.getEffectiveLevel())
+        task = Assignment(job, grid, cuda, cpus, log.getEffectiveLevel(), config.timeout)
         calls = [actor.enter.remote(str(Path.cwd()), home) for actor in actors]
         for rank, call in enumerate(calls):
             if problem := _get(ray, call, rank):
@@ -45,15 +45,18 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
 
         def poll() -> list[Event]:
             events: list[Event] = []
-            for call in ray.wait(running, timeout=0)[0]:  # an actor that could not even begin
-                _get(ray, call, running.index(call))
-            for call in ray.wait(list(asked), timeout=0.1)[0]:
-                rank = asked.pop(call)
-                events += _get(ray, call, rank)
-                asked[actors[rank].events.remote()] = rank
+            try:
+                for call in ray.wait(running, timeout=0)[0]:  # an actor that could not even begin
+                    _get(ray, call, rank := running.index(call))
+                ray.wait(list(asked), timeout=0.1)
+                for call in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0]:
+                    events += _get(ray, call, rank := asked.pop(call))
+                    asked[actors[rank].events.remote()] = rank
+            except RunError as error:
+                events.append(("died", rank, str(error)))
             return events
 
-        return supervise(grid.workers, poll)
+        return supervise(grid.workers, config.timeout, poll)
 
 
 def block_size(grid: Grid, each: Resources, nodes: list[Resources]) -> int:

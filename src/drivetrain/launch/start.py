@@ -13,6 +13,7 @@ from drivetrain.formats.source import source_shape
 from drivetrain.generation.scheduler import Request
 from drivetrain.launch import torchrun
 from drivetrain.launch.rank import Job, Result, silence
+from drivetrain.launch.watchdog import guarded
 from drivetrain.parallel.grid import choose_grid
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import start
@@ -52,7 +53,8 @@ def runs_here(config: LaunchedConfig) -> bool:
 def launch(job: Job[Result], config: LaunchedConfig) -> Result:
     """Runs the job on every rank, and returns the first rank's result."""
     if runs_here(config):
-        return job(Mesh(choose_device(config.device)))
+        with guarded(0, 1, config.timeout):
+            return job(Mesh(choose_device(config.device)))
 
     started, models = torchrun.world_size(), [config.model]
     if isinstance(config, ReferencedConfig) and config.reference.source:

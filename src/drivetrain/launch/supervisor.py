@@ -9,20 +9,25 @@ from typing import Any
 from drivetrain.console import log
 from drivetrain.errors import DrivetrainError, InputError, RunError
 from drivetrain.launch.rank import Event, Failure
+from drivetrain.launch.watchdog import Watchdog
 from drivetrain.run.progress import Progress
 
 _GRACE_SECONDS = 2  # for the death of a process to be noticed, after its peers have failed for losing it
 
 
-def supervise(workers: int, poll: Callable[[], list[Event]]) -> Any:
-    """`poll` waits a moment for events, and gives `died` with a message if a process has gone."""
+def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]]) -> Any:
+    """`poll` waits a moment for events, and gives `died` with its rank and a message if a process has gone."""
     results: dict[int, Any] = {}
     failures: list[Failure] = []
-    deadline = float("inf")
+    deadline, watchdog = float("inf"), Watchdog(workers, timeout)
     with ExitStack() as shown:
         while len(results) < workers and time.monotonic() < deadline:
+            if diagnosis := watchdog.diagnosis():
+                raise RunError(diagnosis)
             for kind, *arguments in poll():
-                if kind == "log":
+                if kind == "status":
+                    watchdog.note(*arguments)
+                elif kind == "log":
                     log.log(*arguments)
                 elif kind == "open":
                     progress = shown.enter_context(Progress(*arguments))
@@ -32,8 +37,9 @@ def supervise(workers: int, poll: Callable[[], list[Event]]) -> Any:
                     shown.close()
                 elif kind == "done":
                     results[arguments[0]] = arguments[1]
+                    watchdog.finished.add(arguments[0])
                 elif kind == "died":
-                    raise RunError(arguments[0])
+                    raise RunError(arguments[1] + watchdog.last_seen(arguments[0]))
                 elif kind == "failed":
                     failures += arguments
                     # The first rank's messages come before its failure, so then there is nothing left to wait for.

@@ -1,6 +1,7 @@
 """This rank's device, and its groups. A lone process is a mesh of one."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,8 @@ import torch.distributed as dist
 from drivetrain.parallel.grid import Grid
 from drivetrain.parallel.group import Group
 
+PATIENCE = timedelta(days=7)
+"""That of torch, with any collective. The watchdog ends a hang long before, and can tell it from a long export."""
 _ALONE = Group()
 
 
@@ -33,7 +36,7 @@ class Mesh:
         for kind, lists in grid.groups().items():
             # FSDP wants a process group even for one rank.
             if (len(lists[0]) > 1 or kind.endswith("shard")) and str(lists) not in handles:
-                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, group_desc=kind)[0]
+                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, PATIENCE, group_desc=kind)[0]
             members = next((members for members in lists if rank in members), [rank])
             groups[kind] = Group(tuple(members), members.index(rank), handles.get(str(lists)))
         # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.

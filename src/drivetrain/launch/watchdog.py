@@ -1,0 +1,103 @@
+"""Ends a job in which no rank makes progress, and says where each one is."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from drivetrain.console import console, printable
+from drivetrain.errors import RunError
+from drivetrain.launch.status import Status, interval, observed
+
+_START_SECONDS = 120  # added to the timeout until every rank has been heard from
+_GRACE_SECONDS = 10
+
+
+class Watchdog:
+    """It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung."""
+
+    def __init__(self, workers: int, timeout: float) -> None:
+        self.workers, self.timeout = workers, timeout
+        self.latest: dict[int, Status] = {}
+        self.finished: set[int] = set()
+        self._heard: dict[int, float] = {}
+        self._awake = self._moved = 0.0
+        self._clock = time.monotonic()
+
+    def note(self, status: Status) -> None:
+        before, self.latest[status.rank] = self.latest.get(status.rank), status
+        if before is None or status.beats != before.beats:
+            self._heard[status.rank] = self._awake
+        if before is None or status.moves != before.moves:
+            self._moved = self._awake
+
+    def diagnosis(self) -> str | None:
+        """None unless the job is hung. Call it at least once an interval."""
+        now = time.monotonic()
+        self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
+        allowed = self.timeout + _START_SECONDS * (len(self.latest) < self.workers)
+        if not self.timeout or self._awake - self._moved <= allowed:
+            return None
+        alike: dict[str, list[int]] = {}
+        # Those that wait for nobody come first, since the others wait for them.
+        for rank in sorted(range(self.workers), key=lambda rank: self.answers(rank) and bool(self.latest[rank].waits)):
+            alike.setdefault(self._state(rank), []).append(rank)
+        lines = [f"  {'ranks' if ranks[1:] else 'rank'} {_listed(ranks)} {state}" for state, ranks in alike.items()]
+        return "\n".join([f"nothing has progressed for {self.timeout:g} s, which is the timeout:", *lines[:12]])
+
+    def answers(self, rank: int) -> bool:
+        return rank in self._heard and self._awake - self._heard[rank] < self.timeout / 2
+
+    def last_seen(self, rank: int) -> str:
+        status = self.latest.get(rank)
+        return f"; it was last seen in {status.doing}, at {status.place}" if status else ""
+
+    def _state(self, rank: int) -> str:
+        if rank in self.finished or rank not in self.latest:
+            return "finished" if rank in self.finished else "never started"
+        status = self.latest[rank]
+        if not self.answers(rank):
+            return f"on {status.host}: no answer, so it is frozen or cut off{self.last_seen(rank)}"
+        state = f"waiting for {status.waits}" if status.waits else "stuck"
+        return f"on {status.host}: {state}, in {status.doing}, at {status.place}"
+
+
+@contextmanager
+def guarded(
+    rank: int, workers: int, timeout: float, trade: Callable[[Status, bool], list[Status]] | None = None
+) -> Iterator[None]:
+    """For a rank that no launcher of ours watches. `trade` publishes its status, and if asked fetches the others'."""
+    watchdog, verdict, ended = Watchdog(workers, timeout), list[str](), threading.Event()
+    interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
+    thread = threading.get_ident()
+
+    def report(status: Status) -> None:
+        still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
+        for each in [*(trade(status, still) if trade else []), status]:
+            watchdog.note(each)
+        if not (diagnosis := watchdog.diagnosis()) or ended.is_set():
+            return
+        verdict.append(diagnosis)
+        if interruptible:
+            signal.pthread_kill(thread, signal.SIGINT)
+        # A wait in a collective cannot be interrupted. The first rank that can speaks for all.
+        speaks = not interruptible and not any(map(watchdog.answers, range(rank)))
+        if not ended.wait(0 if speaks else _GRACE_SECONDS):
+            console.print(f"error: {printable(diagnosis)}")
+            os._exit(1)
+
+    try:
+        with observed(rank, timeout, report):
+            yield
+    except KeyboardInterrupt:
+        if verdict:
+            raise RunError(verdict[0]) from None
+        raise
+    finally:
+        ended.set()
+
+
+def _listed(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
