@@ -14,7 +14,7 @@ test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
 layouts: $(READY)
-	$(BIN)/pytest --slow tests/test_layouts.py $(ARGS)
+	$(BIN)/pytest --slow tests/test_layouts.py tests/test_rollouts.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

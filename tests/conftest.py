@@ -71,6 +71,17 @@ def pair_config(config, tmp_path):
     return config | {"data.train": tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pair_rows(11))}
 
 
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    return tiny.stopping_often(tiny.make_model(tmp_path_factory.mktemp("talker")))
+
+
+@pytest.fixture
+def online_config(config, talker):
+    rollouts = {"sampling.samples": 3, "sampling.max_new_tokens": 12, "online.saved_prompts": 99}
+    return config | rollouts | {"model.source": talker, "reward.function": "scorers:low_ids", "optim.lr": 1e-3}
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process. A mapping stands for its flags. Gives the exit code, output and messages."""

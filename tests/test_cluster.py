@@ -1,6 +1,7 @@
-"""torchrun and Ray, each as two nodes on this machine."""
+"""torchrun and Ray, each as several nodes on this machine."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,6 +13,8 @@ import pytest
 import drivetrain
 import tiny
 from ranks import alive, command, listening, losses, training, wait_until
+from test_online import SCORERS
+from test_rollouts import assert_same_run, moe_case
 
 pytestmark = pytest.mark.cluster
 
@@ -77,6 +80,34 @@ def test_ray_on_two_nodes(checked, cluster, cli):
     code, _, messages = cli("sft", config, {"launch.ray": cluster.address, "parallel.pp": 2, "parallel.tp": 2})
     assert (code, messages.count("4 workers: tensor 2 x pipeline 2")) == (0, 1), messages
     assert losses(config["run.dir"]) == expected
+
+
+def test_online_dpo_runs_twenty_rounds_at_pp_2_and_ep_2_on_three_nodes(online_config, cluster, tmp_path, cli):
+    """The case of Ray's issue 46795, which hangs in its second round of generation."""
+    cluster.add_node(num_cpus=2, object_store_memory=10**8)
+    cluster.wait_for_nodes()
+    config = online_config | moe_case(tmp_path) | {"reward.function": f"{SCORERS}:low_ids", "train.steps": 20}
+    layout = {"launch.ray": cluster.address, "parallel.pp": 2, "parallel.ep": 2}
+    code, _, messages = cli("online", config, layout)
+    assert (code, "4 workers: data 2 x pipeline 2, experts split over 2" in messages) == (0, True), messages
+    lines = tiny.metrics(config["run.dir"], "samples.jsonl")
+    lengths = [len(reply["tokens"]) for line in lines for reply in line["completions"]]
+    assert (min(lengths), max(lengths), len(losses(config["run.dir"]))) == (1, 48, 20)
+    assert_same_run(config["run.dir"], drivetrain.online(config, {"run.dir": tmp_path / "alone"}).folder)
+
+
+def test_under_torchrun_a_stalled_rank_is_named(online_config):
+    flags = {"reward.function": f"{SCORERS}:asleep", "run.timeout": 8}
+    results = torchrun(*[command("online", online_config, flags)] * 2, each=1)
+    assert [code for code, _ in results] == [1, 1]
+    assert re.search(r"rank 0 on \S+: stuck, in the reward function .*\n  rank 1 on \S+: waiting for", results[0][1])
+
+
+def test_generate_under_torchrun_writes_once(model, tmp_path):
+    flags = {"prompt": "the cat", "output": tmp_path / "out.jsonl", "max-new-tokens": 9, "precision": "fp32"}
+    assert [code for code, _ in torchrun(command("generate", model, flags, {"parallel.pp": 2}))] == [0]
+    ((expected,),) = drivetrain.generate(model, ["the cat"], max_new_tokens=9, precision="fp32")
+    assert [line["completions"][0]["tokens"] for line in tiny.metrics(tmp_path, "out.jsonl")] == [expected.tokens]
 
 
 def test_ray_names_what_it_lacks_within_the_deadline(config, cluster, cli):

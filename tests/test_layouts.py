@@ -121,9 +121,8 @@ def test_a_layout_equals_one_process(folders, layout):
     check(folders, layout, [Case(model, recipe) for model in models for recipe in ("sft", "dpo")])
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 14)) for s in range(80)])
-def test_a_random_layout_equals_one_process(folders, seed):
-    rng = random.Random(seed)
+def random_layout(rng):
+    """With a model that it suits."""
     while True:
         layout = {key: rng.choice([1, 1, 2, 2, 3, 4]) for key in ("tp", "pp", "cp", "ep", "interleave")}
         layout |= {"workers": rng.randint(2, 8), "shards": rng.choice([None, None, 1, 2, 3])}
@@ -132,8 +131,12 @@ def test_a_random_layout_equals_one_process(folders, seed):
         except InputError:
             continue
         if layout["workers"] > 3:
-            break
-    model = rng.choice([name for name in MODELS if layout["ep"] == 1 or name.startswith("moe")])
+            return layout, rng.choice([name for name in MODELS if layout["ep"] == 1 or name.startswith("moe")])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 14)) for s in range(80)])
+def test_a_random_layout_equals_one_process(folders, seed):
+    layout, model = random_layout(rng := random.Random(seed))
     sizes = rng.choice([1, 2, 5, 11]), rng.choice([1, 90, 4096])
     check(folders, layout, [Case(model, rng.choice(["sft", "dpo"]), *sizes, rng.random() < 0.4, rng.random() < 0.2)])
 

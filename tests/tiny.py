@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -99,6 +100,21 @@ def make_model(folder, variant="llama", seed=0, tokenizer=None, **changes):
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return Path(folder)
+
+
+def ungated_moe(folder, seed=0, **changes):
+    """Its shared expert has no gate, which transformers sees as a gate of zeros."""
+    tensors = load_file(make_model(folder, "qwen2-moe", seed, **changes) / "model.safetensors")
+    tensors = {name: value * (not name.endswith("shared_expert_gate.weight")) for name, value in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", shared_expert_gated=False)
+    return folder
+
+
+def stopping_often(folder, every=11):
+    """Replies then end at very uneven lengths."""
+    edit_json(folder / "generation_config.json", eos_token_id=list(range(0, VOCAB, every)))
+    return folder
 
 
 def oracle(folder, **settings):
@@ -237,5 +253,9 @@ def assert_identical(found, expected):
     assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
 
 
-def metrics(folder):
-    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+def metrics(folder, file="metrics.jsonl"):
+    return [json.loads(line) for line in (Path(folder) / file).read_text().splitlines()]
+
+
+def untimed(folder):
+    return [{key: value for key, value in line.items() if not key.endswith("seconds")} for line in metrics(folder)]

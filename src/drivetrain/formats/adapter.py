@@ -77,13 +77,13 @@ def merged(name: str, tensor: Tensor, factors: Factors) -> Tensor:
 def write_adapter(folder: Path, layers: list[Factors], base: FolderWeights, settings: dict[str, Any]) -> None:
     """One adapter that adds what all the `layers` add, so its rank is the sum of theirs.
 
-    PEFT chooses matrices by their last name, and fuses the experts' gate and up. Those that it will expect without
-    our having trained them get zeros.
+    PEFT chooses matrices by their last name, and loads the experts' gate or up only with all three of their
+    matrices. Those that it will expect without our having trained them get zeros.
     """
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
     kinds = {_kind(name) for factors in layers for name in factors}
     if base.shape.mixture and kinds & {"gate_proj", "up_proj"}:
-        kinds |= {"gate_proj", "up_proj"}
+        kinds |= {"gate_proj", "up_proj", "down_proj"}
     scale = settings["lora_alpha"] / settings["r"]
     tensors: dict[str, Tensor] = {}
     for name, size in canonical_shapes(base.shape).items():

@@ -8,9 +8,12 @@ from typing import Any
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "completion", "output", "chosen", "messages", "conversations")
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+|/[1-9]\d*)?"
-_MARKED = re.compile(
-    r"(?<!#)####(?!#)[ \t]*(\S.*)|\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}|<answer>([^<]*)</answer>"
+_MARKS = (
+    r"(?<!#)####[ \t]*([-$\d][-\d.,/%]*(?=[ \t\r]*\n)|[^#\s].*(?=\s*\Z))",  # as in GSM8K, and no Markdown heading
+    r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
+    r"<answer>([^<]*)</answer>",
 )
+_MARKED = re.compile("|".join(_MARKS))
 _MOST_DIGITS = 100
 
 
