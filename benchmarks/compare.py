@@ -46,7 +46,7 @@ def measure_ours(job: Job) -> dict:
     before = floor.matmul_rate(job.bf16)
     result = measure("ours", job, "Drivetrain")
     rate = (before + floor.matmul_rate(job.bf16)) / 2
-    share = floor.useful_flops(job, result.get("tokens")) / rate / result["seconds"]
+    share = floor.useful_flops(job, result) / rate / result["seconds"]
     print(f"    {share:.0%} of the floor's speed, with matmuls at {rate / 1e9:,.0f} GFLOP/s", flush=True)
     return result | {"share": share}
 

@@ -15,7 +15,7 @@ from drivetrain.model.shape import Shape
 from drivetrain.recipes.start import first_examples
 from job import Job
 
-_PASSES = {"sft": 3, "dpo": 4}  # backward is two forward passes' work, and the reference is one more
+_PASSES = {"sft": 3, "dpo": 4, "online": 5}  # backward is two forward passes' work; the reference and sampling one each
 
 
 def matmul_rate(bf16: bool) -> float:
@@ -37,15 +37,18 @@ def matmul_rate(bf16: bool) -> float:
     return max(rates)
 
 
-def useful_flops(job: Job, generated: int | None) -> float:
+def useful_flops(job: Job, result: dict) -> float:
     """Per timed step, or per generated token. Every prefix that a step's rows share counts once."""
     settings = {"model.source": job.model, "data": {"train": job.rows, "shuffle": False}}
-    config = load_config(RECIPES.get(job.workload, RECIPES["sft"]), settings)
+    config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
     shape, examples = Source(config.model).shape, list(first_examples(config, len(job.read()))[1])
-    if generated is None:
+    prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
+    if job.workload == "online":
+        reply = [0] * round(result["reply_length"])
+        examples = [Example((Sequence.completing(prompt.tolist(), reply),) * 2) for prompt in prompts]
+    if (generated := result.get("tokens")) is None:
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
         return _PASSES[job.workload] * statistics.mean(_forward(shape, step) for step in steps)
-    prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
     prefill = _forward(shape, [Example((Sequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
     return prefill / generated + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
 

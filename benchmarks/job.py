@@ -13,6 +13,7 @@ LEARNING_RATE = 1e-5
 TEMPERATURE = 0.9
 MAX_NEW_TOKENS = 128
 SAMPLES = 4
+ROLLOUT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Job:
 
     def read(self) -> list[dict]:
         return [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]
+
+
+def reward(completion_ids: list[list[int]], **columns) -> list[float]:
+    """It costs nothing and does not tie, so both sides train on a pair for every prompt."""
+    return [float(sum(ids)) for ids in completion_ids]
 
 
 def peak_memory() -> int:

@@ -12,7 +12,7 @@ from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.generate import Generator
 from drivetrain.recipes.start import train as train_rank
-from job import LEARNING_RATE, MAX_NEW_TOKENS, SAMPLES, TEMPERATURE, Job, peak_memory, serve
+from job import LEARNING_RATE, MAX_NEW_TOKENS, ROLLOUT_TOKENS, SAMPLES, TEMPERATURE, Job, peak_memory, reward, serve
 
 
 def settings(model: str, rows: Path | str, batch: int, scratch: str) -> dict:
@@ -22,13 +22,19 @@ def settings(model: str, rows: Path | str, batch: int, scratch: str) -> dict:
 
 
 def step_times(folder: Path) -> dict:
-    first, *rest = (json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines())
-    return {"first": first, "seconds": sum(rest) / len(rest)}
+    first, *rest = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    assert not any(line.get("tied") for line in rest), "a tie spared some work"
+    means = {key: sum(line[key] for line in rest) / len(rest) for key in ("seconds", "reply_length") if key in first}
+    return {"first": first["seconds"], **means}
 
 
 def train(job: Job) -> dict:
     began, recipe = time.time(), getattr(drivetrain, job.workload)
-    folder = recipe(settings(job.model, job.rows, job.batch, job.scratch), {"train.compile": job.compile}).folder
+    own: dict = {"train.compile": job.compile}
+    if job.workload == "online":
+        sampling = {"samples": 2, "temperature": TEMPERATURE, "max_new_tokens": ROLLOUT_TOKENS}
+        own |= {"sampling": sampling, "reward.function": reward}
+    folder = recipe(settings(job.model, job.rows, job.batch, job.scratch), own).folder
     start = (folder / "config.json").stat().st_mtime - began  # it is written just before the first step
     return {"start": start, **step_times(folder)}
 

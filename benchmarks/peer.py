@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from job import LEARNING_RATE, MAX_NEW_TOKENS, SAMPLES, TEMPERATURE, Job, serve
+from job import LEARNING_RATE, MAX_NEW_TOKENS, ROLLOUT_TOKENS, SAMPLES, TEMPERATURE, Job, reward, serve
 
 CUDA = torch.cuda.is_available()
 
@@ -62,6 +62,13 @@ def train(job: Job) -> dict:
     }
     if job.workload == "sft":
         trainer = SFTTrainer(args=SFTConfig(**settings), **shared)
+    elif job.workload == "online":
+        from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+        arguments = OnlineDPOConfig(**settings, temperature=TEMPERATURE, max_new_tokens=ROLLOUT_TOKENS)
+        shared["train_dataset"] = shared["train_dataset"].select_columns("prompt")
+        reference = load(job, bf16=job.bf16 and tuned)
+        trainer = OnlineDPOTrainer(args=arguments, ref_model=reference, reward_funcs=reward, **shared)
     else:
         trainer = DPOTrainer(args=DPOConfig(**settings), ref_model=load(job, bf16=job.bf16 and tuned), **shared)
     trainer.train()

@@ -27,16 +27,19 @@ class Workload:
     batch: int  # rows a step; for `generate`, prompts
     steps: int  # timed, after a first that is not
     micros: tuple[int, ...]  # the microbatch sizes among which the peer's best is found
+    prompts_only: bool = False
 
 
 CPU = {
     "sft": Workload("sft.jsonl", 16, 3, (2, 4, 8)),
     "dpo": Workload("pairs.jsonl", 8, 3, (1, 2)),
+    "online": Workload("sft.jsonl", 8, 3, (4, 8), prompts_only=True),
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
 }
 GPU = {
     "sft": Workload("sft.jsonl", 128, 10, (32, 64)),
     "dpo": Workload("pairs.jsonl", 64, 10, (16, 32)),
+    "online": Workload("sft.jsonl", 64, 5, (32, 64), prompts_only=True),
     "generate": Workload("sft.jsonl", 64, 0, (64,)),
 }
 
@@ -54,7 +57,8 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     else:
         lines = [json.dumps(_made_up_row(random.Random(row), workload.file == "pairs.jsonl")) for row in range(count)]
     first = workload.batch if workload.steps else 0
-    lines[first:] = sorted(lines[first:], key=len) if grouped else lines[first:]
+    length = (lambda line: len(str(json.loads(line)["prompt"]))) if workload.prompts_only else len
+    lines[first:] = sorted(lines[first:], key=length) if grouped else lines[first:]
     path.write_text("\n".join(lines) + "\n", "utf-8")
 
 

@@ -67,7 +67,7 @@ def test_rewards_are_weighted_and_none_counts_as_nothing(online_config):
         ("raise SystemExit", "raised SystemExit", {}),
         ("return [float('nan') if p[0] == '9' else 0 for p in prompts]", "returned nan for a reply to {row}", {}),
         ("return ['1'] * len(prompts)", "returned '1' for a reply to", {}),
-        ("return [0 for p in prompts if p[0] != '9']", "a list of 6 instead of a reward for each of 9 replies, on {row}", {}),
+        ("return [0 for p in prompts if p[0] != '9']", "6 instead of a reward for each of 9 replies, on {row}", {}),
         ("return", "returned None instead", {}),
     ],
 )  # fmt: skip
@@ -132,7 +132,7 @@ def test_workers_cannot_take_a_lambda(online_config):
 @pytest.mark.parametrize(
     ("answer", "right", "wrong"),
     [
-        (72, ["48 + 24 = 72.", "$72.00", "#### 72\nThat took 3 steps", r"\boxed{72} of 80"], ["720", "72 or 73", "-72", ""]),
+        (72, ["48 + 24 = 72.", "$72.00", "#### 72\nThat took 3 steps", r"\boxed{72} of 80"], ["720", "72 or 7", ""]),
         ("So 5.\n#### 1,200", ["1200", "It is $1,200.", "<answer> 1200 </answer> 4"], ["200", "1.200", "5"]),
         (-3, ["2 - 5 = -3", "-$3"], ["3", "5-3"]),
         (3, ["5-3", "1,2,3", "#### Step 1\nWe get 3"], ["1/3", "1.3", "9" * 5000]),

@@ -194,7 +194,8 @@ def test_a_random_mix_of_layout_prompts_and_stops_runs_every_round(online_config
     config = online_config | {
         "model.source": source,
         "train": {"steps": rounds, "batch_size": rng.choice([1, 2, 3, 5]), "micro_tokens": rng.choice([40, 4096])},
-        "sampling": {"samples": rng.randint(2, 3), "max_new_tokens": rng.randint(1, 9), "batch_size": rng.choice([2, 64])},
+        "sampling": {"samples": rng.randint(2, 3), "max_new_tokens": rng.randint(1, 9)},
+        "sampling.batch_size": rng.choice([2, 64]),
         "preference.loss": rng.choice(["sigmoid", "grpo"]),
         "lora.rank": rng.choice([None, None, 2]),
         "optim.eps": 1e-4,
