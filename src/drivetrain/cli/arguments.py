@@ -109,7 +109,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for flag, key in _SAMPLING_FLAGS.items():
         settings = settings.replace(f"--{key}", f"--{flag}")
     generate = add("generate", "MODEL [--prompt TEXT | --input FILE --output FILE] [settings]", settings)
-    generate.add_argument("model", metavar="MODEL", help="a hub id, a Hugging Face folder or a run folder")
+    generate.add_argument("model", metavar="MODEL", help="a hub id, or a model's, adapter's or run's folder")
     prompts = generate.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", metavar="TEXT", help="reply to this")
     prompts.add_argument("--input", metavar="FILE", help="reply to each row's prompt")

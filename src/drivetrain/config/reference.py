@@ -47,8 +47,16 @@ def markdown() -> str:
         defaults = {recipe: _default(field) for recipe, field in by_recipe.items()}
         distinct = set(defaults.values())
         default = distinct.pop() if len(distinct) == 1 else ", ".join(f"{r}: {d}" for r, d in defaults.items())
-        lines.append(f"| `{key}` | {default} | {_meaning(next(iter(by_recipe.values())))} |")
+        lines.append(f"| `{key}` | {default} | {_meanings(by_recipe)} |")
     return "\n".join(lines) + "\n"
+
+
+def _meanings(by_recipe: dict[str, FieldInfo]) -> str:
+    """The first recipe's, and then that of any recipe in which it differs."""
+    first, *others = (_meaning(field) for field in by_recipe.values())
+    return " ".join(
+        [first, *(f"In `{r}`: {m}" for r, m in zip(list(by_recipe)[1:], others, strict=True) if m != first)]
+    )
 
 
 def _default(field: FieldInfo) -> str:
