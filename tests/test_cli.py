@@ -198,8 +198,10 @@ def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference.markdown(), "run `make docs`"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda path: path.name)
-def test_shipped_configs_run(path, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda p: f"{p.parent.name}/{p.stem}")
+def test_shipped_configs_run(path, talker, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert path.stem in RECIPES
-    assert getattr(drivetrain, path.stem)(path, {"model.source": model, "run.dir": tmp_path, "train.steps": 1}).model
+    recipe = "online" if path.parent.name == "sums" else path.stem
+    assert recipe in RECIPES
+    small = {"model.source": talker, "run.dir": tmp_path, "train.steps": 1, "data.max_rows": 40}
+    assert getattr(drivetrain, recipe)(path, small).model

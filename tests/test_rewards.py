@@ -119,7 +119,9 @@ def test_a_fault_in_an_evaluation_saves_and_the_evaluation_is_made_up(online_con
 def test_a_function_that_cannot_work_is_refused_before_the_run(online_config, tmp_path, cli, name, message):
     (tmp_path / "mine.py").write_text("def needy(completions, gold): ...")
     (tmp_path / "broken.py").write_text("def f(:")
-    tiny.write_jsonl(online_config["data.train"], [{"prompt": "a", "answer": 0}, {"prompt": "b", "answer": ""}])
+    tiny.write_jsonl(
+        online_config["data.train"], [{"prompt": "a", "answer": 0}, {"prompt": "b", "answer": float("nan")}]
+    )
     code, _, messages = cli("online", online_config, {"reward.function": name.format(tmp_path)})
     assert (code, message in messages, online_config["run.dir"].exists()) == (2, True, False), messages
 
@@ -136,6 +138,7 @@ def test_workers_cannot_take_a_lambda(online_config):
         ("So 5.\n#### 1,200", ["1200", "It is $1,200.", "<answer> 1200 </answer> 4"], ["200", "1.200", "5"]),
         (-3, ["2 - 5 = -3", "-$3"], ["3", "5-3"]),
         (3, ["5-3", "1,2,3", "#### Step 1\nWe get 3"], ["1/3", "1.3", "9" * 5000]),
+        (1e-5, ["0.00001"], ["1", "-5"]),
         (0.5, ["1/2", ".5", "0.50"], ["5", "1/0"]),
         (r"Thus \boxed{\frac{1}{2}}", [r"\boxed{2} no, \boxed{\frac{1}{2}}"], [r"\boxed{\frac{1}{3}}", "2"]),
         ("Paris", ["paris.", " PARIS\n", "I say <answer>Paris</answer>"], ["not Paris", "Rome"]),

@@ -1,7 +1,9 @@
 """The reward functions that `reward.function` takes by name alone."""
 
+import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -42,6 +44,8 @@ def _text(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(last := value[-1], dict):
         replied = last.get("role", last.get("from")) not in ("user", "human", "system")
         return _text(last.get("content", last.get("value"))) if replied else ""
+    if isinstance(value, float):  # pandas writes a missing value as NaN
+        return f"{Decimal(str(value)):f}" if math.isfinite(value) else ""
     return "" if value is None or isinstance(value, list | dict) else str(value)
 
 
