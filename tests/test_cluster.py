@@ -63,13 +63,15 @@ def test_under_torchrun_a_node_gives_its_own_error_and_the_other_points_to_it(co
 
 
 @pytest.fixture
-def cluster():
+def cluster(request):
+    """A test may give each node's number of cores."""
     from ray.cluster_utils import Cluster
 
-    small = {"num_cpus": 2, "object_store_memory": 10**8}
-    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    head, *others = ({"num_cpus": n, "object_store_memory": 10**8} for n in getattr(request, "param", (2, 2)))
+    nodes = Cluster(initialize_head=True, head_node_args=head | {"include_dashboard": False})
     try:
-        nodes.add_node(**small)
+        for node in others:
+            nodes.add_node(**node)
         yield nodes
     finally:
         nodes.shutdown()
@@ -82,10 +84,9 @@ def test_ray_on_two_nodes(checked, cluster, cli):
     assert losses(config["run.dir"]) == expected
 
 
+@pytest.mark.parametrize("cluster", [(2, 1, 1)], indirect=True)
 def test_online_dpo_runs_twenty_rounds_at_pp_2_and_ep_2_on_three_nodes(online_config, cluster, tmp_path, cli):
-    """The case of Ray's issue 46795, which hangs in its second round of generation."""
-    cluster.add_node(num_cpus=2, object_store_memory=10**8)
-    cluster.wait_for_nodes()
+    """Other trainers hang here, in the second round of generation. The four ranks need all three nodes."""
     config = online_config | moe_case(tmp_path) | {"reward.function": f"{SCORERS}:low_ids", "train.steps": 20}
     layout = {"launch.ray": cluster.address, "parallel.pp": 2, "parallel.ep": 2}
     code, _, messages = cli("online", config, layout)

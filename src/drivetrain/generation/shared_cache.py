@@ -59,17 +59,28 @@ class SharedCache:
             over_reply = _mask(length, length + 1, reply_span, window, self.model.dtype)
             masks[window] = over_prompt[grid].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
 
+        # A step is mostly the overhead of small operators, so all that the layers have in common is worked out here.
+        heads, width = self.model.kv_heads, shape.head_dim
+        head = torch.arange(heads, device=device)
+        written = ((slot[:, None] * heads + head) * self.reply_entries.shape[4] + length[:, None]).flatten()
+        to_lanes = (grid[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
+        from_lanes = ((owner[:, None] * heads + head) * grid.shape[1] + lane[:, None]).flatten()
+        rows = self.reply_entries.flatten(2, 4).flatten(0, 1).unbind()
+        replies = self.reply_entries[:, :, : len(tokens), :, :reply_span].flatten(0, 1).unbind()
+        prompts = self.prompt_entries[:, :, : len(grid), :, :prompt_span].flatten(0, 1).unbind()
+
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # A group's heads act as several queries of one key-value head, which is then read once.
-            q, (prompt_mask, reply_mask) = q.unflatten(1, (-1, group)), masks[shape.windows[layer]]
-            replies = self.reply_entries[self.model.places[layer], :, : len(tokens), :, :reply_span]
-            replies[0, slot, :, length], replies[1, slot, :, length] = k, v
-            own, own_weight = _attend(q, replies, reply_mask)
-            prompts = self.prompt_entries[self.model.places[layer], :, : len(grid), :, :prompt_span]
-            results = _attend(q[grid].transpose(1, 2).flatten(2, 3), prompts, prompt_mask)
-            shared, shared_weight = (result.unflatten(2, (-1, group))[owner, :, lane] for result in results)
-            share = (shared_weight - own_weight).sigmoid().unsqueeze(-1)
-            return own.float().lerp(shared.float(), share).to(q.dtype).flatten(1, 2)
+            q, at = q.reshape(-1, group, width), 2 * self.model.places[layer]
+            prompt_mask, reply_mask = masks[shape.windows[layer]]
+            rows[at].index_copy_(0, written, k.reshape(-1, width))
+            rows[at + 1].index_copy_(0, written, v.reshape(-1, width))
+            own, own_weight = _attend(q.view(-1, heads, group, width), *replies[at : at + 2], reply_mask)
+            in_lanes = q.index_select(0, to_lanes).view(len(grid), heads, -1, width)
+            shared, weight = _attend(in_lanes, *prompts[at : at + 2], prompt_mask)
+            shared = shared.reshape(-1, group, width).index_select(0, from_lanes).view(own.shape)
+            weight = weight.reshape(-1, group).index_select(0, from_lanes).view(own_weight.shape)
+            return own.lerp(shared, weight.sub_(own_weight).sigmoid_().to(q.dtype).unsqueeze(-1)).flatten(1, 2)
 
         self.lengths = [length + 1 for length in self.lengths]
         return self.model(ids, prompt_length + length, attend)
@@ -98,9 +109,8 @@ def _mask(query: Tensor, keys: Tensor, span: int, window: int | None, dtype: tor
     return hidden.to(dtype) * _HIDDEN
 
 
-def _attend(q: Tensor, entries: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Attention, and the logarithm of its softmax's denominator."""
-    k, v = entries
     if q.is_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
     scores = (q @ k.mT).float() * q.shape[-1] ** -0.5 + mask

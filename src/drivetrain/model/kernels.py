@@ -1,7 +1,8 @@
 """The element-wise steps of a layer.
 
 Eager autograd would make a pass over memory for each operator, and keep most of the results. The functions here have
-hand-written gradients that do neither. `torch.compile` gets the plain formulas, and fuses them itself.
+hand-written gradients that do neither. `torch.compile` gets the plain formulas, and fuses them itself. Without
+grad they skip autograd, whose overhead counts in a decoding step.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.is_cuda or torch.compiler.is_compiling():  # CUDA has a fused kernel
         return F.rms_norm(x, weight.shape, weight, eps)
-    return _RmsNorm.apply(x, weight, eps)
+    return _RmsNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _normed(x, weight, eps)[0]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -22,14 +23,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         low, high = x.chunk(2, -1)
         return x * cos + torch.cat([-high * sin, low * sin], -1)
-    return _Rotate.apply(x, cos, sin)
+    return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotated(x, cos, sin, 1)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
-    return _SwiGlu.apply(gate_up)
+    return _SwiGlu.apply(gate_up) if torch.is_grad_enabled() else _gated(gate_up)
 
 
 def gather_rows(x: Tensor, index: Tensor) -> Tensor:
@@ -37,13 +38,19 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     return _GatherRows.apply(x, index)
 
 
+def _normed(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.float32, copy=True)
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+    return wide.mul_(scale).mul_(weight).to(x.dtype), scale
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        out, scale = _normed(x, weight, eps)
         ctx.save_for_backward(x, weight, scale)
-        return (wide * scale).mul_(weight).to(x.dtype)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -77,12 +84,16 @@ class _Rotate(torch.autograd.Function):
         return _rotated(grad, cos, sin, -1), None, None
 
 
+def _gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, -1)
-        return F.silu(gate).mul_(up)
+        return _gated(gate_up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
