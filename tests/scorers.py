@@ -1,6 +1,10 @@
 """Reward functions for the tests."""
 
+import re
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 
 def low_ids(completion_ids, **columns):
@@ -23,3 +27,14 @@ def asleep(**columns):
 def spinning(**columns):
     while True:
         sum(range(1000))
+
+
+def backtracking(**columns):
+    re.fullmatch("(a+)+", "a" * 80 + "b")
+
+
+def delegating(prompts):
+    """To a thread and a process that never end. The prompt names a file for the process's id."""
+    process = subprocess.Popen(["sleep", "600"], stderr=subprocess.DEVNULL)
+    Path(prompts[0]).write_text(str(process.pid))
+    ThreadPoolExecutor().submit(time.sleep, 600).result()

@@ -2,9 +2,11 @@
 
 import re
 import signal
+import subprocess
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -16,7 +18,7 @@ from drivetrain.config.loading import load_config
 from drivetrain.config.sections import Sampling
 from drivetrain.generation.view import View
 from drivetrain.launch.start import launch
-from ranks import alive, listening, training, wait_until
+from ranks import alive, command, listening, training, wait_until
 from test_generation import requests
 from test_online import SCORERS
 
@@ -63,13 +65,23 @@ def test_waiting_for_a_rank_that_works_is_no_hang(model):
     assert timed(slow_but_moving, model, workers=2) == "done"
 
 
-@pytest.mark.parametrize(("function", "workers"), [("asleep", 1), ("spinning", 1), ("spinning", 2)])
+@pytest.mark.parametrize(("function", "workers"), [("asleep", 1), ("backtracking", 1), ("spinning", 2)])
 def test_a_reward_function_that_never_returns_is_named(online_config, function, workers):
     settings = {"reward.function": f"{SCORERS}:{function}", "run.timeout": 3, "parallel.workers": workers}
     with pytest.raises(
         RunError, match=rf"rank 0 on \S+: stuck, in the reward function .* of step 1, at .*\({function}\)"
     ):
         drivetrain.online(online_config, settings)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_command_exits_and_leaves_none_of_a_reward_s_processes(online_config, tmp_path, workers):
+    tiny.write_jsonl(online_config["data.train"], [{"prompt": str(tmp_path / "pid")}])
+    settings = {"reward.function": f"{SCORERS}:delegating", "run.timeout": 6, "parallel.workers": workers}
+    result = subprocess.run(command("online", online_config, settings), capture_output=True, text=True, timeout=120)
+    assert (result.returncode, "stuck, in the reward function" in result.stderr) == (1, True), result.stderr
+    pid = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not alive(process for process in psutil.process_iter() if process.pid == pid), 5)
 
 
 def test_a_frozen_rank_ends_the_run_but_a_suspended_job_goes_on(online_config):

@@ -75,8 +75,8 @@ def test_a_pairwise_step_equals_transformers_on_the_sampled_ids(online_config, m
 
 
 def coarse(completion_ids, **columns):
-    """It ties for some prompts."""
-    return [float(ids[0] % 4 == 0) for ids in completion_ids]
+    """It ties for some prompts, and leaves some replies unscored."""
+    return [None if ids[0] % 7 == 1 else float(ids[0] % 4 == 0) - 3 for ids in completion_ids]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -92,6 +92,7 @@ def test_grpo_s_updates_equal_trl_s(online_config, tmp_path, gradients, beta):
     settings |= {"optim": {"schedule": "constant", "clip": 0, "eps": 1e-4}, "train.steps": 3, "train.micro_tokens": 40}
     folder = drivetrain.online(online_config, settings).folder
     groups, lines = rollouts(folder, source), tiny.metrics(folder)
+    assert any(reward is None for group in groups for _, reward in group)
     assert 0 < lines[0]["tied"] < 1 and lines[0]["clipped"] == 0 < lines[2]["clipped"]
 
     def replay(prompts, trainer):
@@ -192,6 +193,17 @@ def test_a_run_in_which_nothing_ranks_fails(online_config, cli, flags, rounds):
     )
     assert (code, f"nothing was learned: in {rounds} rounds" in messages) == (1, True)
     assert not any((online_config["run.dir"] / name).exists() for name in ("model", "checkpoints"))
+    assert cli("online", online_config, {"sampling.samples": 4})[0] == 0  # the folder does not refuse a correction
+
+
+def test_an_unscored_reply_is_in_no_pair(online_config):
+    def judge(completions, trainer_state):
+        return [[None, None, None], [-1, None, -1], [-1, None, -3]][trainer_state.global_step] * (len(completions) // 3)
+
+    folder = drivetrain.online(online_config, {"reward.function": judge}).folder
+    lines, last = tiny.metrics(folder), rollouts(folder, online_config["model.source"], 3)
+    assert [(line["reward"], line["tied"]) for line in lines] == [(None, 1), (-1, 1), (-2, 0)]
+    assert lines[2]["targets"] == sum(len(group[n][0].target_positions) for group in last for n in (0, 2))
 
 
 @pytest.mark.parametrize("extra", [{"preference.loss": "sppo"}, {"preference.loss": "grpo", "lora.rank": 2}])

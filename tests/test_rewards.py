@@ -1,9 +1,12 @@
 """Reward functions and models: what they are given, and how they fail."""
 
+import asyncio
 import csv
+import datetime
 import textwrap
 from functools import partial
 
+import pyarrow.parquet
 import pytest
 import torch
 from hypothesis import given
@@ -31,7 +34,8 @@ def test_a_function_is_called_as_trl_calls_it(online_config, tmp_path):
     def reward(completions, log_metric, log_extra, **rest):
         calls.append(rest | {"tests": [tests and list(tests) for tests in rest["tests"]]})
         rest["tests"][-1].append("edited")
-        log_metric("mine", 7)
+        log_metric("mine", 6)
+        log_metric("mine", 8)
         log_extra("place", range(len(completions)))
         return torch.arange(len(completions))
 
@@ -51,7 +55,11 @@ def test_rewards_are_weighted_and_none_counts_as_nothing(online_config):
         return [None if len(text) % 2 else factor for text in completions]
 
     functions = [scorers.low_ids, partial(sometimes, factor=3), "no_stop_penalty"]
-    folder = drivetrain.online(online_config, {"reward": {"function": functions, "weights": [1, 0.5, 2]}}).folder
+
+    async def in_a_notebook():
+        return drivetrain.online(online_config, {"reward": {"function": functions, "weights": [1, 0.5, 2]}}).folder
+
+    folder = asyncio.run(in_a_notebook())
     for reply in replies(folder):
         expected = scorers.low_ids([reply["tokens"]])[0] + 1.5 * (len(reply["text"]) % 2 == 0)
         assert reply["reward"] == pytest.approx(expected - 2 * (not reply["stopped"]))
@@ -126,6 +134,15 @@ def test_a_function_that_cannot_work_is_refused_before_the_run(online_config, tm
     assert (code, message in messages, online_config["run.dir"].exists()) == (2, True, False), messages
 
 
+def test_a_file_runs_once_and_any_message_can_be_saved(online_config, tmp_path, capsys):
+    (file := tmp_path / "mine.py").write_text("print('loaded')\nfrom scorers import low_ids, constant")
+    message = {"role": "user", "content": "a", "sent": datetime.date(2020, 1, 1), "mood": float("nan")}
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": [[message]]}), tmp_path / "rows.parquet")
+    settings = {"reward.function": [f"{file}:low_ids", f"{file}:constant"], "data.train": tmp_path / "rows.parquet"}
+    assert replies(drivetrain.online(online_config, settings).folder)[0]["prompt"] == [{"role": "user", "content": "a"}]
+    assert capsys.readouterr().out == "loaded\n"
+
+
 def test_workers_cannot_take_a_lambda(online_config):
     with pytest.raises(InputError, match="put it in a file"):
         drivetrain.online(online_config, {"reward.function": lambda **columns: [], "parallel.workers": 2})
@@ -138,6 +155,10 @@ def test_workers_cannot_take_a_lambda(online_config):
         ("So 5.\n#### 1,200", ["1200", "It is $1,200.", "<answer> 1200 </answer> 4"], ["200", "1.200", "5"]),
         (-3, ["2 - 5 = -3", "-$3"], ["3", "5-3"]),
         (3, ["5-3", "1,2,3", "#### Step 1\nWe get 3"], ["1/3", "1.3", "9" * 5000]),
+        (2, [r"\boxed{x = 2}", r"\boxed{2 \text{ m}}"], [r"\boxed{\frac{1}{2}}", r"\boxed{\sqrt{2}}", "#### 1 or 2"]),
+        (-5, ["It is \u22125", r"\boxed{-\frac{10}{2}}"], ["5", r"\boxed{x^{-5}}"]),
+        (1200, [r"\boxed{\$1{,}200}", r"\(1,\!200\)"], ["1, 200"]),
+        ("x < 3", ["<answer>\nx < 3\n</answer>"], ["3"]),
         (1e-5, ["0.00001"], ["1", "-5"]),
         (0.5, ["1/2", ".5", "0.50"], ["5", "1/0"]),
         (r"Thus \boxed{\frac{1}{2}}", [r"\boxed{2} no, \boxed{\frac{1}{2}}"], [r"\boxed{\frac{1}{3}}", "2"]),
@@ -168,7 +189,7 @@ def classifier(folder, kind="llama", tokenizer=None, **changes):
     return model, tokenizer
 
 
-@pytest.mark.parametrize(("pad", "layout"), [(None, {}), (0, {}), (2, {"workers": 3})])
+@pytest.mark.parametrize(("pad", "layout"), [(None, {}), (-1, {}), (0, {}), (2, {"workers": 3})])
 def test_a_chat_classifier_scores_as_in_transformers(online_config, tmp_path, pad, layout):
     model, tokenizer = classifier(tmp_path / "judge", pad_token_id=pad)
     settings = {"reward": {"function": [], "model": tmp_path / "judge"}, "parallel": layout}
@@ -189,6 +210,14 @@ def test_a_sentiment_classifier_from_the_hub_gives_log_odds_and_cuts_long_texts(
         bad, good = model(**tokenizer([reply["prompt"]], [reply["text"]], return_tensors="pt")).logits[0].tolist()
         assert reply["reward"] == pytest.approx(good - bad, abs=1e-3)
     assert len(found) == 6
+
+
+def test_a_classifier_s_positions_limit_the_text_and_its_failure_is_named(online_config, tmp_path):
+    classifier(tmp_path / "short", "roberta", max_position_embeddings=20)
+    assert drivetrain.online(online_config, {"reward.model": tmp_path / "short", "run.dir": tmp_path / "a"}).step == 3
+    classifier(tmp_path / "narrow", vocab_size=9)
+    with pytest.raises(drivetrain.RunError, match=r"narrow gave an error \(index out of range.* a reply to .*jsonl:\d"):
+        drivetrain.online(online_config, {"reward.model": tmp_path / "narrow", "parallel.workers": 2})
 
 
 def test_a_model_that_gives_no_reward_is_refused(online_config, tmp_path, model):

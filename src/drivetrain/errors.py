@@ -20,6 +20,10 @@ class RunError(DrivetrainError):
     """The run started, and could not go on."""
 
 
+class Hang(RunError):
+    """Whatever was stuck may still be, in a thread that Python would wait for as it exits."""
+
+
 class Halt(RunError):
     """All ranks raise it together, between updates, so the run can save before it ends."""
 

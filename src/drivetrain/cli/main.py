@@ -12,7 +12,7 @@ from drivetrain.cli.arguments import parse
 from drivetrain.config.commands import RECIPES, GenerateConfig
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output
-from drivetrain.errors import DrivetrainError, InputError
+from drivetrain.errors import DrivetrainError, Hang, InputError
 
 
 def main(words: list[str] | None = None) -> int:
@@ -26,6 +26,8 @@ def main(words: list[str] | None = None) -> int:
     except DrivetrainError as error:
         _let_the_first_rank_speak()
         log.error(str(error))
+        if isinstance(error, Hang) and words is None:
+            os._exit(error.exit_code)
         return error.exit_code
     except KeyboardInterrupt:
         if not int(os.environ.get("LOCAL_RANK", 0)):

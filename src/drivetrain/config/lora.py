@@ -1,6 +1,6 @@
 """The settings of low-rank adapters."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
@@ -18,6 +18,11 @@ class Lora(Section):
     """The share of an adapter's inputs that is dropped in training."""
     targets: Annotated[tuple[Matrix, ...], OneOrMore, Field(min_length=1)] = get_args(Matrix)
     """The matrices that get adapters, in every layer and expert."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _peft_s_word(cls, targets: Any) -> Any:
+        return get_args(Matrix) if targets == "all-linear" else targets
 
     @field_validator("targets")
     @classmethod

@@ -50,13 +50,14 @@ class Compute:
         return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
 
 
-def choose_compute(settings: Train, shape: Shape, grid: Grid, offload: bool = False) -> Compute:
+def choose_compute(settings: Train, shape: Shape, grid: Grid, offload: bool = False, frozen: bool = False) -> Compute:
+    """`frozen` says that the model's own weights are not trained."""
     device = choose_device(settings.device)
     precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
     if precision == "bf16" and not fast_at_bf16(device):
         log.warning("this device has no bf16 instructions, so fp32 would be much faster")
     compute = Compute(device, precision, 0, settings.recompute, settings.compile, offload)
-    return replace(compute, micro_tokens=settings.micro_tokens or _micro_tokens(shape, compute, grid))
+    return replace(compute, micro_tokens=settings.micro_tokens or _micro_tokens(shape, compute, grid, frozen))
 
 
 def wants_cuda(name: str) -> bool:
@@ -121,12 +122,16 @@ def explain_failures(advice: str) -> Iterator[None]:
         raise
 
 
-def _micro_tokens(shape: Shape, compute: Compute, grid: Grid) -> int:
+def _micro_tokens(shape: Shape, compute: Compute, grid: Grid, frozen: bool) -> int:
     """A CPU's matmuls are at full speed by a thousand tokens. A GPU takes what fits in half of its spare memory."""
     if compute.device.type == "cpu":
         return 2048 if compute.precision == "bf16" else 1280
-    # Masters, gradients, two moments, a working copy and a reference.
-    state = (4 if compute.offload else 20) * parameter_count(shape) // (grid.tp * grid.pp * grid.shards)
+    # Masters, gradients, two moments, a working copy and a reference; or only the last two.
+    state = (
+        (4 if compute.offload else 2 * compute.dtype.itemsize if frozen else 20)
+        * parameter_count(shape)
+        // (grid.tp * grid.pp * grid.shards)
+    )
     spare = total_memory(compute.device) - state
     inner = shape.mlp_width
     if mixture := shape.mixture:

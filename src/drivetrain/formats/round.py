@@ -17,7 +17,7 @@ ROUND_FILE = "round.safetensors"
 @dataclass(frozen=True)
 class Round:
     examples: list[Example]
-    metrics: dict[str, float]  # those that describe its rollouts
+    metrics: dict[str, float | None]  # those that describe its rollouts
 
     def write(self, path: Path) -> None:
         tensors: dict[str, Tensor] = {}

@@ -75,9 +75,9 @@ class SharedCache:
             prompt_mask, reply_mask = masks[shape.windows[layer]]
             rows[at].index_copy_(0, written, k.reshape(-1, width))
             rows[at + 1].index_copy_(0, written, v.reshape(-1, width))
-            own, own_weight = _attend(q.view(-1, heads, group, width), *replies[at : at + 2], reply_mask)
+            own, own_weight = _attend(q.view(-1, heads, group, width), replies[at], replies[at + 1], reply_mask)
             in_lanes = q.index_select(0, to_lanes).view(len(grid), heads, -1, width)
-            shared, weight = _attend(in_lanes, *prompts[at : at + 2], prompt_mask)
+            shared, weight = _attend(in_lanes, prompts[at], prompts[at + 1], prompt_mask)
             shared = shared.reshape(-1, group, width).index_select(0, from_lanes).view(own.shape)
             weight = weight.reshape(-1, group).index_select(0, from_lanes).view(own_weight.shape)
             return own.lerp(shared, weight.sub_(own_weight).sigmoid_().to(q.dtype).unsqueeze(-1)).flatten(1, 2)

@@ -24,6 +24,7 @@ from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
 from drivetrain.launch.rank import Assignment, Event, Job, Result, serve
 from drivetrain.launch.supervisor import supervise
+from drivetrain.launch.watchdog import descendants, kill
 from drivetrain.parallel.grid import Grid
 
 MOST_WORKERS = 64  # or one per core, if that is more
@@ -63,7 +64,9 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
         try:
             return supervise(grid.workers, config.timeout, poll)
         finally:
+            helpers = [helper for pid in processes.pids().values() for helper in descendants(pid)]
             processes.close(signal.SIGKILL)
+            kill(helpers)
 
 
 def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
@@ -96,6 +99,7 @@ def _exit_with_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher
     launcher.join()
+    kill(descendants(os.getpid()))
     os._exit(1)
 
 

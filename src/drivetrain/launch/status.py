@@ -71,10 +71,10 @@ def _look(thread: int, before: Any) -> tuple[Any, str, str]:
 
 
 def _place(stack: list[FrameType]) -> str:
-    """The innermost line that is the user's or ours, and no mere wrapper of a collective."""
+    """The innermost line that is the user's or ours, and no mere wrapper."""
     for frame in stack:
         path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
-        if path.is_relative_to(_PACKAGE) and path.name != "group.py":
+        if path.is_relative_to(_PACKAGE) and path.name not in ("group.py", "activity.py"):
             return f"{path.relative_to(_PACKAGE.parent)}:{frame.f_lineno} ({function})"
         if not path.is_relative_to(_PACKAGE) and not str(path).startswith(_LIBRARIES):
             return f"{path}:{frame.f_lineno} ({function})"

@@ -4,11 +4,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from drivetrain.console import console, printable
-from drivetrain.errors import RunError
+from drivetrain.errors import Hang
 from drivetrain.launch.status import Status, interval, observed
 
 _START_SECONDS = 120  # added to the timeout until every rank has been heard from
@@ -71,7 +73,7 @@ def guarded(
     """For a rank that no launcher of ours watches. `trade` publishes its status, and if asked fetches the others'."""
     watchdog, verdict, ended = Watchdog(workers, timeout), list[str](), threading.Event()
     interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
-    thread = threading.get_ident()
+    thread, earlier, helpers = threading.get_ident(), descendants(os.getpid()), set[psutil.Process]()
 
     def report(status: Status) -> None:
         still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
@@ -80,12 +82,14 @@ def guarded(
         if not (diagnosis := watchdog.diagnosis()) or ended.is_set():
             return
         verdict.append(diagnosis)
+        helpers.update(descendants(os.getpid()) - earlier)
         if interruptible:
             signal.pthread_kill(thread, signal.SIGINT)
         # A wait in a collective cannot be interrupted. The first rank that can speaks for all.
         speaks = not interruptible and not any(map(watchdog.answers, range(rank)))
         if not ended.wait(0 if speaks else _GRACE_SECONDS):
             console.print(f"error: {printable(diagnosis)}")
+            kill(helpers)
             os._exit(1)
 
     try:
@@ -93,10 +97,25 @@ def guarded(
             yield
     except KeyboardInterrupt:
         if verdict:
-            raise RunError(verdict[0]) from None
+            kill(helpers)
+            raise Hang(verdict[0]) from None
         raise
     finally:
         ended.set()
+
+
+def descendants(pid: int) -> set[psutil.Process]:
+    """A reward function may have started some, to run the code that a reply holds, say."""
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.Error:
+        return set()
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _listed(ranks: list[int]) -> str:

@@ -46,7 +46,7 @@ class Generator:
 
     def load(self, mesh: Mesh) -> Engine:
         settings = Train(device=self.config.device, precision=self.config.precision)
-        compute = choose_compute(settings, self.source.shape, mesh.grid).agreed(mesh)
+        compute = choose_compute(settings, self.source.shape, mesh.grid, frozen=True).agreed(mesh)
         with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
             engine = Engine(self.source, compute, mesh=mesh)
             view = engine.only_generate()

@@ -33,7 +33,11 @@ class Classifier:
         if self.label is not None:
             log.info(f"{name}: the reward is the log-odds of {self.model.config.id2label[self.label]}")
         config = self.model.config
-        self.longest = min(self.tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**30)
+        # RoBERTa's positions start after its padding id.
+        unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+        positions = (getattr(config, "max_position_embeddings", None) or 2**30) - (0 if unused is None else unused + 1)
+        self.longest = min(self.tokenizer.model_max_length, positions)
+        self.pad_id = config.pad_token_id if (config.pad_token_id or 0) >= 0 else None
         self.tokenizer.truncation_side = "left"  # the end of the reply matters more than the start of the prompt
         self.metrics: dict[str, float] = {}
 
@@ -42,18 +46,19 @@ class Classifier:
         """Equal texts are scored once, so they tie exactly."""
         encodings, world = [self._encode(rollout) for rollout in rollouts], self.mesh.world
         mine = sorted(set(encodings), key=lambda encoding: (-len(encoding[0]), encoding))[world.rank :: world.size]
-        scores: dict[Encoding, float] = {}
+        scores: dict[Encoding, Any] = {}
         while mine:
             # Without a padding id, a decoder could not find the last token of a shorter text.
-            count = 1 if self.model.config.pad_token_id is None else max(1, _BATCH_TOKENS // len(mine[0][0]))
-            scores |= zip(mine[:count], self._score(mine[:count]), strict=True)
+            count = 1 if self.pad_id is None else max(1, _BATCH_TOKENS // max(len(mine[0][0]), 1))
+            try:
+                scores |= zip(mine[:count], self._score(mine[:count]), strict=True)
+            except (RuntimeError, IndexError, ValueError) as error:  # the other ranks must learn of it, to save
+                scores |= dict.fromkeys(mine[:count], f"an error ({first_line(error)})")
             mine = mine[count:]
         scores = {encoding: score for theirs in world.collect(scores) for encoding, score in theirs.items()}
-        for rollout, encoding in zip(rollouts, encodings, strict=True):
-            if not abs(scores[encoding]) < 1e30:
-                raise Halt(
-                    f"the reward model {self.name} gave {scores[encoding]} for a reply to {rollout.prompt.origin}"
-                )
+        for rollout, score in zip(rollouts, map(scores.__getitem__, encodings), strict=True):
+            if isinstance(score, str) or not abs(score) < 1e30:
+                raise Halt(f"the reward model {self.name} gave {score} for a reply to {rollout.prompt.origin}")
         return [scores[encoding] for encoding in encodings]
 
     def _encode(self, rollout: Rollout) -> Encoding:
@@ -84,7 +89,7 @@ class Classifier:
         ids, *segments = zip(*encodings, strict=True)
         inputs = {"token_type_ids": padded(segments[0], 0)} if segments else {}
         mask = padded([[1] * len(row) for row in ids], 0)
-        logits = self.model(padded(ids, self.model.config.pad_token_id), attention_mask=mask, **inputs).logits.float()
+        logits = self.model(padded(ids, self.pad_id), attention_mask=mask, **inputs).logits.float()
         if self.label is None:
             return logits[:, 0].tolist()
         others = torch.arange(logits.shape[1], device=device) != self.label

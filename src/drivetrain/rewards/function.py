@@ -2,11 +2,14 @@
 
 import asyncio
 import copy
+import functools
 import importlib
 import importlib.util
 import inspect
 import math
+import statistics
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
@@ -33,19 +36,23 @@ class _Fault(Exception):
 
 
 class Function:
-    def __init__(self, given: str | Callable[..., Any], prompts: list[Prompt]) -> None:
+    def __init__(self, given: str | Callable[..., Any], prompts: list[Prompt], run_file: Callable[[Path], Any]) -> None:
         """Refuses a function that needs a column which no row has."""
-        self.name, self.metrics, self._loop = function_name(given), dict[str, float](), asyncio.Runner()
+        self.name, self._logged = function_name(given), dict[str, list[float]]()
         with blame(f"reward.function {self.name}"):
-            self.function = _load(given) if isinstance(given, str) else given
+            self.function = _load(given, run_file) if isinstance(given, str) else given
             self.arguments = _arguments(self.function, {name: None for prompt in prompts for name in prompt.row})
             for prompt in prompts if self.function is exact_answer else ():
                 if not row_answer(prompt.row):
                     raise InputError(f"{prompt.origin} has no answer in any of {', '.join(ANSWER_COLUMNS)}")
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {f"reward/{name}": statistics.fmean(values) for name, values in self._logged.items()}
+
     def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
         """None says that the function does not apply to a reply."""
-        self.metrics = {}
+        self._logged = {}
         try:
             return self._scores(rollouts, state)
         except _Fault as fault:
@@ -67,7 +74,8 @@ class Function:
         try:
             with phase(f"the reward function {self.name}", foreign=True):
                 result = self.function(**arguments)
-                result = self._loop.run(result) if inspect.iscoroutine(result) else result
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
                 listed = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
                 scores = list(result) if listed else None
         except (Exception, SystemExit) as error:
@@ -80,11 +88,12 @@ class Function:
     def _values(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
-                self.metrics[f"reward/{name}"] = float(value)
+                self._logged.setdefault(name, []).append(float(value))
 
         def log_extra(name: str, values: list[Any]) -> None:
             for rollout, value in zip(rollouts, values, strict=True):
-                rollout.notes[str(name)] = value if isinstance(value, str | int) else str(value)
+                plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+                rollout.notes[str(name)] = value if plain else str(value)
 
         prompts = [rollout.prompt.as_given for rollout in rollouts]
         completions = [
@@ -99,7 +108,20 @@ class Function:
         return {name: (own | columns)[name] for name in self.arguments}
 
 
-def _load(name: str) -> Callable[..., Any]:
+def load_functions(given: Iterable[str | Callable[..., Any]], prompts: list[Prompt]) -> list[Function]:
+    """A file that holds several of them runs once."""
+    run_file = functools.cache(_run_file)
+    return [Function(each, prompts, run_file) for each in given]
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """In a thread of its own, because a notebook's thread runs one already."""
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
+
+
+def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
     if name in SHIPPED:
         return SHIPPED[name]
     place, _, attribute = name.rpartition(":")
@@ -109,7 +131,7 @@ def _load(name: str) -> Callable[..., Any]:
     if place.endswith(".py") and not path.is_file():
         raise InputError(f"the file {place} does not exist")
     try:
-        module = _run_file(path.absolute()) if place.endswith(".py") else importlib.import_module(place)
+        module = run_file(path.absolute()) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {place} raised {_described(error)}") from error
     if not callable(function := getattr(module, attribute, None)) or inspect.isclass(function):

@@ -19,7 +19,7 @@ class Rollout:
     prompt: Prompt
     reply: Reply
     text: str
-    reward: float = 0.0
+    reward: float | None = None  # None if no scorer applied to it
     parts: dict[str, float | None] = field(default_factory=dict)  # each scorer's, before its weight
     notes: dict[str, Any] = field(default_factory=dict)  # what a reward function logged about it
 
@@ -30,17 +30,22 @@ class Rollout:
 Group = list[Rollout]
 
 
+def scores(group: Group) -> list[float]:
+    return [rollout.reward for rollout in group if rollout.reward is not None]
+
+
 def ranks(group: Group) -> bool:
     """Weighted sums that differ only by rounding are tied too."""
-    rewards = [rollout.reward for rollout in group]
+    rewards = scores(group) or [0]
     return not math.isclose(max(rewards), min(rewards), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def best_and_worst(groups: list[Group]) -> list[Example]:
     pairs = []
     for group in filter(ranks, groups):
-        best, worst = (pick(group, key=lambda rollout: rollout.reward) for pick in (max, min))
-        win_rate = torch.tensor([1 / (1 + math.exp(worst.reward - best.reward))])
+        high, low = max(scores(group)), min(scores(group))
+        best, worst = (next(rollout for rollout in group if rollout.reward == reward) for reward in (high, low))
+        win_rate = torch.tensor([1 / (1 + math.exp(low - high))])
         pairs.append(Example((best.sequence(0), worst.sequence(1)), best.prompt.origin, {"win_rate": win_rate}))
     return pairs
 
@@ -56,11 +61,13 @@ def with_advantages(groups: list[Group], keep_tied: bool, budget: int) -> list[E
     kept = [group for group in groups if keep_tied or ranks(group)]
     share, examples = _reply_tokens(kept) / _reply_tokens(groups), []
     for group in kept:
-        rewards = [rollout.reward for rollout in group]
-        mean, scale = statistics.mean(rewards), ranks(group) * share / (statistics.stdev(rewards) + _STD_FLOOR)
+        mean, spread = (statistics.mean(scores(group)), statistics.stdev(scores(group))) if ranks(group) else (0, 0)
+        scale = ranks(group) * share / (spread + _STD_FLOOR)
         for part in _within(group, budget):
             columns = {
-                "advantage": [(rollout.reward - mean) * scale for rollout in part for _ in rollout.reply.tokens],
+                "advantage": [
+                    0.0 if r.reward is None else (r.reward - mean) * scale for r in part for _ in r.reply.tokens
+                ],
                 "sampled": [logprob for rollout in part for logprob in rollout.reply.logprobs],
             }
             sequences = tuple(rollout.sequence(number) for number, rollout in enumerate(part))
@@ -70,18 +77,18 @@ def with_advantages(groups: list[Group], keep_tied: bool, budget: int) -> list[E
     return examples
 
 
-def describe(groups: list[Group]) -> dict[str, float]:
+def describe(groups: list[Group]) -> dict[str, float | None]:
     rollouts = [rollout for group in groups for rollout in group]
     values: dict[str, list[float]] = {
-        "reward": [rollout.reward for rollout in rollouts],
-        "reward_std": [statistics.stdev(rollout.reward for rollout in group) for group in groups],
+        "reward": scores(rollouts),
+        "reward_std": [statistics.stdev(each) for each in map(scores, groups) if len(each) > 1],
         "tied": [not ranks(group) for group in groups],
         "reply_length": [len(rollout.reply.tokens) for rollout in rollouts],
         "cut_off": [not rollout.reply.stopped for rollout in rollouts],
     }
     for name in rollouts[0].parts if len(rollouts[0].parts) > 1 else ():
         values[f"reward/{name}"] = [part for rollout in rollouts if (part := rollout.parts[name]) is not None]
-    return {name: float(statistics.mean(each)) for name, each in values.items() if each}
+    return {name: float(statistics.mean(each)) if each else None for name, each in values.items()}
 
 
 def record(group: Group) -> dict[str, Any]:
@@ -90,7 +97,9 @@ def record(group: Group) -> dict[str, Any]:
     for rollout in group:
         said = {"text": rollout.text, "tokens": rollout.reply.tokens, "stopped": rollout.reply.stopped}
         replies.append(rollout.notes | said | {"reward": rollout.reward, "rewards": rollout.parts})
-    return {"row": prompt.origin, "prompt": prompt.as_given, "completions": replies}
+    given = prompt.as_given
+    given = given if isinstance(given, str) else [{"role": m["role"], "content": m["content"]} for m in given]
+    return {"row": prompt.origin, "prompt": given, "completions": replies}
 
 
 def _reply_tokens(groups: list[Group]) -> int:

@@ -11,7 +11,7 @@ from drivetrain.data.prompt import Prompt
 from drivetrain.errors import Halt
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.rewards.classifier import Classifier
-from drivetrain.rewards.function import Function
+from drivetrain.rewards.function import Function, load_functions
 from drivetrain.rewards.groups import Group, Rollout
 
 
@@ -24,7 +24,8 @@ class Scorer(Protocol):
 
 class Rewards:
     def __init__(self, settings: Reward, prompts: list[Prompt], mesh: Mesh, dtype: torch.dtype) -> None:
-        functions = [_OnFirstRank(Function(f, prompts) if mesh.leads else None, mesh) for f in settings.function]
+        loaded = load_functions(settings.function, prompts) if mesh.leads else [None] * len(settings.function)
+        functions = [_OnFirstRank(function, mesh) for function in loaded]
         self.scorers: list[Scorer] = [*functions, *(Classifier(m, settings.label, mesh, dtype) for m in settings.model)]
         self.weights = settings.weights or (1.0,) * len(self.scorers)
         names = [*(function_name(function).rpartition(":")[2] for function in settings.function), *settings.model]
@@ -37,7 +38,8 @@ class Rewards:
         columns = [scorer(rollouts, state) for scorer in self.scorers]
         for rollout, parts in zip(rollouts, zip(*columns, strict=True), strict=True):
             rollout.parts = dict(zip(self.names, parts, strict=True))
-            rollout.reward = math.fsum(weight * (part or 0) for weight, part in zip(self.weights, parts, strict=True))
+            terms = [weight * part for weight, part in zip(self.weights, parts, strict=True) if part is not None]
+            rollout.reward = math.fsum(terms) if terms else None
         return {name: value for scorer in self.scorers for name, value in scorer.metrics.items()}
 
 

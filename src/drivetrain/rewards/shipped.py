@@ -13,17 +13,21 @@ _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(
 _MARKS = (
     r"(?<!#)####[ \t]*([-$\d][-\d.,/%]*(?=[ \t\r]*\n)|[^#\s].*(?=\s*\Z))",  # as in GSM8K, and no Markdown heading
     r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
-    r"<answer>([^<]*)</answer>",
+    r"<answer>((?s:(?!<answer>).)*?)</answer>",
 )
 _MARKED = re.compile("|".join(_MARKS))
 _MOST_DIGITS = 100
+_RESPELLED = {
+    "\u2212": "-", r"\{,\}": ",", r"\\[,!;]|\\?\$|\\[()]": "", r"\\%": "%", r"\\text\w*\{([^{}]*)\}": r"\1",
+    r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}": r"\1/\2",
+}  # fmt: skip
 
 
 def exact_answer(completions: list[Any], **columns: Any) -> list[float]:
     """1 for a reply whose final answer is the row's, and 0 for any other."""
     lists = {name: columns[name] for name in ANSWER_COLUMNS if name in columns}
     expected = [row_answer({name: each[index] for name, each in lists.items()}) for index in range(len(completions))]
-    return [float(_same(_final(_text(reply)), answer)) for reply, answer in zip(completions, expected, strict=True)]
+    return [float(_same(_text(reply), answer)) for reply, answer in zip(completions, expected, strict=True)]
 
 
 def no_stop_penalty(stopped: list[bool], **columns: Any) -> list[float]:
@@ -55,16 +59,23 @@ def _final(text: str) -> str:
     return (marked[-1] if marked else text).strip()
 
 
-def _same(found: str, expected: str) -> bool:
-    if re.fullmatch(rf"\$?{_NUMBER}%?\.?", expected) and len(expected) <= _MOST_DIGITS:
-        return _last_number(found) == _last_number(expected)
-    return _plain(found) == _plain(expected)
+def _same(reply: str, expected: str) -> bool:
+    found, expected = _plain(_final(reply)), _plain(expected)
+    if not (re.fullmatch(rf"{_NUMBER}%?", expected) and len(expected) <= _MOST_DIGITS):
+        return found == expected
+    if marked := _MARKED.search(reply):
+        found = found.rpartition("=")[2]
+    numbers = re.findall(_NUMBER, found)
+    if marked and (len(numbers) > 1 or re.search(r"[\\^]", found)):  # an expression, or several tries
+        return False
+    return bool(numbers) and len(numbers[-1]) <= _MOST_DIGITS and _value(numbers[-1]) == _value(expected)
 
 
-def _last_number(text: str) -> Fraction | None:
-    numbers = re.findall(_NUMBER, text.replace("$", ""))
-    return Fraction(numbers[-1].replace(",", "")) if numbers and len(numbers[-1]) <= _MOST_DIGITS else None
+def _value(number: str) -> Fraction:
+    return Fraction(number.replace(",", "").removesuffix("%"))
 
 
 def _plain(text: str) -> str:
+    for pattern, replacement in _RESPELLED.items():
+        text = re.sub(pattern, replacement, text)
     return " ".join(text.casefold().split()).removesuffix(".")

@@ -13,6 +13,7 @@ from typing import Any
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.loading import keys, load_config
 from drivetrain.errors import InputError, blame
+from drivetrain.formats.export import adapter_beside
 from drivetrain.formats.storage import discard, publish, read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -24,6 +25,7 @@ _FREE_KEYS = (
     "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts",
 )  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
+_UPDATE = re.compile(rb'"grad_norm": \d')
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -45,9 +47,13 @@ class RunFolder:
         if (self.path / "config.json").exists():
             with blame("run.dir holds other files"):
                 self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
-            if self.finished or self.saved_steps() or (self.metrics.exists() and self.metrics.stat().st_size):
+            if (
+                self.finished
+                or self.saved_steps()
+                or (self.metrics.exists() and _UPDATE.search(self.metrics.read_bytes()))
+            ):
                 self._check_config()
-            else:  # it failed before its first step, so there is nothing to contradict
+            else:  # it failed before its first update, so there is nothing to contradict
                 self.record = {}
         elif self.path.is_dir() and any(not path.name.startswith(".") for path in self.path.iterdir()):
             raise InputError(f"run.dir holds other files: {self.path} is neither empty nor a run folder")
@@ -79,6 +85,8 @@ class RunFolder:
         """Records the config, with what a resumed run must know besides."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.lock()
+        for stale in () if self.record else (self.best, adapter_beside(self.best)):  # of a start without any update
+            discard(stale)
         header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts | {"started": self.started.isoformat()}
         with publish(self.path / "config.json") as file:

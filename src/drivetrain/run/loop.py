@@ -202,7 +202,9 @@ class Run:
     def _compute(self) -> Compute:
         """A resumed run keeps its automatic choices, while the hardware and the settings behind them are the same."""
         settings, record = self.config.train, self.folder.record
-        compute = choose_compute(settings, self.source.shape, self.mesh.grid, self.config.parallel.offload)
+        compute = choose_compute(
+            settings, self.source.shape, self.mesh.grid, self.config.parallel.offload, bool(self.lora)
+        )
         if not record or not self._setting().items() <= record["automatic"].items():
             return compute
         if any(record["train"][key] != getattr(settings, key) for key in ("precision", "recompute")):

@@ -20,7 +20,9 @@ def read_values(metrics: Metrics) -> Metrics:
 
 def badness(values: Metrics) -> float:
     """Of an evaluation."""
-    return values["loss"] if "loss" in values else -values["reward"]
+    if "loss" in values:
+        return values["loss"]
+    return math.inf if values["reward"] is None else -values["reward"]
 
 
 class StepLog:

@@ -78,11 +78,12 @@ class Rounds:
 
     def _tied(self, policy: Engine, current: Round) -> None:
         run, reward = self.run, current.metrics["reward"]
+        lately = "none at all" if reward is None else f"{reward:.4g} on average"
         if not policy.updates and (run.step == run.total or self.number >= self.config.online.patience):
             shown = f"{run.samples.path} shows some. " if run.samples.path and self.config.online.saved_prompts else ""
             raise Halt(
                 f"nothing was learned: in {plural(self.number, 'round')}, the replies to each prompt had tied rewards "
-                f"(lately {reward:.4g} on average), so none ever ranked above another. {shown}"
+                f"(lately {lately}), so none ever ranked above another. {shown}"
                 "Check the reward, or try easier prompts, more sampling.samples or more sampling.max_new_tokens"
             )
         if not self._warned:

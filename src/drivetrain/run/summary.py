@@ -47,9 +47,10 @@ def conclude(folder: RunFolder, steps: list[dict[str, Any]], total: int, updates
     if steps:
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
         what = "reward" if "reward" in steps[0] else "loss"
+        values = [line[what] for line in steps if line[what] is not None] or [math.nan]
         log.info(
             f"Finished {plural(total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s. "
-            f"The {what} went from {steps[0][what]:.4f} to {steps[-1][what]:.4f}."
+            f"The {what} went from {values[0]:.4f} to {values[-1]:.4f}."
         )
     if updates < total:
         log.warning(f"{total - updates:,} of the {plural(total, 'step')} made no update, because the rewards tied")
