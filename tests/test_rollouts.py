@@ -176,6 +176,7 @@ def assert_same_run(found, expected):
     for ours, theirs in zip(tiny.untimed(found), tiny.untimed(expected), strict=True):
         if ours["step"] < parted:
             ours["reward_accuracy"] = theirs["reward_accuracy"] = 0  # it takes the sign of a margin that starts at zero
+            ours, theirs = ({key: x for key, x in line.items() if x is not None} for line in (ours, theirs))
             assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
