@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from drivetrain.model.kernels import gather_rows
 from drivetrain.model.shape import Shape
 
 QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
+_HAS_AMX = torch.cpu._is_amx_tile_supported()  # its bf16 matmuls are many times as fast as fp32's
 
 
 class Attend(Protocol):
@@ -100,5 +101,25 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     if q.is_cuda:  # its fp32 kernel has no grouped heads, and needs an aligned mask
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)
+    if q.is_cpu and q.dtype == torch.bfloat16 and torch.is_grad_enabled() and not _HAS_AMX:
+        out = _WideBackward.apply(q, k, v, mask)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)
     return out.transpose(1, 2).squeeze(0)
+
+
+class _WideBackward(torch.autograd.Function):
+    """The CPU kernel, keeping bf16 tensors. Its backward pass is two to three times as fast on fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, normalizer = kernel(q, k, v, 0.0, mask is None, attn_mask=mask)
+        ctx.save_for_backward(q, k, v, out, normalizer, mask)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, mask = (None if tensor is None else tensor.float() for tensor in (grad, *ctx.saved_tensors))
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return *(wide.to(grad.dtype) for wide in kernel(*tensors, 0.0, mask is None, attn_mask=mask)), None
