@@ -10,8 +10,9 @@ export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath .
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
 
+# Tiny models gain nothing from a second thread, so two tests run at once.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 layouts: $(READY)
 	$(BIN)/pytest --slow tests/test_layouts.py tests/test_rollouts.py $(ARGS)

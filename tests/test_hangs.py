@@ -25,7 +25,7 @@ from test_online import SCORERS
 
 def timed(job, model, **parallel):
     settings = {"model.source": model, "data.train": "unused", "train.device": "cpu", "parallel": parallel}
-    return launch(job, load_config(SftConfig, settings, {"run.timeout": 3}))
+    return launch(job, load_config(SftConfig, settings, {"run.timeout": 5}))
 
 
 def leaving_early(folder, mesh):
@@ -35,7 +35,7 @@ def leaving_early(folder, mesh):
 
 
 def test_ranks_that_wait_for_each_other_are_each_placed(model_of):
-    with pytest.raises(RunError, match="nothing has progressed for 3 s") as caught:
+    with pytest.raises(RunError, match="nothing has progressed for 5 s") as caught:
         timed(partial(leaving_early, model_of("mixtral")), model_of("mixtral"), pp=2, ep=2)
     assert re.search(r"ranks 0, 2 on \S+: waiting for all_reduce among its \w+ group, in generation", str(caught.value))
     assert re.search(
@@ -54,7 +54,7 @@ def test_a_rank_that_waits_for_a_message_is_placed_too(model):
 
 
 def slow_but_moving(mesh):
-    for _ in range(25 * mesh.leads):
+    for _ in range(40 * mesh.leads):
         time.sleep(0.1)
         time.sleep(0.11)
     mesh.world.barrier()
@@ -67,7 +67,7 @@ def test_waiting_for_a_rank_that_works_is_no_hang(model):
 
 @pytest.mark.parametrize(("function", "workers"), [("asleep", 1), ("backtracking", 1), ("spinning", 2)])
 def test_a_reward_function_that_never_returns_is_named(online_config, function, workers):
-    settings = {"reward.function": f"{SCORERS}:{function}", "run.timeout": 3, "parallel.workers": workers}
+    settings = {"reward.function": f"{SCORERS}:{function}", "run.timeout": 5, "parallel.workers": workers}
     with pytest.raises(
         RunError, match=rf"rank 0 on \S+: stuck, in the reward function .* of step 1, at .*\({function}\)"
     ):
@@ -85,12 +85,12 @@ def test_the_command_exits_and_leaves_none_of_a_reward_s_processes(online_config
 
 
 def test_a_frozen_rank_ends_the_run_but_a_suspended_job_goes_on(online_config):
-    config = online_config | {"reward.function": f"{SCORERS}:low_ids", "parallel.workers": 2, "run.timeout": 4}
+    config = online_config | {"reward.function": f"{SCORERS}:low_ids", "parallel.workers": 2, "run.timeout": 6}
     with training(config, "online") as (launcher, below):
         for action in (signal.SIGSTOP, signal.SIGCONT):
             for process in (launcher, *below):
                 process.send_signal(action)
-            time.sleep(5 if action == signal.SIGSTOP else 2)
+            time.sleep(8 if action == signal.SIGSTOP else 2)
         assert launcher.poll() is None
         max(listening(below), key=lambda process: process.pid).suspend()
         wait_until(lambda: not alive([launcher, *below]), 45)
