@@ -63,7 +63,7 @@ def median(results: list[dict]) -> dict:
 
 def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
     print(f"{job.workload}:", flush=True)
-    if arguments.defaults:
+    if arguments.defaults or (arguments.defaults is None and job.workload != "online"):
         workloads.write_rows(workload, Path(job.rows), grouped=False)
         measure("peer", replace(job, compile=False), "peer, its defaults")
     workloads.write_rows(workload, Path(job.rows), grouped=True)
@@ -95,7 +95,8 @@ def main() -> None:
     parser.add_argument("--micro", type=int, nargs="+", help="the microbatch sizes to try for the peer")
     parser.add_argument("--repeats", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--compile", action="store_true", help="compile both trainers")
-    parser.add_argument("--defaults", action=argparse.BooleanOptionalAction, default=True, help="time the untuned peer")
+    untuned = "time the untuned peer; by default for all but online, where that takes 20 minutes"
+    parser.add_argument("--defaults", action=argparse.BooleanOptionalAction, help=untuned)
     arguments = parser.parse_args()
     logging.getLogger("drivetrain").setLevel(logging.ERROR)
 
