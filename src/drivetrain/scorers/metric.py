@@ -1,0 +1,14 @@
+"""What every translation metric takes and gives."""
+
+from typing import NamedTuple, Protocol
+
+
+class Triple(NamedTuple):
+    source: str
+    translation: str
+    reference: str
+
+
+class Metric(Protocol):
+    def __call__(self, triples: list[Triple]) -> list[float]:
+        """A score for each, in order; higher is better. Texts may be empty, and of any length."""
