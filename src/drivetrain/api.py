@@ -2,13 +2,24 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
-from drivetrain.config.commands import RECIPES, DpoConfig, GenerateConfig, OnlineConfig, SftConfig
+from drivetrain.config.commands import (
+    RECIPES,
+    DpoConfig,
+    EvaluateConfig,
+    GenerateConfig,
+    OnlineConfig,
+    SelfplayConfig,
+    SftConfig,
+    TranslateConfig,
+)
 from drivetrain.config.loading import Layer, load_config
 from drivetrain.errors import InputError, blame
-from drivetrain.results import Completion, RunResult, Verification
+from drivetrain.results import Completion, Evaluation, RunResult, Verification
 
+Recipe = Literal["sft", "dpo", "online", "selfplay"]
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
 
 
@@ -43,7 +54,18 @@ def online(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def inspect(recipe: Literal["sft", "dpo", "online"], *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
+def selfplay(*configs: Layer) -> RunResult:
+    """Teaches a model to translate from monolingual text, by searching for its own best translations.
+
+    It is called like `sft`.
+    """
+    config = load_config(SelfplayConfig, *configs)
+    from drivetrain.launch.start import train
+
+    return train(config)
+
+
+def inspect(recipe: Recipe, *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
     """The first examples that a recipe would train on, in order, without loading weights.
 
     Each has `tokens`, and `targets` with the id to predict at each position or None. A pair has `chosen` and
@@ -58,7 +80,7 @@ def inspect(recipe: Literal["sft", "dpo", "online"], *configs: Layer, count: int
     return [record for example in first_examples(config, count)[1] for record in records(example)]
 
 
-def verify(recipe: Literal["sft", "dpo", "online"], *configs: Layer, steps: int = 2) -> Verification:
+def verify(recipe: Recipe, *configs: Layer, steps: int = 2) -> Verification:
     """Runs the first steps in fp32, under the config's layout and in one process, and writes nothing.
 
     Raises `RunError`, naming what differs first, unless the losses, norms and all gradients agree.
@@ -107,4 +129,61 @@ def generate(
             requests.append(
                 generator.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
             )
-    return start.generate(generator, requests)[0]
+    return start.decode(partial(generator.job, requests, False), config)[0]
+
+
+def translate(
+    model: str | os.PathLike[str],
+    texts: Iterable[str],
+    *,
+    source: str,
+    target: str,
+    search: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """One line for each text, in order: its greedy translation, or with `search` the best of a tree of them.
+
+    `source` and `target` are FLORES or ISO codes. `settings` takes the command's other flags, as in
+    `{"search.expansions": 8}`.
+    """
+    if isinstance(texts, str):
+        raise InputError("texts must be a list of texts")
+    config = load_config(TranslateConfig, settings or {}, {"model.source": model})
+    from drivetrain.launch import start
+    from drivetrain.recipes.translate import Interpreter
+    from drivetrain.translation.languages import direction
+
+    interpreter = Interpreter(config, search, [direction(source, target)])
+    asks = interpreter.asks((f"text {index}", text) for index, text in enumerate(texts))
+    return start.decode(partial(interpreter.job, asks), config).texts
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    against: str | os.PathLike[str] | None = None,
+    search: bool = False,
+    settings: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Scores a model's translations of parallel text, in each direction.
+
+    `against` is a second model to compare with. It always decodes greedily, so it may be the first one again to
+    measure what `search` gains. `settings` takes the command's other flags, as in `{"translation.directions": "x-x"}`.
+    """
+    config = load_config(EvaluateConfig, settings or {}, {"model.source": model})
+    from drivetrain.launch import start
+    from drivetrain.recipes.evaluate import Evaluator
+
+    other = None if against is None else os.fspath(against)
+    return start.decode(Evaluator(config, os.fspath(data), other, search).job, config)
+
+
+def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[str, Any]]:
+    """The search trees of a self-play run's round, by default of its last; or those in a file of trees.
+
+    Each has `source`, `target`, `text`, `best`, `nodes` and `pairs`.
+    """
+    from drivetrain.run.trees import read_trees
+
+    return [tree for _, tree in read_trees(os.fspath(run), round)]

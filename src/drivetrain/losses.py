@@ -5,15 +5,20 @@ the result cannot depend on how the step was split.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from enum import IntEnum
+from typing import ClassVar, NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.config.online import OnlinePreference
 from drivetrain.config.sections import Preference
+from drivetrain.config.selfplay import Selfplay, SelfplayPreference
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch
+
+_PER_PAIR = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
 
 
 class Loss(Protocol):
@@ -23,7 +28,7 @@ class Loss(Protocol):
     """The logits are divided by this before they become log-probabilities."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        """What each sum over these examples is divided by."""
+        """What each sum over these examples is divided by. One that is left out is not part of this step."""
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         """`logprobs` holds one value for each of the batch's targets."""
@@ -50,22 +55,14 @@ class Pairwise:
         self.weights = {"preference_loss": 1.0, "chosen_nll": settings.nll_weight}
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        per_pair = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
-        return dict.fromkeys(per_pair, len(examples)) | {"chosen_nll": sum(pair.reply_sizes[0] for pair in examples)}
+        return dict.fromkeys(_PER_PAIR, len(examples)) | {"chosen_nll": sum(pair.reply_sizes[0] for pair in examples)}
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        # Subtracting per token, before summing, keeps two large and nearly equal sums from cancelling.
-        per_token = logprobs - batch.columns["reference"]
-        ratios = logprobs.new_zeros(len(batch.reply_sizes)).index_add(0, batch.replies, per_token).view(-1, 2)
-        chosen, rejected = (self.settings.beta * ratios).unbind(1)
-        return {
-            "preference_loss": _PAIRWISE[self.settings.loss](ratios, self.settings.beta, batch).sum(),
-            "reward_margin": (chosen - rejected).sum(),
-            "reward_accuracy": (chosen > rejected).sum(),
-            "reward_chosen": chosen.sum(),
-            "reward_rejected": rejected.sum(),
-            "chosen_nll": -(logprobs * (batch.replies % 2 == 0)).sum(),
-        }
+        pairs = _Pairs(
+            _ratios(logprobs, batch).view(-1, 2), batch.reply_sizes.view(-1, 2), batch.columns.get("win_rate", 1)
+        )
+        sums = {name: values.sum() for name, values in _per_pair(pairs, self.settings).items()}
+        return sums | {"chosen_nll": -(logprobs * (batch.replies % 2 == 0)).sum()}
 
 
 class OnlinePairwise(Pairwise):
@@ -76,6 +73,40 @@ class OnlinePairwise(Pairwise):
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         return super().sums(logprobs, batch) | {"kl": _kl(logprobs.detach(), batch).sum()}
+
+
+class Role(IntEnum):
+    """What a reply is in self-play. A rejected one comes just after its chosen one."""
+
+    CHOSEN = 0
+    REJECTED = 1
+    BACK = 2
+    REPLAY = 3
+
+
+class Translating:
+    """Pairs and plain examples in one batch. They carry `reference`, and for each reply `role` and `win_rate`."""
+
+    _LIKELIHOODS: ClassVar = {"chosen_nll": Role.CHOSEN, "back_nll": Role.BACK, "replay_nll": Role.REPLAY}
+
+    def __init__(self, settings: SelfplayPreference, play: Selfplay) -> None:
+        self.settings, self.temperature = settings, 1.0
+        self.weights = {"preference_loss": settings.weight, "chosen_nll": settings.nll_weight}
+        self.weights |= {"back_nll": play.back_translation, "replay_nll": play.replay}
+
+    def counts(self, examples: list[Example]) -> dict[str, int]:
+        replies = [each for e in examples for each in zip(e.columns["role"].tolist(), e.reply_sizes, strict=True)]
+        counts = dict.fromkeys(_PER_PAIR, sum(role == Role.REJECTED for role, _ in replies))
+        counts |= {name: sum(n for role, n in replies if role == kind) for name, kind in self._LIKELIHOODS.items()}
+        return {name: count for name, count in counts.items() if count}
+
+    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        # Every reply is scored against the one before it, and only true pairs count. Picking them would read a tensor.
+        roles, each = batch.columns["role"], (_ratios(logprobs, batch), batch.reply_sizes)
+        ratios, sizes = (torch.stack([values.roll(1), values], 1) for values in each)
+        per_pair = _per_pair(_Pairs(ratios, sizes, batch.columns["win_rate"]), self.settings)
+        sums = {name: (values * (roles == Role.REJECTED)).sum() for name, values in per_pair.items()}
+        return sums | {name: -(logprobs * (roles[batch.replies] == r)).sum() for name, r in self._LIKELIHOODS.items()}
 
 
 class Grpo:
@@ -105,31 +136,42 @@ def _kl(logprobs: Tensor, batch: Batch) -> Tensor:
     return behind.expm1() - behind
 
 
-# Each takes [pairs, 2] log-ratios of the policy to the reference, chosen first, and gives one loss per pair.
+class _Pairs(NamedTuple):
+    ratios: Tensor  # [pairs, 2]: log-ratios of the policy to the reference, chosen first
+    sizes: Tensor  # [pairs, 2]
+    win_rate: Tensor | float
 
 
-def _sigmoid(ratios: Tensor, beta: float, batch: Batch) -> Tensor:
-    return -F.logsigmoid(beta * (ratios[:, 0] - ratios[:, 1]))
+def _ratios(logprobs: Tensor, batch: Batch) -> Tensor:
+    """One for each reply. Subtracting before summing keeps two large and nearly equal sums from cancelling."""
+    return logprobs.new_zeros(len(batch.reply_sizes)).index_add(0, batch.replies, logprobs - batch.columns["reference"])
 
 
-def _ipo(ratios: Tensor, beta: float, batch: Batch) -> Tensor:
-    per_token = ratios / batch.reply_sizes.view(-1, 2)  # as in TRL
+def _per_pair(pairs: _Pairs, settings: Preference) -> dict[str, Tensor]:
+    chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
+    values = _PAIRWISE[settings.loss](pairs, settings.beta), chosen - rejected, chosen > rejected, chosen, rejected
+    return dict(zip(_PER_PAIR, values, strict=True))
+
+
+def _sigmoid(pairs: _Pairs, beta: float) -> Tensor:
+    return -F.logsigmoid(beta * (pairs.ratios[:, 0] - pairs.ratios[:, 1]))
+
+
+def _ipo(pairs: _Pairs, beta: float) -> Tensor:
+    per_token = pairs.ratios / pairs.sizes  # as in TRL
     return (per_token[:, 0] - per_token[:, 1] - 0.5 / beta) ** 2
 
 
-def _sppo(ratios: Tensor, beta: float, batch: Batch) -> Tensor:
-    return _distance(ratios, (batch.columns["win_rate"] - 0.5) / beta)
+def _sppo(pairs: _Pairs, beta: float) -> Tensor:
+    goal = (pairs.win_rate - 0.5) / beta
+    return (pairs.ratios[:, 0] - goal) ** 2 + (pairs.ratios[:, 1] + goal) ** 2
 
 
-def _sppo_hard(ratios: Tensor, beta: float, batch: Batch) -> Tensor:
-    return _distance(ratios, 0.5 / beta)
+def _sppo_hard(pairs: _Pairs, beta: float) -> Tensor:
+    return _sppo(pairs._replace(win_rate=1), beta)
 
 
-def _distance(ratios: Tensor, goal: Tensor | float) -> Tensor:
-    return (ratios[:, 0] - goal) ** 2 + (ratios[:, 1] + goal) ** 2
-
-
-_PAIRWISE: dict[str, Callable[[Tensor, float, Batch], Tensor]] = {
+_PAIRWISE: dict[str, Callable[[_Pairs, float], Tensor]] = {
     "sigmoid": _sigmoid,
     "ipo": _ipo,
     "sppo": _sppo,

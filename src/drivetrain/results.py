@@ -36,3 +36,20 @@ class Completion:
     """The sampled ids, with the stop token if there was one."""
     stopped: bool
     """False if the reply was cut off by the length limit."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well a model translates."""
+
+    weights: str
+    """A digest of the weights that were scored."""
+    scores: dict[str, dict[str, float]]
+    """By direction, such as `deu_Latn-fra_Latn`, or by `en-x`, `x-en`, `x-x` or `all`; and then by `chrf`, `bleu`,
+    each further scorer and `off_target`. All are out of 100."""
+    signatures: dict[str, list[str]]
+    """sacreBLEU's signatures, each with the directions that it holds for."""
+    against: "Evaluation | None" = None
+    """That of the second model."""
+    intervals: dict[str, dict[str, tuple[float, float]]] | None = None
+    """Keyed like `scores`: 95% bootstrap intervals of the lead over the second model."""

@@ -4,7 +4,7 @@ import argparse
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from drivetrain.config.commands import RECIPES, GenerateConfig
+from drivetrain.config.commands import RECIPES, EvaluateConfig, GenerateConfig, TranslateConfig
 from drivetrain.config.loading import flag_value, keys
 from drivetrain.config.reference import help_text
 from drivetrain.config.sections import Sampling, Section
@@ -14,11 +14,21 @@ _SUMMARIES = {
     "sft": "fine-tune a model on conversations or text",
     "dpo": "train a model on pairs of a chosen and a rejected reply",
     "online": "train a model on its own replies, as rewards rank them (online DPO or GRPO)",
+    "selfplay": "teach a model to translate from monolingual text",
     "inspect": "show the first training examples, with their targets marked",
     "verify": "check that a layout gives the gradients of one process",
     "generate": "sample replies; with no prompt, chat",
+    "translate": "translate a file, standard input or what you type, line by line",
+    "evaluate": "score a model's translations of parallel text",
+    "trees": "show saved search trees, with their pairs",
 }
-_SAMPLING_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in Sampling.model_fields}
+_DECODING: dict[str, type[Section]] = {
+    "generate": GenerateConfig,
+    "translate": TranslateConfig,
+    "evaluate": EvaluateConfig,
+}
+_SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in Sampling.model_fields}
+_SHORT_FLAGS |= {name: f"translation.{name}" for name in ("languages", "directions")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,10 +44,12 @@ def parse(words: list[str]) -> argparse.Namespace:
     command = commands[words[0]]
     rest, flags = _separate(words[1:], command)
     arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0]))
-    kind: type[Section] = RECIPES.get(getattr(arguments, "recipe", words[0]), GenerateConfig)
+    if words[0] == "trees" and flags:
+        command.error(f"unrecognized argument: --{flags[0][0]}")
+    kind = {**RECIPES, **_DECODING}.get(getattr(arguments, "recipe", words[0]), Section)
     overrides: dict[str, Any] = {}
     for flag, text in flags:
-        key = _SAMPLING_FLAGS.get(flag, flag) if kind is GenerateConfig else flag
+        key = _SHORT_FLAGS.get(flag, flag) if words[0] in _DECODING else flag
         key = key.replace("-", "_") if key.replace("-", "_") in dict(keys(kind)) else key
         overrides[key] = flag_value(kind, key, _value(kind, key, text))
     arguments.overrides = overrides
@@ -105,13 +117,38 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     verify = add_about_recipe("verify", "[--steps N]")
     verify.add_argument("--steps", type=int, default=2, metavar="N", help="how many steps to compare (2)")
 
-    settings = help_text(GenerateConfig)
-    for flag, key in _SAMPLING_FLAGS.items():
-        settings = settings.replace(f"--{key}", f"--{flag}")
-    generate = add("generate", "MODEL [--prompt TEXT | --input FILE --output FILE] [settings]", settings)
-    generate.add_argument("model", metavar="MODEL", help="a hub id, or a model's, adapter's or run's folder")
+    def add_about_model(name: str, flags: str) -> argparse.ArgumentParser:
+        settings = help_text(_DECODING[name])
+        for flag, key in _SHORT_FLAGS.items():
+            settings = settings.replace(f"--{key}", f"--{flag}")
+        command = add(name, f"MODEL {flags} [settings]", settings)
+        command.add_argument("model", metavar="MODEL", help="a hub id, or a model's, adapter's or run's folder")
+        return command
+
+    generate = add_about_model("generate", "[--prompt TEXT | --input FILE --output FILE]")
     prompts = generate.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", metavar="TEXT", help="reply to this")
     prompts.add_argument("--input", metavar="FILE", help="reply to each row's prompt")
     generate.add_argument("--output", metavar="FILE", help="write JSON lines here")
+
+    searching: dict[str, Any] = {"action": "store_true", "help": "search a tree of translations for each line"}
+    translate = add_about_model("translate", "--from CODE --to CODE [--input FILE --output FILE] [--search]")
+    translate.add_argument("--from", dest="source", required=True, metavar="CODE", help="a FLORES or ISO code")
+    translate.add_argument("--to", dest="target", required=True, metavar="CODE", help="likewise")
+    translate.add_argument("--input", metavar="FILE", help="a text file; by default standard input")
+    translate.add_argument("--output", metavar="FILE", help="write a line here for each line of the input")
+    translate.add_argument("--search", **searching)
+    translate.add_argument("--trees", metavar="FILE", help="with --search, save the trees here")
+
+    evaluate = add_about_model("evaluate", "--data FOLDER [--against MODEL] [--search] [--json]")
+    evaluate.add_argument("--data", required=True, metavar="FOLDER", help="line-aligned, or rows of translations")
+    evaluate.add_argument("--against", metavar="MODEL", help="compare with this model's greedy translations")
+    evaluate.add_argument("--search", **searching)
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+
+    trees = add("trees", "RUN [--round N] [--first N] [--count N]", "")
+    trees.add_argument("run", metavar="RUN", help="a self-play run's folder, or a file of trees")
+    trees.add_argument("--round", type=int, metavar="N", help="by default the last")
+    trees.add_argument("--first", type=int, default=1, metavar="N", help="the first tree to show (1)")
+    trees.add_argument("--count", type=int, default=3, metavar="N", help="how many (3)")
     return parser, dict(subparsers.choices)

@@ -1,20 +1,21 @@
 """`generate` at the terminal: one prompt, a file of them, or a chat."""
 
 import json
-import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 from pathlib import Path
 
+from drivetrain.cli.output import shown, writable, write
 from drivetrain.config.commands import GenerateConfig
-from drivetrain.console import log, printable
+from drivetrain.console import log
 from drivetrain.data.files import read_rows
 from drivetrain.data.rows import Message
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
-from drivetrain.errors import InputError, RunError, blame
+from drivetrain.errors import InputError, blame
 from drivetrain.generation.scheduler import Reply
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
@@ -25,28 +26,23 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
     rows = [("--prompt", {"prompt": prompt})] if source is None else list(read_rows(Path(source).expanduser()))
     if not rows:
         raise InputError(f"{source} has no rows")
-    path = _writable(destination, source) if destination else None
+    path = writable("--output", destination, source) if destination else None
     generator, requests = Generator(config), []
     for index, (place, row) in enumerate(rows):
         with blame(place):
             requests.append(generator.request(row, index))
 
-    completions, seconds = start.generate(generator, requests, shown=True)
+    completions, seconds = start.decode(partial(generator.job, requests, True), config)
     if torchrun.follows():
         return
     closing = f"generated {sum(len(each.tokens) for group in completions for each in group)} tokens in {seconds:.2f} s"
 
     lines = "".join(json.dumps({"completions": list(map(asdict, group))}) + "\n" for group in completions)
     if path:
-        try:
-            path.write_text(lines)
-        except OSError as error:
-            raise RunError(f"cannot write {path}: {error.strerror}") from error
+        write(path, lines)
         print(closing)
         return
-    print(
-        lines if source else _shown("\n---\n".join(reply.text for reply in completions[0]) + "\n"), end="", flush=True
-    )
+    print(lines if source else shown("\n---\n".join(reply.text for reply in completions[0]) + "\n"), end="", flush=True)
     log.info(closing)
 
 
@@ -84,23 +80,10 @@ def _answer(generator: Generator, engine: Engine, messages: list[Message], turn:
         nonlocal printed
         text = generator.completion(request, reply).text
         if reply.done or not text.endswith("\ufffd"):  # a character can span several tokens
-            print(_shown(text[len(printed) :]), end="", flush=True)
+            print(shown(text[len(printed) :]), end="", flush=True)
             printed = text
 
     with suppress(KeyboardInterrupt):
         generator.complete(engine, [request], show)
     print(flush=True)
     return [*messages, {"role": "assistant", "content": printed}]
-
-
-def _shown(text: str) -> str:
-    return printable(text) if sys.stdout.isatty() else text
-
-
-def _writable(destination: str, source: str | None) -> Path:
-    path = Path(destination).expanduser()
-    if source and path.exists() and path.samefile(Path(source).expanduser()):
-        raise InputError(f"--output {path} would overwrite the input")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"cannot write --output {path}: it must be a file in a writable folder")
-    return path

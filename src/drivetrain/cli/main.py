@@ -9,7 +9,7 @@ import time
 
 from drivetrain import api
 from drivetrain.cli.arguments import parse
-from drivetrain.config.commands import RECIPES, GenerateConfig
+from drivetrain.config.commands import RECIPES, GenerateConfig, TranslateConfig
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output
 from drivetrain.errors import DrivetrainError, Hang, InputError
@@ -21,7 +21,7 @@ def main(words: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(sys.argv[1:] if words is None else words)
-        {"inspect": _inspect, "verify": _verify, "generate": _generate}.get(arguments.command, _train)(arguments)
+        _COMMANDS.get(arguments.command, _train)(arguments)
         sys.stdout.flush()
     except DrivetrainError as error:
         _let_the_first_rank_speak()
@@ -78,3 +78,32 @@ def _generate(arguments: argparse.Namespace) -> None:
         raise InputError("--output and --samples need --prompt or --input")
     else:
         chat(config)
+
+
+def _translate(arguments: argparse.Namespace) -> None:
+    config = load_config(TranslateConfig, {"model.source": arguments.model}, arguments.overrides)
+    from drivetrain.cli.translate import translate
+
+    translate(config, arguments)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    choices = {"against": arguments.against, "search": arguments.search, "settings": arguments.overrides}
+    result = api.evaluate(arguments.model, arguments.data, **choices)
+    from drivetrain.cli.scores import show_scores
+
+    show_scores(result, arguments)
+
+
+def _trees(arguments: argparse.Namespace) -> None:
+    if min(arguments.first, arguments.count) < 1:
+        raise InputError("--first and --count must be at least 1")
+    from drivetrain.cli.trees import show_trees
+
+    show_trees(arguments.run, arguments.round, arguments.first, arguments.count)
+
+
+_COMMANDS = {
+    "inspect": _inspect, "verify": _verify, "generate": _generate, "translate": _translate, "evaluate": _evaluate,
+    "trees": _trees,
+}  # fmt: skip

@@ -1,16 +1,20 @@
 """Each command's whole config."""
 
-from typing import ClassVar, Self
+import math
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from drivetrain.config.lora import Lora
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
+from drivetrain.config.presets import with_preset
+from drivetrain.config.search import Drafts, ScorerName, Search, Translation
 from drivetrain.config.sections import (
     Data,
     Device,
     Launch,
     Model,
+    OneOrMore,
     Optim,
     Parallel,
     Precision,
@@ -22,6 +26,7 @@ from drivetrain.config.sections import (
     Section,
     Train,
 )
+from drivetrain.config.selfplay import Cold, Selfplay, SelfplayPreference, SelfplayRun, Texts
 
 
 class TrainingConfig(Section):
@@ -60,6 +65,11 @@ class TrainingConfig(Section):
     @property
     def steps_per_batch(self) -> int:
         return 1
+
+    @property
+    def batches(self) -> int | None:
+        """How many there are, if the config says so in place of steps or epochs."""
+        return None
 
 
 class SftConfig(TrainingConfig):
@@ -112,17 +122,87 @@ class OnlineConfig(ReferencedConfig):
         return self.online.updates
 
 
-class GenerateConfig(Section):
+class SearchConfig(Section):
+    """That of a command which can search for translations."""
+
+    translation: Translation = Translation()
+    search: Search = Search()
+    sampling: Drafts = Drafts()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _preset(cls, given: Any) -> Any:
+        return with_preset(given, cls.model_fields)
+
+    @model_validator(mode="after")
+    def _has_first_nodes(self) -> Self:
+        if not (self.search.greedy or self.search.bridged or self.sampling.samples):
+            raise ValueError("a tree needs a first node: set search.greedy, search.bridged or sampling.samples")
+        return self
+
+
+class SelfplayConfig(SearchConfig, ReferencedConfig):
+    recipe = "selfplay"
+    alternatives = ("selfplay.rounds", "train.steps", "train.epochs")
+
+    data: Texts  # type: ignore[assignment]
+    preference: SelfplayPreference = SelfplayPreference()
+    selfplay: Selfplay = Selfplay()
+    cold: Cold = Cold()
+    run: SelfplayRun = SelfplayRun()
+
+    @model_validator(mode="after")
+    def _has_validation_data(self) -> Self:
+        if self.run.eval_every and not self.data.valid:
+            raise ValueError("run.eval_every needs validation data: set data.valid")
+        return self
+
+    @model_validator(mode="after")
+    def _all_has_effect(self) -> Self:
+        if not (self.preference.weight or self.preference.nll_weight or self.selfplay.back_translation):
+            raise ValueError("preference.weight, preference.nll_weight and selfplay.back_translation are all 0")
+        if self.reference != Reference() and not self.has_fixed_reference:
+            raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
+        return self
+
+    @property
+    def has_fixed_reference(self) -> bool:
+        return self.selfplay.reference == "start" and bool(self.preference.weight)
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.selfplay.passes * math.ceil(self.selfplay.sentences / self.train.batch_size)
+
+    @property
+    def batches(self) -> int | None:
+        return self.selfplay.rounds
+
+    def sft(self) -> SftConfig:
+        """That of the cold start. It is exported in fp32, because self-play goes on from those files."""
+        cold, shared = self.cold, self.data.model_dump(include={"max_length", "raw", "shuffle"})
+        length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
+        return SftConfig(
+            model=self.model,
+            data=Data.model_validate({"train": cold.data or self.data.train, "overlong": "drop", **shared}),
+            train=self.train.model_copy(update=length),
+            optim=cold.optim,
+            lora=self.lora,
+            parallel=self.parallel,
+            launch=self.launch,
+            run=Run(**self.run.model_dump(include={"save_every", "keep", "timeout"})),
+        )
+
+
+class DecodingConfig(Section):
+    """That of a command which runs a finished model."""
+
     model: Model
-    sampling: Sampling = Sampling()
     seed: NonNegativeInt = 0
     """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
     precision: Precision = "auto"
     """`auto` is bf16 where the hardware is fast at it."""
     device: Device = "auto"
     """`auto` is CUDA where there is one."""
-    system: str | None = None
-    """A system message for prompts that have none."""
     raw: bool = False
     """Continues text prompts as they are, instead of putting them in the chat template."""
     timeout: NonNegativeFloat = 600
@@ -131,6 +211,26 @@ class GenerateConfig(Section):
     launch: Launch = Launch()
 
 
-LaunchedConfig = TrainingConfig | GenerateConfig
+class GenerateConfig(DecodingConfig):
+    sampling: Sampling = Sampling()
+    system: str | None = None
+    """A system message for prompts that have none."""
 
-RECIPES: dict[str, type[TrainingConfig]] = {config.recipe: config for config in (SftConfig, DpoConfig, OnlineConfig)}
+
+class TranslateConfig(SearchConfig, DecodingConfig):
+    seed: NonNegativeInt = 0
+    """That of a search, and of the bootstrap."""
+
+
+class EvaluateConfig(TranslateConfig):
+    scorers: Annotated[tuple[ScorerName, ...], OneOrMore] = ()
+    """More columns beside chrF and BLEU, each named as in `search.scorer`."""
+    max_rows: PositiveInt | None = None
+    """Scores at most this many lines."""
+
+
+LaunchedConfig = TrainingConfig | DecodingConfig
+
+RECIPES: dict[str, type[TrainingConfig]] = {
+    config.recipe: config for config in (SftConfig, DpoConfig, OnlineConfig, SelfplayConfig)
+}

@@ -96,14 +96,20 @@ def _nest(value: Any) -> Any:
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[Section] | None) -> None:
-    if kind and any(layer.get(key) is not None for key in kind.alternatives):
-        for key in kind.alternatives:
-            base.pop(key, None)
+    rivals = [key.rpartition(".")[::2] for key in kind.alternatives] if kind else []
+    if any(_table(layer, section).get(key) is not None for section, key in rivals):
+        for section, key in rivals:
+            _table(base, section).pop(key, None)
     for key, value in layer.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             _merge(base[key], value, _section(kind, key))
         else:
             base[key] = value
+
+
+def _table(tables: dict[str, Any], section: str) -> dict[str, Any]:
+    found = tables.get(section) if section else tables
+    return found if isinstance(found, dict) else {}
 
 
 def _explain(kind: type[Section], problem: Any) -> str:

@@ -1,5 +1,6 @@
 """Every setting, with its default. The docstrings become the config reference and `--help`."""
 
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -42,7 +43,7 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _one_alternative(self) -> Self:
-        given = [key for key in self.alternatives if getattr(self, key) is not None]
+        given = [key for key in self.alternatives if attrgetter(key)(self) is not None]
         if len(given) > 1:
             raise ValueError(f"give {' or '.join(given)}, not both")
         return self

@@ -145,20 +145,32 @@ def _locate(source: DataSource, settings: Data, default_split: str) -> list[Path
 
 def _read(source: DataSource, files: list[Path], settings: Data, convert: Convert, found: set[str]) -> list[Example]:
     columns, own = settings.columns | source.columns, set[str]()
+
+    def renamed() -> Iterator[tuple[str, Record]]:
+        for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
+            own.update(row)
+            yield place, Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)
+
+    examples = examples_of(source.path, renamed(), convert, settings.max_length)
+    _check_columns(source.columns, own)
+    found |= own
+    return examples
+
+
+def examples_of(name: str, records: Iterator[tuple[str, Record]], convert: Convert, max_length: int) -> list[Example]:
+    """Converts one source's rows, and says what became of them."""
     examples: list[Example] = []
     dropped: dict[str, list[str]] = {}  # places, by reason
     remarked: dict[str, list[str]] = {}
     next_report = time.monotonic() + _REPORT_SECONDS
-    for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
-        own.update(row)
+    for place, row in records:
         if time.monotonic() > next_report:
             log.info(f"tokenising {place}")
             next_report += _REPORT_SECONDS
         remarks: set[str] = set()
         try:
             with blame(place):
-                renamed = Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)
-                examples.append(replace(convert(renamed, remarks), origin=place))
+                examples.append(replace(convert(row, remarks), origin=place))
         except Dropped as reason:
             dropped.setdefault(str(reason), []).append(place)
             continue
@@ -168,13 +180,11 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     lost, cut = sum(map(len, dropped.values())), remarked.pop(_CUT, [])
     reasons = [f"{len(places):,} dropped: {reason}, first at {places[0]}" for reason, places in dropped.items()]
     if not examples:
-        raise InputError(f"{source.path} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
-    _check_columns(source.columns, own)
-    found |= own
+        raise InputError(f"{name} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
     if cut:
-        reasons.insert(0, f"{len(cut):,} cut to data.max_length ({settings.max_length}), first at {cut[0]}")
+        reasons.insert(0, f"{len(cut):,} cut to data.max_length ({max_length}), first at {cut[0]}")
     counts = f"{plural(len(examples) + lost, 'row')} read, {len(examples):,} used, {len(cut):,} cut, {lost:,} dropped"
-    log.info("\n  ".join([f"{source.path}: {counts}", *reasons]))
+    log.info("\n  ".join([f"{name}: {counts}", *reasons]))
     for remark, places in remarked.items():
         log.warning(f"{plural(len(places), 'row')} {remark}, first at {places[0]}")
     return examples

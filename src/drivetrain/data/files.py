@@ -1,11 +1,12 @@
 """Reads JSONL, JSON, CSV and Parquet files as rows, each with its place in the file. Values are never edited."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from drivetrain.errors import InputError, first_line
 
@@ -58,19 +59,31 @@ def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """Those of a plain text file, with their ends."""
+    try:
+        yield from (line.lstrip("\ufeff") for line in _lines(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
 def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def _lines(path: Path) -> Iterator[str]:
+def stream_lines(stream: BinaryIO, name: object) -> Iterator[str]:
     """Only CR and LF end a line: U+2028 and its kin are text."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+    with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             if _UNDECODABLE.search(line):
-                raise InputError(f"{path}:{number}: this is not UTF-8 text, or has a NUL byte; save the file as UTF-8")
+                raise InputError(f"{name}:{number}: this is not UTF-8 text, or has a NUL byte; save the file as UTF-8")
             if len(line) > MAX_RECORD:
-                raise InputError(f"{path}:{number}: a line may have at most {MAX_RECORD:,} characters")
+                raise InputError(f"{name}:{number}: a line may have at most {MAX_RECORD:,} characters")
             yield line
+
+
+def _lines(path: Path) -> Iterator[str]:
+    yield from stream_lines(path.open("rb"), path)
 
 
 def _json_lines(path: Path) -> Rows:

@@ -23,6 +23,7 @@ from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
 from drivetrain.formats.checkpoint import Counts, State, load_checkpoint, save_checkpoint
+from drivetrain.formats.digest import bit_sum, digest
 from drivetrain.formats.export import export_adapted, export_model
 from drivetrain.formats.round import Round
 from drivetrain.formats.source import Source
@@ -78,6 +79,7 @@ class Engine:
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
+        weights = {name: weight for name, weight in loss.weights.items() if name in counts}
         means = torch.zeros(len(counts), dtype=torch.float64, device=self.mesh.device)
 
         def objective(members: list[int], batch: Batch, logprobs: Tensor) -> Tensor:
@@ -86,11 +88,11 @@ class Engine:
             shares = {name: sums[name] / count for name, count in counts.items()}
             if self.mesh.reports:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
-            return torch.stack([weight * shares[name] for name, weight in loss.weights.items()]).sum()
+            return torch.stack([weight * shares[name] for name, weight in weights.items()]).sum()
 
         self._run(examples, objective, loss.temperature)
         named = dict(zip(counts, self.mesh.world.sum(means), strict=True))
-        return {"loss": sum(weight * named[name] for name, weight in loss.weights.items()), **named}
+        return {"loss": sum(weight * named[name] for name, weight in weights.items()), **named}
 
     @phase("the update")
     def step(self) -> Metrics:
@@ -180,6 +182,11 @@ class Engine:
             export_model(destination, self.source, tensors, dtype)
         next(tensors, None)  # here the other ranks send theirs
         self.mesh.world.barrier()
+
+    def digest(self) -> str:
+        """Names the weights that are trained, whatever the layout."""
+        pieces = self.weights.pieces(self.weights.owned(self.weights.trained(self.weights.masters)))
+        return digest(sum(self.mesh.world.collect(bit_sum((name, piece.view) for name, piece in pieces.items()))))
 
     def weights_changed(self) -> None:
         self.weights.refresh()

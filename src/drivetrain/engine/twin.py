@@ -53,6 +53,8 @@ class Twin(Engine):
         self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
         """A draw near a boundary may fall either way, so the lone engine scores the replies instead of drawing any."""
+        if not sampling.temperature:  # there are no log-probabilities to compare
+            return super().generate(requests, sampling, watch)
 
         def attempt() -> tuple[list[list[Reply]], Errors]:
             groups = Engine.generate(self, requests, sampling, watch)

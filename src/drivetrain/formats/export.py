@@ -52,8 +52,7 @@ def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[
         layers = [each for each in (source.factors, factors) if each]
         write_adapter(folder, layers, source.weights, settings | own | {"lora_dropout": lora.dropout})
         source.tokenizer.save_pretrained(folder)
-    read, sizes = source.reader(), canonical_shapes(source.shape)
-    export_model(destination, source, ((n, merged(n, read(n, size), factors)) for n, size in sizes.items()), dtype)
+    export_model(destination, source, ((name, merged(name, t, factors)) for name, t in source.tensors()), dtype)
 
 
 def _write_weights(folder: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:

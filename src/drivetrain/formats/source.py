@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.storage import checksum, read_json
 from drivetrain.formats.weights import FolderWeights
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.parts import EMBEDDING, HEAD, initial_value, parameter_count
+from drivetrain.model.parts import EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
 from drivetrain.model.shape import Shape
 
 _SMALL_FILES = [
@@ -101,6 +101,11 @@ class Source:
         if self.weights is None:
             return partial(initial_value, std=self.shape.init_std, seed=self.seed)
         return partial(self._read, self.weights, self.factors)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each canonical tensor in turn, as training starts."""
+        read = self.reader()
+        return ((name, read(name, size)) for name, size in canonical_shapes(self.shape).items())
 
     def _shares_ids(self) -> bool:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""

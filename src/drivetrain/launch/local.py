@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from drivetrain.config.commands import GenerateConfig, LaunchedConfig
+from drivetrain.config.commands import DecodingConfig, LaunchedConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
@@ -72,7 +72,7 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig) -> Result:
 def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
     """Refuses more workers than this machine can take."""
     if cuda and grid.workers > (gpus := torch.cuda.device_count()):
-        flag = "--device" if isinstance(config, GenerateConfig) else "--train.device"
+        flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
         raise InputError(
             f"this layout needs {grid.workers} GPUs, and this machine has {gpus}; "
             f"use fewer workers, torchrun or launch.ray, or try the layout with {flag} cpu"

@@ -4,13 +4,12 @@ import pickle
 from contextlib import nullcontext
 from functools import partial
 
-from drivetrain.config.commands import LaunchedConfig, OnlineConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.commands import DecodingConfig, LaunchedConfig, OnlineConfig, ReferencedConfig, TrainingConfig
 from drivetrain.config.online import Reward, function_name
 from drivetrain.config.sections import Model, Parallel
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
 from drivetrain.formats.source import source_shape
-from drivetrain.generation.scheduler import Request
 from drivetrain.launch import torchrun
 from drivetrain.launch.rank import Job, Result, silence
 from drivetrain.launch.watchdog import guarded
@@ -18,8 +17,7 @@ from drivetrain.parallel.grid import choose_grid
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import start
 from drivetrain.recipes import verify as verifying
-from drivetrain.recipes.generate import Generator
-from drivetrain.results import Completion, RunResult, Verification
+from drivetrain.results import RunResult, Verification
 
 
 def train(config: TrainingConfig) -> RunResult:
@@ -32,15 +30,12 @@ def verify(config: TrainingConfig, steps: int) -> Verification:
         return launch(partial(verifying.verify, config, steps), config)
 
 
-def generate(
-    generator: Generator, requests: list[Request], shown: bool = False
-) -> tuple[list[list[Completion]], float]:
+def decode(job: Job[Result], config: DecodingConfig) -> Result:
     """Decoding gathers a sharded model, so it might as well not be sharded."""
-    config = generator.config
     whole = config.parallel.model_copy(update={"offload": False, "shards": 1})
     layout = config if runs_here(config) else config.model_copy(update={"parallel": whole})
     with silence() if torchrun.follows() else nullcontext():
-        return launch(partial(generator.job, requests, shown), layout)
+        return launch(job, layout)
 
 
 def runs_here(config: LaunchedConfig) -> bool:

@@ -1,1 +1,1 @@
-"""One page per command. A training recipe says how it reads rows, and what a step is."""
+"""One page per command. A training recipe says how it reads its data, and what a step is."""

@@ -1,14 +1,17 @@
 """Direct preference optimisation on fixed pairs."""
 
 from drivetrain.config.commands import DpoConfig
-from drivetrain.data.dataset import Convert, Reader
+from drivetrain.data.dataset import Reader
 from drivetrain.data.example import Example, with_column
+from drivetrain.formats.source import Source
 from drivetrain.losses import Pairwise
+from drivetrain.run.feed import Rows
 from drivetrain.run.loop import Run
 
 
-def rows(config: DpoConfig, reader: Reader) -> Convert:
-    return reader.rated_pair if config.preference.loss == "sppo" else reader.pair
+def read(config: DpoConfig, source: Source) -> Rows:
+    reader = Reader(source.renderer, config.data)
+    return Rows.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
 
 
 def train(config: DpoConfig, run: Run) -> None:

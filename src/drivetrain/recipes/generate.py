@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from drivetrain.config.commands import GenerateConfig
+from drivetrain.config.commands import DecodingConfig, GenerateConfig
 from drivetrain.config.sections import Train
 from drivetrain.console import log
 from drivetrain.data import rows
 from drivetrain.data.files import Row
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import choose_compute, explain_failures
+from drivetrain.engine.hardware import Compute, choose_compute, explain_failures
 from drivetrain.errors import InputError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
@@ -18,6 +18,22 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Completion
 from drivetrain.run.progress import display
 from drivetrain.seeds import derive_seed
+
+
+def decoding_compute(config: DecodingConfig, source: Source, mesh: Mesh) -> Compute:
+    settings = Train(device=config.device, precision=config.precision)
+    return choose_compute(settings, source.shape, mesh.grid, frozen=True).agreed(mesh)
+
+
+def load_decoder(config: DecodingConfig, source: Source, mesh: Mesh) -> Engine:
+    compute = decoding_compute(config, source, mesh)
+    with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
+        engine = Engine(source, compute, mesh=mesh)
+        view = engine.only_generate()
+    log.info(f"{compute.describe(source.shape)}{view.describe()}")
+    if mesh.world.size > 1:
+        log.info(mesh.grid.describe())
+    return engine
 
 
 class Generator:
@@ -45,15 +61,7 @@ class Generator:
         return Request(prompt, int(str(seed)))
 
     def load(self, mesh: Mesh) -> Engine:
-        settings = Train(device=self.config.device, precision=self.config.precision)
-        compute = choose_compute(settings, self.source.shape, mesh.grid, frozen=True).agreed(mesh)
-        with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
-            engine = Engine(self.source, compute, mesh=mesh)
-            view = engine.only_generate()
-        log.info(f"{compute.describe(self.source.shape)}{view.describe()}")
-        if mesh.world.size > 1:
-            log.info(mesh.grid.describe())
-        return engine
+        return load_decoder(self.config, self.source, mesh)
 
     def complete(
         self, engine: Engine, requests: list[Request], watch: Callable[[Reply], None] | None = None

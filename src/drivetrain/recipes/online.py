@@ -1,16 +1,18 @@
 """Online DPO and GRPO: the policy samples replies, rewards rank them, and the policy learns from that ranking."""
 
 from drivetrain.config.commands import OnlineConfig
-from drivetrain.data.dataset import Convert, Reader
+from drivetrain.data.dataset import Reader
 from drivetrain.data.example import Example, with_column
+from drivetrain.formats.source import Source
 from drivetrain.losses import Grpo, OnlinePairwise
 from drivetrain.rewards.groups import Group, best_and_worst, with_advantages
+from drivetrain.run.feed import Rows
 from drivetrain.run.loop import Run
 from drivetrain.run.rounds import Rounds
 
 
-def rows(config: OnlineConfig, reader: Reader) -> Convert:
-    return reader.prompt
+def read(config: OnlineConfig, source: Source) -> Rows:
+    return Rows.read(config, Reader(source.renderer, config.data, source.shape.context_length).prompt)
 
 
 def train(config: OnlineConfig, run: Run) -> None:

@@ -1,13 +1,15 @@
 """Supervised fine-tuning."""
 
 from drivetrain.config.commands import SftConfig
-from drivetrain.data.dataset import Convert, Reader
+from drivetrain.data.dataset import Reader
+from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood
+from drivetrain.run.feed import Rows
 from drivetrain.run.loop import Run
 
 
-def rows(config: SftConfig, reader: Reader) -> Convert:
-    return reader.supervised
+def read(config: SftConfig, source: Source) -> Rows:
+    return Rows.read(config, Reader(source.renderer, config.data).supervised)
 
 
 def train(config: SftConfig, run: Run) -> None:

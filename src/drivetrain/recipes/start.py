@@ -6,19 +6,19 @@ from itertools import chain, count, islice
 
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log
-from drivetrain.data.dataset import Dataset, Reader, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.render import Renderer
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import Halt, RunError
 from drivetrain.formats.source import Source
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes import dpo, online, sft
+from drivetrain.recipes import dpo, online, selfplay, sft
 from drivetrain.results import RunResult
+from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
-from drivetrain.run.loop import Run, training_order
+from drivetrain.run.loop import Run
 
-_RECIPES = {"sft": sft, "dpo": dpo, "online": online}
+_RECIPES = {"sft": sft, "dpo": dpo, "online": online, "selfplay": selfplay}
 
 
 def settled(config: TrainingConfig) -> RunResult | None:
@@ -60,11 +60,9 @@ def follow(run: Run) -> Run:
 def first_examples(config: TrainingConfig, number: int) -> tuple[Renderer, Iterator[Example]]:
     """In training order, and from the first epoch only. No weights are needed."""
     source, data = read_inputs(config, None)
-    order = training_order(config, data)
-    return source.renderer, islice(chain.from_iterable(map(order.batch, count(1))), min(number, sum(order.counts)))
+    return source.renderer, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
 
 
-def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Dataset]:
+def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Feed]:
     source = Source(config.model, config.train.seed, now)
-    convert = _RECIPES[config.recipe].rows(config, Reader(source.renderer, config.data, source.shape.context_length))
-    return source, load_dataset(config.data, convert, config.train.seed)
+    return source, _RECIPES[config.recipe].read(config, source)

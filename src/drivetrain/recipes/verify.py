@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log, plural
@@ -44,13 +45,21 @@ class _Trial(Run):
         folder = RunFolder(config)
         source, data = read_inputs(config, mesh.world.agree(folder.started))
         super().__init__(config, folder, self._fitting(source), data, mesh)
-        self.samples = StepLog(None)
+        self.samples, self.writes = StepLog(None), False
 
-    def steps(self, policy: Engine, evaluate: Evaluate, baseline: bool = False) -> Iterator[list[Example]]:
+    def start_with(self, *inner: Any) -> None:
+        log.info("The cold start is left out: it is plain SFT.")
+
+    def keep_start(self) -> None:
+        pass
+
+    def steps(
+        self, policy: Engine, evaluate: Evaluate, baseline: bool = False, each_round: bool = False
+    ) -> Iterator[list[Example]]:
         while policy.updates < self.limit and self.step < self.total:
             yield self._next_batch()
             values, errors = read_values(self._pending), [e for twin in self.twins for e in twin.errors.values()]
-            if values["loss"] is None:  # all rewards tied
+            if values["loss"] is None:  # there was nothing to learn from
                 continue
             if not values["grad_norm"]:
                 raise RunError(f"step {self.step} has a gradient of zero, so there is nothing to compare")

@@ -22,10 +22,11 @@ FORMAT_VERSION = 1
 _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
-    "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts",
+    "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
 )  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
+_INNER = "cold-start"
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -36,7 +37,7 @@ class RunFolder:
         self.config = config
         self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
         self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
-        self.samples = self.path / "samples.jsonl"
+        self.samples, self.cold = self.path / "samples.jsonl", self.path / "cold"
         self._lock: int | None = None
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""
@@ -47,11 +48,7 @@ class RunFolder:
         if (self.path / "config.json").exists():
             with blame("run.dir holds other files"):
                 self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
-            if (
-                self.finished
-                or self.saved_steps()
-                or (self.metrics.exists() and _UPDATE.search(self.metrics.read_bytes()))
-            ):
+            if self.finished or self.has_saved_work or _has_update(self.metrics):
                 self._check_config()
             else:  # it failed before its first update, so there is nothing to contradict
                 self.record = {}
@@ -65,6 +62,22 @@ class RunFolder:
     def finished(self) -> bool:
         """The model is the last thing that a run publishes."""
         return self.model.is_dir()
+
+    @property
+    def has_saved_work(self) -> bool:
+        """Whether a resumed run would use anything here. Self-play has done some before its first checkpoint."""
+        searched = any(file.stat().st_size for file in self.path.glob("rounds/*/*"))
+        return bool(self.saved_steps()) or searched or _has_update(self.path / _INNER / self.metrics.name)
+
+    def inner(self, config: TrainingConfig) -> "RunFolder":
+        """That of the cold start, whose model is this one's `cold/`."""
+        run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
+        folder = RunFolder(config.model_copy(update={"run": run}))
+        folder.model, folder.started = self.cold, self.started
+        return folder
+
+    def round(self, number: int) -> Path:
+        return self.path / "rounds" / f"round-{number:04}"
 
     def lock(self) -> None:
         if self._lock is None and self.path.exists():
@@ -85,7 +98,7 @@ class RunFolder:
         """Records the config, with what a resumed run must know besides."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.lock()
-        for stale in () if self.record else (self.best, adapter_beside(self.best)):  # of a start without any update
+        for stale in () if self.record else (self.best, adapter_beside(self.best), self.cold):  # of a failed start
             discard(stale)
         header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts | {"started": self.started.isoformat()}
@@ -94,10 +107,10 @@ class RunFolder:
         for leftover in list(self.path.glob("checkpoints/.step-*")):
             discard(leftover)
 
-    def check_shared(self) -> None:
-        """Fails unless this process sees the run that another has begun."""
+    def check_shared(self, written: Path) -> None:
+        """Fails unless this process sees what another has written."""
         deadline = time.monotonic() + _VISIBLE_SECONDS
-        while not (self.path / "config.json").exists():
+        while not written.exists():
             if time.monotonic() > deadline:
                 raise InputError(
                     f"{socket.gethostname()} does not see {self.path.absolute()}; "
@@ -133,10 +146,17 @@ class RunFolder:
             raise InputError(f"{self.path} holds a run with another config: {'; '.join(differing)}. {advice}")
 
 
+def _has_update(metrics: Path) -> bool:
+    return metrics.exists() and bool(_UPDATE.search(metrics.read_bytes()))
+
+
 def _show(config: TrainingConfig, key: str) -> str:
     value: Any = config.model_dump(mode="json")
     for name in key.split("."):
         value = value[name]
     if key in ("data.train", "data.valid"):
-        value = [{name: item for name, item in source.items() if item} for source in value]
+        value = [
+            {name: item for name, item in source.items() if item} if isinstance(source, dict) else source
+            for source in value
+        ]
     return "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False)

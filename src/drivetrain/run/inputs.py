@@ -14,16 +14,20 @@ _INPUTS = {
     "reference": "the reference model",
     "base": "the model under the adapters",
 }
-_SHARED_SECTIONS = {"train", "optim", "parallel", "preference", "lora", "sampling", "online", "reward"}
+_SHARED_SECTIONS = {
+    "train", "optim", "parallel", "preference", "lora", "sampling", "online", "reward", "translation", "search",
+    "selfplay", "cold",
+}  # fmt: skip
 
 
 class Fingerprints:
     def __init__(self, folder: RunFolder, step: int) -> None:
         self.folder, self.step, self.found = folder, step, dict[str, str]()
+        self._recorded = folder.record["fingerprints"] if folder.record and folder.has_saved_work else {}
 
     def add(self, what: str, fingerprint: str) -> None:
         self.found[what] = fingerprint
-        if self.step and self.folder.record["fingerprints"].get(what, fingerprint) != fingerprint:
+        if self._recorded.get(what, fingerprint) != fingerprint:
             raise InputError(
                 f"{_INPUTS[what]} changed since the run in {self.folder.path} began, so it cannot be resumed. "
                 "Undo the change, or choose another run.dir"

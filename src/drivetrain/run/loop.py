@@ -5,35 +5,31 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
-from drivetrain.config.sections import Reference
+from drivetrain.config.sections import Model, Reference
 from drivetrain.console import log
-from drivetrain.data.dataset import Dataset
 from drivetrain.data.example import Example
-from drivetrain.data.order import Order
 from drivetrain.engine.engine import Base, Engine, Metrics
 from drivetrain.engine.hardware import Compute, choose_compute, hardware_name
 from drivetrain.engine.schedule import Schedule
 from drivetrain.errors import InputError, RunError
+from drivetrain.formats.export import export_model
 from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
-from drivetrain.formats.storage import checksum, sync
+from drivetrain.formats.storage import checksum, discard, sync
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.metrics import MetricsLog, StepLog, badness, read_values
 from drivetrain.run.progress import display, summary
 from drivetrain.run.summary import announce, conclude
 
+Config = TypeVar("Config", bound=TrainingConfig)
 Evaluate = Callable[[list[Example]], Metrics]
-
-
-def training_order(config: TrainingConfig, data: Dataset) -> Order:
-    seed = config.train.seed if config.data.shuffle else None
-    return Order(data.train, config.data.weights, config.train.batch_size, seed)
 
 
 def sizes(examples: list[Example]) -> Metrics:
@@ -41,20 +37,20 @@ def sizes(examples: list[Example]) -> Metrics:
 
 
 class Run:
-    def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Dataset, mesh: Mesh) -> None:
+    def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Feed, mesh: Mesh) -> None:
         self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
         self.lora = config.lora if config.lora.rank else None
         if self.lora and source.grown:
             raise InputError(
                 "lora leaves the embedding frozen, so added tokens would not be learned; add them in a run without lora"
             )
-        self.order = training_order(config, data)
-        batches = math.ceil(round((config.train.epochs or 1) * self.order.steps_per_epoch, 9))
+        batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 9))
         self.total = config.train.steps or batches * config.steps_per_batch
         self.schedule = Schedule(config.optim, self.total)
         self.step = max(folder.saved_steps(), default=0)
         self.compute = self._compute().agreed(mesh)
-        self.samples = StepLog(folder.samples if mesh.leads else None)
+        self.writes = mesh.leads
+        self.samples, self.metrics = StepLog(folder.samples if mesh.leads else None), MetricsLog(None, 0)
         self.unfinished: Round | None = None
         """The round that the next step goes on with."""
         self._policy: Engine | None = None
@@ -64,7 +60,32 @@ class Run:
         self._fingerprints.add("config", checksum(source.folder / "config.json"))
         self._fingerprints.add("data", data.fingerprint())
         self._fingerprints.check_ranks_agree(config, mesh.world)
-        announce(config, source, self.order, self.compute, mesh.grid, self.step, self.total)
+        announce(config, source, data, self.compute, mesh.grid, self.step, self.total)
+
+    def start_with(self, config: Config, data: Feed, train: Callable[[Config, "Run"], None]) -> None:
+        """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
+        folder = self.folder.inner(config)
+        if not self.mesh.world.agree(folder.finished):
+            if self.step:
+                raise InputError(f"{folder.model} is missing, and the run cannot be resumed without it")
+            self._begin()
+            log.info(f"The cold start, in {folder.path}:")
+            try:
+                train(folder.config, Run(folder.config, folder, self.source, data, self.mesh))  # type: ignore[arg-type]
+            finally:
+                folder.unlock()
+        if self.writes:
+            discard(folder.path / "checkpoints")
+        self.folder.check_shared(folder.model)
+        result = Model(source=str(folder.model), template_args=config.model.template_args)
+        self.source = Source(result, self.source.seed, self.folder.started)
+
+    def keep_start(self) -> None:
+        """In place of `start_with`, keeps the model as it is before the first step."""
+        if not self.step:
+            self._begin()
+            if self.writes:
+                export_model(self.folder.cold, self.source, self.source.tensors(), "float32")
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
@@ -84,17 +105,20 @@ class Run:
         self._record("reference", source := self.source.counterpart(settings.source, every_id=sampled))
         return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
-    def steps(self, policy: Engine, evaluate: Evaluate, baseline: bool = False) -> Iterator[list[Example]]:
+    def steps(
+        self, policy: Engine, evaluate: Evaluate, baseline: bool = False, each_round: bool = False
+    ) -> Iterator[list[Example]]:
         """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`.
 
-        With `baseline`, the policy is also evaluated before the first step.
+        With `baseline`, the policy is also evaluated before the first step. With `each_round`, it is also evaluated
+        and saved after the last step on each batch.
         """
-        settings = self.config.run
+        settings, rounds = self.config.run, self.config.steps_per_batch * each_round
         self._begin()
-        metrics = MetricsLog(self.folder.metrics if self.mesh.leads else None, self.step)
+        metrics = self.metrics = MetricsLog(self.folder.metrics if self.mesh.leads else None, self.step)
         self.samples.rewind(self.step)
         # A run can also have been saved because this step's evaluation failed.
-        if baseline and (not self.step or self._due(settings.eval_every, self.total)):
+        if baseline and (not self.step or self._due(self.total, settings.eval_every, rounds)):
             self._evaluate(policy, evaluate, metrics)
         last, clock = min(settings.stop_at or self.total, self.total), time.perf_counter()
 
@@ -108,10 +132,10 @@ class Run:
                 self._completed = self.step
                 progress.update(self.step, line["tokens"], summary(line))
 
-                if self._due(settings.eval_every, self.total):
+                if self._due(self.total, settings.eval_every, rounds):
                     self._evaluate(policy, evaluate, metrics)
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
-                if self._due(settings.save_every, last) and (policy.updates or self.step == last):
+                if self._due(last, settings.save_every, rounds) and (policy.updates or self.step == last):
                     self._save(policy)
         self._close(policy, metrics)
 
@@ -137,7 +161,7 @@ class Run:
 
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
-        return self.order.batch(math.ceil(self.step / self.config.steps_per_batch))
+        return self.data.batch(math.ceil(self.step / self.config.steps_per_batch))
 
     def _begin(self) -> None:
         automatic = self._setting() | {key: getattr(self.compute, key) for key in self._automatic_keys()}
@@ -146,7 +170,7 @@ class Run:
                 {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
             )
         self.mesh.world.barrier()
-        self.folder.check_shared()
+        self.folder.check_shared(self.folder.path / "config.json")
 
     def _save(self, policy: Engine) -> None:
         if self.mesh.leads:
@@ -155,8 +179,8 @@ class Run:
         if self.mesh.leads:
             self.folder.prune()
 
-    def _due(self, every: int, last: int) -> bool:
-        return self.step == last or bool(every and self.step % every == 0)
+    def _due(self, last: int, *periods: int) -> bool:
+        return self.step == last or any(every and self.step % every == 0 for every in periods)
 
     def _step_line(self, examples: list[Example]) -> dict[str, Any]:
         values, self._pending = self._finite(self._pending, examples), {}
@@ -164,7 +188,7 @@ class Run:
 
     def _finite(self, metrics: Metrics, examples: list[Example]) -> Metrics:
         values = read_values(metrics)
-        if bad := [name for name, value in values.items() if not math.isfinite(value or 0)]:
+        if bad := [name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)]:
             saved = self.folder.saved_steps()
             raise RunError(
                 f"step {self.step}: {bad[0]} is {values[bad[0]]}, on a batch that starts at {examples[0].origin}. "

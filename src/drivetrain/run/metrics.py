@@ -22,6 +22,8 @@ def badness(values: Metrics) -> float:
     """Of an evaluation."""
     if "loss" in values:
         return values["loss"]
+    if "chrf" in values:
+        return -values["chrf"]
     return math.inf if values["reward"] is None else -values["reward"]
 
 

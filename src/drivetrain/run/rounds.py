@@ -20,6 +20,7 @@ from drivetrain.formats.round import Round
 from drivetrain.generation.scheduler import Request
 from drivetrain.rewards.groups import Group, Rollout, describe, record
 from drivetrain.rewards.scoring import Rewards
+from drivetrain.run.feed import Rows
 from drivetrain.run.loop import Run, sizes
 from drivetrain.seeds import derive_seed
 
@@ -31,7 +32,9 @@ class Rounds:
 
     def __init__(self, config: OnlineConfig, run: Run) -> None:
         self.config, self.run = config, run
-        self.rewards = Rewards(config.reward, cast(list[Prompt], list(run.data)), run.mesh, run.compute.dtype)
+        self.rewards = Rewards(
+            config.reward, cast(list[Prompt], list(cast(Rows, run.data))), run.mesh, run.compute.dtype
+        )
         self._seconds: dict[str, float] = {}
         self._warned = False
 
@@ -70,7 +73,7 @@ class Rounds:
                 groups.append([Rollout(prompt, *each) for each in zip(replies, texts, strict=True)])
         with self._timed("reward"):
             done = run.step - (number is not None)
-            epoch = done / (run.order.steps_per_epoch * self.config.online.updates)
+            epoch = done / (run.data.batches_per_epoch * self.config.online.updates)
             logged = self.rewards.score(groups, SimpleNamespace(global_step=done, max_steps=run.total, epoch=epoch))
         for group in groups[: self.config.online.saved_prompts]:
             run.samples.append({"step": run.step, "evaluation": number is None, **record(group)})

@@ -6,27 +6,22 @@ from typing import Any
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.sections import Rope
 from drivetrain.console import log, plural
-from drivetrain.data.order import Order
 from drivetrain.engine.hardware import Compute
 from drivetrain.formats.export import adapter_beside
 from drivetrain.formats.source import Source
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import canonical_shapes
 from drivetrain.parallel.grid import Grid
+from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.progress import duration
 
 
 def announce(
-    config: TrainingConfig, source: Source, order: Order, compute: Compute, grid: Grid, step: int, total: int
+    config: TrainingConfig, source: Source, data: Feed, compute: Compute, grid: Grid, step: int, total: int
 ) -> None:
-    shape, lora, epochs = source.shape, config.lora, total / (order.steps_per_epoch * config.steps_per_batch)
-    if order.weighted:
-        for data, examples, count in zip(config.data.train, order.sources, order.counts, strict=True):
-            log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
-    longest = max(len(sequence.tokens) for part in order.sources for e in part for sequence in e.sequences)
-    if longest > shape.context_length:
-        log.warning(f"an example has {longest:,} tokens, but the model's context is {shape.context_length:,}")
+    shape, lora, epochs = source.shape, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
+    data.announce(epochs, shape.context_length)
     if not config.optim.lr:
         log.warning("optim.lr is 0, so the weights will not change")
     log.info(f"{source.name}: {source.describe()}")
@@ -47,13 +42,14 @@ def conclude(folder: RunFolder, steps: list[dict[str, Any]], total: int, updates
     if steps:
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
         what = "reward" if "reward" in steps[0] else "loss"
-        values = [line[what] for line in steps if line[what] is not None] or [math.nan]
+        values = [line[what] for line in steps if line[what] is not None]
+        change = f" The {what} went from {values[0]:.4f} to {values[-1]:.4f}." if values else ""
         log.info(
-            f"Finished {plural(total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s. "
-            f"The {what} went from {values[0]:.4f} to {values[-1]:.4f}."
+            f"Finished {plural(total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s.{change}"
         )
     if updates < total:
-        log.warning(f"{total - updates:,} of the {plural(total, 'step')} made no update, because the rewards tied")
+        why = "their trees gave no example" if folder.config.recipe == "selfplay" else "the rewards tied"
+        log.warning(f"{total - updates:,} of the {plural(total, 'step')} made no update, because {why}")
     if folder.best.exists():
         log.info(f"The best model by validation is in {folder.best}")
     if (adapter := adapter_beside(folder.model)).exists():

@@ -1,0 +1,71 @@
+"""`translate` at the terminal: a file, standard input, or lines as they are typed."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from drivetrain.cli.output import shown, writable, write
+from drivetrain.config.commands import TranslateConfig
+from drivetrain.console import log
+from drivetrain.data.files import read_lines, stream_lines
+from drivetrain.engine.hardware import choose_device
+from drivetrain.errors import InputError
+from drivetrain.launch import start, torchrun
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.translate import Interpreter
+from drivetrain.run.trees import as_lines
+from drivetrain.translation.languages import direction
+
+
+def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
+    way, name = direction(arguments.source, arguments.target), arguments.input
+    if arguments.trees and not arguments.search:
+        raise InputError("--trees needs --search")
+    if name is None and torchrun.world_size():
+        raise InputError("under torchrun the workers cannot share standard input; give --input")
+    if name is None and sys.stdin.isatty() and not (arguments.output or arguments.trees):
+        return _converse(Interpreter(config, arguments.search, [way]))
+
+    lines = list(
+        stream_lines(sys.stdin.buffer, "standard input") if name is None else read_lines(Path(name).expanduser())
+    )
+    output = arguments.output and writable("--output", arguments.output, name)
+    trees = arguments.trees and writable("--trees", arguments.trees, name)
+    if output and trees and output.resolve() == trees.resolve():
+        raise InputError("--output and --trees name the same file")
+    interpreter = Interpreter(config, arguments.search, [way])
+    asks = interpreter.asks((f"{name or 'standard input'}:{number}", line) for number, line in enumerate(lines, 1))
+    result = start.decode(partial(interpreter.job, asks), config)
+    if torchrun.follows():
+        return
+    text = "".join(f"{line}\n" for line in result.texts)
+    if output:
+        write(output, text)
+    else:
+        print(shown(text), end="")
+    if trees:
+        write(trees, as_lines(result.trees))
+
+
+def _converse(interpreter: Interpreter) -> None:
+    if not start.runs_here(interpreter.config):
+        raise InputError("typed lines are translated in one process; with several workers, give --input")
+    translated = interpreter.load(Mesh(choose_device(interpreter.config.device)))
+    for text in _typed():
+        try:
+            print(shown(translated(interpreter.asks([("this line", text)])).texts[0]), flush=True)
+        except InputError as error:
+            log.warning(str(error))
+
+
+def _typed() -> Iterator[str]:
+    import readline  # noqa: F401 - importing it gives `input` line editing
+
+    log.info("Type a line to translate. Ctrl-D ends.")
+    try:
+        while True:
+            yield input("> ")
+    except (EOFError, KeyboardInterrupt):
+        return

@@ -1,0 +1,52 @@
+"""Scores a model's translations of parallel text, and compares them with another model's."""
+
+from drivetrain.config.commands import EvaluateConfig
+from drivetrain.config.sections import Model
+from drivetrain.errors import InputError, blame
+from drivetrain.formats.digest import bit_sum, digest
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.generate import decoding_compute
+from drivetrain.recipes.translate import Interpreter
+from drivetrain.results import Evaluation
+from drivetrain.scorers.metric import Metric
+from drivetrain.scorers.scorer import Scorer
+from drivetrain.translation.corpus import references
+from drivetrain.translation.evaluation import Scores, cases
+from drivetrain.translation.languages import Detector, directions, languages
+from drivetrain.translation.prompts import Ask
+
+
+class Evaluator:
+    """It reads the data and opens the models at once, so that bad input is refused before any work."""
+
+    def __init__(self, config: EvaluateConfig, data: str, against: str | None, searches: bool) -> None:
+        self.config, settings = config, config.translation
+        with blame("translation.languages"):
+            wanted = languages(settings.languages)
+        rows = references((data,), wanted, config.max_rows)
+        among = wanted or sorted({each for row in rows for each in row.texts})
+        with blame("translation.directions"):
+            chosen = directions(settings.directions, among)
+        if not (
+            chosen := [each for each in chosen if settings.directions or wanted or any(row.has(each) for row in rows)]
+        ):
+            raise InputError(f"{data} has no sentence in two languages")
+        self.cases, self.models = cases(rows, chosen, data), [Interpreter(config, searches, chosen)]
+        if against is not None:
+            self.models.append(Interpreter(config.model_copy(update={"model": Model(source=against)}), False, chosen))
+        for model in self.models:
+            for case in self.cases:
+                with blame(rows[case.row].origin):
+                    model.check(Ask(case.source, case.direction))
+
+    def job(self, mesh: Mesh) -> Evaluation:
+        """What each rank runs. One model is in memory at a time."""
+        first, asks = self.models[0], [Ask(case.source, case.direction) for case in self.cases]
+        dtype, detect = decoding_compute(self.config, first.source, mesh).dtype, Detector(first.languages)
+        scorers: dict[str, Metric] = {name: Scorer(name, mesh, dtype) for name in self.config.scorers}
+        ours, *others = (Scores(self.cases, model.job(asks, mesh).texts, detect, scorers) for model in self.models)
+        names = [digest(bit_sum(model.source.tensors())) if mesh.leads else "" for model in self.models]
+        if not others:
+            return Evaluation(names[0], ours.table(), ours.signatures)
+        against = Evaluation(names[1], others[0].table(), others[0].signatures)
+        return Evaluation(names[0], ours.table(), ours.signatures, against, ours.intervals(others[0], self.config.seed))

@@ -1,0 +1,57 @@
+"""What a run trains on, batch by batch."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from drivetrain.config.commands import TrainingConfig
+from drivetrain.console import log
+from drivetrain.data.dataset import Convert, Dataset, load_dataset
+from drivetrain.data.example import Example
+from drivetrain.data.order import Order
+
+
+class Feed(Protocol):
+    valid: list[Example]
+    test: list[Example]
+    epoch_size: int
+    batches_per_epoch: float
+
+    def batch(self, number: int) -> list[Example]:
+        """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
+
+    def fingerprint(self) -> str:
+        """Changes with whatever changes a batch."""
+
+    def announce(self, epochs: float, context: int) -> None:
+        """Says what the user should know before the first step, given the model's context."""
+
+
+class Rows:
+    """Rows that were all read and tokenised at the start."""
+
+    def __init__(self, config: TrainingConfig, data: Dataset) -> None:
+        self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test
+        seed = config.train.seed if config.data.shuffle else None
+        self.order = Order(data.train, config.data.weights, config.train.batch_size, seed)
+        self.epoch_size, self.batches_per_epoch = sum(self.order.counts), float(self.order.steps_per_epoch)
+
+    @classmethod
+    def read(cls, config: TrainingConfig, convert: Convert) -> "Rows":
+        return cls(config, load_dataset(config.data, convert, config.train.seed))
+
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self.data)
+
+    def batch(self, number: int) -> list[Example]:
+        return self.order.batch(number)
+
+    def fingerprint(self) -> str:
+        return self.data.fingerprint()
+
+    def announce(self, epochs: float, context: int) -> None:
+        if self.order.weighted:
+            for data, examples, count in zip(self.settings.train, self.order.sources, self.order.counts, strict=True):
+                log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
+        longest = max(len(sequence.tokens) for part in self.order.sources for e in part for sequence in e.sequences)
+        if longest > context:
+            log.warning(f"an example has {longest:,} tokens, but the model's context is {context:,}")

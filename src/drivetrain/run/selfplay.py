@@ -1,0 +1,116 @@
+"""What self-play needs besides a `Run`: its rounds, with their saved searches, and an account of each."""
+
+import hashlib
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import cast
+
+from drivetrain.config.commands import SelfplayConfig
+from drivetrain.console import log, plural
+from drivetrain.data.example import Example
+from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.errors import Halt
+from drivetrain.formats.round import Round
+from drivetrain.formats.storage import publish
+from drivetrain.run.lessons import Lessons, Logprobs
+from drivetrain.run.loop import Run, sizes
+from drivetrain.run.progress import display
+from drivetrain.run.sentences import Sentence, Sentences
+from drivetrain.run.trees import PAIRS, TreeFile
+from drivetrain.scorers.scorer import Scorer
+from drivetrain.seeds import derive_seed
+from drivetrain.translation.evaluation import GROUPS, Scores
+from drivetrain.translation.pairs import Record
+from drivetrain.translation.prompts import Ask, one_line
+from drivetrain.translation.translator import Translator, TreeSearch
+from drivetrain.translation.tree import Tree
+
+
+class Selfplay:
+    def __init__(self, config: SelfplayConfig, run: Run) -> None:
+        self.config, self.run, self.data = config, run, cast(Sentences, run.data)
+        scorer = Scorer(config.search.scorer, run.mesh, run.compute.dtype)
+        self.search = TreeSearch(config.search, config.sampling, self.data.wording, self.data.languages, scorer)
+        self.lessons = Lessons(config, self.data)
+
+    @property
+    def number(self) -> int:
+        return math.ceil(self.run.step / self.config.steps_per_batch)
+
+    def steps(self, policy: Engine, reference: Logprobs) -> Iterator[list[Example]]:
+        """Yields the examples for each step that has any. A round's first step searches."""
+        run = self.run
+        for batch in run.steps(policy, lambda _: self._evaluate(policy), baseline=True, each_round=True):
+            if not (current := run.unfinished):
+                sentences, began = cast(list[Sentence], batch), time.perf_counter()
+                trees = self._trees(policy, sentences)
+                run.log({"search_seconds": time.perf_counter() - began})
+                current = Round(self.lessons.of_round(sentences, trees, reference), self._account(sentences, trees))
+            if examples := self.lessons.of_step(current.examples, run.step):
+                yield examples
+            else:
+                run.log(policy.skip())
+            run.log(current.metrics, sizes(examples))
+            run.unfinished = current if run.step % self.config.steps_per_batch else None
+            if run.step == run.total and not policy.updates and not self.config.cold.trains:
+                raise Halt(
+                    f"nothing was learned: in {plural(self.number, 'round')}, no tree gave an example. `drivetrain "
+                    f"trees {run.folder.path}` shows why. A model must translate a little already: try cold.data"
+                )
+
+    def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[Record]:
+        run, size, weights = self.run, self.config.search.trees, policy.digest()
+        file = TreeFile(run.folder.round(self.number) if run.writes else None)
+        trees = run.mesh.world.agree(file.resume(weights, len(sentences), size))
+        resumed = f", of which {len(trees):,} were saved" * bool(trees)
+        log.info(f"round {self.number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
+        with display.get()("tree", len(trees), len(sentences), True) as progress:
+            while group := sentences[len(trees) :][:size]:
+                roots = [Tree(sentence.text, sentence.direction, sentence.seed) for sentence in group]
+                grown, tokens = self.search(policy, roots, derive_seed(self.config.train.seed, "plain", self.number))
+                grown = [{"weights": weights, "origin": s.origin} | tree for s, tree in zip(group, grown, strict=True)]
+                file.extend(grown)
+                trees += grown
+                progress.update(len(trees), tokens)
+        return trees
+
+    def _account(self, sentences: list[Sentence], trees: list[Record]) -> Metrics:
+        """Saves the round's pairs, and says what the search found."""
+        rows = [row for each in zip(sentences, trees, strict=True) for row in self.lessons.pair_rows(*each)]
+        if self.run.writes:
+            with publish(self.run.folder.round(self.number) / PAIRS) as path:
+                path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+        faults = Counter(node["fault"] for tree in trees for node in tree["nodes"])
+        nodes, sound = faults.total(), faults.pop(None, 0)
+        found = ", ".join(f"{count:,} {fault}" for fault, count in faults.most_common()) or "none faulty"
+        if rows:
+            log.info(f"round {self.number}: {plural(len(rows), 'pair')} from {plural(nodes, 'candidate')} ({found})")
+        else:
+            log.warning(f"round {self.number} gave no pairs, from {plural(nodes, 'candidate')} ({found})")
+        return {"round": self.number, "pairs": len(rows), "faulty": 1 - sound / nodes}
+
+    def _evaluate(self, policy: Engine) -> Metrics:
+        held = self.data.cases
+        asks = [Ask(case.source, case.direction) for case in held]
+        drafts = Translator(policy, self.data.wording, self.config.sampling)(asks)
+        texts = [one_line(drafts[ask].text) for ask in asks]
+        table = Scores(held, texts, self.search.detect, {}).table()
+        for at in (at for at, case in enumerate(held) if not at or case.direction != held[at - 1].direction):
+            shown = {"direction": str(held[at].direction), "text": held[at].source, "translation": texts[at]}
+            self.run.samples.append({"step": self.run.step, "evaluation": True, **shown})
+
+        names = {"weights": policy.digest(), "translations": hashlib.sha256(ascii(texts).encode()).hexdigest()[:12]}
+        earlier = [line for line in self.run.metrics.lines if "eval" in line][-1:]
+        for line in earlier:
+            if line["eval"]["weights"] == names["weights"]:
+                log.warning(f"round {self.number} changed nothing: the weights are those of step {line['step']}")
+            elif line["eval"]["translations"] == names["translations"]:
+                log.warning(
+                    f"round {self.number} changed the weights, but not one translation since step {line['step']}; "
+                    "optim.lr may be too low"
+                )
+        groups = {name: table.pop(name) for name in GROUPS if name in table}
+        return {"round": self.number, **names, **groups.pop("all"), "groups": groups, "directions": table}

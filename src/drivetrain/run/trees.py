@@ -1,0 +1,66 @@
+"""The trees that a round saves as it searches, and reading them back."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from drivetrain.data.files import read_rows
+from drivetrain.errors import InputError
+from drivetrain.formats.storage import publish, sync, writing
+from drivetrain.translation.pairs import Record
+
+TREES, PAIRS = "trees.jsonl", "pairs.jsonl"
+
+
+def as_lines(trees: list[Record]) -> str:
+    return "".join(json.dumps(tree, ensure_ascii=False) + "\n" for tree in trees)
+
+
+class TreeFile:
+    """With no folder, as on all ranks but one, it holds nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.path = folder and folder / TREES
+
+    def resume(self, weights: str, total: int, group: int) -> list[Record]:
+        """Keeps the whole groups of trees that these weights grew."""
+        if not self.path:
+            return []
+        trees: list[Record] = []
+        for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
+            try:
+                if (tree := json.loads(line))["weights"] != weights:
+                    break
+            except (ValueError, KeyError, TypeError):  # a crash can tear a line, and the tree can be grown again
+                break
+            trees.append(tree)
+        trees = trees if len(trees) == total else trees[: len(trees) // group * group]
+        with publish(self.path) as path:
+            path.write_text(as_lines(trees), "utf-8")
+        return trees
+
+    def extend(self, trees: list[Record]) -> None:
+        if self.path:
+            with writing(self.path):
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(as_lines(trees))
+                sync(self.path)
+
+
+def read_trees(name: str, number: int | None) -> Iterator[tuple[str, Record]]:
+    """Those of a file, or of a run's round; by default of its last."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        saved = {int(file.parent.name[6:]): file for file in path.glob(f"rounds/round-[0-9]*[0-9]/{TREES}")}
+        saved = {key: file for key, file in saved.items() if file.stat().st_size}
+        if not saved:
+            raise InputError(f"{path} is no self-play run with saved trees")
+        if (number := max(saved) if number is None else number) not in saved:
+            raise InputError(f"{path} has the trees of rounds {min(saved)} to {max(saved)}, not of round {number}")
+        path = saved[number]
+    elif number is not None:
+        raise InputError(f"{path} is no run folder, so it has no rounds")
+    for place, row in read_rows(path):
+        if not row.keys() >= {"text", "nodes", "pairs"}:
+            raise InputError(f"{place}: this is not a saved tree")
+        yield place, dict(row)

@@ -1,0 +1,139 @@
+"""Reads monolingual and parallel text, in folders with a file for each language or in rows."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from drivetrain.console import plural
+from drivetrain.data.files import Record, data_files, read_lines, read_rows
+from drivetrain.errors import InputError, blame
+from drivetrain.translation.languages import Direction, Language, find_language, language
+
+_MERGED = ("merged.txt", "merge.txt")
+_NESTED = ("monolingual", "dataset/monolingual")
+_CODE = re.compile(r"[a-z]{2,3}([_-][a-z]{2,4})?", re.IGNORECASE)
+_TEXT_ENDINGS = (".txt", ".dev", ".devtest")
+
+
+class Line(NamedTuple):
+    origin: str
+    text: str
+
+
+class Parallel(NamedTuple):
+    """One sentence in several languages."""
+
+    origin: str
+    texts: dict[Language, str]
+
+    def has(self, direction: Direction) -> bool:
+        return direction.source in self.texts and direction.target in self.texts
+
+
+def monolingual(folders: tuple[str, ...], wanted: list[Language], limit: int | None) -> dict[Language, list[Line]]:
+    """With no languages wanted, all that there are."""
+    found: dict[Language, list[Line]] = {}
+    for name in folders:
+        if not (folder := _existing(name)).is_dir():
+            raise InputError(f"{folder} is a file; name the folder that has a text file for each language")
+        folder = next((folder / part for part in _NESTED if (folder / part).is_dir()), folder)
+        if not (files := _language_files(folder, wanted)):
+            raise _no_languages(folder, wanted)
+        for each, path in files.items():
+            lines = [Line(f"{path}:{number}", text) for number, text in enumerate(_texts(path, limit), 1) if text]
+            if not lines:
+                raise InputError(f"{path} has no text")
+            found.setdefault(each, []).extend(lines)
+    return found
+
+
+def parallel(name: str, wanted: list[Language], limit: int | None) -> Iterator[Parallel | tuple[str, Record]]:
+    """A row without a column of translations comes as it is, with its place."""
+    path = _existing(name)
+    if path.is_dir() and (files := _language_files(path, wanted)):
+        yield from islice(_aligned(path, files), limit)
+        return
+    try:
+        sources = data_files(path)
+    except InputError:
+        raise _no_languages(path, wanted) from None
+    for place, row in islice(chain.from_iterable(map(read_rows, sources)), limit):
+        texts = row.get("translation", next(iter(row.values())) if len(row) == 1 else None)
+        if isinstance(texts, dict):
+            with blame(place):
+                yield Parallel(place, _by_language(texts, wanted))
+        else:
+            yield place, row
+
+
+def references(names: tuple[str, ...], wanted: list[Language], limit: int | None) -> list[Parallel]:
+    found = []
+    for row in chain.from_iterable(parallel(name, wanted, limit) for name in names):
+        if not isinstance(row, Parallel):
+            raise InputError(
+                f'{row[0]}: expected a translation column, as in {{"translation": {{"de": ..., "fr": ...}}}}'
+            )
+        found.append(row)
+    return found
+
+
+def _existing(name: str) -> Path:
+    if not (path := Path(name).expanduser()).exists():
+        raise InputError(f"the data file or folder {path} does not exist")
+    return path
+
+
+def _texts(path: Path, limit: int | None = None) -> list[str]:
+    return [line.strip() for line in islice(read_lines(path), limit)]
+
+
+def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path]:
+    """Those named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
+    files: dict[Language, Path] = {}
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    for entry in entries:
+        path = next((entry / name for name in _MERGED if (entry / name).is_file()), entry)
+        is_text = entry.suffix.lower() in _TEXT_ENDINGS
+        code = (entry.stem if is_text else entry.name).rpartition(".")[2]
+        if path.is_dir() or not (is_text or entry.suffix or entry.is_dir()):
+            continue
+        if not wanted and (is_text or entry.is_dir()) and _CODE.fullmatch(code) and code.lower() not in ("dev", "val"):
+            with blame(f"{entry} (translation.languages chooses among a folder's files)"):
+                language(code)
+        found = find_language(code)
+        if found and (not wanted or found in wanted) and files.setdefault(found, path) != path:
+            raise InputError(f"{files[found]} and {path} are both {found.name}; keep one set of texts in a folder")
+    return files
+
+
+def _aligned(folder: Path, files: dict[Language, Path]) -> Iterator[Parallel]:
+    """Blank lines at the end do not count, unless the files agree with them."""
+    texts = {each: _texts(path) for each, path in files.items()}
+    counts = {each: max((at for at, text in enumerate(lines, 1) if text), default=0) for each, lines in texts.items()}
+    if len(set(counts.values())) > 1 and len(set(map(len, texts.values()))) > 1:
+        sizes = ", ".join(f"{files[each].relative_to(folder)} has {plural(n, 'line')}" for each, n in counts.items())
+        raise InputError(f"the files in {folder} are not aligned: {sizes:.600}")
+    for number, row in enumerate(zip(*texts.values(), strict=False), 1):
+        if any(row):
+            yield Parallel(f"{folder}:{number}", {each: text for each, text in zip(texts, row, strict=True) if text})
+
+
+def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Language, str]:
+    found: dict[Language, str] = {}
+    for code, text in texts.items():
+        each = find_language(code) if wanted else language(code)
+        if each and text is not None and (not wanted or each in wanted):
+            if not isinstance(text, str):
+                raise InputError(f"the translation under {code} must be text, not {text!r:.60}")
+            found |= {each: text.strip()} if text.strip() else {}
+    return found
+
+
+def _no_languages(folder: Path, wanted: list[Language]) -> InputError:
+    what = f"any of {', '.join(map(str, wanted))}" if wanted else "a language"
+    return InputError(f"{folder} has no file named after {what}, such as deu_Latn.txt, train.de or de/merged.txt")

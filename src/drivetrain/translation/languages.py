@@ -1,0 +1,130 @@
+"""Language codes, directions between languages, and telling which language a text is in."""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import permutations
+from typing import NamedTuple
+
+import lingua
+
+from drivetrain.errors import InputError
+
+# By lingua's ISO 639-3 code. The rest are written in Latin letters, and FLORES has the same code for them.
+_FLORES = {
+    "ara": "arb_Arab", "aze": "azj_Latn", "bel": "bel_Cyrl", "ben": "ben_Beng", "bul": "bul_Cyrl", "ell": "ell_Grek",
+    "fas": "pes_Arab", "guj": "guj_Gujr", "heb": "heb_Hebr", "hin": "hin_Deva", "hye": "hye_Armn", "jpn": "jpn_Jpan",
+    "kat": "kat_Geor", "kaz": "kaz_Cyrl", "kor": "kor_Hang", "lav": "lvs_Latn", "mar": "mar_Deva", "mkd": "mkd_Cyrl",
+    "mon": "khk_Cyrl", "msa": "zsm_Latn", "pan": "pan_Guru", "rus": "rus_Cyrl", "sqi": "als_Latn", "srp": "srp_Cyrl",
+    "swa": "swh_Latn", "tam": "tam_Taml", "tel": "tel_Telu", "tha": "tha_Thai", "ukr": "ukr_Cyrl", "urd": "urd_Arab",
+    "zho": "zho_Hans",
+}  # fmt: skip
+_NAMES = {"nob": "Norwegian Bokmål", "nno": "Norwegian Nynorsk", "slv": "Slovenian"}
+_ALIASES = {
+    "zho_Hans": "cmn cmn_hans zh_hans zh_cn", "zho_Hant": "cmn_hant zh_hant zh_tw zh_hk", "nob_Latn": "no nor",
+    "est_Latn": "ekk ekk_latn",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, order=True)
+class Language:
+    code: str  # as in FLORES-200
+    name: str  # in English, for prompts
+    iso: str  # the ISO 639-3 code by which it is detected
+
+    def __str__(self) -> str:
+        return self.code
+
+
+class Direction(NamedTuple):
+    source: Language
+    target: Language
+
+    def __str__(self) -> str:
+        return f"{self.source}-{self.target}"
+
+    @property
+    def back(self) -> "Direction":
+        return Direction(self.target, self.source)
+
+    @property
+    def group(self) -> str:
+        return "-".join("en" if side == ENGLISH else "x" for side in self)
+
+
+@functools.cache
+def _known() -> dict[str, Language]:
+    known = {"zho_hant": Language("zho_Hant", "Traditional Chinese", "zho")}
+    for each in lingua.Language.all():
+        iso = each.iso_code_639_3.name.lower()
+        found = Language(_FLORES.get(iso, f"{iso}_Latn"), _NAMES.get(iso, each.name.title()), iso)
+        spellings = found.code, found.code[:3], iso + found.code[3:], iso, each.iso_code_639_1.name, found.name
+        known |= {spelling.lower(): found for spelling in spellings}
+    return known | {alias: known[code.lower()] for code, aliases in _ALIASES.items() for alias in aliases.split()}
+
+
+def find_language(code: str) -> Language | None:
+    """By a FLORES or ISO 639 code in any letter case, with or without a region, or by its English name."""
+    key = code.strip().lower().replace("-", "_")
+    return _known().get(key) or _known().get(re.sub(r"^([a-z]{2,3})_[a-z]{2}$", r"\1", key))
+
+
+def language(code: str) -> Language:
+    if found := find_language(code):
+        return found
+    raise InputError(
+        f"unknown language code {code!r:.40}; give a FLORES code such as deu_Latn or an ISO code such as de, for one "
+        "of the 75 languages that lingua can detect"
+    )
+
+
+ENGLISH = language("en")
+
+
+def direction(source: str, target: str) -> Direction:
+    if (found := Direction(language(source), language(target))).source == found.target:
+        raise InputError(f"{source} and {target} are both {found.source.name}")
+    return found
+
+
+def _listed(entries: Iterable[str]) -> list[str]:
+    return [part.strip() for entry in entries for part in entry.split(",") if part.strip()]
+
+
+def languages(codes: Iterable[str]) -> list[Language]:
+    return sorted({language(code) for code in _listed(codes)})
+
+
+def directions(names: Iterable[str], among: list[Language]) -> list[Direction]:
+    """Each name's directions in turn, so that one can occur twice. With no names, all."""
+    every, chosen = [Direction(*pair) for pair in permutations(among, 2)], []
+    for name in _listed(names):
+        sides = re.split(r"-|2|→", name.lower())
+        if len(sides) != 2 and sides != ["all"]:
+            raise InputError(f"{name!r:.40} is no direction; write it like de-fr, deu_Latn-fra_Latn, en-x or x-x")
+        sources, targets = (_side(side, among) for side in (sides[0], sides[-1]))
+        if not (found := [each for each in every if each.source in sources and each.target in targets]):
+            raise InputError(f"there is no direction {name} among {', '.join(map(str, among))}")
+        chosen += found
+    return chosen or every
+
+
+def _side(name: str, among: list[Language]) -> list[Language]:
+    if name in ("x", "all"):
+        return [each for each in among if name == "all" or each != ENGLISH]
+    return [language(name)]
+
+
+class Detector:
+    """It chooses among the given languages and English, which is far quicker and surer than among all."""
+
+    def __init__(self, among: Iterable[Language]) -> None:
+        codes = [lingua.IsoCode639_3.from_str(iso) for iso in {each.iso for each in (*among, ENGLISH)}]
+        detector = lingua.LanguageDetectorBuilder.from_iso_codes_639_3(*codes).build()
+        self._detect = functools.lru_cache(2**16)(detector.detect_language_of)
+
+    def __call__(self, text: str) -> str | None:
+        """A `Language.iso`, or None for a text that shows no language."""
+        found = self._detect(text[:1000])
+        return found.iso_code_639_3.name.lower() if found else None
