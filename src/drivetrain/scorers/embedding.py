@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.data import hub
-from drivetrain.data.tokenizer import has_tokenizer, load_tokenizer
 from drivetrain.errors import InputError, blame
 from drivetrain.formats.source import local_folder
 from drivetrain.formats.storage import read_json
 from drivetrain.scorers import encoder
-from drivetrain.scorers.encoder import choice, reading
 from drivetrain.scorers.metric import Triple
+from drivetrain.scorers.stored import choice, read_weights, reading, refuse_unexpected, take_linear
 
 _ACTIVATIONS = {f"{k.__module__}.{k.__name__}": k for k in (nn.Tanh, nn.Identity, nn.ReLU, nn.GELU, nn.Sigmoid)}
+_GENERAL = "config_sentence_transformers.json"
 _POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 
 
@@ -26,13 +26,16 @@ class Embedding:
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
-            files = ["*config*.json", "modules.json", *encoder.TOKENIZER_FILES]
+            files = ["config*.json", "[0-9]*/config.json", "sentence_bert_config.json", "modules.json"]
+            files += encoder.TOKENIZER_FILES
             folder = local_folder(name) or hub.download(name, files, revision=hub.model_commit(name, None))
             (_, body), (_, pooling), *rest = _modules(folder)
             self.pooling = _pooling(folder / pooling / "config.json")
             self.model = _transformer(name, folder, body, dtype).to(device)
             self.tokenizer, self.longest, self.lower_case = _tokenizer(folder / body, self.model)
-            self.prompt = _prompt(folder, folder / pooling)
+            general = _optional_json(folder / _GENERAL)
+            choice("truncate_dim", general.get("truncate_dim"), [None])
+            self.prompt = _prompt(general, folder / pooling)
             self.head = _head(name, folder, rest, self.model.config.hidden_size).to(device)
         self._vectors: dict[str, np.ndarray] = {}
 
@@ -40,13 +43,7 @@ class Embedding:
         vectors, texts = self._vectors, (text for each in triples for text in (each.translation, each.reference))
         if new := [text for text in dict.fromkeys(texts) if text not in vectors]:
             inputs = [(self.prompt + text).lower() if self.lower_case else self.prompt + text for text in new]
-            rows = self.tokenizer(
-                inputs,
-                truncation=True,
-                max_length=self.longest,
-                return_attention_mask=False,
-                return_token_type_ids=False,
-            )["input_ids"]
+            rows = encoder.token_ids(self.tokenizer, inputs, self.longest)
             vectors.update(zip(new, encoder.in_batches(self._embed, rows, self.model).cpu().numpy(), strict=True))
         return [float(vectors[each.translation] @ vectors[each.reference]) for each in triples]
 
@@ -81,7 +78,7 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
 def _pooling(path: Path) -> str:
     settings = read_json(path)
     flags = [_POOLING_FLAGS.get(key, key) for key, on in settings.items() if key.startswith("pooling_mode_") and on]
-    return choice("its pooling", settings.get("pooling_mode") or " with ".join(flags) or "mean", ("mean", "cls"))
+    return choice("pooling_mode", settings.get("pooling_mode") or " with ".join(flags) or "mean", ("mean", "cls"))
 
 
 def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
@@ -95,17 +92,17 @@ def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
         if config.is_encoder_decoder:
             raise InputError(f"its model type {config.model_type} is an encoder-decoder, which is not supported")
         config.use_cache, kind = False, MODEL_MAPPING[type(config)]
-    return encoder.build(kind, config, encoder.read_weights(name, folder, part), dtype, unused="pooler")
+    return encoder.build(kind, config, read_weights(name, folder, part), dtype, unused="pooler")
 
 
 def _tokenizer(folder: Path, model: Any) -> tuple[Any, int, bool]:
     """With the most tokens that a text may have, and whether to put it in lower case."""
-    if not has_tokenizer(folder):
-        raise InputError("it has no tokenizer files")
-    tokenizer = load_tokenizer(folder, str(folder))
-    encoder.check_vocabulary(len(tokenizer), model.config)
+    tokenizer = encoder.read_tokenizer(folder, model.config)
     settings = _optional_json(path := folder / "sentence_bert_config.json")
     choice("transformer_task", settings.get("transformer_task", "feature-extraction"), ["feature-extraction"])
+    for key in settings:
+        if key.endswith(("_args", "_kwargs")):  # they would change how transformers loads or tokenizes
+            choice(key, settings[key] or None, [None])
     # RoBERTa's positions start after its padding id.
     skipped = getattr(getattr(model, "embeddings", None), "padding_idx", None)
     positions = getattr(model.config, "max_position_embeddings", 2**30) - (0 if skipped is None else skipped + 1)
@@ -114,10 +111,9 @@ def _tokenizer(folder: Path, model: Any) -> tuple[Any, int, bool]:
     return tokenizer, longest, bool(settings.get("do_lower_case"))
 
 
-def _prompt(folder: Path, pooling: Path) -> str:
+def _prompt(settings: dict[str, Any], pooling: Path) -> str:
     """What the model puts before every text."""
-    settings = _optional_json(path := folder / "config_sentence_transformers.json")
-    with reading(path):
+    with reading(_GENERAL):
         prompt = str(settings["prompts"][name] or "") if (name := settings.get("default_prompt_name")) else ""
     if prompt:
         choice("include_prompt", read_json(pooling / "config.json").get("include_prompt", True), [True])
@@ -131,15 +127,15 @@ def _head(name: str, folder: Path, modules: list[tuple[str, str]], width: int) -
         if kind == "Normalize":
             head.append(_Normalize())
             continue
-        settings, weights = read_json(path := folder / part / "config.json"), encoder.read_weights(name, folder, part)
+        settings, weights = read_json(path := folder / part / "config.json"), read_weights(name, folder, part)
         with reading(path), blame(part):
             for key in ("module_input_name", "module_output_name"):
                 choice(key, settings.get(key) or "sentence_embedding", ["sentence_embedding"])
             activation = settings.get("activation_function", "torch.nn.modules.activation.Tanh")
             inputs, width = width, settings["out_features"]
-            head.append(encoder.take_linear(weights, "linear", inputs, width, settings.get("bias", True)))
+            head.append(take_linear(weights, "linear", inputs, width, settings.get("bias", True)))
             head.append(_ACTIVATIONS[choice("activation_function", activation, list(_ACTIVATIONS))]())
-            encoder.refuse_unexpected(weights)
+            refuse_unexpected(weights)
     return head
 
 
