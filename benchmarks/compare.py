@@ -43,6 +43,8 @@ def measure(side: str, job: Job, label: str) -> dict:
 
 def measure_ours(job: Job) -> dict:
     """A shared machine's matmul rate drifts, so it is measured just before and after."""
+    if job.workload == "search":  # it has no floor, as much of the gain is work that is left out
+        return measure("ours", job, "Drivetrain")
     before = floor.matmul_rate(job.bf16)
     result = measure("ours", job, "Drivetrain")
     rate = (before + floor.matmul_rate(job.bf16)) / 2
@@ -52,9 +54,9 @@ def measure_ours(job: Job) -> dict:
 
 
 def speed(job: Job, result: dict) -> str:
-    return (
-        f"{1 / result['seconds']:,.0f} tokens/s" if job.workload == "generate" else f"{result['seconds']:.3g} s a step"
-    )
+    if job.workload == "generate":
+        return f"{1 / result['seconds']:,.0f} tokens/s"
+    return f"{result['seconds']:.3g} s a {'tree' if job.workload == 'search' else 'step'}"
 
 
 def median(results: list[dict]) -> dict:
@@ -63,11 +65,11 @@ def median(results: list[dict]) -> dict:
 
 def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
     print(f"{job.workload}:", flush=True)
-    if arguments.defaults or (arguments.defaults is None and job.workload != "online"):
+    if job.workload != "search" and (arguments.defaults or (arguments.defaults is None and job.workload != "online")):
         workloads.write_rows(workload, Path(job.rows), grouped=False)
         measure("peer", replace(job, compile=False), "peer, its defaults")
     workloads.write_rows(workload, Path(job.rows), grouped=True)
-    micros = arguments.micro or workload.micros
+    micros = workload.micros if job.workload == "search" else arguments.micro or workload.micros
     trials = {micro: measure("peer", replace(job, micro=micro), f"peer, microbatch {micro}") for micro in micros}
     best = min(trials, key=lambda micro: trials[micro]["seconds"])
     peers, runs = [trials[best]], [measure_ours(job)]
@@ -80,7 +82,7 @@ def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespac
         *(f"{speed(job, result)}, {result['peak'] / 2**30:.1f} GiB" for result in (ours, peer)),
         f"{peer['seconds'] / ours['seconds']:.2f}x",
         f"{ours['peak'] / peer['peak']:.2f}",
-        f"{statistics.median(run['share'] for run in runs):.0%}",
+        f"{statistics.median(run['share'] for run in runs):.0%}" if "share" in ours else "",
     ]
     return f"| {' | '.join(cells)} |"
 

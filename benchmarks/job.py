@@ -14,6 +14,13 @@ TEMPERATURE = 0.9
 MAX_NEW_TOKENS = 128
 SAMPLES = 4
 ROLLOUT_TOKENS = 64
+# Trans-Zero's width and depth, and as many languages as its paper. More expansions only repeat the same work.
+SEARCH = {
+    "search": {"preset": "original", "expansions": 2},
+    "sampling.max_new_tokens": 64,
+    "translation.languages": ["en", "de", "fr", "es", "it", "pt"],
+}
+PEER_TREES = 3
 
 
 @dataclass(frozen=True)

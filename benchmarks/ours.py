@@ -5,14 +5,28 @@ import time
 from pathlib import Path
 
 import drivetrain
-from drivetrain.config.commands import GenerateConfig, SftConfig
+from drivetrain.config.commands import GenerateConfig, SftConfig, TranslateConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.sections import Sampling
 from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.generate import Generator
 from drivetrain.recipes.start import train as train_rank
-from job import LEARNING_RATE, MAX_NEW_TOKENS, ROLLOUT_TOKENS, SAMPLES, TEMPERATURE, Job, peak_memory, reward, serve
+from drivetrain.recipes.translate import Interpreter
+from drivetrain.translation.languages import direction
+from drivetrain.translation.prompts import Ask
+from job import (
+    LEARNING_RATE,
+    MAX_NEW_TOKENS,
+    ROLLOUT_TOKENS,
+    SAMPLES,
+    SEARCH,
+    TEMPERATURE,
+    Job,
+    peak_memory,
+    reward,
+    serve,
+)
 
 
 def settings(model: str, rows: Path | str, batch: int, scratch: str) -> dict:
@@ -60,5 +74,15 @@ def generate(job: Job) -> dict:
     return {"start": start - began, "first": first - start, "seconds": seconds, "tokens": tokens}
 
 
+def search(job: Job) -> dict:
+    began = time.perf_counter()
+    asks = [Ask(row["text"], direction(row["source"], row["target"])) for row in job.read()]
+    config = load_config(TranslateConfig, SEARCH, {"model.source": job.model})
+    translate = Interpreter(config, True, [ask.direction for ask in asks]).load(Mesh(choose_device("auto")))
+    start = time.perf_counter()
+    assert len(translate(asks).trees) == len(asks)
+    return {"start": start - began, "first": 0, "seconds": (time.perf_counter() - start) / len(asks)}
+
+
 if __name__ == "__main__":
-    serve(lambda job: generate(job) if job.workload == "generate" else train(job))
+    serve(lambda job: {"generate": generate, "search": search}.get(job.workload, train)(job))

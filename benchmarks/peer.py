@@ -7,7 +7,18 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from job import LEARNING_RATE, MAX_NEW_TOKENS, ROLLOUT_TOKENS, SAMPLES, TEMPERATURE, Job, reward, serve
+from job import (
+    LEARNING_RATE,
+    MAX_NEW_TOKENS,
+    PEER_TREES,
+    ROLLOUT_TOKENS,
+    SAMPLES,
+    SEARCH,
+    TEMPERATURE,
+    Job,
+    reward,
+    serve,
+)
 
 CUDA = torch.cuda.is_available()
 
@@ -105,5 +116,33 @@ def generate(job: Job) -> dict:
     return {"start": start - began, "first": first - start, "seconds": (now() - first) / tokens}
 
 
+def search(job: Job) -> dict:
+    from drivetrain.config.commands import TranslateConfig
+    from drivetrain.config.loading import load_config
+    from drivetrain.config.search import SCORERS
+    from drivetrain.formats.source import Source
+    from drivetrain.scorers.embedding import Embedding
+    from drivetrain.translation.languages import direction
+    from drivetrain.translation.prompts import Ask, Wording
+    from drivetrain.translation.tree import Tree
+    from serial_search import SerialSearch
+
+    began, config = now(), load_config(TranslateConfig, SEARCH, {"model.source": job.model})
+    model, tokenizer = load(job, job.bf16), AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    scorer = Embedding(SCORERS["embedding"], model.device, model.dtype)
+    searcher = SerialSearch(
+        model, tokenizer, scorer, Wording.chosen(config.translation, Source(config.model), False), config
+    )
+    trees = [Tree(row["text"], direction(row["source"], row["target"]), 0) for row in job.read()[:PEER_TREES]]
+    start = now()
+    searcher.generate([Ask(trees[0].text, trees[0].direction)])
+    first = now()
+    torch.manual_seed(0)
+    for tree in trees:
+        searcher.grow(tree)
+    assert searcher.calls == 1 + len(trees) * (6 + 7 * config.search.expansions)
+    return {"start": start - began, "first": first - start, "seconds": (now() - first) / len(trees)}
+
+
 if __name__ == "__main__":
-    serve(lambda job: generate(job) if job.workload == "generate" else train(job))
+    serve(lambda job: {"generate": generate, "search": search}.get(job.workload, train)(job))

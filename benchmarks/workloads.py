@@ -4,6 +4,7 @@ import json
 import os
 import random
 from dataclasses import dataclass
+from itertools import cycle, permutations
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +25,7 @@ SHAPES = {
 @dataclass(frozen=True)
 class Workload:
     file: str
-    batch: int  # rows a step; for `generate`, prompts
+    batch: int  # rows a step; for `generate`, prompts; for `search`, trees
     steps: int  # timed, after a first that is not
     micros: tuple[int, ...]  # the microbatch sizes among which the peer's best is found
     prompts_only: bool = False
@@ -35,12 +36,14 @@ CPU = {
     "dpo": Workload("pairs.jsonl", 8, 3, (1, 2)),
     "online": Workload("sft.jsonl", 8, 3, (4, 8), prompts_only=True),
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
+    "search": Workload("sentences", 32, 0, (1,)),
 }
 GPU = {
     "sft": Workload("sft.jsonl", 128, 10, (32, 64)),
     "dpo": Workload("pairs.jsonl", 64, 10, (16, 32)),
     "online": Workload("sft.jsonl", 64, 5, (32, 64), prompts_only=True),
     "generate": Workload("sft.jsonl", 64, 0, (64,)),
+    "search": Workload("sentences", 32, 0, (1,)),
 }
 
 
@@ -52,7 +55,9 @@ def gsm8k_folder() -> Path | None:
 def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     """Grouping sorts the timed rows by length, which spares the peer nearly all of its padding."""
     count = workload.batch * (workload.steps + 1)
-    if folder := gsm8k_folder():
+    if workload.file == "sentences":
+        lines, grouped = _sentences(count), False
+    elif folder := gsm8k_folder():
         lines = (folder / workload.file).read_text("utf-8").split("\n")[:count]
     else:
         lines = [json.dumps(_made_up_row(random.Random(row), workload.file == "pairs.jsonl")) for row in range(count)]
@@ -71,6 +76,17 @@ def random_model(name: str, tokenizer: str, folder: Path) -> str:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return str(folder)
+
+
+def _sentences(count: int) -> list[str]:
+    """Multi30k's, or without it the example's, in six directions by turns."""
+    shared, ways = gsm8k_folder(), list(permutations(("deu_Latn", "eng_Latn", "fra_Latn"), 2))
+    folder = shared.parent / "multi30k/valid" if shared else Path(__file__).parent.parent / "examples/phrases/parallel"
+    texts = {source: (folder / f"{source}.txt").read_text("utf-8").splitlines() for source, _ in ways}
+    chosen = zip(range(count), cycle(ways))
+    return [
+        json.dumps({"text": texts[source][at], "source": source, "target": target}) for at, (source, target) in chosen
+    ]
 
 
 def _made_up_row(rng: random.Random, pair: bool) -> dict:

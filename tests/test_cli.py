@@ -198,7 +198,12 @@ def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference.markdown(), "run `make docs`"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda p: f"{p.parent.name}/{p.stem}")
+# The self-play example runs as it is, among the tests of self-play.
+@pytest.mark.parametrize(
+    "path",
+    sorted({*ROOT.glob("examples/*/*.toml")} - {*ROOT.glob("examples/phrases/*")}),
+    ids=lambda p: f"{p.parent.name}/{p.stem}",
+)
 def test_shipped_configs_run(path, talker, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     recipe = "online" if path.parent.name == "sums" else path.stem

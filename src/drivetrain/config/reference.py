@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Callable
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -13,7 +14,7 @@ from drivetrain.config.sections import Section
 _INTRODUCTION = """\
 # Config reference
 
-<!-- Written by `make docs` from src/drivetrain/config/sections.py. Edit that file. -->
+<!-- Written by `make docs` from the classes in src/drivetrain/config/. Edit those. -->
 
 ```
 drivetrain sft base.toml tuned.toml --optim.lr 1e-4 --data.train '["a.jsonl", "b.csv"]'
@@ -21,7 +22,8 @@ drivetrain sft base.toml tuned.toml --optim.lr 1e-4 --data.train '["a.jsonl", "b
 
 Config files are optional. Later files win, then flags. A flag's value is read as TOML, else as a string. Paths are
 relative to the current folder. `train.steps` and `train.epochs` are alternatives, as are `optim.warmup_steps` and
-`optim.warmup_ratio`: a later file or flag replaces the other, and giving both in one place is an error.
+`optim.warmup_ratio`: a later file or flag replaces the other, and giving both in one place is an error. In `selfplay`,
+`selfplay.rounds` is a third alternative to the first two.
 """
 
 
@@ -34,29 +36,32 @@ def help_text(kind: type[Section]) -> str:
 
 
 def markdown() -> str:
-    fields: dict[str, dict[str, FieldInfo]] = {}
+    sections: dict[str, dict[str, dict[str, FieldInfo]]] = {}  # by section, key and recipe
     for recipe, kind in RECIPES.items():
         for key, field in keys(kind):
-            fields.setdefault(key, {})[recipe] = field
-    lines, section = [_INTRODUCTION.rstrip()], ""
-    for key, by_recipe in fields.items():
-        if not key.startswith(f"{section}."):
-            section = key.partition(".")[0]
-            only = f" ({', '.join(by_recipe)} only)" if len(by_recipe) < len(RECIPES) else ""
-            lines += ["", f"## `{section}`{only}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
-        defaults = {recipe: _default(field) for recipe, field in by_recipe.items()}
-        distinct = set(defaults.values())
-        default = distinct.pop() if len(distinct) == 1 else ", ".join(f"{r}: {d}" for r, d in defaults.items())
-        lines.append(f"| `{key}` | {default} | {_meanings(by_recipe)} |")
+            sections.setdefault(key.partition(".")[0], {}).setdefault(key, {})[recipe] = field
+    lines = [_INTRODUCTION.rstrip()]
+    for section, fields in sections.items():
+        users = [recipe for recipe, kind in RECIPES.items() if section in kind.model_fields]
+        only = f" ({', '.join(users)} only)" if len(users) < len(RECIPES) else ""
+        lines += ["", f"## `{section}`{only}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
+        for key, by_recipe in fields.items():
+            only = f" Only in {', '.join(f'`{each}`' for each in by_recipe)}." * (len(by_recipe) < len(users))
+            default, meaning = (
+                _by_recipe(_default, by_recipe, "; {}: {}"),
+                _by_recipe(_meaning, by_recipe, " In {}: {}"),
+            )
+            lines.append(f"| `{key}` | {default} | {meaning}{only} |")
     return "\n".join(lines) + "\n"
 
 
-def _meanings(by_recipe: dict[str, FieldInfo]) -> str:
-    """The first recipe's, and then that of any recipe in which it differs."""
-    first, *others = (_meaning(field) for field in by_recipe.values())
-    return " ".join(
-        [first, *(f"In `{r}`: {m}" for r, m in zip(list(by_recipe)[1:], others, strict=True) if m != first)]
-    )
+def _by_recipe(describe: Callable[[FieldInfo], str], fields: dict[str, FieldInfo], form: str) -> str:
+    """The first recipe's, and then that of any recipes in which it differs."""
+    found: dict[str, list[str]] = {}
+    for recipe, field in fields.items():
+        found.setdefault(describe(field), []).append(f"`{recipe}`")
+    first, *others = found
+    return first + "".join(form.format(", ".join(found[text]), text) for text in others)
 
 
 def _default(field: FieldInfo) -> str:

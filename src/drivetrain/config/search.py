@@ -76,7 +76,7 @@ class Search(Section):
     """That of simulations and merges; 0 is greedy."""
     width: Annotated[int, Field(ge=1, le=100)] = 2
     """Bridge languages that are drawn at each level of a simulation."""
-    depth: Annotated[int, Field(ge=0, le=4)] = 1
+    depth: Annotated[int, Field(ge=0, le=4)] = 0
     """Round trips in a simulation. With 0 it is one direct back-translation."""
     simulate_first: bool = True
     """Whether a tree's first nodes are simulated too. If not, they get one direct back-translation."""
@@ -87,11 +87,11 @@ class Search(Section):
     """A round trip that scores less counts as 0."""
     scorer: ScorerName = "embedding"
     """`embedding`, `chrf`, `bleu`, `bleurt`, `comet` or `cometkiwi`. `KIND:MODEL` names another folder or hub id."""
-    round_trip: NonNegativeFloat = 1.0
+    round_trip: NonNegativeFloat = 0.5
     """The weight, in a reward, of how well the source comes back."""
     direct: NonNegativeFloat | None = None
     """The weight of the similarity to the source. It needs `embedding` or `cometkiwi`, and is then 1 by default."""
-    agreement: NonNegativeFloat = 1.0
+    agreement: NonNegativeFloat = 0.5
     """The weight of the mean chrF with the tree's other candidates."""
     faults: Literal["reject", "halve"] = "reject"
     """`reject`: a candidate that is empty, cut off, chatty, copied or in the wrong language never wins. `halve` checks

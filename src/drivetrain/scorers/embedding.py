@@ -45,7 +45,8 @@ class Embedding:
             inputs = [(self.prompt + text).lower() if self.lower_case else self.prompt + text for text in new]
             rows = encoder.token_ids(self.tokenizer, inputs, self.longest)
             vectors.update(zip(new, encoder.in_batches(self._embed, rows, self.model).cpu().numpy(), strict=True))
-        return [float(vectors[each.translation] @ vectors[each.reference]) for each in triples]
+        # A text's cosine with itself would be 1 only to within rounding, which would break ties.
+        return [1.0 if text == other else float(vectors[text] @ vectors[other]) for _, text, other in triples]
 
     def forget(self) -> None:
         """Frees the vectors, which are otherwise kept for every text seen."""

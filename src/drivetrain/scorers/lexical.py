@@ -1,6 +1,7 @@
 """Scores from the words and characters that two texts share."""
 
 import functools
+import operator
 from collections import Counter
 
 from sacrebleu.metrics.bleu import BLEU
@@ -14,10 +15,12 @@ _ORDERS, _BETA = 6, 2
 def _grams(text: str) -> list[frozenset[object]]:
     """By order. A repeat is numbered, so that intersecting two sets counts clipped matches."""
     text, orders = "".join(text.split()), []
+    grams = list(text)
     for order in range(1, _ORDERS + 1):
-        counts = Counter(text[at : at + order] for at in range(len(text) - order + 1))
-        repeats = ((gram, number) for gram, count in counts.items() if count > 1 for number in range(1, count))
-        orders.append(frozenset[object]([*counts, *repeats]))
+        counts = Counter(grams)
+        repeats = [(gram, number) for gram, count in counts.items() if count > 1 for number in range(1, count)]
+        orders.append(frozenset[object](counts).union(repeats))
+        grams = list(map(operator.add, grams, text[order:]))
     return orders
 
 

@@ -52,4 +52,4 @@ def _marks(text: str) -> int:
 
 def _length(text: str) -> float:
     """In Latin letters. A Chinese, Japanese or Korean character says as much as several."""
-    return len(text) + 1.5 * sum(unicodedata.east_asian_width(character) == "W" for character in text)
+    return len(text) + 1.5 * list(map(unicodedata.east_asian_width, text)).count("W")

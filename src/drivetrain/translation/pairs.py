@@ -37,7 +37,7 @@ def pairs(tree: Tree, settings: Search) -> list[Pair]:
         found = _best_and_worst(listed, settings)
     else:
         found = (_sorting if settings.pairs == "sort" else _scanning)(listed, tree.root.utility)
-    rated = (Pair(a.text, b.text, 1 / (1 + math.exp(b.value - a.value))) for a, b in found if _may_win(a, settings))
+    rated = (Pair(a.text, b.text, _win_rate(a.value - b.value)) for a, b in found if _may_win(a, settings))
     return list(dict.fromkeys(rated))
 
 
@@ -55,6 +55,11 @@ def record(tree: Tree, settings: Search) -> Record:
         ],
         "pairs": [pair._asdict() for pair in pairs(tree, settings)],
     }
+
+
+def _win_rate(lead: float) -> float:
+    """Without the last digits, which depend on how a neural scorer's work was batched."""
+    return round(1 / (1 + math.exp(-lead)), 4)
 
 
 def _may_win(candidate: Candidate, settings: Search) -> bool:

@@ -18,6 +18,8 @@ Translate = Callable[[Iterable[Ask]], dict[Ask, Draft]]
 Compare = Callable[[Iterable[tuple[str, str]]], dict[tuple[str, str], float]]
 Grown = list[tuple[Tree, Node]]
 
+_GRID = 2**26  # rewards on it add up exactly, so that rounding never breaks a tie between utilities
+
 
 class Plan(NamedTuple):
     """How a new node gets its text."""
@@ -125,7 +127,8 @@ class Searcher:
             return 0.0
         others = [each.text for each in tree.nodes if each is not node and self._usable(each)]
         agreement = fmean(chrf(node.text, text) for text in others) if others and self.settings.agreement else 0
-        return (node.merit + self.settings.agreement * agreement) / sum(self.settings.weights)
+        reward = (node.merit + self.settings.agreement * agreement) / sum(self.settings.weights)
+        return round(reward * _GRID) / _GRID
 
     def _simulate(self, grown: Grown, depth: int) -> list[tuple[float, str]]:
         """How well each node's meaning survives its round trips, and the best text that came back."""

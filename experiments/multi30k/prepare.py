@@ -1,0 +1,61 @@
+"""Divides Multi30k's training lines, and writes the shape and tokenizer of a small model."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, PreTrainedTokenizerFast
+
+from drivetrain.errors import InputError
+from drivetrain.formats.storage import publish
+from drivetrain.translation.corpus import references
+from drivetrain.translation.languages import languages
+
+PARALLEL_LINES = 14_000
+VOCABULARY = 6144
+
+
+def write_shape(folder: Path, texts: list[str]) -> None:
+    tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    settings = {"special_tokens": ["<end>"], "initial_alphabet": alphabet, "show_progress": False}
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY, **settings))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=256,
+        intermediate_size=704,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        max_position_embeddings=512,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=0,
+    ).save_pretrained(folder)
+
+
+def prepare(source: Path, destination: Path) -> None:
+    three = languages(["en", "de", "fr"])
+    train, valid = (references((str(source / part),), three, None) for part in ("train", "valid"))
+    parallel, rest = train[:PARALLEL_LINES], train[PARALLEL_LINES:]
+    if len(rest) < len(three) or any(len(row.texts) < len(three) for row in train + valid):
+        raise InputError(f"{source} is not Multi30k: train/ needs over {PARALLEL_LINES:,} lines in all three languages")
+    with publish(destination) as folder:
+        for place, language in enumerate(three):
+            # No two languages get the same lines, so the monolingual text holds no translations.
+            third = rest[place * len(rest) // 3 : (place + 1) * len(rest) // 3]
+            for name, rows in (("parallel", parallel), ("monolingual", third), ("valid", valid)):
+                (folder / name).mkdir(parents=True, exist_ok=True)
+                (folder / name / f"{language}.txt").write_text("".join(f"{r.texts[language]}\n" for r in rows), "utf-8")
+        write_shape(folder / "shape", [f"{each.name}: {row.texts[each]}" for each in three for row in parallel])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="has train/ and valid/, each with a file for each language")
+    parser.add_argument("destination", type=Path)
+    try:
+        prepare(**vars(parser.parse_args()))
+    except InputError as error:
+        sys.exit(f"error: {error}")
