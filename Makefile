@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-# Some tests and the benchmarks read GSM8K from $(DRIVETRAIN_TEST_DATA)/data/gsm8k, if that is set.
+# Some tests and the benchmarks read GSM8K, Multi30k and NTREX from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo test layouts lint format docs bench scaling install-check
+.PHONY: demo test layouts lint format docs bench scaling install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -39,6 +39,11 @@ scaling: $(READY)
 
 install-check: $(READY)
 	tests/install_check.sh
+
+record-scorers:
+	PYTHON=$(PYTHON) tests/metrics/record.sh
+
+include experiments/multi30k/targets.mk
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -27,6 +27,7 @@ TEXTS = {
     "en": ["A dog runs.", "Two cats."],
     "fr": ["Un chien court.", "Deux chats."],
 }
+OPENINGS = ("Voici la traduction :", "**Français**:", "Sure!", "Here is the translation.", "The French translation is")
 NTREX = {
     "arb_Arab": "ar", "deu_Latn": "de", "eng_Latn": "en", "fra_Latn": "fr", "heb_Hebr": "he", "hin_Deva": "hi",
     "ita_Latn": "it", "kor_Hang": "ko", "por_Latn": "pt", "rus_Cyrl": "ru", "spa_Latn": "es", "ukr_Cyrl": "uk",
@@ -102,10 +103,10 @@ def test_the_original_s_layouts(tmp_path):
 
 
 def test_a_blank_line_or_a_unicode_separator_keeps_the_alignment(tmp_path):
-    texts = {"de": ["eins", "", "drei\u2028vier", "fünf"], "en": ["one", "two", "three four", ""]}
+    texts = {"de": ["eins", "", "drei\u2028vier", "fünf\rsechs\r\r"], "en": ["one", "two", "three four", "five"]}
     rows = corpus.references((folder_of(tmp_path, texts=texts),), [], None)
     assert [(case.source, case.reference) for case in cases(rows, [Direction(DE, EN)], "")] == [
-        ("eins", "one"), ("drei\u2028vier", "three four"),
+        ("eins", "one"), ("drei\u2028vier", "three four"), ("fünf sechs", "five"),
     ]  # fmt: skip
 
 
@@ -113,6 +114,7 @@ def test_a_blank_line_or_a_unicode_separator_keeps_the_alignment(tmp_path):
     ("file", "content", "message"),
     [
         ("fra_Latn.txt", b"one\ntwo\nthree\n", "not aligned: deu_Latn.txt has 2 lines, .* fra_Latn.txt has 3 lines"),
+        ("fra_Latn.txt", b"two\n\n", "not aligned: .* fra_Latn.txt has 1 line"),
         ("xyz_Latn.txt", b"one\ntwo\n", "xyz_Latn.txt .*unknown language code 'xyz_Latn'"),
         ("de.txt", b"one\ntwo\n", "de.txt and .*deu_Latn.txt are both German"),
         ("fra_Latn.txt", "un\ndeux\n".encode("utf-16"), "fra_Latn.txt:1: this is not UTF-8"),
@@ -124,6 +126,12 @@ def test_a_bad_folder_is_refused(tmp_path, file, content, message):
     (tmp_path / file).write_bytes(content)
     with pytest.raises(InputError, match=message):
         corpus.references((folder,), [], 1)
+
+
+def test_an_unknown_code_as_an_ending_is_refused(tmp_path):
+    (tmp_path / "valid.cz").write_text("one\ntwo\n")
+    with pytest.raises(InputError, match="unknown language code 'cz'"):
+        corpus.references((folder_of(tmp_path, "valid.{iso}"),), [], None)
 
 
 def test_named_languages_leave_other_files_alone(tmp_path):
@@ -152,6 +160,9 @@ def test_a_text_is_never_read_as_a_template():
         (Draft("Un homme en chemise bleue joue de la", stopped=False), "cut off"),
         ("Un homme.", "cut off"),
         ("Here is the translation: Un homme en chemise bleue joue de la guitare.", "chatty"),
+        *((f"{opening} Un homme en chemise bleue joue de la guitare.", "chatty") for opening in OPENINGS),
+        ("Un homme en chemise bleue joue de la guitare dans la rue. I hope this helps!", "chatty"),
+        ("Un hombre con una camisa azul toca la guitarra en la calle.", "wrong language"),
         ("French: Un homme en chemise bleue joue de la guitare dans la rue.", "chatty"),
         ("Un homme en chemise bleue joue de la guitare. (Note: la rue est implicite)", "chatty"),
         ("Un homme en chemise bleue joue de la guitare.\nCette phrase parle d'un homme.", "chatty"),

@@ -48,7 +48,7 @@ def evaluations(folder):
 
 
 def saved_pairs(folder, number):
-    return tiny.metrics(folder, f"rounds/round-{number:04}/pairs.jsonl")
+    return tiny.metrics(folder, f"pairs/round-{number:04}.jsonl")
 
 
 def test_the_example_learns_a_pair_that_it_has_no_parallel_text_for(played):
@@ -104,6 +104,9 @@ def test_a_layout_gives_the_pairs_and_losses_of_one_process(short, tmp_path, lay
 
 def test_verify_and_inspect_take_self_play(short):
     assert drivetrain.verify("selfplay", short, {"parallel.cp": 2}).steps == 2 and not short["run.dir"].exists()
+    with pytest.raises(RunError, match="nothing to compare"):
+        drivetrain.verify("selfplay", short, {"sampling.max_new_tokens": 1, "cold.steps": 1})
+    assert any(drivetrain.inspect("selfplay", short, {"cold.steps": 1})[0]["targets"])
     tokenizer, shown = AutoTokenizer.from_pretrained(short["model.source"]), drivetrain.inspect("selfplay", short)
     assert [re.sub(":.*", "", tokenizer.decode(each["tokens"])).split() for each in shown] == [
         ["German", "English"], ["German", "French"], ["English", "German"],
@@ -112,6 +115,10 @@ def test_verify_and_inspect_take_self_play(short):
 
 class Killed(BaseException):
     pass
+
+
+def die(*arguments):
+    raise Killed
 
 
 @pytest.mark.parametrize("more", [{}, {"selfplay.reference": "start", "lora.rank": 2}])
@@ -127,12 +134,12 @@ def test_a_run_resumes_in_the_cold_start_in_a_search_and_between_updates(short, 
         return grow(self, engine, trees, seed)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("drivetrain.engine.engine.Engine.export", lambda *_: (_ for _ in ()).throw(Killed()))
+        patch.setattr("drivetrain.engine.engine.Engine.export", die)
         drivetrain.selfplay(config)
     monkeypatch.setattr(TreeSearch, "__call__", dying)
     with pytest.raises(Killed):
         drivetrain.selfplay(config)
-    with (short["run.dir"] / "rounds/round-0001/trees.jsonl").open("a") as file:
+    with (short["run.dir"] / "trees/round-0001.jsonl").open("a") as file:
         file.write('{"weights": "torn')
     with pytest.raises(InputError, match=r"search.expansions was 2 and is now 3"):
         drivetrain.selfplay(config, {"search.expansions": 3})
@@ -145,11 +152,20 @@ def test_a_run_resumes_in_the_cold_start_in_a_search_and_between_updates(short, 
     assert tiny.untimed(resumed) == tiny.untimed(whole)
     for file in (
         "model/model.safetensors",
-        "rounds/round-0002/trees.jsonl",
-        "rounds/round-0001/pairs.jsonl",
+        "trees/round-0002.jsonl",
+        "pairs/round-0001.jsonl",
         "samples.jsonl",
     ):
         assert (resumed / file).read_bytes() == (whole / file).read_bytes()
+
+
+def test_a_start_that_saved_no_work_leaves_no_model_to_be_taken_for_the_cold_start(short, played, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(TreeSearch, "__call__", die)
+        drivetrain.selfplay(short)
+    change = {"model.source": played / "model", "cold.steps": 1, "cold.optim.lr": 0, "train.steps": 1}
+    folder = drivetrain.selfplay(short, change).folder
+    assert evaluations(folder)[0]["weights"] == evaluations(played)[-1]["weights"] and (folder / "cold").exists()
 
 
 def test_a_round_without_pairs_is_reported_and_survived(short, cli, monkeypatch):
@@ -160,9 +176,8 @@ def test_a_round_without_pairs_is_reported_and_survived(short, cli, monkeypatch)
         return [tree | {"pairs": [], "best": None} for tree in trees] if next(calls) < 3 else trees, tokens
 
     monkeypatch.setattr(TreeSearch, "__call__", barren_at_first)
-    (path := short["run.dir"].with_name("short.toml")).write_text("")
     flat = {f"{k}.{n}": v for k, table in short.items() if isinstance(table, dict) for n, v in table.items()}
-    code, _, said = cli("selfplay", path, {k: v for k, v in short.items() if not isinstance(v, dict)} | flat)
+    code, _, said = cli("selfplay", {k: v for k, v in short.items() if not isinstance(v, dict)} | flat)
     assert code == 0 and "round 1 gave no pairs" in said and "round 1 changed nothing" in said
     assert "round 2 gave" not in said and "round 2 changed nothing" not in said
     assert [line["loss"] is None for line in tiny.metrics(short["run.dir"]) if "loss" in line] == [True] * 3 + [
@@ -191,7 +206,7 @@ def test_dpo_on_the_saved_pairs_takes_the_same_step(short, talker, tmp_path, cha
         "search.preset": "paper" if chat else "default",
     }
     folder = drivetrain.selfplay(short, shared, own, {"search.depth": 0}).folder
-    rows = {"data.train": folder / "rounds/round-0001/pairs.jsonl", "run.dir": tmp_path / "dpo"}
+    rows = {"data.train": folder / "pairs", "run.dir": tmp_path / "dpo"}
     ours, theirs = tiny.metrics(folder)[1], tiny.metrics(drivetrain.dpo(shared, rows).folder)[0]
     for key in ("loss", "grad_norm", "chosen_nll", "tokens"):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
@@ -220,6 +235,7 @@ def test_the_cold_start_reads_the_original_s_rows(short, tmp_path):
         ({"translation.languages": "en,de,it"}, "data.train has no text in ita_Latn"),
         ({"translation.languages": "en,de,it", "translation.directions": "en-x"}, "data.valid has no sentence in both"),
         ({"translation.instructions": "{text} in {language}"}, "an instruction needs"),
+        ({"translation.instructions": "{text} {target}" + " x" * 300}, "valid:1: with its instruction it has"),
         ({"search.direct": 1}, "direct compares two languages"),
         ({"search.scorer": "meteor"}, "expected one of embedding"),
         ({"search.scorer": "comet:./missing"}, "the scorer comet:./missing"),
@@ -246,7 +262,7 @@ def test_translate_writes_a_line_for_each_line(played, cli, tmp_path, monkeypatc
     monkeypatch.setattr("sys.stdin", typed := io.StringIO("The dog sleeps in the garden.\n" + "x " * 300 + "\n\n"))
     typed.isatty = lambda: True
     code, shown, said = cli(*command)
-    assert (code, shown) == (0, f"> {lines[0]}\n> > \n> ") and "the model takes 255" in said
+    assert (code, shown) == (0, f"{lines[0]}\n\n") and "the model takes 255" in said
 
     for flags, message in (({"output": source}, "overwrite the input"), ({"to": "eng"}, "both English")):
         code, _, said = cli(*command, {"input": source} | flags)
@@ -260,6 +276,7 @@ def test_search_beats_greedy_decoding_and_its_trees_can_be_seen(played, cli, tmp
     assert code == 0 and json.loads(shown)["intervals"]["x-x"]["chrf"][0] > 50
     table = cli("evaluate", cold, "--search", flags)[1]
     assert re.search(r"\nx→x +\d+\.\d +\+\d\d\.\d \[\+\d+\.\d, \+\d+\.\d\]\*", table) and "chrF2|nrefs:1" in table
+    assert re.search("BLEU +sentence_bleu", table)
 
     (source := tmp_path / "in.txt").write_text("Der Hund schläft im Garten.\n[red]\x1b[2J 42\n")
     flags = quick | {"from": "de", "to": "fr", "input": source, "trees": tmp_path / "trees.jsonl"}

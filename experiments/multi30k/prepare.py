@@ -1,7 +1,9 @@
 """Divides Multi30k's training lines, and writes the shape and tokenizer of a small model."""
 
 import argparse
+import json
 import sys
+import tomllib
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -9,8 +11,9 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from drivetrain.errors import InputError
 from drivetrain.formats.storage import publish
-from drivetrain.translation.corpus import references
-from drivetrain.translation.languages import languages
+from drivetrain.translation.corpus import Parallel, references
+from drivetrain.translation.languages import Direction, directions, languages
+from drivetrain.translation.prompts import Wording
 
 PARALLEL_LINES = 14_000
 VOCABULARY = 6144
@@ -35,6 +38,16 @@ def write_shape(folder: Path, texts: list[str]) -> None:
     ).save_pretrained(folder)
 
 
+def write_rows(path: Path, parallel: list[Parallel], ways: list[Direction]) -> None:
+    """The cold start's examples, for `sft` to go on with."""
+    settings = tomllib.loads(Path(__file__).with_name("selfplay.toml").read_text("utf-8"))
+    wording = Wording((settings["translation"]["instructions"],), raw=True)
+    rows = (
+        wording.row(r.texts[way.source], way, None, completion=r.texts[way.target]) for r in parallel for way in ways
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def prepare(source: Path, destination: Path) -> None:
     three = languages(["en", "de", "fr"])
     train, valid = (references((str(source / part),), three, None) for part in ("train", "valid"))
@@ -48,6 +61,7 @@ def prepare(source: Path, destination: Path) -> None:
             for name, rows in (("parallel", parallel), ("monolingual", third), ("valid", valid)):
                 (folder / name).mkdir(parents=True, exist_ok=True)
                 (folder / name / f"{language}.txt").write_text("".join(f"{r.texts[language]}\n" for r in rows), "utf-8")
+        write_rows(folder / "parallel.jsonl", parallel, directions(["en-x", "x-en"], three))
         write_shape(folder / "shape", [f"{each.name}: {row.texts[each]}" for each in three for row in parallel])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from drivetrain.cli.output import shown, writable, write
 from drivetrain.config.commands import TranslateConfig
 from drivetrain.console import log
-from drivetrain.data.files import read_lines, stream_lines
+from drivetrain.data.files import plain_lines, read_lines
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
 from drivetrain.launch import start, torchrun
@@ -29,7 +29,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
         return _converse(Interpreter(config, arguments.search, [way]))
 
     lines = list(
-        stream_lines(sys.stdin.buffer, "standard input") if name is None else read_lines(Path(name).expanduser())
+        plain_lines(sys.stdin.buffer, "standard input") if name is None else read_lines(Path(name).expanduser())
     )
     output = arguments.output and writable("--output", arguments.output, name)
     trees = arguments.trees and writable("--trees", arguments.trees, name)
@@ -66,6 +66,6 @@ def _typed() -> Iterator[str]:
     log.info("Type a line to translate. Ctrl-D ends.")
     try:
         while True:
-            yield input("> ")
+            yield input("> " * sys.stdout.isatty())
     except (EOFError, KeyboardInterrupt):
         return

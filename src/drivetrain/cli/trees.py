@@ -10,7 +10,7 @@ from drivetrain.translation.pairs import Record
 
 
 def show_trees(name: str, number: int | None, first: int, count: int) -> None:
-    if not (trees := list(islice(read_trees(name, number), first - 1, first - 1 + count))):
+    if not (trees := list(islice(read_trees(name, number), min(first - 1, 2**60), min(first - 1 + count, 2**60)))):
         raise InputError(f"{name} has no tree {first:,}")
     for place, tree in trees:
         try:

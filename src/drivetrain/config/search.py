@@ -81,10 +81,10 @@ class Search(Section):
     simulate_first: bool = True
     """Whether a tree's first nodes are simulated too. If not, they get one direct back-translation."""
     free: bool = False
-    """Also compares round trips with the direct back-translation, and takes the better mean. A stable mistranslation
-    then scores well."""
+    """With a `depth`, also compares round trips with the direct back-translation, and takes the better mean. A stable
+    mistranslation then scores well."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0.25
-    """A round trip that scores less counts as 0."""
+    """With a `depth`, a round trip that scores less counts as 0."""
     scorer: ScorerName = "embedding"
     """`embedding`, `chrf`, `bleu`, `bleurt`, `comet` or `cometkiwi`. `KIND:MODEL` names another folder or hub id."""
     round_trip: NonNegativeFloat = 0.5

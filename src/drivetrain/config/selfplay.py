@@ -64,7 +64,7 @@ class Selfplay(Section):
     back_translation: NonNegativeFloat = 1.0
     """The weight of learning to give back each real sentence from its best translation."""
     replay: Annotated[float, Field(ge=0, le=100)] = 1.0
-    """Examples of `cold.data` for each tree in a step, and also the weight of their loss."""
+    """Examples of `cold.data`, if there is any, for each tree in a step, and also the weight of their loss."""
     reference: Literal["round", "start"] = "round"
     """The reference is the policy as each round starts, which needs no second model; or as the first round did."""
 

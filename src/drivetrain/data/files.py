@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,18 +61,31 @@ def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Those of a plain text file, with their ends."""
     try:
-        yield from (line.lstrip("\ufeff") for line in _lines(path))
+        yield from plain_lines(path.open("rb"), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def plain_lines(stream: BinaryIO, name: object) -> Iterator[str]:
+    """Those of plain text, stripped. Where LF ends lines, a stray CR is a space, so that they count as `wc` counts."""
+    pieces, line = _decoded_lines(stream, name), list[str]()
+    head = list(islice(pieces, 1000))
+    ending = "\n" if any(piece.endswith("\n") for piece in head) else "\r"
+    for piece in chain(head, pieces):
+        line.append(piece.lstrip("\ufeff").strip())  # files joined with `cat` keep their marks
+        if piece.endswith(ending):
+            yield " ".join(line).strip()
+            line = []
+    if line:
+        yield " ".join(line).strip()
 
 
 def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def stream_lines(stream: BinaryIO, name: object) -> Iterator[str]:
+def _decoded_lines(stream: BinaryIO, name: object) -> Iterator[str]:
     """Only CR and LF end a line: U+2028 and its kin are text."""
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
@@ -83,7 +97,7 @@ def stream_lines(stream: BinaryIO, name: object) -> Iterator[str]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    yield from stream_lines(path.open("rb"), path)
+    yield from _decoded_lines(path.open("rb"), path)
 
 
 def _json_lines(path: Path) -> Rows:

@@ -73,6 +73,7 @@ def pair(row: Row, raw: bool) -> tuple[Chat | Text, Chat | Text]:
 
 
 def win_rate(row: Row) -> float | None:
+    row = {"win_rate": row.get("winrates")} | row  # Trans-Zero's name for it
     if not _has(row, "win_rate") or row["win_rate"] == "":
         return None
     try:

@@ -184,9 +184,10 @@ class Engine:
         self.mesh.world.barrier()
 
     def digest(self) -> str:
-        """Names the weights that are trained, whatever the layout."""
-        pieces = self.weights.pieces(self.weights.owned(self.weights.trained(self.weights.masters)))
-        return digest(sum(self.mesh.world.collect(bit_sum((name, piece.view) for name, piece in pieces.items()))))
+        """Names the weights, whatever the layout and precision: frozen ones may be held in bf16, so count as that."""
+        pieces = self.weights.pieces(self.weights.owned(self.weights.masters)).items()
+        mine = bit_sum((name, p.view if self.weights.trains(name) else p.view.bfloat16()) for name, p in pieces)
+        return digest(sum(self.mesh.world.collect(mine)))
 
     def weights_changed(self) -> None:
         self.weights.refresh()

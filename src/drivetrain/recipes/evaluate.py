@@ -1,6 +1,7 @@
 """Scores a model's translations of parallel text, and compares them with another model's."""
 
 from drivetrain.config.commands import EvaluateConfig
+from drivetrain.config.search import Search
 from drivetrain.config.sections import Model
 from drivetrain.errors import InputError, blame
 from drivetrain.formats.digest import bit_sum, digest
@@ -23,6 +24,8 @@ class Evaluator:
         self.config, settings = config, config.translation
         with blame("translation.languages"):
             wanted = languages(settings.languages)
+        if len(wanted) == 1:
+            raise InputError("translation.languages needs at least two languages")
         rows = references((data,), wanted, config.max_rows)
         among = wanted or sorted({each for row in rows for each in row.texts})
         with blame("translation.directions"):
@@ -33,11 +36,14 @@ class Evaluator:
             raise InputError(f"{data} has no sentence in two languages")
         self.cases, self.models = cases(rows, chosen, data), [Interpreter(config, searches, chosen)]
         if against is not None:
-            self.models.append(Interpreter(config.model_copy(update={"model": Model(source=against)}), False, chosen))
+            if not against:
+                raise InputError("--against needs a model")
+            other = config.model_copy(update={"model": Model(source=against), "search": Search()})
+            self.models.append(Interpreter(other, False, chosen))
         for model in self.models:
             for case in self.cases:
                 with blame(rows[case.row].origin):
-                    model.check(Ask(case.source, case.direction))
+                    model.wording.check(Ask(case.source, case.direction), model.source)
 
     def job(self, mesh: Mesh) -> Evaluation:
         """What each rank runs. One model is in memory at a time."""

@@ -17,6 +17,7 @@ from drivetrain.results import RunResult
 from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.loop import Run
+from drivetrain.run.sentences import Sentences
 
 _RECIPES = {"sft": sft, "dpo": dpo, "online": online, "selfplay": selfplay}
 
@@ -60,6 +61,8 @@ def follow(run: Run) -> Run:
 def first_examples(config: TrainingConfig, number: int) -> tuple[Renderer, Iterator[Example]]:
     """In training order, and from the first epoch only. No weights are needed."""
     source, data = read_inputs(config, None)
+    if isinstance(data, Sentences) and data.cold and data.config.cold.trains:
+        data = data.cold
     return source.renderer, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
 
 

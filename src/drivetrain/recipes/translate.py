@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from drivetrain.config.commands import TranslateConfig
+from drivetrain.config.search import Search
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, blame
@@ -33,6 +34,8 @@ class Interpreter:
 
     def __init__(self, config: TranslateConfig, searches: bool, directions: list[Direction]) -> None:
         self.config, self.searches, self.directions = config, searches, directions
+        if not searches and config.search != Search():
+            raise InputError("the search settings have no effect without --search")
         self.source = Source(config.model, config.seed)
         self.wording = Wording.chosen(config.translation, self.source, config.raw)
         with blame("translation.languages"):
@@ -53,13 +56,8 @@ class Interpreter:
                 if not isinstance(text, str):
                     raise InputError(f"expected a string, not {text!r:.60}")
                 asks.append(Ask(text.strip(), self.directions[0]))
-                self.check(asks[-1])
+                self.wording.check(asks[-1], self.source)
         return asks
-
-    def check(self, ask: Ask) -> None:
-        length, context = len(self.source.renderer.prompt(self.wording.start(ask))), self.source.shape.context_length
-        if length >= context:
-            raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 
     def load(self, mesh: Mesh) -> Callable[[list[Ask]], Translated]:
         config, engine, search = self.config, load_decoder(self.config, self.source, mesh), None

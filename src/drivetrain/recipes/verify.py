@@ -31,8 +31,10 @@ def verify(config: TrainingConfig, steps: int, mesh: Mesh) -> Verification:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
         trial = _Trial(config.model_copy(update={"train": train, "run": run}), steps, mesh)
     follow(trial)
-    log.info(f"This layout agrees with one process over {plural(trial.step, 'step')}, to within {trial.error:.1e}.")
-    return Verification(trial.step, trial.error, trial.shrunk)
+    if not (compared := trial.policy().updates):
+        raise RunError("no step had anything to train on, so there is nothing to compare; verify from a trained model")
+    log.info(f"This layout agrees with one process over {plural(compared, 'step')}, to within {trial.error:.1e}.")
+    return Verification(compared, trial.error, trial.shrunk)
 
 
 class _Trial(Run):

@@ -8,7 +8,7 @@ import socket
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.loading import keys, load_config
@@ -38,6 +38,8 @@ class RunFolder:
         self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
         self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
         self.samples, self.cold = self.path / "samples.jsonl", self.path / "cold"
+        self.prefix = ""
+        """What the user's keys for this run's optimizer start with."""
         self._lock: int | None = None
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""
@@ -66,18 +68,18 @@ class RunFolder:
     @property
     def has_saved_work(self) -> bool:
         """Whether a resumed run would use anything here. Self-play has done some before its first checkpoint."""
-        searched = any(file.stat().st_size for file in self.path.glob("rounds/*/*"))
+        searched = any(file.stat().st_size for file in self.path.glob("trees/round-*.jsonl"))
         return bool(self.saved_steps()) or searched or _has_update(self.path / _INNER / self.metrics.name)
 
     def inner(self, config: TrainingConfig) -> "RunFolder":
         """That of the cold start, whose model is this one's `cold/`."""
         run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
         folder = RunFolder(config.model_copy(update={"run": run}))
-        folder.model, folder.started = self.cold, self.started
+        folder.model, folder.started, folder.prefix = self.cold, self.started, "cold."
         return folder
 
-    def round(self, number: int) -> Path:
-        return self.path / "rounds" / f"round-{number:04}"
+    def of_round(self, kind: Literal["trees", "pairs"], number: int) -> Path:
+        return self.path / kind / f"round-{number:04}.jsonl"
 
     def lock(self) -> None:
         if self._lock is None and self.path.exists():
@@ -98,7 +100,8 @@ class RunFolder:
         """Records the config, with what a resumed run must know besides."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.lock()
-        for stale in () if self.record else (self.best, adapter_beside(self.best), self.cold):  # of a failed start
+        models = [folder for model in (self.best, self.cold) for folder in (model, adapter_beside(model))]
+        for stale in () if self.record else (*models, self.path / _INNER):  # of a start that saved no work
             discard(stale)
         header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts | {"started": self.started.isoformat()}

@@ -64,11 +64,12 @@ class Run:
 
     def start_with(self, config: Config, data: Feed, train: Callable[[Config, "Run"], None]) -> None:
         """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
+        if not self.step:  # this also clears away what a start with another config left
+            self._begin()
         folder = self.folder.inner(config)
         if not self.mesh.world.agree(folder.finished):
             if self.step:
                 raise InputError(f"{folder.model} is missing, and the run cannot be resumed without it")
-            self._begin()
             log.info(f"The cold start, in {folder.path}:")
             try:
                 train(folder.config, Run(folder.config, folder, self.source, data, self.mesh))  # type: ignore[arg-type]
@@ -193,7 +194,7 @@ class Run:
             raise RunError(
                 f"step {self.step}: {bad[0]} is {values[bad[0]]}, on a batch that starts at {examples[0].origin}. "
                 f"{f'The checkpoint of step {saved[-1]} is intact' if saved else 'Nothing was saved'}; "
-                "try a lower optim.lr in a new run.dir"
+                f"try a lower {self.folder.prefix}optim.lr in a new run.dir"
             )
         return values
 

@@ -24,7 +24,7 @@ def summary(values: dict[str, Any]) -> str:
     if "chrf" in values:
         groups = ", ".join(f"{name} {each['chrf']:.1f}" for name, each in values["groups"].items())
         scores = f"chrF {values['chrf']:.1f} ({groups})  off-target {values['off_target']:.1f}%"
-        return f"{scores}  after round {values['round']}, weights {values['weights']}"
+        return f"{scores}  round {values['round']}, weights {values['weights']}"
     shown = _SHOWN_ONLINE if "reward" in values else _SHOWN
     return "  ".join(form.format(values[name]) for name, form in shown.items() if values.get(name) is not None)
 

@@ -1,7 +1,6 @@
 """What self-play needs besides a `Run`: its rounds, with their saved searches, and an account of each."""
 
 import hashlib
-import json
 import math
 import time
 from collections import Counter
@@ -19,7 +18,7 @@ from drivetrain.run.lessons import Lessons, Logprobs
 from drivetrain.run.loop import Run, sizes
 from drivetrain.run.progress import display
 from drivetrain.run.sentences import Sentence, Sentences
-from drivetrain.run.trees import PAIRS, TreeFile
+from drivetrain.run.trees import TreeFile, as_lines
 from drivetrain.scorers.scorer import Scorer
 from drivetrain.seeds import derive_seed
 from drivetrain.translation.evaluation import GROUPS, Scores
@@ -27,6 +26,8 @@ from drivetrain.translation.pairs import Record
 from drivetrain.translation.prompts import Ask, one_line
 from drivetrain.translation.translator import Translator, TreeSearch
 from drivetrain.translation.tree import Tree
+
+_USUALLY_CUT = 0.02  # greedy decoding repeats itself now and then, whatever the limit
 
 
 class Selfplay:
@@ -58,15 +59,18 @@ class Selfplay:
             if run.step == run.total and not policy.updates and not self.config.cold.trains:
                 raise Halt(
                     f"nothing was learned: in {plural(self.number, 'round')}, no tree gave an example. `drivetrain "
-                    f"trees {run.folder.path}` shows why. A model must translate a little already: try cold.data"
+                    f"trees {run.folder.path}` shows them. If all candidates are faulty, the model needs a cold start "
+                    "or more sampling.max_new_tokens, in a new run.dir"
                 )
 
     def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[Record]:
         run, size, weights = self.run, self.config.search.trees, policy.digest()
-        file = TreeFile(run.folder.round(self.number) if run.writes else None)
+        file = TreeFile(run.folder.of_round("trees", self.number) if run.writes else None)
         trees = run.mesh.world.agree(file.resume(weights, len(sentences), size))
         resumed = f", of which {len(trees):,} were saved" * bool(trees)
         log.info(f"round {self.number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
+        if long := [each for each in sentences if len(each.sequences[0].tokens) >= run.source.shape.context_length]:
+            log.warning(f"{plural(len(long), 'sentence')} beyond the model's context, first at {long[0].origin}")
         with display.get()("tree", len(trees), len(sentences), True) as progress:
             while group := sentences[len(trees) :][:size]:
                 roots = [Tree(sentence.text, sentence.direction, sentence.seed) for sentence in group]
@@ -81,8 +85,8 @@ class Selfplay:
         """Saves the round's pairs, and says what the search found."""
         rows = [row for each in zip(sentences, trees, strict=True) for row in self.lessons.pair_rows(*each)]
         if self.run.writes:
-            with publish(self.run.folder.round(self.number) / PAIRS) as path:
-                path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+            with publish(self.run.folder.of_round("pairs", self.number)) as path:
+                path.write_text(as_lines(rows), "utf-8")
         faults = Counter(node["fault"] for tree in trees for node in tree["nodes"])
         nodes, sound = faults.total(), faults.pop(None, 0)
         found = ", ".join(f"{count:,} {fault}" for fault, count in faults.most_common()) or "none faulty"
@@ -103,8 +107,13 @@ class Selfplay:
             self.run.samples.append({"step": self.run.step, "evaluation": True, **shown})
 
         names = {"weights": policy.digest(), "translations": hashlib.sha256(ascii(texts).encode()).hexdigest()[:12]}
-        earlier = [line for line in self.run.metrics.lines if "eval" in line][-1:]
-        for line in earlier:
+        if (cut := sum(not drafts[ask].stopped for ask in asks)) > _USUALLY_CUT * len(asks):
+            log.warning(
+                f"{cut:,} of the {len(asks):,} translations were cut off; sampling.max_new_tokens may be too low"
+            )
+        period = self.config.steps_per_batch
+        earlier = [line for line in self.run.metrics.lines if "eval" in line and not line["step"] % period]
+        for line in earlier[-1:] if self.run.step == self.run.total or not self.run.step % period else ():
             if line["eval"]["weights"] == names["weights"]:
                 log.warning(f"round {self.number} changed nothing: the weights are those of step {line['step']}")
             elif line["eval"]["translations"] == names["translations"]:

@@ -59,6 +59,9 @@ class Sentences:
         held = corpus.references(data.valid, self.languages, data.max_rows)
         self.cold = self._cold_start(trained) if config.cold.data else None
         self.cases = cases(held, sorted(trained), "data.valid") if data.valid else []
+        for case in self.cases:
+            with blame(held[case.row].origin):
+                self.wording.check(Ask(case.source, case.direction), source)
         self.valid, self.test = [Example((), name) for name in data.valid], list[Example]()
 
         self.epoch_size = sum(len(self.texts[each]) for each in {each.source for each in self.directions})
@@ -82,6 +85,8 @@ class Sentences:
     def announce(self, epochs: float, context: int) -> None:
         counts = ", ".join(f"{each} {len(lines):,}" for each, lines in sorted(self.texts.items()))
         log.info(f"sentences: {counts}; {plural(len(set(self.directions)), 'direction')}")
+        if self.config.model.init == "random" and not self.config.cold.trains:
+            log.warning('model.init is "random" and there is no cold start, so the model cannot translate at all')
         if not self.cases:
             log.warning("without data.valid nothing shows whether a round helps or harms, and no best model is kept")
 
@@ -109,8 +114,7 @@ class Sentences:
         def rows(name: str) -> Iterator[tuple[str, Record]]:
             for number, row in enumerate(corpus.parallel(name, self.languages, settings.max_rows)):
                 if not isinstance(row, corpus.Parallel):
-                    place, given = row  # Trans-Zero's files may say context for instruction
-                    yield place, Record({"instruction": given.get("context")} | given, given.written)
+                    yield row[0], _for_sft(*row)
                     continue
                 for each in filter(row.has, wanted):
                     found.add(each)
@@ -122,3 +126,13 @@ class Sentences:
         examples = [examples_of(name, rows(name), convert, config.data.max_length) for name in settings.data]
         trained += found
         return Rows(config, Dataset(examples, [], []))
+
+
+def _for_sft(place: str, row: Record) -> Record:
+    """Trans-Zero's files may say context for instruction."""
+    if not row.keys() & {"messages", "conversations", "prompt", "instruction", "context", "text"}:
+        raise InputError(
+            f"{place}: the row has {', '.join(row):.300}, but needs a translation column, as in "
+            '{"translation": {"de": ..., "fr": ...}}, or the columns of a row for sft'
+        )
+    return Record({"instruction": row["context"]} | row, row.written) if "context" in row else row

@@ -1,6 +1,7 @@
 """The trees that a round saves as it searches, and reading them back."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,18 +10,18 @@ from drivetrain.errors import InputError
 from drivetrain.formats.storage import publish, sync, writing
 from drivetrain.translation.pairs import Record
 
-TREES, PAIRS = "trees.jsonl", "pairs.jsonl"
+_ROUND = re.compile(r"round-(\d+)\.jsonl")
 
 
-def as_lines(trees: list[Record]) -> str:
-    return "".join(json.dumps(tree, ensure_ascii=False) + "\n" for tree in trees)
+def as_lines(records: list[Record]) -> str:
+    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
 
 
 class TreeFile:
-    """With no folder, as on all ranks but one, it holds nothing."""
+    """With no path, as on all ranks but one, it holds nothing."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.path = folder and folder / TREES
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
 
     def resume(self, weights: str, total: int, group: int) -> list[Record]:
         """Keeps the whole groups of trees that these weights grew."""
@@ -51,8 +52,8 @@ def read_trees(name: str, number: int | None) -> Iterator[tuple[str, Record]]:
     """Those of a file, or of a run's round; by default of its last."""
     path = Path(name).expanduser()
     if path.is_dir():
-        saved = {int(file.parent.name[6:]): file for file in path.glob(f"rounds/round-[0-9]*[0-9]/{TREES}")}
-        saved = {key: file for key, file in saved.items() if file.stat().st_size}
+        named = ((_ROUND.fullmatch(file.name), file) for file in path.glob("trees/*"))
+        saved = {int(name[1]): file for name, file in named if name and file.stat().st_size}
         if not saved:
             raise InputError(f"{path} is no self-play run with saved trees")
         if (number := max(saved) if number is None else number) not in saved:

@@ -86,7 +86,7 @@ def _existing(name: str) -> Path:
 
 
 def _texts(path: Path, limit: int | None = None) -> list[str]:
-    return [line.strip() for line in islice(read_lines(path), limit)]
+    return list(islice(read_lines(path), limit))
 
 
 def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path]:
@@ -96,13 +96,20 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    stems = {entry.stem for entry in entries if find_language(entry.suffix[1:])}
     for entry in entries:
         path = next((entry / name for name in _MERGED if (entry / name).is_file()), entry)
         is_text = entry.suffix.lower() in _TEXT_ENDINGS
         code = (entry.stem if is_text else entry.name).rpartition(".")[2]
         if path.is_dir() or not (is_text or entry.suffix or entry.is_dir()):
             continue
-        if not wanted and (is_text or entry.is_dir()) and _CODE.fullmatch(code) and code.lower() not in ("dev", "val"):
+        sibling = entry.stem in stems and len(code) == 2 and code not in ("md", "gz", "xz", "sh", "py")
+        if (
+            not wanted
+            and (is_text or sibling or entry.is_dir())
+            and _CODE.fullmatch(code)
+            and code.lower() not in ("dev", "val")
+        ):
             with blame(f"{entry} (translation.languages chooses among a folder's files)"):
                 language(code)
         found = find_language(code)
@@ -112,10 +119,10 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
 
 
 def _aligned(folder: Path, files: dict[Language, Path]) -> Iterator[Parallel]:
-    """Blank lines at the end do not count, unless the files agree with them."""
+    """Blank lines at the end do not count."""
     texts = {each: _texts(path) for each, path in files.items()}
     counts = {each: max((at for at, text in enumerate(lines, 1) if text), default=0) for each, lines in texts.items()}
-    if len(set(counts.values())) > 1 and len(set(map(len, texts.values()))) > 1:
+    if len(set(counts.values())) > 1:
         sizes = ", ".join(f"{files[each].relative_to(folder)} has {plural(n, 'line')}" for each, n in counts.items())
         raise InputError(f"the files in {folder} are not aligned: {sizes:.600}")
     for number, row in enumerate(zip(*texts.values(), strict=False), 1):

@@ -18,6 +18,7 @@ from drivetrain.translation.languages import Direction
 
 RESAMPLES = 1000
 GROUPS = ("en-x", "x-en", "x-x", "all")
+_SENTENCE = {"chrf": "sentence_chrf", "bleu": "sentence_bleu"}  # their means are not the corpus scores
 _UNSPACED = {"zho": "zh", "jpn": "char", "tha": "char"}  # BLEU's tokenizers
 
 Table = dict[str, dict[str, float]]
@@ -75,7 +76,7 @@ class Scores:
             self._tallies[direction] = {
                 "chrf": self._corpus("chrF2", CHRF(), direction, rows, triples),
                 "bleu": self._corpus("BLEU", bleu, direction, rows, triples),
-                **{name: _mean(rows, scorer(triples)) for name, scorer in scorers.items()},
+                **{_SENTENCE.get(name, name): _mean(rows, scorer(triples)) for name, scorer in scorers.items()},
                 "off_target": _mean(rows, wrong),
             }
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 from drivetrain.scorers.lexical import chrf
-from drivetrain.translation.languages import Direction
+from drivetrain.translation.languages import ENGLISH, Direction
 from drivetrain.translation.prompts import Draft
 
 Detect = Callable[[str], str | None]
@@ -13,8 +13,15 @@ WRONG_LANGUAGE = "wrong language"
 
 _LENGTH_RATIO, _LENGTH_SLACK = 2.0, 20
 _COPY_CHRF = 0.9
-_PREAMBLE = re.compile(r"^[^:：]{0,100}?(translat|here is|here's|sure\b)[^:：]{0,100}[:：]", re.IGNORECASE)  # noqa: RUF001
-_REMARK = re.compile(r"[(\[](note|translat|literally)\b|\b(explanation|note):", re.IGNORECASE)
+_LABEL = re.compile(r"[^:\d.,]{1,50}:(?!//)")
+_QUOTES = re.compile(r'["“”„«»「]')
+_REMARK = re.compile(r"[(\[](note|translat|literally)|\b(explanation|note):", re.IGNORECASE)
+# Models talk about their work in English, whatever the target.
+_CHATTER = re.compile(
+    r"^\W*(sure|certainly|of course)[!,]|\b(the|my|your|a) (\w+ )?translation\b"
+    r"|\btranslates (to|as)\b|\bhope this helps\b",
+    re.IGNORECASE,
+)
 
 
 def off_target(text: str, source: str, direction: Direction, detect: Detect) -> bool:
@@ -37,17 +44,17 @@ def fault(draft: Draft, source: str, direction: Direction, detect: Detect) -> st
 
 
 def _chats(text: str, source: str, direction: Direction) -> bool:
-    """Whether it has more lines than the source, or a preamble, label or remark that the source has no room for."""
+    """Whether it has more lines than the source, or a label, note or remark that the source does not account for."""
+    text, source = (unicodedata.normalize("NFKC", each) for each in (text, source))
     if len(text.splitlines()) > len(source.splitlines()):
         return True
-    if _marks(text) <= _marks(source):
-        return False
-    labelled = any(f"{side.name}:" in text for side in direction)
-    return labelled or bool(_PREAMBLE.search(text) or _REMARK.search(text))
-
-
-def _marks(text: str) -> int:
-    return sum(map(unicodedata.normalize("NFKC", text).count, ":(["))
+    if ":" not in source and not _QUOTES.search(source) and _LABEL.match(text):  # reported speech can gain a colon
+        return True
+    if sum(map(text.count, ":([")) > sum(map(source.count, ":([")) and _REMARK.search(text):
+        return True
+    # In English those words can be the translation itself, unless they stand apart from it.
+    apart = direction.target != ENGLISH or any(text.count(mark) > source.count(mark) for mark in ':"!')
+    return apart and bool(_CHATTER.search(text))
 
 
 def _length(text: str) -> float:

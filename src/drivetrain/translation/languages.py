@@ -25,6 +25,7 @@ _ALIASES = {
     "zho_Hans": "cmn cmn_hans zh_hans zh_cn", "zho_Hant": "cmn_hant zh_hant zh_tw zh_hk", "nob_Latn": "no nor",
     "est_Latn": "ekk ekk_latn",
 }  # fmt: skip
+_WIDESPREAD = ("eng", "spa", "fra", "deu", "ita", "por", "rus", "zho", "ara")
 
 
 @dataclass(frozen=True, order=True)
@@ -117,10 +118,10 @@ def _side(name: str, among: list[Language]) -> list[Language]:
 
 
 class Detector:
-    """It chooses among the given languages and English, which is far quicker and surer than among all."""
+    """It chooses among the given languages and those that models stray into, which is quicker and surer than all."""
 
     def __init__(self, among: Iterable[Language]) -> None:
-        codes = [lingua.IsoCode639_3.from_str(iso) for iso in {each.iso for each in (*among, ENGLISH)}]
+        codes = [lingua.IsoCode639_3.from_str(iso) for iso in {*(each.iso for each in among), *_WIDESPREAD}]
         detector = lingua.LanguageDetectorBuilder.from_iso_codes_639_3(*codes).build()
         self._detect = functools.lru_cache(2**16)(detector.detect_language_of)
 

@@ -7,7 +7,7 @@ from drivetrain.config.loading import load_config
 from drivetrain.config.search import Translation
 from drivetrain.data.files import Row
 from drivetrain.data.rows import Chat, Text
-from drivetrain.errors import blame
+from drivetrain.errors import InputError, blame
 from drivetrain.formats.source import Source
 from drivetrain.translation.languages import Direction, Language
 
@@ -69,6 +69,11 @@ class Wording:
             return Text("".join(f"{row['prompt']}{row['reply']}\n\n" for row in shown) + prompt)
         turns = [turn for row in shown for turn in (("user", row["prompt"]), ("assistant", row["reply"]))]
         return Chat([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
+
+    def check(self, ask: Ask, source: Source) -> None:
+        length, context = len(source.renderer.prompt(self.start(ask))), source.shape.context_length
+        if length >= context:
+            raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 
 
 def recorded(source: Source) -> dict[str, Any]:
