@@ -5,10 +5,13 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k and NTREX from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo test layouts lint format docs bench scaling install-check record-scorers
+.PHONY: demo almanac test layouts lint format docs bench scaling install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
+
+almanac: $(READY)
+	$(BIN)/python examples/almanac/demo.py
 
 # Tiny models gain nothing from a second thread, so two tests run at once.
 test: $(READY)

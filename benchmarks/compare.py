@@ -106,13 +106,13 @@ def main() -> None:
     rows = "GSM8K" if workloads.gsm8k_folder() else "made-up sums (DRIVETRAIN_TEST_DATA is not set)"
     print(f"{hardware_name(device)}; {'bf16' if bf16 else 'fp32'}; rows: {rows}")
     with tempfile.TemporaryDirectory() as scratch:
-        model = arguments.model
-        if arguments.shape:
-            model = workloads.random_model(arguments.shape, model, Path(scratch, "model"))
         lines = []
         for name in arguments.only:
-            job = Job(name, model, f"{scratch}/rows.jsonl", table[name].batch, bf16, scratch, compile=arguments.compile)
-            lines.append(compare(job, table[name], arguments))
+            workload, model = table[name], arguments.model
+            if shape := arguments.shape or workload.shape:
+                model = workloads.random_model(shape, model, Path(scratch, shape))
+            job = Job(name, model, f"{scratch}/rows.jsonl", workload.batch, bf16, scratch, compile=arguments.compile)
+            lines.append(compare(replace(job, length=workload.length, steps=workload.steps + 1), workload, arguments))
     print("\n| Workload | Drivetrain | Tuned peer | Speed | Memory | Share of floor |\n" + "| --- " * 6 + "|")
     print("\n".join(lines))
 

@@ -7,6 +7,7 @@ import torch
 
 from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import load_config
+from drivetrain.config.sections import Model
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device
@@ -39,6 +40,9 @@ def matmul_rate(bf16: bool) -> float:
 
 def useful_flops(job: Job, result: dict) -> float:
     """Per timed step, or per generated token. Every prefix that a step's rows share counts once."""
+    if job.workload == "pretrain":
+        sample = Example((Sequence.completing([], [0] * (job.length + 1)),))
+        return 3 * job.batch * _forward(Source(Model(source=job.model)).shape, [sample])
     settings = {"model.source": job.model, "data": {"train": job.rows, "shuffle": False}}
     config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
     shape, examples = Source(config.model).shape, list(first_examples(config, len(job.read()))[1])

@@ -33,6 +33,8 @@ class Job:
     scratch: str
     micro: int | None = None  # rows per microbatch for the peer; None leaves it at its defaults
     compile: bool = False
+    length: int = 0  # for `pretrain`, tokens a sample
+    steps: int = 0  # for `pretrain`, with the first
 
     def read(self) -> list[dict]:
         return [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]

@@ -48,6 +48,8 @@ def train(job: Job) -> dict:
     if job.workload == "online":
         sampling = {"samples": 2, "temperature": TEMPERATURE, "max_new_tokens": ROLLOUT_TOKENS}
         own |= {"sampling": sampling, "reward.function": reward}
+    if job.workload == "pretrain":
+        own |= {"data": {"max_length": job.length, "cache": Path(job.scratch, "cache")}, "train.steps": job.steps}
     folder = recipe(settings(job.model, job.rows, job.batch, job.scratch), own).folder
     start = (folder / "config.json").stat().st_mtime - began  # it is written just before the first step
     return {"start": start, **step_times(folder)}

@@ -4,7 +4,7 @@ import time
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from job import (
@@ -45,6 +45,12 @@ def load(job: Job, bf16: bool):
     return model.to("cuda" if CUDA else "cpu")
 
 
+def windows(job: Job, tokenizer) -> Dataset:
+    stream = [token for row in job.read() for token in [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]]
+    ids = torch.tensor(stream[: job.steps * job.batch * job.length]).view(-1, job.length).tolist()
+    return Dataset.from_dict({"input_ids": ids, "labels": ids})
+
+
 def train(job: Job) -> dict:
     began = now()
     tuned = job.micro is not None
@@ -73,6 +79,9 @@ def train(job: Job) -> dict:
     }
     if job.workload == "sft":
         trainer = SFTTrainer(args=SFTConfig(**settings), **shared)
+    elif job.workload == "pretrain":
+        shared["train_dataset"] = windows(job, shared.pop("processing_class"))
+        trainer = Trainer(args=TrainingArguments(**settings | {"gradient_checkpointing": False}), **shared)
     elif job.workload == "online":
         from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 

@@ -11,6 +11,10 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Timed with random weights and SmolLM2's tokenizer, so no download is needed.
 SHAPES = {
+    "llama-30m": {
+        "model_type": "llama", "hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": 49152,
+    },
     "qwen3-0.6b": {
         "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,
         "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936,
@@ -29,9 +33,12 @@ class Workload:
     steps: int  # timed, after a first that is not
     micros: tuple[int, ...]  # the microbatch sizes among which the peer's best is found
     prompts_only: bool = False
+    length: int = 0  # for `pretrain`, tokens a sample
+    shape: str | None = None  # in place of the default model
 
 
 CPU = {
+    "pretrain": Workload("text", 8, 3, (1, 2, 4, 8), length=512, shape="llama-30m"),
     "sft": Workload("sft.jsonl", 16, 3, (2, 4, 8)),
     "dpo": Workload("pairs.jsonl", 8, 3, (1, 2)),
     "online": Workload("sft.jsonl", 8, 3, (4, 8), prompts_only=True),
@@ -39,6 +46,7 @@ CPU = {
     "search": Workload("sentences", 32, 0, (1,)),
 }
 GPU = {
+    "pretrain": Workload("text", 16, 10, (2, 4), length=4096, shape="qwen3-0.6b"),
     "sft": Workload("sft.jsonl", 128, 10, (32, 64)),
     "dpo": Workload("pairs.jsonl", 64, 10, (16, 32)),
     "online": Workload("sft.jsonl", 64, 5, (32, 64), prompts_only=True),
@@ -57,6 +65,9 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     count = workload.batch * (workload.steps + 1)
     if workload.file == "sentences":
         lines, grouped = _sentences(count), False
+    elif workload.file == "text":  # what it says makes no difference, and each row has over 50 tokens
+        turns = (_made_up_row(random.Random(row), False)["completion"] for row in range(count * workload.length // 50))
+        lines, grouped = [json.dumps({"text": turn[0]["content"]}) for turn in turns], False
     elif folder := gsm8k_folder():
         lines = (folder / workload.file).read_text("utf-8").split("\n")[:count]
     else:

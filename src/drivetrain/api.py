@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from drivetrain.config.commands import (
@@ -11,15 +12,17 @@ from drivetrain.config.commands import (
     EvaluateConfig,
     GenerateConfig,
     OnlineConfig,
+    PretrainConfig,
     SelfplayConfig,
     SftConfig,
     TranslateConfig,
 )
 from drivetrain.config.loading import Layer, load_config
+from drivetrain.config.pretrain import Documents, Preparation
 from drivetrain.errors import InputError, blame
-from drivetrain.results import Completion, Evaluation, RunResult, Verification
+from drivetrain.results import Completion, Evaluation, Prepared, RunResult, Verification
 
-Recipe = Literal["sft", "dpo", "online", "selfplay"]
+Recipe = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
 
 
@@ -33,6 +36,52 @@ def sft(*configs: Layer) -> RunResult:
     from drivetrain.launch.start import train
 
     return train(config)
+
+
+def pretrain(*configs: Layer) -> RunResult:
+    """Trains a model on text or Megatron's corpora, from scratch or onward. It is called like `sft`."""
+    config = load_config(PretrainConfig, *configs)
+    from drivetrain.launch.start import train
+
+    return train(config)
+
+
+def prepare(
+    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    tokenizer: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    column: str = "text",
+    documents: Documents = "file",
+    eod: int | None = None,
+    overwrite: bool = False,
+) -> Prepared:
+    """Tokenises files or folders into Megatron's `.bin` and `.idx` at the prefix `output`.
+
+    A row's `column` is a document, and so is each `file`, `paragraph` or `line` of plain text. Each gets `eod` after
+    it, by default the tokenizer's end token.
+    """
+    given = {"files": [files] if isinstance(files, str | os.PathLike) else list(files), "tokenizer": tokenizer}
+    choices = {"output": output, "column": column, "documents": documents, "eod": eod, "overwrite": overwrite}
+    config = load_config(Preparation, given, choices)
+    from drivetrain.recipes.prepare import prepare
+
+    return prepare(config)
+
+
+def teach(recipe: Literal["pretrain", "sft"], *configs: Layer) -> Path:
+    """Stores the predictions of `distill.teacher` for each step of a run, in `distill.cache`, which it returns.
+
+    It takes the run's own config, and goes on where an earlier call stopped.
+    """
+    if recipe not in ("pretrain", "sft"):
+        raise InputError("teach takes the recipe pretrain or sft")
+    config = load_config(PretrainConfig if recipe == "pretrain" else SftConfig, *configs)
+    if not (config.distill.teacher and config.distill.cache):
+        raise InputError("teach needs both distill.teacher and distill.cache")
+    from drivetrain.launch.start import teach
+
+    return teach(config)
 
 
 def dpo(*configs: Layer) -> RunResult:

@@ -28,6 +28,12 @@ class Halt(RunError):
     """All ranks raise it together, between updates, so the run can save before it ends."""
 
 
+class InputHalt(Halt, InputError):
+    """Bad input that shows only once the run reaches it."""
+
+    exit_code = 2
+
+
 @contextmanager
 def blame(place: object) -> Iterator[None]:
     """Puts a place, such as a file and line, in front of any `InputError` raised inside."""

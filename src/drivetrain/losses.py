@@ -8,14 +8,17 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drivetrain.config.objective import Moe
 from drivetrain.config.online import OnlinePreference
+from drivetrain.config.pretrain import Mtp
 from drivetrain.config.sections import Preference
 from drivetrain.config.selfplay import Selfplay, SelfplayPreference
-from drivetrain.data.example import Example
+from drivetrain.data.example import NO_TARGET, Example
 from drivetrain.data.packing import Batch
 
 _PER_PAIR = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
@@ -24,8 +27,12 @@ _PER_PAIR = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chos
 class Loss(Protocol):
     weights: dict[str, float]
     """The loss is this weighted sum of means. The other means are only reported."""
-    temperature: float
+    temperature: float = 1.0
     """The logits are divided by this before they become log-probabilities."""
+    ahead: int = 0
+    """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
+    routed: bool = False
+    """Whether the layers with experts add the sums `balance` and `z_loss`."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         """What each sum over these examples is divided by. One that is left out is not part of this step."""
@@ -34,24 +41,46 @@ class Loss(Protocol):
         """`logprobs` holds one value for each of the batch's targets."""
 
 
-class Likelihood:
-    """Cross-entropy per target."""
+class Likelihood(Loss):
+    """Cross-entropy per target, which is reported as the loss, and any further terms.
 
-    def __init__(self) -> None:
-        self.weights, self.temperature = {"loss": 1.0}, 1.0
+    For a teacher's, examples carry the columns `teacher_ids` and `teacher`, and the batch gets `student` to match.
+    """
+
+    def __init__(self, moe: Moe | None = None, distill: float = 0, mtp: Mtp | None = None) -> None:
+        self.weights, self.routed, self.ahead = {"loss": 1 - distill}, moe is not None, mtp.depth if mtp else 0
+        self.weights |= {"distill": distill} if distill else {}
+        self.weights |= {"balance": moe.balance, "z_loss": moe.z_loss} if moe else {}
+        self.weights |= {f"mtp_{depth + 1}": mtp.weight / mtp.depth for depth in range(mtp.depth)} if mtp else {}
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        return {"loss": sum(example.target_count for example in examples)}
+        counts = dict.fromkeys(self.weights, sum(example.target_count for example in examples))
+        if self.routed:
+            counts |= {"balance": len(examples), "z_loss": sum(sum(example.lengths) for example in examples)}
+        for depth in range(1, self.ahead + 1):
+            deep = sum(np.count_nonzero(s.targets[depth:] != NO_TARGET) for e in examples for s in e.sequences)
+            counts[f"mtp_{depth}"] = max(int(deep), 1)
+        return counts
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": -logprobs.sum()}
+        sums = {"loss": -logprobs.sum()}
+        sums |= {f"mtp_{depth + 1}": -batch.columns["ahead"][:, depth].sum() for depth in range(self.ahead)}
+        if "distill" in self.weights:
+            teacher, student = (_with_rest(batch.columns[name]) for name in ("teacher", "student"))
+            sums["distill"] = (teacher.exp() * (teacher - student)).sum()
+        return sums
 
 
-class Pairwise:
+def _with_rest(logprobs: Tensor) -> Tensor:
+    """Adds a column for all other tokens together, with Megatron's floor."""
+    return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=1e-8).log()], 1)
+
+
+class Pairwise(Loss):
     """A preference loss per pair. Examples carry the column `reference`, and for `sppo` also `win_rate`."""
 
     def __init__(self, settings: Preference) -> None:
-        self.settings, self.temperature = settings, 1.0
+        self.settings = settings
         self.weights = {"preference_loss": 1.0, "chosen_nll": settings.nll_weight}
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
@@ -84,13 +113,13 @@ class Role(IntEnum):
     REPLAY = 3
 
 
-class Translating:
+class Translating(Loss):
     """Pairs and plain examples in one batch. They carry `reference`, and for each reply `role` and `win_rate`."""
 
     _LIKELIHOODS: ClassVar = {"chosen_nll": Role.CHOSEN, "back_nll": Role.BACK, "replay_nll": Role.REPLAY}
 
     def __init__(self, settings: SelfplayPreference, play: Selfplay) -> None:
-        self.settings, self.temperature = settings, 1.0
+        self.settings = settings
         self.weights = {"preference_loss": settings.weight, "chosen_nll": settings.nll_weight}
         self.weights |= {"back_nll": play.back_translation, "replay_nll": play.replay}
 
@@ -109,7 +138,7 @@ class Translating:
         return sums | {name: -(logprobs * (roles[batch.replies] == r)).sum() for name, r in self._LIKELIHOODS.items()}
 
 
-class Grpo:
+class Grpo(Loss):
     """The clipped surrogate, per token. Examples carry `advantage`, `sampled`, and with a KL term `reference`."""
 
     def __init__(self, settings: OnlinePreference, temperature: float) -> None:

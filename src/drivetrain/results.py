@@ -53,3 +53,15 @@ class Evaluation:
     """That of the second model."""
     intervals: dict[str, dict[str, tuple[float, float]]] | None = None
     """Keyed like `scores`: 95% bootstrap intervals of the lead over the second model."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Tokenised text, in Megatron's files."""
+
+    prefix: Path
+    """The files' name, without `.bin` and `.idx`."""
+    documents: int
+    tokens: int
+    empty: int
+    """The documents that had no text, and were left out."""

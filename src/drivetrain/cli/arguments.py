@@ -1,16 +1,21 @@
 """The command line's grammar. Any flag that a command does not define itself is a config key."""
 
 import argparse
+from collections.abc import Iterable
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from drivetrain.config.commands import RECIPES, EvaluateConfig, GenerateConfig, TranslateConfig
 from drivetrain.config.loading import flag_value, keys
+from drivetrain.config.pretrain import Documents
 from drivetrain.config.reference import help_text
 from drivetrain.config.sections import Sampling, Section
 from drivetrain.errors import InputError
 
 _SUMMARIES = {
+    "pretrain": "train a model on text or Megatron's corpora, from scratch or onward",
+    "prepare": "tokenise text into Megatron's .bin and .idx files",
+    "teach": "store a teacher's predictions for a run that distils it",
     "sft": "fine-tune a model on conversations or text",
     "dpo": "train a model on pairs of a chosen and a rejected reply",
     "online": "train a model on its own replies, as rewards rank them (online DPO or GRPO)",
@@ -44,7 +49,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     command = commands[words[0]]
     rest, flags = _separate(words[1:], command)
     arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0]))
-    if words[0] == "trees" and flags:
+    if words[0] in ("trees", "prepare") and flags:
         command.error(f"unrecognized argument: --{flags[0][0]}")
     kind = {**RECIPES, **_DECODING}.get(getattr(arguments, "recipe", words[0]), Section)
     overrides: dict[str, Any] = {}
@@ -105,9 +110,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for name, kind in RECIPES.items():
         add(name, overrides, help_text(kind)).add_argument("configs", **configs)
 
-    def add_about_recipe(name: str, flags: str) -> argparse.ArgumentParser:
+    def add_about_recipe(name: str, flags: str, recipes: Iterable[str] = RECIPES) -> argparse.ArgumentParser:
         command = add(name, f"RECIPE {overrides} {flags}", "It takes the recipe's own settings.")
-        command.add_argument("recipe", choices=RECIPES)
+        command.add_argument("recipe", choices=recipes)
         command.add_argument("configs", **configs)
         return command
 
@@ -116,6 +121,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     inspect.add_argument("--json", action="store_true", help="print ids, one object a line")
     verify = add_about_recipe("verify", "[--steps N]")
     verify.add_argument("--steps", type=int, default=2, metavar="N", help="how many steps to compare (2)")
+
+    add_about_recipe("teach", "", ("pretrain", "sft"))
+
+    prepare = add("prepare", "FILE... --tokenizer NAME --output PREFIX", "")
+    prepare.add_argument("files", nargs="+", metavar="FILE", help="text, JSONL, CSV or Parquet, or a folder of them")
+    prepare.add_argument("--tokenizer", required=True, metavar="NAME", help="a hub id or folder")
+    prepare.add_argument("--output", required=True, metavar="PREFIX", help="write PREFIX.bin and PREFIX.idx")
+    prepare.add_argument("--column", default="text", metavar="NAME", help="the column that has the text (text)")
+    prepare.add_argument("--documents", default="file", choices=get_args(Documents), help="in plain text (file)")
+    prepare.add_argument("--eod", type=int, metavar="ID", help="ends each document (the tokenizer's end token)")
+    prepare.add_argument("--overwrite", action="store_true", help="replace files that are at the prefix")
 
     def add_about_model(name: str, flags: str) -> argparse.ArgumentParser:
         settings = help_text(_DECODING[name])

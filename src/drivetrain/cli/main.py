@@ -48,6 +48,15 @@ def _verify(arguments: argparse.Namespace) -> None:
     api.verify(arguments.recipe, *arguments.configs, arguments.overrides, steps=arguments.steps)
 
 
+def _teach(arguments: argparse.Namespace) -> None:
+    api.teach(arguments.recipe, *arguments.configs, arguments.overrides)
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    given = {key: getattr(arguments, key) for key in ("tokenizer", "output", "column", "documents", "eod", "overwrite")}
+    api.prepare(arguments.files, **given)
+
+
 def _train(arguments: argparse.Namespace) -> None:
     getattr(api, arguments.command)(*arguments.configs, arguments.overrides)
 
@@ -63,9 +72,9 @@ def _inspect(arguments: argparse.Namespace) -> None:
     from drivetrain.recipes.inspect import marked
     from drivetrain.recipes.start import first_examples
 
-    renderer, examples = first_examples(config, arguments.count)
+    source, examples = first_examples(config, arguments.count)
     for example in examples:
-        output.print(marked(example, renderer))
+        output.print(marked(example, source))
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -105,5 +114,5 @@ def _trees(arguments: argparse.Namespace) -> None:
 
 _COMMANDS = {
     "inspect": _inspect, "verify": _verify, "generate": _generate, "translate": _translate, "evaluate": _evaluate,
-    "trees": _trees,
+    "trees": _trees, "teach": _teach, "prepare": _prepare,
 }  # fmt: skip

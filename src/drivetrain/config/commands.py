@@ -6,8 +6,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from drivetrain.config.lora import Lora
+from drivetrain.config.objective import Distill, Moe
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
 from drivetrain.config.presets import with_preset
+from drivetrain.config.pretrain import Corpora, Fim, Mtp, PretrainModel, PretrainOptim, PretrainRun, PretrainTrain
 from drivetrain.config.search import Drafts, ScorerName, Search, Translation
 from drivetrain.config.sections import (
     Data,
@@ -44,7 +46,7 @@ class TrainingConfig(Section):
     @model_validator(mode="after")
     def _has_validation_data(self) -> Self:
         for key in ("eval_every", "keep_best"):
-            if getattr(self.run, key) and not (self.data.valid or self.data.shares[1]):
+            if getattr(self.run, key) and not self.data.validates:
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
         return self
 
@@ -63,6 +65,11 @@ class TrainingConfig(Section):
         return self.run.timeout
 
     @property
+    def counterpart(self) -> str | None:
+        """The name of another model that runs under the same layout."""
+        return None
+
+    @property
     def steps_per_batch(self) -> int:
         return 1
 
@@ -72,7 +79,38 @@ class TrainingConfig(Section):
         return None
 
 
-class SftConfig(TrainingConfig):
+class LikelihoodConfig(TrainingConfig):
+    """That of a recipe which learns to predict its data."""
+
+    moe: Moe = Moe()
+    distill: Distill = Distill()
+
+    @property
+    def counterpart(self) -> str | None:
+        return None if self.distill.cache else self.distill.teacher
+
+
+class PretrainConfig(LikelihoodConfig):
+    recipe = "pretrain"
+
+    model: PretrainModel
+    data: Corpora  # type: ignore[assignment]
+    train: PretrainTrain = PretrainTrain()
+    optim: PretrainOptim = PretrainOptim()
+    run: PretrainRun = PretrainRun()
+    fim: Fim = Fim()
+    mtp: Mtp = Mtp()
+
+    @model_validator(mode="after")
+    def _all_can_learn(self) -> Self:
+        if self.mtp.depth and self.lora.rank:
+            raise ValueError("lora trains only adapters, so it cannot train the new layers of mtp.depth")
+        if self.mtp.depth >= self.data.max_length:
+            raise ValueError("mtp.depth must be below data.max_length")
+        return self
+
+
+class SftConfig(LikelihoodConfig):
     recipe = "sft"
 
 
@@ -87,6 +125,10 @@ class ReferencedConfig(TrainingConfig):
         if self.lora.rank and self.reference.offload and not self.reference.source:
             raise ValueError("reference.offload has no effect: with lora, the reference is the policy's own weights")
         return self
+
+    @property
+    def counterpart(self) -> str | None:
+        return self.reference.source
 
 
 class DpoConfig(ReferencedConfig):
@@ -232,5 +274,5 @@ class EvaluateConfig(TranslateConfig):
 LaunchedConfig = TrainingConfig | DecodingConfig
 
 RECIPES: dict[str, type[TrainingConfig]] = {
-    config.recipe: config for config in (SftConfig, DpoConfig, OnlineConfig, SelfplayConfig)
+    config.recipe: config for config in (SftConfig, DpoConfig, OnlineConfig, SelfplayConfig, PretrainConfig)
 }

@@ -17,6 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+PRESET = "preset:"
+
 Name = Annotated[str, Field(min_length=1)]
 Ranks = Annotated[int, Field(ge=1, le=2**16)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -70,9 +72,34 @@ class Rope(Section):
     """`yarn`: the scale of queries and keys; by default it follows from `factor`."""
 
 
+class Sizes(Section):
+    model_type: Name | None = None
+    """The family. The `shape` keys replace the source's, for random weights, and are named as in transformers."""
+    hidden_size: PositiveInt | None = None
+    intermediate_size: PositiveInt | None = None
+    num_hidden_layers: Annotated[int, Field(ge=1, le=4096)] | None = None
+    num_attention_heads: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    """It is raised to the tokenizer's."""
+    tie_word_embeddings: bool | None = None
+    initializer_range: PositiveFloat | None = None
+    rms_norm_eps: PositiveFloat | None = None
+    num_experts: PositiveInt | None = None
+    num_experts_per_tok: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+    shared_expert_intermediate_size: NonNegativeInt | None = None
+    norm_topk_prob: bool | None = None
+
+
 class Model(Section):
+    pretrains: ClassVar[bool] = False
+    """Random weights then start as Megatron's do, and the model may lack a tokenizer."""
+
     source: Name
-    """A Hugging Face model or PEFT adapter, as a hub id or folder, or a finished run's folder."""
+    """A Hugging Face model or PEFT adapter, as a hub id or folder; a finished run's folder; or a shape such as
+    `preset:30m`. It can be left out if `shape` gives the sizes."""
     revision: Name | None = None
     """The branch, tag or commit of a hub model."""
     init: Literal["pretrained", "random"] = "pretrained"
@@ -88,6 +115,24 @@ class Model(Section):
     context_length: PositiveInt | None = None
     """The exported `max_position_embeddings`; by default the source's, raised to suit `rope.factor`."""
     rope: Rope = Rope()
+    shape: Sizes = Sizes()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _presets_are_random(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("shape"):
+            given = {"source": f"{PRESET}blank"} | given
+        is_preset = isinstance(given, dict) and str(given.get("source")).startswith(PRESET)
+        return {"init": "random"} | given if is_preset else given
+
+    @model_validator(mode="after")
+    def _has_weights_of_its_shape(self) -> Self:
+        if self.init == "pretrained" and (self.shape != Sizes() or self.source.startswith(PRESET)):
+            raise ValueError('a preset or a changed shape has no pretrained weights; set init to "random"')
+        needed = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        if self.source == f"{PRESET}blank" and (missing := [key for key in needed if not getattr(self.shape, key)]):
+            raise ValueError(f"without a source, shape also needs {', '.join(missing)}")
+        return self
 
 
 class Reference(Section):
@@ -112,16 +157,13 @@ def _as_sources(value: Any) -> list[Any]:
 Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
 
 
-class Data(Section):
-    train: Annotated[Sources, Field(min_length=1)]
-    """A file, a folder or a hub dataset, or a list of them. An entry may be a table of `path` with its own `subset`,
-    `split`, `columns` and `max_rows`."""
+class Sourced(Section):
+    """The keys that rows and corpora have in common."""
+
+    train: Sources
     valid: Sources = ()
     """Validation data, given like `train`."""
-    weights: tuple[NonNegativeFloat, ...] | None = None
-    """Each training source's share of an epoch; by default every row is seen once."""
     split: str | None = None
-    """Holds out seeded random shares of the training rows: `"95,5"` for validation, `"90,5,5"` for a test set too."""
     columns: dict[Column, str] = {}
     """Which of your columns fills which role, as in `--data.columns.prompt question`."""
     max_rows: PositiveInt | None = None
@@ -130,14 +172,6 @@ class Data(Section):
     """The subset of a hub dataset."""
     hub_split: Name = "train"
     """The split of a hub dataset to train on. In `valid`, a hub dataset's split is `validation` by default."""
-    max_length: Annotated[int, Field(ge=2)] = 2048
-    """Tokens per example, prompt included."""
-    overlong: Literal["cut", "drop"] = "cut"
-    """Whether a longer example loses its end, or is dropped. One with no target left is always dropped."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """The targets: every assistant turn, the last one only, or (`sft` only) the prompt too."""
-    raw: bool = False
-    """Joins string prompts and replies as they are, instead of putting them in the chat template."""
     shuffle: bool = True
     """Whether each epoch has its own seeded order."""
 
@@ -148,6 +182,33 @@ class Data(Section):
             raise ValueError('give the training share first, such as "90,10"')
         return split
 
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """The fractions for training, validation and test."""
+        return _shares(self.split or "1")
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.valid or self.shares[1])
+
+
+class Data(Sourced):
+    train: Annotated[Sources, Field(min_length=1)]
+    """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
+    `subset`, `split`, `columns` and `max_rows`."""
+    weights: tuple[NonNegativeFloat, ...] | None = None
+    """Each training source's share of an epoch; by default every row is seen once."""
+    split: str | None = None
+    """Holds out seeded random shares of the training rows: `"95,5"` for validation, `"90,5,5"` for a test set too."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """Tokens per example, prompt included."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """Whether a longer example loses its end, or is dropped. One with no target left is always dropped."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """The targets: every assistant turn, the last one only, or (`sft` only) the prompt too."""
+    raw: bool = False
+    """Joins string prompts and replies as they are, instead of putting them in the chat template."""
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.weights is not None and (len(self.weights) != len(self.train) or not any(self.weights)):
@@ -155,11 +216,6 @@ class Data(Section):
         if self.valid and self.shares[1]:
             raise ValueError("give valid or a validation share in split, not both")
         return self
-
-    @property
-    def shares(self) -> tuple[float, float, float]:
-        """The fractions for training, validation and test."""
-        return _shares(self.split or "1")
 
 
 def _shares(split: str) -> tuple[float, float, float]:
@@ -197,8 +253,10 @@ class Train(Section):
 class Optim(Section):
     alternatives = ("warmup_steps", "warmup_ratio")
 
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` updates the layers' matrices, scaled to suit AdamW's rate. AdamW still updates everything else."""
     lr: NonNegativeFloat = 2e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "linear"
     """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
     warmup_steps: NonNegativeInt | None = None
@@ -218,6 +276,8 @@ class Optim(Section):
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
+    momentum: Beta = 0.95
+    """Muon's Nesterov momentum."""
 
     @model_validator(mode="after")
     def _falls(self) -> Self:
@@ -228,7 +288,7 @@ class Optim(Section):
 
 class PreferenceOptim(Optim):
     lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
 
 
 class Preference(Section):
@@ -288,6 +348,10 @@ class Run(Section):
     One call of a reward function must end within it."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
+    tensorboard: bool = False
+    """Also writes the metrics to `tensorboard/` in the run folder."""
+    wandb: Name | None = None
+    """Also sends the metrics to this Weights & Biases project."""
 
 
 class Sampling(Section):

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
-from drivetrain.config.sections import Column, Data, DataSource
+from drivetrain.config.sections import Column, Data, DataSource, Sourced
 from drivetrain.console import log, plural
 from drivetrain.data import hub, rows
 from drivetrain.data.example import Example, Sequence, join_turns
 from drivetrain.data.files import Record, Row, column_name, data_files, read_rows
+from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.order import apportion, permutation
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.render import Renderer
@@ -107,8 +108,8 @@ class Dataset:
 
 def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     # Find every source before reading any: a mistyped name should not wait for a large file.
-    train_files = [_locate(source, settings, settings.hub_split) for source in settings.train]
-    valid_files = [_locate(source, settings, "validation") for source in settings.valid]
+    train_files = [locate(source, settings, settings.hub_split) for source in settings.train]
+    valid_files = [locate(source, settings, "validation") for source in settings.valid]
     validated = {file.resolve() for file in chain(*valid_files)}
     for source, files in zip(settings.train, train_files, strict=True):
         if Path(source.path).expanduser().is_dir():
@@ -132,12 +133,14 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     return dataset
 
 
-def _locate(source: DataSource, settings: Data, default_split: str) -> list[Path]:
+def locate(source: DataSource, settings: Sourced, default_split: str, other_kinds: tuple[str, ...] = ()) -> list[Path]:
     path = Path(source.path).expanduser()
+    if is_mock(source.path):
+        return []
     if path.exists():
         if source.subset or source.split:
             raise InputError(f"{path} is local, but subset and split choose among the files of a hub dataset")
-        return data_files(path)
+        return data_files(path, other_kinds)
     if not hub.could_be_hub_id(source.path):
         raise InputError(f"the data file or folder {path} does not exist")
     return hub.dataset_files(source.path, source.subset or settings.hub_subset, source.split or default_split)
@@ -147,7 +150,8 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     columns, own = settings.columns | source.columns, set[str]()
 
     def renamed() -> Iterator[tuple[str, Record]]:
-        for place, row in islice(chain.from_iterable(map(read_rows, files)), source.max_rows or settings.max_rows):
+        found = chain.from_iterable(map(read_rows, files)) if files else mock_rows(settings.max_length)
+        for place, row in islice(found, source.max_rows or settings.max_rows):
             own.update(row)
             yield place, Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)
 

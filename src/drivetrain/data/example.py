@@ -13,11 +13,12 @@ NO_TARGET = -1
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Sequence:
-    """Tokens that attend to one another, from position 0."""
+    """Tokens that attend to one another."""
 
     tokens: np.ndarray  # [length]
     targets: np.ndarray  # [length]: the id to predict at each position, or NO_TARGET
     reply: int = 0  # which of its example's replies this is part of; in a pair, 0 is chosen and 1 is rejected
+    positions: np.ndarray | None = None  # by default they count from 0; a sequence with its own shares no prefix
 
     @classmethod
     def completing(cls, prompt: list[int], completion: list[int]) -> "Sequence":
@@ -31,6 +32,12 @@ class Sequence:
     @property
     def target_positions(self) -> np.ndarray:
         return np.flatnonzero(self.targets != NO_TARGET)
+
+    @property
+    def outline(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens, and the places from whose first to whose last it needs rows of its own."""
+        at = self.target_positions
+        return self.tokens, at if self.positions is None else np.array([0, at[-1]])
 
     def cut(self, length: int) -> "Sequence":
         if len(self.tokens) <= length:
@@ -63,8 +70,13 @@ class Example:
     @cached_property
     def size(self) -> int:
         """The tokens that the model computes for this example alone."""
-        segments, _ = share_prefixes([(sequence.tokens, sequence.target_positions) for sequence in self.sequences])
+        segments, _ = share_prefixes([sequence.outline for sequence in self.sequences])
         return sum(len(segment.tokens) for segment in segments)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each sequence's tokens up to its last target. Later ones are never computed."""
+        return [int(sequence.target_positions[-1]) + 1 for sequence in self.sequences]
 
     def extras(self) -> str:
         """What it holds besides its sequences, for a fingerprint."""

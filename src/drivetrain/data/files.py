@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +19,10 @@ MAX_RECORD = 64 * 2**20  # characters
 _UNDECODABLE = re.compile("[\udc80-\udcff\x00]")
 _SPACE = re.compile(r"\s*")
 _JSON_ERRORS = (ValueError, RecursionError)
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+
+opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=lambda file: None)
+"""It is given each file that is opened for reading, so that a progress bar can follow its position."""
 
 
 class Record(Row):
@@ -28,19 +33,35 @@ class Record(Row):
         self.written = written
 
 
-def data_files(path: Path) -> list[Path]:
+def data_files(path: Path, other_kinds: tuple[str, ...] = ()) -> list[Path]:
     """The file itself, or the data files in and below a folder, in the order of their names."""
+    kinds = [*_READERS, *other_kinds]
     if not path.is_dir():
         return [path]
     visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-    files = sorted(file for file in visible if is_data_file(file) and file.is_file())
+    files = sorted(file for file in visible if kind_of(file) in kinds and file.is_file())
     if not files:
-        raise InputError(f"{path} holds no data files ({', '.join(_READERS)})")
+        raise InputError(f"{path} holds no data files ({', '.join(kinds)})")
     return files
 
 
 def is_data_file(path: Path) -> bool:
-    return path.suffix.lower() in _READERS
+    return kind_of(path) in _READERS
+
+
+def kind_of(path: Path) -> str:
+    """Its ending, apart from that of any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    """The content, decompressed."""
+    import pyarrow
+
+    file = path.open("rb")
+    opened.get()(file)
+    codec = _CODECS.get(path.suffix.lower())
+    return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
@@ -48,7 +69,7 @@ def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
     if path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
     try:
-        for place, row in _READERS.get(path.suffix.lower(), _json_lines)(path):
+        for place, row in _READERS.get(kind_of(path), _json_lines)(path):
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
             named = {column_name(name): value for name, value in row.items()}
@@ -69,7 +90,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def plain_lines(stream: BinaryIO, name: object) -> Iterator[str]:
     """Those of plain text, stripped. Where LF ends lines, a stray CR is a space, so that they count as `wc` counts."""
-    pieces, line = _decoded_lines(stream, name), list[str]()
+    pieces, line = decoded_lines(stream, name), list[str]()
     head = list(islice(pieces, 1000))
     ending = "\n" if any(piece.endswith("\n") for piece in head) else "\r"
     for piece in chain(head, pieces):
@@ -85,7 +106,7 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def _decoded_lines(stream: BinaryIO, name: object) -> Iterator[str]:
+def decoded_lines(stream: BinaryIO, name: object) -> Iterator[str]:
     """Only CR and LF end a line: U+2028 and its kin are text."""
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
@@ -97,7 +118,7 @@ def _decoded_lines(stream: BinaryIO, name: object) -> Iterator[str]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    yield from _decoded_lines(path.open("rb"), path)
+    yield from decoded_lines(open_bytes(path), path)
 
 
 def _json_lines(path: Path) -> Rows:
@@ -112,6 +133,9 @@ def _json_lines(path: Path) -> Rows:
 
 def _json(path: Path) -> Rows:
     """An array of objects, or objects one after another. They are decoded one by one, to know each one's line."""
+    if _starts_as_json_lines(path):  # those can be streamed
+        yield from _json_lines(path)
+        return
     text = "".join(_lines(path))
     decoder, line, counted = json.JSONDecoder(), 1, 0
 
@@ -136,6 +160,13 @@ def _json(path: Path) -> Rows:
             raise json.JSONDecodeError("Extra data", text, skip_space(at + 1))
     except _JSON_ERRORS as error:
         raise InputError(f"{path}:{getattr(error, 'lineno', line)}: {_json_problem(error)}") from None
+
+
+def _starts_as_json_lines(path: Path) -> bool:
+    try:
+        return [type(json.loads(line)) for line in islice(filter(str.strip, _lines(path)), 100)].count(dict) == 100
+    except _JSON_ERRORS:
+        return False
 
 
 def _json_problem(error: Exception) -> str:
@@ -178,7 +209,7 @@ def _parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
-        with path.open("rb") as file:
+        with open_bytes(path) as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield f"{path}, row {number}", {name: _without_null_fields(value) for name, value in row.items()}

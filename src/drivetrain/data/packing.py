@@ -29,6 +29,13 @@ class Layout:
             rows.append(own if segment.parent is None else np.concatenate([rows[segment.parent], own]))
         return rows
 
+    def ahead(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """The token that many places after each, or 0; and which targets have that many rows before their own."""
+        assert all(segment.parent is None for segment in self.segments), "what follows a shared prefix differs"
+        later = [np.pad(segment.tokens, (0, depth))[depth:] for segment in self.segments]
+        starts = np.array(self.offsets)[np.searchsorted(self.offsets, self.rows, side="right") - 1]
+        return _joined(later), np.flatnonzero(self.rows - starts >= depth)
+
     def keys(self, seed: int) -> np.ndarray:
         """An odd int32 for each token, hashed from it and those before it. So sharing a prefix does not change it."""
         sums: list[np.ndarray] = []
@@ -57,7 +64,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
     """A few tokens without targets make the length a multiple, and never zero: a rank with no work still takes part."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     target_positions = [sequence.target_positions for sequence in sequences]
-    segments, leaves = share_prefixes([(s.tokens, at) for s, at in zip(sequences, target_positions, strict=True)])
+    segments, leaves = share_prefixes([sequence.outline for sequence in sequences])
     if filler := -sum(len(segment.tokens) for segment in segments) % multiple if segments else multiple:
         segments.append(Segment(np.zeros(filler, np.int32), 0, None))
     offsets = [0, *accumulate(len(segment.tokens) for segment in segments)]
@@ -71,12 +78,16 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
     def join(arrays: list[np.ndarray]) -> Tensor:
         return to_device(_joined(arrays), device)
 
+    positions = [segment.position + np.arange(len(segment.tokens)) for segment in segments]
+    for sequence, leaf in zip(sequences, leaves, strict=True):
+        if sequence.positions is not None:
+            positions[leaf] = sequence.positions[: len(positions[leaf])]
     shifts = [offsets[leaf] - segments[leaf].position for leaf in leaves]
     rows = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
     return Batch(
         layout=Layout(segments, leaves, offsets, rows),
         tokens=join([segment.tokens for segment in segments]),
-        positions=join([segment.position + np.arange(len(segment.tokens)) for segment in segments]),
+        positions=join(positions),
         rows=to_device(rows, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
         replies=join([np.full(len(at), reply) for at, reply in zip(target_positions, replies, strict=True)]),

@@ -1,8 +1,8 @@
 """The calls that recipes are made of. Every rank makes the same calls with the same examples."""
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,10 @@ from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import keep_freed_memory
 from drivetrain.engine.hardware import Compute, free_share
+from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
+from drivetrain.engine.reading import Reading, read_targets, read_top, unpacked
+from drivetrain.engine.routing import Routing
 from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
@@ -60,7 +63,8 @@ class Engine:
         read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
         self.source, self.compute, self.mesh = source, compute, mesh or Mesh(compute.device)
         self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
-        self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule) if schedule else None
+        muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
+        self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
         self._view: View | None = None
         for stage in self.weights.stages:
             tune(stage, compute)
@@ -80,18 +84,20 @@ class Engine:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
-        means = torch.zeros(len(counts), dtype=torch.float64, device=self.mesh.device)
+        routing = Routing(self.source.shape, self.mesh, weights, counts) if loss.routed else None
+        own = [name for name in counts if not (routing and name in routing.names)]
+        means = torch.zeros(len(own), dtype=torch.float64, device=self.mesh.device)
 
-        def objective(members: list[int], batch: Batch, logprobs: Tensor) -> Tensor:
+        def objective(members: list[int], batch: Batch, scores: Tensor) -> Tensor:
             # A rank without examples still runs backward, because others may wait on its collectives.
-            sums = loss.sums(logprobs, batch) if members else dict.fromkeys(counts, logprobs.sum())
-            shares = {name: sums[name] / count for name, count in counts.items()}
+            sums = loss.sums(*unpacked(scores, batch, loss.ahead)) if members else dict.fromkeys(own, scores.sum())
+            shares = {name: sums[name] / counts[name] for name in own}
             if self.mesh.reports:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
-            return torch.stack([weight * shares[name] for name, weight in weights.items()]).sum()
+            return torch.stack([weight * shares[name] for name, weight in weights.items() if name in own]).sum()
 
-        self._run(examples, objective, loss.temperature)
-        named = dict(zip(counts, self.mesh.world.sum(means), strict=True))
+        self._run(examples, partial(read_targets, loss.temperature), objective, loss.ahead, routing)
+        named = dict(zip(own, self.mesh.world.sum(means), strict=True)) | (routing.metrics() if routing else {})
         return {"loss": sum(weight * named[name] for name, weight in weights.items()), **named}
 
     @phase("the update")
@@ -112,23 +118,14 @@ class Engine:
     def evaluate(self, examples: list[Example], loss: Loss) -> Metrics:
         return self.forward_backward(examples, loss)
 
-    @torch.no_grad()
-    @phase("scoring targets")
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         """For each example, the log-probability of each of its targets."""
-        if not examples:
-            return []
-        counts = [example.target_count for example in examples]
-        starts = [0, *accumulate(counts)]
-        flat = torch.zeros(starts[-1], device=self.mesh.device)
+        return [values.squeeze(1) for values in self._scores(examples, partial(read_targets, temperature), 1)]
 
-        def record(members: list[int], batch: Batch, values: Tensor) -> None:
-            if members and self.mesh.reports:
-                places = [flat[starts[index] : starts[index + 1]] for index in members]
-                torch._foreach_copy_(places, values.split([counts[index] for index in members]))
-
-        self._run(examples, record, temperature)
-        return list(self.mesh.world.sum(flat).split(counts))
+    def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
+        """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
+        found = self._scores(examples, partial(read_top, count, below), 2 * count)
+        return [(values[:, :count].int(), values[:, count:]) for values in found]
 
     def as_base(self) -> AbstractContextManager[None]:
         """Within this, the adapters do nothing."""
@@ -175,7 +172,8 @@ class Engine:
     def export(self, destination: Path, dtype: str = "float32") -> None:
         """With LoRA, the adapter goes beside the merged model."""
         self._check_finite()
-        tensors = self.weights.gathered(self.weights.trained(self.weights.masters))
+        trained = self.weights.trained(self.weights.masters).items()
+        tensors = self.weights.gathered({name: master for name, master in trained if not name.startswith("ahead.")})
         if self.mesh.leads and (lora := self.weights.lora):
             export_adapted(destination, self.source, lora, dict(tensors), dtype)
         elif self.mesh.leads:
@@ -200,10 +198,32 @@ class Engine:
         self.weights_changed()
         return {"grad_norm": norm.to(self.mesh.device), "lr": lr}
 
+    @torch.no_grad()
+    @phase("scoring targets")
+    def _scores(self, examples: list[Example], read: Reading, width: int) -> list[Tensor]:
+        if not examples:
+            return []
+        counts = [example.target_count for example in examples]
+        starts = [0, *accumulate(counts)]
+        flat = torch.zeros(starts[-1], width, device=self.mesh.device)
+
+        def record(members: list[int], batch: Batch, values: Tensor) -> None:
+            if members and self.mesh.reports:
+                places = [flat[starts[index] : starts[index + 1]] for index in members]
+                torch._foreach_copy_(places, values.split([counts[index] for index in members]))
+
+        self._run(examples, read, record)
+        return list(self.mesh.world.sum(flat).split(counts))
+
     def _run(
-        self, examples: list[Example], finish: Callable[[list[int], Batch, Tensor], Tensor | None], temperature: float
+        self,
+        examples: list[Example],
+        read: Reading,
+        finish: Callable[[list[int], Batch, Tensor], Tensor | None],
+        ahead: int = 0,
+        routing: Routing | None = None,
     ) -> None:
-        """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and log-probabilities."""
+        """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and what was read."""
         mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
         self._view = None  # the activations need its memory
         sizes = [example.size for example in examples]
@@ -214,17 +234,24 @@ class Engine:
         if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
             dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
 
-        @functools.cache
+        @cache
         def packed(microbatch: int) -> Batch:
             return pack([examples[index] for index in plan[microbatch]], mesh.device, grid.cp * grid.tp)
 
         def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
             batch, stage = packed(microbatch), self.weights.stages[index]
-            span, attend = Span(batch, mesh.context), PackedAttention(batch.layout, shape, mesh.device, dtype)
-            keys = None if dropout is None else to_device(batch.layout.keys(dropout)[span.own], mesh.device)
-            ids = span.labels.unsqueeze(1)
-            out = stage(span.tokens if x is None else x, span.positions, attend, span.rows, ids, temperature, keys)
-            return finish(plan[microbatch], batch, span.joined(out.squeeze(1))) if stage.last else out
+            span, *deeper = (Span(batch, mesh.context, depth) for depth in range(1 + ahead * stage.last))
+            out = stage(
+                span.tokens if x is None else x,
+                span.positions,
+                PackedAttention(batch.layout, shape, mesh.device, dtype),
+                span.rows,
+                None if dropout is None else to_device(batch.layout.keys(dropout)[span.own], mesh.device),
+                partial(read, batch, [span, *deeper]),
+                [(each.tokens, each.rows) for each in deeper],
+                routing and routing.watch([examples[index] for index in plan[microbatch]], batch.layout),
+            )
+            return finish(plan[microbatch], batch, out) if stage.last else out
 
         def buffer(microbatch: int) -> Tensor:
             tokens = len(packed(microbatch).tokens) // (grid.cp * grid.tp)

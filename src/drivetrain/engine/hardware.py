@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.nn.functional as F
 
 from drivetrain.config.sections import Train
 from drivetrain.console import log
@@ -19,6 +21,8 @@ from drivetrain.model.parts import parameter_count
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.grid import Grid
 from drivetrain.parallel.mesh import Mesh
+
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,20 @@ def hardware_name(device: torch.device) -> str:
     lines = listing.read_text().splitlines() if listing.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's dense bf16 figure for a known GPU, and otherwise the best rate of a few large matmuls."""
+    name = hardware_name(device)
+    if dtype == torch.bfloat16 and (known := [peak for key, peak in _PEAK_TFLOPS.items() if key in name]):
+        return known[0] * 1e12
+    size, seconds = 8192 if device.type == "cuda" else 1024, []
+    x = torch.linspace(-1, 1, size * size, device=device).to(dtype).view(size, size)
+    for _ in range(8):
+        start = time.perf_counter()
+        F.linear(x, x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
 
 
 def total_memory(device: torch.device) -> int:

@@ -1,22 +1,24 @@
-"""Fused AdamW, with clipping and the guard against non-finite gradients inside the same pass."""
+"""Fused AdamW, and Muon if asked for. Clipping and the guard against non-finite gradients stay on the device."""
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from drivetrain.config.sections import Optim
+from drivetrain.engine.muon import Muon
 from drivetrain.engine.schedule import Schedule
 
 
 class Optimizer:
-    def __init__(self, weights: dict[str, Tensor], schedule: Schedule) -> None:
-        self.schedule = schedule
+    def __init__(self, weights: dict[str, Tensor], schedule: Schedule, muon: Muon | None = None) -> None:
+        self.schedule, self.muon = schedule, muon
         self.settings: Optim = schedule.settings
         self.steps = 0
         self.skipped = 0  # steps with nothing to learn from, which count for the schedule and not for Adam
+        self._adam = [name for name in weights if not (muon and name in muon.names)]
         self.moments = {
-            kind: {name: torch.zeros_like(weight) for name, weight in weights.items()}
-            for kind in ("exp_avg", "exp_avg_sq")
+            kind: {name: torch.zeros_like(weights[name]) for name in names}
+            for kind, names in (("exp_avg", list(weights)), ("exp_avg_sq", self._adam))
         }
 
     @torch.no_grad()
@@ -24,8 +26,11 @@ class Optimizer:
         """Returns the rate, and reads no tensor's value. If the gradient's norm is not finite, nothing is changed."""
         settings = self.settings
         lr = self.schedule(self.steps + 1)
+        divisor, finite = ((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None, norm.isfinite()
+        if self.muon:
+            self.muon.step(weights, gradients, self.moments["exp_avg"], settings, lr * finite, divisor, finite)
         for decayed in (True, False):
-            names = [name for name, weight in weights.items() if (weight.ndim > 1) == decayed and weight.numel()]
+            names = [name for name in self._adam if (weights[name].ndim > 1) == decayed and weights[name].numel()]
             adamw(
                 params=[weights[name] for name in names],
                 grads=[gradients[name] for name in names],
@@ -34,8 +39,8 @@ class Optimizer:
                 max_exp_avg_sqs=[],
                 state_steps=list(norm.new_full([len(names)], self.steps - self.skipped).unbind()),
                 fused=True,
-                grad_scale=((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None,
-                found_inf=(~norm.isfinite()).float(),
+                grad_scale=divisor,
+                found_inf=(~finite).float(),
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],

@@ -14,7 +14,7 @@ from drivetrain.model.experts import Experts
 def tune(model: Decoder, compute: Compute, backend: str = "inductor") -> None:
     if model.last:
         _tune_head(model.lm_head, compute, backend)
-    layers: list[Any] = list(model.layers.values())
+    layers: list[Any] = model.blocks
     if compute.compile:
         for layer in layers:
             layer.before_attention = _compiled(layer.before_attention, backend)
@@ -39,9 +39,9 @@ def _compiled(function: Any, backend: str) -> Any:
     """Compiles for any number of tokens at once, and for this model's widths only."""
     compiled = torch.compile(function, backend=backend)
 
-    def call(*tensors: torch.Tensor | None) -> Any:
-        for tensor in (tensor for tensor in tensors if tensor is not None):
+    def call(*arguments: object) -> Any:
+        for tensor in (each for each in arguments if isinstance(each, torch.Tensor)):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*tensors)
+        return compiled(*arguments)
 
     return call

@@ -49,6 +49,16 @@ class Twin(Engine):
 
         return self._checked(attempt)
 
+    def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
+        def attempt() -> tuple[list[tuple[Tensor, Tensor]], Errors]:
+            found = Engine.top(self, examples, count, below)
+            if not self.lone:
+                return found, {}
+            both = [torch.cat([v for _, v in each]) for each in (found, self.lone.top(examples, count, below))]
+            return found, {"the teacher's log-probabilities": _error(both[0], both[1], floor=1)}
+
+        return self._checked(attempt)
+
     def generate(
         self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:

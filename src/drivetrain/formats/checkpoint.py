@@ -18,7 +18,7 @@ from drivetrain.model.parts import Piece, overlap, within
 FORMAT_VERSION = 1
 
 State = dict[str, dict[str, Piece]]
-"""Groups such as `model` and `exp_avg`, each with the same pieces by canonical name."""
+"""Groups such as `model` and `exp_avg`, each with all or some of the same pieces, by canonical name."""
 Sizes = dict[str, tuple[int, ...]]
 
 

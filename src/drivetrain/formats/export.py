@@ -1,6 +1,7 @@
 """Writes a folder that transformers loads, and one that PEFT does."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str,
         _write_weights(folder, source, tensors, getattr(torch, dtype))
         write_json(folder / "config.json", config)
         write_json(folder / "generation_config.json", generation | stops)
-        source.tokenizer.save_pretrained(folder)
+        _write_tokenizer(folder, source)
 
 
 def adapter_beside(model: Path) -> Path:
@@ -51,13 +52,19 @@ def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[
         folder.mkdir()
         layers = [each for each in (source.factors, factors) if each]
         write_adapter(folder, layers, source.weights, settings | own | {"lora_dropout": lora.dropout})
-        source.tokenizer.save_pretrained(folder)
+        _write_tokenizer(folder, source)
     export_model(destination, source, ((name, merged(name, t, factors)) for name, t in source.tensors()), dtype)
+
+
+def _write_tokenizer(folder: Path, source: Source) -> None:
+    if source.has_tokenizer:
+        source.tokenizer.save_pretrained(folder)
 
 
 def _write_weights(folder: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
     """In files named as transformers names them. A dry run without values says what goes into each."""
-    empty = [(name, torch.empty(size, device="meta")) for name, size in canonical_shapes(source.shape).items()]
+    kept = canonical_shapes(replace(source.shape, ahead=0))
+    empty = [(name, torch.empty(size, device="meta")) for name, size in kept.items()]
     shards: list[dict[str, tuple[int, ...]]] = []
     total = room = 0
     for name, tensor in stored_tensors(empty, source.family, source.shape):

@@ -40,6 +40,8 @@ Config = dict[str, Any]
 
 def standard_config(config: Config, settings: Model) -> Config:
     """The config with its family's defaults, today's spellings and the user's overrides."""
+    sizes = settings.shape.model_dump(exclude_none=True)
+    config = _resized(config, sizes) if sizes else config
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise _unsupported(f"the model type {family!r}")
@@ -52,6 +54,11 @@ def standard_config(config: Config, settings: Model) -> Config:
         if config.get(key) is not None and config[key] not in allowed:
             raise _unsupported(f"{key} = {config[key]!r:.80}")
 
+    usable = _complete({"model_type": family}).keys() | {"head_dim", "tie_word_embeddings"} if sizes else ()
+    if foreign := [
+        key for key in sizes if key not in usable and (key != "num_experts" or "num_local_experts" not in usable)
+    ]:
+        raise InputError(f"a {family} model has no {foreign[0]}; set model.shape.model_type")
     config = _complete(config | {"architectures": [architecture]})
     config["rope_parameters"] = rope = _rope(config, settings.rope.model_dump(exclude_none=True))
     if settings.context_length:
@@ -101,6 +108,20 @@ def exported_config(config: Config) -> Config:
     """Adds the old rope spelling: transformers 4 and other readers would silently use a base of 10,000 without it."""
     rope = config["rope_parameters"]
     return config | {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def _resized(config: Config, sizes: Config) -> Config:
+    """Drops what followed from the old sizes."""
+    stale = {"architectures", "layer_types"}
+    stale |= {"head_dim"} if sizes.keys() & {"hidden_size", "num_attention_heads"} else set()
+    stale |= {"num_local_experts"} if "num_experts" in sizes else set()
+    config = {key: value for key, value in config.items() if key not in stale} | sizes
+    if config.get("model_type") == "mixtral" and "num_experts" in config:
+        config["num_local_experts"] = config.pop("num_experts")
+    heads = config.get("num_attention_heads")
+    if heads and not config.get("head_dim") and "hidden_size" in config:  # some families' default is a constant
+        config["head_dim"] = config["hidden_size"] // heads
+    return {"num_key_value_heads": heads} | config
 
 
 def _complete(config: Config) -> Config:

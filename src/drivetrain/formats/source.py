@@ -1,8 +1,10 @@
 """A model as the user named it: its config and tokenizer at once, and its weights only when they are asked for."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Model
+from drivetrain.config.sections import PRESET, Model
 from drivetrain.console import plural
 from drivetrain.data import hub
 from drivetrain.data.render import Renderer
@@ -22,7 +24,7 @@ from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.storage import checksum, read_json
 from drivetrain.formats.weights import FolderWeights
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.parts import EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
+from drivetrain.model.parts import AHEAD, EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
 from drivetrain.model.shape import Shape
 
 _SMALL_FILES = [
@@ -30,12 +32,13 @@ _SMALL_FILES = [
     "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", adapter.CONFIG,
 ]  # fmt: skip
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_PRESETS = Path(__file__).parents[1] / "presets"
 
 
 class Source:
     def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
-        self.settings, self.seed, self.name = settings, seed, settings.source
+        self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
         self._own_folder = _model_folder(settings)
         self.base, self.folder = _base(settings, self._own_folder)
         """The model that holds the config and the weights. It is this one, unless this is an adapter."""
@@ -43,12 +46,31 @@ class Source:
         generation = self.folder / "generation_config.json"
         self.generation = read_json(generation) if generation.exists() else {}
 
-        words = self._words = self._own_folder if has_tokenizer(self._own_folder) else self.folder
-        self.tokenizer = _tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(words, self.name)
+        self._words = self._own_folder if has_tokenizer(self._own_folder) else self.folder
+        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self._words)
+        self._known = self._new = 0
+        if self.has_tokenizer or not settings.pretrains or settings.chat_template or settings.add_tokens:
+            self._fit_tokenizer()
+        self.shape = read_shape(self.config)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        name = self.settings.tokenizer
+        return named_tokenizer(name) if name else load_tokenizer(self._words, self.name)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.shape.vocab_size, self.settings.template_args, self._now)
+
+    def _fit_tokenizer(self) -> None:
+        """Gives the tokenizer its template and added tokens, and the config their ids and number."""
+        settings, known = self.settings, len(self.tokenizer)
+        is_preset = self.name.startswith(PRESET)
         if settings.tokenizer and not self._shares_ids():
-            special = {key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            # A padding id would keep its row of the embedding from learning, and it often ends documents too.
+            keys = ("bos_token_id", "eos_token_id", *["pad_token_id"] * (not settings.pretrains))
+            special = {"pad_token_id": None} | {key: getattr(self.tokenizer, key) for key in keys}
             self.config, self.generation = self.config | special, self.generation | special
-        known = len(self.tokenizer)
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
@@ -59,9 +81,8 @@ class Source:
         # New tokens take a padded vocabulary's spare rows before the matrices grow.
         self._known, self._new = min(known, self._stored_shape.vocab_size), len(self.tokenizer) - known
         if self._new or settings.init == "random":
-            self.config["vocab_size"] = max(self.config["vocab_size"], len(self.tokenizer))
-        self.shape = read_shape(self.config)
-        self.renderer = Renderer(self.tokenizer, self.shape.vocab_size, settings.template_args, now)
+            rows = 0 if is_preset and not settings.shape.vocab_size else self.config["vocab_size"]
+            self.config["vocab_size"] = max(rows, len(self.tokenizer))
 
     @property
     def family(self) -> str:
@@ -71,7 +92,8 @@ class Source:
     def stop_tokens(self) -> list[int]:
         """Those of the generation config, and those that training ends a reply with."""
         listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
-        tokens = [*(listed if isinstance(listed, list) else [listed]), self.renderer.end_of_turn]
+        tokens = listed if isinstance(listed, list) else [listed]
+        tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
         return list(dict.fromkeys(token for token in tokens if token is not None))
 
     @cached_property
@@ -99,7 +121,7 @@ class Source:
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
         if self.weights is None:
-            return partial(initial_value, std=self.shape.init_std, seed=self.seed)
+            return self._random
         return partial(self._read, self.weights, self.factors)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -113,9 +135,16 @@ class Source:
             return self.settings.init == "pretrained"
         return load_tokenizer(self._words, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
 
+    def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
+        """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
+        shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
+        return initial_value(
+            name, size, self.shape.init_std / math.sqrt(2 * self.shape.layers if shrunk else 1), self.seed
+        )
+
     def _read(self, weights: FolderWeights, factors: adapter.Factors, name: str, size: tuple[int, ...]) -> Tensor:
-        if is_adapter(name):
-            return initial_value(name, size, self.shape.init_std, self.seed)
+        if is_adapter(name) or name.startswith(AHEAD):
+            return self._random(name, size)
         tensor = adapter.merged(name, weights.read(name), factors)
         if not self._new or name not in (EMBEDDING, HEAD):
             return tensor
@@ -129,6 +158,13 @@ class Source:
         if name is None:
             return self
         settings = self.settings
+        if not self.has_tokenizer:
+            other = Source(type(settings)(source=name))
+            if other.shape.vocab_size != self.shape.vocab_size:
+                raise InputError(
+                    f"{name} has another vocabulary size than {self.name}, which has no tokenizer to check"
+                )
+            return other
         # A folder without a tokenizer is taken to share this one's.
         folders = (own := _model_folder(Model(source=name))), _base(Model(source=name), own)[1]
         tokenizer = None if any(map(has_tokenizer, folders)) else settings.tokenizer or str(self._words)
@@ -143,6 +179,10 @@ class Source:
                 f"{self.shape.vocab_size:,}, so it cannot score all replies"
             )
         return other
+
+    def predict_ahead(self, depth: int) -> None:
+        """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
+        self.shape = replace(self.shape, ahead=depth)
 
     def stand_in(self, shape: Shape) -> "Source":
         """A random model of another shape, with this one's tokenizer. It cannot be exported."""
@@ -178,6 +218,11 @@ def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]
 
 def _model_folder(settings: Model) -> Path:
     name = settings.source
+    if name.startswith(PRESET):
+        presets = {PRESET + folder.name: folder for folder in sorted(_PRESETS.iterdir())}
+        if name.lower() not in presets:
+            raise InputError(f"there is no {name}; the presets are {', '.join(presets)}")
+        return presets[name.lower()]
     return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
 
 
@@ -219,7 +264,7 @@ def local_folder(name: str) -> Path | None:
     return path
 
 
-def _tokenizer(name: str) -> Tokenizer:
+def named_tokenizer(name: str) -> Tokenizer:
     return load_tokenizer(local_folder(name) or hub.download(name, _SMALL_FILES), name)
 
 
@@ -232,7 +277,7 @@ def _use_template(tokenizer: Tokenizer, template: str) -> None:
             tokenizer.chat_template = path.read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"cannot read the chat template {path}: {error}") from None
-    elif (donor := _tokenizer(template)).chat_template:
+    elif (donor := named_tokenizer(template)).chat_template:
         borrow_template(tokenizer, donor)
     else:
         raise InputError(f"{template} has no chat template to take")

@@ -3,8 +3,16 @@
 import pickle
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
-from drivetrain.config.commands import DecodingConfig, LaunchedConfig, OnlineConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.commands import (
+    DecodingConfig,
+    LaunchedConfig,
+    LikelihoodConfig,
+    OnlineConfig,
+    ReferencedConfig,
+    TrainingConfig,
+)
 from drivetrain.config.online import Reward, function_name
 from drivetrain.config.sections import Model, Parallel
 from drivetrain.engine.hardware import choose_device
@@ -16,6 +24,7 @@ from drivetrain.launch.watchdog import guarded
 from drivetrain.parallel.grid import choose_grid
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import start
+from drivetrain.recipes import teach as teaching
 from drivetrain.recipes import verify as verifying
 from drivetrain.results import RunResult, Verification
 
@@ -28,6 +37,13 @@ def train(config: TrainingConfig) -> RunResult:
 def verify(config: TrainingConfig, steps: int) -> Verification:
     with silence() if torchrun.follows() else nullcontext():
         return launch(partial(verifying.verify, config, steps), config)
+
+
+def teach(config: LikelihoodConfig) -> Path:
+    """The layout is the teacher's, and need not suit the student."""
+    alone = config.model_copy(update={"model": Model(source=config.distill.teacher or "")})
+    with silence() if torchrun.follows() else nullcontext():
+        return launch(partial(teaching.teach, config), alone)
 
 
 def decode(job: Job[Result], config: DecodingConfig) -> Result:
@@ -52,8 +68,8 @@ def launch(job: Job[Result], config: LaunchedConfig) -> Result:
             return job(Mesh(choose_device(config.device)))
 
     started, models = torchrun.world_size(), [config.model]
-    if isinstance(config, ReferencedConfig) and config.reference.source:
-        models.append(Model(source=config.reference.source))
+    if isinstance(config, TrainingConfig) and config.counterpart:
+        models.append(Model(source=config.counterpart))
     grid = choose_grid(config.parallel, [source_shape(model) for model in models], started)
     if started:
         return torchrun.run(job, grid, config)

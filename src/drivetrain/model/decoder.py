@@ -1,5 +1,8 @@
 """The decoder. Its modules are named as in Hugging Face checkpoints, apart from the fused matrices."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +13,11 @@ from drivetrain.model.head import Head
 from drivetrain.model.layers import Embedding, Linear, Mlp, Norm
 from drivetrain.model.rope import frequencies
 from drivetrain.model.shape import Shape
+
+Read = Callable[[Head, list[Tensor]], Tensor]
+"""Gets the final states of the chosen rows, and then those of each depth of multi-token prediction."""
+Watch = Callable[[int, Tensor, Tensor], Tensor]
+"""Gets a layer's number, its output and its router's logits. It returns the output, perhaps with a loss tied to it."""
 
 
 class AttentionCore(nn.Module):
@@ -57,19 +65,46 @@ class Layer(nn.Module):
             self.mlp = Mlp(shape.width, shape.mlp_width, shape.mlp_bias)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, rows: Tensor | None, keys: Tensor | None
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attend: Attend,
+        rows: Tensor | None,
+        keys: Tensor | None,
+        watched: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """If it is watched and has experts, also gives its router's logits for the tokens that this rank holds."""
         mixed = self.self_attn.core(*self.before_attention(x, cos, sin, keys), attend).flatten(1)
         if rows is not None:
             x, mixed, keys = x.index_select(0, rows), mixed.index_select(0, rows), None if keys is None else keys[rows]
-        return self.after_attention(x, mixed, keys)
+        return self.after_attention(x, mixed, keys, watched)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
         return self.self_attn.project(self.input_layernorm(x), cos, sin, keys)
 
-    def after_attention(self, x: Tensor, mixed: Tensor, keys: Tensor | None) -> Tensor:
+    def after_attention(
+        self, x: Tensor, mixed: Tensor, keys: Tensor | None, watched: bool
+    ) -> tuple[Tensor, Tensor | None]:
         x = x + self.self_attn.o_proj(mixed, keys)
-        return x + self.mlp(self.post_attention_layernorm(x), keys)
+        normed = self.post_attention_layernorm(x)
+        logits = self.mlp.gate(normed) if watched and isinstance(self.mlp, MixtureOfExperts) else None
+        return x + self.mlp(normed, keys), logits
+
+
+class Ahead(nn.Module):
+    """One depth of multi-token prediction, built as Megatron's is."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.token_norm, self.state_norm = Norm(shape.width, shape.norm_eps), Norm(shape.width, shape.norm_eps)
+        self.join_proj = Linear(2 * shape.width, shape.width)
+        self.layer = Layer(shape, shape.layers - 1)
+        self.norm = Norm(shape.width, shape.norm_eps)
+
+    def forward(self, embedded: Tensor, state: Tensor, run: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+        joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(state)], 1))
+        return self.norm(run(self.layer, joined))
 
 
 class Decoder(nn.Module):
@@ -78,12 +113,15 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape, layers, ids = shape, layers or range(shape.layers), range(shape.vocab_size)
         self.first, self.last = layers.start == 0, layers.stop == shape.layers
-        if self.first:
+        self.embeds = self.first or (self.last and shape.ahead > 0)
+        if self.embeds:
             self.embed_tokens = Embedding(shape.width, ids, shape.padding_id)
         self.layers = nn.ModuleDict({str(index): Layer(shape, index) for index in layers})
         if self.last:
             self.norm = Norm(shape.width, shape.norm_eps)
             self.lm_head = Head(shape.width, ids)
+            self.before_head = nn.Identity()  # a place for hooks
+        self.ahead = nn.ModuleList(Ahead(shape) for _ in range(shape.ahead * self.last))
         self.tie()
         self.selects_early = True
         """Whether the last layer's MLP runs only on the rows that are asked for."""
@@ -91,7 +129,7 @@ class Decoder(nn.Module):
         self.frequencies, self.amplitude = frequencies(shape.rope, shape.head_dim)
 
     def tie(self) -> None:
-        if self.shape.tied and self.first and self.last:
+        if self.shape.tied and self.embeds and self.last:
             self.lm_head.weight = self.embed_tokens.weight
 
     def adopt(self, parameters: dict[str, nn.Parameter]) -> None:
@@ -100,6 +138,11 @@ class Decoder(nn.Module):
             owner, _, attribute = name.rpartition(".")
             setattr(self.get_submodule(owner), attribute, parameter)
         self.tie()
+
+    @property
+    def blocks(self) -> list[Layer]:
+        """Its layers, with those of multi-token prediction."""
+        return [module for module in self.modules() if isinstance(module, Layer)]
 
     @property
     def device(self) -> torch.device:
@@ -115,14 +158,15 @@ class Decoder(nn.Module):
         positions: Tensor,
         attend: Attend,
         rows: Tensor | None = None,
-        ids: Tensor | None = None,
-        temperature: float = 1,
         keys: Tensor | None = None,
+        read: Read | None = None,
+        ahead: Sequence[tuple[Tensor, Tensor]] = (),
+        watch: Watch | None = None,
     ) -> Tensor:
-        """From tokens to the final hidden states of the given rows, or of all; with `ids`, to their log-probabilities.
+        """From tokens to the final hidden states of the given rows, or of all; or to what `read` makes of those.
 
         Without the first or the last layer, it takes or gives the states between layers instead. With `keys`, one
-        for each token, adapters drop some of their inputs.
+        for each token, adapters drop some of their inputs. `ahead` has the later tokens and the rows for each depth.
         """
         if self.first:
             x = self.embed_tokens(x)
@@ -132,10 +176,21 @@ class Decoder(nn.Module):
             self.frequencies = self.frequencies.to(x.device)
         angles = positions[:, None, None].float() * self.frequencies
         cos, sin = ((wave * self.amplitude).to(x.dtype) for wave in (angles.cos().repeat(1, 1, 2), angles.sin()))
-        early, late = (rows, None) if self.selects_early else (None, rows)
+        early, late = (rows, None) if self.selects_early and not (ahead or watch) else (None, rows)
+
+        def run(index: int, layer: nn.Module, x: Tensor) -> Tensor:
+            x, logits = layer(x, cos, sin, attend, early if index == self.shape.layers - 1 else None, keys, bool(watch))
+            return watch(index, x, logits) if watch and logits is not None else x
+
+        def chosen(x: Tensor, rows: Tensor | None) -> Tensor:
+            return self.before_head(x) if rows is None else self.before_head(x).index_select(0, rows)
+
         for index, layer in self.layers.items():
-            x = layer(x, cos, sin, attend, early if int(index) == self.shape.layers - 1 else None, keys)
+            x = run(int(index), layer, x)
         if not self.last:
             return x
-        x = self.norm(x) if late is None else self.norm(x).index_select(0, late)
-        return x if ids is None else self.lm_head(x if temperature == 1 else x / temperature, ids)
+        states = [chosen(x := self.norm(x), late)]
+        for depth, (tokens, its_rows) in enumerate(ahead):
+            x = self.ahead[depth](self.embed_tokens(tokens), x, partial(run, self.shape.layers + depth))
+            states.append(chosen(x, its_rows))
+        return read(self.lm_head, states) if read else states[0]

@@ -17,20 +17,39 @@ class Head(Table):
         self.normalizer, self.softmax_gradient = _normalizer, _softmax_gradient  # compiling replaces these
 
     def forward(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """`ids` is [positions, K], distinct within a position. The result has its shape, in fp32."""
+        """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32."""
         return _LogProbs.apply(hidden, self.weight, ids, self)
+
+    @torch.no_grad()
+    def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
+        """[positions, 2 * count] in fp32: the likeliest ids below a limit, and then their log-probabilities."""
+        found = []
+        for chunk in self.chunks(len(hidden)):
+            logits = F.linear(hidden[chunk], self.weight)
+            normalizer = torch.cat([self.normalizer(block) for (block,) in self.blocks(logits)])
+            logits = logits[:, : max(0, below - self.ids.start)]
+            scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)
+            found.append(torch.cat([normalizer, ids + self.ids.start, scores], 1))
+        everyone = self.everyone(torch.cat(found))  # [ranks, positions, 1 + 2 * count]
+        ids, scores = (part.transpose(0, 1).flatten(1) for part in everyone[..., 1:].chunk(2, -1))
+        scores, places = scores.topk(count)
+        return torch.cat([ids.gather(1, places), scores - everyone[..., :1].logsumexp(0)], 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For decoding, which needs every id's score for a few positions."""
         return F.linear(hidden, self.weight)
 
-    # A head that holds only some of the vocabulary replaces these three.
+    # A head that holds only some of the vocabulary replaces these four.
 
     def pick(self, logits: Tensor, ids: Tensor) -> Tensor:
         return logits.gather(1, ids)
 
     def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
-        logits.scatter_(1, ids, values)
+        """The values of a repeated id add up."""
+        logits.scatter_(1, ids, 0).scatter_add_(1, ids, values)
+
+    def everyone(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(0)
 
     def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         return normalizer, picked
@@ -73,7 +92,12 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, ids, normalizer, logprobs = ctx.saved_tensors
         scale = -grad.sum(1, keepdim=True)
-        at_ids = torch.addcmul(grad, logprobs.exp(), scale).to(hidden.dtype)  # these terms cancel, so add them in fp32
+        at_ids = torch.addcmul(grad, logprobs.exp(), scale)  # these terms cancel, so add them in fp32
+        if ids.shape[1] > 1:
+            repeats = ids[:, 1:] == ids[:, :1]
+            at_ids[:, 0] += (grad[:, 1:] * repeats).sum(1)
+            at_ids[:, 1:].masked_fill_(repeats, 0)
+        at_ids = at_ids.to(hidden.dtype)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         for chunk in reversed(ctx.head.chunks(len(hidden))):
             logits = F.linear(hidden[chunk], weight) if ctx.logits is None else ctx.logits

@@ -15,6 +15,7 @@ from drivetrain.seeds import derive_seed
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+AHEAD = "model.ahead."
 
 
 Box = tuple[range, ...]

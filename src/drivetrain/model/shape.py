@@ -35,6 +35,7 @@ class Shape:
     mlp_bias: bool = False
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
     mixture: Mixture | None = None
+    ahead: int = 0  # extra layers like the last, each of which predicts one token further
 
     @property
     def layers(self) -> int:
@@ -50,6 +51,7 @@ class Shape:
 
     def work(self, tokens: int, targets: int) -> float:
         """Multiply-adds in the forward pass over one sequence."""
-        seen = sum(min(tokens / 2, window or tokens) for window in self.windows)
-        per_token = self.layers * self.layer_work + 2 * self.heads * self.head_dim * seen
-        return tokens * per_token + targets * self.width * self.vocab_size
+        seen = sum(min(tokens / 2, window or tokens) for window in self.windows + self.windows[-1:] * self.ahead)
+        per_token = (self.layers + self.ahead) * self.layer_work + 2 * self.heads * self.head_dim * seen
+        per_token += self.ahead * 2 * self.width**2
+        return tokens * per_token + (1 + self.ahead) * targets * self.width * self.vocab_size

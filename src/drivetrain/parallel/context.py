@@ -24,23 +24,34 @@ def split_context(model: Decoder, group: Group, device: torch.device) -> None:
 
 
 class Span:
-    """This rank's tokens of a batch, and the targets among them."""
+    """This rank's tokens of a batch, and the targets among them.
 
-    def __init__(self, batch: Batch, group: Group) -> None:
+    At a depth of multi-token prediction, each row gets the token that far ahead, and predicts that token's target.
+    """
+
+    def __init__(self, batch: Batch, group: Group, depth: int = 0) -> None:
         self.group, self.targets, length = group, len(batch.rows), len(batch.tokens) // group.size
-        start = group.rank * length
+        start, device = group.rank * length, batch.rows.device
         self.own = slice(start, start + length)
-        self.tokens, self.positions = batch.tokens[self.own], batch.positions[self.own]
-        self.rows, self.labels = batch.rows, batch.labels
-        if group.size > 1:
-            self._places = to_device(np.flatnonzero(batch.layout.rows // length == group.rank), batch.rows.device)
-            self.rows, self.labels = batch.rows[self._places] - start, batch.labels[self._places]
+        self.tokens, self.positions, self.rows = batch.tokens[self.own], batch.positions[self.own], batch.rows
+        self._places: Tensor | None = None
+        places = np.arange(self.targets)
+        if depth:
+            later, places = batch.layout.ahead(depth)
+            self.tokens = to_device(later[self.own], device)
+        if depth or group.size > 1:
+            self._places = to_device(places[(batch.layout.rows[places] - depth) // length == group.rank], device)
+            self.rows = batch.rows[self._places] - depth - start
+
+    def mine(self, values: Tensor) -> Tensor:
+        """From a value for each of the batch's targets to one for each of this rank's."""
+        return values if self._places is None else values[self._places]
 
     def joined(self, values: Tensor) -> Tensor:
-        """From a value for each of this rank's targets to one for each of the batch's, as a loss needs them."""
-        if self.group.size == 1:
+        """The reverse, as a loss needs them. A target that nothing predicts gets zero."""
+        if self._places is None:
             return values
-        return self.group.total(values.new_zeros(self.targets).index_copy(0, self._places, values))
+        return self.group.total(values.new_zeros(self.targets, *values.shape[1:]).index_copy(0, self._places, values))
 
 
 class _SplitAttention(AttentionCore):

@@ -78,7 +78,7 @@ class Sharded:
         if mesh.expert.size > 1:
             units = [(module, mesh.expert_shard) for module in model.modules() if isinstance(module, Experts)]
         # The embedding and the head stay with the root, because tied weights must share a unit.
-        units += [(module, mesh.shard) for module in (*model.layers.values(), model)]
+        units += [(module, mesh.shard) for module in (*model.blocks, model)]
         self._units: list[Any] = []
         for module, group in units:
             assert group.handle

@@ -31,7 +31,7 @@ class Pass(NamedTuple):
 
 def stage_layers(shape: Shape, stages: int) -> list[range]:
     """The last stage has fewer layers, to make up for the head."""
-    head = shape.width * shape.vocab_size / shape.layer_work
+    head = shape.ahead + (1 + shape.ahead) * shape.width * shape.vocab_size / shape.layer_work
     last = round((shape.layers + head) / stages - head)
     rest = shape.layers - min(max(last, 1), shape.layers - stages + 1)
     return [*(share(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, shape.layers)]

@@ -23,13 +23,13 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
     shape, before = model.shape, set(model.parameters())
     ids = share(shape.vocab_size, group.size, group.rank)
     add_up = group.sum if decoding else group.scatter
-    if model.first:
+    if model.embeds:
         model.embed_tokens = _SplitEmbedding(shape.width, ids, shape.padding_id)
         _after(model.embed_tokens, add_up)
     if model.last:
         model.lm_head = _SplitHead(shape.width, ids, group)
     if model.last and not decoding:
-        _after(model.norm, group.gather)
+        _after(model.before_head, group.gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
     model.tie()
 
@@ -38,11 +38,11 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
             _split_pair(module.qkv_proj, module.o_proj, shape.kv_heads, group)
         elif isinstance(module, Mlp | Experts):
             _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.columns), group)
-    for index in model.layers:
+    for layer in model.blocks:
         for first, last in (("self_attn.qkv_proj", "self_attn.o_proj"), ("mlp", "mlp")):
             if not decoding:
-                _before(model.layers[index].get_submodule(first), group.gather)
-            _after(model.layers[index].get_submodule(last), add_up)
+                _before(layer.get_submodule(first), group.gather)
+            _after(layer.get_submodule(last), add_up)
     return {name for name, parameter in model.named_parameters() if parameter not in before}
 
 
@@ -101,8 +101,9 @@ class _SplitHead(Head):
         logits.scatter_reduce_(1, rows, foreign.to(logits.dtype), "prod")
         logits.scatter_add_(1, rows, values.masked_fill(foreign, 0))
 
+    def everyone(self, x: Tensor) -> Tensor:
+        return self.group.gather(x.unsqueeze(0)) if len(x) else x.unsqueeze(0)
+
     def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-        if not len(picked):
-            return normalizer, picked
-        everyone = self.group.gather(torch.cat([normalizer, picked], 1).unsqueeze(0))
+        everyone = self.everyone(torch.cat([normalizer, picked], 1))
         return everyone[..., :1].logsumexp(0), everyone[..., 1:].sum(0)

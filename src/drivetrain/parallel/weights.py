@@ -39,7 +39,8 @@ class Weights:
                 parameter.requires_grad_(self.trains(name))
                 self._copies[name] = copies = {"expert_replica" if ".experts." in name else "replica"}
                 copies |= set() if name in split else {"tensor"}
-                copies |= {"ends"} if shape.tied and name.startswith(("embed_tokens", "lm_head")) else set()
+                twice = ("embed_tokens", "lm_head") if shape.tied else ("embed_tokens",) * shape.ahead
+                copies |= {"ends"} if name.startswith(twice) else set()
             if mesh.shard.size > 1 or offload:
                 self._stores.append(Sharded(stage, mesh, dtype, offload))
             else:

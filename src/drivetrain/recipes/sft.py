@@ -1,7 +1,10 @@
 """Supervised fine-tuning."""
 
-from drivetrain.config.commands import SftConfig
+from drivetrain.config.commands import LikelihoodConfig, SftConfig
+from drivetrain.config.objective import Moe
+from drivetrain.config.pretrain import Mtp
 from drivetrain.data.dataset import Reader
+from drivetrain.errors import InputError
 from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood
 from drivetrain.run.feed import Rows
@@ -13,6 +16,16 @@ def read(config: SftConfig, source: Source) -> Rows:
 
 
 def train(config: SftConfig, run: Run) -> None:
-    policy, loss = run.policy(), Likelihood()
-    for examples in run.steps(policy, lambda examples: policy.evaluate(examples, loss)):
-        run.log(policy.forward_backward(examples, loss), policy.step())
+    loss, taught = objective(config, run.source), run.teacher(config.distill)
+    policy = run.policy()
+    for examples in run.steps(policy, lambda examples: policy.evaluate(examples, Likelihood())):
+        run.log(policy.forward_backward(taught(examples), loss), policy.step())
+
+
+def objective(config: LikelihoodConfig, source: Source, mtp: Mtp | None = None, watched: bool = False) -> Likelihood:
+    """The experts' load is reported if they are `watched`, or have a loss."""
+    has_experts = bool(source.shape.mixture and source.shape.mixture.layers)
+    if config.moe != Moe() and not has_experts:
+        raise InputError(f"the moe settings have no effect: {source.name} has no experts")
+    moe = config.moe if has_experts and (watched or config.moe != Moe()) else None
+    return Likelihood(moe, config.distill.alpha * config.distill.wanted, mtp)

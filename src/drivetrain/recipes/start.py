@@ -7,19 +7,19 @@ from itertools import chain, count, islice
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
-from drivetrain.data.render import Renderer
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import Halt, RunError
+from drivetrain.errors import Halt, InputError, RunError
 from drivetrain.formats.source import Source
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes import dpo, online, selfplay, sft
+from drivetrain.recipes import dpo, online, pretrain, selfplay, sft
 from drivetrain.results import RunResult
 from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.loop import Run
 from drivetrain.run.sentences import Sentences
+from drivetrain.run.tokens import Tokens
 
-_RECIPES = {"sft": sft, "dpo": dpo, "online": online, "selfplay": selfplay}
+_RECIPES = {"pretrain": pretrain, "sft": sft, "dpo": dpo, "online": online, "selfplay": selfplay}
 
 
 def settled(config: TrainingConfig) -> RunResult | None:
@@ -54,16 +54,19 @@ def follow(run: Run) -> Run:
         try:
             _RECIPES[run.config.recipe].train(run.config, run)
         except Halt as error:
-            raise RunError(f"step {run.step}: {error}. {run.salvage()}") from error.__cause__
+            kind = InputError if isinstance(error, InputError) else RunError
+            raise kind(f"step {run.step}: {error}. {run.salvage()}") from error.__cause__
     return run
 
 
-def first_examples(config: TrainingConfig, number: int) -> tuple[Renderer, Iterator[Example]]:
-    """In training order, and from the first epoch only. No weights are needed."""
+def first_examples(config: TrainingConfig, number: int) -> tuple[Source, Iterator[Example]]:
+    """In training order. Rows come from the first epoch only. No weights are needed."""
     source, data = read_inputs(config, None)
+    if isinstance(data, Tokens):
+        return source, islice(data, number)
     if isinstance(data, Sentences) and data.cold and data.config.cold.trains:
         data = data.cold
-    return source.renderer, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
+    return source, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
 
 
 def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Feed]:

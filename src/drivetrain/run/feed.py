@@ -1,6 +1,7 @@
 """What a run trains on, batch by batch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from drivetrain.config.commands import TrainingConfig
@@ -11,10 +12,14 @@ from drivetrain.data.order import Order
 
 
 class Feed(Protocol):
-    valid: list[Example]
-    test: list[Example]
     epoch_size: int
     batches_per_epoch: float
+
+    @property
+    def valid(self) -> Sequence[Example]: ...
+
+    @property
+    def test(self) -> Sequence[Example]: ...
 
     def batch(self, number: int) -> list[Example]:
         """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
@@ -24,6 +29,11 @@ class Feed(Protocol):
 
     def announce(self, epochs: float, context: int) -> None:
         """Says what the user should know before the first step, given the model's context."""
+
+
+def total_steps(config: TrainingConfig, data: Feed) -> int:
+    batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 6))
+    return config.train.steps or batches * config.steps_per_batch
 
 
 class Rows:

@@ -23,6 +23,7 @@ _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
     "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
+    "data.cache",
 )  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
@@ -157,7 +158,7 @@ def _show(config: TrainingConfig, key: str) -> str:
     value: Any = config.model_dump(mode="json")
     for name in key.split("."):
         value = value[name]
-    if key in ("data.train", "data.valid"):
+    if key in ("data.train", "data.valid", "data.test"):
         value = [
             {name: item for name, item in source.items() if item} if isinstance(source, dict) else source
             for source in value

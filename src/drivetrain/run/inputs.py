@@ -12,11 +12,12 @@ _INPUTS = {
     "config": "the model's config",
     "data": "the data, the tokenizer or the chat template",
     "reference": "the reference model",
+    "teacher": "the teacher",
     "base": "the model under the adapters",
 }
 _SHARED_SECTIONS = {
     "train", "optim", "parallel", "preference", "lora", "sampling", "online", "reward", "translation", "search",
-    "selfplay", "cold",
+    "selfplay", "cold", "fim", "mtp", "moe",
 }  # fmt: skip
 
 

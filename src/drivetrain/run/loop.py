@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
+from drivetrain.config.objective import Distill
 from drivetrain.config.sections import Model, Reference
 from drivetrain.console import log
 from drivetrain.data.example import Example
@@ -21,15 +22,18 @@ from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import checksum, discard, sync
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.run.feed import Feed
+from drivetrain.run.feed import Feed, total_steps
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.metrics import MetricsLog, StepLog, badness, read_values
 from drivetrain.run.progress import display, summary
+from drivetrain.run.sinks import check_sinks, sinks
 from drivetrain.run.summary import announce, conclude
+from drivetrain.run.teacher import StoredTeacher, top_size, with_teacher
 
 Config = TypeVar("Config", bound=TrainingConfig)
-Evaluate = Callable[[list[Example]], Metrics]
+Evaluate = Callable[[Any], Metrics]
+"""It takes the feed's `valid` or `test`."""
 
 
 def sizes(examples: list[Example]) -> Metrics:
@@ -40,12 +44,12 @@ class Run:
     def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Feed, mesh: Mesh) -> None:
         self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
         self.lora = config.lora if config.lora.rank else None
+        check_sinks(config.run)
         if self.lora and source.grown:
             raise InputError(
                 "lora leaves the embedding frozen, so added tokens would not be learned; add them in a run without lora"
             )
-        batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 9))
-        self.total = config.train.steps or batches * config.steps_per_batch
+        self.total = total_steps(config, data)
         self.schedule = Schedule(config.optim, self.total)
         self.step = max(folder.saved_steps(), default=0)
         self.compute = self._compute().agreed(mesh)
@@ -53,6 +57,8 @@ class Run:
         self.samples, self.metrics = StepLog(folder.samples if mesh.leads else None), MetricsLog(None, 0)
         self.unfinished: Round | None = None
         """The round that the next step goes on with."""
+        self.rates: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
+        """What a step's line says about its speed."""
         self._policy: Engine | None = None
         self._pending: Metrics = {}
         self._completed = self.step
@@ -106,6 +112,19 @@ class Run:
         self._record("reference", source := self.source.counterpart(settings.source, every_id=sampled))
         return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
+    def teacher(self, settings: Distill) -> Callable[[list[Example]], list[Example]]:
+        """A function that gives the step's examples the teacher's columns, if there is a teacher."""
+        if settings.cache:
+            stored = StoredTeacher(settings, self.source, self.data, self.total)
+            self._fingerprints.add("teacher", stored.fingerprint)
+            return lambda examples: with_teacher(examples, stored.top(examples, self.step))
+        if not settings.teacher:
+            return lambda examples: examples
+        self._record("teacher", source := self.source.counterpart(settings.teacher))
+        count, below = top_size(settings, self.source, source)
+        engine = self._engine(source, self.compute, trained=False)
+        return lambda examples: with_teacher(examples, engine.top(examples, count, below))
+
     def steps(
         self, policy: Engine, evaluate: Evaluate, baseline: bool = False, each_round: bool = False
     ) -> Iterator[list[Example]]:
@@ -114,10 +133,15 @@ class Run:
         With `baseline`, the policy is also evaluated before the first step. With `each_round`, it is also evaluated
         and saved after the last step on each batch.
         """
-        settings, rounds = self.config.run, self.config.steps_per_batch * each_round
         self._begin()
-        metrics = self.metrics = MetricsLog(self.folder.metrics if self.mesh.leads else None, self.step)
-        self.samples.rewind(self.step)
+        with sinks(self.folder, self.step, self.mesh.leads) as others:
+            self.metrics = MetricsLog(self.folder.metrics if self.mesh.leads else None, self.step, others)
+            self.samples.rewind(self.step)
+            yield from self._steps(policy, evaluate, baseline, self.config.steps_per_batch * each_round)
+        self._close(policy, self.metrics)
+
+    def _steps(self, policy: Engine, evaluate: Evaluate, baseline: bool, rounds: int) -> Iterator[list[Example]]:
+        settings, metrics = self.config.run, self.metrics
         # A run can also have been saved because this step's evaluation failed.
         if baseline and (not self.step or self._due(self.total, settings.eval_every, rounds)):
             self._evaluate(policy, evaluate, metrics)
@@ -129,7 +153,7 @@ class Run:
                 yield examples
                 line = self._step_line(examples)
                 line["seconds"], clock = (now := time.perf_counter()) - clock, now
-                metrics.append(line)
+                metrics.append(line | self.rates(examples, line["seconds"]))
                 self._completed = self.step
                 progress.update(self.step, line["tokens"], summary(line))
 
@@ -138,7 +162,6 @@ class Run:
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if self._due(last, settings.save_every, rounds) and (policy.updates or self.step == last):
                     self._save(policy)
-        self._close(policy, metrics)
 
     def log(self, *metrics: Metrics) -> None:
         for group in metrics:
@@ -187,7 +210,7 @@ class Run:
         values, self._pending = self._finite(self._pending, examples), {}
         return {"step": self.step, **values, **({} if "tokens" in values else sizes(examples))}
 
-    def _finite(self, metrics: Metrics, examples: list[Example]) -> Metrics:
+    def _finite(self, metrics: Metrics, examples: Sequence[Example]) -> Metrics:
         values = read_values(metrics)
         if bad := [name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)]:
             saved = self.folder.saved_steps()
@@ -199,7 +222,10 @@ class Run:
         return values
 
     def _evaluate(self, policy: Engine, evaluate: Evaluate, metrics: MetricsLog) -> None:
-        for split, examples in (("valid", self.data.valid), ("test", self.data.test * (self.step == self.total))):
+        for split, examples in (
+            ("valid", self.data.valid),
+            ("test", self.data.test if self.step == self.total else ()),
+        ):
             if examples and not self.mesh.world.agree(metrics.evaluated(self.step, split)):
                 values = self._finite(evaluate(examples), examples)
                 line = {"step": self.step, "split": split, "eval": values}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from drivetrain.engine.engine import Metrics
 from drivetrain.errors import InputError
 from drivetrain.formats.storage import publish, writing
+from drivetrain.run.sinks import Sink, numbers
 
 
 def read_values(metrics: Metrics) -> Metrics:
@@ -60,9 +62,9 @@ class StepLog:
 
 
 class MetricsLog(StepLog):
-    def __init__(self, path: Path | None, step: int) -> None:
+    def __init__(self, path: Path | None, step: int, sinks: Sequence[Sink] = ()) -> None:
         super().__init__(path)
-        self.lines = self.rewind(step)
+        self.lines, self.sinks = self.rewind(step), sinks
         if path:
             with writing(path):
                 path.touch()
@@ -70,6 +72,8 @@ class MetricsLog(StepLog):
     def append(self, line: dict[str, Any]) -> None:
         super().append(line)
         self.lines.append(line)
+        for sink in self.sinks:
+            sink(line["step"], numbers(line))
 
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines if "loss" in line]

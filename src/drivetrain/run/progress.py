@@ -14,6 +14,7 @@ from drivetrain.console import console, log
 
 _QUIET_SECONDS = 10  # between plain lines
 _SHOWN = {"loss": "loss {:.4f}", "reward_margin": "margin {:.3f}", "reward_accuracy": "accuracy {:.2f}"}
+_SHOWN |= {"distill": "KL {:.4f}", "perplexity": "perplexity {:,.2f}", "bits_per_byte": "bits per byte {:.4f}"}
 _SHOWN_ONLINE = {
     "reward": "reward {:.3f}", "loss": "loss {:.4f}", "kl": "KL {:.4f}", "reply_length": "length {:.0f}",
     "cut_off": "cut off {:.0%}",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from drivetrain.console import plural
 from drivetrain.data.files import Record, data_files, read_lines, read_rows
+from drivetrain.data.mock import MOCK_ROWS, is_mock, mock_text
 from drivetrain.errors import InputError, blame
 from drivetrain.translation.languages import Direction, Language, find_language, language
 
@@ -36,6 +37,11 @@ def monolingual(folders: tuple[str, ...], wanted: list[Language], limit: int | N
     """With no languages wanted, all that there are."""
     found: dict[Language, list[Line]] = {}
     for name in folders:
+        if is_mock(name):
+            for each in wanted or map(language, ("en", "de", "fr")):
+                lines = [Line(f"mock:{n}", mock_text(12, str(each), n)) for n in range(1, 1 + (limit or MOCK_ROWS))]
+                found.setdefault(each, []).extend(lines)
+            continue
         if not (folder := _existing(name)).is_dir():
             raise InputError(f"{folder} is a file; name the folder that has a text file for each language")
         folder = next((folder / part for part in _NESTED if (folder / part).is_dir()), folder)

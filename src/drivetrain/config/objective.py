@@ -1,0 +1,36 @@
+"""Terms that `pretrain` and `sft` can add to their loss."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from drivetrain.config.sections import Name, Section
+
+
+class Moe(Section):
+    balance: NonNegativeFloat = 0.0
+    """The weight of the load-balancing loss, which is taken over each example's tokens. 0.01 is usual."""
+    z_loss: NonNegativeFloat = 0.0
+    """The weight of the routers' z-loss. 0.001 is usual."""
+
+
+class Distill(Section):
+    teacher: Name | None = None
+    """A model with the same vocabulary, whose predictions are learned."""
+    cache: Name | None = None
+    """The folder that `drivetrain teach` writes the teacher's predictions to. A run then reads them from there, and
+    loads no teacher."""
+    top_k: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many of the teacher's likeliest tokens count on their own; by default 32, or all that the cache has."""
+    alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The weight of the divergence from the teacher. The data's own cross-entropy gets the rest."""
+
+    @model_validator(mode="after")
+    def _has_teacher(self) -> Self:
+        if not self.wanted and self != Distill.model_construct():
+            raise ValueError("set distill.teacher or distill.cache too")
+        return self
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.teacher or self.cache)

@@ -1,0 +1,1 @@
+"""Tokenised text in Megatron's files, and the samples that Megatron would draw from it."""

@@ -1,0 +1,24 @@
+"""Which samples each step takes, while the batch grows as in Megatron."""
+
+from drivetrain.config.pretrain import PretrainTrain
+
+
+class Batches:
+    def __init__(self, settings: PretrainTrain, samples: int) -> None:
+        """`train.steps` replaces the number of samples. Without it, the last batch may be short."""
+        self.size, self._starts = settings.batch_size, [0]
+        first, increment, over = settings.ramp or (self.size, 1, 0)
+        while first < self.size and self._starts[-1] < over:
+            if len(self._starts) > settings.steps if settings.steps else self._starts[-1] >= samples:
+                break
+            raises = int(self._starts[-1] / (over / ((self.size - first) // increment)))
+            self._starts.append(self._starts[-1] + first + raises * increment)
+        self.samples = self._start(settings.steps) if settings.steps else samples
+        self.steps = len(self._starts) - 1 + max(0, -(-(self.samples - self._starts[-1]) // self.size))
+
+    def of(self, step: int) -> range:
+        return range(self._start(step - 1), min(self._start(step), self.samples))
+
+    def _start(self, done: int) -> int:
+        ramped = min(done, len(self._starts) - 1)
+        return self._starts[ramped] + (done - ramped) * self.size

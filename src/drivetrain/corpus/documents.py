@@ -1,0 +1,73 @@
+"""The documents in text files and in rows. A long one comes in pieces, so that it need not fit in memory."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from drivetrain.config.pretrain import Documents
+from drivetrain.data.files import column_name, decoded_lines, is_data_file, open_bytes, read_rows
+from drivetrain.errors import InputError, first_line
+
+TEXT_KINDS = (".txt", ".text", ".md")
+"""Those that are read from a folder. A file that is named is text whatever it is called."""
+PIECE = 2**16  # characters
+_SEAM = re.compile(r"(?<=[^\W\d_])(?=[ 。])")  # no usual tokenizer joins a word to these
+_LINE_END = re.compile(r"\r\n?")
+
+
+class Piece(NamedTuple):
+    text: str
+    first: bool
+    last: bool
+
+
+def pieces(path: Path, column: str, documents: Documents) -> Iterator[Piece]:
+    """A document that is only white space comes as one empty piece."""
+    try:
+        for lines in _rows(path, column) if is_data_file(path) else _texts(path, documents):
+            yield from _cut(lines)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def _rows(path: Path, column: str) -> Iterator[Iterator[str]]:
+    for place, row in read_rows(path):
+        if column_name(column) not in row:
+            raise InputError(
+                f"{place}: there is no column {column!r}, only {', '.join(row):.200}; name the one with text"
+            )
+        if not isinstance(text := row[column_name(column)], str | None):
+            raise InputError(f"{place}: {column} should be text, not {text!r:.60}")
+        try:
+            (text or "").encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{place}: {column} has half of a surrogate pair, which is not a character") from None
+        yield iter([text or ""])
+
+
+def _texts(path: Path, documents: Documents) -> Iterator[Iterator[str]]:
+    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path))
+    if documents == "file":
+        yield lines
+    elif documents == "line":
+        yield from (iter([line.removesuffix("\n")]) for line in lines if line.strip())
+    else:
+        yield from (iter(["".join(run).removesuffix("\n")]) for blank, run in groupby(lines, str.isspace) if not blank)
+
+
+def _cut(lines: Iterator[str]) -> Iterator[Piece]:
+    held: list[str] = []
+    size, first, enough = 0, True, 2 * PIECE
+    for line in lines:
+        held.append(line)
+        if (size := size + len(line)) > enough:
+            text, start = "".join(held), 0
+            while seam := _SEAM.search(text, start + PIECE):
+                yield Piece(text[start : seam.start()], first, False)
+                start, first = seam.start(), False
+            held, size = [text[start:]], len(text) - start
+            enough = 2 * max(size, PIECE)
+    text = "".join(held)
+    yield Piece(text if text.strip() or not first else "", first, True)

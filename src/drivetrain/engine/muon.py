@@ -1,0 +1,49 @@
+"""Muon: Nesterov momentum, made nearly orthogonal for each canonical matrix as a whole."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from drivetrain.config.sections import Optim
+from drivetrain.parallel.matrices import Matrices
+from drivetrain.parallel.weights import Weights
+
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_LEFT_TO_ADAM = ("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "shared_expert_gate.weight")
+
+
+class Muon:
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        trained = weights.trained(weights.masters).items()
+        self.names = {name for name, master in trained if master.ndim > 1 and not name.endswith(_LEFT_TO_ADAM)}
+        self.matrices, self.dtype = Matrices(weights, self.names), dtype
+
+    def step(
+        self,
+        weights: dict[str, Tensor],
+        gradients: dict[str, Tensor],
+        momenta: dict[str, Tensor],
+        settings: Optim,
+        lr: Tensor,
+        divisor: Tensor | None,
+        finite: Tensor,
+    ) -> None:
+        """It works in the gradients' memory. Unless they are finite the momenta stay, and `lr` must be zero."""
+        updates = {name: gradients[name] for name in self.names}
+        for name, update in updates.items():
+            torch.where(finite, update if divisor is None else update.div_(divisor), momenta[name], out=update)
+            update.lerp_(momenta[name].lerp_(update, 1 - settings.momentum), settings.momentum)
+        self.matrices.apply(updates, self._orthogonal)
+        for name, update in updates.items():
+            weights[name].addcmul_(update.add_(weights[name], alpha=settings.weight_decay), lr, value=-1)
+
+    def _orthogonal(self, matrix: Tensor) -> Tensor:
+        """Scaled so that its root mean square is about 0.2, as that of AdamW's updates is."""
+        tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], _NEWTON_SCHULZ
+        x = (matrix / matrix.norm().clamp(min=1e-7)).to(self.dtype)
+        x = x.T if tall else x
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return (x.T if tall else x).float() * (0.2 * math.sqrt(max(matrix.shape)))

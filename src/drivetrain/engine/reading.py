@@ -1,0 +1,35 @@
+"""What the last stage reads from the head: some columns, with a row for each of a microbatch's targets."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from drivetrain.data.packing import Batch
+from drivetrain.model.head import Head
+from drivetrain.parallel.context import Span
+
+Reading = Callable[[Batch, list[Span], Head, list[Tensor]], Tensor]
+"""There are a span and final states for the targets, and for each depth of multi-token prediction."""
+
+
+def read_targets(temperature: float, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]) -> Tensor:
+    """The log-probabilities of the label, of any ids of a teacher's, and of the label at each depth."""
+    labels = batch.labels.unsqueeze(1)
+    first = torch.cat([labels, batch.columns["teacher_ids"]], 1) if "teacher_ids" in batch.columns else labels
+    columns = [
+        span.joined(head(x if temperature == 1 else x / temperature, span.mine(labels if depth else first)))
+        for depth, (span, x) in enumerate(zip(spans, states, strict=True))
+    ]
+    return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
+
+
+def unpacked(scores: Tensor, batch: Batch, ahead: int) -> tuple[Tensor, Batch]:
+    """Those columns as a loss takes them."""
+    own, student, deeper = scores.split([1, scores.shape[1] - 1 - ahead, ahead], 1)
+    return own.squeeze(1), replace(batch, columns=batch.columns | {"student": student, "ahead": deeper})
+
+
+def read_top(count: int, below: int, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]) -> Tensor:
+    return spans[0].joined(head.top(states[0], count, below))

@@ -1,0 +1,60 @@
+"""Applies a function to whole canonical matrices, however the ranks have divided them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from drivetrain.model.parts import Box, within
+from drivetrain.parallel.weights import Weights
+
+_ROUND = 2**25  # about the most values that a rank puts together at once
+
+
+class Matrices:
+    """Each matrix goes to one of the ranks that hold some of it, and the result goes back to all of them."""
+
+    def __init__(self, weights: Weights, names: set[str]) -> None:
+        self.weights, self.world = weights, weights.mesh.world
+        masters = {name: master for name, master in weights.masters.items() if name in names}
+        boxes = [{n: p.box for n, p in weights.pieces(each).items()} for each in (masters, weights.owned(masters))]
+        self._held, self._owned = zip(*self.world.collect(boxes), strict=True)
+        self._device, loads = next(iter(weights.masters.values())).device, [0] * self.world.size
+        self._rounds: dict[int, list[list[str]]] = defaultdict(lambda: [[] for _ in loads])
+        for name, size in weights.sizes.items():
+            if holders := [rank for rank, held in enumerate(self._held) if name in held]:
+                root = min(holders, key=loads.__getitem__)
+                self._rounds[loads[root] // _ROUND][root].append(name)
+                loads[root] += math.prod(size)
+
+    def apply(self, tensors: Mapping[str, Tensor], function: Callable[[Tensor], Tensor]) -> None:
+        """In place, on tensors that mirror the masters."""
+        views, me = {name: piece.view for name, piece in self.weights.pieces(tensors).items()}, self.world.rank
+        if self.world.size == 1:
+            for view in views.values():
+                view.copy_(function(view))
+            return
+        for roots in self._rounds.values():
+            whole = {name: torch.empty(self.weights.sizes[name], device=self._device) for name in roots[me]}
+            self._trade(_at_home(views, roots, self._owned[me]), _at_root(whole, self._owned))
+            whole = {name: function(matrix) for name, matrix in whole.items()}
+            self._trade(_at_root(whole, self._held), _at_home(views, roots, self._held[me]))
+
+    def _trade(self, leaving: list[list[Tensor]], arriving: list[list[Tensor]]) -> None:
+        """Each has a list of blocks for each rank."""
+        sent, received = ([sum(map(torch.numel, blocks)) for blocks in side] for side in (leaving, arriving))
+        flat = torch.cat([torch.empty(0, device=self._device), *(b.flatten() for blocks in leaving for b in blocks)])
+        places = [block for blocks in arriving for block in blocks]
+        values = self.world.exchange(flat, sent, received).split([place.numel() for place in places])
+        for place, value in zip(places, values, strict=False):
+            place.copy_(value.view(place.shape))
+
+
+def _at_home(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, Box]) -> list[list[Tensor]]:
+    return [[views[name] for name in names if name in mine] for names in roots]
+
+
+def _at_root(whole: dict[str, Tensor], everyone: tuple[dict[str, Box], ...]) -> list[list[Tensor]]:
+    return [[matrix[within(boxes[name])] for name, matrix in whole.items() if name in boxes] for boxes in everyone]

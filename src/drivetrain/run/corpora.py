@@ -1,0 +1,86 @@
+"""Opens pretraining's sources: corpora as they are, and text once it is tokenised into the cache."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from drivetrain.config.pretrain import Corpora
+from drivetrain.config.sections import DataSource
+from drivetrain.console import log, plural
+from drivetrain.corpus.cache import Cache, name_of, stamp
+from drivetrain.corpus.documents import TEXT_KINDS
+from drivetrain.corpus.indexed import Indexed, Part, files_of
+from drivetrain.corpus.prepare import Text, end_of_document, prepare
+from drivetrain.data.dataset import locate
+from drivetrain.data.mock import is_mock
+from drivetrain.data.tokenizer import Tokenizer, start_tokens
+from drivetrain.errors import InputError
+from drivetrain.formats.source import Source
+from drivetrain.results import Prepared
+from drivetrain.run.progress import display
+
+
+def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
+    size = sum(file.stat().st_size for file in text.files)
+    with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
+        made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
+    counts = [plural(made.documents, "document"), plural(made.tokens, "token")]
+    counts += [f"{made.empty:,} left out as empty"] * bool(made.empty)
+    log.info(f"Tokenised {plural(len(text.files), 'file')}: {', '.join(counts)}")
+    return made
+
+
+class Library:
+    def __init__(self, settings: Corpora, source: Source) -> None:
+        self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
+
+    @cached_property
+    def eod(self) -> int:
+        source, given = self.source, self.settings.eod
+        if source.has_tokenizer:
+            given = end_of_document(given, source.tokenizer, "data.eod")
+        elif given is None:
+            raise InputError(f"{source.name} has no tokenizer to tell which id ends a document; set data.eod")
+        if given >= source.shape.vocab_size:
+            raise InputError(f"data.eod is {given:,}, but the model's vocabulary has {source.shape.vocab_size:,} ids")
+        return given
+
+    def parts(self, entry: DataSource, hub_split: str, shares: tuple[float, ...] = (1,)) -> list[list[Part]]:
+        """For each corpus of an entry, a part for each share. A folder may hold several, and `mock` has none."""
+        if is_mock(entry.path):
+            return []
+        path, prefixes = Path(entry.path).expanduser(), []
+        if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
+            prefixes = [entry.path]
+        elif path.is_dir():
+            prefixes = [str(index.with_suffix("")) for index in sorted(path.rglob("[!.]*.idx"))]
+        if prefixes and (entry != DataSource(path=entry.path) or self.settings.max_rows):
+            raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
+        corpora = {name: Indexed(name, self.cache) for name in prefixes} or {entry.path: self._text(entry, hub_split)}
+        for corpus in corpora.values():
+            self.check_ids(corpus.extremes, corpus.bin if prefixes else entry.path)
+        return [Part.split(name, corpus, shares, not prefixes) for name, corpus in corpora.items()]
+
+    def check_ids(self, ids: np.ndarray, place: object) -> None:
+        size = self.source.shape.vocab_size
+        if len(outside := ids[~((ids >= 0) & (ids < size))]):
+            raise InputError(
+                f"{place} has the token {outside[0]:.0f}, which is outside the vocabulary of {self.source.name} "
+                f"({size:,} ids); it may have been written with another tokenizer"
+            )
+
+    def _text(self, entry: DataSource, hub_split: str) -> Indexed:
+        settings, files = self.settings, locate(entry, self.settings, hub_split, TEXT_KINDS)
+        others = {Path(each.path).expanduser().resolve() for each in (*settings.valid, *settings.test) if each != entry}
+        if Path(entry.path).expanduser().is_dir():
+            files = [file for file in files if file.resolve() not in others]
+        column = (settings.columns | entry.columns).get("text", "text")
+        text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows)
+        tokenizer = self.source.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        inputs = list(map(stamp, files)), column, text.documents, text.limit, self.eod, start_tokens(tokenizer)
+        folder = self.cache.folder(
+            "text", (inputs, name_of(rules)), lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus")
+        )
+        return Indexed(folder / "corpus", self.cache)

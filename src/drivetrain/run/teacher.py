@@ -1,0 +1,70 @@
+"""A teacher's predictions as columns of a step's examples, and the checks that a cache of them suits a run."""
+
+from drivetrain.config.objective import Distill
+from drivetrain.corpus.cache import name_of
+from drivetrain.data.example import Example, with_column
+from drivetrain.errors import InputError, InputHalt
+from drivetrain.formats.predictions import Manifest, Predictions, Top
+from drivetrain.formats.source import Source
+from drivetrain.run.feed import Feed
+
+_USUAL_TOP_K = 32
+_ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
+
+
+def with_teacher(examples: list[Example], top: Top) -> list[Example]:
+    ids, logprobs = map(list, zip(*top, strict=True))
+    return with_column(with_column(examples, "teacher_ids", ids), "teacher", logprobs)
+
+
+def real_ids(student: Source) -> int:
+    """Rows beyond the tokenizer are padding, which two models with the same vocabulary need not share."""
+    return min(student.shape.vocab_size, len(student.tokenizer)) if student.has_tokenizer else student.shape.vocab_size
+
+
+def top_size(settings: Distill, student: Source, teacher: Source) -> tuple[int, int]:
+    """How many ids count at each target, and the limit that they are below."""
+    below = min(real_ids(student), teacher.shape.vocab_size)
+    return min(settings.top_k or _USUAL_TOP_K, below), below
+
+
+def vocabulary_of(student: Source) -> str:
+    return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
+
+
+def check_manifest(stored: Predictions, manifest: Manifest, student: Source, data: Feed) -> None:
+    if manifest.vocabulary != vocabulary_of(student):
+        raise InputError(f"{stored.folder} was written for another vocabulary than that of {student.name}")
+    if manifest.data != data.fingerprint():
+        raise InputError(f"{stored.folder} was written for other data than this run's")
+
+
+def read_step(stored: Predictions, step: int, examples: list[Example], count: int) -> Top:
+    if (top := stored.read(step, examples, count)) is None:
+        raise InputError(
+            f"{stored.folder} was written for another order of the data: step {step} has other examples. "
+            f"It needs the same {_ORDER_KEYS}"
+        )
+    return top
+
+
+class StoredTeacher:
+    def __init__(self, settings: Distill, student: Source, data: Feed, steps: int) -> None:
+        self.stored = stored = Predictions(settings.cache or "")
+        advice = "run `drivetrain teach` with this config and distill.teacher"
+        if not (manifest := stored.manifest()):
+            raise InputError(f"{stored.folder} holds no teacher's predictions; {advice}")
+        check_manifest(stored, manifest, student, data)
+        self.count, self.fingerprint = min(settings.top_k or manifest.top_k, real_ids(student)), repr(manifest)
+        if self.count > manifest.top_k:
+            raise InputError(f"distill.top_k is {settings.top_k}, but {stored.folder} has only {manifest.top_k}")
+        for step in (1, steps):
+            if not stored.file(step).exists():
+                raise InputError(f"{stored.folder} ends before step {step}; {advice}")
+            read_step(stored, step, data.batch(step), self.count)
+
+    def top(self, examples: list[Example], step: int) -> Top:
+        try:
+            return read_step(self.stored, step, examples, self.count)
+        except InputError as error:
+            raise InputHalt(str(error)) from None
