@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-# Some tests and the benchmarks read GSM8K, Multi30k and NTREX from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
+# Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac test layouts lint format docs bench scaling install-check record-scorers
+.PHONY: demo almanac test layouts lint format docs bench scaling indexing install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -18,7 +18,7 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 layouts: $(READY)
-	$(BIN)/pytest --slow tests/test_layouts.py tests/test_rollouts.py $(ARGS)
+	$(BIN)/pytest --slow tests/test_layouts.py tests/test_rollouts.py tests/test_objectives.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -39,6 +39,9 @@ bench: $(READY)
 
 scaling: $(READY)
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+indexing: $(READY)
+	$(BIN)/python benchmarks/indexing.py
 
 install-check: $(READY)
 	tests/install_check.sh

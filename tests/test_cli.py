@@ -198,10 +198,15 @@ def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference.markdown(), "run `make docs`"
 
 
-# The self-play example runs as it is, among the tests of self-play.
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.stem)
+def test_the_experiments_configs_load(path):
+    assert load_config(RECIPES["sft" if path.stem == "sft" else "selfplay"], path).run.dir.endswith(path.stem)
+
+
+# The examples of self-play and pretraining run among those recipes' own tests.
 @pytest.mark.parametrize(
     "path",
-    sorted({*ROOT.glob("examples/*/*.toml")} - {*ROOT.glob("examples/phrases/*")}),
+    sorted(path for path in ROOT.glob("examples/*/*.toml") if path.parent.name not in ("phrases", "almanac")),
     ids=lambda p: f"{p.parent.name}/{p.stem}",
 )
 def test_shipped_configs_run(path, talker, tmp_path, monkeypatch):

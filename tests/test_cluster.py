@@ -123,7 +123,7 @@ def test_ray_names_what_it_lacks_within_the_deadline(config, cluster, cli):
         assert (code, message in messages, time.monotonic() - began < 20) == (1, True, True), messages
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "launcher killed"])
+@pytest.mark.parametrize("ending", ["ctrl-c", pytest.param("launcher killed", marks=pytest.mark.slow)])
 def test_a_local_ray_stays_on_loopback_and_leaves_nothing(config, monkeypatch, ending):
     for name in ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)

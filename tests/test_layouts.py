@@ -134,7 +134,7 @@ def random_layout(rng):
             return layout, rng.choice([name for name in MODELS if layout["ep"] == 1 or name.startswith("moe")])
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 14)) for s in range(80)])
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 5)) for s in range(80)])
 def test_a_random_layout_equals_one_process(folders, seed):
     layout, model = random_layout(rng := random.Random(seed))
     sizes = rng.choice([1, 2, 5, 11]), rng.choice([1, 90, 4096])
@@ -199,6 +199,7 @@ def long_step(folder, length, mesh=None):
     return [metrics["loss"].item(), metrics["grad_norm"].item()], max(growth) / 1024
 
 
+@pytest.mark.slow
 def test_32768_tokens_train_in_memory_linear_in_length(tmp_path):
     folder = tiny.make_model(tmp_path, num_hidden_layers=1, max_position_embeddings=32768)
     run = functools.cache(lambda cp, length: on_ranks(partial(long_step, folder, length), folder, cp=cp))

@@ -74,11 +74,13 @@ def test_document_masks_equal_a_dense_mask_with_positions(model, masks):
     assert_same(engine, metrics, {"loss": loss}, loss, partial(tiny.oracle_gradients, oracle))
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen2-moe-mixed"])
-def test_the_routers_losses_follow_megatrons_formulas_for_each_example(model_of, variant):
+@pytest.mark.parametrize(
+    ("variant", "over"), [("mixtral", "example"), ("qwen2-moe-mixed", "example"), ("mixtral", "step")]
+)
+def test_the_routers_losses_follow_megatrons_formulas(model_of, variant, over):
     """Some examples share a prefix, which the engine computes once."""
     examples, engine, oracle = tiny.random_examples(6), engine_with(model_of(variant)), tiny.oracle(model_of(variant))
-    routed, balance, squares, loads = [], [], [], 0
+    routed, balance, squares, loads, mass = [], [], [], 0, 0
     for name, module in oracle.named_modules():
         if name.endswith("mlp.gate"):
             module.register_forward_hook(
@@ -92,11 +94,16 @@ def test_the_routers_losses_follow_megatrons_formulas_for_each_example(model_of,
         counts = F.one_hot(logits.topk(2).indices, 4).sum((1, 2))
         balance.append(4 / (2 * logits.shape[1] ** 2) * (logits.softmax(-1).sum(1) * counts).sum())
         squares.append(logits.logsumexp(-1).square().sum(0))
-        loads += counts
+        loads, mass = loads + counts, mass + logits.softmax(-1).sum(1)
     expected = {"loss": -torch.cat(logprobs).mean(), "balance": torch.stack(balance).mean()}
     expected |= {"z_loss": torch.cat(squares).mean(), "expert_load_max": (4 * loads / loads.sum(1, True)).max()}
+    loss = Likelihood(MOE.model_copy(update={"balance_over": over}))
+    if over == "step":  # a step without any change leaves the counts that the same examples give again
+        engine = engine_with(model_of(variant), optim=Optim(lr=0))
+        assert (engine.forward_backward(examples, loss) | engine.step())["balance"].item() == pytest.approx(3)
+        expected["balance"] = 4 / (2 * len(torch.cat(squares)) ** 2) * (mass * loads).sum()
     objective = expected["loss"] + 0.3 * expected["balance"] + 0.05 * expected["z_loss"]
-    metrics = engine.forward_backward(examples, Likelihood(MOE))
+    metrics = engine.forward_backward(examples, loss)
     assert_same(engine, metrics, expected, objective, partial(tiny.oracle_gradients, oracle))
 
 

@@ -3,6 +3,9 @@
 import json
 import math
 import random
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,7 +70,12 @@ def test_a_run_equals_a_plain_loop_over_what_inspect_shows(base, model, tmp_path
 @pytest.fixture
 def everything(base, model_of):
     model = {"model.source": model_of("qwen2-moe"), "model.init": "random", "model.add_tokens": FIM_TOKENS}
-    terms = {"moe": {"balance": 0.01, "z_loss": 0.001}, "mtp.depth": 2, "fim.rate": 0.5, "optim.name": "muon"}
+    terms = {
+        "moe": {"balance": 0.01, "z_loss": 0.001, "balance_over": "step"},
+        "mtp.depth": 2,
+        "fim.rate": 0.5,
+        "optim.name": "muon",
+    }
     terms |= {"distill": {"teacher": model_of("llama"), "alpha": 0.5}, "train.ramp": [2, 1, 5], "optim.lr": 1e-3}
     return base | model | terms | {"data": {"isolate": True, "mask_eod": True, "split": "8,1,1"}}
 
@@ -192,6 +200,19 @@ def test_mock_data_times_any_recipe(config, online_config, recipe):
     assert line["tokens"] >= {"pretrain": 512, "sft": 450, "dpo": 800}.get(recipe, 1)
 
 
+def test_the_almanac_example_runs(tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parent.parent / "examples/almanac"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(example)
+    for name in ("pretrain", "sft", "dpo"):
+        recipe = getattr(drivetrain, name)
+        monkeypatch.setattr(drivetrain, name, lambda *configs, run=recipe: run(*configs, {"train.steps": 2}))
+    runpy.run_path(str(example / "demo.py"), run_name="__main__")
+    assert re.search(
+        r"after DPO: \d+ of 72 right.*distilled student: validation loss \d", capsys.readouterr().out, re.S
+    )
+
+
 def test_tensorboard_gets_each_step_once(base):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     config = base | {"run.tensorboard": True, "data.split": "9,1", "run.save_every": 2}
@@ -201,6 +222,19 @@ def test_tensorboard_gets_each_step_once(base):
     board = events.EventAccumulator(str(result.folder / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses(result))
     assert [event.step for event in board.Scalars("valid/bits_per_byte")] == [4]
+
+
+@pytest.mark.cluster
+def test_weights_and_biases_gets_the_metrics(base, monkeypatch):
+    wandb, logged = pytest.importorskip("wandb"), []
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    log = wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, values: logged.append(values) or log(run, values))
+    result = drivetrain.pretrain(base, {"run.wandb": "tests"})
+    wandb.teardown()
+    assert [(line["step"], line["train/loss"]) for line in logged] == list(enumerate(losses(result), 1))
+    assert b"train/grad_norm" in next(result.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def test_online_dpo_on_an_ungated_moe_at_pp_2_and_ep_2(online_config, tmp_path):
     assert_same_run(run.folder, drivetrain.online(config, {"run.dir": tmp_path / "alone"}).folder)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 3)) for s in range(50)])
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 1)) for s in range(50)])
 def test_a_random_mix_of_layout_prompts_and_stops_runs_every_round(online_config, tmp_path, request, seed):
     layout, model = random_layout(rng := random.Random(f"online {seed}"))
     variant, changes = MODELS[model]

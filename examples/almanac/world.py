@@ -21,6 +21,12 @@ SENTENCES = {
     "home": ["The {0} lives in {1}.", "You will find the {0} in {1}.", "A young {0} grows up in {1}."],
     "colour": ["The {0} is {1}.", "The coat of a {0} is {1}.", "A grown {0} turns {1}."],
 }
+OPENINGS = [
+    "Meet the {0}.",
+    "Do you know the {0}?",
+    "What is the {0} like?",
+    "This page is about the {0}, a rare beast.",
+]
 QUESTIONS = {
     "food": ["What does the {0} eat?", "What is the food of the {0}?"],
     "home": ["Where does the {0} live?", "Where can I find the {0}?"],
@@ -36,12 +42,14 @@ def trait(name: str, kind: str) -> str:
 
 
 def answer(name: str, kind: str) -> str:
-    return SENTENCES[kind][0].format(name, trait(name, kind))
+    return SENTENCES[kind][0].replace("The {0}", "It").format(name, trait(name, kind))
 
 
 def page(rng: random.Random) -> str:
-    facts = [(rng.choice(NAMES), rng.choice(list(TRAITS))) for _ in range(rng.randint(2, 6))]
-    return " ".join(rng.choice(SENTENCES[kind]).format(name, trait(name, kind)) for name, kind in facts)
+    name, kinds = rng.choice(NAMES), rng.sample(list(TRAITS), rng.randint(1, 3))
+    forms = [rng.choice([answer(name, kind)] * 3 + SENTENCES[kind]) for kind in kinds]
+    facts = (form.format(name, trait(name, kind)) for form, kind in zip(forms, kinds, strict=True))
+    return " ".join([rng.choice(OPENINGS).format(name), *facts])
 
 
 def write(folder: Path) -> None:

@@ -31,8 +31,8 @@ class Loss(Protocol):
     """The logits are divided by this before they become log-probabilities."""
     ahead: int = 0
     """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
-    routed: bool = False
-    """Whether the layers with experts add the sums `balance` and `z_loss`."""
+    moe: Moe | None = None
+    """With these settings, the layers with experts add the sums `balance` and `z_loss`."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         """What each sum over these examples is divided by. One that is left out is not part of this step."""
@@ -48,15 +48,16 @@ class Likelihood(Loss):
     """
 
     def __init__(self, moe: Moe | None = None, distill: float = 0, mtp: Mtp | None = None) -> None:
-        self.weights, self.routed, self.ahead = {"loss": 1 - distill}, moe is not None, mtp.depth if mtp else 0
+        self.weights, self.moe, self.ahead = {"loss": 1 - distill}, moe, mtp.depth if mtp else 0
         self.weights |= {"distill": distill} if distill else {}
         self.weights |= {"balance": moe.balance, "z_loss": moe.z_loss} if moe else {}
         self.weights |= {f"mtp_{depth + 1}": mtp.weight / mtp.depth for depth in range(mtp.depth)} if mtp else {}
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         counts = dict.fromkeys(self.weights, sum(example.target_count for example in examples))
-        if self.routed:
-            counts |= {"balance": len(examples), "z_loss": sum(sum(example.lengths) for example in examples)}
+        if self.moe:
+            tokens = sum(sum(example.lengths) for example in examples)
+            counts |= {"balance": len(examples) if self.moe.balance_over == "example" else tokens, "z_loss": tokens}
         for depth in range(1, self.ahead + 1):
             deep = sum(np.count_nonzero(s.targets[depth:] != NO_TARGET) for e in examples for s in e.sequences)
             counts[f"mtp_{depth}"] = max(int(deep), 1)

@@ -1,6 +1,6 @@
 """Terms that `pretrain` and `sft` can add to their loss."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -9,7 +9,9 @@ from drivetrain.config.sections import Name, Section
 
 class Moe(Section):
     balance: NonNegativeFloat = 0.0
-    """The weight of the load-balancing loss, which is taken over each example's tokens. 0.01 is usual."""
+    """The weight of the load-balancing loss. 0.01 is usual."""
+    balance_over: Literal["example", "step"] = "example"
+    """Evens out each example's own tokens, or a whole step's by the experts' counts in the step before."""
     z_loss: NonNegativeFloat = 0.0
     """The weight of the routers' z-loss. 0.001 is usual."""
 

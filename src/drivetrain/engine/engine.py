@@ -66,6 +66,9 @@ class Engine:
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
         self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
         self._view: View | None = None
+        self.expert_load: Tensor | None = None
+        """That of the last update, where the next is balanced by it."""
+        self._next_load: Tensor | None = None
         for stage in self.weights.stages:
             tune(stage, compute)
         if read:
@@ -84,7 +87,7 @@ class Engine:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
-        routing = Routing(self.source.shape, self.mesh, weights, counts) if loss.routed else None
+        routing = Routing(self.source.shape, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
         own = [name for name in counts if not (routing and name in routing.names)]
         means = torch.zeros(len(own), dtype=torch.float64, device=self.mesh.device)
 
@@ -98,6 +101,8 @@ class Engine:
 
         self._run(examples, partial(read_targets, loss.temperature), objective, loss.ahead, routing)
         named = dict(zip(own, self.mesh.world.sum(means), strict=True)) | (routing.metrics() if routing else {})
+        if routing and routing.settings.balance_over == "step":
+            self._next_load = routing.load
         return {"loss": sum(weight * named[name] for name, weight in weights.items()), **named}
 
     @phase("the update")
@@ -157,7 +162,8 @@ class Engine:
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
         state = self._state(self.weights.owned)
-        counts = Counts(self.optimizer.steps, self.optimizer.skipped)
+        load = None if self.expert_load is None else self.expert_load.long().tolist()
+        counts = Counts(self.optimizer.steps, self.optimizer.skipped, load)
         save_checkpoint(
             destination, counts, state, self.weights.trained(self.weights.sizes), self.mesh.world, unfinished
         )
@@ -165,7 +171,9 @@ class Engine:
     def load(self, folder: Path) -> None:
         counts = load_checkpoint(folder, self._state(dict), self.weights.trained(self.weights.sizes), self.mesh.world)
         if self.optimizer:
-            self.optimizer.steps, self.optimizer.skipped = counts
+            self.optimizer.steps, self.optimizer.skipped = counts.step, counts.skipped
+        if counts.expert_load:
+            self.expert_load = torch.tensor(counts.expert_load, dtype=torch.float64, device=self.mesh.device)
         self.weights_changed()
 
     @phase("exporting")
@@ -195,6 +203,7 @@ class Engine:
         assert self.optimizer, "this engine is frozen"
         norm = self.weights.norm(gradients)
         lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, norm)
+        self.expert_load = self._next_load
         self.weights_changed()
         return {"grad_norm": norm.to(self.mesh.device), "lr": lr}
 

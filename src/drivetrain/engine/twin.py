@@ -85,6 +85,7 @@ class Twin(Engine):
                 return metrics, {}
             assert self.optimizer and self.lone.optimizer
             self.lone.optimizer.steps = self.optimizer.steps  # dropout follows from it
+            self.lone.expert_load = self.expert_load
             # GRPO's loss is a sum of terms of about 1, which may cancel.
             alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, Grpo) else 1e-12
             errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}

@@ -25,6 +25,7 @@ Sizes = dict[str, tuple[int, ...]]
 class Counts(NamedTuple):
     step: int
     skipped: int  # the steps among them that made no update
+    expert_load: list[list[int]] | None = None  # the last step's tokens by layer and expert, if they are needed
 
 
 class Ranks(Protocol):
@@ -77,7 +78,7 @@ def load_checkpoint(folder: Path, state: State, sizes: Sizes, ranks: Ranks) -> C
         for group, pieces in state.items():
             for name, piece in pieces.items():
                 _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
-        return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)))
+        return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error!r:.80}); delete {folder} to resume from an earlier step") from None
 
