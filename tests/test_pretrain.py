@@ -17,6 +17,7 @@ import tiny
 from drivetrain import InputError
 from drivetrain.config.pretrain import PretrainModel
 from drivetrain.corpus import indexed
+from drivetrain.data.tokenizer import token_bytes
 from drivetrain.formats.source import Source
 from drivetrain.model.parts import parameter_count
 
@@ -108,13 +109,14 @@ def test_a_shape_from_the_config_trains_on_a_corpus_without_any_tokenizer(base, 
     config = {key: value for key, value in base.items() if key != "model.source"} | {"optim.lr": 0}
     config |= {f"model.shape.{key}": value for key, value in (shape | {"vocab_size": 100}).items()}
     paths = [corpora.write(tmp_path / name, [[5] * size] * 4) for name, size in (("a", 16), ("b", 64))]
-    config |= {"data.train": json.dumps(paths), "data.weights": [3, 1], "data.valid": paths[0]}
+    config |= {"data.train": json.dumps(paths), "data.weights": [3, 1], "data.valid": paths[0], "data.eod": 7}
     code, _, said = cli("pretrain", config)
     assert code == 0 and "a: 64 tokens for training, seen for 4 epochs" in said and "seen for 0.267 epochs" in said
     spreads = {name: value.std().item() for name, value in tiny.oracle(tmp_path / "run/model").named_parameters()}
     for name, spread in spreads.items():
         expected = 0 if "norm" in name else 0.005 if "o_proj" in name or "down_proj" in name else 0.02
         assert spread == pytest.approx(expected, rel=0.05), name
+    assert tiny.oracle(tmp_path / "run/model").generation_config.eos_token_id == 7
     assert "⟦ 5 5" in cli("inspect", "pretrain", config)[1]
 
 
@@ -171,15 +173,15 @@ def test_a_cache_for_another_run_is_refused(base, model_of, tmp_path):
         ({"data.mask_eod": True}, "for other data"),
         ({"model.add_tokens": ["<new>"]}, "for another vocabulary"),
         ({"distill.top_k": 33}, "top_k"),
+        ({"distill.teacher": model_of("qwen3", 2)}, "by another teacher"),
     ]:
         for command in (drivetrain.pretrain, lambda *layers: drivetrain.teach("pretrain", *layers)):
             with pytest.raises(InputError, match=message):
                 command(config, change)
-    with pytest.raises(InputError, match="ends before step 5"):
+    with pytest.raises(InputError, match="lacks step 5"):
         drivetrain.pretrain(config, {"train.steps": 5})
-    with pytest.raises(InputError, match="by another teacher"):
-        drivetrain.teach("pretrain", config, {"distill.teacher": model_of("qwen3", 2)})
     assert not (tmp_path / "run").exists()
+    assert drivetrain.pretrain(config, {"data.valid": tmp_path / "other.jsonl"}).model
 
 
 def test_sft_can_balance_its_experts(config, model_of):
@@ -198,6 +200,17 @@ def test_mock_data_times_any_recipe(config, online_config, recipe):
         mock |= {"sampling.max_new_tokens": 4, "search": {"preset": "original", "expansions": 0}}
     line = tiny.metrics(getattr(drivetrain, recipe)(own.get(recipe, config), mock).folder)[0]
     assert line["tokens"] >= {"pretrain": 512, "sft": 450, "dpo": 800}.get(recipe, 1)
+
+
+def test_a_folder_that_is_all_held_out_is_not_taken_for_mock_data(config, tmp_path):
+    with pytest.raises(InputError, match="has no files to train on"):
+        drivetrain.sft(config, {"data": {"train": tmp_path, "valid": config["data.train"]}})
+
+
+@pytest.mark.parametrize(("sentencepiece", "text"), [(False, "the 河 runs über\n"), (True, " the cat  runs\n")])
+def test_the_tokens_bytes_add_up_to_the_texts(sentencepiece, text):
+    sizes = token_bytes(tokenizer := tiny.make_tokenizer(sentencepiece=sentencepiece))
+    assert sum(sizes[token] for token in tokenizer.encode(f"{text}<|endoftext|>")) == len(text.encode())
 
 
 def test_the_almanac_example_runs(tmp_path, monkeypatch, capsys):
@@ -243,6 +256,10 @@ def test_weights_and_biases_gets_the_metrics(base, monkeypatch):
         ({"moe.balance": 0.1}, "has no experts"),
         ({"fim.rate": 0.5}, "lacks <fim_prefix>, <fim_middle>, <fim_suffix>, <fim_pad> for fim"),
         ({"fim.spm_rate": 1}, "set fim.rate too"),
+        ({"mtp.weight": 1}, "set mtp.depth too"),
+        ({"optim.momentum": 0.5}, "momentum is Muon's"),
+        ({"model.shape.num_attention_heads": 64, "model.init": "random"}, "too small for 64 attention heads"),
+        ({"train.steps": 10**13}, "does not fit in memory"),
         ({"data.eod": 400}, "data.eod is 400"),
         ({"data.train": "missing/web"}, "missing/web"),
         ({"model.shape.hidden_size": 8}, 'set init to "random"'),

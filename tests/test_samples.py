@@ -12,15 +12,17 @@ import pytest
 
 import corpora
 import drivetrain
+import tiny
 from drivetrain import InputError
+from drivetrain.config.batches import Batches
 from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.pretrain import Fim, PretrainTrain
-from drivetrain.corpus.batches import Batches
 from drivetrain.corpus.blend import choose, normalized
 from drivetrain.corpus.fim import Infilling
 from drivetrain.corpus.indexed import write_index
 from drivetrain.recipes.start import read_inputs
+from drivetrain.run.feed import total_steps
 
 GOLDEN = ["one_epoch", "epochs_last_merged", "epochs_last_separate", "blend_weighted", "blend_unweighted", "masks"]
 
@@ -171,12 +173,12 @@ def test_without_shuffling_the_samples_are_the_file(base, tmp_path):
 def test_packed_documents_are_whole_and_seen_once_an_epoch(base, tmp_path, seed):
     documents = corpora.documents(60, seed, longest=20)
     halves = [half for document in documents for half in (document[:3], document[3:])]
-    path = corpora.write(tmp_path / "c", [*halves, [7] * 70 + [0]], bounds=[*range(0, 121, 2), 121])
+    path = corpora.write(tmp_path / "c", [*halves, [7] * 64 + [0]], bounds=[*range(0, 121, 2), 121])
     data = feed(base, {"data": {"train": path, "max_length": 31, "pack_documents": True}, "train.seed": seed})
     samples = [bytes(data.samples[index].tokens.tolist()) for index in range(data.epoch_size)]
     pieces = Counter(piece for sample in samples for piece in re.findall(rb"[^\0]*\0|[^\0]+", sample))
     assert max(map(len, samples)) == 32
-    assert pieces == Counter(map(bytes, [*documents, [7] * 32, [7] * 32, [7] * 6 + [0]]))
+    assert pieces == Counter(map(bytes, [*(d for d in documents if len(d) > 1), [7] * 32, [7] * 31, [7, 0]]))
 
 
 def test_a_whole_validation_set_predicts_each_token_once_and_a_sampled_one_repeats(base, tmp_path):
@@ -211,6 +213,32 @@ def test_the_batch_grows_as_megatrons_does():
         batches = Batches(PretrainTrain(batch_size=8, ramp=(2, 2, 18)), samples)
         steps = [batches.of(step) for step in range(1, batches.steps + 1)]
         assert all(steps) and [index for step in steps for index in step] == list(range(samples))
+
+
+def test_a_length_in_samples_sets_the_order_and_leaves_out_a_short_batch(base, tmp_path):
+    path = corpora.write(tmp_path / "c", documents := corpora.documents(9))
+    (tmp_path / "blend.json").write_text(json.dumps({"train": f"1.0 {path}"}))
+    for count in range(10, 60):
+        data = feed(base, {"data.blend": tmp_path / "blend.json", "train": {"samples": count, "batch_size": 4}})
+        assert windows(data) == corpora.plain_order([documents], None, 8, count, 0)[: count // 4 * 4]
+        assert total_steps(data.config, data) == count // 4
+
+
+def test_a_training_folder_leaves_out_what_is_held_out_in_it(base, model, tmp_path):
+    (folder := tmp_path / "all").joinpath("test").mkdir(parents=True)
+    for name, token in (("a", 1), ("b", 2), ("valid", 3), ("test/c", 4)):
+        corpora.write(folder / name, [[token] * 30])
+        (folder / f"{name}.txt").write_text(str(token) * 30)
+    config = base | {"data.train": folder, "data.valid": folder / "valid", "data.test": folder / "test"}
+    assert {token for window in windows(feed(config)) for token in window} == {1, 2}
+    (folder / "b.idx").unlink()
+    with pytest.raises(InputError, match=r"cannot read .*b\.idx"):
+        feed(config)
+    for index in list(folder.rglob("*.idx")):
+        index.unlink()
+    (folder / "README.md").write_text("5")
+    data = feed(config, {"model.source": model, "data.valid": folder / "valid.txt"})
+    assert set(tiny.make_tokenizer().decode([t for window in windows(data) for t in window if t])) == {"1", "2"}
 
 
 def edit(path, at, data):

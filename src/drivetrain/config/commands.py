@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from drivetrain.config.batches import Batches
 from drivetrain.config.lora import Lora
 from drivetrain.config.objective import Distill, Moe
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
@@ -108,6 +109,10 @@ class PretrainConfig(LikelihoodConfig):
         if self.mtp.depth >= self.data.max_length:
             raise ValueError("mtp.depth must be below data.max_length")
         return self
+
+    @property
+    def batches(self) -> int | None:
+        return self.train.samples and Batches(self.train, 0).steps
 
 
 class SftConfig(LikelihoodConfig):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from drivetrain.config.sections import Name, Section
+from drivetrain.config.sections import PRESET, Name, Section
 
 
 class Moe(Section):
@@ -15,13 +15,19 @@ class Moe(Section):
     z_loss: NonNegativeFloat = 0.0
     """The weight of the routers' z-loss. 0.001 is usual."""
 
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.balance_over == "step" and not self.balance:
+            raise ValueError("set moe.balance too; without it nothing is balanced")
+        return self
+
 
 class Distill(Section):
     teacher: Name | None = None
     """A model with the same vocabulary, whose predictions are learned."""
     cache: Name | None = None
     """The folder that `drivetrain teach` writes the teacher's predictions to. A run then reads them from there, and
-    loads no teacher."""
+    needs no `teacher`. One that is given is only compared with the cache's."""
     top_k: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many of the teacher's likeliest tokens count on their own; by default 32, or all that the cache has."""
     alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -31,6 +37,8 @@ class Distill(Section):
     def _has_teacher(self) -> Self:
         if not self.wanted and self != Distill.model_construct():
             raise ValueError("set distill.teacher or distill.cache too")
+        if self.teacher and self.teacher.startswith(PRESET):
+            raise ValueError(f"{self.teacher} has random weights, and nothing to teach")
         return self
 
     @property

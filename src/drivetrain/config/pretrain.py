@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from drivetrain.config.sections import Model, Name, Optim, Run, Section, Sourced, Sources, Train
 
@@ -59,12 +67,21 @@ class Corpora(Sourced):
         if bool(self.blend) == bool(listed) or not (self.blend or self.train):
             raise ValueError(f"give blend or {listed[0]}, not both" if self.blend else "train is required")
         for key, sources in (("weights", self.train), ("valid_weights", self.valid), ("test_weights", self.test)):
+            if getattr(self, key) and self.blend and not sources:
+                raise ValueError(f"{key} has no sources beside it; those in the file of blend take their weights there")
             if (weights := getattr(self, key)) is not None and (len(weights) != len(sources) or not any(weights)):
                 raise ValueError(f"{key} needs one number for each of the {len(sources)} sources, not all zero")
         for key, share in zip(("valid", "test"), self.shares[1:], strict=True):
             if getattr(self, key) and share:
                 raise ValueError(f"give {key} or its share in split, not both")
         return self
+
+    @field_validator("eval_samples", mode="before")
+    @classmethod
+    def _a_count_or_all(cls, given: Any) -> Any:
+        if given not in (None, "all") and not (isinstance(given, int) and given > 0):
+            raise ValueError(f'expected a number above 0 or "all", not {given!r:.60}')
+        return given
 
     @property
     def validates(self) -> bool:
@@ -102,8 +119,18 @@ class Mtp(Section):
     weight: NonNegativeFloat = 0.1
     """The weight of their mean loss."""
 
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if not self.depth and self != Mtp.model_construct():
+            raise ValueError("set mtp.depth too; without it there is no multi-token prediction")
+        return self
+
 
 class PretrainTrain(Train):
+    alternatives = ("steps", "epochs", "samples")
+
+    samples: PositiveInt | None = None
+    """The run's length in samples, in place of `steps` or `epochs`. As in Megatron, a last short batch is left out."""
     batch_size: PositiveInt = 16
     """Samples per optimizer step, after any ramp."""
     ramp: tuple[PositiveInt, PositiveInt, NonNegativeInt] | None = None
@@ -116,6 +143,8 @@ class PretrainTrain(Train):
     def _ramp_arrives(self) -> Self:
         if self.ramp and (self.ramp[0] > self.batch_size or (self.batch_size - self.ramp[0]) % self.ramp[1]):
             raise ValueError(f"a ramp from {self.ramp[0]} by {self.ramp[1]} misses batch_size ({self.batch_size})")
+        if self.samples and self.samples < (self.ramp[0] if self.ramp and self.ramp[2] else self.batch_size):
+            raise ValueError(f"samples ({self.samples}) do not fill one batch")
         return self
 
 
@@ -147,6 +176,6 @@ class Preparation(Section):
     @model_validator(mode="before")
     @classmethod
     def _names_a_file(cls, given: Any) -> Any:
-        if str(given.get("output")).endswith("/"):
-            raise ValueError(f"output is the start of two files' names, such as {given['output']}corpus")
+        if (output := str(given.get("output"))).rpartition("/")[2] in ("", ".", ".."):
+            raise ValueError(f"output is the start of two files' names, such as {output.rstrip('/')}/corpus")
         return given

@@ -23,7 +23,7 @@ drivetrain sft base.toml tuned.toml --optim.lr 1e-4 --data.train '["a.jsonl", "b
 Config files are optional. Later files win, then flags. A flag's value is read as TOML, else as a string. Paths are
 relative to the current folder. `train.steps` and `train.epochs` are alternatives, as are `optim.warmup_steps` and
 `optim.warmup_ratio`: a later file or flag replaces the other, and giving both in one place is an error. In `selfplay`,
-`selfplay.rounds` is a third alternative to the first two.
+`selfplay.rounds` is a third alternative to the first two, as `train.samples` is in `pretrain`.
 """
 
 

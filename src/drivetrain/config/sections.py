@@ -228,7 +228,7 @@ def _shares(split: str) -> tuple[float, float, float]:
 
 
 class Train(Section):
-    alternatives = ("steps", "epochs")
+    alternatives: ClassVar[tuple[str, ...]] = ("steps", "epochs")
 
     steps: PositiveInt | None = None
     """Optimizer steps; also the length of the schedule."""
@@ -283,6 +283,8 @@ class Optim(Section):
     def _falls(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+        if self.name != "muon" and self.momentum != Optim.model_fields["momentum"].default:
+            raise ValueError("momentum is Muon's; AdamW has betas")
         return self
 
 

@@ -57,8 +57,13 @@ class Cache:
             for name, array in build().items():
                 np.save(folder / f"{name}.npy", array)
 
-        folder = self.folder(kind, inputs, fill)
+        try:
+            folder = self.folder(kind, inputs, fill)
+        except MemoryError:
+            raise InputError(f"the {kind} of this many samples does not fit in memory; shorten the run") from None
         try:
             return [np.load(folder / f"{name}.npy", mmap_mode="r").view(np.ndarray) for name in names]
-        except (OSError, ValueError, EOFError) as error:
+        except (FileNotFoundError, ValueError, EOFError) as error:
             raise InputError(f"{folder} is damaged ({first_line(error)}); delete it, and it is built again") from None
+        except OSError as error:
+            raise InputError(f"cannot read {folder}: {error.strerror}") from None

@@ -23,8 +23,15 @@ class Piece(NamedTuple):
     last: bool
 
 
+def without_notices(files: list[Path]) -> list[Path]:
+    """Those of a folder, less the ones that describe it."""
+    return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
+
+
 def pieces(path: Path, column: str, documents: Documents) -> Iterator[Piece]:
     """A document that is only white space comes as one empty piece."""
+    if not is_data_file(path) and is_data_file(path.with_suffix("")):
+        raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
     try:
         for lines in _rows(path, column) if is_data_file(path) else _texts(path, documents):
             yield from _cut(lines)
@@ -48,7 +55,7 @@ def _rows(path: Path, column: str) -> Iterator[Iterator[str]]:
 
 
 def _texts(path: Path, documents: Documents) -> Iterator[Iterator[str]]:
-    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path))
+    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, documents == "file"))
     if documents == "file":
         yield lines
     elif documents == "line":

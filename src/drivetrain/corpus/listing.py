@@ -31,6 +31,8 @@ def with_listed(settings: Corpora) -> Corpora:
                 listed[split], listed[_WEIGHTS[split]] = _sources(
                     words if isinstance(words, list) else str(words).split()
                 )
+            if words and text.lstrip().startswith("{") and len(listed[split]) == 1:
+                listed[_WEIGHTS[split]] = None  # there Megatron ignores a lone weight, which would change the order
         return load_config(Corpora, settings.model_dump(), listed)
 
 

@@ -10,8 +10,9 @@ from drivetrain.corpus.cache import Arrays, Cache
 from drivetrain.corpus.indexed import Part
 from drivetrain.data.mock import mock_ids
 from drivetrain.data.order import permutation
+from drivetrain.errors import InputError
 
-_BLOCK = 2**22
+_BLOCK = 2**16  # sequences at once
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,23 @@ class Windows:
         def shuffled(blocks: list[np.ndarray]) -> np.ndarray:
             for block in blocks if self.seed is not None else ():
                 generator.shuffle(block)
-            return np.concatenate(blocks)
+            return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 
         sequences = np.arange(len(part.sequences), dtype=np.min_scalar_type(len(part.sequences)))
         order = shuffled([np.tile(sequences, laps) for laps in self._laps])
         shuffle = shuffled([np.arange(r.start, r.stop, dtype=np.min_scalar_type(self.count)) for r in self._runs])
         lengths = np.diff(part.starts(np.arange(len(sequences) + 1)))
-        ends = lengths[order].cumsum()
         places = np.empty(self.count + 1, np.min_scalar_type(len(order)))
         offsets = np.empty(self.count + 1, np.min_scalar_type(lengths.max()))
-        for first in range(0, self.count + 1, _BLOCK):
-            block = slice(first, min(first + _BLOCK, self.count + 1))
-            tokens = np.arange(block.start, block.stop) * self.length
-            places[block] = found = np.searchsorted(ends, tokens, side="right")
-            offsets[block] = tokens - ends[found] + lengths[order[found]]
+        end = 0
+        for first in range(0, len(order), _BLOCK):
+            bounds = np.append(end, lengths[order[first : first + _BLOCK]]).cumsum()
+            windows, end = -(-bounds // self.length), bounds[-1]  # how many start before each sequence
+            found, block = np.repeat(np.arange(len(bounds) - 1), np.diff(windows)), slice(windows[0], windows[-1])
+            places[block], offsets[block] = (
+                first + found,
+                np.arange(block.start, block.stop) * self.length - bounds[found],
+            )
         return {"order": order, "places": places, "offsets": offsets, "shuffle": shuffle}
 
 
@@ -110,14 +114,17 @@ class Packed:
         cuts = -(-np.diff(whole) // self.room)
         within = np.arange(cuts.sum()) - np.repeat(cuts.cumsum() - cuts, cuts)
         bounds = np.append(np.repeat(whole[:-1], cuts) + within * self.room, tokens.stop)
-        sizes, orders, firsts = np.diff(bounds), [], []
+        bounds[:-1] -= (np.diff(bounds) == 1) & (within > 0)  # a lone token has nothing to predict
+        sizes, orders, firsts, samples = np.diff(bounds), [], [], 0
+        if not len(kept := np.flatnonzero(sizes > 1)):
+            raise InputError(f"{self.part.name} has no document of two tokens or more to pack")
         for epoch in count():
-            order = np.arange(len(sizes)) if self.seed is None else permutation(len(sizes), self.seed, "packing", epoch)
+            order = kept if self.seed is None else kept[permutation(len(kept), self.seed, "packing", epoch)]
             orders.append(order)
-            firsts.append(self._fill(sizes[order]) + epoch * len(sizes))
-            if sum(map(len, firsts)) >= self.wanted:
+            firsts.append(self._fill(sizes[order]) + epoch * len(kept))
+            if (samples := samples + len(firsts[-1])) >= self.wanted:
                 break
-        firsts.append(np.array([len(orders) * len(sizes)]))
+        firsts.append(np.array([len(orders) * len(kept)]))
         return {"bounds": bounds, "order": np.concatenate(orders), "firsts": np.concatenate(firsts)}
 
     def _fill(self, sizes: np.ndarray) -> np.ndarray:

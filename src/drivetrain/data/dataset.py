@@ -114,6 +114,8 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     for source, files in zip(settings.train, train_files, strict=True):
         if Path(source.path).expanduser().is_dir():
             files[:] = [file for file in files if file.resolve() not in validated]
+            if not files:
+                raise InputError(f"{source.path} has no files to train on, as data.valid names them all")
             log.info(f"{source.path}: reading {', '.join(file.name for file in files):.500}")
 
     found: set[str] = set()  # the names of the columns in any source
@@ -150,7 +152,7 @@ def _read(source: DataSource, files: list[Path], settings: Data, convert: Conver
     columns, own = settings.columns | source.columns, set[str]()
 
     def renamed() -> Iterator[tuple[str, Record]]:
-        found = chain.from_iterable(map(read_rows, files)) if files else mock_rows(settings.max_length)
+        found = mock_rows(settings.max_length) if is_mock(source.path) else chain.from_iterable(map(read_rows, files))
         for place, row in islice(found, source.max_rows or settings.max_rows):
             own.update(row)
             yield place, Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)

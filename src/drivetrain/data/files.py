@@ -106,13 +106,13 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def decoded_lines(stream: BinaryIO, name: object) -> Iterator[str]:
-    """Only CR and LF end a line: U+2028 and its kin are text."""
+def decoded_lines(stream: BinaryIO, name: object, in_parts: bool = False) -> Iterator[str]:
+    """Only CR and LF end a line: U+2028 and its kin are text. One that is too long may come `in_parts`."""
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             if _UNDECODABLE.search(line):
                 raise InputError(f"{name}:{number}: this is not UTF-8 text, or has a NUL byte; save the file as UTF-8")
-            if len(line) > MAX_RECORD:
+            if len(line) > MAX_RECORD and not in_parts:
                 raise InputError(f"{name}:{number}: a line may have at most {MAX_RECORD:,} characters")
             yield line
 
@@ -180,7 +180,7 @@ def _csv(path: Path) -> Rows:
     """Every cell is text. The header shows what the separator is, and whether a space is part of it."""
     csv.field_size_limit(MAX_RECORD)
     first = next((line for line in _lines(path) if line.strip()), "")
-    separator = max(",;\t", key=first.count)
+    separator = max("\t,;" if kind_of(path) == ".tsv" else ",;\t", key=first.count)
     reader = csv.reader(_lines(path), delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
     header: list[str] = []
     line = 1

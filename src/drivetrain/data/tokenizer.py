@@ -1,5 +1,6 @@
 """Loads a tokenizer, and gives it the user's chat template and added tokens."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -54,3 +55,14 @@ def start_tokens(tokenizer: Tokenizer) -> list[int]:
     """The start token, if the tokenizer puts one before plain text."""
     starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     return [tokenizer.bos_token_id] if starts else []
+
+
+def token_bytes(tokenizer: Tokenizer) -> dict[int, int]:
+    """How much UTF-8 text each id stands for. Decoding cannot tell, because a token may be part of a character."""
+    byte_level = tokenizer.convert_tokens_to_string(["\u0120"]) == " "  # then each letter of a token spells a byte
+
+    def size(token: str) -> int:
+        return len(token) if byte_level else len(re.sub("\u2581|^<0x[0-9A-F]{2}>$", " ", token).encode())
+
+    added = {index: 0 if t.special else len(t.content.encode()) for index, t in tokenizer.added_tokens_decoder.items()}
+    return {index: size(token) for token, index in tokenizer.get_vocab().items()} | added

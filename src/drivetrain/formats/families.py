@@ -119,6 +119,8 @@ def _resized(config: Config, sizes: Config) -> Config:
     if config.get("model_type") == "mixtral" and "num_experts" in config:
         config["num_local_experts"] = config.pop("num_experts")
     heads = config.get("num_attention_heads")
+    if heads and not config.get("head_dim") and heads > config.get("hidden_size", heads):
+        raise InputError(f"a hidden_size of {config['hidden_size']} is too small for {heads} attention heads")
     if heads and not config.get("head_dim") and "hidden_size" in config:  # some families' default is a constant
         config["head_dim"] = config["hidden_size"] // heads
     return {"num_key_value_heads": heads} | config

@@ -48,6 +48,10 @@ class Predictions:
     def file(self, step: int) -> Path:
         return self.folder / f"step-{step:06}.safetensors"
 
+    def missing(self, steps: int) -> list[int]:
+        present = set(self.folder.glob("step-*"))
+        return [step for step in range(1, steps + 1) if self.file(step) not in present]
+
     def write(self, step: int, examples: list[Example], top: Top) -> None:
         ids, logprobs = (torch.cat(side).cpu() for side in zip(*top, strict=True))
         with publish(self.file(step)) as file:

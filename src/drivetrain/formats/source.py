@@ -180,6 +180,9 @@ class Source:
             )
         return other
 
+    def also_stop_at(self, token: int) -> None:
+        self.stop_tokens = list(dict.fromkeys([token, *self.stop_tokens]))
+
     def predict_ahead(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
         self.shape = replace(self.shape, ahead=depth)

@@ -1,19 +1,17 @@
 """Tokenises text into a corpus that Megatron reads too."""
 
-from itertools import chain
 from pathlib import Path
 
 from drivetrain.config.pretrain import Preparation
 from drivetrain.config.sections import Sourced
 from drivetrain.console import log
-from drivetrain.corpus.documents import TEXT_KINDS
 from drivetrain.corpus.indexed import files_of
 from drivetrain.corpus.prepare import Text, end_of_document
-from drivetrain.data.dataset import locate
+from drivetrain.data.mock import is_mock
 from drivetrain.errors import InputError
 from drivetrain.formats.source import named_tokenizer
 from drivetrain.results import Prepared
-from drivetrain.run.corpora import tokenise
+from drivetrain.run.corpora import text_files, tokenise
 
 
 def prepare(config: Preparation) -> Prepared:
@@ -22,11 +20,12 @@ def prepare(config: Preparation) -> Prepared:
         raise InputError(f"{taken[0]} exists; choose another --output, or add --overwrite")
     if any(path.is_dir() for path in taken):
         raise InputError(f"--output {config.output} would replace a folder")
-    defaults = Sourced(train=config.files)
-    files = tuple(chain.from_iterable(locate(source, defaults, "train", TEXT_KINDS) for source in config.files))
+    if any(is_mock(source.path) for source in config.files):
+        raise InputError("the file or folder mock does not exist")
+    files = tuple(file for source in config.files for file in text_files(source, Sourced(train=config.files), "train"))
     tokenizer = named_tokenizer(config.tokenizer)
-    if (eod := end_of_document(config.eod, tokenizer, "--eod")) >= 2**31:
-        raise InputError(f"--eod {eod} is too large for a token id")
+    if (eod := end_of_document(config.eod, tokenizer, "--eod")) >= len(tokenizer):
+        raise InputError(f"--eod is {eod:,}, but the tokenizer has {len(tokenizer):,} ids")
     result = tokenise(Text(files, config.column, config.documents), tokenizer, eod, Path(config.output))
     log.info(f"The corpus is in {tokens} and {index.name}")
     return result

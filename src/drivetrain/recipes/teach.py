@@ -12,7 +12,7 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.start import read_inputs
 from drivetrain.run.feed import total_steps
 from drivetrain.run.progress import display
-from drivetrain.run.teacher import check_manifest, read_step, top_size, vocabulary_of
+from drivetrain.run.teacher import check_manifest, read_step, top_size, trained_data, vocabulary_of
 
 
 def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
@@ -20,14 +20,14 @@ def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
     source, stored = student.counterpart(config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
     weights = mesh.world.agree(source.fingerprint() if mesh.leads else "")
-    manifest = Manifest(weights, vocabulary_of(student), data.fingerprint(), count)
+    manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)
     if earlier := stored.manifest():
         check_manifest(stored, earlier, student, data)
         if earlier != manifest:
             raise InputError(f"{stored.folder} was written by another teacher, or with another distill.top_k")
     elif stored.folder.is_file() or any(stored.folder.glob("[!.]*")):
         raise InputError(f"distill.cache holds other files: {stored.folder} is not an empty folder")
-    missing = mesh.world.agree([step for step in range(1, total + 1) if not stored.file(step).exists()])
+    missing = mesh.world.agree(stored.missing(total))
     done = sorted(set(range(1, total + 1)) - set(missing))
     for step in done[:1] + done[-1:]:
         read_step(stored, step, data.batch(step), count)

@@ -1,15 +1,17 @@
 """Opens pretraining's sources: corpora as they are, and text once it is tokenised into the cache."""
 
+import resource
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from drivetrain.config.pretrain import Corpora
-from drivetrain.config.sections import DataSource
+from drivetrain.config.sections import DataSource, Sourced
 from drivetrain.console import log, plural
 from drivetrain.corpus.cache import Cache, name_of, stamp
-from drivetrain.corpus.documents import TEXT_KINDS
+from drivetrain.corpus.documents import TEXT_KINDS, without_notices
 from drivetrain.corpus.indexed import Indexed, Part, files_of
 from drivetrain.corpus.prepare import Text, end_of_document, prepare
 from drivetrain.data.dataset import locate
@@ -21,19 +23,26 @@ from drivetrain.results import Prepared
 from drivetrain.run.progress import display
 
 
+def text_files(entry: DataSource, settings: Sourced, hub_split: str) -> list[Path]:
+    files = locate(entry, settings, hub_split, TEXT_KINDS)
+    return without_notices(files) if Path(entry.path).expanduser().is_dir() else files
+
+
 def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
     size = sum(file.stat().st_size for file in text.files)
     with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
         made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
     counts = [plural(made.documents, "document"), plural(made.tokens, "token")]
     counts += [f"{made.empty:,} left out as empty"] * bool(made.empty)
-    log.info(f"Tokenised {plural(len(text.files), 'file')}: {', '.join(counts)}")
+    log.info(f"Tokenised {', '.join(file.name for file in text.files):.300}: {', '.join(counts)}")
     return made
 
 
 class Library:
     def __init__(self, settings: Corpora, source: Source) -> None:
         self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
+        with suppress(ValueError):  # each mapped file stays open, and a blend may have thousands
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
 
     @cached_property
     def eod(self) -> int:
@@ -53,8 +62,10 @@ class Library:
         path, prefixes = Path(entry.path).expanduser(), []
         if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
             prefixes = [entry.path]
-        elif path.is_dir():
-            prefixes = [str(index.with_suffix("")) for index in sorted(path.rglob("[!.]*.idx"))]
+        elif path.is_dir() and any(path.rglob("[!.]*.idx")):
+            pairs = sorted({files_of(file)[1] for kind in ("idx", "bin") for file in path.rglob(f"[!.]*.{kind}")})
+            prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
+            log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
         if prefixes and (entry != DataSource(path=entry.path) or self.settings.max_rows):
             raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
         corpora = {name: Indexed(name, self.cache) for name in prefixes} or {entry.path: self._text(entry, hub_split)}
@@ -70,11 +81,19 @@ class Library:
                 f"({size:,} ids); it may have been written with another tokenizer"
             )
 
+    def _not_held_out(self, entry: DataSource, files: list[Path]) -> list[Path]:
+        """A training folder's files, less those that a held-out entry names inside it."""
+        folder, held = Path(entry.path).expanduser().resolve(), (*self.settings.valid, *self.settings.test)
+        if entry in held or not folder.is_dir():
+            return files
+        named = {path.resolve() for each in held for path in (Path(each.path).expanduser(), files_of(each.path)[1])}
+        named -= {folder, *folder.parents}
+        if not (kept := [file for file in files if named.isdisjoint((file.resolve(), *file.resolve().parents))]):
+            raise InputError(f"{entry.path} has no files to train on that data.valid or data.test does not name")
+        return kept
+
     def _text(self, entry: DataSource, hub_split: str) -> Indexed:
-        settings, files = self.settings, locate(entry, self.settings, hub_split, TEXT_KINDS)
-        others = {Path(each.path).expanduser().resolve() for each in (*settings.valid, *settings.test) if each != entry}
-        if Path(entry.path).expanduser().is_dir():
-            files = [file for file in files if file.resolve() not in others]
+        settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
         column = (settings.columns | entry.columns).get("text", "text")
         text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows)
         tokenizer = self.source.tokenizer

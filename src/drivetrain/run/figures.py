@@ -1,12 +1,16 @@
 """What pretraining reports besides its loss: its speed, and how well it predicts held-out text."""
 
 import math
-from collections import Counter
+from functools import cached_property
 from itertools import islice
 
+import numpy as np
+
 from drivetrain.data.example import Example
+from drivetrain.data.tokenizer import token_bytes
 from drivetrain.engine.engine import Engine, Metrics
 from drivetrain.engine.hardware import peak_flops
+from drivetrain.errors import InputHalt
 from drivetrain.losses import Likelihood
 from drivetrain.run.tokens import Held
 
@@ -27,38 +31,36 @@ class Speed:
         return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
 
 
-def perplexities(policy: Engine, held: Held) -> Metrics:
-    """Over all the sets' targets together, and with several sets also for each."""
-    sums = {name: Counter[str]() for name in held.sets}
-    for name, total in sums.items():
-        samples = held.examples(name)
-        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, policy.mesh.grid.dp))):
-            targets = sum(example.target_count for example in chunk)
-            nats = policy.evaluate(chunk, Likelihood())["loss"].item() * targets
-            total.update({"nats": nats, "targets": targets, "bytes": _bytes(policy, chunk)})
-    every = Counter[str]()
-    for total in sums.values():
-        every.update(total)
-    return _figures(every) | (
-        {"sets": {name: _figures(total) for name, total in sums.items()}} if len(sums) > 1 else {}
-    )
+class Perplexities:
+    def __init__(self, policy: Engine) -> None:
+        self.policy = policy
+
+    def __call__(self, held: Held) -> Metrics:
+        """Over all the sets' targets together, and with several sets also for each."""
+        sums = {name: self._sums(held, name) for name in held.sets}
+        each = {"sets": {name: _figures(*own) for name, own in sums.items()}} if len(sums) > 1 else {}
+        return _figures(*np.sum(list(sums.values()), 0).tolist()) | each
+
+    def _sums(self, held: Held, name: str) -> list[float]:
+        samples, total = held.examples(name), np.zeros(3)
+        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.grid.dp))):
+            ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
+            total += (
+                self.policy.evaluate(chunk, Likelihood())["loss"].item() * len(ids),
+                len(ids),
+                self._bytes[ids].sum(),
+            )
+        if not total[1]:
+            raise InputHalt(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
+        return total.tolist()
+
+    @cached_property
+    def _bytes(self) -> np.ndarray:
+        source = self.policy.source
+        sizes = token_bytes(source.tokenizer) if source.has_tokenizer else {}
+        return np.array([sizes.get(token, 0) for token in range(source.shape.vocab_size)])
 
 
-def _bytes(policy: Engine, examples: list[Example]) -> int:
-    """Of the targets' text in UTF-8, to which special tokens add nothing."""
-    if not policy.source.has_tokenizer:
-        return 0
-    ids = [each.targets[each.target_positions].tolist() for example in examples for each in example.sequences]
-    texts = policy.source.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return sum(len(text.encode()) for text in texts)
-
-
-def _figures(total: Counter[str]) -> Metrics:
-    loss, bits = total["nats"] / max(total["targets"], 1), total["nats"] / math.log(2)
-    per_byte = bits / total["bytes"] if total["bytes"] else None
-    return {
-        "loss": loss,
-        "perplexity": math.exp(min(loss, 700)),
-        "bits_per_byte": per_byte,
-        "targets": total["targets"],
-    }
+def _figures(nats: float, targets: float, size: float) -> Metrics:
+    loss, per_byte = nats / targets, nats / math.log(2) / size if size else None
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_byte": per_byte, "targets": int(targets)}

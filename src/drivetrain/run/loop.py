@@ -114,13 +114,15 @@ class Run:
 
     def teacher(self, settings: Distill) -> Callable[[list[Example]], list[Example]]:
         """A function that gives the step's examples the teacher's columns, if there is a teacher."""
+        source = self.source.counterpart(settings.teacher) if settings.teacher else None
         if settings.cache:
-            stored = StoredTeacher(settings, self.source, self.data, self.total)
+            weights = self.mesh.world.agree(source.fingerprint() if source and self.mesh.leads else None)
+            stored = StoredTeacher(settings, self.source, self.data, self.total, weights)
             self._fingerprints.add("teacher", stored.fingerprint)
             return lambda examples: with_teacher(examples, stored.top(examples, self.step))
-        if not settings.teacher:
+        if not source:
             return lambda examples: examples
-        self._record("teacher", source := self.source.counterpart(settings.teacher))
+        self._record("teacher", source)
         count, below = top_size(settings, self.source, source)
         engine = self._engine(source, self.compute, trained=False)
         return lambda examples: with_teacher(examples, engine.top(examples, count, below))

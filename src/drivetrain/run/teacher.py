@@ -1,12 +1,15 @@
 """A teacher's predictions as columns of a step's examples, and the checks that a cache of them suits a run."""
 
+from dataclasses import replace
+
 from drivetrain.config.objective import Distill
 from drivetrain.corpus.cache import name_of
 from drivetrain.data.example import Example, with_column
 from drivetrain.errors import InputError, InputHalt
 from drivetrain.formats.predictions import Manifest, Predictions, Top
 from drivetrain.formats.source import Source
-from drivetrain.run.feed import Feed
+from drivetrain.run.feed import Feed, Rows
+from drivetrain.run.tokens import Tokens
 
 _USUAL_TOP_K = 32
 _ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
@@ -32,10 +35,16 @@ def vocabulary_of(student: Source) -> str:
     return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
 
 
+def trained_data(data: Feed) -> str:
+    """A fingerprint that leaves out the held-out sets, which no teacher sees."""
+    assert isinstance(data, Rows | Tokens)
+    return data.trained_fingerprint if isinstance(data, Tokens) else replace(data.data, valid=[], test=[]).fingerprint()
+
+
 def check_manifest(stored: Predictions, manifest: Manifest, student: Source, data: Feed) -> None:
     if manifest.vocabulary != vocabulary_of(student):
         raise InputError(f"{stored.folder} was written for another vocabulary than that of {student.name}")
-    if manifest.data != data.fingerprint():
+    if manifest.data != trained_data(data):
         raise InputError(f"{stored.folder} was written for other data than this run's")
 
 
@@ -49,7 +58,8 @@ def read_step(stored: Predictions, step: int, examples: list[Example], count: in
 
 
 class StoredTeacher:
-    def __init__(self, settings: Distill, student: Source, data: Feed, steps: int) -> None:
+    def __init__(self, settings: Distill, student: Source, data: Feed, steps: int, teacher: str | None) -> None:
+        """`teacher` is the fingerprint of the one that the settings name."""
         self.stored = stored = Predictions(settings.cache or "")
         advice = "run `drivetrain teach` with this config and distill.teacher"
         if not (manifest := stored.manifest()):
@@ -58,9 +68,11 @@ class StoredTeacher:
         self.count, self.fingerprint = min(settings.top_k or manifest.top_k, real_ids(student)), repr(manifest)
         if self.count > manifest.top_k:
             raise InputError(f"distill.top_k is {settings.top_k}, but {stored.folder} has only {manifest.top_k}")
+        if teacher not in (None, manifest.teacher):
+            raise InputError(f"{stored.folder} was written by another teacher than {settings.teacher}")
+        if missing := stored.missing(steps):
+            raise InputError(f"{stored.folder} lacks step {missing[0]}; {advice}")
         for step in (1, steps):
-            if not stored.file(step).exists():
-                raise InputError(f"{stored.folder} ends before step {step}; {advice}")
             read_step(stored, step, data.batch(step), self.count)
 
     def top(self, examples: list[Example], step: int) -> Top:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from drivetrain.config.batches import Batches
 from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.sections import DataSource
 from drivetrain.console import log, plural
-from drivetrain.corpus.batches import Batches
 from drivetrain.corpus.cache import name_of
 from drivetrain.corpus.fim import Infilling
 from drivetrain.corpus.indexed import Part
@@ -45,16 +45,19 @@ class Tokens:
         epochs = config.train.epochs or 1
         self.batches = Batches(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
         self.samples = self._draw(self.mixture, self.batches.samples, "train")
-        seen = self.batches.samples / self.epoch_size if config.train.steps else epochs
+        seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
         self.batches_per_epoch = self.batches.steps / seen
 
+        self.trained_fingerprint = name_of(self._keys)
+        if settings.eod is not None:
+            source.also_stop_at(settings.eod)
         self.valid = self._held("valid", found, settings.valid, settings.valid_weights)
         self.test = self._held("test", found, settings.test, settings.test_weights)
         if not self.valid and (config.run.eval_every or config.run.keep_best):
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
 
     def __iter__(self) -> Iterator[Example]:
-        return map(self._trained, range(self.batches.samples))
+        return map(self._trained, range(self.batches.of(self.batches.steps).stop))
 
     def batch(self, number: int) -> list[Example]:
         """A sample whose inputs are all masked has nothing to learn, and is left out."""
@@ -135,7 +138,7 @@ class Tokens:
         if self.settings.shares[share]:
             mixtures = {split: self._mixture(split, trained, share, self.settings.weights)}
         elif weights:
-            mixtures = {split: self._mixture(split, list(found.values()), 0, weights)}
+            mixtures = {split: self._mixture(split, list(found.values()), 0, weights if len(found) > 1 else None)}
         else:
             mixtures = {name: self._mixture(split, [corpora], 0, None) for name, corpora in found.items()}
         sets: dict[str, list[tuple[Samples, int]]] = {}

@@ -5,7 +5,8 @@ from drivetrain.config.pretrain import PretrainTrain
 
 class Batches:
     def __init__(self, settings: PretrainTrain, samples: int) -> None:
-        """`train.steps` replaces the number of samples. Without it, the last batch may be short."""
+        """`samples` are those of the epochs, whose last batch may be short. The settings can replace that number."""
+        samples = settings.samples or samples
         self.size, self._starts = settings.batch_size, [0]
         first, increment, over = settings.ramp or (self.size, 1, 0)
         while first < self.size and self._starts[-1] < over:
@@ -15,6 +16,7 @@ class Batches:
             self._starts.append(self._starts[-1] + first + raises * increment)
         self.samples = self._start(settings.steps) if settings.steps else samples
         self.steps = len(self._starts) - 1 + max(0, -(-(self.samples - self._starts[-1]) // self.size))
+        self.steps -= bool(settings.samples and self._start(self.steps) > samples)
 
     def of(self, step: int) -> range:
         return range(self._start(step - 1), min(self._start(step), self.samples))
