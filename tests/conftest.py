@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import socket
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from drivetrain.launch import local
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
 local.PRELOADED += ["pytest", "hypothesis", "transformers.models.auto.modeling_auto"]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 
 
 def pytest_addoption(parser):
