@@ -159,6 +159,7 @@ def test_head_scores_several_ids_a_position():
     head, hidden, weights = Head(8, range(50)), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
     torch.nn.init.normal_(head.weight)
     head.chunk_logits, ids = 4 * 50, torch.rand(11, 50).argsort(1)[:, :3]
+    weights[0], weights[1], ids[2, 2] = 0, torch.tensor([1.0, -1.0, 0.0]), ids[2, 0]
     ours, plain = head(hidden, ids), (hidden @ head.weight.T).log_softmax(1).gather(1, ids)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(out, (hidden, head.weight), weights) for out in (ours, plain)))

@@ -368,6 +368,6 @@ class Sampling(Section):
     max_new_tokens: PositiveInt = 256
     """The longest reply, stop token included."""
     batch_size: PositiveInt | None = None
-    """Replies that a worker decodes at once; by default 64 on a CPU and 256 on a GPU, or fewer if memory is short."""
+    """Replies that a worker decodes at once; by default 128 on a CPU and 256 on a GPU, or fewer if memory is short."""
     cache_gib: PositiveFloat | None = None
     """The most memory for each worker's KV cache, in GiB; by default half of what is free. Replies wait for room."""

@@ -272,7 +272,7 @@ class Engine:
         view = self._view = self._view or View(self.weights)
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
         room = min(self.mesh.world.collect(int(budget / view.bytes_per_token)))
-        slots = sampling.batch_size or (256 if view.device.type == "cuda" else 64)
+        slots = sampling.batch_size or (256 if view.device.type == "cuda" else 128)
         limits = Limits(slots, room, min(room, self.compute.micro_tokens // self.mesh.grid.cp))
         scheduler = Scheduler(view, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)

@@ -30,9 +30,10 @@ def _tune_head(head: Any, compute: Compute, backend: str) -> None:
     if compute.device.type == "cuda":
         head.chunk_logits = total_memory(compute.device) // 32 // compute.dtype.itemsize
         head.block_logits = head.chunk_logits if compute.compile else head.chunk_logits // 16
+    else:  # with a vocabulary of up to about 50,000, no logits of a usual microbatch are computed twice
+        head.chunk_logits = 2**28 // compute.dtype.itemsize
     if compute.compile:
-        head.normalizer = _compiled(head.normalizer, backend)
-        head.softmax_gradient = _compiled(head.softmax_gradient, backend)
+        head.softmax = _compiled(head.softmax, backend)
 
 
 def _compiled(function: Any, backend: str) -> Any:

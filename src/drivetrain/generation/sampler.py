@@ -25,15 +25,15 @@ def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, T
         best, greedy = logits.max(-1)
         return greedy.where(best.isfinite(), -1), torch.zeros_like(best)
     best = logits.amax(-1, keepdim=True)
-    weights = (logits - best.float()).div_(max(settings.temperature, 1e-30)).exp_()
-    total = weights.sum(1, keepdim=True)
+    weights = logits.to(torch.float32, copy=True).sub_(best.float()).div_(max(settings.temperature, 1e-30))
+    torch.softmax(weights, 1, out=weights)  # on a CPU, `exp` is ten times slower where it underflows
     # Filtering by a threshold keeps tied tokens together, and the search below in the order of the vocabulary.
     if 0 < settings.top_k < weights.shape[1]:
         weights.masked_fill_(weights < weights.topk(settings.top_k).values[:, -1:], 0)
     if settings.top_p < 1:
         weights.masked_fill_(weights < _nucleus_floor(weights, settings.top_p), 0)
     tokens = _invert(weights, draws.unsqueeze(1))
-    return tokens.where(best.isfinite(), -1).squeeze(1), (weights.gather(1, tokens) / total).log().squeeze(1)
+    return tokens.where(best.isfinite(), -1).squeeze(1), weights.gather(1, tokens).log().squeeze(1)
 
 
 def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:

@@ -14,6 +14,7 @@ from drivetrain.model.kernels import gather_rows
 from drivetrain.model.shape import Shape
 
 QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
+_HALVED = range(384, 513)  # the CPU kernel skips hidden keys only in blocks of 512, so two calls are quicker
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # its bf16 matmuls are many times as fast as fp32's
 
 
@@ -75,11 +76,12 @@ class PackedAttention:
         return torch.cat([out for segment in segments for out in self._segment(*segment, window)])
 
     def _segment(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Iterator[Tensor]:
-        if len(q) == len(k) <= (window or len(k)):
+        halved = q.is_cpu and len(q) in _HALVED
+        if len(q) == len(k) <= (window or len(k)) and not halved:
             yield _sdpa(q, k, v, None)
             return
         end = len(k) - len(q)
-        for tile in q.split(QUERY_TILE) if len(q) > QUERY_TILE else [q]:
+        for tile in q.split(QUERY_TILE) if len(q) > QUERY_TILE else q.chunk(2) if halved else [q]:
             start = max(0, end + 1 - window) if window else 0
             end += len(tile)
             keys, values = (k, v) if end - start == len(k) else (k[start:end], v[start:end])

@@ -14,11 +14,11 @@ class Head(Table):
         super().__init__(width, ids)
         self.chunk_logits = 2**25  # logits per matmul
         self.block_logits = 2**20  # logits per pass of the softmax, whose temporaries are fp32
-        self.normalizer, self.softmax_gradient = _normalizer, _softmax_gradient  # compiling replaces these
+        self.softmax = _softmax  # compiling replaces it
 
     def forward(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32."""
-        return _LogProbs.apply(hidden, self.weight, ids, self)
+        return _LogProbs.apply(hidden, self.weight, ids, self, torch.is_grad_enabled())
 
     @torch.no_grad()
     def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
@@ -26,7 +26,7 @@ class Head(Table):
         found = []
         for chunk in self.chunks(len(hidden)):
             logits = F.linear(hidden[chunk], self.weight)
-            normalizer = torch.cat([self.normalizer(block) for (block,) in self.blocks(logits)])
+            normalizer = self.normalize(logits, overwrite=False)
             logits = logits[:, : max(0, below - self.ids.start)]
             scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)
             found.append(torch.cat([normalizer, ids + self.ids.start, scores], 1))
@@ -45,8 +45,8 @@ class Head(Table):
         return logits.gather(1, ids)
 
     def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
-        """The values of a repeated id add up."""
-        logits.scatter_(1, ids, 0).scatter_add_(1, ids, values)
+        """A repeated id has the same value each time. On a CPU, `scatter_` would copy all the logits to fp32."""
+        logits[torch.arange(len(ids), device=ids.device).unsqueeze(1), ids] = values
 
     def everyone(self, x: Tensor) -> Tensor:
         return x.unsqueeze(0)
@@ -59,56 +59,71 @@ class Head(Table):
         size = max(1, self.chunk_logits // len(self.ids))
         return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
 
-    def blocks(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    def normalize(self, logits: Tensor, overwrite: bool) -> Tensor:
+        """Each position's logsumexp. If asked to, it leaves the logits' softmax in their place."""
         size = max(1, self.block_logits // len(self.ids))
-        return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+        wide = logits.new_empty(min(size, len(logits)), logits.shape[1], dtype=torch.float32)
+        return torch.cat([self.softmax(block, wide[: len(block)], overwrite) for block in logits.split(size)])
 
 
-def _normalizer(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(-1, keepdim=True)
-
-
-def _softmax_gradient(logits: Tensor, normalizer: Tensor, scale: Tensor) -> None:
-    """Overwrites the logits with their probabilities times the scale."""
-    logits.copy_((logits - normalizer).exp_().mul_(scale))
+def _softmax(logits: Tensor, wide: Tensor, overwrite: bool) -> Tensor:
+    """In eager mode, softmax is one fused kernel where logsumexp is four. The compiler needs no scratch tensor."""
+    if torch.compiler.is_compiling():
+        best, wide = logits.amax(-1, keepdim=True), logits.softmax(-1, dtype=torch.float32)
+    else:
+        best = wide.copy_(logits).amax(-1, keepdim=True)
+        torch.softmax(wide, -1, out=wide)
+    if overwrite:
+        logits.copy_(wide)
+    return best - wide.amax(-1, keepdim=True).log()
 
 
 class _LogProbs(torch.autograd.Function):
+    """A row of the logits' gradient is their softmax times a scale, except at the ids. The scale is applied to the
+    narrow side of each matmul, so the backward pass need not go over the logits."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, trained: bool) -> Tensor:
         normalizers, picked = [], []
         for chunk in head.chunks(len(hidden)):
-            ctx.logits = None  # frees the previous chunk first
-            ctx.logits = F.linear(hidden[chunk], weight)
-            normalizers += [head.normalizer(block) for (block,) in head.blocks(ctx.logits)]
-            picked.append(head.pick(ctx.logits, ids[chunk]))
-        normalizer, scores = head.merge(torch.cat(normalizers), torch.cat(picked))
-        logprobs = scores - normalizer
-        ctx.save_for_backward(hidden, weight, ids, normalizer, logprobs)
+            ctx.kept = None  # frees the previous chunk first
+            ctx.kept = F.linear(hidden[chunk], weight)
+            picked.append(head.pick(ctx.kept, ids[chunk]))
+            normalizers.append(head.normalize(ctx.kept, overwrite=trained and chunk.stop == len(hidden)))
+        normalizer, scores = head.merge(own := torch.cat(normalizers), torch.cat(picked))
+        logprobs, mass = scores - normalizer, (own - normalizer).exp()  # the probability of this head's ids together
+        ctx.save_for_backward(hidden, weight, ids, mass, logprobs)
         ctx.head = head
         return logprobs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, weight, ids, normalizer, logprobs = ctx.saved_tensors
-        scale = -grad.sum(1, keepdim=True)
-        at_ids = torch.addcmul(grad, logprobs.exp(), scale)  # these terms cancel, so add them in fp32
-        if ids.shape[1] > 1:
-            repeats = ids[:, 1:] == ids[:, :1]
-            at_ids[:, 0] += (grad[:, 1:] * repeats).sum(1)
-            at_ids[:, 1:].masked_fill_(repeats, 0)
-        at_ids = at_ids.to(hidden.dtype)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        hidden, weight, ids, mass, logprobs = ctx.saved_tensors
+        scale, at_ids = _coefficients(grad, ids, mass, logprobs)
+        scaled, at_ids = (hidden * scale).to(hidden.dtype), at_ids.to(hidden.dtype)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         for chunk in reversed(ctx.head.chunks(len(hidden))):
-            logits = F.linear(hidden[chunk], weight) if ctx.logits is None else ctx.logits
-            ctx.logits = None
-            for block in ctx.head.blocks(logits, normalizer[chunk], scale[chunk]):
-                ctx.head.softmax_gradient(*block)
-            ctx.head.put(logits, ids[chunk], at_ids[chunk])
-            torch.mm(logits, weight, out=hidden_grad[chunk])
+            rows, ctx.kept = ctx.kept, None
+            if rows is None:
+                ctx.head.normalize(rows := F.linear(hidden[chunk], weight), overwrite=True)
+            ctx.head.put(rows, ids[chunk], at_ids[chunk])
+            torch.mm(rows, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
-                weight_grad.addmm_(logits.T, hidden[chunk])
+                weight_grad.addmm_(rows.T, scaled[chunk])
             elif ctx.needs_input_grad[1]:
-                weight_grad = logits.T @ hidden[chunk]
-            del logits, block
-        return hidden_grad, weight_grad, None, None
+                weight_grad = rows.T @ scaled[chunk]
+        return hidden_grad.mul_(scale), weight_grad, None, None, None
+
+
+def _coefficients(grad: Tensor, ids: Tensor, mass: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's scale, and its values at the ids in units of that."""
+    total = -grad.sum(1, keepdim=True)
+    at_ids = torch.addcmul(grad, logprobs.exp(), total)  # these terms cancel, so add them in fp32
+    if ids.shape[1] > 1:
+        repeats = ids[:, 1:] == ids[:, :1]
+        at_ids[:, 0] += (grad[:, 1:] * repeats).sum(1)
+        at_ids[:, 1:] = at_ids[:, :1].where(repeats, at_ids[:, 1:])
+    # The scale can be zero where the values are not. One that is far below their rounding error serves as well.
+    scale, least = total * mass, at_ids.abs().amax(1, keepdim=True) * 1e-12
+    scale = least.where(scale.abs() < least, scale)
+    return scale, (at_ids / scale).masked_fill_(scale == 0, 0)

@@ -96,10 +96,11 @@ class _SplitHead(Head):
         return logits.gather(1, rows).masked_fill_(foreign, 0)
 
     def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
-        # Clears and then adds, because a foreign id may land on the row of one of ours.
+        # Foreign ids land on our first row, with the value that it is to have anyway.
         rows, foreign = _local(self, ids)
-        logits.scatter_reduce_(1, rows, foreign.to(logits.dtype), "prod")
-        logits.scatter_add_(1, rows, values.masked_fill(foreign, 0))
+        named, place = (ids == self.ids.start).max(1, keepdim=True)
+        first = values.gather(1, place).where(named, logits[:, :1])
+        super().put(logits, rows.masked_fill(foreign, 0), first.where(foreign, values))
 
     def everyone(self, x: Tensor) -> Tensor:
         return self.group.gather(x.unsqueeze(0)) if len(x) else x.unsqueeze(0)
