@@ -246,7 +246,7 @@ def test_the_budget_of_the_cache_makes_replies_wait_or_is_refused(model, monkeyp
 
     engine, sizes, make = tiny.make_engine(model), [], scheduler.make_cache
     monkeypatch.setattr(
-        scheduler, "make_cache", lambda m, slots, *n: sizes.append(slots * sum(n)) or make(m, slots, *n)
+        scheduler, "make_cache", lambda m, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, slots, *n)
     )
     settings, per_token = partial(Sampling, samples=4, max_new_tokens=9), 2 * 3 * 2 * 8 * 4
 

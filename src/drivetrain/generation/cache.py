@@ -26,7 +26,8 @@ class KvCache(Protocol):
         """The hidden states after one more token in each slot."""
 
 
-def make_cache(model: View, slots: int, prompt_tokens: int, reply_tokens: int) -> KvCache:
+def make_cache(model: View, slots: int, prompt_tokens: int, reply_tokens: int, common: int = 0) -> KvCache:
+    """All prompts start with the same `common` tokens."""
     if has_varlen(model.shape, model.device, model.dtype):
         return FlashCache(model, slots, prompt_tokens + reply_tokens)
-    return SharedCache(model, slots, prompt_tokens, reply_tokens)
+    return SharedCache(model, slots, prompt_tokens, reply_tokens, common)

@@ -20,8 +20,8 @@ class Prefilled:
     rows: Tensor  # this prompt's tokens among them
     hidden: Tensor  # [1, width], after its last token
 
-    def entries(self) -> Tensor:
-        return self.pack_entries.index_select(2, self.rows)
+    def entries(self, tokens: slice = slice(None)) -> Tensor:
+        return self.pack_entries.index_select(2, self.rows[tokens])
 
 
 def prefill(model: View, prompts: dict[int, list[int]]) -> list[Prefilled]:

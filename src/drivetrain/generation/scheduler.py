@@ -11,6 +11,7 @@ from torch import Tensor
 
 from drivetrain.config.sections import Sampling
 from drivetrain.data.packing import to_device
+from drivetrain.data.prefixes import MIN_SHARED, common_length
 from drivetrain.errors import RunError
 from drivetrain.generation.cache import KvCache, make_cache
 from drivetrain.generation.prefill import Prefilled, prefill
@@ -70,7 +71,9 @@ class Scheduler:
             count = sum(slots == wanted or 2 * len(request.prompt) + reply > longest for _, request in waiting)
             if not slots:  # the longest prompt and the longest reply do not fit together
                 slots, count, reply = 1, 1, self.limit(waiting[0][1])
-            yield from self._serve(deque(waiting[:count]), make_cache(self.model, slots, longest, reply))
+            alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
+            common = _common(alike[0][1], alike[-1][1]) if self.settings.samples == 1 and count > 1 else 0
+            yield from self._serve(deque(alike), make_cache(self.model, slots, longest, reply, common))
             waiting = waiting[count:]
         self.model.serve_others()
 
@@ -101,9 +104,12 @@ class Scheduler:
 
     def _prefill(self, waiting: deque[tuple[int, Request]]) -> Iterator[tuple[Reply, Prefilled]]:
         """Takes a full pack of prompts, even if their samples must then wait: one prompt alone is slow."""
-        room = self.limits.prefill_tokens - len(waiting[0][1].prompt)
         taken = dict([waiting.popleft()])
-        while waiting and (room := room - len(waiting[0][1].prompt)) >= 0:
+        room = self.limits.prefill_tokens - len(next(iter(taken.values())).prompt)
+        while waiting:
+            size, shared = len(waiting[0][1].prompt), _common(next(reversed(taken.values())), waiting[0][1])
+            if (room := room - max(size - shared, size // 2)) < 0:  # shared tokens are still gathered as keys
+                break
             taken.update([waiting.popleft()])
         for prompt in prefill(self.model, {index: request.prompt for index, request in taken.items()}):
             request = taken[prompt.request]
@@ -120,3 +126,9 @@ class Scheduler:
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens
+
+
+def _common(one: Request, other: Request) -> int:
+    """The length of a start that is worth sharing."""
+    length = common_length(np.array(one.prompt), np.array(other.prompt))
+    return length if length >= MIN_SHARED else 0

@@ -16,19 +16,24 @@ _HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
 class SharedCache:
     """A token attends to its prompt and to its reply separately, and the two results are blended by their weight."""
 
-    def __init__(self, model: View, slots: int, prompt_tokens: int, reply_tokens: int) -> None:
-        self.model, self.slots = model, slots
-        self.prompt_entries, self.reply_entries = (_zeros(model, slots, n) for n in (prompt_tokens, reply_tokens))
+    def __init__(self, model: View, slots: int, prompt_tokens: int, reply_tokens: int, common: int) -> None:
+        """With `common` first tokens, those are the one stored prompt, and the rest of each goes before its reply."""
+        self.model, self.slots, self.common = model, slots, common
+        self.prompt_entries = _zeros(model, 1, common) if common else _zeros(model, slots, prompt_tokens)
+        self.reply_entries = _zeros(model, slots, reply_tokens + (prompt_tokens - common if common else 0))
         self.prompts: list[tuple[int, int]] = []  # the request and the length of each stored prompt
         self.requests: list[int] = []  # by slot
-        self.lengths: list[int] = []  # by slot, without the prompt
+        self.lengths: list[int] = []  # by slot, without the stored prompt
 
     def add(self, prompt: Prefilled) -> None:
-        if prompt.request not in self.requests:
-            self.prompt_entries[:, :, len(self.prompts), :, : len(prompt.rows)] = prompt.entries().transpose(2, 3)
-            self.prompts.append((prompt.request, len(prompt.rows)))
-        self.requests.append(prompt.request)
-        self.lengths.append(0)
+        request, shared = (0, self.common) if self.common else (prompt.request, len(prompt.rows))
+        if request not in self.requests:
+            self.prompt_entries[:, :, len(self.prompts), :, :shared] = prompt.entries(slice(shared)).transpose(2, 3)
+            self.prompts.append((request, shared))
+        own = prompt.entries(slice(shared, None)).transpose(2, 3)
+        self.reply_entries[:, :, len(self.requests), :, : own.shape[3]] = own
+        self.requests.append(request)
+        self.lengths.append(own.shape[3])
 
     def remove(self, slot: int) -> None:
         request = self.requests[slot]

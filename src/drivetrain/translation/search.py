@@ -133,8 +133,8 @@ class Searcher:
     def _simulate(self, grown: Grown, depth: int) -> list[tuple[float, str]]:
         """How well each node's meaning survives its round trips, and the best text that came back."""
         backs = [Ask(node.text, tree.direction.back) for tree, node in grown]
-        drafts = self.translate(backs if self.settings.free or not depth else [])
         if not depth:
+            drafts = self.translate(backs)
             scores = self.consistency(
                 (tree.text, drafts[ask].text) for (tree, _), ask in zip(grown, backs, strict=True)
             )
@@ -142,9 +142,10 @@ class Searcher:
                 (scores[t.text, drafts[ask].text], drafts[ask].text) for (t, _), ask in zip(grown, backs, strict=True)
             ]
 
-        ends = [Counter([node.text]) for _, node in grown]
+        ends, wanted = [Counter([node.text]) for _, node in grown], backs if self.settings.free else []
         for level in range(depth):
-            ends = self._round_trips(grown, ends, level)
+            ends = self._round_trips(grown, ends, level, [] if level else wanted)
+        drafts = self.translate(wanted)
         anchors = [(t.text, *([drafts[a].text] if a in drafts else [])) for (t, _), a in zip(grown, backs, strict=True)]
         found = self.consistency(
             (a, text) for some, end in zip(anchors, ends, strict=True) for a in some for text in end
@@ -158,8 +159,11 @@ class Searcher:
             for some, end in zip(anchors, ends, strict=True)
         ]
 
-    def _round_trips(self, grown: Grown, starts: list[Counter[str]], level: int) -> list[Counter[str]]:
-        """Takes each text through the drawn bridges to the source language. Equal trips are made once, and counted."""
+    def _round_trips(self, grown: Grown, starts: list[Counter[str]], level: int, along: list[Ask]) -> list[Counter[str]]:
+        """Takes each text through the drawn bridges to the source language. Equal trips are made once, and counted.
+
+        Those `along` join the first batch, so that the translator knows them afterwards.
+        """
         trips = []
         for index, ((tree, node), texts) in enumerate(zip(grown, starts, strict=True)):
             bridges, (source, target) = self._bridges(tree), tree.direction
@@ -167,7 +171,7 @@ class Searcher:
             for bridge, times in Counter(bridges[draw % len(bridges)] for draw in draws).items():
                 out, home = Direction(source if level else target, bridge), Direction(bridge, source)
                 trips += [(index, Ask(text, out), home, times * count) for text, count in texts.items()]
-        halfway = self.translate(ask for _, ask, _, _ in trips)
+        halfway = self.translate([*(ask for _, ask, _, _ in trips), *along])
         back = self.translate(Ask(halfway[ask].text, home) for _, ask, home, _ in trips)
         ends = [Counter[str]() for _ in grown]
         for index, ask, home, count in trips:
