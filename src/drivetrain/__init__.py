@@ -5,6 +5,7 @@ from drivetrain.api import (
     evaluate,
     generate,
     inspect,
+    migrate,
     online,
     prepare,
     pretrain,
@@ -16,21 +17,24 @@ from drivetrain.api import (
     verify,
 )
 from drivetrain.errors import DrivetrainError, InputError, RunError
-from drivetrain.results import Completion, Evaluation, Prepared, RunResult, Verification
+from drivetrain.results import Completion, Evaluation, Migration, Prepared, RunResult, Setting, Verification
 
 __all__ = [
     "Completion",
     "DrivetrainError",
     "Evaluation",
     "InputError",
+    "Migration",
     "Prepared",
     "RunError",
     "RunResult",
+    "Setting",
     "Verification",
     "dpo",
     "evaluate",
     "generate",
     "inspect",
+    "migrate",
     "online",
     "prepare",
     "pretrain",

@@ -20,7 +20,7 @@ from drivetrain.config.commands import (
 from drivetrain.config.loading import Layer, load_config
 from drivetrain.config.pretrain import Documents, Preparation
 from drivetrain.errors import InputError, blame
-from drivetrain.results import Completion, Evaluation, Prepared, RunResult, Verification
+from drivetrain.results import Completion, Evaluation, Migration, Prepared, RunResult, Verification
 
 Recipe = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
@@ -236,3 +236,28 @@ def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[st
     from drivetrain.run.trees import read_trees
 
     return [tree for _, tree in read_trees(os.fspath(run), round)]
+
+
+def migrate(
+    *files: str | os.PathLike[str],
+    command: str | None = None,
+    recipe: Recipe | None = None,
+    devices: int | None = None,
+    variables: Mapping[str, str] | None = None,
+    launch: int = 1,
+) -> Migration:
+    """Turns a Megatron, transformers, TRL, LLaMA-Factory or Trans-Zero run into a config. It runs and writes nothing.
+
+    `files` are shell scripts, YAML and JSON, and `command` is shell text. `recipe` and `devices` replace what those
+    say. `variables` has values for a script's variables, and under "1", "2" and so on for its arguments. `launch`
+    chooses among several training commands.
+    """
+    if not files and command is None:
+        raise InputError("migrate needs a script, a YAML or JSON file, or a command")
+    if recipe not in (None, *RECIPES) or launch < 1 or not (devices is None or 1 <= devices <= 2**16):
+        raise InputError(
+            f"migrate takes one of the recipes {', '.join(RECIPES)}, 1 to 65,536 devices, and a launch from 1"
+        )
+    from drivetrain.migration.migrate import migrate
+
+    return migrate([Path(file) for file in files], command, recipe, devices, variables or {}, launch)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,32 @@ class Prepared:
     tokens: int
     empty: int
     """The documents that had no text, and were left out."""
+
+
+Outcome = Literal["carried", "unneeded", "unsupported", "unread"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What became of one of another trainer's settings."""
+
+    name: str
+    value: str
+    outcome: Outcome
+    """`unread` if only running the script would tell its value."""
+    note: str
+    """The keys that it went to, or why it went to none."""
+    given: bool
+    """False for a default of that trainer which differs from ours."""
+
+
+@dataclass(frozen=True)
+class Migration:
+    """Another trainer's run, as a config of ours."""
+
+    recipe: str
+    toml: str
+    """The config, with the report in its comments."""
+    settings: list[Setting]
+    todo: list[str]
+    """What to fill in or check before training: missing values, contradictions and assumptions."""

@@ -26,6 +26,7 @@ _SUMMARIES = {
     "translate": "translate a file, standard input or what you type, line by line",
     "evaluate": "score a model's translations of parallel text",
     "trees": "show saved search trees, with their pairs",
+    "migrate": "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
 }
 _DECODING: dict[str, type[Section]] = {
     "generate": GenerateConfig,
@@ -47,8 +48,11 @@ def parse(words: list[str]) -> argparse.Namespace:
     if not words or words[0] not in commands:
         parser.parse_args(words or ["--help"])
     command = commands[words[0]]
-    rest, flags = _separate(words[1:], command)
-    arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0]))
+    end = words.index("--") if words[0] == "migrate" and "--" in words else len(words)
+    rest, flags = _separate(words[1:end], command)
+    arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0], pasted=words[end + 1 :]))
+    if words[0] == "migrate" and flags:
+        command.error(f"unrecognized argument: --{flags[0][0]}; another trainer's command line goes after --")
     if words[0] in ("trees", "prepare") and flags:
         command.error(f"unrecognized argument: --{flags[0][0]}")
     kind = {**RECIPES, **_DECODING}.get(getattr(arguments, "recipe", words[0]), Section)
@@ -167,4 +171,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     trees.add_argument("--round", type=int, metavar="N", help="by default the last")
     trees.add_argument("--first", type=int, default=1, metavar="N", help="the first tree to show (1)")
     trees.add_argument("--count", type=int, default=3, metavar="N", help="how many (3)")
+
+    migrate = add("migrate", "[FILE...] [options] [-- COMMAND...]", "Scripts and commands are read, and never run.")
+    migrate.add_argument("files", nargs="*", metavar="FILE", help="a shell script, or YAML or JSON settings")
+    migrate.add_argument("--output", metavar="FILE", help="write the config here; by default it is printed")
+    migrate.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    migrate.add_argument("--recipe", choices=RECIPES, help="by default it follows from the settings")
+    migrate.add_argument("--devices", type=int, metavar="N", help="how many the run used, over all machines")
+    variable = "a value for a script's $NAME or, as in 1=VALUE, its argument; repeat it for more"
+    migrate.add_argument("--set", action="append", default=[], metavar="NAME=VALUE", help=variable)
+    migrate.add_argument("--launch", type=int, default=1, metavar="N", help="which training command of several (1)")
     return parser, dict(subparsers.choices)

@@ -112,7 +112,13 @@ def _trees(arguments: argparse.Namespace) -> None:
     show_trees(arguments.run, arguments.round, arguments.first, arguments.count)
 
 
+def _migrate(arguments: argparse.Namespace) -> None:
+    from drivetrain.cli.migrate import migrate
+
+    migrate(arguments)
+
+
 _COMMANDS = {
     "inspect": _inspect, "verify": _verify, "generate": _generate, "translate": _translate, "evaluate": _evaluate,
-    "trees": _trees, "teach": _teach, "prepare": _prepare,
+    "trees": _trees, "teach": _teach, "prepare": _prepare, "migrate": _migrate,
 }  # fmt: skip

@@ -1,0 +1,35 @@
+"""Text that only running a script would tell. It travels inside ordinary strings, between two NULs."""
+
+import re
+
+_MARK = re.compile("\0([0-9a-f]*)\0")
+
+
+def unknown(name: str, why: str) -> str:
+    """It is spelled in hex, so that splitting and quoting leave it whole."""
+    return "\0" + f"{name:.80}\0{why:.300}".encode().hex() + "\0"
+
+
+def is_unknown(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(is_unknown, value))
+    return isinstance(value, str) and "\0" in value
+
+
+def is_wholly_unknown(text: str) -> bool:
+    return bool(text) and not _MARK.sub("", text)
+
+
+def causes(text: str) -> dict[str, str]:
+    """Each unknown part's name, and why it is unknown."""
+    return dict(map(_cause, _MARK.finditer(text)))
+
+
+def spelled(text: str) -> str:
+    """With each unknown part under its name."""
+    return _MARK.sub(lambda mark: _cause(mark)[0], text)
+
+
+def _cause(mark: re.Match[str]) -> tuple[str, str]:
+    name, _, why = bytes.fromhex(mark[1]).decode().partition("\0")
+    return name, why
