@@ -185,7 +185,8 @@ def test_lora_has_trl_s_defaults():
     ],
 )
 def test_schedules_are_those_of_transformers(name, options):
-    flags = f"--learning_rate 1e-3 --warmup_steps 0.12 --lr_scheduler_type {name} --lr_scheduler_kwargs '{json.dumps(options)}'"
+    flags = f"--learning_rate 1e-3 --warmup_steps 0.12 --lr_scheduler_type {name} "
+    flags += f"--lr_scheduler_kwargs '{json.dumps(options)}'"
     result = drivetrain.migrate(command=f"trl sft {TRL} {flags}")
     ours, optimizer = Schedule(loaded(result).optim, 20), torch.optim.SGD([torch.zeros(1)], 1e-3)
     theirs = transformers.get_scheduler(name, optimizer, 3, 20, options)
@@ -193,7 +194,8 @@ def test_schedules_are_those_of_transformers(name, options):
     assert not named(result, "unsupported")
 
 
-def test_auto_and_contradictions_are_as_in_transformers():
+def test_auto_and_contradictions_are_as_in_transformers(monkeypatch):
+    monkeypatch.setattr("transformers.integrations.deepspeed.dep_version_check", lambda name: None)
     given = {"learning_rate": 3e-4, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 5, "max_steps": 50}
     given |= {"adam_beta2": 0.95, "weight_decay": 0.1, "max_grad_norm": 0.5, "warmup_steps": 7, "use_cpu": True}
     arguments = transformers.TrainingArguments(**given)
@@ -306,7 +308,7 @@ def test_rewards_keep_their_weights():
 @pytest.mark.parametrize(
     ("program", "names"),
     [
-        (f"python pretrain_gpt.py {LLAMA}", [*megatron_flags.DEFAULTS, "load", "split", "num_experts", "data_path", "train_samples"]),
+        (f"python pretrain_gpt.py {LLAMA}", [*megatron_flags.DEFAULTS, "load", "split", "num_experts", "data_path"]),
         ("trl grpo", [*trl.DEFAULTS["GRPOTrainer"], *trl.SCRIPT_DEFAULTS, *trl.trainer.DEFAULTS, "use_peft"]),
         ("trl dpo", [*trl.DEFAULTS["DPOTrainer"], *trl.trainer.DEFAULTS, "loss_weights", "report_to", "fsdp"]),
         ("llamafactory-cli train", [*list(factory.DEFAULTS)[1:], *trl.trainer.DEFAULTS, "dataset", "val_size"]),

@@ -36,15 +36,16 @@ UNNEEDED: Tables = [{
         ds:zero_optimization.* ds:zero_allow_* ds:zero_force_* ds:prescale_gradients ds:gradient_predivide_factor
         ds:communication_data_type ds:data_types.* ds:activation_checkpointing.* ds:aio.* ds:sparse_gradients
         ds:checkpoint.* ds:memory_breakdown ds:disable_allgather ds:torch_autocast.* ds:compile.* ds:hybrid_engine.*
-        ds:optimizer.params.torch_adam ds:optimizer.params.fused ds:tensor_parallel.*""",
+        ds:optimizer.params.torch_adam ds:optimizer.params.fused""",
     "each step's metrics go to metrics.jsonl": """
         ds:steps_per_print ds:wall_clock_breakdown ds:dump_state ds:flops_profiler.* ds:comms_logger.* ds:tensorboard.*
-        ds:wandb.* ds:csv_monitor.* ds:comet.*""",
+        ds:wandb.* ds:csv_monitor.* ds:comet.* ds:comms_config.* ds:monitor_config.*""",
 }]  # fmt: skip
 UNSUPPORTED: Tables = [{
     "this DeepSpeed feature has no counterpart": """
         ds:curriculum_learning.* ds:data_efficiency.* ds:compression_training.* ds:progressive_layer_drop.* ds:amp.*
         ds:sparse_attention.* ds:autotuning.* ds:elasticity.* ds:quantize_training.*""",
+    "set parallel.tp yourself, and count only data-parallel devices in the batch": "ds:tensor_parallel.*",
     "the warm-up starts at zero": "ds:scheduler.params.warmup_min_lr=0|auto ds:scheduler.params.warmup_min_ratio",
 }]  # fmt: skip
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -167,9 +168,7 @@ def sharding(sheet: Sheet, switches: Mapping[str, bool]) -> None:
     ways[LAUNCH + "distributed_type"] = sheet.get(LAUNCH + "distributed_type", str) == "FSDP"
     if on := [name for name, is_on in ways.items() if is_on]:
         sheet.carried("parallel.shards, whose default shards the weights, gradients and optimizer state", *on)
-    elif sheet.is_unread(*ways) or any(sheet.entries[name].notes.get("unread") for name in sheet.entries):
-        pass  # an unread file may well shard, and sharding always fits
-    elif (sheet.devices or 1) > 1:
+    elif (sheet.devices or 1) > 1 and not sheet.is_unread(*ways) and not sheet.lacks_file:
         sheet.fix("parallel.shards", 1, "plain replication, as in the original run")
         sheet.carried("parallel.shards", *stages)
 

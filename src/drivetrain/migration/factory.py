@@ -12,7 +12,7 @@ from drivetrain.migration.sheet import Sheet, Tables
 from drivetrain.migration.sources import Sources
 from drivetrain.migration.trl import held_out
 
-SIGNS = "stage finetuning_type cutoff_len dataset_dir lora_target pref_*"
+SIGNS = "stage finetuning_type cutoff_len lora_target pref_*"
 DEFAULTS: dict[str, Any] = {
     "stage": "sft", "finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.0, "lora_target": "all",
     "cutoff_len": 2048, "dataset_dir": "data", "mix_strategy": "concat", "pref_beta": 0.1, "pref_loss": "sigmoid",
@@ -30,7 +30,7 @@ UNNEEDED: Tables = [{
     "set launch.ray to run on Ray": "ray_* resources_per_worker placement_strategy",
     "it belongs to a method that is reported under its own switch": """
         galore_* apollo_* badam_* swanlab_* pissa_iter pissa_convert oft_* freeze_trainable_* freeze_extra_modules
-        ppo_* kto_* simpo_gamma loraplus_lr_embedding""",
+        ppo_* kto_* simpo_gamma eaft_alpha asft_alpha loraplus_lr_embedding""",
     "a run always trains new adapters": "create_new_adapter",
 }, *trainer.UNNEEDED]  # fmt: skip
 UNSUPPORTED: Tables = [{

@@ -57,11 +57,11 @@ def trains(words: list[str]) -> bool:
     given = {name_of(flag): value for flag, value in flags(own)}
     if given.get("mode", given.get("m")) in ("test", "valid", "valid++", "air", "simulate"):
         return False
-    if given.keys() & _TRAINING_FLAGS or {"model_name_or_path", "output_dir"} <= given.keys():
+    if given.keys() & _TRAINING_FLAGS:
         return True
-    names_file = is_document(str(given.get("config"))) or (bool(own) and is_document(own[0]))
+    has_model = "model_name_or_path" in given or is_document(str(given.get("config"))) or is_document("".join(own[:1]))
     is_launched = bool(launcher_of(before)) or bool(re.search("train|sft|dpo|grpo|run_clm", stem(program)))
-    return bool(before) and ((names_file and is_launched) or stem(program).startswith("pretrain_"))
+    return bool(before) and ((has_model and is_launched) or stem(program).startswith("pretrain_"))
 
 
 def stem(program: str) -> str:

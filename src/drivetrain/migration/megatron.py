@@ -68,6 +68,8 @@ def _checkpoints(sheet: Sheet) -> bool:
         note = "its weights; with train.resume_source the run also goes on from its samples and schedule"
         sheet.put("model.source", load, "load", note="its weights" if sheet.has("finetune") else note)
         sheet.consider("pretrained_checkpoint")
+        if not is_there:
+            sheet.todo.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
         return True
     sheet.copy({"pretrained_checkpoint": ("model.source", str)})
     return sheet.has("pretrained_checkpoint")
@@ -249,8 +251,8 @@ def _run(sheet: Sheet) -> None:
     sheet.put("run.save_every", sheet.get("save_interval", int), "save_interval", note=kept)
     sheet.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})
     if sheet.has("tensorboard_dir"):
-        sheet.entries["tensorboard_dir"].notes["carried"] = ["run.tensorboard (in the run folder)"]
-        sheet.config["run.tensorboard"] = True
+        sheet.fix("run.tensorboard", True, "it is written in the run folder")
+        sheet.carried("run.tensorboard", "tensorboard_dir")
     if minutes := sheet.get("distributed_timeout_minutes", float):
         sheet.put("run.timeout", 60 * minutes, "distributed_timeout_minutes")
 

@@ -9,16 +9,30 @@ _SHAPE = """
     num_layers hidden_size num_attention_heads ffn_hidden_size kv_channels group_query_attention num_query_groups
     untie_* init_method_std norm_epsilon num_experts moe_router_topk moe_ffn_hidden_size moe_shared_expert_[ig]*
     moe_router_pre_softmax qk_layernorm add_qkv_bias *vocab_size* num_key_value_heads"""
+_PARTS = {
+    "position_embedding_type": ("rope", "positions are always rope"),
+    "normalization": ("RMSNorm", "norms are always RMSNorm"),
+    "swiglu": (True, "the MLP is always SwiGLU, never GELU"),
+    "disable_bias_linear": (True, "linear layers have no bias"),
+    "hidden_dropout": (0.0, "there is no dropout"),
+    "attention_dropout": (0.0, "there is no dropout"),
+}
 _TOKENIZERS = ("HuggingFaceTokenizer", "Llama2Tokenizer", "SentencePieceTokenizer", "GPTSentencePieceTokenizer")
 
 
 def architecture(sheet: Sheet, has_checkpoint: bool) -> None:
-    _parts(sheet)
+    if has_checkpoint and sheet.has("use_checkpoint_args"):
+        sheet.skip(
+            "the checkpoint has the model's architecture", *sheet.matching(f"{' '.join(_PARTS)} *rope* rotary_*")
+        )
+    else:
+        _parts(sheet)
+        _rope(sheet)
     if has_checkpoint:
         sheet.skip("the checkpoint has the model's shape", *sheet.matching(_SHAPE))
     else:
         _shape(sheet)
-    _rope(sheet)
+    sheet.copy({"max_position_embeddings": ("model.context_length", int)})
     _tokenizer(sheet, has_checkpoint)
 
 
@@ -28,17 +42,9 @@ def _parts(sheet: Sheet) -> None:
         sheet.defaults["position_embedding_type"] = "rope"
         sheet.carried("the decoder has it too", "use_rotary_position_embeddings")
     sheet.skip("rope needs no learned positions", "no_position_embedding")
-    parts = {
-        "position_embedding_type": (("rope",), "positions are always rope"),
-        "normalization": (("rmsnorm",), "norms are always RMSNorm"),
-        "swiglu": (("true",), "the MLP is always SwiGLU, never GELU"),
-        "disable_bias_linear": (("true",), "linear layers have no bias"),
-        "hidden_dropout": (("0.0",), "there is no dropout"),
-        "attention_dropout": (("0.0",), "there is no dropout"),
-    }
     changed = {}
-    for name, (ours, why) in parts.items():
-        if str(sheet.get(name, type(sheet.defaults[name]))).lower() in ours:
+    for name, (ours, why) in _PARTS.items():
+        if sheet.get(name, type(ours)) == ours:
             sheet.carried("the decoder has it too", name)
         elif not sheet.is_unread(name):
             sheet.refuse(why, name)
@@ -105,9 +111,7 @@ def _experts(sheet: Sheet) -> int | None:
 
 
 def _rope(sheet: Sheet) -> None:
-    sheet.copy(
-        {"max_position_embeddings": ("model.context_length", int), "rotary_base": ("model.rope.rope_theta", int)}
-    )
+    sheet.copy({"rotary_base": ("model.rope.rope_theta", int)})
     rope: dict[str, object] = {}
     if sheet.has("use_rope_scaling"):
         names = ["use_rope_scaling", "rope_scaling_factor"]

@@ -22,12 +22,12 @@ def migrate(
     variables = {checked_text(name, "a variable"): checked_text(value, name) for name, value in variables.items()}
     sources = Sources(files, command, variables, launch)
     sheet, program = sources.sheet, stem(sources.program)
-    if program.startswith("pretrain_gpt") or sheet.matching(megatron.SIGNS):
+    if program.startswith("llamafactory") or sheet.matching(factory.SIGNS):
+        rules = factory.migrate
+    elif program.startswith("pretrain_gpt") or sheet.matching(megatron.SIGNS):
         rules = megatron.migrate
     elif sheet.matching(transzero.SIGNS):
         rules = transzero.migrate
-    elif program.startswith("llamafactory") or sheet.matching(factory.SIGNS):
-        rules = factory.migrate
     else:
         rules = trl.migrate
     sheet.devices = devices or sources.count_devices("factory" if rules is factory.migrate else "")

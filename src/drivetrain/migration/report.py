@@ -10,7 +10,7 @@ import tomlkit
 from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import keys, load_config
 from drivetrain.console import printable
-from drivetrain.errors import InputError
+from drivetrain.errors import InputError, blame
 from drivetrain.migration.sheet import Sheet
 from drivetrain.migration.unknown import causes, spelled
 from drivetrain.results import Migration, Setting
@@ -42,7 +42,7 @@ def finish(sheet: Sheet, origin: str) -> Migration:
 
     head = [f"For `drivetrain {sheet.recipe}`, migrated from {origin}."]
     head += ["", "To do"] * bool(todo) + [line for item in todo for line in _wrapped(item)]
-    text = "\n".join([_comment(head), tomlkit.dumps(_document(sheet)), _comment(listing(settings))])
+    text = "\n".join([_comment(head), *_tables(sheet), _comment(listing(settings))])
     return Migration(sheet.recipe, text, settings, todo)
 
 
@@ -83,28 +83,26 @@ def _faults(sheet: Sheet) -> Iterator[str]:
         yield f"The config is refused as it stands: {error}."
 
 
-def _document(sheet: Sheet) -> tomlkit.TOMLDocument:
-    document, tables = tomlkit.document(), dict[str, Any]()
-    for key, _ in keys(RECIPES[sheet.recipe]):
-        if key not in sheet.config and key not in sheet.open:
-            continue
+def _tables(sheet: Sheet) -> Iterator[str]:
+    tables: dict[str, Any] = {}
+    for key in dict(keys(RECIPES[sheet.recipe])):
         section, _, name = key.rpartition(".")
-        table = tables.setdefault(section, tomlkit.table())
         if key in sheet.config:
-            table.add(name, item := _item(sheet.config[key]))
-            if key in sheet.remarks:
-                item.comment(sheet.remarks[key])
-        else:
-            table.add(tomlkit.comment(f"{name} = (fill in)"))
-    for section, table in tables.items():
-        document.add(tomlkit.key(section.split(".")) if "." in section else section, table)
-    return document
+            with blame(key):
+                item = _item(sheet.config[key])
+            table = tables.setdefault(section, tomlkit.document())
+            table.add(name, item.comment(sheet.remarks[key]) if key in sheet.remarks else item)
+        elif key in sheet.open:
+            tables.setdefault(section, tomlkit.document()).add(tomlkit.comment(f"{name} = (fill in)"))
+    return (f"[{section}]\n{tomlkit.dumps(table)}" for section, table in tables.items())
 
 
 def _item(value: Any) -> Any:
+    if isinstance(value, str) and printable(value) != value:
+        raise InputError(f"{value!r:.80} has a control character")
     if isinstance(value, dict):
         table = tomlkit.inline_table()
-        table.update({key: _item(item) for key, item in value.items()})
+        table.update({str(_item(key)): _item(item) for key, item in value.items()})
         return table
     if isinstance(value, list):
         array = tomlkit.array()

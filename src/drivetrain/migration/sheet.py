@@ -23,7 +23,6 @@ Tables = list[dict[str, str]]
 _RANKS: tuple[Outcome, ...] = ("unneeded", "carried", "unread", "unsupported")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "one piece of text"}
 _SECRET = re.compile(r"(hub|auth|access|hf)_token$|^token$|api_key|secret|password|webhook")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f]")
 
 
 @dataclass
@@ -51,6 +50,7 @@ class Sheet:
         """The reasons for keys that follow from no setting."""
         self.todo: list[str] = []
         self.devices: int | None = None
+        self.lacks_file = False
         self.spelled: Callable[[str], str] = str
         """How the user would write a name."""
         self._replaced: list[Entry] = []
@@ -119,8 +119,6 @@ class Sheet:
             self.open[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
         elif value is not None and (self.has(*names) or value != _our_defaults(self.recipe)[key]):
-            if isinstance(value, str) and _CONTROL.search(value):
-                raise self.wrong(names[0], "text without control characters")
             self.config[key] = value
             self._mark("carried", f"{key} ({note})" if note else key, names)
 

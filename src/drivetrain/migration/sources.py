@@ -115,16 +115,16 @@ class Sources:
                 sheet.entries[f"env:{name}"].value = value
         add_launcher(sheet, before)
 
-        named = [value for flag, value in given if flag in ("", "--config") and _names_document(value)]
         stand_ins = self.documents["arguments"]
-        documents = [document for name in named if (document := self._named(name, bool(stand_ins)))]
-        for document in documents + stand_ins:
+        names = [value for flag, value in given if flag in ("", "--config") and _names_document(value)]
+        named = {name: self._named(name, bool(stand_ins)) for name in names}
+        for document in stand_ins or filter(None, named.values()):
             for key, value in document.items():
                 sheet.add(name_of(key), key, value)
         for number, (flag, value) in enumerate(given):
-            if value in named and flag in ("", "--config"):
-                sheet.add(f"file:{number}", flag or "config", value)
-                sheet.carried("its settings are listed on their own", f"file:{number}")
+            if value in names and flag in ("", "--config"):
+                sheet.add(name := f"file:{number}", flag or "config", value)
+                self._account_for(name, bool(stand_ins or named[value]))
             elif flag:
                 sheet.add(name_of(flag), flag, value)
             elif pair := re.fullmatch(r"([a-z_0-9]+)=(.*)", value, re.DOTALL):
@@ -166,17 +166,22 @@ class Sources:
             document = self.sheet.table(name)
         else:
             document = self._named(value, False) if isinstance(value, str) and value else None
-        if document:
-            self.sheet.carried("its settings are listed on their own", name)
-        elif isinstance(value, str) and value:
-            self.sheet.unread("the file could not be read", name)
+        if document or (isinstance(value, str) and value):
+            self._account_for(name, bool(document))
         return document or {}
+
+    def _account_for(self, name: str, is_read: bool) -> None:
+        if is_read:
+            self.sheet.carried("the file's settings are listed on their own", name)
+        else:
+            self.sheet.unread("the file's settings are missing", name)
 
     def _named(self, name: str, has_stand_in: bool) -> Document | None:
         found = self.find(name)
         if found and not is_unknown(found[1]):
             return parse_document(found[1], found[0])
         if not has_stand_in:
+            self.sheet.lacks_file = True
             why = f"is written with {', '.join(causes(found[1]))}, which is not known" if found else "was not found"
             self.sheet.todo.append(f"{spelled(name)} {why}, so its settings are missing. Give it as another FILE.")
         return None

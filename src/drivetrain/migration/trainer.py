@@ -55,7 +55,8 @@ UNSUPPORTED: Tables = [{
     "use `drivetrain generate` after the run": "do_predict predict_with_generate",
     "another trainer's checkpoint cannot be resumed; give its folder as model.source": "resume_from_checkpoint",
     "train.seed is the one seed": "data_seed",
-    "set parallel.tp and parallel.cp yourself": "parallelism_config",
+    "set parallel.* yourself, and count only data-parallel devices in the batch": """
+        parallelism_config *_parallel_size=1""",
     "activations are never offloaded; train.recompute shrinks them": "activation_offloading",
     "the order is random, or with data.shuffle = false the file's": "train_sampling_strategy=random",
     "the model is loaded as its config says": "model_init_kwargs config_overrides config_name model_type",

@@ -53,7 +53,7 @@ UNSUPPORTED: Tables = [{
         scale_rewards=group|true mask_truncated_completions top_entropy_quantile=1 entropy_coef use_adaptive_entropy
         off_policy_mask_threshold use_bias_correction_kl=true""",
     "sampling has only a temperature, top_k and top_p": "min_p repetition_penalty=1 generation_kwargs",
-    "a reply ends with the token that the chat template ends it with": "eos_token",
+    "a reply ends with the token that the chat template ends it with": "eos_token=<eos_token>",
     "rewards come from functions and classifiers, for one turn": "judge max_tool_calling_iterations tools",
     "evaluation draws sampling.samples replies too": "num_generations_eval",
     "rows are always tokenised here": "dataset_kwargs",

@@ -2,7 +2,7 @@
 
 import re
 
-_MARK = re.compile("\0([0-9a-f]*)\0")
+_MARK = re.compile("\0((?:[0-9a-f]{2})+)\0")
 
 
 def unknown(name: str, why: str) -> str:
@@ -31,5 +31,5 @@ def spelled(text: str) -> str:
 
 
 def _cause(mark: re.Match[str]) -> tuple[str, str]:
-    name, _, why = bytes.fromhex(mark[1]).decode().partition("\0")
+    name, _, why = bytes.fromhex(mark[1]).decode(errors="replace").partition("\0")
     return name, why

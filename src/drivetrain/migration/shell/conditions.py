@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
-from drivetrain.migration.unknown import is_unknown, is_wholly_unknown
+from drivetrain.migration.unknown import is_unknown
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
@@ -50,10 +50,6 @@ def matches(text: str, patterns: Iterable[str]) -> bool | None:
         return pattern == "*" or (None if is_unknown(text + pattern) else fnmatchcase(text, pattern))
 
     return _either(list(map(one, patterns)), True)
-
-
-def emptiness(text: str) -> bool | None:
-    return None if is_wholly_unknown(text) else not text
 
 
 def _either(answers: list[bool | None], decisive: bool) -> bool | None:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from drivetrain.errors import InputError
 from drivetrain.migration.shell.arithmetic import calculate
 from drivetrain.migration.shell.tree import Assignment, Output, Parameter, Sum, Text, Word
-from drivetrain.migration.unknown import causes, is_unknown, unknown
+from drivetrain.migration.unknown import causes, is_unknown, is_wholly_unknown, unknown
 
 UNSET, NOT_RUN = "not set", "the output of a command, which is not run"
 MAX_WORK = 2**23
@@ -91,7 +91,7 @@ class Expander:
                         fields += [] if is_open else [[]]
                         fields[-1].append(chunk)
                         is_open = True
-        self.spend(8 * len(fields))
+        self.spend(32 * len(fields))
         return ["".join(field) for field in fields]
 
     def calculate(self, text: str) -> str:
@@ -179,6 +179,7 @@ class Expander:
         label = part.name if name == "@" else name
 
         if sign in ("-", "=", "+"):
+            items = [item for item in items if not is_unset(item)]
             self.assumed |= {} if items or label in ("@", "*") else {f"${label}": None}
             is_set = any(items) if part.operator != sign else bool(items)
             if is_set == (sign == "+"):
@@ -225,6 +226,10 @@ class Expander:
             if fnmatchcase(gone, pattern):
                 return kept
         return text
+
+
+def is_unset(text: str) -> bool:
+    return is_wholly_unknown(text) and set(causes(text).values()) == {UNSET}
 
 
 def _marks(*texts: str) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from drivetrain.errors import InputError
 from drivetrain.migration.documents import read_text
-from drivetrain.migration.shell.conditions import emptiness, holds, matches, negated
-from drivetrain.migration.shell.expansion import NOT_RUN, STEP, UNSET, Expander, TooMuch, Variable
+from drivetrain.migration.shell.conditions import holds, matches, negated
+from drivetrain.migration.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
 from drivetrain.migration.shell.parser import DECLARATIONS, NAME, parse
 from drivetrain.migration.shell.slurm import slurm_variables
 from drivetrain.migration.shell.tree import (
@@ -31,7 +31,7 @@ from drivetrain.migration.shell.tree import (
     While,
     Word,
 )
-from drivetrain.migration.unknown import causes, is_unknown, spelled, unknown
+from drivetrain.migration.unknown import causes, is_unknown, is_wholly_unknown, spelled, unknown
 
 Status = bool | None
 _SOMETHING = unknown("output", NOT_RUN)
@@ -283,10 +283,10 @@ class Reader(Expander):
 
     def _is_empty(self, text: str) -> Status:
         """Asking whether an unset variable is empty is how a script offers a default."""
-        if (found := causes(text)) and set(found.values()) == {UNSET} and emptiness(text) is None:
-            self.assumed |= dict.fromkeys(found)
+        if is_unset(text):
+            self.assumed |= dict.fromkeys(causes(text))
             return True
-        return emptiness(text)
+        return None if is_wholly_unknown(text) else not text
 
     def _run(self, words: list[str], place: str, exported: list[str], document: str | None) -> Status:
         match words:
