@@ -195,14 +195,19 @@ def test_schedules_are_those_of_transformers(name, options):
 
 
 def test_auto_and_contradictions_are_as_in_transformers(monkeypatch):
-    monkeypatch.setattr("transformers.integrations.deepspeed.dep_version_check", lambda name: None)
+    for name in ("dep_version_check", "set_hf_deepspeed_config"):
+        monkeypatch.setattr(f"transformers.integrations.deepspeed.{name}", lambda _: None)
+
+    class Integration(HfTrainerDeepSpeedConfig, pytest.importorskip("accelerate.utils").HfDeepSpeedConfig):
+        """Without DeepSpeed installed, transformers leaves out this base."""
+
     given = {"learning_rate": 3e-4, "per_device_train_batch_size": 3, "gradient_accumulation_steps": 5, "max_steps": 50}
     given |= {"adam_beta2": 0.95, "weight_decay": 0.1, "max_grad_norm": 0.5, "warmup_steps": 7, "use_cpu": True}
     arguments = transformers.TrainingArguments(**given)
     saved("a.json", given | {"model_name_or_path": "m", "dataset_name": "d"})
 
     def filled(config):
-        theirs = HfTrainerDeepSpeedConfig(config)
+        theirs = Integration(config)
         theirs.trainer_config_process(arguments)
         with suppress(ValueError):
             theirs.trainer_config_finalize(arguments, None, 50)

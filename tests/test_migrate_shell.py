@@ -99,6 +99,7 @@ def test_unset_variables_are_named_and_never_taken_from_the_environment(monkeypa
         'case $SIZE in a) S=1;; b) S=2;; *) exit 1;; esac; MORE="--seed 3 --max_steps $S"',
         'S=1; for f in *.bin; do S=$((S + 1)); done; MORE="--seed 3 --max_steps $S"',
         'S=1; grep -q x y && S=2; MORE="--seed 3 --max_steps $S"',
+        'S=<Specify a number>; MORE="--seed 3 --max_steps $S"',
         'read S; MORE="--seed 3 --max_steps $S"',
     ],
 )

@@ -1,6 +1,7 @@
 """DeepSpeed's and Accelerate's settings, reconciled with the trainer's own."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from drivetrain.migration.launches import LAUNCH
 from drivetrain.migration.sheet import Sheet, Tables
@@ -45,7 +46,8 @@ UNSUPPORTED: Tables = [{
     "this DeepSpeed feature has no counterpart": """
         ds:curriculum_learning.* ds:data_efficiency.* ds:compression_training.* ds:progressive_layer_drop.* ds:amp.*
         ds:sparse_attention.* ds:autotuning.* ds:elasticity.* ds:quantize_training.*""",
-    "set parallel.tp yourself, and count only data-parallel devices in the batch": "ds:tensor_parallel.*",
+    "set parallel.tp yourself, and count only data-parallel devices in the batch": """
+        ds:tensor_parallel.* launch:parallelism_config_*_size=1 launch:*megatron_lm*""",
     "the warm-up starts at zero": "ds:scheduler.params.warmup_min_lr=0|auto ds:scheduler.params.warmup_min_ratio",
 }]  # fmt: skip
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -72,7 +74,7 @@ def _reconcile(sheet: Sheet, name: str, argument: str, kind: type) -> None:
     if not sheet.has(name):
         return
     is_ratio = argument == "warmup_steps" and (sheet.has("warmup_ratio") or 0 < sheet.get(argument, float) < 1)
-    theirs = sheet.get(argument, kind)
+    theirs: Any = sheet.get(argument, kind)
     if sheet.is_unread(argument):
         sheet.unread(f"it follows {sheet.label(argument)}", name)
     elif sheet.raw(name) == "auto":

@@ -42,7 +42,7 @@ def _parts(sheet: Sheet) -> None:
         sheet.defaults["position_embedding_type"] = "rope"
         sheet.carried("the decoder has it too", "use_rotary_position_embeddings")
     sheet.skip("rope needs no learned positions", "no_position_embedding")
-    changed = {}
+    changed: dict[str, None] = {}
     for name, (ours, why) in _PARTS.items():
         if sheet.get(name, type(ours)) == ours:
             sheet.carried("the decoder has it too", name)

@@ -13,9 +13,9 @@ from drivetrain.console import printable
 from drivetrain.errors import InputError, blame
 from drivetrain.migration.sheet import Sheet
 from drivetrain.migration.unknown import causes, spelled
-from drivetrain.results import Migration, Setting
+from drivetrain.results import Migration, Outcome, Setting
 
-HEADINGS = {
+HEADINGS: dict[Outcome, str] = {
     "unread": "Could not be read",
     "unsupported": "Unsupported",
     "unneeded": "Not needed here",

@@ -22,7 +22,11 @@ Tables = list[dict[str, str]]
 
 _RANKS: tuple[Outcome, ...] = ("unneeded", "carried", "unread", "unsupported")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "one piece of text"}
-_SECRET = re.compile(r"(hub|auth|access|hf)_token$|^token$|api_key|secret|password|webhook")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {
+    kind: TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)) for kind in (*_KINDS, dict)
+}
+_HOLDS_SECRET = re.compile(r'(token|api_key|secret|password)"?[=:]', re.IGNORECASE)
+_SECRET = re.compile(r"(hub|auth|access|hf)_token$|^_*token$|api_key|secret|password|webhook")
 
 
 @dataclass
@@ -102,7 +106,7 @@ class Sheet:
         if (value := self.raw(name)) is None or is_unknown(value):
             return {}
         try:
-            return _adapter(dict[str, Any]).validate_json(value if isinstance(value, str) else json.dumps(value))
+            return _ADAPTERS[dict].validate_json(value if isinstance(value, str) else json.dumps(value))
         except ValidationError:
             raise self.wrong(name, "a JSON object") from None
 
@@ -162,7 +166,7 @@ class Sheet:
             elif is_unknown(entry.value):
                 self._mark("unread", "", [name])
             elif entry.value in (None, "None", "null") or (refusal and _is_off(entry.value, refusal[1])):
-                self.skip("it is off", name)
+                self.skip("this value changes nothing", name)
             elif entry.asked and not refusal:
                 self.skip("it changes nothing, given the other settings", name)
             else:
@@ -174,8 +178,9 @@ class Sheet:
             entry.notes = {"unneeded": ["a later value replaces it"]}
         for entry in (*self._replaced, *self.entries.values()):
             outcome = max(entry.notes, key=_RANKS.index)
-            is_secret = _SECRET.search(entry.label.lower().replace("-", "_").lstrip("_")) and entry.value
-            value, note = "(hidden)" if is_secret else _shown(entry.value), ", ".join(entry.notes[outcome])
+            value, note = _shown(entry.value), ", ".join(entry.notes[outcome])
+            if value and (_SECRET.search(entry.label.lower().replace("-", "_")) or _HOLDS_SECRET.search(value)):
+                value = "(hidden)"
             yield Setting(spelled(entry.label), value, outcome, spelled(note), entry.given), entry.value
 
     def _mark(self, outcome: Outcome, note: str, names: list[str] | tuple[str, ...]) -> None:
@@ -189,17 +194,12 @@ class Sheet:
         if kind is str and isinstance(value, int | float) and value is not True:
             value = "no" if value is False else str(value)  # YAML reads a bare `no` as false
         try:
-            converted = _adapter(kind).validate_python(value)
+            converted = _ADAPTERS[kind].validate_python(value)
         except ValidationError:
             raise self.wrong(name, _KINDS[kind]) from None
         if kind in (int, float) and (isinstance(value, bool) or abs(converted) >= 2**63):
             raise self.wrong(name, _KINDS[kind])
         return converted
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
 
 
 @cache

@@ -66,7 +66,7 @@ class Sources:
         return count_devices(self.sheet, self.launcher or launcher, self.call)
 
     def variable(self, name: str) -> str | None:
-        value = self.call and self.call.value(name)
+        value = self.call.value(name) if self.call else None
         return None if is_unknown(value) else value
 
     def find(self, name: str) -> tuple[str, str] | None:

@@ -2,6 +2,8 @@
 
 import re
 
+PLACEHOLDER = "a placeholder in the script"
+
 _MARK = re.compile("\0((?:[0-9a-f]{2})+)\0")
 
 

@@ -17,7 +17,7 @@ def holds(words: list[str], patterns: list[str] | None, is_empty: Callable[[str]
         if part[1:] in (["=", ""], ["==", ""], ["!=", ""]):
             part = ["-n" if part[1] == "!=" else "-z", part[0]]
         if len(part) == 3 and part[1] in ("=", "==", "!=", "<", ">", *_NUMERIC):
-            return _compared(part[0], part[1], part[2], patterns and patterns[start + 2])
+            return _compared(part[0], part[1], part[2], patterns[start + 2] if patterns else None)
         for signs, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
             depth = 0
             for at in range(start, stop):

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from drivetrain.errors import InputError
 from drivetrain.migration.shell.arithmetic import calculate
 from drivetrain.migration.shell.tree import Assignment, Output, Parameter, Sum, Text, Word
-from drivetrain.migration.unknown import causes, is_unknown, is_wholly_unknown, unknown
+from drivetrain.migration.unknown import PLACEHOLDER, causes, is_unknown, is_wholly_unknown, unknown
 
 UNSET, NOT_RUN = "not set", "the output of a command, which is not run"
 MAX_WORK = 2**23
@@ -117,8 +117,8 @@ class Expander:
         """What a command would print takes the variable's name, so that the user can give it."""
         if is_unknown(value) and name in self.given:
             return self.given[name]
-        if sources := [source for source, why in causes(value).items() if why == NOT_RUN]:
-            return value if " -" in f" {value}" else unknown(f"${name}", f"set from {sources[0]}, which is not run")
+        if sources := [source for source, why in causes(value).items() if why in (NOT_RUN, PLACEHOLDER)]:
+            return value if " -" in f" {value}" else unknown(f"${name}", f"set from {sources[0]}, which cannot be read")
         return value
 
     def _braced(self, word: Word) -> Iterator[Word]:

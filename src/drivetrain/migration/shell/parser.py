@@ -23,12 +23,14 @@ from drivetrain.migration.shell.tree import (
     While,
     Word,
 )
+from drivetrain.migration.unknown import PLACEHOLDER, unknown
 
 DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 
 _END = r"(?=[ \t\n;&|()<>]|\Z)"
 _CLOSERS = rf"(?:then|elif|else|fi|do|done|esac|\}}){_END}|\)|;;|;&|\Z"
+_PLACEHOLDER = r"<(?i:specify|path to|your|[a-z]+ (?:director|path|file))[\w ./-]{0,80}(?<! )>"
 _OPERATORS = r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|@"
 
 
@@ -214,7 +216,7 @@ class _Parser:
         return Assignment(found[1], index, bool(found[3]), values, True)
 
     def _redirect(self, command: Command) -> bool:
-        if not (found := self.token(r"(?:[0-9]?(?:<<<|<<-?|>>|[<>]&|>\||[<>])|&>>?)(?!\()")):
+        if not (found := self.token(rf"(?!{_PLACEHOLDER})(?:[0-9]?(?:<<<|<<-?|>>|[<>]&|>\||[<>])|&>>?)(?!\()")):
             return False
         sign, target = found[0], self._needed_word()
         if sign in ("<<", "<<-"):
@@ -234,7 +236,10 @@ class _Parser:
         target += [Text(text, True)] if literal else _Parser(text, name).parts(r"\Z", quoted=True, nested=False)
 
     def _words(self) -> list[Word]:
-        return list(iter(lambda: self.token("") and self._word() or [], []))  # noqa: RUF021
+        words: list[Word] = []
+        while self.token("") and (word := self._word()):
+            words.append(word)
+        return words
 
     def _needed_word(self, what: str = "a word") -> Word:
         self.token("")
@@ -252,10 +257,12 @@ class _Parser:
         """Reads up to and including `end`. With `nested`, a double quote opens a string of its own."""
         word: Word = []
         opened = self.at
-        while not self.take(end):
-            if self.take(r"\\\n"):
+        while (blank := self.take(_PLACEHOLDER)) or not self.take(end):
+            if blank:
+                word.append(Text(unknown(blank[0], PLACEHOLDER), True))
+            elif self.take(r"\\\n"):
                 continue
-            if part := self._expansion(quoted):
+            elif part := self._expansion(quoted):
                 word.append(part)
             elif found := self.take(r"\\([$`\\])" if quoted else r"\\(.?)") or (end != r"\Z" and self.take(r'\\(")')):
                 word.append(Text(found[1], True))

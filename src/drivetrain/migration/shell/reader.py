@@ -321,8 +321,8 @@ class Reader(Expander):
                 return self._script(" ".join(rest), place)
             case ["source" | ".", name, *rest]:
                 return self._call(partial(self._follow, name, place), rest or None)
-            case _ if (text := _printed_by(words, self.value("PWD") or ".", document)) is not None:
-                self._printed.append(text)
+            case _ if (printed := _printed_by(words, self.value("PWD") or ".", document)) is not None:
+                self._printed.append(printed)
             case _:
                 self._printed.append(_SOMETHING)
                 self._subshell(partial(self._start, words, place, exported))
