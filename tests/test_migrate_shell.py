@@ -79,6 +79,7 @@ def test_nothing_is_run(tmp_path, monkeypatch):
     assert found["--max_steps"] == ("unread", "$N") and "--set N=VALUE" in todo and "Fill in train.steps" in todo
     assert list(tmp_path.iterdir()) == []
     assert outcomes(script, N="4")[0]["--max_steps"] == ("carried", "8")
+    assert "sets N itself" in outcomes("N=2", N="4")[1]
 
 
 def test_unset_variables_are_named_and_never_taken_from_the_environment(monkeypatch):

@@ -1,6 +1,7 @@
 """A migration's config and report."""
 
 import argparse
+import io
 import shlex
 import sys
 from collections import Counter
@@ -26,7 +27,8 @@ def migrate(arguments: argparse.Namespace) -> None:
         launch=arguments.launch,
     )
     if arguments.output is None:
-        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         print(result.toml, end="", flush=True)
     else:
         _write(Path(arguments.output), result.toml, arguments)

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drivetrain.migration.launches import LAUNCH
-from drivetrain.migration.sheet import Sheet, Tables
-from drivetrain.migration.sources import DEEPSPEED
+from drivetrain.migration.sheet import DEEPSPEED, LAUNCH, Sheet, Tables
 
 TRAINER_TWINS: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),

@@ -6,11 +6,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from drivetrain.migration.documents import is_document
-from drivetrain.migration.sheet import Sheet
+from drivetrain.migration.sheet import LAUNCH, Sheet
 from drivetrain.migration.shell.reader import Call
 from drivetrain.migration.unknown import is_unknown, is_wholly_unknown, spelled
 
-LAUNCH = "launch:"
 _LAUNCHERS = {
     "torchrun": "torchrun", "torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun",
     "accelerate": "accelerate", "accelerate.commands.launch": "accelerate", "deepspeed": "deepspeed",

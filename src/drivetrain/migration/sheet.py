@@ -16,6 +16,9 @@ from drivetrain.errors import InputError
 from drivetrain.migration.unknown import is_unknown, spelled
 from drivetrain.results import Outcome, Setting
 
+DEEPSPEED, LAUNCH = "ds:", "launch:"
+"""The prefixes of DeepSpeed's and the launcher's settings, beside the trainer's own."""
+
 T = TypeVar("T")
 Tables = list[dict[str, str]]
 """For each reason, the names that it holds for. A name may have wildcards, and `=value` for its value when off."""
@@ -115,7 +118,9 @@ class Sheet:
         return InputError(f"{entry.label} should be {wanted}, not {_shown(entry.value)!r:.80}")
 
     def label(self, name: str) -> str:
-        return self.entries[name].label if name in self.entries else self.spelled(name)
+        if name in self.entries:
+            return self.entries[name].label
+        return name.replace(DEEPSPEED, "DeepSpeed ") if name.startswith(DEEPSPEED) else self.spelled(name)
 
     def put(self, key: str, value: Any, *names: str, note: str = "") -> None:
         """Sets a key from these settings. What nobody gave is left out if it is our default too."""
@@ -186,7 +191,7 @@ class Sheet:
     def _mark(self, outcome: Outcome, note: str, names: list[str] | tuple[str, ...]) -> None:
         for name in names:
             if name not in self.entries and self.defaults.get(name) is not None:
-                self.entries[name] = Entry(self.spelled(name), self.defaults[name], given=False)
+                self.entries[name] = Entry(self.label(name), self.defaults[name], given=False)
             if name in self.entries and note not in (notes := self.entries[name].notes.setdefault(outcome, [])):
                 notes.append(note)
 

@@ -9,7 +9,6 @@ from typing import Any
 from drivetrain.errors import InputError
 from drivetrain.migration.documents import Document, checked_text, is_document, leaves, parse_document, read_text
 from drivetrain.migration.launches import (
-    LAUNCH,
     add_launcher,
     count_devices,
     flags,
@@ -18,11 +17,11 @@ from drivetrain.migration.launches import (
     split,
     trains,
 )
-from drivetrain.migration.sheet import Sheet
-from drivetrain.migration.shell.reader import Call, Reader, find
+from drivetrain.migration.sheet import DEEPSPEED, LAUNCH, Sheet
+from drivetrain.migration.shell.paths import find
+from drivetrain.migration.shell.reader import Call, Reader
 from drivetrain.migration.unknown import causes, is_unknown, spelled
 
-DEEPSPEED = "ds:"
 _MARKS = {
     "deepspeed": {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"},
     "accelerate": {"distributed_type", "compute_environment"},
@@ -99,7 +98,10 @@ class Sources:
         todo += map(spelled, reader.notes)
         if reader.assumed:
             todo.append(f"Taken as unset: {', '.join(reader.assumed)}. --set NAME=VALUE gives a value.")
-        if (folder := (call := calls[launch - 1]).value("PWD")) not in (".", None):
+        call = calls[launch - 1]
+        if lost := [name for name, value in reader.given.items() if not name.isdigit() and call.value(name) != value]:
+            todo.append(f"The script sets {', '.join(lost)} itself, and its own value was taken over yours.")
+        if (folder := call.value("PWD")) not in (".", None):
             todo.append(f"The script changes to the folder {spelled(str(folder))}, so relative paths start there.")
         return call
 
@@ -153,7 +155,7 @@ class Sources:
         names = ["deepspeed_config", LAUNCH + "deepspeed_config_file", "deepspeed"]
         name = next((name for name in names if self.sheet.has(name)), names[-1])
         for key, value in leaves(self._only("deepspeed", name)):
-            self.sheet.add(DEEPSPEED + key, f"DeepSpeed {key}", value)
+            self.sheet.add(DEEPSPEED + key, self.sheet.label(DEEPSPEED + key), value)
 
     def _only(self, kind: str, name: str) -> Document:
         """A file that was given takes the place of the one that the setting names."""

@@ -6,8 +6,7 @@ from typing import Any, get_args
 
 from drivetrain.config.lora import Matrix
 from drivetrain.migration import deepspeed
-from drivetrain.migration.launches import LAUNCH
-from drivetrain.migration.sheet import Sheet, Tables
+from drivetrain.migration.sheet import LAUNCH, Sheet, Tables
 
 DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0.0, "weight_decay": 0.0, "adam_beta1": 0.9,

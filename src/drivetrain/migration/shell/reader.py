@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from drivetrain.errors import InputError
-from drivetrain.migration.documents import read_text
 from drivetrain.migration.shell.conditions import holds, matches, negated
 from drivetrain.migration.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
 from drivetrain.migration.shell.parser import DECLARATIONS, NAME, parse
+from drivetrain.migration.shell.paths import find, located, printed_by
 from drivetrain.migration.shell.slurm import slurm_variables
 from drivetrain.migration.shell.tree import (
     Block,
@@ -321,7 +321,7 @@ class Reader(Expander):
                 return self._script(" ".join(rest), place)
             case ["source" | ".", name, *rest]:
                 return self._call(partial(self._follow, name, place), rest or None)
-            case _ if (printed := _printed_by(words, self.value("PWD") or ".", document)) is not None:
+            case _ if (printed := printed_by(words, self.value("PWD") or ".", document)) is not None:
                 self._printed.append(printed)
             case _:
                 self._printed.append(_SOMETHING)
@@ -373,37 +373,3 @@ class Reader(Expander):
         except InputError as error:
             self.notes[f"{place}: what {spelled(name)} sets is missing ({error})."] = None
         return None
-
-
-def located(folder: str | None, name: str) -> str:
-    return os.path.normpath(name if name.startswith("~") else Path(folder or ".", name))
-
-
-def find(name: str, folder: str | None, written: Mapping[str, str], others: list[Path]) -> tuple[str, str] | None:
-    """The path and text of a file that the script wrote, or that is in its current folder or one of `others`."""
-    if (path := located(folder, name)) in written:
-        return spelled(path), written[path]
-    for path in (located(str(start or "."), name) for start in (folder, *others)):
-        if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113 - these never raise
-            return path, read_text(Path(path))
-    return None
-
-
-def _printed_by(words: list[str], folder: str, document: str | None) -> str | None:
-    """The output of the few commands that only compute."""
-    match words:
-        case ["echo", *rest]:
-            return " ".join(rest[rest[:1] in (["-n"], ["-e"]) :]) + "\n" * (rest[:1] != ["-n"])
-        case ["cat"]:
-            return document
-        case ["pwd", *_]:
-            return folder + "\n"
-        case _ if is_unknown(words):
-            return None
-        case ["dirname", path] | ["dirname", "--", path]:
-            return f"{Path(path).parent}\n"
-        case ["basename", path] | ["basename", "--", path]:
-            return Path(path).name + "\n"
-        case ["realpath", path] | ["readlink", "-f", path]:
-            return located(folder, path) + "\n"
-    return None
