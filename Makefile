@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac test layouts lint format docs bench scaling indexing install-check record-scorers
+.PHONY: demo almanac test layouts lint format docs bench scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -42,6 +42,9 @@ scaling: $(READY)
 
 indexing: $(READY)
 	$(BIN)/python benchmarks/indexing.py
+
+converting: $(READY)
+	$(BIN)/python benchmarks/converting.py $(ARGS)
 
 install-check: $(READY)
 	tests/install_check.sh

@@ -88,7 +88,7 @@ def test_a_free_slot_is_taken_at_once(model, monkeypatch):
     monkeypatch.setattr(Scheduler, "_extend", lambda *a: sizes.append(len(a[1])) or extend(*a))
     decode(tiny.make_engine(model), requests(30), slots=4)
     assert sizes == sorted(sizes, reverse=True)
-    assert sizes.count(4) > len(sizes) - 20
+    assert sizes.count(4) >= len(sizes) - 20  # the last reply to start has up to 20 tokens
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -215,3 +215,10 @@ def test_greedy_text_equals_transformers_on_smollm():
                 expected,
                 tokenizer.decode(expected, skip_special_tokens=True),
             )
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen2"])
+def test_prompts_with_a_common_start_decode_as_they_do_alone(model_of, variant):
+    engine, start = tiny.make_engine(model_of(variant)), list(range(20, 31))
+    asked = [Request(start + request.prompt[: request.seed], request.seed) for request in requests(9)]
+    assert decode(engine, asked, slots=4) == {key: v for each in asked for key, v in decode(engine, [each]).items()}

@@ -1,6 +1,7 @@
 """Drivetrain trains language models. The names here are its whole public API; every submodule is internal."""
 
 from drivetrain.api import (
+    convert,
     dpo,
     evaluate,
     generate,
@@ -30,6 +31,7 @@ __all__ = [
     "RunResult",
     "Setting",
     "Verification",
+    "convert",
     "dpo",
     "evaluate",
     "generate",

@@ -17,6 +17,7 @@ from drivetrain.config.commands import (
     SftConfig,
     TranslateConfig,
 )
+from drivetrain.config.convert import ConvertConfig, Dtype
 from drivetrain.config.loading import Layer, load_config
 from drivetrain.config.pretrain import Documents, Preparation
 from drivetrain.errors import InputError, blame
@@ -236,6 +237,28 @@ def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[st
     from drivetrain.run.trees import read_trees
 
     return [tree for _, tree in read_trees(os.fspath(run), round)]
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    dtype: Dtype | None = None,
+    iteration: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Path:
+    """Writes a Megatron checkpoint, or a step of a run, as a Hugging Face model in a new folder, which it returns.
+
+    By default it takes the latest iteration and the recorded tokenizer, and each tensor keeps its type. `settings`
+    takes the command's other flags, as in `{"model.rope.factor": 32}`.
+    """
+    given = {"model.source": source, "model.tokenizer": tokenizer, "destination": destination}
+    chosen = {key: v for key, v in {**given, "dtype": dtype, "iteration": iteration}.items() if v is not None}
+    config = load_config(ConvertConfig, settings or {}, chosen)
+    from drivetrain.recipes.convert import convert
+
+    return convert(config)
 
 
 def migrate(

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
 from drivetrain.config.commands import RECIPES, EvaluateConfig, GenerateConfig, TranslateConfig
+from drivetrain.config.convert import ConvertConfig, Dtype
 from drivetrain.config.loading import flag_value, keys
 from drivetrain.config.pretrain import Documents
 from drivetrain.config.reference import help_text
@@ -26,6 +27,7 @@ _SUMMARIES = {
     "translate": "translate a file, standard input or what you type, line by line",
     "evaluate": "score a model's translations of parallel text",
     "trees": "show saved search trees, with their pairs",
+    "convert": "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
     "migrate": "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
 }
 _DECODING: dict[str, type[Section]] = {
@@ -55,7 +57,8 @@ def parse(words: list[str]) -> argparse.Namespace:
         command.error(f"unrecognized argument: --{flags[0][0]}; another trainer's command line goes after --")
     if words[0] in ("trees", "prepare") and flags:
         command.error(f"unrecognized argument: --{flags[0][0]}")
-    kind = {**RECIPES, **_DECODING}.get(getattr(arguments, "recipe", words[0]), Section)
+    kinds: dict[str, type[Section]] = {**RECIPES, **_DECODING, "convert": ConvertConfig}
+    kind = kinds.get(getattr(arguments, "recipe", words[0]), Section)
     overrides: dict[str, Any] = {}
     for flag, text in flags:
         key = _SHORT_FLAGS.get(flag, flag) if words[0] in _DECODING else flag
@@ -142,7 +145,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         for flag, key in _SHORT_FLAGS.items():
             settings = settings.replace(f"--{key}", f"--{flag}")
         command = add(name, f"MODEL {flags} [settings]", settings)
-        command.add_argument("model", metavar="MODEL", help="a hub id, or a model's, adapter's or run's folder")
+        command.add_argument("model", metavar="MODEL", help="a hub id, or a model's, run's or checkpoint's folder")
         return command
 
     generate = add_about_model("generate", "[--prompt TEXT | --input FILE --output FILE]")
@@ -171,6 +174,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     trees.add_argument("--round", type=int, metavar="N", help="by default the last")
     trees.add_argument("--first", type=int, default=1, metavar="N", help="the first tree to show (1)")
     trees.add_argument("--count", type=int, default=3, metavar="N", help="how many (3)")
+
+    flags = "[--tokenizer NAME] [--dtype float32|bfloat16] [--iteration N]"
+    convert = add("convert", f"SOURCE DESTINATION {flags}", "It also takes a recipe's --model settings.")
+    convert.add_argument("source", metavar="SOURCE", help="Megatron's or a run's folder, or one checkpoint in it")
+    convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
+    convert.add_argument("--tokenizer", metavar="NAME", help="a hub id, folder, vocab.json or SentencePiece model")
+    convert.add_argument("--dtype", choices=get_args(Dtype), help="by default each tensor keeps its own")
+    convert.add_argument("--iteration", type=int, metavar="N", help="by default the latest")
 
     migrate = add("migrate", "[FILE...] [options] [-- COMMAND...]", "Scripts and commands are read, and never run.")
     migrate.add_argument("files", nargs="*", metavar="FILE", help="a shell script, or YAML or JSON settings")

@@ -112,6 +112,11 @@ def _trees(arguments: argparse.Namespace) -> None:
     show_trees(arguments.run, arguments.round, arguments.first, arguments.count)
 
 
+def _convert(arguments: argparse.Namespace) -> None:
+    given = {key: getattr(arguments, key) for key in ("tokenizer", "dtype", "iteration")}
+    api.convert(arguments.source, arguments.destination, settings=arguments.overrides, **given)
+
+
 def _migrate(arguments: argparse.Namespace) -> None:
     from drivetrain.cli.migrate import migrate
 
@@ -120,5 +125,5 @@ def _migrate(arguments: argparse.Namespace) -> None:
 
 _COMMANDS = {
     "inspect": _inspect, "verify": _verify, "generate": _generate, "translate": _translate, "evaluate": _evaluate,
-    "trees": _trees, "teach": _teach, "prepare": _prepare, "migrate": _migrate,
+    "trees": _trees, "teach": _teach, "prepare": _prepare, "convert": _convert, "migrate": _migrate,
 }  # fmt: skip

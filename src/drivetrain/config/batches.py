@@ -1,5 +1,7 @@
 """Which samples each step takes, while the batch grows as in Megatron."""
 
+from bisect import bisect_left
+
 from drivetrain.config.pretrain import PretrainTrain
 
 
@@ -20,6 +22,11 @@ class Batches:
 
     def of(self, step: int) -> range:
         return range(self._start(step - 1), min(self._start(step), self.samples))
+
+    def steps_over(self, samples: int) -> int | None:
+        """How many steps take exactly that many."""
+        steps = bisect_left(range(samples + 1), samples, key=self._start)
+        return steps if self._start(steps) == samples else None
 
     def _start(self, done: int) -> int:
         ramped = min(done, len(self._starts) - 1)

@@ -138,6 +138,9 @@ class PretrainTrain(Train):
     `--rampup-batch-size`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The one seed. Megatron's default is 1234."""
+    resume_source: bool = False
+    """Goes on from the samples that a Megatron checkpoint in `model.source` has consumed, and from that place in the
+    schedule. The run's length includes them."""
 
     @model_validator(mode="after")
     def _ramp_arrives(self) -> Self:

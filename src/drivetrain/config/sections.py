@@ -98,14 +98,14 @@ class Model(Section):
     """Random weights then start as Megatron's do, and the model may lack a tokenizer."""
 
     source: Name
-    """A Hugging Face model or PEFT adapter, as a hub id or folder; a finished run's folder; or a shape such as
-    `preset:30m`. It can be left out if `shape` gives the sizes."""
+    """A Hugging Face model or PEFT adapter, as a hub id or folder; a finished run's folder; a Megatron checkpoint;
+    or a shape such as `preset:30m`. It can be left out if `shape` gives the sizes."""
     revision: Name | None = None
     """The branch, tag or commit of a hub model."""
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` takes only the shape from the source."""
     tokenizer: Name | None = None
-    """A hub id or folder; by default the source's."""
+    """A hub id, a folder, a `vocab.json` or a SentencePiece model; by default the source's."""
     add_tokens: Annotated[tuple[Name, ...], OneOrMore] = ()
     """Tokens to add. Their rows of the embedding and head start as the mean of the others."""
     chat_template: Name | None = None

@@ -1,6 +1,9 @@
 """Loads a tokenizer, and gives it the user's chat template and added tokens."""
 
+import json
 import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,8 @@ from drivetrain.errors import InputError, first_line
 Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to import
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "sentencepiece.bpe.model")
+_DESCRIPTIONS = ("tokenizer.json", "tokenizer_config.json", "config.json")
+_END = "<|endoftext|>"
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CHATML = """\
 {%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
@@ -22,19 +27,55 @@ _CHATML = """\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / file).exists() for file in _VOCABULARIES)
+def has_tokenizer(path: Path) -> bool:
+    return path.is_file() or any((path / file).exists() for file in _VOCABULARIES)
 
 
-def load_tokenizer(folder: Path, name: str) -> Tokenizer:
-    if not has_tokenizer(folder):  # transformers would return one with an empty vocabulary
+def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokenizer:
+    """From a Hugging Face folder, or from a bare vocabulary or SentencePiece model, or a folder with one."""
+    if not has_tokenizer(path):  # transformers would return one with an empty vocabulary
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with model.tokenizer")
     from transformers import AutoTokenizer
 
+    path = path.parent if path.name in _DESCRIPTIONS and path.is_file() else path
+    if path.is_dir() and not any((path / file).exists() for file in _DESCRIPTIONS):
+        path = next(path / file for file in _VOCABULARIES if (path / file).exists())
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if path.is_dir():
+            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        if path.suffix == ".json":
+            return _from_merges(path, merges or path.with_name(path.name.replace("vocab.json", "merges.txt")))
+        return _from_sentencepiece(path)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+
+
+def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
+    """GPT-2's kind, whose one special token ends documents."""
+    from transformers import GPT2Tokenizer
+
+    if merges == vocabulary or not merges.is_file():
+        raise ValueError(f"{vocabulary.name} has no merges.txt beside it")
+    ids, lines = json.loads(vocabulary.read_bytes()), merges.read_text("utf-8-sig").splitlines()
+    pairs = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    end = _END if _END in ids else None
+    return GPT2Tokenizer(vocab=ids, merges=pairs, unk_token=end, bos_token=end, eos_token=end)
+
+
+def _from_sentencepiece(path: Path) -> Tokenizer:
+    """As in Megatron's corpora, it puts no start token before a text."""
+    from sentencepiece import SentencePieceProcessor
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        pieces = SentencePieceProcessor(model_proto=path.read_bytes())
+    except RuntimeError:
+        raise ValueError(f"{path.name} is no SentencePiece model") from None
+    ids = {"bos_token": pieces.bos_id(), "eos_token": pieces.eos_id(), "unk_token": pieces.unk_id()}
+    special = {key: pieces.id_to_piece(index) for key, index in ids.items() if index >= 0}
+    with tempfile.TemporaryDirectory() as folder:  # transformers goes by the file's name
+        shutil.copyfile(path, Path(folder, "tokenizer.model"))
+        return PreTrainedTokenizerFast.from_pretrained(folder, **special)
 
 
 def use_chatml(tokenizer: Tokenizer) -> None:

@@ -13,8 +13,8 @@ class Optimizer:
     def __init__(self, weights: dict[str, Tensor], schedule: Schedule, muon: Muon | None = None) -> None:
         self.schedule, self.muon = schedule, muon
         self.settings: Optim = schedule.settings
-        self.steps = 0
-        self.skipped = 0  # steps with nothing to learn from, which count for the schedule and not for Adam
+        self.steps = schedule.done
+        self.skipped = schedule.done  # steps that count for the schedule and not for Adam, as it made no update
         self._adam = [name for name in weights if not (muon and name in muon.names)]
         self.moments = {
             kind: {name: torch.zeros_like(weights[name]) for name in names}

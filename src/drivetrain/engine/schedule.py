@@ -9,8 +9,9 @@ from drivetrain.errors import InputError
 class Schedule:
     """As in transformers and Megatron, a step's rate follows from the steps before it: a warm-up starts at zero."""
 
-    def __init__(self, settings: Optim, steps: int) -> None:
-        self.settings = settings
+    def __init__(self, settings: Optim, steps: int, done: int = 0) -> None:
+        """`done` counts the steps that were taken elsewhere."""
+        self.settings, self.done = settings, done
         self.warmup = settings.warmup_steps or math.ceil(steps * (settings.warmup_ratio or 0))
         self.decay_start, self.decay_end = self.warmup, settings.decay_steps or steps
         if settings.schedule == "wsd":

@@ -1,1 +1,1 @@
-"""Hugging Face folders and checkpoints, to and from canonical tensor names, one tensor at a time."""
+"""Hugging Face folders and checkpoints of any kind, to and from canonical tensor names, one tensor at a time."""

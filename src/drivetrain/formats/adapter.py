@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drivetrain.errors import InputError
 from drivetrain.formats.storage import open_tensors, read_json, write_json, write_tensors
-from drivetrain.formats.weights import FolderWeights, stored_name
+from drivetrain.formats.weights import StoredWeights, stored_name
 from drivetrain.model.parts import EMBEDDING, HEAD, canonical_shapes
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -43,7 +43,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def read_factors(folder: Path, base: FolderWeights) -> Factors:
+def read_factors(folder: Path, base: StoredWeights) -> Factors:
     """Accounts for every tensor."""
     if not (folder / TENSORS).exists():
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
@@ -74,7 +74,7 @@ def merged(name: str, tensor: Tensor, factors: Factors) -> Tensor:
     return tensor.float().addmm(factors[name][1], factors[name][0]) if name in factors else tensor
 
 
-def write_adapter(folder: Path, layers: list[Factors], base: FolderWeights, settings: dict[str, Any]) -> None:
+def write_adapter(folder: Path, layers: list[Factors], base: StoredWeights, settings: dict[str, Any]) -> None:
     """One adapter that adds what all the `layers` add, so its rank is the sum of theirs.
 
     PEFT chooses matrices by their last name, and loads the experts' gate or up only with all three of their
@@ -93,9 +93,7 @@ def write_adapter(folder: Path, layers: list[Factors], base: FolderWeights, sett
             b = torch.cat([F.pad(b, (0, rank - b.shape[1])) for (_, b), rank in zip(pairs, ranks, strict=True)], 1)
             module = _PREFIX + stored_name(name, base.family).removesuffix(".weight")
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b * (base.stored_factor(name) / scale)}
-    write_tensors(
-        folder / TENSORS, {key: tuple(t.shape) for key, t in tensors.items()}, torch.float32, tensors.values()
-    )
+    write_tensors(folder / TENSORS, tensors)
     own = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
     own |= {"r": sum(ranks), "target_modules": sorted({key.split(".")[-3] for key in tensors})}
     own["lora_alpha"] = int(alpha) if (alpha := round(scale * sum(ranks), 9)).is_integer() else alpha
@@ -108,7 +106,7 @@ def _kind(name: str) -> str:
     return name.split(".")[-2]
 
 
-def _unstacked(module: str, a: Tensor, b: Tensor, base: FolderWeights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+def _unstacked(module: str, a: Tensor, b: Tensor, base: StoredWeights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     """PEFT's name for the target, the matrix's name, and its factors. With transformers 5, PEFT stacks the experts."""
     mixture = base.shape.mixture
     if not (module.endswith(".experts") and mixture and len(a) % mixture.experts == 0):

@@ -4,16 +4,18 @@ Each rank writes the pieces that it answers for, and reads whichever overlap its
 """
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from drivetrain.errors import InputError
 from drivetrain.formats import storage
 from drivetrain.formats.round import ROUND_FILE, Round
-from drivetrain.model.parts import Piece, overlap, within
+from drivetrain.model.parts import Piece, overlap, whole, within
 
 FORMAT_VERSION = 1
 
@@ -62,25 +64,43 @@ def save_checkpoint(
 
 def load_checkpoint(folder: Path, state: State, sizes: Sizes, ranks: Ranks) -> Counts:
     """Fills the state's pieces. The ranks share the work of checking the files."""
-    path = folder / "manifest.json"
-    manifest = storage.read_versioned(path, FORMAT_VERSION)
-    try:
-        for file, expected in sorted(manifest["sha256"].items())[ranks.rank :: ranks.size]:
-            if not (folder / file).is_file() or storage.checksum(folder / file) != expected:
-                raise InputError(
-                    f"{folder / file} is missing or damaged; delete {folder} to resume from an earlier step"
-                )
+    with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as (manifest, check):
+        check(sorted(manifest["sha256"])[ranks.rank :: ranks.size])
         ranks.barrier()
-        stored = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
-        if differing := sorted(stored.items() ^ sizes.items()):
-            name, size = differing[0]
-            raise InputError(f"{folder} does not match the model: only one of them has {name} of shape {list(size)}")
         for group, pieces in state.items():
             for name, piece in pieces.items():
                 _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
         return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
+
+
+def checkpoint_weights(folder: Path, sizes: Sizes) -> Iterator[tuple[str, Tensor]]:
+    """Each trained tensor in turn. The optimizer's files need not be there."""
+    with _opened(folder, sizes, "choose another step") as (manifest, check):
+        check([file for file in manifest["sha256"] if file.startswith("model-")])
+        for name, size in sizes.items():
+            piece = Piece(whole(size), torch.empty(size))
+            _read_piece(folder, "model", name, piece, manifest["tensors"][name]["pieces"])
+            yield name, piece.view
+
+
+@contextmanager
+def _opened(folder: Path, sizes: Sizes, advice: str) -> Iterator[tuple[dict[str, Any], Callable[[list[str]], None]]]:
+    """The manifest, and a function that checks files against it."""
+    manifest = storage.read_versioned(path := folder / "manifest.json", FORMAT_VERSION)
+
+    def check(files: list[str]) -> None:
+        for file in files:
+            if not (folder / file).is_file() or storage.checksum(folder / file) != manifest["sha256"][file]:
+                raise InputError(f"{folder / file} is missing or damaged; {advice}")
+
+    try:
+        stored = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
+        if differing := sorted(stored.items() ^ sizes.items()):
+            name, size = differing[0]
+            raise InputError(f"{folder} does not match the model: only one of them has {name} of shape {list(size)}")
+        yield manifest, check
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({error!r:.80}); delete {folder} to resume from an earlier step") from None
+        raise InputError(f"{path} is damaged ({error!r:.80}); {advice}") from None
 
 
 def _file(group: str, part: int) -> str:
@@ -91,8 +111,7 @@ def _write_part(folder: Path, state: State, part: int) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     files = {_file(group, part): pieces for group, pieces in state.items() if pieces}
     for file, pieces in files.items():
-        sizes = {name: tuple(piece.view.shape) for name, piece in pieces.items()}
-        storage.write_tensors(folder / file, sizes, torch.float32, (piece.view for piece in pieces.values()))
+        storage.write_tensors(folder / file, {name: piece.view for name, piece in pieces.items()})
     return {file: storage.checksum(folder / file) for file in files}
 
 

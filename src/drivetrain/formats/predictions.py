@@ -48,9 +48,9 @@ class Predictions:
     def file(self, step: int) -> Path:
         return self.folder / f"step-{step:06}.safetensors"
 
-    def missing(self, steps: int) -> list[int]:
+    def missing(self, done: int, steps: int) -> list[int]:
         present = set(self.folder.glob("step-*"))
-        return [step for step in range(1, steps + 1) if self.file(step) not in present]
+        return [step for step in range(done + 1, steps + 1) if self.file(step) not in present]
 
     def write(self, step: int, examples: list[Example], top: Top) -> None:
         ids, logprobs = (torch.cat(side).cpu() for side in zip(*top, strict=True))

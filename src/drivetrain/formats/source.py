@@ -1,6 +1,8 @@
 """A model as the user named it: its config and tokenizer at once, and its weights only when they are asked for."""
 
 import copy
+import hashlib
+import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -15,48 +17,62 @@ from torch import Tensor
 
 from drivetrain.config.sections import PRESET, Model
 from drivetrain.console import plural
-from drivetrain.data import hub
 from drivetrain.data.render import Renderer
 from drivetrain.data.tokenizer import Tokenizer, borrow_template, has_tokenizer, load_tokenizer, use_chatml
 from drivetrain.errors import InputError, blame
-from drivetrain.formats import adapter
+from drivetrain.formats import adapter, foreign
 from drivetrain.formats.families import read_shape, standard_config
+from drivetrain.formats.locate import WEIGHT_FILES, base_of, model_folder, named_tokenizer, tokenizer_path, with_files
+from drivetrain.formats.megatron.checkpoint import Checkpoint, find_iteration
+from drivetrain.formats.megatron.weights import MegatronWeights
 from drivetrain.formats.storage import checksum, read_json
-from drivetrain.formats.weights import FolderWeights
+from drivetrain.formats.weights import FolderWeights, StoredWeights
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import AHEAD, EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
 from drivetrain.model.shape import Shape
-
-_SMALL_FILES = [
-    "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", adapter.CONFIG,
-]  # fmt: skip
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_PRESETS = Path(__file__).parents[1] / "presets"
 
 
 class Source:
     def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
-        self._own_folder = _model_folder(settings)
-        self.base, self.folder = _base(settings, self._own_folder)
+        self._own_folder = model_folder(settings)
+        self.base, self.folder = base_of(settings, self._own_folder)
         """The model that holds the config and the weights. It is this one, unless this is an adapter."""
-        self.config, self._stored_shape = _architecture(self.folder, settings)
+        self.megatron, self.config, self._stored_shape = _architecture(self.folder, settings)
         generation = self.folder / "generation_config.json"
         self.generation = read_json(generation) if generation.exists() else {}
 
-        self._words = self._own_folder if has_tokenizer(self._own_folder) else self.folder
-        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self._words)
+        self.words, self._merges = _own_tokenizer(self._own_folder, self.folder, self.megatron)
+        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.words)
+        self.foreign: Path | None = None
+        """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
-        if self.has_tokenizer or not settings.pretrains or settings.chat_template or settings.add_tokens:
+        needed = not settings.pretrains or settings.chat_template or settings.add_tokens
+        if self.megatron and self.has_tokenizer:
+            self._trim_vocabulary(bool(needed))
+        if self.has_tokenizer or needed:
             self._fit_tokenizer()
         self.shape = read_shape(self.config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         name = self.settings.tokenizer
-        return named_tokenizer(name) if name else load_tokenizer(self._words, self.name)
+        return named_tokenizer(name) if name else load_tokenizer(self.words, self.name, self._merges)
+
+    def _trim_vocabulary(self, loaded: bool) -> None:
+        """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
+        name, rows = self.settings.tokenizer, self.config["vocab_size"]
+        if not loaded and foreign.has_own_code(path := tokenizer_path(name) if name else self.words):
+            self.foreign, self.has_tokenizer = with_files(name or str(path), path, foreign.FILES), False
+        if (tokenizer := foreign.plain_part(self.foreign) if self.foreign else self.tokenizer) is None:
+            return
+        if (size := max(tokenizer.get_vocab().values()) + 1) > rows and self.settings.init == "pretrained":
+            raise InputError(
+                f"the tokenizer {name or self.words} has {size:,} ids, but {self.name} has only {rows:,} rows for them"
+            )
+        self.config |= {"vocab_size": size} | {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
+        self._stored_shape = replace(self._stored_shape, vocab_size=size)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -66,7 +82,7 @@ class Source:
         """Gives the tokenizer its template and added tokens, and the config their ids and number."""
         settings, known = self.settings, len(self.tokenizer)
         is_preset = self.name.startswith(PRESET)
-        if settings.tokenizer and not self._shares_ids():
+        if settings.tokenizer and not self.megatron and not self._shares_ids():
             # A padding id would keep its row of the embedding from learning, and it often ends documents too.
             keys = ("bos_token_id", "eos_token_id", *["pad_token_id"] * (not settings.pretrains))
             special = {"pad_token_id": None} | {key: getattr(self.tokenizer, key) for key in keys}
@@ -85,6 +101,11 @@ class Source:
             self.config["vocab_size"] = max(rows, len(self.tokenizer))
 
     @property
+    def base_folder(self) -> Path:
+        """For a Megatron checkpoint, that of the iteration."""
+        return self.megatron.folder if self.megatron else self.folder
+
+    @property
     def family(self) -> str:
         return self.config["model_type"]
 
@@ -97,12 +118,14 @@ class Source:
         return list(dict.fromkeys(token for token in tokens if token is not None))
 
     @cached_property
-    def weights(self) -> FolderWeights | None:
+    def weights(self) -> StoredWeights | None:
         if self.settings.init == "random":
             return None
         with blame(self.base.source):
+            if self.megatron:
+                return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_shape)
             return FolderWeights(
-                _with_files(self.base.source, self.folder, _WEIGHT_FILES), self.family, self._stored_shape
+                with_files(self.base.source, self.folder, WEIGHT_FILES), self.family, self._stored_shape
             )
 
     @cached_property
@@ -111,7 +134,7 @@ class Source:
         if self.weights is None or not (self._own_folder / adapter.CONFIG).exists():
             return {}
         with blame(self.name):
-            return adapter.read_factors(_with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)
+            return adapter.read_factors(with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)
 
     @property
     def grown(self) -> bool:
@@ -131,9 +154,9 @@ class Source:
 
     def _shares_ids(self) -> bool:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
-        if not has_tokenizer(self._words):
+        if not has_tokenizer(self.words):
             return self.settings.init == "pretrained"
-        return load_tokenizer(self._words, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
+        return load_tokenizer(self.words, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
 
     def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
         """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
@@ -142,7 +165,7 @@ class Source:
             name, size, self.shape.init_std / math.sqrt(2 * self.shape.layers if shrunk else 1), self.seed
         )
 
-    def _read(self, weights: FolderWeights, factors: adapter.Factors, name: str, size: tuple[int, ...]) -> Tensor:
+    def _read(self, weights: StoredWeights, factors: adapter.Factors, name: str, size: tuple[int, ...]) -> Tensor:
         if is_adapter(name) or name.startswith(AHEAD):
             return self._random(name, size)
         tensor = adapter.merged(name, weights.read(name), factors)
@@ -166,8 +189,9 @@ class Source:
                 )
             return other
         # A folder without a tokenizer is taken to share this one's.
-        folders = (own := _model_folder(Model(source=name))), _base(Model(source=name), own)[1]
-        tokenizer = None if any(map(has_tokenizer, folders)) else settings.tokenizer or str(self._words)
+        _, folder = base_of(Model(source=name), own := model_folder(Model(source=name)))
+        words, _ = _own_tokenizer(own, folder, _megatron(folder))
+        tokenizer = None if has_tokenizer(words) else settings.tokenizer or str(self.words)
         shared = settings.model_dump(include={"add_tokens", "chat_template"})
         other = Source(Model(source=name, tokenizer=tokenizer, **shared))
         fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
@@ -201,6 +225,14 @@ class Source:
         added += f", merged into {self.base.source}" * (self.base is not self.settings)
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
+    def config_fingerprint(self) -> str:
+        if self.megatron:
+            return hashlib.sha256(json.dumps(self.megatron.config, sort_keys=True).encode()).hexdigest()
+        return checksum(self.folder / "config.json")
+
+    def cautions(self) -> list[str]:
+        return self.megatron.cautions(bool(self.settings.rope.factor)) if self.megatron else []
+
     def fingerprint(self) -> str:
         if self.weights is None:
             return f"random {self.seed}"
@@ -210,65 +242,26 @@ class Source:
 
 def source_shape(settings: Model) -> Shape:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
-    return _architecture(_base(settings, _model_folder(settings))[1], settings)[1]
+    return _architecture(base_of(settings, model_folder(settings))[1], settings)[2]
 
 
-def _architecture(folder: Path, settings: Model) -> tuple[dict[str, Any], Shape]:
+def _architecture(folder: Path, settings: Model) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
+    megatron = _megatron(folder)
     with blame(settings.source):
-        config = standard_config(read_json(folder / "config.json"), settings)
-        return config, read_shape(config)
+        config = standard_config(megatron.config if megatron else read_json(folder / "config.json"), settings)
+        return megatron, config, read_shape(config)
 
 
-def _model_folder(settings: Model) -> Path:
-    name = settings.source
-    if name.startswith(PRESET):
-        presets = {PRESET + folder.name: folder for folder in sorted(_PRESETS.iterdir())}
-        if name.lower() not in presets:
-            raise InputError(f"there is no {name}; the presets are {', '.join(presets)}")
-        return presets[name.lower()]
-    return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
-
-
-def _base(settings: Model, folder: Path) -> tuple[Model, Path]:
-    if not (folder / adapter.CONFIG).exists():
-        return settings, folder
-    with blame(f"the adapter {settings.source}"):
-        recorded = adapter.read_settings(folder)
-        if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-            return settings, folder
-        name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision") or None
-        if not (name and isinstance(name, str) and isinstance(revision, str | None)):
-            raise InputError(f"{adapter.CONFIG} names no model under base_model_name_or_path")
-        with blame(f"base_model_name_or_path in {adapter.CONFIG}"):
-            base_folder = _model_folder(base := Model(source=name, revision=revision))
-            if (base_folder / adapter.CONFIG).exists():
-                raise InputError(f"{name} is an adapter too")
-    return base, base_folder
-
-
-def _with_files(name: str, folder: Path, patterns: list[str]) -> Path:
-    """The folder, once a hub model's large files are in it."""
-    return folder if Path(name).expanduser().exists() else hub.download(name, patterns, revision=folder.name)
-
-
-def local_folder(name: str) -> Path | None:
-    """None for a name to look for on the hub."""
-    path = Path(name).expanduser()
-    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
-        if not hub.could_be_hub_id(name):
-            raise InputError(f"the model folder {name} does not exist")
+def _megatron(folder: Path) -> Checkpoint | None:
+    if not (iteration := find_iteration(folder)):
         return None
-    if not path.is_dir():
-        raise InputError(f"{name} is a file; name the model's folder")
-    if (path / "config.json").exists() and "recipe" in read_json(path / "config.json"):
-        if not (path / "model").is_dir():
-            raise InputError(f"the run in {name} is not finished, so it has no model yet")
-        return path / "model"
-    return path
+    with blame(iteration):
+        return Checkpoint(iteration)
 
 
-def named_tokenizer(name: str) -> Tokenizer:
-    return load_tokenizer(local_folder(name) or hub.download(name, _SMALL_FILES), name)
+def _own_tokenizer(own: Path, base: Path, megatron: Checkpoint | None) -> tuple[Path, Path | None]:
+    """Where a source's would be, with any file of merges."""
+    return (own, None) if has_tokenizer(own) else (megatron and megatron.tokenizer()) or (base, None)
 
 
 def _use_template(tokenizer: Tokenizer, template: str) -> None:

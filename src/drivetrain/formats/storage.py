@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +15,8 @@ from torch import Tensor
 
 from drivetrain.errors import InputError, RunError, first_line
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_BLOCK = 2**23  # values that are converted and written at once
 
 
 def partial_path(destination: Path) -> Path:
@@ -73,24 +73,30 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def write_tensors(
-    path: Path, sizes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
-) -> None:
-    """Writes a safetensors file, holding one tensor at a time. The library's own writer needs them all at once."""
+def write_tensors(path: Path, like: Mapping[str, Tensor], tensors: Iterable[Tensor] | None = None) -> None:
+    """Writes a safetensors file, holding one tensor at a time. The library's own writer needs them all at once.
+
+    `like` gives the names, shapes and types, and without `tensors` the values too.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, size in sizes.items():
-        start, end = end, end + math.prod(size) * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": list(size), "data_offsets": [start, end]}
+    for name, each in like.items():
+        start, end = end, end + each.nbytes
+        header[name] = {"dtype": _DTYPE_NAMES[each.dtype], "shape": list(each.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # aligns the tensors
+    values = iter(like.values() if tensors is None else tensors)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for size, tensor in zip(sizes.values(), tensors, strict=True):
-            assert tensor.shape == size
-            if tensor.numel():
-                file.write(tensor.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+        for each in like.values():
+            _write_values(file, each, next(values))
     sync(path)
+
+
+def _write_values(file: BinaryIO, like: Tensor, tensor: Tensor) -> None:
+    assert tensor.shape == like.shape
+    for block in tensor.flatten().split(_BLOCK) if tensor.numel() else ():
+        file.write(block.to("cpu", like.dtype).contiguous().view(torch.uint8).numpy().data)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +19,20 @@ INDEX = "model.safetensors.index.json"
 _MIXTRAL_PARTS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<part>\w+)\.weight")
 _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_gate.weight"
+
+
+class StoredWeights(Protocol):
+    family: str
+    shape: Shape
+
+    def read(self, name: str) -> Tensor: ...
+
+    def dtype(self, name: str) -> torch.dtype:
+        """One that holds the tensor exactly."""
+
+    def stored_factor(self, name: str) -> int: ...
+
+    def fingerprint(self) -> str: ...
 
 
 class FolderWeights:
@@ -41,6 +56,10 @@ class FolderWeights:
     def read(self, name: str) -> Tensor:
         tensor = self._read(*self.places[name])
         return tensor if (factor := self.stored_factor(name)) == 1 else tensor.float() / factor
+
+    def dtype(self, name: str) -> torch.dtype:
+        with open_tensors(self.stored[stored := self.places[name][0]][0]) as file:
+            return {"BF16": torch.bfloat16, "F16": torch.float16}.get(file.get_slice(stored).get_dtype(), torch.float32)
 
     def stored_factor(self, name: str) -> int:
         """An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it."""

@@ -65,8 +65,9 @@ def _checkpoints(sheet: Sheet) -> bool:
             "the same command resumes run.dir; to go on from Megatron's checkpoint, make it model.source", "load"
         )
     elif sheet.has("load") and (is_there or not sheet.has("pretrained_checkpoint")):
-        note = "its weights; with train.resume_source the run also goes on from its samples and schedule"
-        sheet.put("model.source", load, "load", note="its weights" if sheet.has("finetune") else note)
+        sheet.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
+        if not sheet.has("finetune"):
+            sheet.fix("train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule")
         sheet.consider("pretrained_checkpoint")
         if not is_there:
             sheet.todo.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")

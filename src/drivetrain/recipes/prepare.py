@@ -9,7 +9,7 @@ from drivetrain.corpus.indexed import files_of
 from drivetrain.corpus.prepare import Text, end_of_document
 from drivetrain.data.mock import is_mock
 from drivetrain.errors import InputError
-from drivetrain.formats.source import named_tokenizer
+from drivetrain.formats.locate import named_tokenizer
 from drivetrain.results import Prepared
 from drivetrain.run.corpora import text_files, tokenise
 

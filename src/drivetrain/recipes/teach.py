@@ -27,8 +27,8 @@ def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
             raise InputError(f"{stored.folder} was written by another teacher, or with another distill.top_k")
     elif stored.folder.is_file() or any(stored.folder.glob("[!.]*")):
         raise InputError(f"distill.cache holds other files: {stored.folder} is not an empty folder")
-    missing = mesh.world.agree(stored.missing(total))
-    done = sorted(set(range(1, total + 1)) - set(missing))
+    missing = mesh.world.agree(stored.missing(data.done, total))
+    done = sorted(set(range(data.done + 1, total + 1)) - set(missing))
     for step in done[:1] + done[-1:]:
         read_step(stored, step, data.batch(step), count)
 
@@ -40,11 +40,12 @@ def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
             mesh.world.barrier()  # by now all ranks have looked at the folder
             if mesh.leads:
                 stored.begin(manifest)
-            with display.get()("step", len(done), total) as progress:
+            with display.get()("step", len(done), total - data.done) as progress:
                 for number, step in enumerate(missing, len(done) + 1):
                     top = teacher.top(examples := data.batch(step), count, below)
                     if mesh.leads:
                         stored.write(step, examples, top)
                     progress.update(number, sum(example.size for example in examples))
-    log.info(f"The teacher's {plural(count, 'likeliest token')} for {plural(total, 'step')} are in {stored.folder}")
+    steps = plural(total - data.done, "step")
+    log.info(f"The teacher's {plural(count, 'likeliest token')} for {steps} are in {stored.folder}")
     return stored.folder

@@ -11,7 +11,7 @@ from drivetrain.data import hub
 from drivetrain.data.rows import Chat
 from drivetrain.data.tokenizer import load_tokenizer
 from drivetrain.errors import Halt, InputError, blame, first_line
-from drivetrain.formats.source import local_folder
+from drivetrain.formats.locate import local_folder
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.rewards.groups import Rollout
 

@@ -14,6 +14,8 @@ from drivetrain.data.order import Order
 class Feed(Protocol):
     epoch_size: int
     batches_per_epoch: float
+    done: int
+    """The steps that the source has taken already."""
 
     @property
     def valid(self) -> Sequence[Example]: ...
@@ -38,6 +40,8 @@ def total_steps(config: TrainingConfig, data: Feed) -> int:
 
 class Rows:
     """Rows that were all read and tokenised at the start."""
+
+    done = 0
 
     def __init__(self, config: TrainingConfig, data: Dataset) -> None:
         self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test

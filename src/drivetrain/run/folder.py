@@ -126,8 +126,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:06}"
 
     def saved_steps(self) -> list[int]:
-        names = (_CHECKPOINT.fullmatch(path.name) for path in self.path.glob("checkpoints/*"))
-        return sorted(int(name[1]) for name in names if name)
+        return list(saved_checkpoints(self.path))
 
     def prune(self) -> None:
         for step in self.saved_steps()[: -self.config.run.keep]:
@@ -148,6 +147,12 @@ class RunFolder:
         ]
         if differing:
             raise InputError(f"{self.path} holds a run with another config: {'; '.join(differing)}. {advice}")
+
+
+def saved_checkpoints(run: Path) -> dict[int, Path]:
+    """By step, in order."""
+    named = ((_CHECKPOINT.fullmatch(path.name), path) for path in run.glob("checkpoints/*"))
+    return dict(sorted((int(name[1]), path) for name, path in named if name))
 
 
 def _has_update(metrics: Path) -> bool:

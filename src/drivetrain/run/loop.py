@@ -20,7 +20,7 @@ from drivetrain.errors import InputError, RunError
 from drivetrain.formats.export import export_model
 from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
-from drivetrain.formats.storage import checksum, discard, sync
+from drivetrain.formats.storage import discard, sync
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.run.feed import Feed, total_steps
 from drivetrain.run.folder import RunFolder
@@ -50,8 +50,8 @@ class Run:
                 "lora leaves the embedding frozen, so added tokens would not be learned; add them in a run without lora"
             )
         self.total = total_steps(config, data)
-        self.schedule = Schedule(config.optim, self.total)
-        self.step = max(folder.saved_steps(), default=0)
+        self.schedule = Schedule(config.optim, self.total, data.done)
+        self.step = max(folder.saved_steps(), default=data.done)
         self.compute = self._compute().agreed(mesh)
         self.writes = mesh.leads
         self.samples, self.metrics = StepLog(folder.samples if mesh.leads else None), MetricsLog(None, 0)
@@ -63,7 +63,7 @@ class Run:
         self._pending: Metrics = {}
         self._completed = self.step
         self._fingerprints = Fingerprints(folder, self.step)
-        self._fingerprints.add("config", checksum(source.folder / "config.json"))
+        self._fingerprints.add("config", source.config_fingerprint())
         self._fingerprints.add("data", data.fingerprint())
         self._fingerprints.check_ranks_agree(config, mesh.world)
         announce(config, source, data, self.compute, mesh.grid, self.step, self.total)
@@ -97,7 +97,7 @@ class Run:
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
         if self._policy is None:
-            checkpoint = self.folder.checkpoint(self.step) if self.step else None
+            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.done else None
             if self.lora:  # its checkpoints hold only the adapters
                 self._record("base", self.source)
             self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
@@ -243,7 +243,7 @@ class Run:
             log.info(f"Stopped after step {self.step} of {self.total}. Run it again without run.stop_at to go on.")
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
-        conclude(self.folder, metrics.steps(), self.total, policy.updates)
+        conclude(self.folder, metrics.steps(), self.total - self.data.done, policy.updates)
 
     def _automatic_keys(self) -> list[str]:
         return [key for key in ("precision", "micro_tokens") if getattr(self.config.train, key) in ("auto", None)]

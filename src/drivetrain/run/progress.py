@@ -67,7 +67,7 @@ class Progress:
         self._recent.append((now, done, self._tokens))
         left = duration((self.total - done) * (now - then) / max(done - done_then, 1))
         rate = (self._tokens - tokens_then) / (now - then)
-        parts = (f"{self.unit} {done}/{self.total}", note, f"{rate:,.0f} tokens/s", f"{left} left")
+        parts = (f"{self.unit} {done}/{self.total}", note, f"{rate:,.0f} tokens/s" * bool(self._tokens), f"{left} left")
         text = "  ".join(part for part in parts if part)
         if not self._bar.disable:
             self._bar.update(self._task, completed=done, description=text)

@@ -34,6 +34,8 @@ class Sentence(Example):
 class Sentences:
     """The directions take turns, and each language's sentences come in a seeded order, lap after lap."""
 
+    done = 0
+
     def __init__(self, config: SelfplayConfig, source: Source) -> None:
         self.config, settings, data = config, config.translation, config.data
         with blame("translation.languages"):

@@ -25,6 +25,8 @@ def announce(
     if not config.optim.lr:
         log.warning("optim.lr is 0, so the weights will not change")
     log.info(f"{source.name}: {source.describe()}")
+    for caution in source.cautions():
+        log.warning(caution)
     if lora.rank:
         count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
         log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")

@@ -70,9 +70,9 @@ class StoredTeacher:
             raise InputError(f"distill.top_k is {settings.top_k}, but {stored.folder} has only {manifest.top_k}")
         if teacher not in (None, manifest.teacher):
             raise InputError(f"{stored.folder} was written by another teacher than {settings.teacher}")
-        if missing := stored.missing(steps):
+        if missing := stored.missing(data.done, steps):
             raise InputError(f"{stored.folder} lacks step {missing[0]}; {advice}")
-        for step in (1, steps):
+        for step in (data.done + 1, steps):
             read_step(stored, step, data.batch(step), self.count)
 
     def top(self, examples: list[Example], step: int) -> Top:

@@ -23,6 +23,7 @@ from drivetrain.data.example import Example
 from drivetrain.errors import InputError, InputHalt
 from drivetrain.formats.source import Source
 from drivetrain.run.corpora import Library
+from drivetrain.run.onward import announce_onward, steps_done
 from drivetrain.seeds import derive_seed
 
 _USUAL_EVAL = 1024
@@ -44,6 +45,8 @@ class Tokens:
         self.epoch_size = self.mixture.epoch_size if self.mixture else _MOCK
         epochs = config.train.epochs or 1
         self.batches = Batches(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
+        self.done = steps_done(config, source, self.batches)
+        self._keys += [self.done] * config.train.resume_source
         self.samples = self._draw(self.mixture, self.batches.samples, "train")
         seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
         self.batches_per_epoch = self.batches.steps / seen
@@ -57,7 +60,7 @@ class Tokens:
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
 
     def __iter__(self) -> Iterator[Example]:
-        return map(self._trained, range(self.batches.of(self.batches.steps).stop))
+        return map(self._trained, range(self.batches.of(self.done + 1).start, self.batches.of(self.batches.steps).stop))
 
     def batch(self, number: int) -> list[Example]:
         """A sample whose inputs are all masked has nothing to learn, and is left out."""
@@ -73,6 +76,8 @@ class Tokens:
         log.info(f"{plural(count, 'sample')} of {'up to ' * self.settings.pack_documents}{length:,} tokens")
         for part, seen in self.mixture.epochs(count) if self.mixture else ():
             log.info(f"{part.name}: {plural(len(part.tokens), 'token')} for training, seen for {seen:.3g} epochs")
+        if self.config.train.resume_source:
+            announce_onward(self.config, self.library.source, self.batches, self.done)
         if not self.mixture:
             log.warning("the data is mock, so this run learns nothing")
         if length > context:

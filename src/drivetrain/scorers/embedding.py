@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from drivetrain.data import hub
 from drivetrain.errors import InputError, blame
-from drivetrain.formats.source import local_folder
+from drivetrain.formats.locate import local_folder
 from drivetrain.formats.storage import read_json
 from drivetrain.scorers import encoder
 from drivetrain.scorers.metric import Triple

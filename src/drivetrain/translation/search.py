@@ -159,7 +159,9 @@ class Searcher:
             for some, end in zip(anchors, ends, strict=True)
         ]
 
-    def _round_trips(self, grown: Grown, starts: list[Counter[str]], level: int, along: list[Ask]) -> list[Counter[str]]:
+    def _round_trips(
+        self, grown: Grown, starts: list[Counter[str]], level: int, along: list[Ask]
+    ) -> list[Counter[str]]:
         """Takes each text through the drawn bridges to the source language. Equal trips are made once, and counted.
 
         Those `along` join the first batch, so that the translator knows them afterwards.

@@ -1,0 +1,75 @@
+"""The folder that a model's or tokenizer's name stands for."""
+
+import os
+from pathlib import Path
+
+from drivetrain.config.sections import PRESET, Model
+from drivetrain.data import hub
+from drivetrain.data.tokenizer import Tokenizer, load_tokenizer
+from drivetrain.errors import InputError, blame
+from drivetrain.formats import adapter
+from drivetrain.formats.storage import read_json
+
+_SMALL_FILES = [
+    "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", adapter.CONFIG,
+]  # fmt: skip
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_PRESETS = Path(__file__).parents[1] / "presets"
+
+
+def model_folder(settings: Model) -> Path:
+    name = settings.source
+    if name.startswith(PRESET):
+        presets = {PRESET + folder.name: folder for folder in sorted(_PRESETS.iterdir())}
+        if name.lower() not in presets:
+            raise InputError(f"there is no {name}; the presets are {', '.join(presets)}")
+        return presets[name.lower()]
+    return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
+
+
+def base_of(settings: Model, folder: Path) -> tuple[Model, Path]:
+    if not (folder / adapter.CONFIG).exists():
+        return settings, folder
+    with blame(f"the adapter {settings.source}"):
+        recorded = adapter.read_settings(folder)
+        if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES):
+            return settings, folder
+        name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision") or None
+        if not (name and isinstance(name, str) and isinstance(revision, str | None)):
+            raise InputError(f"{adapter.CONFIG} names no model under base_model_name_or_path")
+        with blame(f"base_model_name_or_path in {adapter.CONFIG}"):
+            base_folder = model_folder(base := Model(source=name, revision=revision))
+            if (base_folder / adapter.CONFIG).exists():
+                raise InputError(f"{name} is an adapter too")
+    return base, base_folder
+
+
+def with_files(name: str, folder: Path, patterns: list[str]) -> Path:
+    """The folder, once a hub model's large files are in it."""
+    return folder if Path(name).expanduser().exists() else hub.download(name, patterns, revision=folder.name)
+
+
+def local_folder(name: str) -> Path | None:
+    """None for a name to look for on the hub."""
+    path = Path(name).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
+        if not hub.could_be_hub_id(name):
+            raise InputError(f"the model folder {name} does not exist")
+        return None
+    if not path.is_dir():
+        raise InputError(f"{name} is a file; name the model's folder")
+    if (path / "config.json").exists() and "recipe" in read_json(path / "config.json"):
+        if not (path / "model").is_dir():
+            raise InputError(f"the run in {name} is not finished, so it has no model yet")
+        return path / "model"
+    return path
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    return load_tokenizer(tokenizer_path(name), name)
+
+
+def tokenizer_path(name: str) -> Path:
+    path = Path(name).expanduser()
+    return path if os.path.isfile(path) else local_folder(name) or hub.download(name, _SMALL_FILES)  # noqa: PTH113

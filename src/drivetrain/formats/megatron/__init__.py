@@ -1,0 +1,1 @@
+"""Megatron's checkpoints, read without Megatron."""

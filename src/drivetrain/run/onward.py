@@ -1,0 +1,47 @@
+"""Where pretraining goes on from a Megatron run."""
+
+from drivetrain.config.batches import Batches
+from drivetrain.config.commands import PretrainConfig
+from drivetrain.console import log, plural
+from drivetrain.errors import InputError
+from drivetrain.formats.source import Source
+
+
+def steps_done(config: PretrainConfig, source: Source, batches: Batches) -> int:
+    """Megatron's schedule counts samples, so with another batch size this is still its place there."""
+    if not config.train.resume_source:
+        return 0
+    if not (source.megatron and config.model.init == "pretrained"):
+        raise InputError(
+            f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
+        )
+    consumed = source.megatron.args.consumed_train_samples
+    if consumed >= batches.of(batches.steps).stop:
+        raise InputError(
+            f"{source.name} has consumed {plural(consumed, 'sample')}, and this whole run has {batches.samples:,}; "
+            "train.steps and train.samples count from Megatron's first step"
+        )
+    if (steps := batches.steps_over(consumed)) is None:
+        raise InputError(
+            f"{source.name} has consumed {plural(consumed, 'sample')}, which is no whole number of this run's batches; "
+            "set train.batch_size and train.ramp as they were"
+        )
+    return steps
+
+
+def announce_onward(config: PretrainConfig, source: Source, batches: Batches, done: int) -> None:
+    assert source.megatron
+    args = source.megatron.args
+    log.info(
+        f"Megatron's {plural(args.consumed_train_samples, 'sample')} count as {plural(done, 'step')}, for the data and "
+        "the schedule. The optimizer's moments start anew at that point."
+    )
+    again = "so the samples come in another order, and some that it has seen will come again"
+    for key, ours, theirs, effect in (
+        ("train.seed", config.train.seed, args.seed, again),
+        ("data.max_length", config.data.max_length, args.seq_length, again),
+        ("the number of samples", batches.samples, args.planned_samples, "which can change their order"),
+        ("optim.lr", config.optim.lr, args.lr, "so the schedule is another"),
+    ):
+        if theirs is not None and ours != theirs:
+            log.warning(f"{key} is {ours}, and Megatron's was {theirs}, {effect}")
