@@ -208,3 +208,24 @@ def test_going_on_with_other_settings_is_explained(onward, model, cli):
         assert code == 2 and message in messages
     code, _, messages = cli("pretrain", onward | {"train.seed": 0, "train.batch_size": 6, "train.steps": 4})
     assert code == 0 and "train.seed is 0, and Megatron's was 1234" in messages and "count as 2 steps" in messages
+
+
+def test_a_migrated_command_goes_on_from_its_checkpoint(onward, tmp_path):
+    vocabulary, merges = tiny.make_tokenizer().backend_tokenizer.model.save(str(tmp_path), "gpt2")
+    migration = drivetrain.migrate(
+        command=f"""python pretrain_gpt.py --load {onward["model.source"]} --data-path {onward["data.train"]}
+        --vocab-file {vocabulary} --merge-file {merges} --seq-length 16 --micro-batch-size 2 --global-batch-size 4
+        --train-iters 6 --lr 1e-3 --split 1,0,0""".replace("\n", " ")
+    )
+    (tmp_path / "run.toml").write_text(migration.toml)
+    run = drivetrain.pretrain(tmp_path / "run.toml", {key: onward[key] for key in ("run.dir", "data.cache")})
+    assert [line["step"] for line in tiny.metrics(run.folder)] == [4, 5, 6]
+
+
+def test_a_finished_run_needs_its_source_no_more(onward, tmp_path):
+    run = drivetrain.pretrain(onward, {"mtp.depth": 1, "data.eod": 5})
+    shutil.rmtree(onward["model.source"])
+    converted = drivetrain.convert(run.folder, tmp_path / "model")
+    tiny.assert_identical(weights(converted), weights(run.model))
+    for name in ("config.json", "generation_config.json", "tokenizer.json"):
+        assert json.loads((converted / name).read_text()) == json.loads((run.model / name).read_text())

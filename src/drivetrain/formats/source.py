@@ -248,6 +248,8 @@ def source_shape(settings: Model) -> Shape:
 def _architecture(folder: Path, settings: Model) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
     megatron = _megatron(folder)
     with blame(settings.source):
+        if not (megatron or (folder / "config.json").exists()):
+            raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
         config = standard_config(megatron.config if megatron else read_json(folder / "config.json"), settings)
         return megatron, config, read_shape(config)
 

@@ -129,14 +129,11 @@ def _tokenizer(sheet: Sheet, has_checkpoint: bool) -> None:
     if sheet.has("vocab_file") and kind in (None, "GPT2BPETokenizer"):
         names = ("vocab_file", "merge_file")
         vocabulary, merges = (Path(sheet.get(name, str) or "") for name in names)
-        sheet.put("model.tokenizer", str(vocabulary.parent), "tokenizer_type", *names)
-        if not sheet.is_unread(*names) and (vocabulary.name, merges) != (
-            "vocab.json",
-            vocabulary.with_name("merges.txt"),
+        sheet.put("model.tokenizer", str(vocabulary), "tokenizer_type", *names)
+        if not sheet.is_unread(*names) and merges != vocabulary.parent / vocabulary.name.replace(
+            "vocab.json", "merges.txt"
         ):
-            sheet.todo.append(
-                f"The folder in model.tokenizer needs {vocabulary} as vocab.json, and {merges} as merges.txt."
-            )
+            sheet.todo.append(f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer.")
     elif kind in _TOKENIZERS or (kind is None and sheet.has("tokenizer_model")):
         sheet.put("model.tokenizer", sheet.get("tokenizer_model", str), "tokenizer_type", "tokenizer_model")
     elif kind == "NullTokenizer":

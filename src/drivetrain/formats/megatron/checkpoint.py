@@ -22,7 +22,7 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
     """The folder of that iteration, or of the latest. None if this is no Megatron checkpoint."""
     if (folder / "config.json").exists() and any(folder.glob("*.safetensors")):
         return None
-    saved = {int(match[1]): path for path in folder.iterdir() if (match := _ITERATION.fullmatch(path.name))}
+    saved = {int(match[1]): path for path in folder.glob("iter_*") if (match := _ITERATION.fullmatch(path.name))}
     if not (saved or (folder / _LATEST).exists()):
         if not any(any(folder.glob(sign)) for sign in _SIGNS):
             return None
@@ -57,8 +57,9 @@ class Checkpoint:
             raise InputError("it is in the zarr format, which is not read; save it again as torch_dist")
         stored = legacy.Legacy(folder) if self.is_legacy else distributed.Distributed(folder)
         self.args = read_arguments(stored.common(), folder)
-        self.tensors = stored.tensors()
-        self.config = config_of(self.args, self.tensors)
+        with reading(folder):
+            self.tensors = stored.tensors()
+            self.config = config_of(self.args, self.tensors)
 
     def tokenizer(self) -> tuple[Path, Path | None] | None:
         """The one saved beside the weights, or else the one at the recorded path; with any file of merges."""

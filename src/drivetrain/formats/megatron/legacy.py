@@ -38,7 +38,7 @@ class Legacy:
 
     def tensors(self) -> dict[str, Pieces]:
         args, chunks = self._args, defaultdict[tuple[int, int], dict[str, dict[int, Stored]]](dict)
-        if (args.expert_tensor_parallel_size or args.tensor_model_parallel_size) != args.tensor_model_parallel_size:
+        if args.num_experts and args.expert_tensor_parallel_size not in (None, args.tensor_model_parallel_size):
             raise InputError("a legacy checkpoint whose experts have their own tensor parallel size is not whole")
         sides = args.pipeline_model_parallel_size, args.expert_model_parallel_size
         for tensor, stage, expert in product(*map(range, (args.tensor_model_parallel_size, *sides))):
@@ -98,4 +98,4 @@ def _joined(name: str, shares: list[Stored]) -> Pieces:
     elif not name.endswith(_BY_COLUMNS + _BY_ROWS):
         shares = shares[:1]
     parts = [Pieces(s.size, s.record.dtype, {whole(s.size): partial(s.part, *whole(s.size))}) for s in shares]
-    return stacked(parts, int(name.endswith(_BY_COLUMNS)))
+    return stacked(parts, int(name.endswith(_BY_COLUMNS))) if parts[1:] else parts[0]
