@@ -15,6 +15,7 @@ from drivetrain.model.shape import Shape
 
 QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
 _HALVED = range(384, 513)  # the CPU kernel skips hidden keys only in blocks of 512, so two calls are quicker
+_SHORT = 512  # keys up to which the softmax is kept, which costs heads * keys values a token
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # its bf16 matmuls are many times as fast as fp32's
 
 
@@ -77,7 +78,8 @@ class PackedAttention:
 
     def _segment(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Iterator[Tensor]:
         halved = q.is_cpu and len(q) in _HALVED
-        if len(q) == len(k) <= (window or len(k)) and not halved:
+        short = _slow_at_bf16(q) and len(k) <= _SHORT and not torch.is_inference_mode_enabled()
+        if len(q) == len(k) <= (window or len(k)) and not (halved or short):
             yield _sdpa(q, k, v, None)
             return
         end = len(k) - len(q)
@@ -85,7 +87,8 @@ class PackedAttention:
             start = max(0, end + 1 - window) if window else 0
             end += len(tile)
             keys, values = (k, v) if end - start == len(k) else (k[start:end], v[start:end])
-            yield _sdpa(tile, keys, values, self._mask(window)[-len(tile) :, -len(keys) :])
+            attend = _KeptSoftmax.apply if short else _sdpa
+            yield attend(tile, keys, values, self._mask(window)[-len(tile) :, -len(keys) :])
 
     def _mask(self, window: int | None) -> Tensor:
         """Every tile's mask is the bottom right corner of this one."""
@@ -98,12 +101,17 @@ class PackedAttention:
         return self._masks[window]
 
 
+def _slow_at_bf16(x: Tensor) -> bool:
+    """Whether torch's attention kernel gains nothing from this tensor's bf16."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and not _HAS_AMX
+
+
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
     if q.is_cuda:  # its fp32 kernel has no grouped heads, and needs an aligned mask
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
-    if q.is_cpu and q.dtype == torch.bfloat16 and torch.is_grad_enabled() and not _HAS_AMX:
+    if _slow_at_bf16(q) and torch.is_grad_enabled():
         out = _WideBackward.apply(q, k, v, mask)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)
@@ -125,3 +133,25 @@ class _WideBackward(torch.autograd.Function):
         *tensors, mask = (None if tensor is None else tensor.float() for tensor in (grad, *ctx.saved_tensors))
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         return *(wide.to(grad.dtype) for wide in kernel(*tensors, 0.0, mask is None, attn_mask=mask)), None
+
+
+class _KeptSoftmax(torch.autograd.Function):
+    """Plain matmuls, with the scores in fp32. As it computes nothing twice, its backward pass takes half the time."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        size, width = q.transpose(0, 1).shape, q.shape[2]
+        q, k, v = q.transpose(0, 1).reshape(k.shape[1], -1, width), k.transpose(0, 1), v.transpose(0, 1)
+        scores = torch.bmm(q.float().mul_(width**-0.5), k.float().mT)
+        scores.view(size[0], *mask.shape).add_(mask.float())
+        weights = torch.softmax(scores, -1, out=scores).to(v.dtype)
+        ctx.save_for_backward(q, k, v, weights)
+        return torch.bmm(weights, v).view(size).transpose(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, weights = ctx.saved_tensors
+        size, scale, grad = grad.transpose(0, 1).shape, q.shape[2] ** -0.5, grad.transpose(0, 1).reshape(q.shape)
+        scores = torch._softmax_backward_data(torch.bmm(grad, v.mT), weights, -1, weights.dtype)
+        q_grad, k_grad = torch.bmm(scores, k).mul_(scale).view(size), torch.bmm(scores.mT, q).mul_(scale)
+        return *(each.transpose(0, 1) for each in (q_grad, k_grad, torch.bmm(weights.mT, grad))), None
