@@ -76,7 +76,7 @@ def test_a_sentencepiece_model(kind, bare, tmp_path):
 
 
 @pytest.mark.parametrize("complete", [True, False])
-def test_a_tokenizers_own_code_is_copied_and_not_run(complete, model, bare, tmp_path, cli):
+def test_a_tokenizers_own_code_is_copied_and_not_run(complete, model, tmp_path, cli):
     folder = shutil.copytree(model, tmp_path / "words")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'mark')!r}, 'w')")
     tiny.edit_json(
@@ -84,7 +84,9 @@ def test_a_tokenizers_own_code_is_copied_and_not_run(complete, model, bare, tmp_
     )
     if not complete:
         (folder / "tokenizer.json").rename(folder / "own.tiktoken")
-    code, _, messages = cli("convert", bare, tmp_path / "model", "--tokenizer", folder)
+    saved = megatron.checkpoint(tmp_path / "saved", model, tokenizer_model=str(folder))
+    named = ["--tokenizer", folder / "tokenizer.json"] * complete
+    code, _, messages = cli("convert", saved, tmp_path / "model", *named)
     assert code == 0 and "was not run" in messages and not (tmp_path / "mark").exists()
     for name in ("own.py", "tokenizer_config.json", "tokenizer.json" if complete else "own.tiktoken"):
         assert (tmp_path / "model" / name).read_bytes() == (folder / name).read_bytes()
@@ -102,6 +104,12 @@ def test_a_tokenizer_that_does_not_fit_is_refused(bare, tmp_path, cli):
     ):
         code, _, messages = cli("convert", bare, tmp_path / "model", "--tokenizer", tmp_path / name)
         assert code == 2 and message in messages and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("multiple", [64, 128])
+def test_cutting_more_than_padding_is_said(multiple, model, tmp_path, cli):
+    saved = megatron.checkpoint(tmp_path / "saved", model, make_vocab_size_divisible_by=multiple)
+    assert ("more than padding is cut" in cli("convert", saved, tmp_path / "model")[2]) == (multiple == 64)
 
 
 def test_a_destination_must_be_new_or_empty(saved, tmp_path, cli):

@@ -16,6 +16,7 @@ import drivetrain
 import megatron
 import tiny
 from drivetrain.formats.megatron import pickles
+from drivetrain.formats.megatron.arguments import read_arguments
 from megatron import Layout
 
 REAL = {
@@ -101,17 +102,19 @@ def test_an_ungated_shared_expert(name, tmp_path):
     assert_same_model(drivetrain.convert(tmp_path / "saved", tmp_path / "model"), model)
 
 
-def test_what_mixtral_and_qwen3_lack_is_made_up_exactly(tmp_path):
+def test_what_a_family_insists_on_is_made_up_exactly(tmp_path):
     for variant, changes, dropped in (
         ("qwen2-moe", {"shared_expert_intermediate_size": 0}, "shared_experts"),
         ("qwen3", {"attention_bias": True}, "linear_proj.bias"),
+        ("qwen2", {}, "linear_qkv.bias"),
     ):
         model = tiny.make_model(tmp_path / variant, variant, **changes)
         oracle = tiny.oracle(model)
-        for bias in (value for name, value in oracle.named_parameters() if name.endswith("o_proj.bias")):
+        zeroed = ".bias" if variant == "qwen2" else "o_proj.bias"
+        for bias in (value for name, value in oracle.named_parameters() if name.endswith(zeroed)):
             bias.data.zero_()
         oracle.save_pretrained(model)
-        args = megatron.arguments(model, add_qkv_bias=True)
+        args = megatron.arguments(model, add_qkv_bias=variant != "qwen2")
         tensors = {name: value for name, value in megatron.fused(model, args).items() if dropped not in name}
         megatron.save(saved := tmp_path / f"{variant}-saved", tensors, args)
         assert_same_model(drivetrain.convert(saved, tmp_path / f"{variant}-model"), model)
@@ -128,6 +131,30 @@ def test_the_old_grouped_experts(model_of, tmp_path):
             state["model"][f"{prefix}weight{number}"] = flat.view(32, -1) if number == 1 else flat.view(-1, 32)
         torch.save(state, path)
     assert_same_model(drivetrain.convert(tmp_path / "saved", tmp_path / "model"), model)
+
+
+def test_legacy_experts_that_tensor_ranks_do_not_split(model_of, tmp_path):
+    model, rank = model_of("qwen2-moe"), "iter_0000010/mp_rank_{:02}_{:03}/model_optim_rng.pt".format
+    saved = megatron.checkpoint(tmp_path / "saved", model, Layout(True, tp=2, ep=4), expert_tensor_parallel_size=1)
+    unsplit = megatron.checkpoint(tmp_path / "unsplit", model, Layout(True, ep=4))
+    with pytest.raises(drivetrain.InputError, match="mp_rank_00_001, which is no rank"):
+        drivetrain.convert(saved, tmp_path / "model")
+    for expert in range(4):
+        state, other = (
+            torch.load(p, weights_only=False) for p in (saved / rank(expert % 2, expert), unsplit / rank(0, expert))
+        )
+        state["model"] |= {name: value for name, value in other["model"].items() if ".experts." in name}
+        torch.save(state, saved / rank(expert % 2, expert))
+        shutil.rmtree((saved / rank(1 - expert % 2, expert)).parent)
+    assert_same_model(drivetrain.convert(saved, tmp_path / "model"), model)
+
+
+def test_yarn_without_its_options_in_a_run_config(real, tmp_path):
+    config = yaml.load((real / "qwen3_tp2/ckpt/iter_0000010/run_config.yaml").read_text(), yaml.CSafeLoader)
+    config["model"] |= {"yarn_correction_range_round_to_int": None, "yarn_mscale": 0.7, "yarn_mscale_all_dim": None}
+    (tmp_path / "run_config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
+    args = read_arguments({}, tmp_path)
+    assert (args.yarn_correction_range_round_to_int, args.mscale, args.mscale_all_dim) == (False, 1, 0)
 
 
 def test_the_rope_factor_is_the_one_that_megatron_used(model, tmp_path, cli):
@@ -164,7 +191,7 @@ def test_nothing_is_rounded_unless_asked_for(model, tmp_path):
         ("llama", {"position_embedding_type": "learned_absolute"}, "position_embedding_type = learned_absolute"),
         ("llama", {"no_rope_freq": [0, 0, 1]}, "no_rope_freq"),
         ("llama", {"softmax_scale": 1.0}, "softmax_scale = 1.0"),
-        ("llama", {"window_size": (4, 0), "window_attn_skip_freq": 2}, "a sliding window on only some layers"),
+        ("qwen3-moe", {"window_size": (4, 0), "window_attn_skip_freq": 2}, "a sliding window on only some layers"),
         ("llama", {"add_qkv_bias": True}, "lacks decoder.layers.0.self_attention.linear_qkv.bias"),
         ("llama", {"untie_embeddings_and_output_weights": True}, "lacks output_layer.weight"),
         ("llama", {"group_query_attention": False}, "has the shape [64, 32], but its arguments imply [96, 32]"),

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from drivetrain.data.tokenizer import Tokenizer
+from drivetrain.data.tokenizer import Tokenizer, has_tokenizer
 from drivetrain.errors import InputError, first_line
 from drivetrain.formats.storage import read_json
 
@@ -13,6 +13,10 @@ _OF_THE_MODEL = ["config.json", "generation_config.json", "adapter_config.json",
 
 def has_own_code(path: Path) -> bool:
     return (config := path / "tokenizer_config.json").exists() and bool(read_json(config).get("auto_map"))
+
+
+def has_any_tokenizer(path: Path) -> bool:
+    return has_tokenizer(path) or has_own_code(path)
 
 
 def plain_part(folder: Path) -> Tokenizer | None:

@@ -72,4 +72,8 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 def tokenizer_path(name: str) -> Path:
     path = Path(name).expanduser()
-    return path if os.path.isfile(path) else local_folder(name) or hub.download(name, _SMALL_FILES)  # noqa: PTH113
+    if os.path.isfile(path):  # noqa: PTH113
+        return path.parent if path.name in ("tokenizer.json", "tokenizer_config.json") else path
+    if not os.path.exists(path) and (path.suffix in (".model", ".json") or not hub.could_be_hub_id(name)):  # noqa: PTH110
+        raise InputError(f"the tokenizer {name} does not exist")
+    return local_folder(name) or hub.download(name, _SMALL_FILES)

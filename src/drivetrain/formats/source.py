@@ -49,7 +49,7 @@ class Source:
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
-        if self.megatron and self.has_tokenizer:
+        if self.megatron and (self.has_tokenizer or foreign.has_own_code(self.words)):
             self._trim_vocabulary(bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()

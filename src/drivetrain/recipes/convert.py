@@ -13,12 +13,15 @@ from drivetrain.engine.allocator import keep_freed_memory
 from drivetrain.errors import InputError
 from drivetrain.formats.checkpoint import checkpoint_weights
 from drivetrain.formats.export import adapter_beside, export_adapted, export_model, outline
+from drivetrain.formats.megatron.arguments import Arguments
 from drivetrain.formats.megatron.checkpoint import find_iteration
 from drivetrain.formats.source import Source
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import AHEAD, canonical_shapes
 from drivetrain.run.progress import display
 from drivetrain.run.saved import find_step, started_from
+
+_LONGEST_NAME = 220  # it is written under a longer one first
 
 
 def convert(config: ConvertConfig) -> Path:
@@ -60,6 +63,8 @@ def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) ->
 
 def _check_free(destination: Path) -> None:
     try:
+        if len(os.fsencode(destination.resolve().name)) > _LONGEST_NAME:
+            raise InputError(f"the destination's name may have up to {_LONGEST_NAME} bytes")
         nearest = next(path for path in (destination, *destination.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir():
             raise InputError(f"cannot write to {destination}: {nearest} is not a folder")
@@ -103,12 +108,12 @@ def _announce(source: Source, name: str) -> None:
     log.info(f"{name}: {megatron.describe()}" if megatron else name)
     log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(parts)}")
     if megatron:
-        _announce_vocabulary(source, megatron.config["vocab_size"], megatron.args.vocab_size or 0)
+        _announce_vocabulary(source, megatron.config["vocab_size"], megatron.args)
         for caution in source.cautions():
             log.warning(caution)
 
 
-def _announce_vocabulary(source: Source, padded: int, recorded: int) -> None:
+def _announce_vocabulary(source: Source, padded: int, args: Arguments) -> None:
     size, name = source.shape.vocab_size, source.settings.tokenizer or source.words
     if source.foreign:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")
@@ -118,5 +123,6 @@ def _announce_vocabulary(source: Source, padded: int, recorded: int) -> None:
         log.info(f"The tokenizer is {name}, and the vocabulary keeps all of its {padded:,} rows, with any padding")
     else:
         log.info(f"The tokenizer is {name}, so the vocabulary goes from {padded:,} rows to {size:,}")
-    if size < min(recorded, padded - 1):
-        log.warning(f"the checkpoint records a vocabulary of {recorded:,}, so this may not be its tokenizer")
+    unpadded = args.vocab_size or padded + 1 - args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    if size < min(unpadded, padded - 1):
+        log.warning(f"more than padding is cut, as the checkpoint has {unpadded:,} ids or more; is this its tokenizer?")

@@ -26,7 +26,7 @@ _PLAIN: dict[str, Any] = {
 }  # fmt: skip
 _PLAIN_EXPERTS: dict[str, Any] = {
     "moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1, "moe_router_enable_expert_bias": False,
-    "moe_router_group_topk": 0, "moe_router_topk_limited_devices": 0, "moe_apply_probs_on_input": False,
+    "moe_router_topk_limited_devices": 0, "moe_apply_probs_on_input": False,
     "moe_latent_size": 0, "moe_shortcut_connection": False, "moe_num_hash_layers": 0,
     "moe_mlp_glu_interleave_size": 0, "moe_shared_expert_glu_interleave_size": 0,
 }  # fmt: skip
@@ -39,7 +39,7 @@ def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
         raise InputError(f"it lacks {EMBEDDING}, so it is no GPT model in the format torch_dist or torch")
     heads, windows = args.num_attention_heads, _windows(args)
     qk_norm = args.qk_layernorm or any(name.endswith("q_layernorm.weight") for name in tensors)
-    bias = args.add_qkv_bias or any(name.endswith("linear_qkv.bias") for name in tensors)
+    bias = has_qkv_bias(args, tensors)
     config: Config = {
         "vocab_size": tensors[EMBEDDING].size[0],
         "hidden_size": args.hidden_size,
@@ -64,8 +64,12 @@ def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
     elif args.add_bias_linear or not (bias or any(windows)):
         config |= {"model_type": "llama", "attention_bias": args.add_bias_linear, "mlp_bias": args.add_bias_linear}
     else:
-        config["model_type"] = "qwen2" if bias else "mistral"
+        config["model_type"] = "qwen2" if bias or len(set(windows)) > 1 else "mistral"
     return config | _window_keys(config["model_type"], windows)
+
+
+def has_qkv_bias(args: Arguments, tensors: Mapping[str, Pieces]) -> bool:
+    return args.add_qkv_bias or args.add_bias_linear or any(name.endswith("linear_qkv.bias") for name in tensors)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -83,8 +87,10 @@ def _check_arithmetic(args: Arguments) -> None:
     odd += ["an MLP other than swiglu"] * (not args.swiglu)
     if args.softmax_scale and not math.isclose(args.softmax_scale**2 * _head_dim(args), 1, rel_tol=1e-6):
         odd.append(f"softmax_scale = {args.softmax_scale}")
-    for key, plain in (_PLAIN | (_PLAIN_EXPERTS if args.num_experts else {})).items():
-        value = (args.model_extra or {}).get(key, plain)
+    others = args.model_extra or {}
+    of_experts = _PLAIN_EXPERTS | {"moe_router_group_topk": others.get("moe_router_num_groups")}
+    for key, plain in (_PLAIN | (of_experts if args.num_experts else {})).items():
+        value = others.get(key, plain)
         if any(each != plain for each in (value if isinstance(value, list) else [value])):
             odd.append(f"{key} = {reprlib.repr(value)}")
     if odd:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from drivetrain.errors import InputError
 from drivetrain.formats.megatron.pickles import read_archive, reading
@@ -13,6 +13,7 @@ from drivetrain.formats.megatron.pickles import read_archive, reading
 RUN_CONFIG = "run_config.yaml"
 
 Count = Annotated[int, Field(ge=1, le=4096)]
+Text = Annotated[str, BeforeValidator(lambda value: value if isinstance(value, str) else "")]  # a fork may have objects
 
 # Other names for the same, in old versions and in run_config.yaml.
 _RENAMED = {
@@ -86,10 +87,11 @@ class Arguments(BaseModel):
     expert_tensor_parallel_size: Count | None = None
 
     vocab_size: PositiveInt | None = None
-    tokenizer_type: str = ""
-    tokenizer_model: str = ""
-    vocab_file: str = ""
-    merge_file: str = ""
+    make_vocab_size_divisible_by: PositiveInt = 128
+    tokenizer_type: Text = ""
+    tokenizer_model: Text = ""
+    vocab_file: Text = ""
+    merge_file: Text = ""
 
     consumed_train_samples: NonNegativeInt = 0
     seed: int | None = None
@@ -114,7 +116,10 @@ def read_arguments(common: Any, folder: Path) -> Arguments:
         elif has_config:
             given = _renamed(_run_config(folder / RUN_CONFIG)) | {"passes_rope_factor": True}
         else:
-            raise InputError(f"it records no arguments and has no {RUN_CONFIG}; is common.pt missing?")
+            raise InputError(
+                f"it records no arguments and has no {RUN_CONFIG}: common.pt is missing, "
+                "or its format is torch_dcp or fsdp_dtensor, which are not read"
+            )
     if (path := folder / "train_state.pt").exists():
         with reading(path):
             given["consumed_train_samples"] = int(read_archive(path)["consumed_train_samples"].read())
@@ -162,4 +167,9 @@ def _run_config(path: Path) -> dict[str, Any]:
             "use_rope_scaling": scaled or model.get("rope_scaling"),
             "rope_scaling_factor": model.get("scale_factor" if scaled else "rope_scaling_factor"),
         }
+        # In a model's own config, None is not YaRN's default, as it is among the arguments.
+        if model.get("yarn_correction_range_round_to_int", True) is None:
+            own["yarn_correction_range_round_to_int"] = False
+        if None in (model.get("yarn_mscale"), model.get("yarn_mscale_all_dim")):
+            own |= {"mscale": 1, "mscale_all_dim": 0}
         return given | model | own

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from drivetrain.console import plural
-from drivetrain.data.tokenizer import has_tokenizer
 from drivetrain.errors import InputError
+from drivetrain.formats.foreign import has_any_tokenizer
 from drivetrain.formats.megatron import distributed, legacy
 from drivetrain.formats.megatron.architecture import config_of, rope_factor
 from drivetrain.formats.megatron.arguments import RUN_CONFIG, read_arguments
@@ -66,12 +66,13 @@ class Checkpoint:
         args = self.args
         if args.tokenizer_type.startswith(("Null", "TikToken", "Bert")):
             return None
-        if has_tokenizer(self.folder / "tokenizer"):
+        if has_any_tokenizer(self.folder / "tokenizer"):
             return self.folder / "tokenizer", None
         for start in (Path(), self.folder.absolute().parent, self.folder.absolute().parent.parent):
             if args.vocab_file and args.merge_file and os.path.isfile(start / args.vocab_file):  # noqa: PTH113
                 return start / args.vocab_file, start / args.merge_file
-            if args.tokenizer_model and os.path.exists(path := start / args.tokenizer_model) and has_tokenizer(path):  # noqa: PTH110
+            path = start / args.tokenizer_model
+            if args.tokenizer_model and os.path.exists(path) and has_any_tokenizer(path):  # noqa: PTH110
                 return path, None
         return None
 

@@ -37,13 +37,9 @@ class Legacy:
         return read_arguments(self.common(), self.folder)
 
     def tensors(self) -> dict[str, Pieces]:
-        args, chunks = self._args, defaultdict[tuple[int, int], dict[str, dict[int, Stored]]](dict)
-        if args.num_experts and args.expert_tensor_parallel_size not in (None, args.tensor_model_parallel_size):
-            raise InputError("a legacy checkpoint whose experts have their own tensor parallel size is not whole")
-        sides = args.pipeline_model_parallel_size, args.expert_model_parallel_size
-        for tensor, stage, expert in product(*map(range, (args.tensor_model_parallel_size, *sides))):
-            ranks = "".join(f"_{rank:03}" for rank, size in zip((stage, expert), sides, strict=True) if size > 1)
-            with reading(path := self.folder / f"mp_rank_{tensor:02}{ranks}" / _FILE):
+        chunks = defaultdict[tuple[int, int], dict[str, dict[int, Stored]]](dict)
+        for folder, (tensor, stage, expert) in self._ranks().items():
+            with reading(path := self.folder / folder / _FILE):
                 for key, model in read_archive(path).items():
                     if match := re.fullmatch(r"model(\d*)", key):  # there are several if the pipeline is interleaved
                         for name, stored in self._own(model, expert).items():
@@ -56,6 +52,22 @@ class Legacy:
                 tensors.setdefault(_moved(_LAYER, name, first), _joined(name, list(shares.values())))
             first += len({match[0] for name in chunk if (match := _LAYER.search(name))})
         return tensors
+
+    def _ranks(self) -> dict[str, tuple[int, int, int]]:
+        """By their folders. Only one copy of each expert is saved, with whatever else its rank holds."""
+        args = self._args
+        tp, pp, ep = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.expert_model_parallel_size
+        ranks = list(product(range(tp), range(pp), range(ep)))
+        if args.num_experts and (own := args.expert_tensor_parallel_size) not in (None, tp):
+            if own != 1 or ep % tp:
+                raise InputError(
+                    f"the legacy format is not read at TP {tp}, EP {ep} and expert TP {own}; use torch_dist"
+                )
+            ranks = [(tensor, stage, expert) for tensor, stage, expert in ranks if tensor == expert % tp]
+        named = {f"mp_rank_{t:02}" + f"_{p:03}" * (pp > 1) + f"_{e:03}" * (ep > 1): (t, p, e) for t, p, e in ranks}
+        if spare := sorted({path.parent.name for path in self.folder.glob(f"{RANKS}/{_FILE}")} - named.keys()):
+            raise InputError(f"it holds {spare[0]}, which is no rank at TP {tp}, PP {pp} and EP {ep}")
+        return named
 
     def _own(self, model: dict[str, Any], expert_rank: int) -> dict[str, Stored]:
         """A rank's tensors, with the experts' numbers in the whole model."""

@@ -42,8 +42,8 @@ class MegatronWeights:
         """The shape may leave out the last rows of the vocabulary."""
         self.tensors, self.args, self.family, self.shape = tensors, args, family, shape
         self._sizes = canonical_shapes(replace(shape, vocab_size=tensors[architecture.EMBEDDING].size[0]))
-        # Qwen3 has a bias on all of attention's matrices or on none, so it gets one of zeros.
-        zeros = () if args.add_bias_linear else "o_proj.bias"
+        # A family may insist on biases that the model lacks, and gets zeros.
+        zeros = () if args.add_bias_linear else "o_proj.bias" if architecture.has_qkv_bias(args, tensors) else ".bias"
         self._places = {name: _megatron_name(name) for name in self._sizes if not name.endswith(zeros)}
         for name, place in self._places.items():
             if place not in tensors:
