@@ -134,7 +134,7 @@ def random_layout(rng):
             return layout, rng.choice([name for name in MODELS if layout["ep"] == 1 or name.startswith("moe")])
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 5)) for s in range(80)])
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 3)) for s in range(80)])
 def test_a_random_layout_equals_one_process(folders, seed):
     layout, model = random_layout(rng := random.Random(seed))
     sizes = rng.choice([1, 2, 5, 11]), rng.choice([1, 90, 4096])
