@@ -57,7 +57,7 @@ def named(result, outcome):
 
 
 def contradictions(result):
-    return [item for item in result.todo if item.startswith("Contradiction")]
+    return [item for item in result.actions if item.startswith("Contradiction")]
 
 
 def trained(result, changes=None):
@@ -98,7 +98,7 @@ def test_trl_with_deepspeed_trains(trainer, talker):
         arguments |= {"reward_funcs": ["scorers.low_ids"], "num_generations": 2, "max_completion_length": 6}
     saved("ds.json", AUTO | {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}})
     result = drivetrain.migrate(command=f"trl {trainer} --config {saved('a.yaml', yaml.dump(arguments))}", devices=1)
-    assert (named(result, "unsupported"), result.todo) == (set(), [])
+    assert (named(result, "unsupported"), result.actions) == (set(), [])
     assert loaded(result).train.batch_size == (2 if trainer == "grpo" else 4)
     assert loaded(result).data.train_on == "assistant"
     assert trained(result).step == 2
@@ -116,7 +116,7 @@ def test_llama_factory_trains(model):
 
     Path("data/dataset_info.json").unlink()
     result = drivetrain.migrate("a.yaml")
-    assert named(result, "unread") == {"dataset"} and "Fill in data.train" in result.todo[0]
+    assert named(result, "unread") == {"dataset"} and "Fill in data.train" in result.actions[0]
 
 
 def test_trans_zero_trains(model):
@@ -241,7 +241,7 @@ def test_deepspeed_s_own_batch_settings_stand_alone(sizes, devices, expected):
     result = drivetrain.migrate(saved("ds.json", {"train_batch_size": 64} | sizes | zero), devices=devices)
     config = tomllib.loads(result.toml)
     assert (config["train"]["batch_size"], config["parallel"]) == (64, {"workers": expected, "offload": True})
-    assert not contradictions(result) and result.todo[0].startswith("Fill in model.source")
+    assert not contradictions(result) and result.actions[0].startswith("Fill in model.source")
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_launchers_tell_the_devices(launcher, devices):
     result = drivetrain.migrate(command=f"{launcher} dpo.py {TRL} --per_device_train_batch_size 2")
     config = loaded(result)
     assert (config.parallel.workers, config.train.batch_size) == (devices, 2 * (devices or 1))
-    assert any("--devices" in item for item in result.todo) == (devices is None)
+    assert any("--devices" in item for item in result.actions) == (devices is None)
 
 
 def test_megatron_s_default_architecture_is_unsupported():
@@ -273,7 +273,7 @@ def test_megatron_s_default_architecture_is_unsupported():
         "position-embedding-type normalization swiglu disable-bias-linear hidden-dropout attention-dropout fp16 made-up"
     )
     assert named(result, "unsupported") == {f"--{part}" for part in parts.split()}
-    assert any("another architecture" in item for item in result.todo)
+    assert any("another architecture" in item for item in result.actions)
 
 
 def test_megatron_s_lengths_and_layout():
@@ -336,6 +336,6 @@ def test_every_setting_is_reported_and_the_config_loads_or_says_why(program, nam
         assert all(f"--{name}" in result.toml for name in chosen)
         assert all(each.note or each.outcome == "unread" for each in result.settings)
         config = tomllib.loads(result.toml)
-        if not any(item.startswith(("Fill in", "The config is refused")) for item in result.todo):
+        if not any(item.startswith(("Fill in", "The config is refused")) for item in result.actions):
             load_config(RECIPES[result.recipe], config)
     assert written > 20

@@ -69,14 +69,14 @@ LAUNCH = "\ntrl sft --model_name_or_path m --dataset_name d $MORE\n"
 
 def outcomes(script, **variables):
     result = drivetrain.migrate(command=script + LAUNCH, devices=1, variables=variables)
-    return {each.name: (each.outcome, each.value) for each in result.settings if each.given}, " ".join(result.todo)
+    return {each.name: (each.outcome, each.value) for each in result.settings if each.given}, " ".join(result.actions)
 
 
 def test_nothing_is_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = 'touch a; N=$(touch b; nproc); echo x > c; `touch d`; eval "touch e"; MORE="--max_steps $((N * 2))"'
-    found, todo = outcomes(script)
-    assert found["--max_steps"] == ("unread", "$N") and "--set N=VALUE" in todo and "Fill in train.steps" in todo
+    found, actions = outcomes(script)
+    assert found["--max_steps"] == ("unread", "$N") and "--set N=VALUE" in actions and "Fill in train.steps" in actions
     assert list(tmp_path.iterdir()) == []
     assert outcomes(script, N="4")[0]["--max_steps"] == ("carried", "8")
     assert "sets N itself" in outcomes("N=2", N="4")[1]
@@ -85,10 +85,10 @@ def test_nothing_is_run(tmp_path, monkeypatch):
 def test_unset_variables_are_named_and_never_taken_from_the_environment(monkeypatch):
     monkeypatch.setenv("RATE", "1")
     script = 'if [ -z "$SEED" ]; then SEED=3; fi; MORE="--learning_rate $RATE --seed $SEED --max_steps ${1:-9} $EXTRA"'
-    found, todo = outcomes(script)
+    found, actions = outcomes(script)
     assert found["--learning_rate"] == ("unread", "$RATE") and found["argument"] == ("unread", "$EXTRA")
     assert (found["--seed"], found["--max_steps"]) == (("carried", "3"), ("carried", "9"))
-    assert "Taken as unset: $SEED, $1" in todo
+    assert "Taken as unset: $SEED, $1" in actions
     assert outcomes(script, **{"1": "5"})[0]["--max_steps"] == ("carried", "5")
     assert outcomes(script, **{"2": "5"})[0]["--max_steps"] == ("carried", "9")
 
@@ -111,9 +111,9 @@ def test_an_undecided_test_makes_only_what_it_changes_unknown(script):
 
 
 def test_options_before_an_undecided_test_stay_and_a_guard_changes_nothing():
-    found, todo = outcomes('A=(--seed 3 --max_steps 4); [ -d x ] || exit 1; [ -f y ] && A+=(--bf16); MORE="${A[@]}"')
+    found, actions = outcomes('A=(--seed 3 --max_steps 4); [ -d x ] || exit 1; [ -f y ] && A+=(--bf16); MORE="${A[@]}"')
     assert found["--max_steps"] == ("carried", "4") and found["argument"] == ("unread", "$A")
-    assert "$A: decided at command:1" in todo
+    assert "$A: decided at command:1" in actions
 
 
 def test_other_scripts_are_followed_or_reported(tmp_path):
@@ -124,7 +124,7 @@ def test_other_scripts_are_followed_or_reported(tmp_path):
     (tmp_path / "job.sh").write_text("#SBATCH -N 2\n#SBATCH --ntasks-per-node=4\nsrun bash inner.sh $SLURM_NNODES\n")
     result = drivetrain.migrate(tmp_path / "job.sh")
     assert all(line in result.toml for line in ("steps = 12\n", "seed = 2\n", "workers = 8 "))
-    assert any("gone.sh was not found" in item for item in result.todo)
+    assert any("gone.sh was not found" in item for item in result.actions)
 
 
 @pytest.mark.parametrize(

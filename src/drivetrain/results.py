@@ -93,5 +93,5 @@ class Migration:
     toml: str
     """The config, with the report in its comments."""
     settings: list[Setting]
-    todo: list[str]
+    actions: list[str]
     """What to fill in or check before training: missing values, contradictions and assumptions."""

@@ -40,11 +40,11 @@ def migrate(arguments: argparse.Namespace) -> None:
     )
     if names := [setting.name for setting in result.settings if setting.outcome == "unsupported"]:
         log.warning(f"unsupported: {', '.join(names):.1000}")
-    for item in result.todo:
+    for item in result.actions:
         log.warning(item)
     if arguments.output is not None:
         path = f"./{arguments.output}" if arguments.output.startswith("-") else arguments.output
-        log.info(f"{'then' if result.todo else 'next'}: {shlex.join(['drivetrain', result.recipe, path])}")
+        log.info(f"{'then' if result.actions else 'next'}: {shlex.join(['drivetrain', result.recipe, path])}")
 
 
 def _write(path: Path, text: str, arguments: argparse.Namespace) -> None:

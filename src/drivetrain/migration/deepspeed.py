@@ -85,7 +85,7 @@ def _reconcile(sheet: Sheet, name: str, argument: str, kind: type) -> None:
     else:
         clash = f"{sheet.label(argument)} is {theirs}"
         sheet.refuse(f"it contradicts the rest: {clash}", name)
-        sheet.todo.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {clash}, which was taken.")
+        sheet.actions.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {clash}, which was taken.")
 
 
 def complete_batch(sheet: Sheet, micro: str, steps: str) -> None:
@@ -109,7 +109,7 @@ def check_batch(sheet: Sheet, size: int, formula: str) -> None:
         sheet.carried("train.batch_size", _TOTAL)
     else:
         sheet.refuse(f"it contradicts the rest: {formula} is {size}", _TOTAL)
-        sheet.todo.append(
+        sheet.actions.append(
             f"Contradiction: {sheet.label(_TOTAL)} is {sheet.raw(_TOTAL)}, but {formula} is {size}, which was taken."
         )
 
@@ -120,7 +120,9 @@ def check_accumulation(sheet: Sheet, steps: int | None) -> None:
         sheet.skip("accumulation follows from train.batch_size", _STEPS)
     else:
         sheet.refuse(f"it contradicts the rest: the batch sizes need {steps}", _STEPS)
-        sheet.todo.append(f"Contradiction: {sheet.label(_STEPS)} is {sheet.raw(_STEPS)}, but the batch needs {steps}.")
+        sheet.actions.append(
+            f"Contradiction: {sheet.label(_STEPS)} is {sheet.raw(_STEPS)}, but the batch needs {steps}."
+        )
 
 
 def optimizer(sheet: Sheet) -> None:
@@ -135,7 +137,9 @@ def optimizer(sheet: Sheet) -> None:
         sheet.skip("DeepSpeed's optimizer replaces it", "optim")
     labels = [entry.label for entry in sheet.entries.values()]
     if sheet.matching(f"{DEEPSPEED}*") and not any(label.endswith("gradient_clipping") for label in labels):
-        sheet.todo.append("DeepSpeed's config has no gradient_clipping, so it may not have clipped. optim.clip does.")
+        sheet.actions.append(
+            "DeepSpeed's config has no gradient_clipping, so it may not have clipped. optim.clip does."
+        )
 
 
 def schedule(sheet: Sheet, section: str) -> str | None:

@@ -132,7 +132,7 @@ def count_devices(sheet: Sheet, launcher: str, call: Call | None) -> int | None:
         return None
     sheet.carried("the number of devices", *used)
     if max(nodes, number("num_machines", "SLURM_NNODES", otherwise=1) or 1) > 1:
-        sheet.todo.append("The run spans several machines, so start it with torchrun or on Ray.")
+        sheet.actions.append("The run spans several machines, so start it with torchrun or on Ray.")
     return each * nodes
 
 

@@ -34,7 +34,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     sheet.recipe, sheet.defaults = "pretrain", dict(DEFAULTS)
     sheet.spelled = lambda name: "--" + name.replace("_", "-")
     if (program := stem(sources.program)) and not program.startswith("pretrain_gpt"):
-        sheet.todo.append(f"The flags were read as those of pretrain_gpt.py, but the program is {program}.")
+        sheet.actions.append(f"The flags were read as those of pretrain_gpt.py, but the program is {program}.")
     for old, new in _OLD_NAMES.items():
         sheet.rename(old, new)
     for name in sheet.matching(SWITCHES):
@@ -70,7 +70,7 @@ def _checkpoints(sheet: Sheet) -> bool:
             sheet.fix("train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule")
         sheet.consider("pretrained_checkpoint")
         if not is_there:
-            sheet.todo.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
+            sheet.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
         return True
     sheet.copy({"pretrained_checkpoint": ("model.source", str)})
     return sheet.has("pretrained_checkpoint")
@@ -109,10 +109,10 @@ def _batch(sheet: Sheet) -> None:
     sizes = [sheet.count(name) for name in _AXES.values()]
     replicas = None
     if not sheet.devices:
-        sheet.todo.append("The number of devices cannot be told. Give --devices N, or set parallel.workers.")
+        sheet.actions.append("The number of devices cannot be told. Give --devices N, or set parallel.workers.")
     elif sheet.devices % math.prod(sizes):
         product = " x ".join(f"{key} {size}" for key, size in zip(_AXES, sizes, strict=True))
-        sheet.todo.append(f"Contradiction: {sheet.devices} devices cannot be divided by {product}.")
+        sheet.actions.append(f"Contradiction: {sheet.devices} devices cannot be divided by {product}.")
     elif not sheet.is_unread(*_AXES.values()):
         replicas = sheet.devices // math.prod(sizes)
 
@@ -122,7 +122,7 @@ def _batch(sheet: Sheet) -> None:
         note = f"times a data-parallel size of {replicas or 1}"
         sheet.put("train.batch_size", micro and micro * (replicas or 1), "micro_batch_size", note=note)
     if micro and size and size % (micro * (replicas or 1)) and not sheet.has("decrease_batch_size_if_needed"):
-        sheet.todo.append(
+        sheet.actions.append(
             f"Contradiction: the global batch of {size} is not a multiple of the microbatch of {micro} times the "
             f"data-parallel size of {replicas or 1}. Megatron refuses that; here it works, and {size} was taken."
         )
@@ -146,7 +146,9 @@ def _optimizer(sheet: Sheet) -> None:
         sheet.refuse("the optimizers are AdamW and Muon; AdamW is used", "optimizer")
     if kind in ("muon", "dist_muon"):
         sheet.copy({"muon_momentum": ("optim.momentum", float)})
-        sheet.todo.append("Muon's update is scaled to suit AdamW's rate, unlike Megatron's by default. Check optim.lr.")
+        sheet.actions.append(
+            "Muon's update is scaled to suit AdamW's rate, unlike Megatron's by default. Check optim.lr."
+        )
 
 
 def _schedule(sheet: Sheet) -> None:
@@ -179,7 +181,7 @@ def _schedule(sheet: Sheet) -> None:
     elif style != "constant":
         put("decay_steps", decay, name)
     if sheet.has("rampup_batch_size"):
-        sheet.todo.append("While the batch grows, the learning rate follows the steps, and not the samples.")
+        sheet.actions.append("While the batch grows, the learning rate follows the steps, and not the samples.")
 
 
 def _steps_of(sheet: Sheet, samples: int | None) -> int | None:

@@ -50,7 +50,7 @@ def _parts(sheet: Sheet) -> None:
             sheet.refuse(why, name)
             changed[why] = None
     if changed:
-        sheet.todo.append(f"This config trains another architecture than the original: {'; '.join(changed)}.")
+        sheet.actions.append(f"This config trains another architecture than the original: {'; '.join(changed)}.")
 
 
 def _shape(sheet: Sheet) -> None:
@@ -133,7 +133,9 @@ def _tokenizer(sheet: Sheet, has_checkpoint: bool) -> None:
         if not sheet.is_unread(*names) and merges != vocabulary.parent / vocabulary.name.replace(
             "vocab.json", "merges.txt"
         ):
-            sheet.todo.append(f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer.")
+            sheet.actions.append(
+                f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer."
+            )
     elif kind in _TOKENIZERS or (kind is None and sheet.has("tokenizer_model")):
         sheet.put("model.tokenizer", sheet.get("tokenizer_model", str), "tokenizer_type", "tokenizer_model")
     elif kind == "NullTokenizer":

@@ -31,19 +31,19 @@ def finish(sheet: Sheet, origin: str) -> Migration:
         if not (sheet.config.keys() | sheet.open.keys()) & {key, _STAND_INS[key]}:
             sheet.open[key] = what
     listed = list(sheet.settings())
-    todo = [f"Fill in {key}: {what}." for key, what in sheet.open.items()]
-    todo += [
+    actions = [f"Fill in {key}: {what}." for key, what in sheet.open.items()]
+    actions += [
         *_unknowns([value for setting, value in listed if setting.outcome == "unread"]),
-        *sheet.todo,
+        *sheet.actions,
         *_faults(sheet),
     ]
-    todo = [_line(spelled(item)) for item in dict.fromkeys(todo)]
+    actions = [_line(spelled(item)) for item in dict.fromkeys(actions)]
     settings = [setting for setting, _ in listed]
 
     head = [f"For `drivetrain {sheet.recipe}`, migrated from {origin}."]
-    head += ["", "To do"] * bool(todo) + [line for item in todo for line in _wrapped(item)]
+    head += ["", "To do"] * bool(actions) + [line for item in actions for line in _wrapped(item)]
     text = "\n".join([_comment(head), *_tables(sheet), _comment(listing(settings))])
-    return Migration(sheet.recipe, text, settings, todo)
+    return Migration(sheet.recipe, text, settings, actions)
 
 
 def listing(settings: list[Setting]) -> list[str]:

@@ -55,7 +55,7 @@ class Sheet:
         """The keys that the user must fill in, and with what."""
         self.remarks: dict[str, str] = {}
         """The reasons for keys that follow from no setting."""
-        self.todo: list[str] = []
+        self.actions: list[str] = []
         self.devices: int | None = None
         self.lacks_file = False
         self.spelled: Callable[[str], str] = str

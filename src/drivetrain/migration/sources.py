@@ -73,13 +73,13 @@ class Sources:
         return find(name, self.variable("PWD"), self.call.files if self.call else {}, self._folders)
 
     def _chosen(self, reader: Reader, launch: int) -> Call:
-        todo, calls = self.sheet.todo, list[Call]()
+        actions, calls = self.sheet.actions, list[Call]()
         for call in reader.calls:
             if not (calls and call.words[0].startswith("--")):
                 calls.append(call)
                 continue
             if not (call.place.startswith("command:") or calls[-1].words[0].startswith("--")):
-                todo.append(f"{call.place} has flags that the shell would not pass on. They were read all the same.")
+                actions.append(f"{call.place} has flags that the shell would not pass on. They were read all the same.")
             calls[-1] = replace(calls[-1], words=calls[-1].words + call.words)
         if not calls:
             raise InputError(
@@ -94,15 +94,15 @@ class Sources:
             raise InputError(f"launch is {launch}, but the last training command is number {len(calls)}")
         if calls[1:]:
             places = ", ".join(f"{number} at {call.place}" for number, call in enumerate(calls[:10], 1))
-            todo.append(f"This is training command {launch} of {len(calls)} ({places}). --launch N takes another.")
-        todo += map(spelled, reader.notes)
+            actions.append(f"This is training command {launch} of {len(calls)} ({places}). --launch N takes another.")
+        actions += map(spelled, reader.notes)
         if reader.assumed:
-            todo.append(f"Taken as unset: {', '.join(reader.assumed)}. --set NAME=VALUE gives a value.")
+            actions.append(f"Taken as unset: {', '.join(reader.assumed)}. --set NAME=VALUE gives a value.")
         call = calls[launch - 1]
         if lost := [name for name, value in reader.given.items() if not name.isdigit() and call.value(name) != value]:
-            todo.append(f"The script sets {', '.join(lost)} itself, and its own value was taken over yours.")
+            actions.append(f"The script sets {', '.join(lost)} itself, and its own value was taken over yours.")
         if (folder := call.value("PWD")) not in (".", None):
-            todo.append(f"The script changes to the folder {spelled(str(folder))}, so relative paths start there.")
+            actions.append(f"The script changes to the folder {spelled(str(folder))}, so relative paths start there.")
         return call
 
     def _add_arguments(self) -> None:
@@ -185,7 +185,7 @@ class Sources:
         if not has_stand_in:
             self.sheet.lacks_file = True
             why = f"is written with {', '.join(causes(found[1]))}, which is not known" if found else "was not found"
-            self.sheet.todo.append(f"{spelled(name)} {why}, so its settings are missing. Give it as another FILE.")
+            self.sheet.actions.append(f"{spelled(name)} {why}, so its settings are missing. Give it as another FILE.")
         return None
 
 

@@ -103,7 +103,7 @@ def batch_size(sheet: Sheet) -> int:
     """The rows of an optimizer step, over all devices."""
     each, steps, devices = *map(sheet.count, BATCH), sheet.devices or 1
     if not sheet.devices:
-        sheet.todo.append("The number of devices cannot be told, so the batch is that of one. Give --devices N.")
+        sheet.actions.append("The number of devices cannot be told, so the batch is that of one. Give --devices N.")
     if not sheet.is_unread(*BATCH):
         deepspeed.check_batch(sheet, each * steps * devices, formula(sheet))
     return each * steps * devices

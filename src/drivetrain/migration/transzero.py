@@ -67,7 +67,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
 def _sft(sheet: Sheet) -> None:
     sheet.skip("only self-play uses it", *sheet.matching(_SELFPLAY_ONLY))
-    sheet.todo.append(
+    sheet.actions.append(
         "sft reads rows with an instruction and an output. Rows with a translation column need selfplay's cold "
         "start: give --recipe selfplay, and take that run's cold/ model."
     )
@@ -103,7 +103,7 @@ def _selfplay(sheet: Sheet, scorer: str | None) -> None:
     if sheet.get("use_lora", bool):
         _adapters(sheet, 0.1, None)
     else:
-        sheet.todo.append(
+        sheet.actions.append(
             "Trans-Zero's cold start always uses LoRA. Here it trains all the weights, as the rounds do, so "
             "cold.optim.lr may need to be ten times lower."
         )

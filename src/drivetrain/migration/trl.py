@@ -95,7 +95,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     if kind != "Trainer":
         sheet.fix("data.raw", True, "TRL puts only lists of messages in the chat template")
     else:
-        sheet.todo.append("Your script's own code made the examples. Compare them with `drivetrain inspect`.")
+        sheet.actions.append("Your script's own code made the examples. Compare them with `drivetrain inspect`.")
     {"SFTTrainer": _sft, "DPOTrainer": _dpo, "OnlineDPOTrainer": _online_dpo}.get(kind, lambda _: None)(sheet)
     trainer.update(sheet)
     trainer.machine(sheet)
@@ -118,7 +118,7 @@ def _trainer(sheet: Sheet, program: str, recipe: str | None) -> str:
     if sheet.recipe == "selfplay":
         raise InputError("only Trans-Zero's flags migrate to selfplay")
     if not (recipe or is_clm or by_name) and kind in ("Trainer", "SFTTrainer"):
-        sheet.todo.append("Nothing names the recipe, so it was taken to be sft. --recipe gives another.")
+        sheet.actions.append("Nothing names the recipe, so it was taken to be sft. --recipe gives another.")
     return kind
 
 
@@ -145,7 +145,7 @@ def _data(sheet: Sheet) -> None:
     elif name and os.path.exists(name):  # noqa: PTH110 - it never raises
         sheet.put("data.train", name, "dataset_name")
         if not os.path.isfile(name):  # noqa: PTH113
-            sheet.todo.append(f"Every file in {name} is trained on. Name any held-out ones in data.valid.")
+            sheet.actions.append(f"Every file in {name} is trained on. Name any held-out ones in data.valid.")
     else:
         sheet.put("data.train", name, "dataset_name")
         sheet.copy({"dataset_config": ("data.hub_subset", str), "dataset_train_split": ("data.hub_split", str)})
@@ -186,7 +186,7 @@ def _sft(sheet: Sheet) -> None:
     only_replies, only_completion = (sheet.get(name, bool) for name in names)
     has_prompts = _has_prompts(sheet.config.get("data.train"))
     if has_prompts is None and not only_replies and only_completion is None:
-        sheet.todo.append(
+        sheet.actions.append(
             'TRL trains on all of a conversation, hence data.train_on = "all". If your rows are a prompt and a '
             "completion, it trains only on the completion: remove that key."
         )
@@ -224,7 +224,7 @@ def _grpo(sheet: Sheet, replies: int) -> None:
     """TRL's batch counts replies, and ours prompts."""
     samples = sheet.count("num_generations")
     if replies % samples:
-        sheet.todo.append(f"Contradiction: a step's {replies} replies are not whole groups of {samples}.")
+        sheet.actions.append(f"Contradiction: a step's {replies} replies are not whole groups of {samples}.")
     note = f"{trainer.formula(sheet)} / {samples} replies a prompt"
     sheet.put("train.batch_size", max(replies // samples, 1), *trainer.BATCH, "num_generations", note=note)
     for name, same in (("generation_batch_size", replies), ("steps_per_generation", sheet.count(trainer.BATCH[1]))):
@@ -267,9 +267,9 @@ def _rollouts(sheet: Sheet) -> None:
     model, names = sheet.get("reward_model_name_or_path", str), sheet.items("reward_funcs", str)
     functions = [f"trl.rewards:{name}" if name in _SHIPPED_REWARDS else ":".join(name.rsplit(".", 1)) for name in names]
     if own := [name for name in functions if ":" not in name]:
-        sheet.todo.append(f"In reward.function, write {', '.join(own)} as file.py:name.")
+        sheet.actions.append(f"In reward.function, write {', '.join(own)} as file.py:name.")
     if any(name in _SHIPPED_REWARDS for name in names):
-        sheet.todo.append("TRL's own reward functions need TRL. The shipped exact_answer does not.")
+        sheet.actions.append("TRL's own reward functions need TRL. The shipped exact_answer does not.")
     if not (model or functions):
         sheet.open["reward.function"] = "your rewards, as file.py:name"
     weights = sheet.items("reward_weights", float) or [1.0] * (len(names) + bool(model))
