@@ -2,6 +2,7 @@
 
 import glob
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
@@ -27,7 +28,7 @@ class TooMuch(InputError):
     """It ends the reading, even inside a file whose other faults are only noted."""
 
 
-class Expander:
+class Expander(ABC):
     def __init__(self, given: Mapping[str, str]) -> None:
         self.given = given
         self.variables: dict[str, Variable] = {name: {"0": value} for name, value in given.items()}
@@ -38,8 +39,9 @@ class Expander:
         """The unknowns that were expanded since this was last cleared."""
         self._work = 0
 
+    @abstractmethod
     def output(self, part: Output) -> str:
-        raise NotImplementedError
+        """What a command in `$(...)` would print."""
 
     def spend(self, work: int) -> None:
         self._work += work
