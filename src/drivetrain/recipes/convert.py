@@ -9,7 +9,6 @@ from torch import Tensor
 
 from drivetrain.config.convert import ConvertConfig
 from drivetrain.console import log, plural
-from drivetrain.engine.allocator import keep_freed_memory
 from drivetrain.errors import InputError
 from drivetrain.formats.checkpoint import checkpoint_weights
 from drivetrain.formats.export import adapter_beside, export_adapted, export_model, outline
@@ -27,7 +26,6 @@ _LONGEST_NAME = 220  # it is written under a longer one first
 def convert(config: ConvertConfig) -> Path:
     folder, destination = Path(config.model.source).expanduser(), Path(config.destination).expanduser()
     _check_free(destination)
-    keep_freed_memory()
     is_local = os.path.isdir(folder)  # noqa: PTH112 - unlike Path.is_dir, it accepts names that are too long
     if is_local and (checkpoint := find_step(folder, config.iteration)):
         _convert_step(config, checkpoint, destination)
