@@ -95,7 +95,7 @@ def test_a_large_vocabulary_gets_wider_tokens(tmp_path):
         ("a.jsonl", b'{"content": "a"}\n', r"a\.jsonl:1: there is no column 'text', only content"),
         ("a.jsonl", b'{"text": ["a"]}\n', r"a\.jsonl:1: text should be text"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', r"a\.jsonl:1: .* surrogate"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999)[:-9], r"cannot read .*a\.jsonl\.gz"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999, mtime=0)[:-9], r"cannot read .*a\.jsonl\.gz"),
         ("a.txt.zst", b"plain", r"cannot read .*a\.txt\.zst"),
         ("a.txt", "café".encode("utf-16"), r"a\.txt:1: this is not UTF-8"),
         ("a.txt", b" \n", r"there is no text in .*a\.txt"),
