@@ -56,6 +56,7 @@ def test_torchrun_on_two_nodes(checked):
     assert (config["run.dir"] / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_node_gives_its_own_error_and_the_other_points_to_it(config):
     (_, other), (_, own) = torchrun(command("sft", config), command("sft", config | {"data.train": "./absent.jsonl"}))
     assert own.count("absent.jsonl does not exist") == 1
@@ -77,6 +78,7 @@ def cluster(request):
         nodes.shutdown()
 
 
+@pytest.mark.slow
 def test_ray_on_two_nodes(checked, cluster, cli):
     config, expected = checked
     code, _, messages = cli("sft", config, {"launch.ray": cluster.address, "parallel.pp": 2, "parallel.tp": 2})
@@ -104,6 +106,7 @@ def test_under_torchrun_a_stalled_rank_is_named(online_config):
     assert re.search(r"rank 0 on \S+: stuck, in the reward function .*\n  rank 1 on \S+: waiting for", results[0][1])
 
 
+@pytest.mark.slow
 def test_generate_under_torchrun_writes_once(model, tmp_path):
     flags = {"prompt": "the cat", "output": tmp_path / "out.jsonl", "max-new-tokens": 9, "precision": "fp32"}
     assert [code for code, _ in torchrun(command("generate", model, flags, {"parallel.pp": 2}))] == [0]

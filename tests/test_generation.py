@@ -203,6 +203,7 @@ def test_damaged_weights_are_reported_and_not_sampled(model):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_greedy_text_equals_transformers_on_smollm():
     questions = ["What is the capital of France?", "Write a haiku about rain.", "Say hi.", "Is 91 a prime? Explain."]
     found = drivetrain.generate(tiny.SMOLLM, questions, samples=2, temperature=0, max_new_tokens=40, precision="fp32")

@@ -74,7 +74,7 @@ def test_a_reward_function_that_never_returns_is_named(online_config, function, 
         drivetrain.online(online_config, settings)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_command_exits_and_leaves_none_of_a_reward_s_processes(online_config, tmp_path, workers):
     tiny.write_jsonl(online_config["data.train"], [{"prompt": str(tmp_path / "pid")}])
     settings = {"reward.function": f"{SCORERS}:delegating", "run.timeout": 6, "parallel.workers": workers}

@@ -54,7 +54,9 @@ def test_a_run_resumes_under_other_layouts(config, pair_config, model_of, tmp_pa
     assert [path.name for path in (result.folder / "checkpoints").iterdir()] == ["step-000008"]
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2, "workers": 4}, {"pp": 2, "workers": 4, "shards": 1}])
+@pytest.mark.parametrize(
+    "layout", [pytest.param({"tp": 2, "workers": 4}, marks=pytest.mark.slow), {"pp": 2, "workers": 4, "shards": 1}]
+)
 def test_resuming_under_the_same_layout_changes_no_bit(config, tmp_path, layout):
     config |= {"parallel": layout}
     whole = drivetrain.sft(config, {"run.dir": tmp_path / "whole"})
@@ -75,6 +77,7 @@ def test_a_damaged_part_is_found_whichever_rank_checks_it(config):
         drivetrain.sft(config)
 
 
+@pytest.mark.slow
 def test_eight_ranks_give_one_bar_and_each_message_once(config):
     terminal, other_end = pty.openpty()
     flags = {"parallel.workers": 8, "optim.lr": 0, "data.max_length": 30}
@@ -93,7 +96,7 @@ def test_eight_ranks_give_one_bar_and_each_message_once(config):
     assert len([line for line in lines if line]) == len({line for line in lines if line}) <= 11, lines
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "launcher killed", "rank killed"])
+@pytest.mark.parametrize("ending", ["ctrl-c", pytest.param("launcher killed", marks=pytest.mark.slow), "rank killed"])
 def test_no_process_is_left_behind(config, ending):
     with training(config | {"parallel.workers": 3}) as (launcher, below):
         ranks = listening([launcher, *below])

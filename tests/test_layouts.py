@@ -116,9 +116,12 @@ MATRIX = [
 
 
 @pytest.mark.parametrize("layout", MATRIX)
-def test_a_layout_equals_one_process(folders, layout):
-    models = [name for name in MODELS if "ep" not in layout or name.startswith("moe")]
-    check(folders, layout, [Case(model, recipe) for model in models for recipe in ("sft", "dpo")])
+def test_a_layout_equals_one_process(folders, request, layout):
+    """Without `--slow`, each model takes one of the two recipes."""
+    cases = [Case(model, recipe) for model in MODELS for recipe in ("sft", "dpo")]
+    if not request.config.getoption("slow"):
+        cases = [case for case in cases if (case.recipe == "dpo") == (case.model in ("dense-untied", "moe-tied"))]
+    check(folders, layout, [case for case in cases if "ep" not in layout or case.model.startswith("moe")])
 
 
 def random_layout(rng):
@@ -151,7 +154,9 @@ def test_a_random_layout_equals_one_process(folders, seed):
         ({"pp": 2, "interleave": 2, "workers": 4}, Case("dense-tied", "dpo", examples=11, micro_tokens=1)),
         ({"cp": 7}, Case("dense-tied", "dpo", examples=1)),
         ({"offload": True}, Case("moe-tied", "dpo", offload=True)),
-        ({"tp": 2, "workers": 4}, Case("dense-untied", "sft", compile=True, recompute=True)),
+        pytest.param(
+            {"tp": 2, "workers": 4}, Case("dense-untied", "sft", compile=True, recompute=True), marks=pytest.mark.slow
+        ),
     ],
     ids=["idle-replicas", "hybrid", "idle-experts", "recomputed", "interleaved", "no-target", "offloaded", "compiled"],
 )

@@ -141,6 +141,7 @@ def test_dpo_has_one_model_and_resumes_from_a_checkpoint_of_adapters(pair_config
     assert_same_logits(with_peft(config["model.source"], run.folder / "adapter"), tiny.oracle(run.model))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_another_layout_but_not_on_another_base(config, model_of, tmp_path):
     base = shutil.copytree(model_of("qwen2-moe"), tmp_path / "base")
     config |= LORA | {"model.source": base, "data.split": "9,2", "run.keep_best": True, "optim.eps": 1e-5}

@@ -244,7 +244,10 @@ def check(layout, cases):
 @pytest.mark.parametrize(
     "layout",
     [
-        *(pytest.param(layout_of([axis], 3), id=f"{axis}3") for axis in AXES),
+        *(
+            pytest.param(layout_of([axis], 3), id=f"{axis}3", marks=[pytest.mark.slow] * (axis == "dp"))
+            for axis in AXES
+        ),
         pytest.param({"pp": 2, "tp": 2, "cp": 2, "ep": 2, "interleave": 2}, id="all", marks=pytest.mark.slow),
     ],
 )

@@ -217,6 +217,7 @@ def test_resuming_at_any_step_changes_no_bit(online_config, tmp_path, extra):
     assert tiny.metrics(run.folder, "samples.jsonl") == tiny.metrics(whole.folder, "samples.jsonl")
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_a_run_ends_with_the_same_weights(online_config, tmp_path):
     config = online_config | {"reward.function": f"{SCORERS}:low_ids", "online.updates": 2, "preference.loss": "grpo"}
     config |= {"parallel.workers": 2, "train.steps": 24, "run.save_every": 3}

@@ -1,4 +1,4 @@
-"""Generation and online training under layouts, against one process. `make layouts` runs all the random mixes."""
+"""Generation and online training under layouts, against one process. `make layouts` runs the random mixes."""
 
 import json
 import random
@@ -80,7 +80,12 @@ def check(folder, layout, asked, sampling, out, lora=None, device="cpu"):
 @pytest.mark.parametrize(
     ("layout", "lora"),
     [
-        *(pytest.param(layout_of([axis], 3), None, id=f"{axis}3") for axis in AXES),
+        *(pytest.param(layout_of([axis], 3), None, id=f"{axis}3") for axis in ("pp", "ep")),
+        *(
+            pytest.param(layout_of([axis], 3), None, id=f"{axis}3", marks=pytest.mark.slow)
+            for axis in ("dp", "tp", "cp")
+        ),
+        pytest.param(layout_of(["cp"]), None, id="cp"),
         pytest.param({"tp": 2, "ep": 2}, {"rank": 4}, id="lora"),
         pytest.param({"pp": 2, "interleave": 2, "offload": True}, None, id="interleaved-offloaded"),
         pytest.param(layout_of(AXES), None, id="all", marks=pytest.mark.slow),
@@ -180,18 +185,20 @@ def assert_same_run(found, expected):
             assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_online_dpo_on_an_ungated_moe_at_pp_2_and_ep_2(online_config, tmp_path):
     config = online_config | moe_case(tmp_path) | {"train.steps": 4}
     run = drivetrain.online(config, {"parallel": {"pp": 2, "ep": 2}})
     assert_same_run(run.folder, drivetrain.online(config, {"run.dir": tmp_path / "alone"}).folder)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.slow] * (s >= 1)) for s in range(50)])
-def test_a_random_mix_of_layout_prompts_and_stops_runs_every_round(online_config, tmp_path, request, seed):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(50))
+def test_a_random_mix_of_layout_prompts_and_stops_runs_every_round(online_config, tmp_path, seed):
     layout, model = random_layout(rng := random.Random(f"online {seed}"))
     variant, changes = MODELS[model]
     source = tiny.stopping_often(tiny.make_model(tmp_path / "m", variant, **SIZES | changes), rng.choice([2, 5, 17]))
-    rounds = 20 if request.config.getoption("slow") else 4
+    rounds = 20
     config = online_config | {
         "model.source": source,
         "train": {"steps": rounds, "batch_size": rng.choice([1, 2, 3, 5]), "micro_tokens": rng.choice([40, 4096])},

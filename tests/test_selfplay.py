@@ -88,7 +88,11 @@ def test_translations_are_those_of_transformers_whatever_the_model_s_sampling_de
     ("layout", "more"),
     [
         ({"workers": 2}, {}),
-        ({"tp": 2, "pp": 2}, {"selfplay": {"rounds": 1, "reference": "start"}, "search.expansions": 1, "lora.rank": 2}),
+        pytest.param(
+            {"tp": 2, "pp": 2},
+            {"selfplay": {"rounds": 1, "reference": "start"}, "search.expansions": 1, "lora.rank": 2},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_layout_gives_the_pairs_and_losses_of_one_process(short, tmp_path, layout, more):
