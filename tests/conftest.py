@@ -1,8 +1,10 @@
 import functools
+import importlib.util
 import os
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -13,13 +15,20 @@ import torch
 
 import tiny
 from drivetrain.cli.main import main
+from drivetrain.engine import selection
+from drivetrain.kernels.cases import Sizes
+from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
-from drivetrain.native import library
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
 rank.PRELOADED += ["pytest", "hypothesis", "transformers.models.auto.modeling_auto"]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+
+# Triton decides as it is imported whether its own functions are interpreted, and other packages import it too.
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        importlib.import_module("triton.language")
 
 
 def pytest_addoption(parser):
@@ -45,10 +54,24 @@ def device(request):
 
 
 @pytest.fixture(params=["fused", "torch"])
-def cpu_kernels(request, monkeypatch):
-    """Runs a test with the native kernels, and with those that stand in where there is no compiler."""
+def kernels(request, monkeypatch):
+    """Runs a test with its device's fast kernels, and with their references."""
     if request.param == "torch":
-        monkeypatch.setattr(library, "_library", lambda dtype: None)
+        monkeypatch.setattr(selection, "offered", lambda *arguments: [])
+    device = torch.device(request.getfixturevalue("device") if "device" in request.fixturenames else "cpu")
+    with using(selection.offered(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
+        yield
+
+
+@pytest.fixture
+def triton_device(device, monkeypatch):
+    """A device on which the Triton kernels run. Where there is no GPU, that is a CPU with Triton's interpreter."""
+    pytest.importorskip("triton")
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the kernels of this process are built for its GPU")
+    if device == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return device
 
 
 @pytest.fixture(scope="session")

@@ -14,9 +14,9 @@ import drivetrain
 import tiny
 from drivetrain.config.sections import Sampling
 from drivetrain.generation import scheduler
-from drivetrain.generation.sampler import sample, uniforms
 from drivetrain.generation.scheduler import Limits, Request, Scheduler
-from drivetrain.generation.view import View
+from drivetrain.kernels.dispatch import using
+from drivetrain.kernels.sampling import sample, uniforms
 from drivetrain.losses import Likelihood
 
 STOPS = list(range(0, tiny.VOCAB, 11))  # replies end at uneven lengths
@@ -30,13 +30,10 @@ def requests(count, seed=0):
 
 
 def decode(engine, asked, slots=64, cache_tokens=2**20, **settings):
-    runner = Scheduler(
-        View(engine.weights),
-        Sampling(**{"max_new_tokens": 20} | settings),
-        STOPS,
-        Limits(slots, cache_tokens, 60),
-    )
-    return {(asked[r.request].seed, r.sample): r.tokens for r in runner.run(asked) if r.done}
+    limits = Limits(slots, cache_tokens, 60)
+    runner = Scheduler(engine._new_view(), Sampling(**{"max_new_tokens": 20} | settings), STOPS, limits)
+    with using(engine.compute.kernels):
+        return {(asked[r.request].seed, r.sample): r.tokens for r in runner.run(asked) if r.done}
 
 
 def greedy(model, prompt, length, stops):
@@ -46,7 +43,7 @@ def greedy(model, prompt, length, stops):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_greedy_equals_transformers_while_slots_are_reused(model_of, variant, device):
     asked, plain = requests(9), tiny.oracle(model_of(variant))
     found = decode(tiny.make_engine(model_of(variant), device), asked, slots=4, temperature=0)
@@ -54,7 +51,7 @@ def test_greedy_equals_transformers_while_slots_are_reused(model_of, variant, de
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_bf16_decoding_picks_what_fp32_finds_likeliest(model_of, variant, device):
     asked, plain = requests(40), tiny.oracle(model_of(variant))
     found = decode(tiny.make_engine(model_of(variant), device, precision="bf16"), asked, slots=24, temperature=0)
@@ -112,7 +109,7 @@ def test_generation_follows_each_update(model, tmp_path, precision, device):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 0, 1), (1.5, 7, 1), (1, 0, 0.6), (3, 0, 0.95), (0.8, 20, 0.7)]
 )
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, device):
     logits, count = 2 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0)), 20_000
     scores = TopKLogitsWarper(top_k or 300)(None, logits / temperature)
@@ -197,7 +194,7 @@ def test_chat_remembers_until_it_is_cleared(model, cli, monkeypatch):
     assert (code, printed) == (0, f"{first}\n{second}\n{first}\n")
 
 
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_damaged_weights_are_reported_and_not_sampled(model):
     engine = tiny.make_engine(model)
     engine.model.norm.weight.data[0] = torch.nan
@@ -223,7 +220,7 @@ def test_greedy_text_equals_transformers_on_smollm():
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen2"])
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_prompts_with_a_common_start_decode_as_they_do_alone(model_of, variant):
     engine, start = tiny.make_engine(model_of(variant)), list(range(20, 31))
     asked = [Request(start + request.prompt[: request.seed], request.seed) for request in requests(9)]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 import resource
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,6 @@ import tiny
 from drivetrain import InputError
 from drivetrain.config.sections import Model, Parallel, Preference
 from drivetrain.data.example import Example, Sequence, with_column
-from drivetrain.engine.tuning import tune
 from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood, Pairwise
 from drivetrain.model.shape import Mixture, Shape
@@ -60,9 +59,7 @@ def one_step(folders, case, mesh=None):
     engine = partial(
         tiny.make_engine, device=device, micro_tokens=case.micro_tokens, precision=case.precision, mesh=mesh
     )
-    policy = engine(folders[case.model][0], recompute=case.recompute, offload=case.offload)
-    for stage in policy.weights.stages * case.compile:
-        tune(stage, replace(policy.compute, compile=True, recompute=False), "aot_eager")
+    policy = engine(folders[case.model][0], recompute=case.recompute, offload=case.offload, compile=case.compile)
     examples, loss = tiny.random_examples(case.examples, replies=1 + (case.recipe == "dpo")), Likelihood()
     if case.recipe == "dpo":
         reference = engine(folders[case.model][1], offload=case.offload, frozen=True)
@@ -73,6 +70,7 @@ def one_step(folders, case, mesh=None):
 
     evaluated = policy.evaluate(examples, loss)["loss"]
     metrics = policy.forward_backward(examples, loss) | {"evaluated": evaluated}
+    assert not tiny.fell_back(policy)
     gradients = policy.weights.gradients()
     metrics["norm"] = policy.weights.norm(gradients)
     mine = {(name, p.box): p.view.cpu().numpy().tobytes() for name, p in policy.weights.pieces(gradients).items()}

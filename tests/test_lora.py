@@ -220,7 +220,6 @@ def test_an_adapter_that_would_be_read_wrongly_is_refused(model, tmp_path, setti
     [
         ({"lora.alpha": 8}, "set lora.rank too"),
         (LORA | {"lora.targets": "query"}, "'q_proj', 'k_proj'"),
-        (LORA | {"model.init": "random"}, "needs a pretrained model"),
         (LORA | {"model.add_tokens": "<new>"}, "added tokens would not be learned"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,7 +18,6 @@ from drivetrain.corpus.sample import sample_of
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute
 from drivetrain.engine.schedule import Schedule
-from drivetrain.engine.tuning import tune
 from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood
 from drivetrain.run.teacher import with_teacher
@@ -39,7 +37,7 @@ def engine_with(folder, depth=0, mesh=None, optim=None, micro_tokens=60, **tunin
     source = Source(Model(source=str(folder)))
     source.predict_ahead(depth)
     compute = Compute(torch.device("cpu"), "fp32", micro_tokens, **tuning)
-    return Engine(source, compute, Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh)
+    return tiny.traced(Engine(source, compute, Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh))
 
 
 def ids_of(sequence):
@@ -210,14 +208,12 @@ def test_muon_changes_nothing_on_a_gradient_that_is_not_finite(model):
 
 def everything(pair, count, tuning, mesh=None):
     """All the terms at once, and then Muon on gradients that are the same for every layout."""
-    optim, compiled = Optim(name="muon", lr=1e-2, weight_decay=0.1), tuning.get("compile")
-    engine = engine_with(pair[0], 2, mesh, optim, **tuning | {"compile": False})
-    for stage in engine.weights.stages * bool(compiled):
-        tune(stage, replace(engine.compute, compile=True, recompute=False), "aot_eager")
+    engine = engine_with(pair[0], 2, mesh, Optim(name="muon", lr=1e-2, weight_decay=0.1), **tuning)
     examples = samples(count, isolate=count % 2, mask_eod=True, reset_positions=True)
     top = tiny.make_engine(pair[1], mesh=mesh, frozen=True, micro_tokens=50).top(examples, 200, 390)
     loss = Likelihood(MOE if engine.source.shape.mixture else None, 0.5, Mtp(depth=2, weight=0.7))
     metrics = engine.forward_backward(with_teacher(examples, top), loss)
+    assert not tiny.fell_back(engine)
     weights, gradients = engine.weights, engine.weights.gradients()
     found = [{name: tensor.numpy().copy() for name, tensor in weights.gathered(gradients)}]
     with torch.no_grad():

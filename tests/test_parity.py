@@ -11,9 +11,8 @@ import tiny
 from drivetrain.config.sections import Optim, Preference
 from drivetrain.data.example import Example, Sequence, with_column
 from drivetrain.data.packing import pack
-from drivetrain.engine.tuning import tune
+from drivetrain.kernels import attention, softmax
 from drivetrain.losses import Likelihood, Pairwise
-from drivetrain.model import attention
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.head import Head
 
@@ -56,7 +55,7 @@ def test_logits(model_of, variant, device):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_sft_loss_and_gradients_however_the_batch_is_split(model_of, variant, device):
     examples = tiny.random_examples(7)
     loss, gradients = plain_sft(tiny.oracle(model_of(variant)), examples)
@@ -83,28 +82,22 @@ def test_dpo_loss_and_gradients_however_the_batch_is_split(model_of, variant, na
 
 
 @pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2"])
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_long_segments_in_tiles_and_chunks(model_of, variant, device, monkeypatch):
     monkeypatch.setattr(attention, "QUERY_TILE", 4)
+    monkeypatch.setitem(softmax._BLOCK_LOGITS, device, 5 * tiny.VOCAB)
     examples = tiny.random_examples(4, replies=3)
     engine = tiny.make_engine(model_of(variant), device)
-    engine.model.lm_head.chunk_logits, engine.model.lm_head.block_logits = 13 * tiny.VOCAB, 5 * tiny.VOCAB
+    engine.model.lm_head.chunk_logits = 13 * tiny.VOCAB
     engine.forward_backward(examples, Likelihood())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "qwen2-moe"])
-@pytest.mark.parametrize(("recompute", "compile"), [(True, False), (False, True), (True, True)])
-def test_recomputation_and_compilation_change_nothing(model_of, variant, recompute, compile, device):
-    torch.compiler.reset()
-    examples = tiny.random_examples(7)
-    engine = tiny.make_engine(model_of(variant), device, 90)
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    tune(engine.model, replace(engine.compute, recompute=recompute, compile=compile), backend)
+def test_recomputation_changes_nothing(model_of, variant, device):
+    examples, engine = tiny.random_examples(7), tiny.make_engine(model_of(variant), device, 90, recompute=True)
     engine.forward_backward(examples, Likelihood())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
-    with torch.compiler.set_stance("fail_on_recompile"):
-        engine.forward_backward(tiny.random_examples(9, seed=1), Likelihood())
 
 
 def test_recomputation_keeps_fewer_activations(model):
@@ -118,7 +111,7 @@ def test_recomputation_keeps_fewer_activations(model):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(tmp_path, variant, device):
     def error(found):
         return torch.stack([(found[name].float() - grad).norm() for name, grad in exact.items()]).norm()
@@ -159,7 +152,7 @@ def test_changing_an_example_leaves_its_neighbours_alone(model_of, variant, prec
     ]
 
 
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_head_scores_several_ids_a_position():
     torch.manual_seed(0)
     head, hidden, weights = Head(8, range(50)), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
@@ -191,7 +184,7 @@ def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model
 
 
 @pytest.mark.parametrize(("variant", "length"), [("llama", 40), ("llama", 450), ("mistral", 450), ("qwen2", 600)])
-@pytest.mark.usefixtures("cpu_kernels")
+@pytest.mark.usefixtures("kernels")
 def test_attention_of_any_length_equals_a_dense_mask(model_of, variant, length):
     """Short, halved and long segments each take a path of their own on a CPU."""
     shape, tokens = tiny.make_engine(model_of(variant)).model.shape, list(range(length))
@@ -204,6 +197,6 @@ def test_attention_of_any_length_equals_a_dense_mask(model_of, variant, length):
     plain = ((q @ k.mT / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
     expected = plain, *torch.autograd.grad(plain, inputs, grad)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2**-7)):
-        out = PackedAttention(layout, shape, torch.device("cpu"), dtype)(-1, *(x.to(dtype) for x in inputs))
+        out = PackedAttention(layout, shape, torch.device("cpu"))(-1, *(x.to(dtype) for x in inputs))
         for found, wanted in zip((out, *torch.autograd.grad(out, inputs, grad.to(dtype))), expected, strict=True):
             assert (found - wanted).norm() < tolerance * wanted.norm()

@@ -14,8 +14,8 @@ import tiny
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example, Sequence
 from drivetrain.generation import scheduler
-from drivetrain.generation.sampler import uniforms
 from drivetrain.generation.scheduler import Request
+from drivetrain.kernels.sampling import uniforms
 from drivetrain.losses import Likelihood
 from drivetrain.model.experts import MixtureOfExperts
 from ranks import on_ranks

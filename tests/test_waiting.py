@@ -12,6 +12,7 @@ from drivetrain.losses import Likelihood, Pairwise
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_dense_step_reads_no_tensor_s_value(model, precision):
+    tiny.make_engine(model, precision=precision)  # the kernels' checks do read values, once
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = tiny.make_engine(model, micro_tokens=90, precision=precision, model={"init": "random"})
         metrics = engine.forward_backward(tiny.random_examples(5), Likelihood()) | engine.step()

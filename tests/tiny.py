@@ -14,6 +14,7 @@ from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Model, Optim
 from drivetrain.data.example import NO_TARGET, Example, Sequence
 from drivetrain.data.packing import pack
+from drivetrain.engine import selection
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute, choose_device
 from drivetrain.engine.schedule import Schedule
@@ -138,13 +139,28 @@ def make_engine(
 ):
     source = Source(Model(source=str(folder), **model or {}))
     compute = Compute(choose_device(device), precision, micro_tokens, **tuning)
-    return Engine(
+    engine = Engine(
         source,
         compute,
         None if frozen else Schedule(optim or Optim(lr=1e-2), 10),
         mesh=mesh,
         lora=lora and Lora(**lora),
     )
+    return traced(engine)
+
+
+def traced(engine):
+    """On a CPU it compiles without Inductor, which traces the same graphs, and is far quicker."""
+    if engine.compiler and engine.compute.device.type == "cpu":
+        engine.compiler.backend = "aot_eager"
+    return engine
+
+
+def fell_back(engine):
+    """Whether a kernel or a compiled graph failed its check. The results would then be right, and prove nothing."""
+    compute, compiler = engine.compute, engine.compiler
+    wanted = set(selection.offered(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)) - {"cudnn"}
+    return not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 
 
 def words(*parts):
@@ -209,7 +225,7 @@ def plain_logprobs(model, sequence):
 @torch.no_grad()
 def logits(engine, tokens):
     batch = pack([Example((Sequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
-    attend = PackedAttention(batch.layout, engine.model.shape, engine.model.device, engine.model.dtype)
+    attend = PackedAttention(batch.layout, engine.model.shape, engine.model.device)
     return engine.model.lm_head.logits(engine.model(batch.tokens, batch.positions, attend)).cpu()
 
 

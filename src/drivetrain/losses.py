@@ -71,6 +71,13 @@ class Likelihood(Loss):
             sums["distill"] = (teacher.exp() * (teacher - student)).sum()
         return sums
 
+    def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
+        """The loss's gradient for a target's log-probability, and then for each depth's, if all targets share them."""
+        if "distill" in self.weights or getattr(self.sums, "__func__", None) is not Likelihood.sums:
+            return None  # a subclass with sums of its own may weigh targets unequally
+        names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.ahead))]
+        return [-self.weights.get(name, 0) / counts[name] if counts.get(name) else 0 for name in names]
+
 
 def _with_rest(logprobs: Tensor) -> Tensor:
     """Adds a column for all other tokens together, with Megatron's floor."""

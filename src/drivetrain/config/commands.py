@@ -54,12 +54,6 @@ class TrainingConfig(Section):
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
         return self
 
-    @model_validator(mode="after")
-    def _adapts_something(self) -> Self:
-        if self.lora.rank and self.model.init == "random":
-            raise ValueError('lora needs a pretrained model, and model.init is "random"')
-        return self
-
     @property
     def device(self) -> Device:
         return self.train.device

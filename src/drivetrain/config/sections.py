@@ -238,17 +238,28 @@ class Train(Section):
     """Examples, pairs or prompts per optimizer step. An epoch's last batch may be shorter."""
     micro_tokens: PositiveInt | None = None
     """The token budget of a microbatch; by default the best that is estimated to fit. A longer example runs alone."""
-    precision: Precision = "auto"
-    """The compute precision; master weights are always fp32. `auto` is bf16 where the hardware is fast at it."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """The compute precision; master weights are always fp32. `auto` is bf16 where the hardware is fast at it. `fp8` is
+    bf16 with the layers' matmuls in FP8, and needs torchao."""
     device: Device = "auto"
     """`auto` is CUDA where there is one."""
     recompute: bool | None = None
     """Recomputes each layer's activations in the backward pass: far less memory for about a third more work. By default
     it is on if the estimate says that a step needs it."""
-    compile: bool = False
-    """Compiles the layers and the head with `torch.compile`. On a CPU this needs a C++ compiler."""
+    compile: bool | None = None
+    """Compiles the layers with `torch.compile`. By default it is on for a GPU run that is long enough to repay it."""
+    fast_kernels: bool = True
+    """Uses the C++, Triton and attention kernels that pass their checks. Without it, torch's references run."""
+    attention: Literal["auto", "flash", "cudnn", "fa3", "fa4"] = "auto"
+    """The attention kernel on a GPU: torch's flash, cuDNN's, or FlashAttention 3 or 4. `auto` times them."""
     seed: NonNegativeInt = 0
     """The one seed, for data order, held-out rows, random weights, rollouts and dropout."""
+
+    @model_validator(mode="after")
+    def _has_that_kernel(self) -> Self:
+        if self.attention != "auto" and not self.fast_kernels:
+            raise ValueError(f"attention = {self.attention!r} names a fast kernel, and fast_kernels is false")
+        return self
 
 
 class Optim(Section):

@@ -1,8 +1,8 @@
 """The calls that recipes are made of. Every rank makes the same calls with the same examples."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import accumulate, chain
 from pathlib import Path
@@ -18,12 +18,14 @@ from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import forget_old_matmuls, keep_freed_memory
+from drivetrain.engine.compiling import Compiler
 from drivetrain.engine.hardware import Compute, free_share, usual_slots, worth_copying
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
 from drivetrain.engine.reading import Reading, read_targets, read_top, unpacked
 from drivetrain.engine.routing import Routing
 from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.selection import checked
 from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
 from drivetrain.formats.checkpoint import Counts, Snapshot, State, load_checkpoint
@@ -33,7 +35,8 @@ from drivetrain.formats.round import Round
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
 from drivetrain.generation.view import View
-from drivetrain.losses import Loss
+from drivetrain.kernels.dispatch import using
+from drivetrain.losses import Likelihood, Loss
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import without_adapters
@@ -65,7 +68,10 @@ class Engine:
             keep_freed_memory()
             forget_old_matmuls()
         read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
-        self.source, self.compute, self.mesh = source, compute, mesh or Mesh(compute.device)
+        self.source, self.mesh = source, mesh or Mesh(compute.device)
+        self.compute = checked(compute, source.shape, self.mesh)
+        self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
+        self._adapted, self._decodes = True, False
         self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
         self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
@@ -82,6 +88,8 @@ class Engine:
         self._lent: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
             tune(stage, compute)
+            if self.compiler:
+                self.compiler.apply(stage)
         if read:
             self.weights.fill(read)
             self.weights_changed()
@@ -110,8 +118,9 @@ class Engine:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
             return torch.stack([weight * shares[name] for name, weight in weights.items() if name in own]).sum()
 
+        grads = loss.logprob_grads(counts) if isinstance(loss, Likelihood) else None
         with traffic.passes(self.mesh.device):
-            self._run(examples, partial(read_targets, loss.temperature), objective, loss.ahead, routing)
+            self._run(examples, partial(read_targets, loss.temperature, grads), objective, loss.ahead, routing)
             named = dict(zip(own, self.mesh.world.sum(means), strict=True)) | (routing.metrics() if routing else {})
         if routing and routing.settings.balance_over == "step":
             self._next_load = routing.load
@@ -156,28 +165,35 @@ class Engine:
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         """For each example, the log-probability of each of its targets."""
-        return [values.squeeze(1) for values in self._scores(examples, partial(read_targets, temperature), 1)]
+        return [values.squeeze(1) for values in self._scores(examples, partial(read_targets, temperature, None), 1)]
 
     def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
         found = self._scores(examples, partial(read_top, count, below), 2 * count)
         return [(values[:, :count].int(), values[:, count:]) for values in found]
 
-    def as_base(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
         """Within this, the adapters do nothing."""
-        return without_adapters(self.weights.stages)
+        self._adapted = False
+        try:
+            with without_adapters(self.weights.stages):
+                yield
+        finally:
+            self._adapted = True
 
     @phase("generation")
     def generate(
         self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
         """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
-        done = []
-        for reply in self._scheduler(requests, sampling).run(requests):
-            if watch:
-                watch(reply)
-            if reply.done and self.mesh.tensor.rank == self.mesh.pipeline.rank == 0:
-                done.append(reply)
+        done, scheduler = [], self._scheduler(requests, sampling)
+        with self._fast_path("decoding"):
+            for reply in scheduler.run(requests):
+                if watch:
+                    watch(reply)
+                if reply.done and self.mesh.tensor.rank == self.mesh.pipeline.rank == 0:
+                    done.append(reply)
         groups: list[list[Reply]] = [[] for _ in requests]
         for reply in sorted(chain(*self.mesh.world.collect(done)), key=lambda reply: reply.sample):
             groups[reply.request].append(reply)
@@ -185,7 +201,7 @@ class Engine:
 
     def only_generate(self) -> View:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
-        self._view = View(self.weights, consume=True)
+        self._view = self._new_view(consume=True)
         return self._view
 
     def snapshot(self, unfinished: Round | None = None) -> Snapshot:
@@ -297,7 +313,7 @@ class Engine:
             out = stage(
                 span.tokens if x is None else x,
                 span.positions,
-                PackedAttention(batch.layout, shape, mesh.device, dtype),
+                PackedAttention(batch.layout, shape, mesh.device),
                 span.rows,
                 None if dropout is None else to_device(batch.layout.keys(dropout)[span.own], mesh.device),
                 partial(read, batch, [span, *deeper]),
@@ -312,10 +328,27 @@ class Engine:
 
         if torch.is_grad_enabled():
             self.weights.early_sums.expect(len(plan))
-        run_pipeline(mesh.pipeline, grid.interleave, len(plan), forward, buffer)
+        with self._fast_path("training" if torch.is_grad_enabled() else "scoring"):
+            run_pipeline(mesh.pipeline, grid.interleave, len(plan), forward, buffer)
+
+    @contextmanager
+    def _fast_path(self, kind: str) -> Iterator[None]:
+        with using(self.compute.kernels or ()):
+            yield
+        if self.compiler:
+            self.compiler.agree((kind, self._adapted))
+
+    def _new_view(self, consume: bool = False) -> View:
+        if not self._decodes:
+            self.compute, self._decodes = checked(self.compute, self.source.shape, self.mesh, decoding=True), True
+        view = View(self.weights, self.compute.kernels or (), consume)
+        if self.compiler and not view.packed:
+            for stage in view.stages:
+                self.compiler.apply(stage)
+        return view
 
     def _scheduler(self, requests: list[Request], sampling: Sampling) -> Scheduler:
-        view = self._view = self._view or View(self.weights)
+        view = self._view = self._view or self._new_view()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
         room = min(self.mesh.world.collect(int(budget / view.bytes_per_token)))
         slots = sampling.batch_size or usual_slots(view.device.type)

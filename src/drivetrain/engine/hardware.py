@@ -1,5 +1,6 @@
 """What this machine is fast at, and the settings that follow from it."""
 
+import importlib.util
 import os
 import platform
 import time
@@ -13,15 +14,21 @@ import torch
 import torch.nn.functional as F
 
 from drivetrain.config.hardware import known_gpu
+from drivetrain.console import log
 from drivetrain.errors import InputError, RunError, first_line
-from drivetrain.model.attention import has_varlen
+from drivetrain.kernels.cpu.library import available
 from drivetrain.model.experts import has_grouped_matmul
 from drivetrain.model.shape import Shape
-from drivetrain.native.library import available
 from drivetrain.parallel.mesh import Mesh
 
 _CGROUPS = "/sys/fs/cgroup"
 _SMALL_STATE = 2**27  # bytes
+_ATTENTION = {  # in the order in which they take a batch
+    "cudnn": "cuDNN attention",
+    "fa4": "FlashAttention 4",
+    "fa3": "FlashAttention 3",
+    "flash": "torch's flash attention",
+}
 
 
 @dataclass(frozen=True)
@@ -34,20 +41,28 @@ class Compute:
     recompute: bool = False
     compile: bool = False
     offload: bool = False
+    kernels: tuple[str, ...] | None = None
+    """The fast kernels that may be used, if they pass their checks. None means all that suit any batch."""
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
+    @property
+    def attention(self) -> str | None:
+        """The GPU's attention kernel, once the kernels are checked."""
+        return next((name for name in _ATTENTION if name in (self.kernels or ())), None)
 
     def agreed(self, mesh: Mesh) -> "Compute":
         """The first rank's choices, on this rank's device."""
         return replace(mesh.world.agree(self), device=mesh.device)
 
     def describe(self, shape: Shape) -> str:
-        kernels = ["varlen flash attention" if has_varlen(shape, self.device, self.dtype) else "SDPA per segment"]
-        if available(self.device, self.dtype):
-            kernels = ["fused CPU kernels"]
-        elif self.device.type == "cpu":
+        names = self.kernels or ()
+        kernels = [] if "cpp_attention" in names else [_ATTENTION.get(self.attention or "", "SDPA per segment")]
+        kernels += ["fused CPU kernels"] * any(name.startswith("cpp_") for name in names)
+        kernels += ["Triton kernels"] * any(name.startswith("triton_") for name in names)
+        if self.device.type == "cpu" and not available(self.device, self.dtype):
             kernels.append("no fused kernels, which need a C++ compiler with OpenMP")
         if shape.mixture:
             grouped = has_grouped_matmul((shape.width, shape.mixture.width), self.device, self.dtype)
@@ -78,6 +93,15 @@ def fast_at_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+def check_fp8(device: torch.device) -> None:
+    if not importlib.util.find_spec("torchao"):
+        raise InputError('train.precision = "fp8" needs torchao: pip install "drivetrain[fp8]"')
+    if device.type == "cpu":
+        log.warning("a CPU only emulates fp8, so this run is slower than in any other precision")
+    elif torch.cuda.get_device_capability(device) < (8, 9):
+        raise InputError(f'train.precision = "fp8" needs an Ada, Hopper or later GPU, and not {hardware_name(device)}')
 
 
 def hardware_name(device: torch.device) -> str:

@@ -14,14 +14,19 @@ Reading = Callable[[Batch, list[Span], Head, list[Tensor]], Tensor]
 """There are a span and final states for the targets, and for each depth of multi-token prediction."""
 
 
-def read_targets(temperature: float, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]) -> Tensor:
-    """The log-probabilities of the label, of any ids of a teacher's, and of the label at each depth."""
+def read_targets(
+    temperature: float, grads: list[float] | None, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]
+) -> Tensor:
+    """The log-probabilities of the label, of any ids of a teacher's, and of the label at each depth.
+
+    `grads` has the loss's gradient for each depth's, where that is known beforehand.
+    """
     labels = batch.labels.unsqueeze(1)
     first = torch.cat([labels, batch.columns["teacher_ids"]], 1) if "teacher_ids" in batch.columns else labels
-    columns = [
-        span.joined(head(x if temperature == 1 else x / temperature, span.mine(labels if depth else first)))
-        for depth, (span, x) in enumerate(zip(spans, states, strict=True))
-    ]
+    columns = []
+    for depth, (span, x) in enumerate(zip(spans, states, strict=True)):
+        ids, grad = span.mine(labels if depth else first), grads[depth] if grads else None
+        columns.append(span.joined(head(x if temperature == 1 else x / temperature, ids, grad)))
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 

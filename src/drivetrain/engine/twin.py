@@ -1,7 +1,7 @@
 """An engine that checks each of its results against the same model in one process."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -18,7 +18,6 @@ from drivetrain.errors import RunError
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.losses import Grpo, Loss
-from drivetrain.model.lora import without_adapters
 from drivetrain.parallel.mesh import Mesh
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
@@ -98,8 +97,10 @@ class Twin(Engine):
 
         return self._checked(attempt)
 
-    def as_base(self) -> AbstractContextManager[None]:
-        return without_adapters([*self.weights.stages, *(self.lone.weights.stages if self.lone else ())])
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
+        with super().as_base(), self.lone.as_base() if self.lone else nullcontext():
+            yield
 
     def step(self) -> Metrics:
         metrics = self._update(self._gradients)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from drivetrain.config.lora import Lora
 from drivetrain.formats import foreign
-from drivetrain.formats.adapter import merged, write_adapter
+from drivetrain.formats.adapter import Factors, merged, write_adapter
 from drivetrain.formats.families import exported_config
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import publish, write_json, write_tensors
@@ -45,20 +45,28 @@ def adapter_beside(model: Path) -> Path:
 
 
 def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor], dtype: str) -> None:
-    """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy."""
-    assert source.weights and lora.rank
+    """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy.
+
+    Random weights are stored nowhere that an adapter could name, so with those there is only the merged model.
+    """
     names = [name.replace(".lora_A", "") for name in trained if name.endswith(".lora_A.weight")]
     stems = {name: name.removesuffix(".weight") for name in names}
     factors = {n: (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for n, s in stems.items()}
+    if source.weights:
+        _export_adapter(adapter_beside(destination), source, lora, factors)
+    export_model(destination, source, ((name, merged(name, t, factors)) for name, t in source.tensors()), dtype)
+
+
+def _export_adapter(destination: Path, source: Source, lora: Lora, factors: Factors) -> None:
+    assert source.weights and lora.rank
     local = Path(source.base.source).expanduser().exists()
     settings = {"base_model_name_or_path": str(source.base_folder.absolute()) if local else source.base.source}
     own = {"revision": source.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
-    with publish(adapter_beside(destination)) as folder:
+    with publish(destination) as folder:
         folder.mkdir()
         layers = [each for each in (source.factors, factors) if each]
         write_adapter(folder, layers, source.weights, settings | own | {"lora_dropout": lora.dropout})
         _write_tokenizer(folder, source)
-    export_model(destination, source, ((name, merged(name, t, factors)) for name, t in source.tensors()), dtype)
 
 
 def _write_tokenizer(folder: Path, source: Source) -> None:

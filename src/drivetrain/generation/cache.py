@@ -2,32 +2,28 @@
 
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
-from drivetrain.generation.flash_cache import FlashCache
 from drivetrain.generation.prefill import Prefilled
-from drivetrain.generation.shared_cache import SharedCache
-from drivetrain.generation.view import View
-from drivetrain.model.attention import has_varlen
 
 
 class KvCache(Protocol):
-    """The replies in progress always fill the first slots, so one attention call on a view serves them all."""
+    """The replies in progress, in a list, each with its keys and values and its latest token."""
 
     slots: int
+    """The most replies that it holds."""
+    ahead: int
+    """The steps that may be queued behind the one whose tokens the host is waiting for."""
 
-    def add(self, prompt: Prefilled) -> None:
-        """Starts a reply in the first free slot."""
+    def has_room(self, prompt: Prefilled, limit: int) -> bool:
+        """For a reply of up to that many tokens, if a slot is free."""
 
-    def remove(self, slot: int) -> None:
-        """Ends a reply. The last one takes its slot."""
+    def add(self, prompt: Prefilled, limit: int) -> None:
+        """Starts a reply at the end of the list."""
 
-    def advance(self, tokens: list[int]) -> Tensor:
-        """The hidden states after one more token in each slot."""
+    def remove(self, index: int) -> None:
+        """Ends a reply. The last one takes its place."""
 
-
-def make_cache(model: View, slots: int, prompt_tokens: int, reply_tokens: int, common: int = 0) -> KvCache:
-    """All prompts start with the same `common` tokens."""
-    if has_varlen(model.shape, model.device, model.dtype):
-        return FlashCache(model, slots, prompt_tokens + reply_tokens)
-    return SharedCache(model, slots, prompt_tokens, reply_tokens, common)
+    def step(self, draws: np.ndarray) -> Tensor:
+        """[2, replies]: each reply's next token, and its log-probability. It is valid until the next step."""

@@ -18,7 +18,8 @@ class Prefilled:
     request: int
     pack_entries: Tensor  # the whole pack's keys and values: [layers, 2, tokens, kv_heads, head_dim]
     rows: Tensor  # this prompt's tokens among them
-    hidden: Tensor  # [1, width], after its last token
+    last: int  # its last token
+    hidden: Tensor  # [1, width], after that
 
     def entries(self, tokens: slice = slice(None)) -> Tensor:
         return self.pack_entries.index_select(2, self.rows[tokens])
@@ -28,7 +29,7 @@ def prefill(model: View, prompts: dict[int, list[int]]) -> list[Prefilled]:
     """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
     examples = [Example((Sequence.completing(prompt, [0]),)) for prompt in prompts.values()]
     batch, shape = pack(examples, model.device), model.shape
-    attention = PackedAttention(batch.layout, shape, model.device, model.dtype)
+    attention = PackedAttention(batch.layout, shape, model.device)
     size = (len(model.places), 2, len(batch.tokens), model.kv_heads, shape.head_dim)
     entries = torch.empty(size, dtype=model.dtype, device=model.device)
 
@@ -38,4 +39,5 @@ def prefill(model: View, prompts: dict[int, list[int]]) -> list[Prefilled]:
 
     hidden, visible = model(batch.tokens, batch.positions, recording, batch.rows).split(1), batch.layout.visible()
     rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
-    return [Prefilled(request, entries, *rest) for request, *rest in zip(prompts, rows, hidden, strict=True)]
+    each = zip(prompts.items(), rows, hidden, strict=True)
+    return [Prefilled(request, entries, own, prompt[-1], state) for (request, prompt), own, state in each]

@@ -1,22 +1,23 @@
 """Continuous batching: a reply takes a slot of the cache as soon as another leaves it."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drivetrain.config.sections import Sampling
-from drivetrain.data.packing import to_device
 from drivetrain.data.prefixes import MIN_SHARED, common_length
 from drivetrain.errors import Fault
-from drivetrain.generation.cache import KvCache, make_cache
+from drivetrain.generation.cache import KvCache
+from drivetrain.generation.paged_cache import PagedCache
 from drivetrain.generation.prefill import Prefilled, prefill
-from drivetrain.generation.sampler import sample, uniforms
+from drivetrain.generation.shared_cache import SharedCache
 from drivetrain.generation.view import View
+from drivetrain.kernels.gpu.graphs import read_later
+from drivetrain.kernels.sampling import uniforms
 from drivetrain.seeds import derive_seed
 
 
@@ -36,6 +37,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
+    drawn: int = field(default=0, compare=False)  # its tokens, with those that the host has yet to read
 
     @property
     def done(self) -> bool:
@@ -64,42 +66,62 @@ class Scheduler:
         mesh = self.model.mesh
         waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[mesh.decoder :: mesh.grid.decoders]
         while waiting:
-            longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
-            wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
-            slots = min(wanted, self.limits.cache_tokens // (longest + reply))
-            # Where long prompts leave room for few slots, much shorter ones wait for a cache with more.
-            count = sum(slots == wanted or 2 * len(request.prompt) + reply > longest for _, request in waiting)
-            if not slots:  # the longest prompt and the longest reply do not fit together
-                slots, count, reply = 1, 1, self.limit(waiting[0][1])
+            count, cache = self._paged(waiting) if self.model.paged else self._shared(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
-            common = _common(alike[0][1], alike[-1][1]) if self.settings.samples == 1 and count > 1 else 0
-            yield from self._serve(deque(alike), make_cache(self.model, slots, longest, reply, common))
+            yield from self._serve(deque(alike), cache)
             waiting = waiting[count:]
+            del cache  # before the next is made
         self.model.serve_others()
 
     def limit(self, request: Request) -> int:
         room = self.model.shape.context_length - len(request.prompt)
         return min(self.settings.max_new_tokens, room, request.limit or room)
 
+    def _paged(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+        """A cache, and how many of the requests it is for."""
+        slots = min(self.limits.slots, len(waiting) * self.settings.samples)
+        sizes = [(len(request.prompt), self.limit(request)) for _, request in waiting]
+        return len(waiting), PagedCache(self.model, self.settings, slots, sizes, self.limits.cache_tokens)
+
+    def _shared(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+        """Its slots are all of one size. The longest prompts come first."""
+        longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
+        wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
+        slots = min(wanted, self.limits.cache_tokens // (longest + reply))
+        # Where long prompts leave room for few slots, much shorter ones wait for a cache with more.
+        count = sum(slots == wanted or 2 * len(request.prompt) + reply > longest for _, request in waiting)
+        if not slots:  # the longest prompt and the longest reply do not fit together
+            slots, count, reply = 1, 1, self.limit(waiting[0][1])
+        alike = sorted((request for _, request in waiting[:count]), key=lambda request: request.prompt)
+        common = _common(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
+        return count, SharedCache(self.model, self.settings, slots, longest, reply, common)
+
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
         ready: deque[tuple[Reply, Prefilled]] = deque()
-        running: list[Reply] = []  # by slot
-        while running or ready or waiting:
-            hidden = [cache.advance([reply.tokens[-1] for reply in running])] if running else []
+        running: list[Reply] = []  # in the cache's order
+        queued: deque[tuple[list[Reply], Callable[[], Tensor]]] = deque()  # steps whose tokens are yet to be read
+        while running or ready or waiting or queued:
             while len(running) < cache.slots and (ready or waiting):
                 if not ready:
                     ready.extend(self._prefill(waiting))
-                reply, prompt = ready.popleft()
-                cache.add(prompt)
-                hidden.append(prompt.hidden)
-                running.append(reply)
+                reply, prompt = ready[0]
+                if not cache.has_room(prompt, reply.limit):
+                    break
+                cache.add(prompt, reply.limit)
+                running.append(ready.popleft()[0])
 
-            self._extend(running, torch.cat(hidden))
-            yield from running
-            for slot in reversed(range(len(running))):
-                if running[slot].done:
-                    cache.remove(slot)
-                    running[slot] = running[-1]
+            if running:
+                draws = uniforms(np.array([r.seed for r in running]), np.array([r.drawn for r in running]))
+                queued.append((running.copy(), read_later(cache.step(draws))))
+                for reply in running:
+                    reply.drawn += 1
+            if len(queued) > cache.ahead or not running:
+                replies, read = queued.popleft()
+                yield from self._extend(replies, read())
+            for index in reversed(range(len(running))):
+                if running[index].stopped or running[index].drawn == running[index].limit:
+                    cache.remove(index)
+                    running[index] = running[-1]
                     running.pop()
 
     def _prefill(self, waiting: deque[tuple[int, Request]]) -> Iterator[tuple[Reply, Prefilled]]:
@@ -116,16 +138,19 @@ class Scheduler:
             for number in range(self.settings.samples):
                 yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
 
-    def _extend(self, running: list[Reply], hidden: Tensor) -> None:
-        draws = uniforms(np.array([r.seed for r in running]), np.array([len(r.tokens) for r in running]))
-        draw = partial(sample, draws=to_device(draws, hidden.device), settings=self.settings)
-        tokens, logprobs = self.model.choose(hidden, draw)
-        if min(tokens) < 0:
-            raise Fault("the model's scores are not finite; its weights are damaged, or its training diverged")
-        for reply, token, logprob in zip(running, tokens, logprobs, strict=True):
+    def _extend(self, replies: list[Reply], chosen: Tensor) -> list[Reply]:
+        """Gives those that grew. A step that was queued before a reply's stop token was read drew one too many."""
+        grown = []
+        for reply, token, logprob in zip(replies, chosen[0].long().tolist(), chosen[1].tolist(), strict=True):
+            if reply.stopped:
+                continue
+            if token < 0:
+                raise Fault("the model's scores are not finite; its weights are damaged, or its training diverged")
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens
+            grown.append(reply)
+        return grown
 
 
 def _common(one: Request, other: Request) -> int:

@@ -1,33 +1,69 @@
-"""The KV cache for SDPA and the native kernel, in which a prompt is stored once for all of its samples."""
+"""The KV cache for SDPA and the C++ kernel, in which a prompt is stored once for all of its samples."""
 
 import math
 import mmap
 from functools import partial
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from drivetrain.config.sections import Sampling
+from drivetrain.data.packing import to_device
 from drivetrain.generation.prefill import Prefilled
 from drivetrain.generation.view import View
+from drivetrain.kernels.cpu.attention import decode
+from drivetrain.kernels.dispatch import enabled
 from drivetrain.model.attention import Attend
-from drivetrain.native.attention import decode
-from drivetrain.native.library import available
 
 _HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
 
 
 class SharedCache:
-    def __init__(self, model: View, slots: int, prompt_tokens: int, reply_tokens: int, common: int) -> None:
+    ahead = 0  # on a CPU, a step for a reply that has ended would only cost time
+
+    def __init__(
+        self, model: View, settings: Sampling, slots: int, prompt_tokens: int, reply_tokens: int, common: int
+    ) -> None:
         """With `common` first tokens, those are the one stored prompt, and the rest of each goes before its reply."""
-        self.model, self.slots, self.common = model, slots, common
+        self.model, self.settings, self.slots, self.common = model, settings, slots, common
         self.prompt_entries = _zeros(model, 1, common) if common else _zeros(model, slots, prompt_tokens)
         self.reply_entries = _zeros(model, slots, reply_tokens + (prompt_tokens - common if common else 0))
         self.prompts: list[tuple[int, int]] = []  # the request and the length of each stored prompt
         self.requests: list[int] = []  # by slot
         self.lengths: list[int] = []  # by slot, without the stored prompt
+        self.tokens: list[int] = []  # by slot, the latest
+        self._joining: list[Prefilled] = []
 
-    def add(self, prompt: Prefilled) -> None:
+    def has_room(self, prompt: Prefilled, limit: int) -> bool:
+        return True
+
+    def add(self, prompt: Prefilled, limit: int) -> None:
+        self._joining.append(prompt)
+
+    def step(self, draws: np.ndarray) -> Tensor:
+        hidden = [self._advance()] if self.tokens else []
+        for prompt in self._joining:
+            self._store(prompt)
+            hidden.append(prompt.hidden)
+        chosen = self.model.choose(torch.cat(hidden), to_device(draws, self.model.device), self.settings)
+        self.tokens, self._joining = chosen[0].long().tolist(), []
+        return chosen
+
+    def remove(self, slot: int) -> None:
+        request = self.requests[slot]
+        _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
+        for values in (self.requests, self.lengths, self.tokens):
+            values[slot] = values[-1]
+            values.pop()
+        if request not in self.requests:
+            index = [stored for stored, _ in self.prompts].index(request)
+            _move_last(self.prompt_entries, index, len(self.prompts) - 1, self.prompts[-1][1])
+            self.prompts[index] = self.prompts[-1]
+            self.prompts.pop()
+
+    def _store(self, prompt: Prefilled) -> None:
         request, shared = (0, self.common) if self.common else (prompt.request, len(prompt.rows))
         if request not in self.requests:
             self.prompt_entries[:, :, len(self.prompts), :, :shared] = prompt.entries(slice(shared)).transpose(2, 3)
@@ -37,24 +73,13 @@ class SharedCache:
         self.requests.append(request)
         self.lengths.append(own.shape[3])
 
-    def remove(self, slot: int) -> None:
-        request = self.requests[slot]
-        _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
-        for values in (self.requests, self.lengths):
-            values[slot] = values[-1]
-            values.pop()
-        if request not in self.requests:
-            index = [stored for stored, _ in self.prompts].index(request)
-            _move_last(self.prompt_entries, index, len(self.prompts) - 1, self.prompts[-1][1])
-            self.prompts[index] = self.prompts[-1]
-            self.prompts.pop()
-
-    def advance(self, tokens: list[int]) -> Tensor:
+    def _advance(self) -> Tensor:
+        """The hidden states after each slot's latest token."""
         places = {request: index for index, (request, _) in enumerate(self.prompts)}
         owners = [places[request] for request in self.requests]
-        columns = [owners, [self.prompts[owner][1] for owner in owners], self.lengths, tokens]
-        table, fused = torch.tensor(columns, device=self.model.device), available(self.model.device, self.model.dtype)
-        attend = partial(self._fused, table) if fused else self._blended(*table[:3])
+        columns = [owners, [self.prompts[owner][1] for owner in owners], self.lengths, self.tokens]
+        table = torch.tensor(columns, device=self.model.device)
+        attend = partial(self._fused, table) if enabled("cpp_decode") else self._blended(*table[:3])
         self.lengths = [length + 1 for length in self.lengths]
         return self.model(table[3], table[1] + table[2], attend)
 

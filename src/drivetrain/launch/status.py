@@ -75,7 +75,7 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
     position: Any = current.calls, () if current.foreign else [(id(frame), frame.f_lasti) for frame in stack]
     if any("huggingface_hub" in file for file in files):
         position = object()  # a download runs in other threads, and has timeouts of its own
-    elif any("_inductor" in file or file.endswith("native/library.py") for file in files):
+    elif any("_inductor" in file or file.endswith("cpu/library.py") for file in files):
         position = position, _children_s_time()  # compilers are other processes
     return position, _place(stack), _operation(saving) if position == before else ("", [])
 

@@ -81,7 +81,7 @@ UNSUPPORTED: Tables = [{
         moe_router_score_function=softmax moe_router_topk_scaling_factor=1 moe_router_enable_expert_bias
         moe_router_bias_update_rate moe_router_num_groups moe_router_group_topk moe_router_force_* moe_input_jitter_eps
         moe_*capacity* moe_token_drop* moe_use_upcycling moe_latent_size""",
-    "the precisions are bf16 and fp32": "fp8* no_fp8* fp4* first_last_layers_bf16",
+    'train.precision = "fp8" has a recipe of its own, and there is no FP4': "fp8* no_fp8* fp4* first_last_layers_bf16",
     "weights start as normal draws, with one deviation": "init_method_xavier_uniform embedding_init_method_std",
     "all weights share one learning rate": "decoupled_lr decoupled_min_lr",
     "the warm-up starts at zero": "lr_warmup_init",

@@ -91,7 +91,7 @@ def begin(sheet: Sheet, defaults: dict[str, Any]) -> None:
         sheet.defaults |= {"bf16": mixed == "bf16", "fp16": mixed == "fp16"}
         sheet.carried("train.precision", LAUNCH + "mixed_precision")
     elif mixed == "fp8":
-        sheet.refuse("the precisions are bf16 and fp32", LAUNCH + "mixed_precision")
+        sheet.refuse('train.precision = "fp8" has a recipe of its own', LAUNCH + "mixed_precision")
     else:
         sheet.skip("the training arguments set the precision", LAUNCH + "mixed_precision")
     sheet.defaults["bf16"] &= not sheet.get("fp16", bool)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from drivetrain.model import kernels
+from drivetrain.kernels import elementwise
 from drivetrain.model.attention import Attend
 from drivetrain.model.experts import MixtureOfExperts
 from drivetrain.model.head import Head
@@ -42,12 +42,17 @@ class Attention(nn.Module):
         self.core = AttentionCore(layer)
         self.o_proj = Linear(queries, shape.width, shape.out_bias)
 
-    def project(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values. The layer takes them on through `core` and `o_proj`."""
         qkv = self.qkv_proj(x, keys).unflatten(1, (-1, self.head_dim))
         kv_heads = qkv.shape[1] // (self.group + 2)
         q, k, v = qkv.split([self.group * kv_heads, kv_heads, kv_heads], 1)
         # A view of the values would keep the unrotated queries and keys alive until the backward pass.
-        return kernels.rotate(self.q_norm(q), cos, sin), kernels.rotate(self.k_norm(k), cos, sin), v.contiguous()
+        return (
+            elementwise.rotate(self.q_norm(q), cos, sin),
+            elementwise.rotate(self.k_norm(k), cos, sin),
+            v.contiguous(),
+        )
 
 
 class Layer(nn.Module):
@@ -81,15 +86,18 @@ class Layer(nn.Module):
         return self.after_attention(x, mixed, keys, watched)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
-        return self.self_attn.project(self.input_layernorm(x), cos, sin, keys)
+        return self.self_attn(self.input_layernorm(x), cos, sin, keys)
 
     def after_attention(
         self, x: Tensor, mixed: Tensor, keys: Tensor | None, watched: bool
     ) -> tuple[Tensor, Tensor | None]:
-        x = x + self.self_attn.o_proj(mixed, keys)
-        normed = self.post_attention_layernorm(x)
+        x, normed = self.add_norm(x, self.self_attn.o_proj(mixed, keys))
         logits = self.mlp.gate(normed) if watched and isinstance(self.mlp, MixtureOfExperts) else None
         return x + self.mlp(normed, keys), logits
+
+    def add_norm(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + update
+        return x, self.post_attention_layernorm(x)
 
 
 class Ahead(nn.Module):

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.model.kernels import gather_rows, swiglu
+from drivetrain.kernels.elementwise import swiglu
+from drivetrain.kernels.permute import Permutation
 from drivetrain.model.layers import Linear, Mlp
 from drivetrain.model.shape import Mixture
 
@@ -35,14 +36,11 @@ class Experts(nn.Module):
         )
         self.down_proj = Linear(mixture.width, width, False, mixture.experts)
 
-    def forward(self, x: Tensor, chosen: Tensor, keys: Tensor | None) -> Tensor:
-        """`chosen` is [tokens, active]; the result is [tokens * active, width]."""
-        experts, order = chosen.flatten().sort(stable=True)
-        every = torch.arange(self.mixture.experts, device=x.device)
-        ends = torch.searchsorted(experts, every, right=True, out_int32=True)  # bincount would wait for the device
-        tokens = order // self.mixture.active
-        out = self.run(gather_rows(x, tokens), ends, None if keys is None else keys[tokens])
-        return torch.empty_like(out).index_copy_(0, order, out)
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, keys: Tensor | None) -> Tensor:
+        """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, active]."""
+        order = Permutation(chosen, self.mixture.experts)
+        out = self.run(order.permute(x), order.ends, None if keys is None else keys[order.tokens])
+        return order.unpermute(out, weights)
 
     def run(self, x: Tensor, ends: Tensor, keys: Tensor | None) -> Tensor:
         """The rows are sorted by expert, and `ends` says where each expert's rows end."""
@@ -52,7 +50,10 @@ class Experts(nn.Module):
             out = matmul(x, matrix.weight)
             return out if matrix.adapter is None else matrix.adapter(x, out, keys, matrix.rows, matmul)
 
-        return apply(self.down_proj, swiglu(apply(self.gate_up_proj, x)))
+        return apply(self.down_proj, self.activation(apply(self.gate_up_proj, x)))
+
+    def activation(self, gate_up: Tensor) -> Tensor:
+        return swiglu(gate_up)
 
 
 class MixtureOfExperts(nn.Module):
@@ -68,7 +69,7 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.mixture.active)
         if self.mixture.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        out = (self.experts(x, chosen, keys).unflatten(0, chosen.shape) * weights.to(x.dtype).unsqueeze(-1)).sum(1)
+        out = self.experts(x, chosen, weights, keys)
         if self.shared_expert is None:
             return out
         shared = self.shared_expert(x, keys)

@@ -6,21 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drivetrain.kernels.softmax import logsumexp
 from drivetrain.model.layers import Table
-from drivetrain.native.library import takes
-from drivetrain.native.rows import softmax
 
 
 class Head(Table):
     def __init__(self, width: int, ids: range) -> None:
         super().__init__(width, ids)
         self.chunk_logits = 2**25  # logits per matmul
-        self.block_logits = 2**20  # logits per pass of the softmax, whose temporaries are fp32
-        self.softmax = _softmax  # compiling replaces it
 
-    def forward(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32."""
-        return _LogProbs.apply(hidden, self.weight, ids, self, torch.is_grad_enabled())
+    def forward(self, hidden: Tensor, ids: Tensor, grad: float | None = None) -> Tensor:
+        """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32.
+
+        `grad` is the loss's gradient for every one of the results, where that is known beforehand.
+        """
+        trained = torch.is_grad_enabled()
+        known = ids.shape[1] == 1 and (grad is not None or not self.weight.requires_grad)
+        if trained and known and len(self.chunks(len(hidden))) > 1:
+            return _OnePass.apply(hidden, self.weight, ids, self, grad)
+        return _LogProbs.apply(hidden, self.weight, ids, self, trained)
 
     @torch.no_grad()
     def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
@@ -28,7 +32,7 @@ class Head(Table):
         found = []
         for chunk in self.chunks(len(hidden)):
             logits = F.linear(hidden[chunk], self.weight)
-            normalizer = self.normalize(logits, overwrite=False)
+            normalizer = logsumexp(logits)
             logits = logits[:, : max(0, below - self.ids.start)]
             scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)
             found.append(torch.cat([normalizer, ids + self.ids.start, scores], 1))
@@ -61,26 +65,6 @@ class Head(Table):
         size = max(1, self.chunk_logits // len(self.ids))
         return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
 
-    def normalize(self, logits: Tensor, overwrite: bool) -> Tensor:
-        """Each position's logsumexp. If asked to, it leaves the logits' softmax in their place."""
-        if takes(logits):
-            return softmax(logits, logits if overwrite else None)
-        size = max(1, self.block_logits // len(self.ids))
-        wide = logits.new_empty(min(size, len(logits)), logits.shape[1], dtype=torch.float32)
-        return torch.cat([self.softmax(block, wide[: len(block)], overwrite) for block in logits.split(size)])
-
-
-def _softmax(logits: Tensor, wide: Tensor, overwrite: bool) -> Tensor:
-    """In eager mode, softmax is one fused kernel where logsumexp is four. The compiler needs no scratch tensor."""
-    if torch.compiler.is_compiling():
-        best, wide = logits.amax(-1, keepdim=True), logits.softmax(-1, dtype=torch.float32)
-    else:
-        best = wide.copy_(logits).amax(-1, keepdim=True)
-        torch.softmax(wide, -1, out=wide)
-    if overwrite:
-        logits.copy_(wide)
-    return best - wide.amax(-1, keepdim=True).log()
-
 
 class _LogProbs(torch.autograd.Function):
     """A row of the logits' gradient is their softmax times a scale, except at the ids. The scale is applied to the
@@ -93,7 +77,7 @@ class _LogProbs(torch.autograd.Function):
             ctx.kept = None  # frees the previous chunk first
             ctx.kept = F.linear(hidden[chunk], weight)
             picked.append(head.pick(ctx.kept, ids[chunk]))
-            normalizers.append(head.normalize(ctx.kept, overwrite=trained and chunk.stop == len(hidden)))
+            normalizers.append(logsumexp(ctx.kept, overwrite=trained and chunk.stop == len(hidden)))
         normalizer, scores = head.merge(own := torch.cat(normalizers), torch.cat(picked))
         logprobs, mass = scores - normalizer, (own - normalizer).exp()  # the probability of this head's ids together
         ctx.save_for_backward(hidden, weight, ids, mass, logprobs)
@@ -109,7 +93,7 @@ class _LogProbs(torch.autograd.Function):
         for chunk in reversed(ctx.head.chunks(len(hidden))):
             rows, ctx.kept = ctx.kept, None
             if rows is None:
-                ctx.head.normalize(rows := F.linear(hidden[chunk], weight), overwrite=True)
+                logsumexp(rows := F.linear(hidden[chunk], weight), overwrite=True)
             ctx.head.put(rows, ids[chunk], at_ids[chunk])
             torch.mm(rows, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
@@ -117,6 +101,38 @@ class _LogProbs(torch.autograd.Function):
             elif ctx.needs_input_grad[1]:
                 weight_grad = rows.T @ scaled[chunk]
         return hidden_grad.mul_(scale), weight_grad, None, None, None
+
+
+class _OnePass(torch.autograd.Function):
+    """Makes each chunk's gradients while its logits exist, so that none is computed twice.
+
+    A row of the states' gradient can be scaled afterwards. The weight's is a sum over rows, and so needs `grad` now.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, grad: float | None) -> Tensor:
+        hidden_grad, logprobs, scales, ctx.weight_grad = torch.empty_like(hidden), [], [], None
+        for chunk in head.chunks(len(hidden)):
+            rows = F.linear(hidden[chunk], weight)
+            picked = head.pick(rows, ids[chunk])
+            normalizer, scores = head.merge(own := logsumexp(rows, overwrite=True), picked)
+            logprobs.append(scores - normalizer)
+            scale, at_ids = _coefficients(torch.ones_like(own), ids[chunk], (own - normalizer).exp(), logprobs[-1])
+            scales.append(scale)
+            head.put(rows, ids[chunk], at_ids.to(rows.dtype))
+            torch.mm(rows, weight, out=hidden_grad[chunk])
+            if grad is not None and ctx.needs_input_grad[1]:
+                scaled = (hidden[chunk] * (grad * scale)).to(rows.dtype)
+                ctx.weight_grad = rows.T @ scaled if ctx.weight_grad is None else ctx.weight_grad.addmm_(rows.T, scaled)
+            del rows  # before the next chunk's are made
+        ctx.save_for_backward(hidden_grad, torch.cat(scales))
+        return torch.cat(logprobs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        hidden_grad, scale = ctx.saved_tensors
+        weight_grad, ctx.weight_grad = ctx.weight_grad, None
+        return hidden_grad.mul_(grad * scale), weight_grad, None, None, None
 
 
 def _coefficients(grad: Tensor, ids: Tensor, mass: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:

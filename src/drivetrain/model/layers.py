@@ -1,12 +1,13 @@
 """The modules that hold weights. They are created empty; loading or initialising fills them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.model import kernels
+from drivetrain.kernels import elementwise
 
 
 class Linear(nn.Module):
@@ -19,6 +20,7 @@ class Linear(nn.Module):
         self.rows = {part: range(rows) for part, rows in parts.items()}
         self.columns, self.experts, self.biased = range(inputs), range(experts), bias
         self.adapter: Any = None
+        self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it
         self.allocate()
 
     def allocate(self) -> None:
@@ -46,7 +48,7 @@ class Linear(nn.Module):
         return out if self.adapter is None else self.adapter(x, out, keys, self.rows)
 
     def product(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self.linear(x, self.weight, self.bias)
 
 
 class Table(nn.Module):
@@ -74,7 +76,7 @@ class Norm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, self.weight, self.eps)
+        return elementwise.rms_norm(x, self.weight, self.eps)
 
 
 class Mlp(nn.Module):
@@ -84,4 +86,4 @@ class Mlp(nn.Module):
         self.down_proj = Linear(inner, width, bias)
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        return self.down_proj(kernels.swiglu(self.gate_up_proj(x, keys)), keys)
+        return self.down_proj(elementwise.swiglu(self.gate_up_proj(x, keys)), keys)

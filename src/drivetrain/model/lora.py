@@ -14,7 +14,7 @@ from drivetrain.seeds import derive_seed, random_bits
 
 
 class Adapter(nn.Module):
-    def __init__(self, matrix: Linear, parts: list[str], settings: Lora, name: str) -> None:
+    def __init__(self, matrix: Linear, parts: list[str], settings: Lora, name: str, device: torch.device) -> None:
         super().__init__()
         assert settings.rank
         self.rank, self.scale, self.dropout, self.enabled = settings.rank, settings.scale, settings.dropout, True
@@ -25,7 +25,7 @@ class Adapter(nn.Module):
             factor.allocate()
         # Not a buffer: it is neither sharded nor saved.
         bits = random_bits(derive_seed("dropout", name), np.arange(len(matrix.columns)))
-        self.column_keys = torch.from_numpy(bits.astype(np.int32) | 1)
+        self.column_keys = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
 
     def forward(
         self,
@@ -47,8 +47,6 @@ class Adapter(nn.Module):
 
     def dropped(self, keys: Tensor) -> Tensor:
         """[tokens, columns]. The product of two random odd numbers, wrapping around, is evenly spread."""
-        if self.column_keys.device != keys.device:
-            self.column_keys = self.column_keys.to(keys.device)
         columns = self.column_keys[self.lora_A.columns.start : self.lora_A.columns.stop]
         return keys.unsqueeze(1) * columns < int(2**32 * self.dropout) - 2**31
 
@@ -68,13 +66,14 @@ class Adapter(nn.Module):
         return torch.cat(blocks, -2)
 
 
-def add_adapters(model: nn.Module, settings: Lora | None) -> None:
+def add_adapters(model: nn.Module, settings: Lora | None, device: torch.device) -> None:
+    """`device` is where the model will run."""
     if not (settings and settings.rank):
         return
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
             parts = [part for part in module.rows if (part or name.rpartition(".")[2]) in settings.targets]
-            module.adapter = Adapter(module, parts, settings, name) if parts else None
+            module.adapter = Adapter(module, parts, settings, name, device) if parts else None
 
 
 def is_adapter(name: str) -> bool:

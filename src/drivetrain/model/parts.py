@@ -63,7 +63,7 @@ def within(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
 
 def canonical_shapes(shape: Shape, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        add_adapters(model := Decoder(shape), lora)
+        add_adapters(model := Decoder(shape), lora, torch.device("meta"))
     return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
 
 

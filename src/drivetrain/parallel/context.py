@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.packing import Batch, to_device
+from drivetrain.kernels.elementwise import gather_rows
 from drivetrain.model.attention import Attend
 from drivetrain.model.decoder import Attention, AttentionCore, Decoder
-from drivetrain.model.kernels import gather_rows
 from drivetrain.parallel.grid import share
 from drivetrain.parallel.group import Group
 

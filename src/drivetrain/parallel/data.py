@@ -6,11 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from drivetrain.kernels.elementwise import accumulate
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.experts import Experts
 from drivetrain.model.parts import Box, whole
-from drivetrain.native.library import takes
-from drivetrain.native.rows import accumulate
 from drivetrain.parallel.group import Group, reduce_scatter
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.traffic import traffic
@@ -166,6 +165,5 @@ def _take_gradients(parameters: dict[str, Any]) -> dict[str, Any]:
 def _move_gradient(master: Tensor, working: Tensor) -> None:
     """Microbatches add up in fp32, and a bf16 gradient lives only until it is added."""
     assert working.grad is not None
-    add = accumulate if takes(working) else torch.Tensor.add_
-    master.grad = working.grad.float() if master.grad is None else add(master.grad, working.grad)
+    master.grad = working.grad.float() if master.grad is None else accumulate(master.grad, working.grad)
     working.grad = None

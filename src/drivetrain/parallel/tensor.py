@@ -39,7 +39,7 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
         elif isinstance(module, Mlp | Experts):
             _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.columns), group)
     for layer in model.blocks:
-        for first, last in (("self_attn.qkv_proj", "self_attn.o_proj"), ("mlp", "mlp")):
+        for first, last in (("self_attn", "self_attn.o_proj"), ("mlp", "mlp")):
             if not decoding:
                 _before(layer.get_submodule(first), group.gather)
             _after(layer.get_submodule(last), add_up)
@@ -67,11 +67,11 @@ def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None
 
 
 def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    module.register_forward_pre_hook(torch.compiler.disable(lambda module, inputs: (change(inputs[0]), *inputs[1:])))
+    module.register_forward_pre_hook(lambda module, inputs: (change(inputs[0]), *inputs[1:]))
 
 
 def _after(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    module.register_forward_hook(torch.compiler.disable(lambda module, inputs, x: change(x)))
+    module.register_forward_hook(lambda module, inputs, x: change(x))
 
 
 def _local(table: Table, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -154,7 +154,7 @@ class Weights:
                 stage = Decoder(self.shape, layers)
                 if mesh.expert.size > 1:
                     split_experts(stage, mesh.expert)
-                add_adapters(stage, self.lora)
+                add_adapters(stage, self.lora, mesh.device)
                 split = split_tensors(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
             yield stage, split
 

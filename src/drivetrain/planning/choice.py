@@ -13,6 +13,7 @@ from drivetrain.planning.timing import Timing, step_time
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
 
 _USABLE = 0.95  # of a device's memory, to leave room for the estimate's error
+_COMPILING = 30  # seconds, with nothing in the cache
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ def choose(work: Workload, grid: Grid, base: Compute, recompute: bool | None, ha
     if not fitting:
         return options[-1]
     return fitting[0] if hardware.device == "cpu" else min(fitting, key=lambda option: option.timing.seconds)
+
+
+def repays_compiling(estimate: Estimate, steps: int) -> bool:
+    """A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled."""
+    if estimate.hardware.device == "cpu":
+        return False
+    eager, compiled = (replace(estimate, compute=replace(estimate.compute, compile=on)) for on in (False, True))
+    return estimate.compute.precision == "fp8" or steps * (eager.timing.seconds - compiled.timing.seconds) > _COMPILING
 
 
 def _budgets(work: Workload, grid: Grid, compute: Compute) -> Iterator[int]:

@@ -4,7 +4,7 @@ import math
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import Compute, logit_bytes, usual_slots
-from drivetrain.model.attention import is_fused
+from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.planning.portions import Portion
 from drivetrain.planning.workload import Microbatches, Workload
 
@@ -111,7 +111,7 @@ def _sampling(work: Workload, own: Portion, compute: Compute, hardware: Hardware
     copy = own.whole * size * (_gathers(own, compute) or hardware.device == "cpu")
     replies = math.ceil(rollouts.prompts / own.grid.decoders) * rollouts.samples
     slots = min(replies, rollouts.slots or usual_slots(hardware.device))
-    tokens = rollouts.reply + rollouts.prompt / (rollouts.samples if hardware.device == "cpu" else 1)
+    tokens = rollouts.reply + rollouts.prompt / rollouts.samples
     per_token = 2 * own.layers * own.block.keys * size
     room = rollouts.cache_gib * 2**30 if rollouts.cache_gib else (free - copy) / 2
     cache = max(min(slots * tokens * per_token, room), (rollouts.prompt + rollouts.reply) * per_token)

@@ -69,7 +69,7 @@ def _microbatch(work: Workload, own: Portion, total: float, compute: Compute, ha
     working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + again + back))
     if own.last:
         logits = tokens * work.examples.targets * own.table / shape.width * (1 + shape.ahead)
-        working += logits * (2 * shape.width * (1 + back) / peak / hardware.matmul + 24 * fused / stream)
+        working += logits * (2 * shape.width * (1 + back) / peak / hardware.matmul + 5 * size / stream)
 
     state, layers = tokens * shape.width * size, own.layers * passes
     sent = {
@@ -118,7 +118,7 @@ def _sampling(work: Workload, own: Portion, compute: Compute, hardware: Hardware
 
 
 def _rate(hardware: Hardware, compute: Compute) -> float:
-    return 1e12 * (hardware.tflops if compute.precision == "bf16" else hardware.fp32_tflops)
+    return 1e12 * (hardware.fp32_tflops if compute.precision == "fp32" else hardware.tflops)
 
 
 def _ring(hardware: Hardware, members: int, stride: int) -> float:

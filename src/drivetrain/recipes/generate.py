@@ -31,7 +31,7 @@ def load_decoder(config: DecodingConfig, source: Source, mesh: Mesh) -> Engine:
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
         view = engine.only_generate()
-    log.info(f"{compute.describe(source.shape)}{view.describe()}")
+    log.info(f"{engine.compute.describe(source.shape)}{view.describe()}")
     if mesh.world.size > 1:
         log.info(mesh.grid.describe())
     return engine

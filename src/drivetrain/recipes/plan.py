@@ -35,7 +35,8 @@ def plan(config: TrainingConfig, devices: int, hardware: Hardware) -> Plan:
     device, settings = torch.device(hardware.device), config.train
     slow = device.type == "cpu" and not fast_at_bf16(device)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
-    compute = Compute(device, precision, settings.micro_tokens or 0, False, settings.compile, config.parallel.offload)
+    compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
+    compute = Compute(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
     work = workload_of(config, shape, other, sample)
     search = Search(work, devices, config.parallel, compute, settings.recompute, hardware)
     if not any(search.grids()):  # this says why
@@ -80,7 +81,7 @@ def _layout(estimate: Estimate) -> Layout:
     flops = (
         2 * (2 if work.lora else 3) * tokens / length * work.shape.work(length, round(length * work.examples.targets))
     )
-    tflops = estimate.hardware.tflops if compute.precision == "bf16" else estimate.hardware.fp32_tflops
+    tflops = estimate.hardware.fp32_tflops if compute.precision == "fp32" else estimate.hardware.tflops
     return Layout(
         settings=settings,
         memory={kind: size / 2**30 for kind, size in estimate.memory.items() if size},
@@ -94,10 +95,12 @@ def _layout(estimate: Estimate) -> Layout:
 
 def _assumptions(search: Search, config: TrainingConfig, rows: int) -> Iterator[str]:
     work, hardware, examples = search.work, search.hardware, search.work.examples
-    tflops = hardware.tflops if search.compute.precision == "bf16" else hardware.fp32_tflops
+    tflops, precision = (
+        (hardware.fp32_tflops, "fp32") if search.compute.precision == "fp32" else (hardware.tflops, "bf16")
+    )
     yield (
         f"{search.devices:,} x {hardware.name} with {hardware.memory:g} GiB: {tflops:g} TFLOP/s in "
-        f"{search.compute.precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
+        f"{precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
         f"{hardware.network:g} GB/s between nodes"
     )
     yield f"{config.model.source}: {work.shape.layers} layers, {_parameters(work.shape)} parameters"

@@ -26,7 +26,7 @@ _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
     "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
-    "data.cache",
+    "data.cache", "train.fast_kernels", "train.attention",
 )  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')

@@ -66,7 +66,7 @@ class Run:
         self.total = total_steps(config, data)
         self.schedule = Schedule(config.optim, self.total, data.done)
         self.step = max(folder.saved_steps(), default=data.done)
-        self.compute = choose_compute(config, source.shape, data, mesh, folder.record).agreed(mesh)
+        self.compute = choose_compute(config, source.shape, data, self.total, mesh, folder.record)
         self.writes = mesh.leads
         self.samples, self.metrics = StepLog(folder.samples if mesh.leads else None), MetricsLog(None, 0)
         self.unfinished: Round | None = None
@@ -144,7 +144,8 @@ class Run:
             return lambda examples: examples
         self._record("teacher", source)
         count, below = top_size(settings, self.source, source)
-        engine = self._engine(source, self.compute, trained=False)
+        precision = "bf16" if self.compute.precision == "fp8" else self.compute.precision  # as `teach` stores it
+        engine = self._engine(source, replace(self.compute, precision=precision), trained=False)
         return lambda examples: with_teacher(examples, engine.top(examples, count, below))
 
     def steps(

@@ -32,7 +32,9 @@ def announce(
     if lora.rank:
         count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
         log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
-        if config.model.rope != Rope():
+        if not source.weights:
+            log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
+        elif config.model.rope != Rope():
             log.warning("an adapter cannot record model.rope, so load its base with the same settings, or use model/")
     log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
     if grid.workers > 1:

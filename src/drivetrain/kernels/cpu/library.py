@@ -26,11 +26,6 @@ def available(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype in _TYPES and _library(dtype) is not None
 
 
-def takes(x: Tensor) -> bool:
-    """`torch.compile` makes its own kernels."""
-    return not torch.compiler.is_compiling() and x.is_cpu and x.dtype in _TYPES and _library(x.dtype) is not None
-
-
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
     """The caller answers for each tensor's type, size and strides. Fake tensors have nothing to compute."""
     values: list[object] = [ctypes.c_int64(torch.get_num_threads())]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from drivetrain.native.library import call
+from drivetrain.kernels.cpu.library import call
 
 _BLOCK = 64  # rows whose gradients for a norm's weight one thread adds up
 

@@ -2,8 +2,8 @@
 
 Eager autograd would make a pass over memory for each operator, and keep most of the results. The functions here have
 hand-written gradients that do neither. `torch.compile` gets the plain formulas, and fuses them itself. Without
-grad they skip autograd, whose overhead counts in a decoding step. On a CPU each is one native kernel, if those could
-be built.
+grad they skip autograd, whose overhead counts in a decoding step. On a CPU each is one kernel in C++, if that is
+enabled.
 """
 
 from typing import Any
@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drivetrain.native import rows
-from drivetrain.native.library import takes
+from drivetrain.kernels.cpu import rows
+from drivetrain.kernels.dispatch import enabled
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -42,8 +42,13 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     return _GatherRows.apply(x, index)
 
 
+def accumulate(total: Tensor, term: Tensor) -> Tensor:
+    """Adds to a tensor in fp32, in place."""
+    return rows.accumulate(total, term) if enabled("cpp_accumulate") else total.add_(term)
+
+
 def _normed(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    if takes(x):
+    if enabled("cpp_norm"):
         return rows.norm(x, weight, eps)
     wide = x.to(torch.float32, copy=True)
     length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
@@ -61,7 +66,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        if takes(x):
+        if enabled("cpp_norm"):
             return *rows.norm_backward(grad, x, weight, scale), None
         # Layer norm's fused backward pass, given a mean of zero, differs only in taking the mean out of the gradient.
         grad, wide_weight = grad.float(), weight.float()
@@ -73,7 +78,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    if takes(x):
+    if enabled("cpp_rotate"):
         return rows.rotate(x, cos, sin, direction)
     out = x * cos
     (low, high), (out_low, out_high) = x.chunk(2, -1), out.chunk(2, -1)
@@ -95,7 +100,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _gated(gate_up: Tensor) -> Tensor:
-    if takes(gate_up):
+    if enabled("cpp_swiglu"):
         return rows.swiglu(gate_up)
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate).mul_(up)
@@ -110,7 +115,7 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (gate_up,) = ctx.saved_tensors
-        if takes(gate_up):
+        if enabled("cpp_swiglu"):
             return rows.swiglu_backward(grad, gate_up)
         out = torch.empty_like(gate_up)
         (gate, up), (gate_grad, up_grad) = gate_up.chunk(2, -1), out.chunk(2, -1)

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from drivetrain.model import kernels
-from drivetrain.native import attention, library, rows
+from drivetrain.kernels import elementwise
+from drivetrain.kernels.cpu import attention, library, rows
+from drivetrain.kernels.dispatch import using
 
 pytestmark = pytest.mark.skipif(not library.available(torch.device("cpu"), torch.float32), reason="no C++ compiler")
 
@@ -46,12 +47,12 @@ def check_rows(dtype):
     for tokens, heads, width in [(0, 1, 4), (1, 1, 2), (7, 3, 10), (130, 2, 64), (65, 4, 200)]:
         x, weight = torch.randn(tokens, heads + 1, width).to(dtype)[:, 1:], torch.randn(width).to(dtype)
         assert_same_function(
-            lambda x, w: kernels.rms_norm(x, w, 1e-5), lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), x, weight
+            lambda x, w: elementwise.rms_norm(x, w, 1e-5), lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), x, weight
         )
         angles = torch.randn(tokens, 1, width // 2)
         waves = {"cos": angles.cos().repeat(1, 1, 2).to(dtype), "sin": angles.sin().to(dtype)}
-        assert_same_function(functools.partial(kernels.rotate, **waves), functools.partial(rotated, **waves), x)
-        assert_same_function(kernels.swiglu, lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], 4 * x[:, 0])
+        assert_same_function(functools.partial(elementwise.rotate, **waves), functools.partial(rotated, **waves), x)
+        assert_same_function(elementwise.swiglu, lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], 4 * x[:, 0])
         logits, wide, total = 9 * x.flatten(1), torch.empty(tokens, heads * width), torch.ones(tokens, width)
         exact = logits.double()
         assert_rounded(rows.softmax(logits, wide, 0.7), (exact / 0.7).logsumexp(1, keepdim=True))
@@ -103,7 +104,8 @@ def check_decoding(dtype, seed):
 
 
 def check_all(dtype):
-    check_rows(dtype)
+    with using(("cpp_norm", "cpp_rotate", "cpp_swiglu")):
+        check_rows(dtype)
     for seed in range(40):
         check_attention(dtype, seed)
         check_decoding(dtype, seed)
@@ -148,7 +150,7 @@ def test_a_run_without_a_compiler_says_so_and_gives_the_same(config, cli, tmp_pa
 def test_the_number_of_threads_changes_no_bit(dtype):
     def results(threads):
         torch.set_num_threads(threads)
-        out = attention.attend(kernels.rms_norm(q, weight, 1e-5), k, k, bounds, 200, None)
+        out = attention.attend(elementwise.rms_norm(q, weight, 1e-5), k, k, bounds, 200, None)
         return out, *torch.autograd.grad(out, (q, k, weight), q.detach())
 
     q, k, weight = (torch.randn(size).to(dtype).requires_grad_() for size in ((300, 4, 32), (300, 2, 32), 32))

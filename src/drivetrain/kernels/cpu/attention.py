@@ -5,10 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drivetrain.native.library import call
+from drivetrain.kernels.cpu.library import available, call
 
 MOST_KEYS = 2048
 """In a segment. Beyond that its keys leave the CPU's cache, and torch's kernel is faster."""
+
+
+def is_fused(device: torch.device, dtype: torch.dtype, keys: float) -> bool:
+    """Whether the kernel takes a batch whose longest segment sees that many keys."""
+    return keys <= MOST_KEYS and available(device, dtype)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:

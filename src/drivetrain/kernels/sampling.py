@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.config.sections import Sampling
-from drivetrain.native.library import takes
-from drivetrain.native.rows import softmax
+from drivetrain.kernels.cpu.rows import softmax
+from drivetrain.kernels.dispatch import enabled
 from drivetrain.seeds import random_bits
 
 _BLOCK = 128  # tokens whose probabilities are searched as one
@@ -26,7 +26,12 @@ def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, T
     if settings.temperature == 0:
         best, greedy = logits.max(-1)
         return greedy.where(best.isfinite(), -1), torch.zeros_like(best)
-    weights, finite = _probabilities(logits, max(settings.temperature, 1e-30))
+    temperature = max(settings.temperature, 1e-30)
+    if enabled("triton_sampler"):
+        from drivetrain.kernels.gpu import sampling
+
+        return sampling.sample(logits, draws, temperature, settings.top_k, settings.top_p)
+    weights, finite = _probabilities(logits, temperature)
     # Filtering by a threshold keeps tied tokens together, and the search below in the order of the vocabulary.
     if 0 < settings.top_k < weights.shape[1]:
         weights.masked_fill_(weights < weights.topk(settings.top_k).values[:, -1:], 0)
@@ -39,7 +44,7 @@ def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, T
 def _probabilities(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """In fp32. Also tells which rows have any."""
     weights = logits.new_empty(logits.shape, dtype=torch.float32)
-    if takes(logits):
+    if enabled("cpp_softmax"):
         return weights, ~softmax(logits, weights, temperature).isnan()
     best = logits.amax(-1, keepdim=True)
     weights.copy_(logits).sub_(best.float()).div_(temperature)

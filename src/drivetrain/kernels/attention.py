@@ -1,0 +1,130 @@
+"""Causal attention within each of a batch's segments, with a segment's last query on its last key."""
+
+import importlib
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from drivetrain.data.packing import to_device
+from drivetrain.kernels.cpu import attention as cpp
+from drivetrain.kernels.dispatch import enabled
+
+QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
+FLASH_PACKAGES = {"fa4": "flash_attn.cute", "fa3": "flash_attn_interface"}
+VARLEN = (*FLASH_PACKAGES, "flash")
+"""The GPU kernels that take any batch. Where several are enabled, the first serves."""
+
+_HAS_AMX = torch.cpu._is_amx_tile_supported()  # its bf16 matmuls are many times as fast as fp32's
+
+
+class Segments:
+    """The lengths of one batch's segments, and what the kernels need to know of them in every layer."""
+
+    def __init__(self, queries: list[int], keys: list[int], device: torch.device) -> None:
+        self.queries, self.keys, self.device = queries, keys, device
+        self.longest = max(queries), max(keys)
+        self.dense = queries == keys and min(keys) == max(keys)
+        """Whether they are a plain batch of equally long sequences."""
+        self.bounds = to_device(np.array([[0, *accumulate(queries)], [0, *accumulate(keys)]], np.int32), device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Every tile's mask is the bottom right corner of this one."""
+        if window not in self._masks:
+            queries, keys = min(QUERY_TILE, self.longest[0]), self.longest[1]
+            positions = torch.arange(keys, device=self.device)
+            distance = positions[-queries:, None] - positions
+            hidden = (distance < 0) | (distance >= (window or keys))
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    """q and the result are [queries, heads, head_dim]; k and v are [keys, kv_heads, head_dim]."""
+    if enabled("cudnn") and segments.dense and segments.longest[1] <= (window or segments.longest[1]):
+        return _cudnn(q, k, v, len(segments.keys))
+    for kernel, package in FLASH_PACKAGES.items():
+        if enabled(kernel):
+            return _flash_package(package, q, k, v, segments, window)
+    if enabled("flash"):
+        return _flash(q, k, v, segments, window)
+    if enabled("cpp_attention") and segments.longest[1] <= cpp.MOST_KEYS:
+        return cpp.attend(q, k, v, segments.bounds, segments.longest[1], window)
+    each = zip(q.split(segments.queries), k.split(segments.keys), v.split(segments.keys), strict=True)
+    return torch.cat([out for segment in each for out in _segment(*segment, segments, window)])
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
+    """It plans anew for each shape, so it suits only a run whose sequences all have one length."""
+    q, k, v = (x.unflatten(0, (sequences, -1)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    """torch's FlashAttention 2. This is the operator behind `varlen_attn`, whose 2.11 release lacks grouped heads."""
+    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    bounds = segments.bounds.unbind()
+    return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, *segments.longest, 0.0, True, False, **sides)[0]
+
+
+def _flash_package(package: str, q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    out = importlib.import_module(package).flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q=segments.bounds[0],
+        cu_seqlens_k=segments.bounds[1],
+        max_seqlen_q=segments.longest[0],
+        max_seqlen_k=segments.longest[1],
+        causal=True,
+        **({} if window is None else {"window_size": (window - 1, 0)}),
+    )
+    return out[0] if isinstance(out, tuple) else out  # FlashAttention 4 also gives the logsumexp
+
+
+def _segment(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Iterator[Tensor]:
+    if len(q) == len(k) <= (window or len(k)):
+        yield _sdpa(q, k, v, None)
+        return
+    end = len(k) - len(q)
+    for tile in q.split(QUERY_TILE):
+        start = max(0, end + 1 - window) if window else 0
+        end += len(tile)
+        keys, values = (k, v) if end - start == len(k) else (k[start:end], v[start:end])
+        yield _sdpa(tile, keys, values, segments.mask(window, q.dtype)[-len(tile) :, -len(keys) :])
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
+    if q.is_cuda:  # its fp32 kernel has no grouped heads, and needs an aligned mask
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
+    if q.is_cpu and q.dtype == torch.bfloat16 and not _HAS_AMX and torch.is_grad_enabled():
+        out = _WideBackward.apply(q, k, v, mask)
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)
+    return out.transpose(1, 2).squeeze(0)
+
+
+class _WideBackward(torch.autograd.Function):
+    """The CPU kernel, keeping bf16 tensors. Its backward pass is two to three times as fast on fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, normalizer = kernel(q, k, v, 0.0, mask is None, attn_mask=mask)
+        ctx.save_for_backward(q, k, v, out, normalizer, mask)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, mask = (None if tensor is None else tensor.float() for tensor in (grad, *ctx.saved_tensors))
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return *(wide.to(grad.dtype) for wide in kernel(*tensors, 0.0, mask is None, attn_mask=mask)), None

@@ -1,0 +1,159 @@
+"""A small case for each fast kernel, at a model's own widths and at odd lengths.
+
+A case calls the operation that the kernel serves, and gives its results and gradients. It is run twice: with the kernel
+enabled, and with none in fp32.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from drivetrain.config.sections import Sampling
+from drivetrain.kernels import elementwise
+from drivetrain.kernels.attention import VARLEN, Segments, attention
+from drivetrain.kernels.cpu.attention import decode
+from drivetrain.kernels.dispatch import enabled
+from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
+from drivetrain.kernels.permute import Permutation
+from drivetrain.kernels.sampling import sample
+from drivetrain.kernels.softmax import logsumexp
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    windowed: bool
+    active: int  # experts per token, or 0
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return (None, 21) if self.windowed else (None,)
+
+
+class Inputs:
+    """Seeded random tensors. They hold the same values in `dtype` as in the precision that is checked."""
+
+    def __init__(self, device: torch.device, checked: torch.dtype, dtype: torch.dtype) -> None:
+        self.device, self._checked, self._dtype = device, checked, dtype
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *size: int, std: float = 1) -> Tensor:
+        values = torch.randn(size, generator=self.generator, dtype=torch.float32, device="cpu") * std
+        return values.to(self._checked).to(self.device, self._dtype)
+
+    def both_passes(self, operation: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
+        out = operation(*(tensor.requires_grad_() for tensor in tensors))
+        return [out.detach(), *torch.autograd.grad(out, tensors, self.normal(*out.shape))]
+
+
+def _norm(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    x, weight = inputs.normal(67, sizes.width), inputs.normal(sizes.width)
+    return inputs.both_passes(partial(elementwise.rms_norm, eps=1e-5), x, weight)
+
+
+def _rotate(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    cos, sin = inputs.normal(2, 7, 1, sizes.head_dim // 2)
+    rotate = partial(elementwise.rotate, cos=cos.repeat(1, 1, 2), sin=sin)
+    return inputs.both_passes(rotate, inputs.normal(7, sizes.heads, sizes.head_dim))
+
+
+def _swiglu(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    return inputs.both_passes(elementwise.swiglu, inputs.normal(7, 2 * (sizes.width + 3)))
+
+
+def _accumulate(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    return [elementwise.accumulate(inputs.normal(7, sizes.width + 3).float(), inputs.normal(7, sizes.width + 3))]
+
+
+def _softmax(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    logits = inputs.normal(3, sizes.vocab, std=2)
+    return [logsumexp(logits).exp(), logsumexp(logits, overwrite=True).exp(), logits]
+
+
+def _permute(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    experts, tokens = 2 * sizes.active + 1, 7
+    chosen = torch.rand(tokens, experts, generator=inputs.generator).topk(sizes.active).indices
+    permutation = Permutation(chosen.to(inputs.device), experts)
+    rows, weights = inputs.normal(tokens * sizes.active, sizes.width), inputs.normal(tokens, sizes.active).float()
+    there = inputs.both_passes(permutation.permute, inputs.normal(tokens, sizes.width))
+    return there + inputs.both_passes(permutation.unpermute, rows, weights)
+
+
+def _attention(queries: list[int], keys: list[int], sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    results, segments = [], Segments(queries, keys, inputs.device)
+    for window in sizes.windows:
+        q = inputs.normal(sum(queries), sizes.heads, sizes.head_dim)
+        k, v = (inputs.normal(sum(keys), sizes.kv_heads, sizes.head_dim) for _ in range(2))
+        results += inputs.both_passes(partial(attention, segments=segments, window=window), q, k, v)
+    return results
+
+
+def _sampler(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    results: list[Tensor] = []
+    draws = torch.tensor([0.13, 0.58, 0.99], dtype=torch.float64, device=inputs.device)
+    for settings in (Sampling(temperature=1.3), Sampling(temperature=1.7, top_k=11, top_p=0.8)):
+        tokens, logprobs = sample(inputs.normal(3, sizes.vocab, std=4), draws, settings)
+        results += [tokens, logprobs.exp()]
+    return results
+
+
+def _new_tokens(sizes: Sizes, inputs: Inputs, replies: int) -> list[Tensor]:
+    return [inputs.normal(replies, heads, sizes.head_dim) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+
+
+def _paged_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    """Two samples of one prompt, and a reply without one. A wide table makes the kernel split the keys."""
+    table = torch.zeros(3, 40, dtype=torch.int32)
+    table[:, :7] = torch.tensor([[4, 1, 9, 2, 7, 11, 5], [3, 0, 0, 0, 0, 0, 0], [4, 1, 9, 8, 6, 0, 0]])
+    columns = torch.tensor([[2, 0, 1], [37, 37, 0], [37, 99, 0]], device=inputs.device)
+    results = []
+    for window in sizes.windows:
+        for width in (7, 40):
+            cache = inputs.normal(2, 12 * PAGE, sizes.kv_heads, sizes.head_dim)
+            pages = Pages(table[:, :width].contiguous().to(inputs.device), *columns)
+            q, k, v = _new_tokens(sizes, inputs, 3)
+            results += [paged_attention(q, k, v, cache, pages, window), cache]
+    return results
+
+
+def _shared_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    """The reference is plain attention over each reply's stored prompt and its own entries."""
+    table, results = torch.tensor([[1, 0, 1], [37, 5, 37], [0, 9, 18]]), []
+    for window in sizes.windows:
+        prompts, replies = (inputs.normal(2, 3, sizes.kv_heads, room, sizes.head_dim) for room in (40, 20))
+        q, k, v = _new_tokens(sizes, inputs, 3)
+        if enabled("cpp_decode"):
+            results += [decode(q, k, v, table, prompts, replies, window), replies]
+            continue
+        seen = []
+        for slot, (owner, shared, own) in enumerate(table.T.tolist()):
+            replies[0, slot, :, own], replies[1, slot, :, own] = k[slot], v[slot]
+            seen += [prompts[:, owner, :, :shared], replies[:, slot, :, : own + 1]]
+        keys, values = torch.cat(seen, 2).transpose(1, 2)
+        segments = Segments([1, 1, 1], (table[1] + table[2] + 1).tolist(), inputs.device)
+        results += [attention(q, keys, values, segments, window), replies]
+    return results
+
+
+CASES: dict[str, Callable[[Sizes, Inputs], list[Tensor]]] = {
+    "cpp_norm": _norm,
+    "cpp_rotate": _rotate,
+    "cpp_swiglu": _swiglu,
+    "cpp_accumulate": _accumulate,
+    "cpp_softmax": _softmax,
+    "cpp_attention": partial(_attention, [45, 1, 19], [45, 8, 64]),
+    "cpp_decode": _shared_attention,
+    "triton_softmax": _softmax,
+    "triton_permute": _permute,
+    "triton_sampler": _sampler,
+    "triton_paged_attention": _paged_attention,
+    "cudnn": partial(_attention, [200] * 3, [200] * 3),
+    **dict.fromkeys(VARLEN, partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130])),
+}

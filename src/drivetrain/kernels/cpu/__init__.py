@@ -1,0 +1,1 @@
+"""Fused CPU kernels in C++, built on first use."""

@@ -1,0 +1,23 @@
+"""The set of fast kernels in use. It is empty outside `using`, so by default every operation runs its reference."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+
+_enabled: Collection[str] = ()  # not a context variable: on a GPU, autograd runs in a thread of its own
+
+
+def enabled(kernel: str) -> bool:
+    """None is while `torch.compile` traces, as it makes its own."""
+    return not torch.compiler.is_compiling() and kernel in _enabled
+
+
+@contextmanager
+def using(kernels: Collection[str]) -> Iterator[None]:
+    global _enabled
+    before, _enabled = _enabled, kernels
+    try:
+        yield
+    finally:
+        _enabled = before

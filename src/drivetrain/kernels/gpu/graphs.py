@@ -1,0 +1,77 @@
+"""What keeps the host ahead of a GPU: CUDA graphs, and results that are read later."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from drivetrain.console import log
+from drivetrain.errors import first_line
+
+Step = Callable[[Tensor], Tensor]
+
+
+class Graphs:
+    """A step's CUDA graph for each shape of its input, all in one memory pool. The step must be safe to run twice."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._failed = False
+
+    def run(self, step: Step, inputs: Tensor) -> Tensor:
+        """The result is valid until the next call."""
+        if not self._failed and inputs.shape not in self._captured:
+            self._capture(step, inputs.clone())
+        if self._failed:
+            return step(inputs)
+        graph, its_inputs, out = self._captured[inputs.shape]
+        its_inputs.copy_(inputs)
+        graph.replay()
+        return out
+
+    def _capture(self, step: Step, inputs: Tensor) -> None:
+        graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), _side_stream(inputs.device)
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            expected = step(inputs)  # this also builds the kernels, and sets up their workspaces
+        current.wait_stream(side)
+        try:
+            # The checkpoint writer and NCCL's watchdog call CUDA from other threads meanwhile.
+            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
+                out = step(inputs)
+            graph.replay()
+            fault = None if out.allclose(expected, atol=0.1, equal_nan=True) else "its replay gave another result"
+        except RuntimeError as error:
+            torch.cuda.set_stream(current)  # a capture that fails does not put it back
+            fault = first_line(error)
+        if fault:
+            self._failed = True
+            _warn_once(f"decoding runs without CUDA graphs, because capturing one failed: {fault}")
+        else:
+            self._captured[inputs.shape] = graph, inputs, out
+
+
+def read_later(x: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The function waits for that alone, and not for work that is queued after it."""
+    if x.is_cpu:
+        return lambda: x
+    copy, copied = x.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def read() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return read
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
