@@ -34,7 +34,7 @@ def plain_varlen(q, k, v, query_bounds, key_bounds, longest_q, longest_k, left):
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
+def stand_ins(monkeypatch, model):  # making a model imports modules that need the real operator
     """Offers all four kernels on a CPU. It counts their calls, and each call takes that kernel's `seconds` longer."""
     state = SimpleNamespace(calls=[], seconds=dict.fromkeys(NAMES, 0))
 
@@ -53,7 +53,8 @@ def stand_ins(monkeypatch):
             assert causal and window_size[1] == 0 and called(name)
             return wrap(plain_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, window_size[0]))
 
-        monkeypatch.setitem(sys.modules, attention.FLASH_PACKAGES[name], SimpleNamespace(flash_attn_varlen_func=varlen))
+        monkeypatch.setitem(attention.FLASH_PACKAGES, name, f"plain_{name}")
+        monkeypatch.setitem(sys.modules, f"plain_{name}", SimpleNamespace(flash_attn_varlen_func=varlen))
 
     package("fa3", lambda out: out)
     package("fa4", lambda out: (out, None))

@@ -4,6 +4,7 @@ import gc
 import json
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,8 +86,9 @@ def test_gradients_equal_transformers(model_of, variant, recompute, device):
     assert not tiny.fell_back(engine)
 
 
-def test_adapters_switch_off_in_compiled_layers_that_fsdp_holds(model):
-    examples, engine = tiny.random_examples(3), tiny.make_engine(model, compile=True, lora={"rank": 4}, offload=True)
+def switch_adapters(model, mesh):
+    examples = tiny.random_examples(3)
+    engine = tiny.make_engine(model, mesh=mesh, compile=True, lora={"rank": 4}, offload=True)
     before = torch.cat(engine.logprobs(examples))
     engine.forward_backward(examples, Likelihood())
     engine.step()
@@ -96,6 +98,10 @@ def test_adapters_switch_off_in_compiled_layers_that_fsdp_holds(model):
     assert not tiny.fell_back(engine)
 
 
+def test_adapters_switch_off_in_compiled_layers_that_fsdp_holds(model):
+    on_ranks(partial(switch_adapters, model), model, offload=True)
+
+
 def test_compiled_decoding_draws_the_same_and_lets_go_of_its_weights(model, device, monkeypatch):
     monkeypatch.setattr("drivetrain.generation.view.packs_weights", lambda *arguments: False)
     engine = tiny.make_engine(model, device, compile=True)
@@ -103,7 +109,8 @@ def test_compiled_decoding_draws_the_same_and_lets_go_of_its_weights(model, devi
     assert counters["stats"]["unique_graphs"] == 2 and not tiny.fell_back(engine)
     gc.disable()
     try:
-        assert weakref.ref(engine._new_view().stages[0].blocks[0])() is None
+        layer = weakref.ref(engine._new_view().stages[0].blocks[0])
+        assert layer() is None
     finally:
         gc.enable()
 

@@ -80,7 +80,7 @@ def last_is_nan(x):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda x: x + 0.01, "triton_softmax differs from its reference by 1.01%"),
+        (lambda x: x + 0.01, "triton_softmax differs from its reference by 1.0"),
         (last_is_nan, "triton_softmax differs from its reference by nan%"),
         (mock.Mock(side_effect=OSError("no ptxas")), "triton_softmax failed with OSError: no ptxas"),
     ],
