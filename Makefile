@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac test layouts chaos lint format docs bench planning faults loading scaling indexing converting install-check record-scorers
+.PHONY: demo almanac test layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -39,6 +39,10 @@ docs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# It installs nothing, since a machine with a GPU may have no network. Without .venv it uses $(PYTHON)'s packages.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 planning: $(READY)
 	$(BIN)/python benchmarks/planning.py $(ARGS)

@@ -1,4 +1,7 @@
-"""Times Drivetrain beside its tuned peers, each run in a process of its own. Run it on an idle machine."""
+"""Times Drivetrain beside its tuned peers, each run in a process of its own. Run it on an idle machine.
+
+These are the CPU's workloads. `gpu_check.py` has the GPU's.
+"""
 
 import argparse
 import json
@@ -11,6 +14,8 @@ import sys
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
+
+from transformers import AutoTokenizer
 
 import floor
 import workloads
@@ -88,8 +93,7 @@ def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespac
 
 
 def main() -> None:
-    device = choose_device("auto")
-    table = workloads.GPU if device.type == "cuda" else workloads.CPU
+    device, table = choose_device("auto"), workloads.CPU
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=table, default=list(table), help="the workloads to run")
     parser.add_argument("--model", default=workloads.SMOLLM, help="a hub id or folder")
@@ -110,7 +114,7 @@ def main() -> None:
         for name in arguments.only:
             workload, model = table[name], arguments.model
             if shape := arguments.shape or workload.shape:
-                model = workloads.random_model(shape, model, Path(scratch, shape))
+                model = workloads.random_model(shape, AutoTokenizer.from_pretrained(model), Path(scratch, shape))
             job = Job(name, model, f"{scratch}/rows.jsonl", workload.batch, bf16, scratch, compile=arguments.compile)
             lines.append(compare(replace(job, length=workload.length, steps=workload.steps + 1), workload, arguments))
     print("\n| Workload | Drivetrain | Tuned peer | Speed | Memory | Share of floor |\n" + "| --- " * 6 + "|")

@@ -14,9 +14,10 @@ from drivetrain.engine.hardware import choose_device
 from drivetrain.formats.source import Source
 from drivetrain.model.shape import Shape
 from drivetrain.recipes.start import first_examples
-from job import Job
+from job import GROUP, Job
 
-_PASSES = {"sft": 3, "dpo": 4, "online": 5}  # backward is two forward passes' work; the reference and sampling one each
+# Backward is two forward passes' work, or one under LoRA. The reference and sampling are one each.
+_PASSES = {"sft": 3, "dpo": 4, "online": 5, "grpo": 4}
 
 
 def matmul_rate(bf16: bool) -> float:
@@ -40,21 +41,21 @@ def matmul_rate(bf16: bool) -> float:
 
 def useful_flops(job: Job, result: dict) -> float:
     """Per timed step, or per generated token. Every prefix that a step's rows share counts once."""
-    if job.workload == "pretrain":
+    if job.length:
         sample = Example((Sequence.completing([], [0] * (job.length + 1)),))
-        return 3 * job.batch * _forward(Source(Model(source=job.model)).shape, [sample])
-    settings = {"model.source": job.model, "data": {"train": job.rows, "shuffle": False}}
+        return (3 - bool(job.lora)) * job.batch * _forward(Source(Model(**job.model_settings)).shape, [sample])
+    settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
     config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
     shape, examples = Source(config.model).shape, list(first_examples(config, len(job.read()))[1])
     prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
-    if job.workload == "online":
-        reply = [0] * round(result["reply_length"])
-        examples = [Example((Sequence.completing(prompt.tolist(), reply),) * 2) for prompt in prompts]
-    if (generated := result.get("tokens")) is None:
+    if job.workload in ("online", "grpo"):
+        reply, samples = [0] * round(result["reply_length"]), GROUP if job.workload == "grpo" else 2
+        examples = [Example((Sequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
+    if job.workload != "generate":
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
         return _PASSES[job.workload] * statistics.mean(_forward(shape, step) for step in steps)
     prefill = _forward(shape, [Example((Sequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
-    return prefill / generated + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
+    return prefill / result["tokens"] + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
 
 
 def _forward(shape: Shape, examples: list[Example]) -> float:
@@ -64,7 +65,7 @@ def _forward(shape: Shape, examples: list[Example]) -> float:
 
 def _flops(shape: Shape, tokens: int, targets: int, attended: float) -> float:
     qkv = shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    rest = shape.width * (shape.heads * shape.head_dim + 3 * shape.mlp_width)
+    rest = shape.layer_work - qkv
     attention = 2 * attended * shape.heads * shape.head_dim
     body = shape.layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
     return 2 * (body + targets * shape.width * shape.vocab_size)

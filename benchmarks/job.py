@@ -11,8 +11,8 @@ import torch
 
 LEARNING_RATE = 1e-5
 TEMPERATURE = 0.9
-MAX_NEW_TOKENS = 128
 SAMPLES = 4
+GROUP = 8  # GRPO's samples
 ROLLOUT_TOKENS = 64
 # Trans-Zero's width and depth, and as many languages as its paper. More expansions only repeat the same work.
 SEARCH = {
@@ -33,8 +33,20 @@ class Job:
     scratch: str
     micro: int | None = None  # rows per microbatch for the peer; None leaves it at its defaults
     compile: bool = False
-    length: int = 0  # for `pretrain`, tokens a sample
-    steps: int = 0  # for `pretrain`, with the first
+    liger: bool = False  # for the peer
+    length: int = 0  # tokens a row, where they are all cut to one length
+    steps: int = 0  # with the first
+    reply: int = 128  # the most tokens, for `generate` and `grpo`
+    lora: int = 0  # the rank
+    precision: str = "auto"
+    micro_tokens: int | None = None  # in place of Drivetrain's own choice
+    random: bool = False  # the model's folder has no weights
+    long: bool = False  # Drivetrain takes these steps as the start of a long run, and saves nothing
+    profile: bool = False
+
+    @property
+    def model_settings(self) -> dict:
+        return {"source": self.model, "init": "random" if self.random else "pretrained"}
 
     def read(self) -> list[dict]:
         return [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]
@@ -49,6 +61,21 @@ def peak_memory() -> int:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def step_profile(profiler, seconds: float) -> dict:
+    """The share of the time in which the device was busy, and its costliest kernels. On a CPU, those are operators."""
+    events = profiler.key_averages()
+    if torch.cuda.is_available():
+        kernels = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+        costs = [(e.self_device_time_total, e.count, e.key) for e in kernels if not e.is_user_annotation]
+    else:
+        costs = [(event.self_cpu_time_total, event.count, event.key) for event in events]
+    top = [
+        {"name": name[:160], "calls": calls, "share": microseconds / 1e6 / seconds}
+        for microseconds, calls, name in sorted(costs, reverse=True)[:40]
+    ]
+    return {"seconds": seconds, "busy": sum(cost[0] for cost in costs) / 1e6 / seconds, "top": top}
 
 
 def serve(measure: Callable[[Job], dict]) -> None:

@@ -1,15 +1,17 @@
 """One timed run of TRL's trainers or of transformers' `generate`."""
 
+import statistics
 import time
+from itertools import pairwise
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from job import (
+    GROUP,
     LEARNING_RATE,
-    MAX_NEW_TOKENS,
     PEER_TREES,
     ROLLOUT_TOKENS,
     SAMPLES,
@@ -41,8 +43,12 @@ class Stopwatch(TrainerCallback):
 
 
 def load(job: Job, bf16: bool):
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16 if bf16 else torch.float32)
-    return model.to("cuda" if CUDA else "cpu")
+    device, dtype = "cuda" if CUDA else "cpu", torch.bfloat16 if bf16 else torch.float32
+    if not job.random:
+        return AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype).to(device)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model), dtype=dtype).eval()
 
 
 def windows(job: Job, tokenizer) -> Dataset:
@@ -54,11 +60,12 @@ def windows(job: Job, tokenizer) -> Dataset:
 def train(job: Job) -> dict:
     began = now()
     tuned = job.micro is not None
-    micro = job.micro or min(8, job.batch)
+    batch = job.batch * (GROUP if job.workload == "grpo" else 1)
+    micro = job.micro or min(8, batch)
     settings = {
         "output_dir": job.scratch,
         "per_device_train_batch_size": micro,
-        "gradient_accumulation_steps": job.batch // micro,
+        "gradient_accumulation_steps": batch // micro,
         "num_train_epochs": 1,
         "learning_rate": LEARNING_RATE,
         "train_sampling_strategy": "sequential",
@@ -66,19 +73,31 @@ def train(job: Job) -> dict:
         "use_cpu": not CUDA,
         "gradient_checkpointing": not tuned,
         "torch_compile": job.compile,
+        "use_liger_kernel": job.liger,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
     }
     stopwatch = Stopwatch()
     shared = {
-        "model": load(job, bf16=False),
+        "model": load(job, bf16=job.bf16 and job.lora > 0),  # frozen weights need no masters
         "train_dataset": Dataset.from_list(job.read()),
         "processing_class": AutoTokenizer.from_pretrained(job.model),
         "callbacks": [stopwatch],
     }
     if job.workload == "sft":
-        trainer = SFTTrainer(args=SFTConfig(**settings), **shared)
+        if job.lora:
+            from peft import LoraConfig
+
+            shared["peft_config"] = LoraConfig(r=job.lora, target_modules="all-linear", task_type="CAUSAL_LM")
+        trainer = SFTTrainer(args=SFTConfig(**settings, **{"max_length": job.length} if job.length else {}), **shared)
+    elif job.workload == "grpo":
+        del settings["train_sampling_strategy"]
+        sampling = {"num_generations": GROUP, "temperature": TEMPERATURE, "max_completion_length": job.reply}
+        arguments = GRPOConfig(**settings, **sampling, beta=0.0, shuffle_dataset=False, use_vllm=False)
+        shared["train_dataset"] = shared["train_dataset"].select_columns("prompt")
+        shared["processing_class"].padding_side = "left"
+        trainer = GRPOTrainer(args=arguments, reward_funcs=reward, **shared)
     elif job.workload == "pretrain":
         shared["train_dataset"] = windows(job, shared.pop("processing_class"))
         trainer = Trainer(args=TrainingArguments(**settings | {"gradient_checkpointing": False}), **shared)
@@ -92,8 +111,11 @@ def train(job: Job) -> dict:
     else:
         trainer = DPOTrainer(args=DPOConfig(**settings), ref_model=load(job, bf16=job.bf16 and tuned), **shared)
     trainer.train()
-    start, first, *_, last = stopwatch.times
-    return {"start": start - began, "first": first - start, "seconds": (last - first) / (len(stopwatch.times) - 2)}
+    first, *rest = (after - before for before, after in pairwise(stopwatch.times))
+    seconds = statistics.mean(rest)
+    if job.long:  # a later step may have compiled something for a new shape, which a long run would not notice
+        seconds = min(seconds, statistics.median(rest))
+    return {"start": stopwatch.times[0] - began, "first": first, "seconds": seconds}
 
 
 def generate(job: Job) -> dict:
@@ -121,7 +143,7 @@ def generate(job: Job) -> dict:
     first = now()
     torch.manual_seed(0)
     micro = job.micro or len(prompts)
-    tokens = sum(sample(prompts[at : at + micro], MAX_NEW_TOKENS) for at in range(0, len(prompts), micro))
+    tokens = sum(sample(prompts[at : at + micro], job.reply) for at in range(0, len(prompts), micro))
     return {"start": start - began, "first": first - start, "seconds": (now() - first) / tokens}
 
 
@@ -153,5 +175,11 @@ def search(job: Job) -> dict:
     return {"start": start - began, "first": first - start, "seconds": (now() - first) / len(trees)}
 
 
+def measure(job: Job) -> dict:
+    if CUDA and job.micro and not job.length:  # cuDNN's attention would plan anew for each length
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return {"generate": generate, "search": search}.get(job.workload, train)(job)
+
+
 if __name__ == "__main__":
-    serve(lambda job: {"generate": generate, "search": search}.get(job.workload, train)(job))
+    serve(measure)

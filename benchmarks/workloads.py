@@ -3,13 +3,13 @@
 import json
 import os
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle, permutations
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Timed with random weights and SmolLM2's tokenizer, so no download is needed.
+# Timed with random weights, so no download is needed.
 SHAPES = {
     "llama-30m": {
         "model_type": "llama", "hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8,
@@ -23,7 +23,33 @@ SHAPES = {
         "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "vocab_size": 128256,
     },
+    "llama-3.2-3b": {
+        "model_type": "llama", "hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28,
+        "num_attention_heads": 24, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256,
+    },
+    "llama-3.1-8b": {
+        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": False,
+    },
+    "qwen3-30b-a3b-4-layers": {
+        "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936, "num_experts": 128,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True, "tie_word_embeddings": False,
+    },
+    "tiny": {
+        "model_type": "qwen3", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 1024,
+    },
+    "tiny-moe": {
+        "model_type": "qwen3_moe", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 1024, "num_experts": 4,
+        "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True,
+    },
 }  # fmt: skip
+_CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +59,11 @@ class Workload:
     steps: int  # timed, after a first that is not
     micros: tuple[int, ...]  # the microbatch sizes among which the peer's best is found
     prompts_only: bool = False
-    length: int = 0  # for `pretrain`, tokens a sample
+    length: int = 0  # tokens a row, where they are all cut to one length
     shape: str | None = None  # in place of the default model
+    recipe: str | None = None  # where that is not the workload's name
+    job: dict = field(default_factory=dict)  # further fields of its `Job`
+    target: str = ""  # on an H100
 
 
 CPU = {
@@ -45,14 +74,36 @@ CPU = {
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
     "search": Workload("sentences", 32, 0, (1,)),
 }
+_PRETRAIN = Workload("text", 16, 5, (2, 4), length=4096, recipe="pretrain")
 GPU = {
-    "pretrain": Workload("text", 16, 10, (2, 4), length=4096, shape="qwen3-0.6b"),
-    "sft": Workload("sft.jsonl", 128, 10, (32, 64)),
-    "dpo": Workload("pairs.jsonl", 64, 10, (16, 32)),
-    "online": Workload("sft.jsonl", 64, 5, (32, 64), prompts_only=True),
-    "generate": Workload("sft.jsonl", 64, 0, (64,)),
-    "search": Workload("sentences", 32, 0, (1,)),
+    "pretrain": replace(_PRETRAIN, shape="llama-3.2-1b", target="52% MFU, 1.3x"),
+    "moe": replace(_PRETRAIN, shape="qwen3-30b-a3b-4-layers", micros=(1, 2), target="35% MFU, 1.5x"),
+    "fp8": replace(
+        _PRETRAIN, shape="llama-3.2-3b", steps=12, micros=(), job={"precision": "fp8"}, target="1.25x, loss within 1%"
+    ),
+    "sft": Workload("sft.jsonl", 128, 10, (64, 128), shape="qwen3-0.6b", target="45% MFU, 2x, in no more memory"),
+    "lora": Workload(
+        "long",
+        8,
+        4,
+        (1, 2),
+        length=2048,
+        shape="llama-3.1-8b",
+        recipe="sft",
+        job={"lora": 16},
+        target="14,000 tokens/s",
+    ),
+    "dpo": Workload("pairs.jsonl", 64, 10, (16, 32), shape="qwen3-0.6b", target="2.5x"),
+    "grpo": Workload("sft.jsonl", 32, 3, (32, 64), prompts_only=True, shape="qwen3-0.6b", target="3x"),
+    "generate": Workload("sft.jsonl", 64, 0, (64,), shape="qwen3-0.6b", target="0.5 s"),
 }
+
+
+def tiny(workload: Workload) -> Workload:
+    """The same workload, for a rehearsal."""
+    shape = "tiny-moe" if "num_experts" in SHAPES[workload.shape] else "tiny"
+    small = {"batch": 2, "steps": min(workload.steps, 2), "length": min(workload.length, 64), "shape": shape}
+    return replace(workload, **small, micros=(2,) if workload.micros else (), job=workload.job | {"reply": 6})
 
 
 def gsm8k_folder() -> Path | None:
@@ -68,6 +119,9 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     elif workload.file == "text":  # what it says makes no difference, and each row has over 50 tokens
         turns = (_made_up_row(random.Random(row), False)["completion"] for row in range(count * workload.length // 50))
         lines, grouped = [json.dumps({"text": turn[0]["content"]}) for turn in turns], False
+    elif workload.file == "long":  # each row is cut to the length, as each sum has over 8 tokens
+        turns = (_made_up_row(random.Random(row), False)["completion"][0]["content"] for row in range(count))
+        lines = [json.dumps({"text": " ".join([turn] * (workload.length // 32 + 1))}) for turn in turns]
     elif folder := gsm8k_folder():
         lines = (folder / workload.file).read_text("utf-8").split("\n")[:count]
     else:
@@ -78,15 +132,44 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     path.write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def random_model(name: str, tokenizer: str, folder: Path) -> str:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+def write_shape(name: str, tokenizer, folder: Path) -> str:
+    """A model's folder without weights."""
+    from transformers import AutoConfig
 
-    config = AutoConfig.for_model(**SHAPES[name], tie_word_embeddings=True, eos_token_id=2)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    usual = {"tie_word_embeddings": True, "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 8192}
+    AutoConfig.for_model(**usual | SHAPES[name]).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def random_model(name: str, tokenizer, folder: Path) -> str:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(write_shape(name, tokenizer, folder))
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def train_tokenizer(size: int, scratch: Path):
+    """Byte-level BPE with single digits and a chat template, learned from the timed rows so that none is downloaded."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    write_rows(Workload("sft.jsonl", 1000, 1, ()), rows := scratch / "tokenizer-rows.jsonl", False)
+    turns = [row["prompt"] + row["completion"] for row in map(json.loads, rows.read_text("utf-8").strip().split("\n"))]
+    tokenizer, bytes_ = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), bytes_])
+    tokenizer.decoder = decoders.ByteLevel()
+    special = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=bytes_.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator((f"{turn['role']}\n{turn['content']}" for each in turns for turn in each), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=special[0], eos_token=special[2], chat_template=_CHATML
+    )
 
 
 def _sentences(count: int) -> list[str]:

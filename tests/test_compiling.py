@@ -2,6 +2,7 @@
 
 import gc
 import json
+import subprocess
 import weakref
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ from drivetrain.model.shape import Shape
 from drivetrain.parallel.grid import Grid
 from drivetrain.planning.choice import choose, repays_compiling
 from drivetrain.planning.workload import Examples, Workload
-from ranks import losses, on_ranks
+from ranks import command, losses, on_ranks
 from test_generation import decode, requests
 from test_parity import plain_sft
 
@@ -144,3 +145,18 @@ def test_only_a_gpu_run_that_is_long_enough_compiles():
     estimate = choose(work, Grid(), compute, None, HARDWARE["h100"])
     assert [repays_compiling(estimate, steps) for steps in (20, 2000)] == [False, True]
     assert not repays_compiling(replace(estimate, hardware=HARDWARE["cpu"]), 10**6)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_smollm2_learns_gsm8k_through_the_fast_path_as_through_the_references(gsm8k, tmp_path, triton_device):
+    """On a CPU the command runs Inductor's code and the interpreted kernels. A batch takes two chunks of the head."""
+    settings = {"model.source": tiny.SMOLLM, "data.train": gsm8k / "sft.jsonl", "data.max_rows": 64, "optim.lr": 1e-4}
+    settings |= {"train.steps": 4, "train.batch_size": 16, "train.micro_tokens": 4096, "train.precision": "fp32"}
+    said = {}
+    for name, flags in (("fast", {"train.compile": True}), ("plain", {"train.fast_kernels": False})):
+        flags |= {"train.device": triton_device, "run.dir": tmp_path / name}
+        said[name] = subprocess.run(command("sft", settings, flags), capture_output=True, text=True, check=True).stderr
+    print(said["fast"], losses(tmp_path / "fast"), losses(tmp_path / "plain"), sep="\n")
+    assert "Triton kernels, compiled layers" in said["fast"] and "reference instead" not in said["fast"]
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)

@@ -156,7 +156,8 @@ def test_the_number_of_threads_changes_no_bit(dtype):
     q, k, weight = (torch.randn(size).to(dtype).requires_grad_() for size in ((300, 4, 32), (300, 2, 32), 32))
     bounds, before = torch.tensor([[0, 200, 300]] * 2, dtype=torch.int32), torch.get_num_threads()
     try:
-        assert all(map(torch.equal, results(1), results(3)))
+        with using(("cpp_norm",)):
+            assert all(map(torch.equal, results(1), results(3)))
     finally:
         torch.set_num_threads(before)
 

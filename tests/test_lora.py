@@ -15,8 +15,10 @@ import drivetrain
 import tiny
 from drivetrain import InputError
 from drivetrain.config.lora import Lora
+from drivetrain.config.sections import Model
 from drivetrain.data.packing import pack
 from drivetrain.engine.engine import Base, Engine
+from drivetrain.formats.source import Source
 from drivetrain.losses import Likelihood
 from drivetrain.model.layers import Linear
 from drivetrain.model.lora import Adapter
@@ -118,7 +120,7 @@ def test_a_layout_equals_one_process_even_with_dropout(model_of, variant, layout
 
 def test_dropout_is_even_and_unrelated_between_tokens_columns_and_steps():
     layout = pack(tiny.random_examples(80), torch.device("cpu")).layout
-    adapter = Adapter(Linear(500, 4), [""], Lora(rank=1, dropout=0.25), "name")
+    adapter = Adapter(Linear(500, 4), [""], Lora(rank=1, dropout=0.25), "name", torch.device("cpu"))
     mask, later = (adapter.dropped(torch.from_numpy(layout.keys(seed))).numpy() for seed in (0, 1))
     assert mask.mean() == pytest.approx(0.25, abs=0.002)
     assert np.abs(mask.mean(0) - 0.25).max() < 0.05 and np.abs(mask.mean(1) - 0.25).max() < 0.09
@@ -226,3 +228,14 @@ def test_an_adapter_that_would_be_read_wrongly_is_refused(model, tmp_path, setti
 def test_settings_that_cannot_work(config, cli, flags, message):
     code, _, messages = cli("sft", config, flags)
     assert (code, message in messages, config["run.dir"].exists()) == (2, True, False), messages
+
+
+def test_on_random_weights_it_exports_the_merged_model_and_no_adapter(config, cli, tmp_path):
+    config |= LORA | {"model.init": "random", "run.export_dtype": "float32"}
+    cli("sft", config, {"run.stop_at": 1})
+    code, _, messages = cli("sft", config)
+    assert (code, "no adapter is exported" in messages, (config["run.dir"] / "adapter").exists()) == (0, True, False)
+    start = dict(Source(Model(source=str(config["model.source"]), init="random")).tensors())
+    merged = dict(Source(Model(source=str(config["run.dir"] / "model"))).tensors())
+    changed = {name.split(".")[-2] for name in start if not torch.equal(start[name], merged[name])}
+    assert changed == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}

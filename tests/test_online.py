@@ -245,9 +245,9 @@ def test_a_reply_ends_at_max_length(online_config, talker):
 def test_the_budget_of_the_cache_makes_replies_wait_or_is_refused(model, monkeypatch):
     from drivetrain.generation import scheduler
 
-    engine, sizes, make = tiny.make_engine(model), [], scheduler.make_cache
+    engine, sizes, make = tiny.make_engine(model), [], scheduler.SharedCache
     monkeypatch.setattr(
-        scheduler, "make_cache", lambda m, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, slots, *n)
+        scheduler, "SharedCache", lambda m, s, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, s, slots, *n)
     )
     settings, per_token = partial(Sampling, samples=4, max_new_tokens=9), 2 * 3 * 2 * 8 * 4
 
@@ -319,13 +319,11 @@ def test_a_changed_answer_is_a_change_of_the_data(online_config):
 
 
 def test_verify_checks_the_sampler_too(online_config, monkeypatch):
-    from drivetrain.generation import scheduler
+    from drivetrain.generation import view
 
     settings = {"preference.loss": "grpo", "lora": {"rank": 2, "dropout": 0.1}, "sampling.temperature": 0.7}
     assert drivetrain.verify("online", online_config, settings, {"parallel": {"pp": 2, "cp": 2}}).error < 1e-5
     assert not online_config["run.dir"].exists()
-    monkeypatch.setattr(
-        scheduler, "sample", lambda logits, sample=scheduler.sample, **rest: sample(1.1 * logits, **rest)
-    )
+    monkeypatch.setattr(view, "sample", lambda logits, *rest, sample=view.sample: sample(1.1 * logits, *rest))
     with pytest.raises(RunError, match="the sampler's log-probabilities"):
         drivetrain.verify("online", online_config)

@@ -4,7 +4,9 @@ import json
 import math
 import random
 import shutil
+from dataclasses import replace
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,8 +24,10 @@ from drivetrain.data.plan import plan_step
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute
 from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.selection import sizes_of
 from drivetrain.formats.locate import model_folder
 from drivetrain.formats.source import Source, source_shape
+from drivetrain.kernels.check import offered
 from drivetrain.losses import Likelihood
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import canonical_shapes, parameter_count
@@ -59,7 +63,9 @@ def fake_peak(layers, rank):
     examples = [Example((Sequence.completing([], row.tolist()),)) for row in rows]
     with fake_rank(choose_grid(config.parallel, [source.shape]), rank) as (mesh, ledger):
         compute = Compute(mesh.device, train.precision, train.micro_tokens, train.recompute)
-        engine = Engine(source, compute, Schedule(config.optim, 10), mesh=mesh)
+        kernels = tuple(offered(sizes_of(source.shape), mesh.device, compute.dtype))
+        with mock.patch("drivetrain.engine.engine.checked", return_value=replace(compute, kernels=kernels)):
+            engine = Engine(source, compute, Schedule(config.optim, 10), mesh=mesh)  # a check would read values
         metrics = engine.forward_backward(examples, Likelihood()) | engine.step()
         assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
     return ledger.peak / 2**30
@@ -103,7 +109,7 @@ def megatron(layers, width, heads, workers, batch, micro, tflops, **parallel):
     shape = {"model.shape": sizes | {"num_attention_heads": heads, "num_key_value_heads": heads}}
     flops = 96 * batch * 2048 * layers * width**2 * (1 + 2048 / 6 / width + 51200 / 16 / layers / width)
     given = settings("8b", workers, 2048, batch, micro * 2048, True, shards=1, **parallel)
-    return [given, shape], {"hardware": "a100"}, flops / workers / tflops / 1e12
+    return [given, shape, {"train.compile": False}], {"hardware": "a100"}, flops / workers / tflops / 1e12
 
 
 def titan(preset, workers, batch, rate, machine, recompute=False, compiled=False):

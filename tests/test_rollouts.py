@@ -131,10 +131,10 @@ def test_ranks_agree_when_one_ends_early_has_no_prompt_or_gets_no_token(folders)
 
 def held_in_decoding(folder, mesh=None):
     """Each rank's share of the weights and of the KV cache, in values."""
-    engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.make_cache
+    engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.SharedCache
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("drivetrain.generation.view.packs_weights", lambda *arguments: False)
-        patch.setattr(scheduler, "make_cache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
+        patch.setattr(scheduler, "SharedCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
         view = engine.only_generate()
         engine.generate([Request([1, 2, 3], 0)], Sampling(max_new_tokens=4))
     tensors = [*engine.weights.masters.values(), *(p for stage in view.stages for p in stage.parameters())]

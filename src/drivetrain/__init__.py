@@ -32,6 +32,7 @@ from drivetrain.results import (
     Verification,
 )
 
+__version__ = "0.1.0"
 __all__ = [
     "Completion",
     "DrivetrainError",

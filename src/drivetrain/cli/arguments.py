@@ -2,9 +2,9 @@
 
 import argparse
 from collections.abc import Iterable
-from importlib.metadata import version
 from typing import Any, NoReturn, get_args
 
+from drivetrain import __version__
 from drivetrain.config.commands import RECIPES, EvaluateConfig, GenerateConfig, TranslateConfig
 from drivetrain.config.convert import ConvertConfig, Dtype
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
@@ -101,7 +101,7 @@ def _value(kind: type[Section], key: str, text: str | None) -> str:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="drivetrain", description="Trains language models, from one CPU to many GPUs.")
-    parser.add_argument("--version", action="version", version=f"drivetrain {version('drivetrain')}")
+    parser.add_argument("--version", action="version", version=f"drivetrain {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(name: str, usage: str, epilog: str) -> argparse.ArgumentParser:

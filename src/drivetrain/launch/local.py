@@ -28,6 +28,8 @@ from drivetrain.launch.watchdog import descendants, kill
 from drivetrain.parallel.grid import Grid
 
 MOST_WORKERS = 64  # or one per core, if that is more
+SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
+"""With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
 def run(job: Job[Result], grid: Grid, config: LaunchedConfig, tries: Once) -> Result:
@@ -69,7 +71,7 @@ def _attempt(task: Assignment, crew: Crew, config: LaunchedConfig, forks: bool) 
 
 def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
     """Refuses more workers than this machine can take."""
-    if cuda and grid.workers > (gpus := torch.cuda.device_count()):
+    if cuda and grid.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
         flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
         raise InputError(
             f"this layout needs {grid.workers} GPUs, and this machine has {gpus}; "
@@ -92,7 +94,10 @@ def _main(
     for end in inherited:  # or the launcher's exit would not close them
         end.close()
     os.environ.update(environment)
-    work(task, rank, lambda: crew.join(dist.FileStore(str(store), crew.grid.workers), rank, rank), pipe)
+    gpus = torch.cuda.device_count() if crew.cuda else crew.grid.workers
+    if crew.grid.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+        os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
+    work(task, rank, lambda: crew.join(dist.FileStore(str(store), crew.grid.workers), rank, rank % gpus), pipe)
     stay()
 
 

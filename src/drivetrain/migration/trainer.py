@@ -186,7 +186,10 @@ def machine(sheet: Sheet) -> None:
         sheet.skip("activations are recomputed only if a step would not fit otherwise", "activation_checkpointing")
     else:
         sheet.copy({"activation_checkpointing": ("train.recompute", bool)})
-    sheet.copy({"torch_compile": ("train.compile", bool)})
+    if sheet.get("torch_compile", bool):
+        sheet.put("train.compile", True, "torch_compile")
+    else:
+        sheet.skip("the layers are compiled wherever that saves time", "torch_compile")
     sheet.put("train.device", "cpu" if sheet.get("use_cpu", bool) else None, "use_cpu")
     if (sheet.devices or 1) > 1:
         sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")

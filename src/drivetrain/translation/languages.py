@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import permutations
 from typing import NamedTuple
 
-import lingua
-
 from drivetrain.errors import InputError
 
 # By lingua's ISO 639-3 code. The rest are written in Latin letters, and FLORES has the same code for them.
@@ -56,6 +54,8 @@ class Direction(NamedTuple):
 
 @functools.cache
 def _known() -> dict[str, Language]:
+    import lingua  # it is 96 MB, and only translation needs it
+
     known = {"zho_hant": Language("zho_Hant", "Traditional Chinese", "zho")}
     for each in lingua.Language.all():
         iso = each.iso_code_639_3.name.lower()
@@ -121,6 +121,8 @@ class Detector:
     """It chooses among the given languages and those that models stray into, which is quicker and surer than all."""
 
     def __init__(self, among: Iterable[Language]) -> None:
+        import lingua
+
         codes = [lingua.IsoCode639_3.from_str(iso) for iso in {*(each.iso for each in among), *_WIDESPREAD}]
         detector = lingua.LanguageDetectorBuilder.from_iso_codes_639_3(*codes).build()
         self._detect = functools.lru_cache(2**16)(detector.detect_language_of)

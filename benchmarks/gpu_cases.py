@@ -1,0 +1,192 @@
+"""The runs by which `gpu_check.py` finds out whether training is right on a device, each in a process of its own.
+
+Most train a tiny model twice: with default settings, and in fp32 with every fast kernel off.
+"""
+
+import json
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import drivetrain
+from bounded import SKIPPED
+from job import reward
+
+REFERENCE = {"train.fast_kernels": False, "train.compile": False, "train.precision": "fp32"}
+TOLERANCE = 0.02  # of a loss: bf16 and FP8 stay well within it over these few steps
+LAYOUTS = {
+    "dp": {"workers": 2},
+    "shards": {"workers": 2, "shards": 2},
+    "tp": {"workers": 2, "tp": 2},
+    "cp": {"workers": 2, "cp": 2},
+    "pp": {"workers": 2, "pp": 2},
+    "ep": {"workers": 2, "ep": 2},
+    "offload": {"offload": True},
+    "tp-pp": {"workers": 4, "tp": 2, "pp": 2},
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    inputs: Path  # has the models `tiny` and `tiny-moe`, and rows for each recipe
+    scratch: Path
+    device: str
+
+    def settings(self, recipe: str, name: str) -> dict:
+        rows = {"pretrain": "text", "dpo": "pairs"}.get(recipe, "sft")
+        own = {"data.max_length": 128, "data.cache": self.scratch / "cache"} if recipe == "pretrain" else {}
+        if recipe == "online":
+            own = {"sampling": {"samples": 4, "max_new_tokens": 20, "top_p": 0.95}, "reward.function": reward}
+        return own | {
+            "model.source": self.inputs / "tiny",
+            "data.train": self.inputs / f"{rows}.jsonl",
+            "train": {"batch_size": 8, "steps": 6, "micro_tokens": 1024, "device": self.device},
+            "optim.lr": 1e-3,
+            "run.dir": self.scratch / name,
+        }
+
+    def run(self, recipe: str, name: str, *changes: dict) -> list[dict]:
+        return steps(getattr(drivetrain, recipe)(self.settings(recipe, name), *changes).folder)
+
+
+def steps(folder: Path) -> list[dict]:
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "loss" in line]
+
+
+def same_losses(found: list[dict], expected: list[dict]) -> str:
+    gap = max(abs(one["loss"] / other["loss"] - 1) for one, other in zip(found, expected, strict=True))
+    assert gap < TOLERANCE, f"the losses are {[each['loss'] for each in found]}, not {[e['loss'] for e in expected]}"
+    return f"losses within {gap:.2%}"
+
+
+def follows_the_reference(recipe: str, changes: dict, place: Place) -> str:
+    if model := changes.get("model.source"):
+        changes = changes | {"model.source": place.inputs / model}
+    found = place.run(recipe, "fast", changes)
+    assert found[-1]["loss"] < found[0]["loss"] or recipe == "dpo", "the loss did not fall"
+    return same_losses(found, place.run(recipe, "reference", changes, REFERENCE))
+
+
+def fp8(place: Place) -> str:
+    import torch
+
+    if not find_spec("torchao") or (place.device == "cuda" and torch.cuda.get_device_capability() < (8, 9)):
+        skip("FP8 needs torchao, and an Ada, Hopper or later GPU")
+    return follows_the_reference("sft", {"train.precision": "fp8"}, place)
+
+
+def distill(place: Place) -> str:
+    taught = {"distill": {"teacher": place.inputs / "tiny-moe", "alpha": 0.5}}
+    stored = {"distill.cache": place.scratch / "predictions"}
+    drivetrain.teach("sft", place.settings("sft", "stored"), taught, stored)
+    return same_losses(place.run("sft", "stored", taught, stored), place.run("sft", "reference", taught, REFERENCE))
+
+
+def online(changes: dict, place: Place) -> str:
+    """At the first step the policy is its own reference, so the loss is known."""
+    first = place.run("online", "fast", changes)[0]
+    assert abs(first["loss"] - 0.6931) < 0.01, f"the first loss is {first['loss']}, not ln 2"
+    return f"first loss {first['loss']:.4f}"
+
+
+def grpo(changes: dict, model: str, place: Place) -> str:
+    """Decoding and training compute the same log-probabilities by different kernels."""
+    lines = place.run("online", "fast", {"preference.loss": "grpo", "model.source": place.inputs / model}, changes)
+    gap = max(line["sampler_gap"] for line in lines)
+    assert gap < 0.02, f"the sampler's log-probabilities are {gap} from the trainer's"
+    return f"sampler within {gap:.1e} of the trainer"
+
+
+def generate(place: Place) -> str:
+    """In fp32, against transformers."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder, prompts = place.inputs / "tiny", [f"Adding {n} and " * (1 + n) for n in range(20)]
+    settings = {"device": place.device, "raw": True}
+    found = drivetrain.generate(folder, prompts, temperature=0, max_new_tokens=20, precision="fp32", settings=settings)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder).float(), AutoTokenizer.from_pretrained(folder)
+    for prompt, (reply,) in zip(prompts, found, strict=True):
+        ids = tokenizer.encode(prompt)
+        scores = model(torch.tensor([ids + reply.tokens])).logits[0, len(ids) - 1 : -1]
+        regret = (scores.amax(1) - scores[range(len(scores)), reply.tokens]).max().item()
+        assert regret < 1e-3, f"a token after {prompt!r} is {regret} behind transformers' choice"
+    return f"{len(prompts)} greedy replies equal transformers'"
+
+
+def selfplay(place: Place) -> str:
+    if not find_spec("lingua"):
+        skip("lingua-language-detector is not installed")
+    short = {"cold.steps": 150, "selfplay": {"rounds": 1, "sentences": 12, "passes": 1}}
+    where = {"train.device": place.device, "run.dir": place.scratch / "run"}
+    folder = drivetrain.selfplay("examples/phrases/selfplay.toml", short, where).folder
+    cold, trees = steps(next(folder.glob("*/metrics.jsonl")).parent), drivetrain.trees(folder)
+    assert cold[-1]["loss"] < cold[0]["loss"] / 2 and trees, "the cold start learned nothing, or no tree was searched"
+    return f"{len(trees)} trees"
+
+
+def kill_and_resume(place: Place) -> str:
+    changes = {"train.steps": 60, "train.batch_size": 2, "run.save_every": 5}
+    settings = json.dumps([place.settings("sft", "killed"), changes], default=str)
+    program = "import json, sys, drivetrain; drivetrain.sft(*json.loads(sys.argv[1]))"
+    metrics = place.scratch / "killed/metrics.jsonl"
+    with subprocess.Popen([sys.executable, "-c", program, settings]) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.read_bytes().count(b"\n") > 17):
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL, f"it ended with {process.returncode} before it could be killed"
+    saved = sorted(path.name for path in (place.scratch / "killed/checkpoints").glob("step*"))
+    assert saved, "there was no checkpoint to resume from"
+    result = same_losses(place.run("sft", "killed", changes), place.run("sft", "whole", changes))
+    return f"resumed from {saved[-1]}; {result}"
+
+
+def layout(parallel: dict, place: Place) -> str:
+    """`verify` compares every gradient in fp32. The runs then compare the default precision and kernels."""
+    model = {"model.source": place.inputs / "tiny-moe", "train.steps": 3}
+    error = drivetrain.verify("sft", place.settings("sft", "unused"), model, {"parallel": parallel}).error
+    split = place.run("sft", "split", model, {"parallel": parallel})
+    return f"gradients within {error:.0e}; {same_losses(split, place.run('sft', 'alone', model))}"
+
+
+def skip(why: str) -> None:
+    print(why)
+    sys.exit(SKIPPED)
+
+
+_COMPILED, _MOE = {"train.compile": True}, {"model.source": "tiny-moe"}
+_LORA = {"lora": {"rank": 8, "dropout": 0.1}, "optim.lr": 1e-2}
+CASES: dict[str, dict[str, Callable[[Place], str]]] = {
+    "recipes": {
+        "sft": partial(follows_the_reference, "sft", {}),
+        "sft-compiled": partial(follows_the_reference, "sft", _COMPILED),
+        "lora-compiled": partial(follows_the_reference, "sft", _COMPILED | _LORA | {"train.recompute": True}),
+        "moe-compiled": partial(follows_the_reference, "sft", _COMPILED | _MOE),
+        "fp8": fp8,
+        "pretrain": partial(follows_the_reference, "pretrain", {"optim.name": "muon", "mtp.depth": 1}),
+        "distill": distill,
+        "dpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4}),
+        "online": partial(online, {}),
+        "grpo-compiled": partial(grpo, _COMPILED, "tiny"),
+        "grpo-moe": partial(grpo, {}, "tiny-moe"),
+        "generate": generate,
+        "selfplay": selfplay,
+    },
+    "resume": {"kill": kill_and_resume},
+    "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
+    | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")},
+}
+
+if __name__ == "__main__":
+    part, name, inputs, scratch, device = sys.argv[1:]
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("drivetrain").setLevel(logging.INFO)
+    print(CASES[part][name](Place(Path(inputs), Path(scratch), device)))
