@@ -88,7 +88,10 @@ def last_is_nan(x):
 )
 def test_the_run_says_why_and_ends_right(config, cli, tmp_path, triton_device, change, why):
     config |= {"train.device": triton_device}
-    assert "kernels" not in cli("sft", config, {"train.fast_kernels": False, "run.dir": tmp_path / "plain"})[2]
+    assert (
+        "compute; SDPA per segment; micro"
+        in cli("sft", config, {"train.fast_kernels": False, "run.dir": tmp_path / "plain"})[2]
+    )
     with planted("gpu.softmax.logsumexp", change):
         code, _, messages = cli("sft", config)
     assert (code, messages.count(why)) == (0, 1), messages
