@@ -13,9 +13,11 @@ import torch
 import drivetrain
 import tiny
 from drivetrain.data.example import Example, Sequence
+from drivetrain.data.packing import pack
 from drivetrain.engine import selection
 from drivetrain.kernels import attention, check
 from drivetrain.losses import Likelihood
+from drivetrain.model.attention import PackedAttention
 from drivetrain.parallel.mesh import Mesh
 from test_cpu_kernels import plain_attention
 from test_parity import plain_sft
@@ -87,6 +89,9 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
         engine.forward_backward(examples, Likelihood())
         tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), examples)[1])
         assert set(stand_ins.calls) == {name}
+    assert not PackedAttention(
+        pack([], torch.device("cpu")).layout, engine.model.shape, torch.device("cpu")
+    ).segments.dense
 
 
 @pytest.mark.parametrize("fastest", NAMES)

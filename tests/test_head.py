@@ -1,5 +1,6 @@
 """The head's two ways through its chunks, against `log_softmax` over all logits."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from drivetrain.config.sections import Preference
 from drivetrain.data.example import with_column
 from drivetrain.losses import Likelihood, Pairwise
 from drivetrain.model import head
+from ranks import on_ranks
 from test_parity import plain_sft
 
 
@@ -69,3 +71,17 @@ def test_the_triton_kernels_give_the_references_gradients(model_of, triton_devic
         found.append(torch.cat([grad.flatten() for grad in tiny.gradients(engine).values()]))
         assert engine.compute.kernels == kernels
     assert (found[0] - found[1]).norm() < {"fp32": 1e-5, "bf16": 0.05}[precision] * found[1].norm()
+
+
+def in_chunks(folder, mesh):
+    engine = tiny.make_engine(folder, mesh=mesh)
+    engine.weights.stages[-1].lm_head.chunk_logits = 13 * (tiny.VOCAB // 3)
+    engine.forward_backward(tiny.random_examples(5), Likelihood())
+    return {name: gradient.numpy() for name, gradient in tiny.gradients(engine).items()}
+
+
+def test_tensor_ranks_with_unequal_shares_of_the_vocabulary_take_the_same_chunks(tmp_path):
+    assert tiny.VOCAB % 3
+    folder = tiny.make_model(tmp_path, "llama", num_attention_heads=6, num_key_value_heads=3, hidden_size=48)
+    found = {name: torch.from_numpy(each) for name, each in on_ranks(partial(in_chunks, folder), folder, tp=3).items()}
+    tiny.assert_gradients_match(found, plain_sft(tiny.oracle(folder), tiny.random_examples(5))[1])

@@ -20,6 +20,7 @@ from drivetrain.engine.hardware import Compute, choose_device
 from drivetrain.engine.schedule import Schedule
 from drivetrain.formats.source import Source
 from drivetrain.formats.weights import FolderWeights
+from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -160,7 +161,7 @@ def fell_back(engine):
     """Whether a kernel or a compiled graph failed its check. The results would then be right, and prove nothing."""
     compute, compiler = engine.compute, engine.compiler
     wanted = set(selection.offered(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)) - {"cudnn"}
-    return not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
+    return Graphs.failed or not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 
 
 def words(*parts):

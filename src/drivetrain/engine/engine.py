@@ -87,7 +87,7 @@ class Engine:
         self._earlier_load: Tensor | None = None
         self._lent: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
-            tune(stage, compute)
+            tune(stage, compute, self.mesh.tensor)
             if self.compiler:
                 self.compiler.apply(stage)
         if read:

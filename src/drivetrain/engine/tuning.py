@@ -8,11 +8,13 @@ from torch.utils.checkpoint import checkpoint
 from drivetrain.engine.hardware import Compute, logit_bytes, total_memory
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.fp8 import use_fp8
+from drivetrain.parallel.group import Group
 
 
-def tune(model: Decoder, compute: Compute) -> None:
+def tune(model: Decoder, compute: Compute, tensor: Group) -> None:
     if model.last:
         room = logit_bytes(compute.device.type, total_memory(compute.device))
+        room = room if compute.device.type == "cpu" else min(tensor.collect(room))  # GPUs may differ
         model.lm_head.chunk_logits = room // compute.dtype.itemsize
     if compute.precision == "fp8":
         use_fp8(model, compute.device)

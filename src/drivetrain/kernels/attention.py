@@ -29,7 +29,7 @@ class Segments:
     def __init__(self, queries: list[int], keys: list[int], device: torch.device) -> None:
         self.queries, self.keys, self.device = queries, keys, device
         self.longest = max(queries), max(keys)
-        self.dense = queries == keys and min(keys) == max(keys)
+        self.dense = queries == keys and min(keys) == max(keys) > 1  # cuDNN refuses a lone token, as a filler is
         """Whether they are a plain batch of equally long sequences."""
         self.bounds = to_device(np.array([[0, *accumulate(queries)], [0, *accumulate(keys)]], np.int32), device)
         self._masks: dict[int | None, Tensor] = {}

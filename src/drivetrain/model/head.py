@@ -14,6 +14,7 @@ class Head(Table):
     def __init__(self, width: int, ids: range) -> None:
         super().__init__(width, ids)
         self.chunk_logits = 2**25  # logits per matmul
+        self.widest = len(ids)  # the most ids that any rank holds, since all must take the same chunks
 
     def forward(self, hidden: Tensor, ids: Tensor, grad: float | None = None) -> Tensor:
         """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32.
@@ -62,7 +63,7 @@ class Head(Table):
 
     def chunks(self, positions: int) -> list[slice]:
         """The short chunk comes first, because the last is the one that backward need not compute again."""
-        size = max(1, self.chunk_logits // len(self.ids))
+        size = max(1, self.chunk_logits // self.widest)
         return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
 
 

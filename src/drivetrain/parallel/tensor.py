@@ -28,6 +28,7 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
         _after(model.embed_tokens, add_up)
     if model.last:
         model.lm_head = _SplitHead(shape.width, ids, group)
+        model.lm_head.widest = -(-shape.vocab_size // group.size)
     if model.last and not decoding:
         _after(model.before_head, group.gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks

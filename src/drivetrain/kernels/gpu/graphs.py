@@ -15,16 +15,18 @@ Step = Callable[[Tensor], Tensor]
 class Graphs:
     """A step's CUDA graph for each shape of its input, all in one memory pool. The step must be safe to run twice."""
 
+    failed = False
+    """Once a capture has, this process tries no other: each would leak its pool."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        self._failed = False
 
     def run(self, step: Step, inputs: Tensor) -> Tensor:
         """The result is valid until the next call."""
-        if not self._failed and inputs.shape not in self._captured:
+        if not self.failed and inputs.shape not in self._captured:
             self._capture(step, inputs.clone())
-        if self._failed:
+        if self.failed:
             return step(inputs)
         graph, its_inputs, out = self._captured[inputs.shape]
         its_inputs.copy_(inputs)
@@ -47,8 +49,8 @@ class Graphs:
             torch.cuda.set_stream(current)  # a capture that fails does not put it back
             fault = first_line(error)
         if fault:
-            self._failed = True
-            _warn_once(f"decoding runs without CUDA graphs, because capturing one failed: {fault}")
+            Graphs.failed = True
+            log.warning(f"decoding runs without CUDA graphs, because capturing one failed: {fault}")
         else:
             self._captured[inputs.shape] = graph, inputs, out
 
@@ -70,8 +72,3 @@ def read_later(x: Tensor) -> Callable[[], Tensor]:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
