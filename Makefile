@@ -70,7 +70,9 @@ record-scorers:
 
 include experiments/multi30k/targets.mk
 
+# The tests also load exports with transformers 4, which cannot be installed beside 5.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet --no-warn-conflicts --upgrade --target .venv/transformers4 transformers==4.57.6 jinja2
 	touch $@

@@ -79,7 +79,7 @@ def train(job: Job) -> dict:
             raise Timed
 
     if job.long:
-        own |= {"train.steps": LONG_RUN, "optim.warmup_steps": 0, "run.save_every": 0}
+        own |= {"train.steps": LONG_RUN, "optim.warmup_steps": 0, "run.save_every": 0, "run.stop_at": job.steps + 1}
         current.stepped = stepped
     with suppress(Timed):
         recipe(settings(job.model, job.rows, job.batch, job.scratch), own)

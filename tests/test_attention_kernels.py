@@ -89,9 +89,8 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
         engine.forward_backward(examples, Likelihood())
         tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), examples)[1])
         assert set(stand_ins.calls) == {name}
-    assert not PackedAttention(
-        pack([], torch.device("cpu")).layout, engine.model.shape, torch.device("cpu")
-    ).segments.dense
+    cpu = torch.device("cpu")
+    assert not PackedAttention(pack([], cpu).layout, engine.model.shape, cpu).segments.dense
 
 
 @pytest.mark.parametrize("fastest", NAMES)

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +17,7 @@ from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.pretrain import Corpora
 from drivetrain.corpus.listing import with_listed
-from drivetrain.data import files
+from drivetrain.data import files, folders
 from drivetrain.data.rows import win_rate
 
 ROWS = [
@@ -125,7 +124,7 @@ def test_arguments_of_mixed_types_keep_them(tmp_path):
         ("a.jsonl", "{'a': 1}", "double quotes"),
         ("a.json", '// mine\n[{"a": 1}]', "JSON has no comments"),
         ("a.json", '[{"a": 1},\n]', "remove the last comma"),
-        ("a.csv", "My prompts\n\na,b\n1,2\n", r"a\.csv:3: .*\(My prompts\).* no title above it"),
+        ("a.csv", "My prompts\n\na,b\n1,2\n", r"a\.csv:3: .*\(My prompts\).* needs a header row"),
         ("a.tsv", 'a\tb\n"cut ""short""', r"a\.tsv:2: not valid CSV"),
         ("a.json", '[\n{"a": 1},\n{"a": 2}\n{"a": 3}]', r"a\.json:4: not valid JSON"),
         ("a.json", '[\n{"a": 1},\n\n7]', r"a\.json:4: expected an object"),
@@ -151,17 +150,14 @@ def test_a_tsv_without_quoting_keeps_all_its_quotes(tmp_path, capsys):
     assert "a.tsv:3: text follows a closing quote" in capsys.readouterr().err
 
 
-def test_the_headers_of_joined_files_are_pointed_out_once(tmp_path, capsys):
-    read(tmp_path, "a.csv", "\ufeffa,b\n1,2\n" * 3)
-    assert re.findall(r"a\.csv:(\d) repeats the header", capsys.readouterr().err) == ["3"]
-
-
 @pytest.mark.parametrize("recipe", ["sft", "pretrain"])
-def test_a_title_in_a_spreadsheet_is_named(model, tmp_path, recipe):
-    (tmp_path / "a.csv").write_text("My texts,\n,\nid,text\n1,the cat\n")
-    settings = {"model.source": model, "data.train": tmp_path / "a.csv"}
-    with pytest.raises(InputError, match=r"my texts.* no title above it"):
-        drivetrain.inspect(recipe, settings, {"data.cache": tmp_path} if recipe == "pretrain" else {})
+def test_a_title_and_a_repeated_header_are_no_text(model, tmp_path, recipe):
+    def examples(content):
+        (path := tmp_path / f"{len(content)}.csv").write_text(content)
+        own = {"data.cache": tmp_path, "data.max_length": 2} if recipe == "pretrain" else {}
+        return drivetrain.inspect(recipe, {"model.source": model, "data.train": path}, own, count=99)
+
+    assert examples("My texts,\n,\nid,text\n1,the cat\nid,text\n2,a dog\n") == examples("text\nthe cat\na dog\n")
 
 
 @pytest.mark.parametrize("recipe", ["sft", "pretrain", "selfplay"])
@@ -209,4 +205,4 @@ def test_a_folder_gives_its_visible_data_files_in_order(tmp_path):
     for name in ("b.csv", "a.JSONL", "sub/c.json", "notes.md", "._a.jsonl", ".ipynb_checkpoints/a.jsonl"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert files.data_files(tmp_path) == [tmp_path / name for name in ("a.JSONL", "b.csv", "sub/c.json")]
+    assert folders.data_files(tmp_path) == [tmp_path / name for name in ("a.JSONL", "b.csv", "sub/c.json")]

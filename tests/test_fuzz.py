@@ -123,6 +123,13 @@ def test_json_arrays_are_those_of_json_wherever_the_parts_end(monkeypatch):
             assert [item for _, item in whole] == expected
 
 
+def ambiguous(path, separator):
+    """Whether a TSV is refused because each line of some quoted cell could also be a whole row."""
+    with pytest.raises(InputError, match="these lines may be one row or"):
+        list(files.read_rows(path))
+    return separator == "\t"
+
+
 def test_tables_are_those_that_csv_wrote_or_reads(tmp_path):
     for rng in seeded(500):
         separator, header = rng.choice(",;\t"), ["prompt", "completion", "note"][: rng.randint(2, 3)]
@@ -130,7 +137,8 @@ def test_tables_are_those_that_csv_wrote_or_reads(tmp_path):
         style = {"delimiter": separator, "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
         csv.writer(written := io.StringIO(), **style).writerows([header, *rows])
         path, content = tmp_path / rng.choice(["a.csv", "a.tsv"]), written.getvalue()
-        assert rows_in(path, content) == [dict(zip(header, row, strict=True)) for row in rows]
+        found = outcome(rows_in, path, content)
+        assert found == [dict(zip(header, row, strict=True)) for row in rows] or ambiguous(path, separator)
 
         top, _, body = content.partition("\n")
         found = outcome(rows_in, path, content := f"{top}\n{damaged(rng, body)}")
@@ -138,7 +146,7 @@ def test_tables_are_those_that_csv_wrote_or_reads(tmp_path):
             cells = list(csv.reader(io.StringIO(content, newline=""), delimiter=separator, strict=True))[1:]
             filled = [row for row in cells if "".join(row).strip()]
             if all(len(row) >= len(header) and not any(row[len(header) :]) for row in filled):
-                assert found == [dict(zip(header, row, strict=False)) for row in filled]
+                assert found == [dict(zip(header, row, strict=False)) for row in filled] or ambiguous(path, separator)
             else:
                 assert found is None
 
@@ -196,7 +204,7 @@ def test_rows_of_any_shape_give_an_example_or_a_message():
         return {**item, name: changed(rng, item.get(name))}
 
     tokenizer, spool, used = tiny.make_tokenizer(), Spool(), 0
-    readers = [Reader(Renderer(tokenizer, len(tokenizer), {}), Data(train="-", raw=raw)) for raw in (False, True)]
+    readers = [Reader(Renderer(tokenizer, len(tokenizer), {}), Data(train="-", raw=raw), 2048) for raw in (False, True)]
     for rng in seeded(1000):
         row, reader = rng.choice(valid), rng.choice(readers)
         for name in rng.choices([*row, *row, *row, rng.choice(names)], k=rng.randint(1, 2)):

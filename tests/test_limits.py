@@ -137,7 +137,7 @@ def test_the_deepest_row_reaches_a_reward_function(online_config):
 
     seen, deep = [], json.loads(nested(63))
     tiny.write_jsonl(online_config["data.train"], [{"prompt": "the cat", "tools": [{"a": deep[0][0]}], "deep": deep}])
-    drivetrain.online(online_config, {"reward.function": reward})
+    drivetrain.online(online_config, {"reward.function": reward, "model.chat_template": "chatml"})
     assert seen == [deep] * 3
 
 

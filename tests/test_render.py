@@ -13,6 +13,7 @@ from drivetrain import InputError
 from drivetrain.config.sections import Data
 from drivetrain.data import rows
 from drivetrain.data.dataset import Dropped, Reader
+from drivetrain.data.files import Record
 from drivetrain.data.render import Renderer
 from drivetrain.data.tokenizer import use_chatml
 
@@ -33,7 +34,7 @@ TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."
 
 def reader(tokenizer=None, arguments=None, **settings):
     tokenizer = tokenizer or tiny.make_tokenizer()
-    return Reader(Renderer(tokenizer, len(tokenizer), arguments or {}), Data(train="unused", **settings))
+    return Reader(Renderer(tokenizer, len(tokenizer), arguments or {}), Data(train="unused", **settings), 2**20)
 
 
 def shown(reader, example):
@@ -50,7 +51,7 @@ def shown(reader, example):
 
 def show(row, kind="supervised", **settings):
     made = reader(**settings)
-    return shown(made, getattr(made, kind)(row, set()))
+    return shown(made, getattr(made, kind)(Record(row, row), set()))
 
 
 def published(name):
@@ -124,7 +125,7 @@ def test_replies_in_a_prompt_or_with_no_weight_are_context():
 def test_each_reply_is_trained_after_the_prompt_that_would_generate_it(name, end):
     tokenizer = published(name)
     made = reader(tokenizer, {"enable_thinking": False})
-    sequences = made.supervised({"messages": TURNS}, set()).sequences
+    sequences = made.supervised(Record({"messages": TURNS}, {}), set()).sequences
     trained = []
     for sequence in sequences:
         at = sequence.target_positions.tolist()
@@ -136,7 +137,8 @@ def test_each_reply_is_trained_after_the_prompt_that_would_generate_it(name, end
     for turn, (context, reply) in zip((2, 4), trained, strict=True):
         served = tokenizer.apply_chat_template(TURNS[:turn], add_generation_prompt=True, enable_thinking=False)
         assert context == served["input_ids"] == made.renderer.prompt(rows.Chat(TURNS[:turn]))
-        assert tokenizer.decode(reply).strip() == TURNS[turn]["content"] + end
+        closing = "</think>\n\n" * tokenizer.decode(context).rstrip().endswith("<think>")
+        assert tokenizer.decode(reply).strip() == closing + TURNS[turn]["content"] + end
 
 
 def test_thinking_that_history_loses_is_still_trained():
@@ -155,10 +157,13 @@ def test_reasoning_is_trained_whole_or_reported():
         show(row, tokenizer=published("qwen3"), arguments={"enable_thinking": False})
 
 
-def test_tool_arguments_that_get_quoted_twice_are_reported():
-    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-    reader(published("qwen2_5")).supervised({"messages": [user("a"), bot("", tool_calls=[call])]}, remarks := set())
-    assert "JSON string" in remarks.pop()
+@pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}])
+@pytest.mark.parametrize("printed", ["arguments | tojson", "arguments"])
+def test_tool_arguments_take_the_form_that_the_template_needs(arguments, printed):
+    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}"
+    template += "{{ c.function." + printed + " }}{% endfor %}<|im_end|>{% endfor %}"
+    row = {"messages": [user("a"), bot("", tool_calls=[{"name": "add", "arguments": arguments}])]}
+    assert show(row, tokenizer=tiny.make_tokenizer(template)) == ['a>⟦add{"a": 1}>⟧']
 
 
 def test_a_renamed_column_loses_its_old_role():
@@ -170,7 +175,7 @@ def test_tool_calls_are_targets_and_their_results_are_not(name):
     tokenizer = published(name)
     messages = [user("sum"), bot(None, tool_calls=[CALL]), {"role": "tool", "content": "RESULT"}, bot("three")]
     made = reader(tokenizer)
-    example = made.supervised({"messages": messages, "tools": json.dumps(TOOLS)}, set())
+    example = made.supervised(Record({"messages": messages, "tools": json.dumps(TOOLS)}, {}), set())
     targets = re.findall("⟦(.*?)⟧", "".join(shown(made, example)), re.DOTALL)
     assert ['{"a": 1, "b": "2"}' in targets[0], "three" in targets[1], "RESULT" in "".join(targets)] == [
         True,
@@ -183,7 +188,10 @@ def test_tool_calls_are_targets_and_their_results_are_not(name):
 
 def test_a_tool_call_that_the_template_hides_is_reported_and_not_trained():
     made, remarks = reader(published("llama3")), set()
-    example = made.supervised({"messages": [user("a"), bot(None, tool_calls=[CALL]), user("b"), bot("c")]}, remarks)
+    example = made.supervised(
+        Record({"messages": [user("a"), bot("c"), user("b"), bot(None, tool_calls=[CALL]), user("d"), bot("e")]}, {}),
+        remarks,
+    )
     assert re.findall("⟦(.*?)⟧", "".join(shown(made, example))) == ["c<|eot_id|>"]
     assert "tool call" in remarks.pop()
 
@@ -206,7 +214,9 @@ def test_a_template_without_an_end_token_gets_the_tokenizer_s():
 @pytest.mark.parametrize(("prompt", "completion"), [("the", " cat"), ("the ", "cat"), ("the c", "at"), ("a\n", "\nb")])
 def test_a_prompt_keeps_its_own_tokens_whatever_follows(sentencepiece, prompt, completion):
     tokenizer = tiny.make_tokenizer(None, sentencepiece=sentencepiece)
-    (sequence,) = reader(tokenizer).supervised({"prompt": prompt, "completion": completion}, set()).sequences
+    (sequence,) = (
+        reader(tokenizer).supervised(Record({"prompt": prompt, "completion": completion}, {}), set()).sequences
+    )
     assert sequence.tokens[: sequence.target_positions[0] + 1].tolist() == tokenizer.encode(prompt)
     assert tokenizer.decode(sequence.tokens, skip_special_tokens=True).lstrip() == prompt + completion
 
@@ -214,9 +224,9 @@ def test_a_prompt_keeps_its_own_tokens_whatever_follows(sentencepiece, prompt, c
 def test_a_start_token_is_never_doubled():
     tokenizer = tiny.make_tokenizer(None, sentencepiece=True)
     made, start, end = reader(tokenizer), tokenizer.bos_token_id, tokenizer.eos_token_id
-    examples = [made.supervised({"text": text}, set()) for text in ("the cat", "<s>the cat<|endoftext|>")]
+    examples = [made.supervised(Record({"text": text}, {}), set()) for text in ("the cat", "<s>the cat<|endoftext|>")]
     use_chatml(tokenizer)
-    examples.append(reader(tokenizer).supervised({"messages": TURNS}, set()))
+    examples.append(reader(tokenizer).supervised(Record({"messages": TURNS}, {}), set()))
     for index, example in enumerate(examples):
         tokens = example.sequences[0].tokens.tolist()
         assert (tokens[0], tokens.count(start), tokens.count(end)) == (start, 1, index < 2)
@@ -235,16 +245,16 @@ def test_a_template_s_date_can_be_held_still():
 
 @pytest.mark.parametrize("limit", range(2, 60, 3))
 def test_a_long_example_loses_its_end_and_never_its_prompt(limit):
-    (whole,) = reader().supervised({"messages": TURNS}, set()).sequences
+    (whole,) = reader().supervised(Record({"messages": TURNS}, {}), set()).sequences
     kept = [position for position in whole.target_positions if position + 1 < limit]
     if not kept:
         with pytest.raises(Dropped, match="the prompt fills"):
-            reader(max_length=limit).supervised({"messages": TURNS}, set())
+            reader(max_length=limit).supervised(Record({"messages": TURNS}, {}), set())
         return
-    (cut,) = reader(max_length=limit).supervised({"messages": TURNS}, remarks := set()).sequences
+    (cut,) = reader(max_length=limit).supervised(Record({"messages": TURNS}, {}), remarks := set()).sequences
     assert cut.target_positions.tolist() == kept
     assert cut.tokens.tolist() == whole.tokens[: kept[-1] + 2].tolist()
-    assert remarks == ({"cut"} if limit < len(whole.tokens) else set())
+    assert remarks == ({f"cut to data.max_length ({limit})"} if limit < len(whole.tokens) else set())
 
 
 @pytest.mark.parametrize(
@@ -279,7 +289,7 @@ def test_a_common_start_is_context():
         ("supervised", {"messages": "hello"}, "messages must be a list"),
         ("supervised", {"messages": [user("a"), "b"]}, "message 2 of messages: expected an object"),
         ("supervised", {"messages": [user("a"), {"role": "asistant", "content": "b"}]}, "unknown role 'asistant'"),
-        ("supervised", {"messages": [user([{"type": "image"}]), bot("b")]}, "content must be text"),
+        ("supervised", {"messages": [user([{"type": "image"}]), bot("b")]}, "takes only text"),
         ("pair", {"prompt": "a", "chosen": "b"}, "needs chosen and rejected"),
         ("pair", {"chosen": "b", "rejected": "c"}, "a common start"),
         ("pair", {"question": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}, "the row has question"),
@@ -289,7 +299,7 @@ def test_a_common_start_is_context():
 )
 def test_bad_rows_say_what_is_wrong(kind, row, message):
     with pytest.raises(InputError, match=message):
-        getattr(reader(), kind)(row, set())
+        getattr(reader(), kind)(Record(row, row), set())
 
 
 def test_template_failures_are_input_errors():
@@ -305,7 +315,7 @@ def test_gsm8k_equals_smollm_s_template(gsm8k):
     made = reader(tokenizer)
     for line in (gsm8k / "sft.jsonl").read_text("utf-8").split("\n")[:200]:
         row = json.loads(line)
-        (sequence,) = made.supervised(row, set()).sequences
+        (sequence,) = made.supervised(Record(row, {}), set()).sequences
         assert (
             sequence.tokens.tolist()
             == tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:-1]

@@ -14,9 +14,9 @@ import pytest
 
 import drivetrain
 import tiny
+from drivetrain.formats.record import FORMAT_VERSION
 from drivetrain.reporting import history, overview
 from drivetrain.reporting.page import write_report
-from drivetrain.run.folder import FORMAT_VERSION
 from drivetrain.run.metrics import StepLog
 
 SAVED = Path(__file__).parent / "saved" / "format-1" / "run"

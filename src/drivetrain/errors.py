@@ -26,6 +26,10 @@ class InputError(DrivetrainError):
     exit_code = 2
 
 
+class Changed(InputError):
+    """The config or an input contradicts the run folder."""
+
+
 class RunError(DrivetrainError):
     """The run started, and could not go on."""
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from drivetrain.cli.output import shown, writable, write
 from drivetrain.config.commands import GenerateConfig
 from drivetrain.console import log
-from drivetrain.data.files import read_rows
-from drivetrain.data.rows import Message
+from drivetrain.data.files import Row, read_rows
+from drivetrain.data.messages import Message
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, blame
@@ -23,7 +23,7 @@ from drivetrain.recipes.generate import Generator
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:
-    rows = [("--prompt", {"prompt": prompt})] if source is None else list(read_rows(Path(source).expanduser()))
+    rows = [("--prompt", {"prompt": prompt})] if source is None else _rows(source)
     if not rows:
         raise InputError(f"{source} has no rows")
     path = writable("--output", destination, source) if destination else None
@@ -44,6 +44,10 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
         return
     print(lines if source else shown("\n---\n".join(reply.text for reply in completions[0]) + "\n"), end="", flush=True)
     log.info(closing)
+
+
+def _rows(name: str) -> list[tuple[str, Row]]:
+    return [(place, row) for place, row in read_rows(Path(name).expanduser()) if not row.repeats_header]
 
 
 def chat(config: GenerateConfig) -> None:

@@ -1,12 +1,13 @@
 """Where a command's results go."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
 from drivetrain.console import printable
 from drivetrain.errors import InputError
-from drivetrain.formats.storage import writing
+from drivetrain.formats.storage import publish, writing
 
 
 def shown(text: str) -> str:
@@ -18,11 +19,19 @@ def writable(flag: str, destination: str, source: str | None) -> Path:
     path = Path(destination).expanduser()
     if source and path.exists() and path.samefile(Path(source).expanduser()):
         raise InputError(f"{flag} {path} would overwrite the input")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    needed = [path] * path.exists() + [path.resolve().parent] * (path.is_file() or not path.exists())
+    if path.is_dir() or not path.parent.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
         raise InputError(f"cannot write {flag} {path}: it must be a file in a writable folder")
     return path
 
 
 def write(path: Path, text: str) -> None:
-    with writing(path):
-        path.write_text(text, "utf-8")
+    """A file is replaced only by a whole one. A pipe or a device cannot be replaced."""
+    if path.exists() and not path.is_file():
+        with writing(path):
+            path.write_text(text, "utf-8")
+        return
+    with publish(real := path.resolve()) as partial:
+        partial.write_text(text, "utf-8")
+        if real.exists():
+            shutil.copymode(real, partial)

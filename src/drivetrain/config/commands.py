@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from drivetrain.config.batches import Batches
-from drivetrain.config.lora import Lora
+from drivetrain.config.lora import RATE_FACTOR, Lora
 from drivetrain.config.objective import Distill, Moe
 from drivetrain.config.online import Online, OnlinePreference, Reward, Rollouts
 from drivetrain.config.presets import with_preset
@@ -52,6 +52,15 @@ class TrainingConfig(Section):
         for key in ("eval_every", "keep_best"):
             if getattr(self.run, key) and not self.data.validates:
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
+        return self
+
+    @model_validator(mode="after")
+    def _rate_suits_the_method(self) -> Self:
+        """The rate still counts as not given, so that a resumed run can keep its own."""
+        if self.lora.rank and self.recipe != "pretrain" and "lr" not in self.optim.model_fields_set:
+            rate = round(RATE_FACTOR * type(self.optim).model_fields["lr"].default, 12)
+            self.__dict__["optim"] = optim = self.optim.model_copy(update={"lr": rate})
+            optim.model_fields_set.remove("lr")
         return self
 
     @property
@@ -223,7 +232,7 @@ class SelfplayConfig(SearchConfig, ReferencedConfig):
 
     def sft(self) -> SftConfig:
         """That of the cold start. It is exported in fp32, because self-play goes on from those files."""
-        cold, shared = self.cold, self.data.model_dump(include={"max_length", "raw", "shuffle"})
+        cold, shared = self.cold, self.data.model_dump(include={"max_length", "raw", "shuffle"}, exclude_unset=True)
         length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
         return SftConfig(
             model=self.model,

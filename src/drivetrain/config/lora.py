@@ -6,7 +6,12 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from drivetrain.config.sections import OneOrMore, Section
 
-Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
+IN_LAYERS: tuple[Matrix, ...] = get_args(Matrix)[:-1]
+RATE_FACTOR = 10
+"""The default learning rate with adapters, as a multiple of that without."""
+TOKEN_RATE_FACTOR = 50
+"""The rate of a token's own rows, as a multiple of the adapters'. At theirs, a new end token is hardly learned."""
 
 
 class Lora(Section):
@@ -16,13 +21,13 @@ class Lora(Section):
     """An adapter's output is multiplied by `alpha / rank`; by default that is 2."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of an adapter's inputs that is dropped in training."""
-    targets: Annotated[tuple[Matrix, ...], OneOrMore, Field(min_length=1)] = get_args(Matrix)
-    """The matrices that get adapters, in every layer and expert."""
+    targets: Annotated[tuple[Matrix, ...], OneOrMore, Field(min_length=1)] = IN_LAYERS
+    """The matrices that get adapters, in every layer and expert; by default all but `lm_head`."""
 
     @field_validator("targets", mode="before")
     @classmethod
     def _peft_s_word(cls, targets: Any) -> Any:
-        return get_args(Matrix) if targets == "all-linear" else targets
+        return IN_LAYERS if targets == "all-linear" else targets
 
     @field_validator("targets")
     @classmethod
@@ -31,7 +36,7 @@ class Lora(Section):
 
     @model_validator(mode="after")
     def _has_rank(self) -> Self:
-        if not self.rank and (self.alpha or self.dropout or self.targets != get_args(Matrix)):
+        if not self.rank and (self.alpha or self.dropout or self.targets != IN_LAYERS):
             raise ValueError("set lora.rank too; without it all the weights are trained")
         return self
 

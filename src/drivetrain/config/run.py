@@ -10,6 +10,9 @@ from drivetrain.config.sections import Name, Section
 class Run(Section):
     dir: Name | None = None
     """The run folder; `runs/RECIPE` by default."""
+    on_change: Literal["refuse", "new"] = "refuse"
+    """What to do if the config or an input differs from the folder's. `new` renames the folder to `NAME-1`, `NAME-2`
+    and so on, and starts anew."""
     save_every: NonNegativeInt = 500
     """Steps between checkpoints. The last step is always saved; 0 saves no other."""
     save_seconds: NonNegativeFloat | None = None
@@ -18,7 +21,8 @@ class Run(Section):
     keep: PositiveInt = 2
     """How many checkpoints stay."""
     eval_every: NonNegativeInt = 0
-    """Steps between evaluations. The last step is always evaluated; 0 evaluates no other."""
+    """Steps between evaluations. The start and the last step are always evaluated. With 0 no other is, unless
+    `keep_best` needs some to choose from: then every tenth of the run is."""
     keep_best: bool = False
     """Also keeps the model with the lowest validation loss, or for `online` the highest reward, in `best/`."""
     stop_at: PositiveInt | None = None

@@ -4,6 +4,7 @@ from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -26,7 +27,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
 Column = Literal[
     "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
-    "chosen", "rejected", "win_rate", "system", "tools",
+    "chosen", "rejected", "win_rate", "system", "tools", "label",
 ]  # fmt: skip
 
 
@@ -34,7 +35,16 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no text encoding {name!r:.40}; try utf-8, utf-16 or cp1252") from None
+    return name
+
+
 OneOrMore = BeforeValidator(_as_list)
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class Section(BaseModel):
@@ -166,6 +176,8 @@ class Sourced(Section):
     split: str | None = None
     columns: dict[Column, str] = {}
     """Which of your columns fills which role, as in `--data.columns.prompt question`."""
+    encoding: Encoding = "utf-8"
+    """That of text files, such as `cp1252` or `utf-16`."""
     max_rows: PositiveInt | None = None
     """Reads at most this many rows from each source."""
     hub_subset: Name | None = None
@@ -201,7 +213,9 @@ class Data(Sourced):
     split: str | None = None
     """Holds out seeded random shares of the training rows: `"95,5"` for validation, `"90,5,5"` for a test set too."""
     max_length: Annotated[int, Field(ge=2)] = 2048
-    """Tokens per example, prompt included."""
+    """Tokens per example, prompt included. The default is the model's context, if that is less."""
+    ignore: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Columns to keep from the model, such as a `context` or a `label` that means something else. Rewards get them."""
     overlong: Literal["cut", "drop"] = "cut"
     """Whether a longer example loses its end, or is dropped. One with no target left is always dropped."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
@@ -268,7 +282,7 @@ class Optim(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """`muon` updates the layers' matrices, scaled to suit AdamW's rate. AdamW still updates everything else."""
     lr: NonNegativeFloat = 2e-5
-    """The peak learning rate."""
+    """The peak learning rate. With LoRA, the default is ten times as high."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "linear"
     """What follows the warm-up. `wsd` holds the peak, then falls linearly."""
     warmup_steps: NonNegativeInt | None = None
@@ -302,7 +316,7 @@ class Optim(Section):
 
 class PreferenceOptim(Optim):
     lr: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
+    """The peak learning rate. With LoRA, the default is ten times as high."""
 
 
 class Preference(Section):

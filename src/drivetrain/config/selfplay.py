@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from drivetrain.config.run import Run
 from drivetrain.config.search import Codes
-from drivetrain.config.sections import Name, OneOrMore, Optim, Preference, Section
+from drivetrain.config.sections import Encoding, Name, OneOrMore, Optim, Preference, Section
 
 Paths = Annotated[tuple[Name, ...], OneOrMore]
 
@@ -16,6 +16,8 @@ class Texts(Section):
     """A folder with a text file, or a folder with `merged.txt`, for each language; or a list of folders."""
     valid: Paths = ()
     """Parallel text: a line-aligned folder, or rows with a `translation` column."""
+    encoding: Encoding = "utf-8"
+    """That of text files, such as `cp1252` or `utf-16`."""
     max_rows: PositiveInt | None = None
     """Reads at most this many lines of each file."""
     max_length: Annotated[int, Field(ge=2)] = 2048

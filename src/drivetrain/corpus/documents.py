@@ -9,7 +9,7 @@ from typing import NamedTuple
 from drivetrain.config import limits
 from drivetrain.config.pretrain import Documents
 from drivetrain.data.delimited import HEADER_ADVICE
-from drivetrain.data.files import column_name, decoded_lines, is_data_file, kind_of, open_bytes, read_rows
+from drivetrain.data.files import Options, column_name, decoded_lines, is_data_file, kind_of, open_bytes, read_rows
 from drivetrain.errors import InputError, first_line
 
 TEXT_KINDS = (".txt", ".text", ".md")
@@ -25,24 +25,21 @@ class Piece(NamedTuple):
     last: bool
 
 
-def without_notices(files: list[Path]) -> list[Path]:
-    """Those of a folder, less the ones that describe it."""
-    return [file for file in files if file.stem.lower() not in ("readme", "license", "licence")]
-
-
-def pieces(path: Path, column: str, documents: Documents) -> Iterator[Piece]:
+def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[Piece]:
     """A document that is only white space comes as one empty piece."""
     if not is_data_file(path) and is_data_file(path.with_suffix("")):
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
     try:
-        for lines in _rows(path, column) if is_data_file(path) else _texts(path, documents):
+        for lines in _rows(path, column, encoding) if is_data_file(path) else _texts(path, documents, encoding):
             yield from _cut(lines, path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
-def _rows(path: Path, column: str) -> Iterator[Iterator[str]]:
-    for place, row in read_rows(path):
+def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+    for place, row in read_rows(path, Options(encoding, (column,))):
+        if row.repeats_header:
+            continue
         if column_name(column) not in row:
             raise InputError(
                 f"{place}: there is no column {column!r}, only {', '.join(row):.200}; name the one with text"
@@ -57,8 +54,8 @@ def _rows(path: Path, column: str) -> Iterator[Iterator[str]]:
         yield iter([text or ""])
 
 
-def _texts(path: Path, documents: Documents) -> Iterator[Iterator[str]]:
-    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, documents == "file"))
+def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
+    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, encoding, documents == "file"))
     if documents == "file":
         yield lines
     elif documents == "line":

@@ -77,6 +77,13 @@ class Indexed:
             raise InputError(f"{self.bin} has been cut short since the run began")
         return np.frombuffer(data, self.dtype)
 
+    def endings(self, most: int) -> np.ndarray:
+        """The last token of some documents from all over the corpus."""
+        after = self.documents[
+            np.unique(np.linspace(1, len(self.documents) - 1, most).astype(np.int64))[: len(self.documents) - 1]
+        ]
+        return self.read([(int(end) - 1, 1) for end in np.unique(self.offsets(after)) if end])
+
     def _map_index(self) -> None:
         with self.idx.open("rb") as file:
             header = file.read(_HEADER.size)

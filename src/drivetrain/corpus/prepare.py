@@ -34,6 +34,7 @@ class Text:
     column: str
     documents: Documents
     limit: int | None = None
+    encoding: str | None = None
 
 
 def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:
@@ -70,7 +71,7 @@ def _batches(text: Text) -> Iterator[tuple[list[Piece], int]]:
     previous = opened.set(handles.append)
     try:
         for path in text.files:
-            for piece in pieces(path, text.column, text.documents):
+            for piece in pieces(path, text.column, text.documents, text.encoding):
                 batch.append(piece)
                 if (documents := documents + piece.last) == text.limit:
                     yield batch, done

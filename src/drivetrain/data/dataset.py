@@ -15,57 +15,69 @@ from drivetrain.config.sections import Column, Data, DataSource, Sourced
 from drivetrain.console import log, plural
 from drivetrain.data import hub, rows
 from drivetrain.data.example import Example, Sequence, join_turns
-from drivetrain.data.files import Record, Row, column_name, data_files, local_path, read_rows
+from drivetrain.data.files import Options, Record, column_name, local_path, read_rows
+from drivetrain.data.folders import data_files
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.order import apportion, permutation
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.render import Renderer
+from drivetrain.data.rows import Dropped
 from drivetrain.data.spool import Spool, Spooled
-from drivetrain.errors import InputError, blame
-
-
-class Dropped(Exception):
-    """A well-formed row that gives nothing to train on. The message is the reason."""
+from drivetrain.errors import InputError
 
 
 class Reader:
     """Turns one row into one example. `remarks` collects what the user should know about that row."""
 
-    def __init__(self, renderer: Renderer, settings: Data, context: int | None = None) -> None:
-        """Nothing is generated beyond the model's `context`."""
-        self.renderer, self.settings, self.context = renderer, settings, context or settings.max_length
+    def __init__(self, renderer: Renderer, settings: Data, context: int) -> None:
+        """By default an example stays within the model's `context`. Nothing is ever generated beyond it."""
+        self.renderer, self.settings, self.context = renderer, settings, context
         self.raw = settings.raw or not renderer.has_template
+        given = "max_length" in settings.model_fields_set
+        self.max_length = settings.max_length if given else min(settings.max_length, context)
+        self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
 
-    def supervised(self, row: Row, remarks: set[str]) -> Example:
-        return Example(tuple(self._sequences(rows.supervised(row, self.raw), remarks)))
+    def supervised(self, row: Record, remarks: set[str]) -> Example:
+        rows.check_wanted(row, "label" in self._named)
+        return Example(tuple(self._sequences(rows.supervised(row, self.raw), row, remarks)))
 
-    def pair(self, row: Row, remarks: set[str]) -> Example:
-        chosen, rejected = (self._sequences(side, remarks) for side in rows.pair(row, self.raw))
+    def pair(self, row: Record, remarks: set[str]) -> Example:
+        chosen, rejected = (self._sequences(side, row, remarks) for side in rows.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
-            remarks.add("with the same chosen and rejected tokens")
+            raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
-    def rated_pair(self, row: Row, remarks: set[str]) -> Example:
+    def rated_pair(self, row: Record, remarks: set[str]) -> Example:
         if (rate := rows.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
     def prompt(self, row: Record, remarks: set[str]) -> Example:
+        for name in (
+            name for name in rows.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
+        ):
+            if str(row[name]).strip() not in str(row["prompt"]):
+                raise InputError(
+                    f"{name} may be part of the prompt, or only for the rewards; "
+                    f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
+                )
         start = rows.any_prompt(row, self.raw)
+        row.read |= row.keys()  # the rewards get them all
         said = start.prompt if isinstance(start, rows.Text) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
         if isinstance(start, rows.Chat) and start.messages[-1]["role"] == "assistant":
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
-        tokens, length = self.renderer.prompt(start), min(self.settings.max_length, self.context)
+        tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
         if len(tokens) >= length:
             what = "data.max_length" if length == self.settings.max_length else "the model's context"
             raise Dropped(f"the prompt fills {what} ({length})")
         sequence = Sequence.completing(tokens, [])
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
-    def _sequences(self, item: rows.Chat | rows.Text, remarks: set[str]) -> list[Sequence]:
-        limit, train_on = self.settings.max_length, self.settings.train_on
+    def _sequences(self, item: rows.Chat | rows.Text, row: Record, remarks: set[str]) -> list[Sequence]:
+        limit, train_on = self.max_length, self.settings.train_on
+        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, rows.Chat) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
             turns.append(Sequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
@@ -74,7 +86,7 @@ class Reader:
         if too_long := any(len(turn.tokens) > limit for turn in turns):
             if self.settings.overlong == "drop":
                 raise Dropped(f"longer than data.max_length ({limit})")
-            remarks.add(_CUT)
+            remarks.add(f"{_CUT} ({limit})")
         kept = join_turns([cut for turn in turns if len((cut := turn.cut(limit)).target_positions)])
         if not kept:
             reason = ", ".join(["no reply to train on", *sorted(remarks)])
@@ -83,8 +95,12 @@ class Reader:
 
 
 Convert = Callable[[Record, set[str]], Example]
-_CUT = "cut"
+_CUT = "cut to data.max_length"
 _REPORT_SECONDS = 20
+
+
+def _is_cut(remark: str) -> bool:
+    return remark.startswith(_CUT)
 
 
 @dataclass(frozen=True)
@@ -130,7 +146,7 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     train, valid = list(map(read, settings.train, train_files)), list(map(read, settings.valid, valid_files))
     _check_columns(settings.columns, found)
     if settings.split is None:
-        return Dataset(train, spool.joined(valid))
+        return _with_overlap_counted(Dataset(train, spool.joined(valid)))
 
     shares = [_split(examples, settings.shares, seed, index) for index, examples in enumerate(train)]
     kept, held, test = ([share[part] for share in shares] for part in range(3))
@@ -139,17 +155,31 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
     if not all(kept) or any(share and not count for share, count in zip(settings.shares, counts, strict=True)):
         raise InputError(f'data.split "{settings.split}" leaves a part empty: there are only {sum(counts)} examples')
     log.info("data.split: {:,} examples for training, {:,} for validation, {:,} for the test".format(*counts))
+    return _with_overlap_counted(dataset)
+
+
+def _with_overlap_counted(dataset: Dataset) -> Dataset:
+    def key(example: Example) -> int:
+        return hash(tuple(sequence.tokens.tobytes() for sequence in example.sequences))
+
+    for name, held in (("validation", dataset.valid), ("test", dataset.test)):
+        keys = set(map(key, held))
+        if same := [example.origin for example in chain(*dataset.train if keys else ()) if key(example) in keys]:
+            log.warning(
+                f"{plural(len(same), 'training row')} also in the {name} data, first at {same[0]}; "
+                "that flatters its scores"
+            )
     return dataset
 
 
 def locate(source: DataSource, settings: Sourced, default_split: str, other_kinds: tuple[str, ...] = ()) -> list[Path]:
-    path = local_path(source.path)
+    path, trains = local_path(source.path), default_split == settings.hub_split
     if is_mock(source.path):
         return []
     if path.exists():
-        if source.subset or source.split:
-            raise InputError(f"{path} is local, but subset and split choose among the files of a hub dataset")
-        return data_files(path, other_kinds)
+        if (source.subset or source.split) and not path.is_dir():
+            raise InputError(f"{path} is a file, but subset and split choose among the files of a dataset")
+        return data_files(path, other_kinds, source.split or ("train" if trains else default_split), source.subset)
     if not hub.could_be_hub_id(source.path):
         raise InputError(f"the data file or folder {path} does not exist")
     return hub.dataset_files(source.path, source.subset or settings.hub_subset, source.split or default_split)
@@ -158,24 +188,25 @@ def locate(source: DataSource, settings: Sourced, default_split: str, other_kind
 def _read(
     source: DataSource, files: list[Path], settings: Data, convert: Convert, found: set[str]
 ) -> Iterator[Example]:
-    columns, own = settings.columns | source.columns, set[str]()
+    columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
+    options = Options(settings.encoding, tuple(columns.values()))
 
     def renamed() -> Iterator[tuple[str, Record]]:
-        found = mock_rows(settings.max_length) if is_mock(source.path) else chain.from_iterable(map(read_rows, files))
-        for place, row in islice(found, source.max_rows or settings.max_rows):
+        found = chain.from_iterable(read_rows(file, options) for file in files)
+        for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
-            yield place, Record(rows.rename(row, columns), {k.strip(): v for k, v in row.written.items()} | row)
+            written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
+            yield place, Record(rows.rename(row, columns, settings.ignore), written)
 
-    yield from examples_of(source.path, renamed(), convert, settings.max_length)
+    yield from examples_of(source.path, renamed(), convert)
     _check_columns(source.columns, own)
     found |= own
 
 
-def examples_of(
-    name: str, records: Iterator[tuple[str, Record]], convert: Convert, max_length: int
-) -> Iterator[Example]:
+def examples_of(name: str, records: Iterator[tuple[str, Record]], convert: Convert) -> Iterator[Example]:
     """Converts one source's rows, and then says what became of them."""
     used, dropped, remarked = 0, Counter[str](), Counter[str]()
+    filled, read, keys = set[str](), set[str](), set[str]()  # columns, and the keys of messages
     first: dict[str, str] = {}  # a place for each reason and remark
     next_report = time.monotonic() + _REPORT_SECONDS
     for place, row in records:
@@ -184,24 +215,33 @@ def examples_of(
             next_report += _REPORT_SECONDS
         remarks: set[str] = set()
         try:
-            with blame(place):
-                example = replace(convert(row, remarks), origin=place)
+            if row.repeats_header:
+                raise Dropped("it repeats the header")
+            example = replace(convert(row, remarks), origin=place)
         except Dropped as reason:
             dropped[str(reason)] += 1
             first.setdefault(str(reason), place)
             continue
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from error.__cause__
+        filled.update(name for name, value in row.items() if value is not None)
+        read |= row.read
+        keys |= row.unread_keys
         for remark in sorted(remarks):
             remarked[remark] += 1
             first.setdefault(remark, place)
         used += 1
         yield example
 
-    lost, cut = dropped.total(), remarked.pop(_CUT, 0)
+    how = next(filter(_is_cut, remarked), _CUT)
+    lost, cut = dropped.total(), remarked.pop(how, 0)
     reasons = [f"{count:,} dropped: {reason}, first at {first[reason]}" for reason, count in dropped.items()]
     if not used:
         raise InputError(f"{name} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
     if cut:
-        reasons.insert(0, f"{cut:,} cut to data.max_length ({max_length}), first at {first[_CUT]}")
+        reasons.insert(0, f"{cut:,} {how}, first at {first[how]}")
+    for what, names in (("columns", filled - read), ("keys of messages", keys)):
+        reasons += [f"{what} that nothing reads: {', '.join(sorted(names)):.300}"] * bool(names)
     counts = f"{plural(used + lost, 'row')} read, {used:,} used, {cut:,} cut, {lost:,} dropped"
     log.info("\n  ".join([f"{name}: {counts}", *reasons]))
     for remark, count in remarked.items():

@@ -3,38 +3,54 @@
 import csv
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 from drivetrain.config import limits
 from drivetrain.console import log
 from drivetrain.errors import InputError
 
-HEADER_ADVICE = "a CSV file's first row must be its header, with no title above it"
+HEADER_ADVICE = "a CSV file needs a header row that names its columns"
+_TITLE_LINES, _TITLE_SIZE = 10, 2**14  # the most that are looked at for a header, and the characters in each
 _DECLARED = re.compile(r'"?sep=([,;\t|])"?[,;\t]*[\r\n]*', re.IGNORECASE)  # Excel's way to name the separator
 
 
-def delimited_rows(read: Callable[[], Iterator[str]], name: object, tabs: bool) -> Iterator[tuple[str, dict[str, str]]]:
-    """`read` gives the lines, each time from the start. The header shows the separator, and any space in it."""
+class Header(dict[str, str]):
+    """A row that repeats the header."""
+
+
+def delimited_rows(
+    read: Callable[[], Iterator[str]], name: object, tabs: bool, known: set[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """`read` gives the lines, each time from the start. The header shows the separator, and any space in it.
+
+    The header is the first line with one of the `known` columns, or else the first of all.
+    """
     csv.field_size_limit(limits.MAX_RECORD)
-    filled = (line for line in read() if line.strip())
-    if declared := _DECLARED.fullmatch(first := next(filled, "")):
-        first = next(filled, "")
+    filled = ((number, line) for number, line in enumerate(read()) if line.strip())
+    start, first = next(filled, (0, ""))
+    if declared := _DECLARED.fullmatch(first):
+        start, first = next(filled, (start + 1, ""))
     if len(first) > limits.MAX_HEADER:
         raise _long_header(name)
+    if not _has_column(first, known):
+        short = takewhile(lambda each: len(each[1]) <= _TITLE_SIZE, islice(filled, _TITLE_LINES))
+        start, first = next((each for each in short if _has_column(each[1], known)), (start, first))
     separator = declared[1] if declared else max("\t,;" if tabs else ",;\t", key=first.count)
     dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in first}
 
     def lines() -> Iterator[str]:
-        for line in (rest := read()):
-            yield "\n" if declared else line
-            if line.strip():
-                break
-        yield from rest
+        return ("\n" if number < start else line for number, line in enumerate(read()))
 
     if separator == "\t" and (place := _unescaped_quote(lines(), name, dialect)):
         log.warning(f"{place}: text follows a closing quote, so all quotes in this file are read as part of the text")
         dialect["quoting"] = csv.QUOTE_NONE
     return _named(_records(lines(), name, dialect))
+
+
+def _has_column(line: str, known: set[str]) -> bool:
+    cells = re.split("[,;\t|]", line)
+    return any(cell.strip().strip('"').strip().lower() in known for cell in cells)
 
 
 def _unescaped_quote(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> str | None:
@@ -55,7 +71,7 @@ class _BadQuotes(InputError):
 
 def _records(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """Those that are not blank."""
-    place, size = f"{name}:1", 0
+    place, size, tabs = f"{name}:1", 0, list[int]()  # the last is for each line of a record
 
     def counted() -> Iterator[str]:
         nonlocal size
@@ -64,6 +80,7 @@ def _records(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> Ite
                 raise InputError(f"{place}: a row may have at most {limits.MAX_RECORD:,} characters; check its quotes")
             if line.count(dialect["delimiter"]) >= limits.MAX_COLUMNS and '"' not in line and size == len(line):
                 raise _many_cells(place)  # before they are built
+            tabs.append(line.count("\t"))
             yield line
 
     reader = csv.reader(counted(), strict=True, **dialect)
@@ -71,6 +88,12 @@ def _records(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> Ite
         for cells in reader:
             if len(cells) > limits.MAX_COLUMNS:
                 raise _many_cells(place)
+            if dialect["delimiter"] == "\t" and len(tabs) > 1 and set(tabs) == {len(cells) - 1} != {0}:
+                raise InputError(
+                    f"{place}: a quote here closes only on line {reader.line_num}, so these lines may be one row or "
+                    f"{len(tabs)}; save the file from a spreadsheet or as JSONL, which makes that clear"
+                )
+            tabs.clear()
             if any(map(str.strip, cells)):
                 yield place, cells
             place, size = f"{name}:{reader.line_num + 1}", 0
@@ -87,15 +110,18 @@ def _named(records: Iterator[tuple[str, list[str]]]) -> Iterator[tuple[str, dict
     names = [name for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise InputError(f"{place}: some of the columns {', '.join(header):.300} have the same name; {HEADER_ADVICE}")
-    repeated = False
+    plain = sorted(name.strip().lower() for name in header)
     for place, cells in records:
+        again = [cells[0].lstrip("\ufeff").strip('"'), *cells[1:]]
+        if sorted(cell.strip().lower() for cell in again) == plain:  # the next file's columns may be in another order
+            header = again
+            yield place, Header({name: name for name in header if name.strip()})
+            continue
         if any(cells[len(header) :]) or any(header[len(cells) :]):
             raise InputError(
                 f"{place}: {len(cells)} cells under a header of {len(header)} ({', '.join(header):.200}); "
                 f"{HEADER_ADVICE}, and a cell with a separator in it needs quotes"
             )
-        if not repeated and (repeated := len(names) > 1 and [cells[0].lstrip("\ufeff"), *cells[1:]] == header):
-            log.warning(f"{place} repeats the header, as in files that were joined, and is read as a row")
         yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
 

@@ -1,18 +1,21 @@
-"""Reads JSONL, JSON, CSV and Parquet files as rows, each with its place in the file. Values are never edited."""
+"""Reads JSONL, JSON, CSV, Parquet and Arrow files as rows, each with its place in the file. Values are never edited."""
 
+import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 from drivetrain.config import limits
+from drivetrain.config.sections import Column
 from drivetrain.config.text import NOT_UTF8
-from drivetrain.data.delimited import delimited_rows
+from drivetrain.data.delimited import Header, delimited_rows
 from drivetrain.data.json_values import json_lines, json_values
-from drivetrain.data.parquet import parquet_rows
+from drivetrain.data.parquet import arrow_rows, parquet_rows
 from drivetrain.errors import InputError, first_line
 
 Row = dict[str, Any]
@@ -20,18 +23,38 @@ Rows = Iterator[tuple[str, Row]]
 
 _PART = 2**20  # characters
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=lambda file: None)
 """It is given each file that is opened for reading, so that a progress bar can follow its position."""
 
 
 class Record(Row):
-    """A row under its plain column names, which remembers the file's own."""
+    """A row under its plain column names, which remembers the file's own, and what has been taken from it."""
 
     def __init__(self, columns: Row, written: Row) -> None:
         super().__init__(columns)
-        self.written = written
+        self.written, self.read = written, set[str]()
+        self.unread_keys: set[str] = set()
+        """Those of its messages."""
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    @property
+    def repeats_header(self) -> bool:
+        """As a row of CSV files that were joined does."""
+        return isinstance(self.written, Header)
+
+
+@dataclass(frozen=True)
+class Options:
+    encoding: str | None = None  # that of `data.encoding`; None for a command without that setting, which reads UTF-8
+    columns: tuple[str, ...] = ()  # the user's own, by which a header is told from a title
+
+
+PLAIN = Options()
 
 
 def local_path(name: str) -> Path:
@@ -43,18 +66,6 @@ def local_path(name: str) -> Path:
     except RuntimeError:
         raise InputError(f"{name:.300} is in the home of an unknown user; your own is ~/") from None
     return path
-
-
-def data_files(path: Path, other_kinds: tuple[str, ...] = ()) -> list[Path]:
-    """The file itself, or the data files in and below a folder, in the order of their names."""
-    kinds = [*_READERS, *other_kinds]
-    if not path.is_dir():
-        return [path]
-    visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-    files = sorted(file for file in visible if kind_of(file) in kinds and file.is_file())
-    if not files:
-        raise InputError(f"{path} holds no data files ({', '.join(kinds)})")
-    return files
 
 
 def is_data_file(path: Path) -> bool:
@@ -76,12 +87,12 @@ def open_bytes(path: Path) -> BinaryIO:
     return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
+def read_rows(path: Path, options: Options = PLAIN) -> Iterator[tuple[str, Record]]:
     """Column names lose their case and surrounding spaces, and blank rows are passed over."""
     if path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
     try:
-        for place, row in _READERS.get(kind_of(path), _json_lines)(path):
+        for place, row in _READERS.get(kind_of(path), _json_lines)(path, options):
             limits.check_depth(row, f"{place}: the row")
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
@@ -96,16 +107,16 @@ def read_rows(path: Path) -> Iterator[tuple[str, Record]]:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     try:
-        yield from plain_lines(path.open("rb"), path)
+        yield from plain_lines(path.open("rb"), path, encoding)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
-def plain_lines(stream: BinaryIO, name: object) -> Iterator[str]:
+def plain_lines(stream: BinaryIO, name: object, encoding: str | None = None) -> Iterator[str]:
     """Those of plain text, stripped. Where LF ends lines, a stray CR is a space, so that they count as `wc` counts."""
-    pieces, head, size = decoded_lines(stream, name), list[str](), 0
+    pieces, head, size = decoded_lines(stream, name, encoding), list[str](), 0
     for piece in islice(pieces, 1000):
         head.append(piece)
         if piece.endswith("\n") or (size := size + len(piece)) > limits.MAX_RECORD:
@@ -131,45 +142,60 @@ def column_name(name: str) -> str:
     return name.strip().lower()
 
 
-def decoded_lines(stream: BinaryIO, name: object, in_parts: bool = False) -> Iterator[str]:
+def decoded_lines(stream: BinaryIO, name: object, encoding: str | None, in_parts: bool = False) -> Iterator[str]:
     """Only CR and LF end a line: U+2028 and its kin are text. A long one may come `in_parts`."""
     number, most, held = 1, _PART if in_parts else limits.MAX_RECORD + 1, ""
-    with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        while line := held + (part := file.readline(most)):
-            if "\0" in line or (not line.isascii() and _UNDECODABLE.search(line)):
-                raise InputError(f"{name}:{number}: this {NOT_UTF8}")
-            if len(part) == most and not in_parts:
-                raise _long_line(name, number)
-            held = "\r" if len(part) == most and part.endswith("\r") else ""  # a CRLF stays in one part
-            yield line[:-1] if held else line
-            number += not held and line.endswith(("\n", "\r"))
+    codec = "utf-8-sig" if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding
+    with io.TextIOWrapper(stream, encoding=codec, errors="surrogateescape", newline="") as file:
+        try:
+            while line := held + (part := file.readline(most)):
+                if "\0" in line or (not line.isascii() and _UNDECODABLE.search(line)):
+                    raise UnicodeError
+                if len(part) == most and not in_parts:
+                    raise _long_line(name, number)
+                held = "\r" if len(part) == most and part.endswith("\r") else ""  # a CRLF stays in one part
+                yield line[:-1] if held else line
+                number += not held and line.endswith(("\n", "\r"))
+        except UnicodeError:
+            if codec != "utf-8-sig":
+                raise InputError(f"{name}:{number}: this is not {encoding} text, as data.encoding says it is") from None
+            advice = ", or set data.encoding, as to utf-16 or cp1252" if encoding else ""
+            raise InputError(f"{name}:{number}: this {NOT_UTF8}{advice}") from None
 
 
 def _long_line(name: object, number: int) -> InputError:
     return InputError(f"{name}:{number}: a line may have at most {limits.MAX_RECORD:,} characters")
 
 
-def _json_lines(path: Path) -> Rows:
-    return json_lines(decoded_lines(open_bytes(path), path), path)
+def _json_lines(path: Path, options: Options) -> Rows:
+    return json_lines(decoded_lines(open_bytes(path), path, options.encoding), path)
 
 
-def _json(path: Path) -> Rows:
-    return json_values(decoded_lines(open_bytes(path), path, in_parts=True), path)
+def _json(path: Path, options: Options) -> Rows:
+    return json_values(decoded_lines(open_bytes(path), path, options.encoding, in_parts=True), path)
 
 
-def _csv(path: Path) -> Rows:
-    return delimited_rows(lambda: decoded_lines(open_bytes(path), path), path, kind_of(path) == ".tsv")
+def _csv(path: Path, options: Options) -> Rows:
+    known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
+    tabs = kind_of(path) == ".tsv"
+    return delimited_rows(lambda: decoded_lines(open_bytes(path), path, options.encoding), path, tabs, known)
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path, options: Options) -> Rows:
     return parquet_rows(open_bytes(path), path)
 
 
-_READERS: dict[str, Callable[[Path], Rows]] = {
+def _arrow(path: Path, options: Options) -> Rows:
+    return arrow_rows(open_bytes(path), path)
+
+
+_READERS: dict[str, Callable[[Path, Options], Rows]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
     ".csv": _csv,
     ".tsv": _csv,
     ".parquet": _parquet,
+    ".arrow": _arrow,
 }
+KINDS = tuple(_READERS)

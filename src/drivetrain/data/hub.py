@@ -3,25 +3,21 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from drivetrain.console import console
-from drivetrain.data.files import is_data_file
+from drivetrain.data import splits
+from drivetrain.data.files import KINDS, is_data_file
+from drivetrain.data.folders import METADATA, all_files
 from drivetrain.errors import InputError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 
 
 class _SlowDownloadBar(tqdm):
@@ -66,6 +62,11 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # its failures span several HTTP libraries, with no common base
+        if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
+            page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+            raise InputError(
+                f"{repo} is gated: accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
+            ) from error
         raise InputError(
             f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub "
             f"({first_line(error)})"
@@ -74,61 +75,28 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
 
 def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
     """A split's files: those that the dataset's card lists, or else those named after the split."""
-    card = download(repo, ["README.md", ".gitattributes"], "dataset") / "README.md"
-    try:
-        subsets = huggingface_hub.metadata_load(card) or {} if card.exists() else {}
-    except Exception as error:
-        raise InputError(f"the card of the dataset {repo} cannot be read: {first_line(error)}") from error
-    if subsets.get("configs"):
-        patterns = _listed_patterns(repo, subsets["configs"], subset, split)
-    else:
-        patterns = _named_patterns(subset, split)
-
-    files = _fetch(repo, patterns)
-    if not files and split == "train" and not subsets.get("configs"):
-        # With no split in any name, the whole dataset is for training.
-        files = _fetch(repo, [f"{subset}/*" if subset else "*"])
-        others = [*_named_patterns(None, "validation"), *_named_patterns(None, "test")]
-        files = [file for file in files if not any(fnmatch(file.name, pattern) for pattern in others)]
-    if not files:
-        raise InputError(f"the dataset {repo} has no JSON, CSV or Parquet files for the split {split!r}")
-    return files
-
-
-def _fetch(repo: str, patterns: list[str]) -> list[Path]:
-    endings = ("json", "jsonl", "ndjson", "csv", "tsv", "parquet")
-    wanted = [
-        p for pattern in patterns for p in ([f"{pattern}.{e}" for e in endings] if pattern[-1] == "*" else [pattern])
-    ]
-    folder = download(repo, wanted, "dataset")
-    files = (file for file in folder.rglob("*") if is_data_file(file) and not file.name.startswith("dataset_info"))
-    return sorted(file for file in files if any(fnmatch(file.relative_to(folder).as_posix(), p) for p in wanted))
+    inner, patterns = splits.card_patterns(
+        download(repo, ["README.md", ".gitattributes"], "dataset"), repo, subset, split
+    )
+    start = f"{inner}/" if inner else ""
+    # The hub's `*` also crosses folders, so these fetch the split's files, and at worst some others.
+    named = [f"{start}*{_any_case(word)}*" for word in splits.SPLIT_WORDS.get(split, (split,))]
+    tries = [[pattern.replace("**/", "*") for pattern in patterns]] if patterns else [named, [f"{start}*"]]
+    for wanted in tries[: 2 if split == "train" else 1]:
+        kinds = [f"{pattern}{kind}*" for pattern in wanted if pattern.endswith("*") for kind in KINDS]
+        folder = download(repo, kinds + [pattern for pattern in wanted if not pattern.endswith("*")], "dataset")
+        files = [
+            file
+            for file in (all_files(folder) if folder.is_dir() else ())
+            if is_data_file(file) and file.name not in METADATA
+        ]
+        names = [file.relative_to(folder).as_posix() for file in files]
+        if wanted is named and split == "train" and not any("train" in splits.named_splits([name]) for name in names):
+            continue  # it then has the files that no name gives away
+        if chosen := splits.chosen(names, inner, patterns, split):
+            return [folder / name for name in chosen]
+    raise InputError(f"the dataset {repo} has no JSON, CSV or Parquet files for the split {split!r}")
 
 
-def _listed_patterns(repo: str, configs: list[dict[str, Any]], subset: str | None, split: str) -> list[str]:
-    by_name = {str(config.get("config_name", "default")): config for config in configs}
-    defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
-    name = subset or next(iter(defaults or (by_name if len(by_name) == 1 else ())), None)
-    if name not in by_name:
-        raise InputError(f"set data.hub_subset to one of the subsets of {repo}: {', '.join(by_name)}")
-    listed = by_name[name].get("data_files")
-    if not listed:
-        return _named_patterns(by_name[name].get("data_dir"), split)
-    splits: dict[str, list[str]] = {}
-    for entry in _as_list(listed):
-        entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-        splits.setdefault(str(entry["split"]), []).extend(_as_list(entry["path"]))
-    if split not in splits:
-        raise InputError(f"the dataset {repo} has no split {split!r}; it has {', '.join(splits)}")
-    folder = by_name[name].get("data_dir") or ""
-    return [Path(folder, pattern.replace("**/", "*")).as_posix() for pattern in splits[split]]
-
-
-def _named_patterns(folder: str | None, split: str) -> list[str]:
-    starts = [f"{folder}/{start}" if folder else start for start in ("", "*[/._-]")]
-    words = _SPLIT_WORDS.get(split, (split,))
-    return [f"{start}{word}{end}" for start in starts for word in words for end in ("[/._0-9-]*", ".*[a-z]")]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _any_case(word: str) -> str:
+    return "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in word)

@@ -1,6 +1,6 @@
-"""The rows of a Parquet file, a few at a time."""
+"""The rows of a Parquet or Arrow file, a few at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from drivetrain.config import limits
@@ -16,17 +16,34 @@ def parquet_rows(file: BinaryIO, name: object) -> Iterator[tuple[str, dict[str, 
 
     try:
         with file:
-            table, number = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False), 0
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
             _check_footer(table, name)
-            for batch in table.iter_batches(_BATCH, use_threads=False):
-                for at in range(len(batch)) if batch.nbytes > limits.MAX_RECORD else ():
-                    if batch.slice(at, 1).nbytes > limits.MAX_RECORD:
-                        raise _too_large(f"{name}, row {number + at + 1}")
-                for row in batch.to_pylist():
-                    limits.check_depth(row, place := f"{name}, row {(number := number + 1)}")
-                    yield place, {column: _without_null_fields(value) for column, value in row.items()}
+            yield from _rows(table.iter_batches(_BATCH, use_threads=False), name)
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:  # Python's dates have a smaller range
         raise InputError(f"{name} is not a readable Parquet file: {first_line(error)}") from None
+
+
+def arrow_rows(file: BinaryIO, name: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Arrow's stream format, as `datasets` saves it."""
+    import pyarrow
+
+    try:
+        with file:
+            whole = pyarrow.ipc.open_stream(file)
+            yield from _rows((batch.slice(at, _BATCH) for batch in whole for at in range(0, len(batch), _BATCH)), name)
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        raise InputError(f"{name} is not a readable Arrow stream: {first_line(error)}") from None
+
+
+def _rows(batches: Iterable[Any], name: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    number = 0
+    for batch in batches:
+        for at in range(len(batch)) if batch.nbytes > limits.MAX_RECORD else ():
+            if batch.slice(at, 1).nbytes > limits.MAX_RECORD:
+                raise _too_large(f"{name}, row {number + at + 1}")
+        for row in batch.to_pylist():
+            limits.check_depth(row, place := f"{name}, row {(number := number + 1)}")
+            yield place, {column: _without_null_fields(value) for column, value in row.items()}
 
 
 def _check_footer(table: Any, name: object) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from drivetrain.data.example import Example
 from drivetrain.data.files import Row
-from drivetrain.data.rows import Chat, Message, Text
+from drivetrain.data.messages import Message
+from drivetrain.data.rows import Chat, Text
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -35,19 +35,36 @@ def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokeniz
     """From a Hugging Face folder, or from a bare vocabulary or SentencePiece model, or a folder with one."""
     if not has_tokenizer(path):  # transformers would return one with an empty vocabulary
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with model.tokenizer")
-    from transformers import AutoTokenizer
-
     path = path.parent if path.name in _DESCRIPTIONS and path.is_file() else path
     if path.is_dir() and not any((path / file).exists() for file in _DESCRIPTIONS):
         path = next(path / file for file in _VOCABULARIES if (path / file).exists())
     try:
         if path.is_dir():
-            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            return _from_folder(path)
         if path.suffix == ".json":
             return _from_merges(path, merges or path.with_name(path.name.replace("vocab.json", "merges.txt")))
         return _from_sentencepiece(path)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+
+
+def _from_folder(folder: Path) -> Tokenizer:
+    """As its `tokenizer.json` says. `AutoTokenizer` may choose a class by the model's type, with rules of its own."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    config = json.loads(path.read_bytes()) if (path := folder / "tokenizer_config.json").exists() else {}
+    if not (folder / "tokenizer.json").exists() or config.get("auto_map"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    if not tokenizer.eos_token or (tokenizer.encode("") and not tokenizer.bos_token):  # the files leave them to a class
+        usual, vocabulary = AutoTokenizer.from_pretrained(folder, trust_remote_code=False), tokenizer.get_vocab()
+        for key in ("bos_token", "eos_token"):
+            if not getattr(tokenizer, key) and getattr(usual, key) in vocabulary:
+                tokenizer.add_special_tokens({key: getattr(usual, key)})
+    starts = config.get("add_bos_token")  # Llama's class lets this overrule tokenizer.json
+    if str(config.get("tokenizer_class")).startswith("Llama") and starts not in (None, bool(start_tokens(tokenizer))):
+        tokenizer.add_bos_token = starts
+    return tokenizer
 
 
 def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:

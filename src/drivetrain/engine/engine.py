@@ -32,6 +32,7 @@ from drivetrain.formats.checkpoint import Counts, Snapshot, State, load_checkpoi
 from drivetrain.formats.digest import bit_sum, digest
 from drivetrain.formats.export import export_adapted, export_model
 from drivetrain.formats.round import Round
+from drivetrain.formats.saved import has_own_head
 from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
 from drivetrain.generation.view import View
@@ -68,6 +69,8 @@ class Engine:
             keep_freed_memory()
             forget_old_matmuls()
         read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
+        if checkpoint and has_own_head(checkpoint):
+            source.untie()
         self.source, self.mesh = source, mesh or Mesh(compute.device)
         self.compute = checked(compute, source.shape, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None

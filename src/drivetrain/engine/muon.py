@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from drivetrain.config.sections import Optim
+from drivetrain.model.lora import TOKEN_ROWS
 from drivetrain.parallel.matrices import Matrices
 from drivetrain.parallel.weights import Weights
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
-_LEFT_TO_ADAM = ("embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "shared_expert_gate.weight")
+_LEFT_TO_ADAM = (TOKEN_ROWS, "embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "shared_expert_gate.weight")
 
 
 class Muon:

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from drivetrain.config.lora import TOKEN_RATE_FACTOR
 from drivetrain.config.sections import Optim
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.schedule import Schedule
+from drivetrain.model.lora import TOKEN_ROWS
 
 
 class Optimizer:
@@ -29,8 +31,12 @@ class Optimizer:
         divisor, finite = ((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None, norm.isfinite()
         if self.muon:
             self.muon.step(weights, gradients, self.moments["exp_avg"], settings, lr * finite, divisor, finite)
-        for decayed in (True, False):
-            names = [name for name in self._adam if (weights[name].ndim > 1) == decayed and weights[name].numel()]
+        groups: dict[tuple[bool, float], list[str]] = {}
+        for name in (name for name in self._adam if weights[name].numel()):
+            is_token = name.endswith(TOKEN_ROWS)
+            key = weights[name].ndim > 1 and not is_token, TOKEN_RATE_FACTOR if is_token else 1
+            groups.setdefault(key, []).append(name)
+        for (decayed, factor), names in groups.items():
             adamw(
                 params=[weights[name] for name in names],
                 grads=[gradients[name] for name in names],
@@ -44,7 +50,7 @@ class Optimizer:
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
-                lr=lr,
+                lr=lr * factor,
                 weight_decay=settings.weight_decay if decayed else 0,
                 eps=settings.eps,
                 maximize=False,

@@ -125,15 +125,21 @@ def load_checkpoint(folder: Path, state: State, sizes: Sizes) -> Counts:
         return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
 
 
-def checkpoint_weights(folder: Path, sizes: Sizes) -> Iterator[tuple[str, Tensor]]:
-    """Each trained tensor in turn. The optimizer's files need not be there."""
+def checkpoint_reader(folder: Path, sizes: Sizes) -> Callable[[str], Tensor]:
+    """A function that gives a trained tensor by its name. The optimizer's files need not be there."""
     with _opened(folder, sizes, "choose another step") as manifest:
         if found := _damage(folder, manifest, lambda files: [file for file in files if file.startswith("model-")]):
             raise InputError(f"{found}; choose another step")
-        for name, size in sizes.items():
-            piece = Piece(whole(size), torch.empty(size))
+
+    def read(name: str) -> Tensor:
+        piece = Piece(whole(sizes[name]), torch.empty(sizes[name]))
+        try:
             _read_piece(folder, "model", name, piece, manifest["tensors"][name]["pieces"])
-            yield name, piece.view
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / 'manifest.json'} is damaged ({error!r:.80}); choose another step") from None
+        return piece.view
+
+    return read
 
 
 def _together(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> list[Any]:

@@ -1,20 +1,28 @@
 """Writes a folder that transformers loads, and one that PEFT does."""
 
-from collections.abc import Iterable
+import copy
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from drivetrain.config.lora import Lora
+from drivetrain.data.tokenizer import Tokenizer
+from drivetrain.errors import InputError
 from drivetrain.formats import foreign
-from drivetrain.formats.adapter import Factors, merged, write_adapter
+from drivetrain.formats.adapter import CONFIG, write_adapter
 from drivetrain.formats.families import exported_config
+from drivetrain.formats.locate import adapter_beside
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import publish, write_json, write_tensors
+from drivetrain.formats.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
 from drivetrain.formats.weights import INDEX, stored_tensors
-from drivetrain.model.parts import EMBEDDING, canonical_shapes
+from drivetrain.model.parts import EMBEDDING, HEAD, canonical_shapes
 
 SHARD_BYTES = 2**30
 
@@ -26,22 +34,27 @@ def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str,
     """
     planned = outline(source, dtype)
     dtype = str(planned[EMBEDDING].dtype).removeprefix("torch.")
-    stops = {"eos_token_id": source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None}
-    config = exported_config(source.config) | {"dtype": dtype, "torch_dtype": dtype}
-    special = {key: config[key] for key in ("bos_token_id", "pad_token_id") if config.get(key) is not None}
-    # With this mark, transformers would rebuild the generation config from config.json.
-    generation = {key: value for key, value in (source.generation or special).items() if key != "_from_model_config"}
-
     with publish(destination) as folder:
         folder.mkdir()
-        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.shape))
-        write_json(folder / "config.json", config)
-        write_json(folder / "generation_config.json", generation | stops)
+        write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
         _write_tokenizer(folder, source)
+        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.shape))
 
 
-def adapter_beside(model: Path) -> Path:
-    return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
+def check_tokenizer(source: Source) -> None:
+    """Before training: that the export will give the ids that are trained on. Where it may not, each text is tried."""
+    with tempfile.TemporaryDirectory() as name:
+        write_json(Path(name, "config.json"), exported_config(source.config))
+        reader = _write_tokenizer(Path(name), source, generation=False)
+
+    def check(text: str, ids: list[int]) -> None:
+        if reader and reader.encode(text, add_special_tokens=False, verbose=False) != ids:
+            raise unreadable(reader, text)
+
+    if reader and source.settings.pretrains:  # a corpus has every kind of text
+        check_ids(reader, source.tokenizer, ODD_TEXT)
+    elif reader:
+        source.renderer.check = check
 
 
 def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor], dtype: str) -> None:
@@ -49,37 +62,91 @@ def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[
 
     Random weights are stored nowhere that an adapter could name, so with those there is only the merged model.
     """
-    names = [name.replace(".lora_A", "") for name in trained if name.endswith(".lora_A.weight")]
-    stems = {name: name.removesuffix(".weight") for name in names}
-    factors = {n: (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for n, s in stems.items()}
+    source.open()
+    changes, result = source.changes(trained, lora), copy.copy(source)
     if source.weights:
-        _export_adapter(adapter_beside(destination), source, lora, factors)
-    export_model(destination, source, ((name, merged(name, t, factors)) for name, t in source.tensors()), dtype)
+        _export_adapter(adapter_beside(destination), source, lora, trained)
+    if changes.unties:
+        result.config = dict(source.config)
+        result.untie()
+
+    def merged() -> Iterator[tuple[str, Tensor]]:
+        read = source.reader()
+        for name, size in canonical_shapes(replace(result.shape, ahead=0)).items():
+            is_table = name in (EMBEDDING, HEAD)
+            tensor = (
+                source.merged(name, changes.replaced(name, source.unmerged(name))) if is_table else read(name, size)
+            )
+            yield name, changes.merged(name, tensor)
+
+    export_model(destination, result, merged(), dtype)
 
 
-def _export_adapter(destination: Path, source: Source, lora: Lora, factors: Factors) -> None:
-    assert source.weights and lora.rank
-    local = Path(source.base.source).expanduser().exists()
-    settings = {"base_model_name_or_path": str(source.base_folder.absolute()) if local else source.base.source}
-    own = {"revision": source.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
+def _export_adapter(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor]) -> None:
+    under = _as_adapter(source) or source
+    assert under.weights and lora.rank
+    changes, local = under.changes(trained, lora), Path(under.base.source).expanduser().exists()
+    settings = {"base_model_name_or_path": str(under.base_folder.absolute()) if local else under.base.source}
+    own = {"revision": under.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
+
+    def before(name: str) -> Tensor:
+        return changes.replaced(name, under.unmerged(name))
+
     with publish(destination) as folder:
         folder.mkdir()
-        layers = [each for each in (source.factors, factors) if each]
-        write_adapter(folder, layers, source.weights, settings | own | {"lora_dropout": lora.dropout})
+        stack = [*under.adapters, changes]
+        write_adapter(folder, stack, before, under.weights, settings | own | {"lora_dropout": lora.dropout})
         _write_tokenizer(folder, source)
 
 
-def _write_tokenizer(folder: Path, source: Source) -> None:
+def _as_adapter(source: Source) -> Source | None:
+    """A LoRA run's merged model, as the adapter beside it, if that and its base still give the same weights."""
+    beside = adapter_beside(source.folder.absolute())
+    if source.base is not source.settings or not (beside / CONFIG).exists():
+        return None
+    with suppress(InputError):
+        under = Source(source.settings.model_copy(update={"source": str(beside)}), source.seed)
+        under.train_tokens(list(source.shape.trained_ids))
+        theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.shape, ahead=0))
+        name = next(iter(under.adapters[0].factors))
+        same = canonical_shapes(under.shape) == sizes
+        if same and torch.allclose(theirs(name, sizes[name]), ours(name, sizes[name]).float(), rtol=2**-7, atol=1e-6):
+            return under
+    return None
+
+
+def _config(source: Source) -> dict[str, Any]:
+    config, end = exported_config(source.config), source.end_token
+    listed = config.get("eos_token_id")
+    if end is None or end == listed or (isinstance(listed, list) and end in listed):
+        return config
+    return config | {"eos_token_id": [end, *listed] if isinstance(listed, list) else end}
+
+
+def _write_tokenizer(folder: Path, source: Source, generation: bool = True) -> Tokenizer | None:
+    """With the generation config, which names the stop tokens too."""
+    if generation:
+        stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
+        special = {
+            key: value for key in ("bos_token_id", "pad_token_id") if (value := source.config.get(key)) is not None
+        }
+        # With this mark, transformers would rebuild the generation config from config.json.
+        settings = {key: value for key, value in (source.generation or special).items() if key != "_from_model_config"}
+        write_json(folder / "generation_config.json", settings | {"eos_token_id": stops})
     if source.has_tokenizer:
-        source.tokenizer.save_pretrained(folder)
-    elif source.foreign:
+        return write_tokenizer(
+            folder, source.tokenizer, source.tokenizer_files, source.has_new_template, source.end_token
+        )
+    if source.foreign:
         foreign.copy(source.foreign, folder)
+    return None
 
 
 def outline(source: Source, dtype: str | None) -> dict[str, Tensor]:
     """The tensors that an export will hold, without their values."""
 
     def empty(name: str, size: tuple[int, ...]) -> Tensor:
+        name = EMBEDDING if name == HEAD and source.weights and source.weights.shape.tied else name
         kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
         return torch.empty(size, dtype=kind, device="meta")
 

@@ -60,12 +60,19 @@ def standard_config(config: Config, settings: Model) -> Config:
     ]:
         raise InputError(f"a {family} model has no {foreign[0]}; set model.shape.model_type")
     config = _complete(config | {"architectures": [architecture]})
-    config["rope_parameters"] = rope = _rope(config, settings.rope.model_dump(exclude_none=True))
+    overrides, unscaled = settings.rope.model_dump(exclude_none=True), _unscaled_context(config)
+    scaled_already = config["rope_parameters"].get("rope_type", "default") != "default"
+    before = {key: value for key, value in config["rope_parameters"].items() if key != "type" and value is not None}
+    config["rope_parameters"] = rope = _rope(config, overrides, unscaled)
     if settings.context_length:
         config["max_position_embeddings"] = settings.context_length
-    elif settings.rope.factor:
-        original = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
-        config["max_position_embeddings"] = max(config["max_position_embeddings"], int(original * rope["factor"]))
+    elif overrides.keys() & {"factor", "rope_type", "original_max_position_embeddings"}:
+        original = rope.get("original_max_position_embeddings", unscaled)
+        length, longest = int(original * rope.get("factor", 1)), config["max_position_embeddings"]
+        if not scaled_already:
+            config["max_position_embeddings"] = max(longest, length)
+        elif rope != before:
+            config["max_position_embeddings"] = length
     return config
 
 
@@ -136,7 +143,14 @@ def _complete(config: Config) -> Config:
     return {key: value for key, value in complete.items() if key not in ("rope_theta", "auto_map", "_name_or_path")}
 
 
-def _rope(config: Config, overrides: Config) -> Config:
+def _unscaled_context(config: Config) -> int:
+    rope, length = config["rope_parameters"], config["max_position_embeddings"]
+    if rope.get("rope_type") == "linear":
+        return max(1, round(length / (rope.get("factor") or 1)))
+    return rope.get("original_max_position_embeddings") or length
+
+
+def _rope(config: Config, overrides: Config, unscaled: int) -> Config:
     rope = {key: value for key, value in config["rope_parameters"].items() if key != "type" and value is not None}
     if overrides.get("rope_type", rope.get("rope_type")) != rope.get("rope_type"):
         rope = {"rope_theta": rope["rope_theta"]}
@@ -148,7 +162,7 @@ def _rope(config: Config, overrides: Config) -> Config:
         raise _unsupported(f"partial_rotary_factor = {rope['partial_rotary_factor']}")
     usable = {"rope_type", "rope_theta", *_ROPE_NEEDS.get(kind, [])}
     if kind in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+        rope.setdefault("original_max_position_embeddings", unscaled)
         usable.add("original_max_position_embeddings")
     if kind == "yarn":
         usable |= {"beta_fast", "beta_slow", "attention_factor"}

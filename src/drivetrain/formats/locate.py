@@ -7,13 +7,10 @@ from drivetrain.config.sections import PRESET, Model
 from drivetrain.data import hub
 from drivetrain.data.tokenizer import Tokenizer, load_tokenizer
 from drivetrain.errors import InputError, blame
-from drivetrain.formats import adapter
-from drivetrain.formats.storage import read_json
+from drivetrain.formats import adapter, tokenizer_files
+from drivetrain.formats.record import is_run, saved_checkpoints
 
-_SMALL_FILES = [
-    "config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", adapter.CONFIG,
-]  # fmt: skip
+_SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, adapter.CONFIG]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
 
@@ -45,6 +42,10 @@ def base_of(settings: Model, folder: Path) -> tuple[Model, Path]:
     return base, base_folder
 
 
+def adapter_beside(model: Path) -> Path:
+    return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
+
+
 def with_files(name: str, folder: Path, patterns: list[str]) -> Path:
     """The folder, once a hub model's large files are in it."""
     return folder if Path(name).expanduser().exists() else hub.download(name, patterns, revision=folder.name)
@@ -59,9 +60,10 @@ def local_folder(name: str) -> Path | None:
         return None
     if not path.is_dir():
         raise InputError(f"{name} is a file; name the model's folder")
-    if (path / "config.json").exists() and "recipe" in read_json(path / "config.json"):
+    if is_run(path):
         if not (path / "model").is_dir():
-            raise InputError(f"the run in {name} is not finished, so it has no model yet")
+            saved = "".join(f"; its last checkpoint is {each}" for each in list(saved_checkpoints(path).values())[-1:])
+            raise InputError(f"the run in {name} is not finished, so it has no model yet{saved}")
         return path / "model"
     return path
 

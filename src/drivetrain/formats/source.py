@@ -6,15 +6,18 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from drivetrain.config.commands import PretrainConfig
+from drivetrain.config.lora import Lora
 from drivetrain.config.sections import PRESET, Model
 from drivetrain.config.text import read_text
 from drivetrain.console import plural
@@ -26,6 +29,8 @@ from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.locate import WEIGHT_FILES, base_of, model_folder, named_tokenizer, tokenizer_path, with_files
 from drivetrain.formats.megatron.checkpoint import Checkpoint, find_iteration
 from drivetrain.formats.megatron.weights import MegatronWeights
+from drivetrain.formats.record import is_checkpoint
+from drivetrain.formats.saved import CheckpointWeights, Saved, has_own_head
 from drivetrain.formats.storage import checksum, read_json
 from drivetrain.formats.weights import FolderWeights, StoredWeights
 from drivetrain.model.lora import is_adapter
@@ -38,28 +43,61 @@ class Source:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
         self._own_folder = model_folder(settings)
-        self.base, self.folder = base_of(settings, self._own_folder)
-        """The model that holds the config and the weights. It is this one, unless this is an adapter."""
-        self.megatron, self.config, self._stored_shape = _architecture(self.folder, settings)
-        generation = self.folder / "generation_config.json"
-        self.generation = read_json(generation) if generation.exists() else {}
-
-        self.words, self._merges = _own_tokenizer(self._own_folder, self.folder, self.megatron)
+        self.saved = Saved(self._own_folder) if is_checkpoint(self._own_folder) else None
+        self.origin = self.saved and _started_from(self.saved)
+        """For a run's checkpoint, the model that the run started from."""
+        self.end_token: int | None = None
+        """The one that training ends its texts with, where that is to be the export's own."""
+        if self.origin:
+            self._follow(self.origin)
+        else:
+            self.base, self.folder = base_of(settings, self._own_folder)
+            """The model that holds the config and the weights. It is this one, unless this is an adapter."""
+            with self._blaming_base():
+                self.megatron, self.config, self._stored_shape = _architecture(self.folder, settings, self.base.source)
+            paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
+            self.generation = next((read_json(path) for path in paths if path.exists()), {})
+            self.words, self._merges = _own_tokenizer(self._own_folder, self.folder, self.megatron)
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.words)
         self.foreign: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
+        self._own_template = ""
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
-        if self.megatron and (self.has_tokenizer or foreign.has_own_code(self.words)):
+        if self.origin:
+            self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
+        elif self.megatron and (self.has_tokenizer or foreign.has_own_code(self.words)):
             self._trim_vocabulary(bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
         self.shape = read_shape(self.config)
 
+    def _follow(self, origin: "Source") -> None:
+        assert self.saved
+        if self.settings.tokenizer:
+            raise InputError("a run's checkpoint keeps the run's own tokenizer")
+        self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
+        self.config, self._stored_shape = standard_config(origin.config, self.settings), origin.shape
+        self.megatron, self.words, self._merges, self.end_token = None, origin.tokenizer_files, None, origin.end_token
+        self.generation = origin.generation | {"eos_token_id": origin.stop_tokens}
+
+    def _blaming_base(self) -> AbstractContextManager[None]:
+        return blame(f"the base of the adapter {self.name}") if self.base is not self.settings else nullcontext()
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        if self.origin:
+            return self.origin.tokenizer
         name = self.settings.tokenizer
         return named_tokenizer(name) if name else load_tokenizer(self.words, self.name, self._merges)
+
+    @property
+    def tokenizer_files(self) -> Path:
+        return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.words
+
+    @property
+    def has_new_template(self) -> bool:
+        return bool(self.settings.chat_template or (self.origin and self.origin.has_new_template))
 
     def _trim_vocabulary(self, loaded: bool) -> None:
         """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
@@ -88,6 +126,9 @@ class Source:
             keys = ("bos_token_id", "eos_token_id", *["pad_token_id"] * (not settings.pretrains))
             special = {"pad_token_id": None} | {key: getattr(self.tokenizer, key) for key in keys}
             self.config, self.generation = self.config | special, self.generation | special
+        self._own_template = str(self.tokenizer.chat_template or "")
+        if self.base is not settings:  # an adapter brings the rows of its own added tokens
+            self.config["vocab_size"] = max(self.config["vocab_size"], known)
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
@@ -96,7 +137,7 @@ class Source:
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
 
         # New tokens take a padded vocabulary's spare rows before the matrices grow.
-        self._known, self._new = min(known, self._stored_shape.vocab_size), len(self.tokenizer) - known
+        self._known, self._new = min(known, self.config["vocab_size"]), len(self.tokenizer) - known
         if self._new or settings.init == "random":
             rows = 0 if is_preset and not settings.shape.vocab_size else self.config["vocab_size"]
             self.config["vocab_size"] = max(rows, len(self.tokenizer))
@@ -104,6 +145,8 @@ class Source:
     @property
     def base_folder(self) -> Path:
         """For a Megatron checkpoint, that of the iteration."""
+        if self.origin and self.base is not self.settings:
+            return self.origin.base_folder
         return self.megatron.folder if self.megatron else self.folder
 
     @property
@@ -113,16 +156,27 @@ class Source:
     @cached_property
     def stop_tokens(self) -> list[int]:
         """Those of the generation config, and those that training ends a reply with."""
-        listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
-        tokens = listed if isinstance(listed, list) else [listed]
-        tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
+        tokens = [*self._declared_stops, self.renderer.end_of_turn] if self.has_tokenizer else self._declared_stops
         return list(dict.fromkeys(token for token in tokens if token is not None))
+
+    @property
+    def _declared_stops(self) -> list[Any]:
+        listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
+        return listed if isinstance(listed, list) else [listed]
 
     @cached_property
     def weights(self) -> StoredWeights | None:
         if self.settings.init == "random":
             return None
-        with blame(self.base.source):
+        if self.saved and self.origin:
+            if self.saved.lora and not self.origin.weights:
+                raise InputError(f"{self.name} holds adapters for random weights; name the run's model/ instead")
+            return (
+                self.origin.weights
+                if self.saved.lora
+                else CheckpointWeights(self.folder, self.family, self._stored_shape)
+            )
+        with self._blaming_base(), blame(self.base.source):
             if self.megatron:
                 return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_shape)
             return FolderWeights(
@@ -130,23 +184,74 @@ class Source:
             )
 
     @cached_property
-    def factors(self) -> adapter.Factors:
-        """Those of the adapter that this source is. It counts as its base model with them merged in."""
+    def adapters(self) -> list[adapter.Changes]:
+        """Those of the adapter or LoRA checkpoint that this source is. It counts as its base with them merged in."""
+        if self.weights and self.saved and self.saved.lora and self.origin:
+            self.origin.open()
+            return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.shape), self.saved.lora)]
         if self.weights is None or not (self._own_folder / adapter.CONFIG).exists():
-            return {}
+            return []
         with blame(self.name):
-            return adapter.read_factors(with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)
+            return [adapter.read_changes(with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)]
 
-    @property
-    def grown(self) -> bool:
-        """Whether some tokens' rows are not the source's."""
-        return bool(self._new)
+    def changes(self, trained: dict[str, Tensor], lora: Lora) -> adapter.Changes:
+        """What a run's adapters do to this model."""
+        return adapter.trained_changes(trained, lora, list(self.shape.trained_ids), self.unmerged)
+
+    def open(self) -> None:
+        """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
+        if self.weights and (not self.weights.shape.tied or any(changes.unties for changes in self.adapters)):
+            self.untie()
+        if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.shape.vocab_size:
+            self.config["vocab_size"], self.shape = rows, replace(self.shape, vocab_size=rows)
+
+    def untie(self) -> None:
+        self.config["tie_word_embeddings"], self.shape = False, replace(self.shape, tied=False)
+
+    def untrained_tokens(self) -> list[int]:
+        """The added tokens, and those of the template that the model cannot have learned.
+
+        A model that does not stop at its template's end of a turn is a base model, and has learned none of them.
+        """
+        new = set(range(self._known, self._known + self._new))
+        if not (self.has_tokenizer and self.renderer.has_turns):
+            return sorted(new)
+        template, stops = str(self.tokenizer.chat_template), self._declared_stops
+        learned = self._own_template if self.renderer.end_of_turn in stops else ""
+        marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
+        usual = {self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *stops}
+        return sorted(new | {index for index in used - usual if index < self.shape.vocab_size})
+
+    def train_tokens(self, ids: list[int]) -> None:
+        """With LoRA, these tokens' rows of the embedding and head are trained too."""
+        self.shape = replace(self.shape, trained_ids=tuple(ids))
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
+        self.open()
+        return self._read if self.weights else self._random
+
+    def unmerged(self, name: str) -> Tensor:
+        """A tensor as training starts, but without any adapter's factors."""
+        is_table = name in (EMBEDDING, HEAD)
         if self.weights is None:
-            return self._random
-        return partial(self._read, self.weights, self.factors)
+            assert is_table
+            return self._random(EMBEDDING if self.shape.tied else name, (self.shape.vocab_size, self.shape.width))
+        tensor = self.weights.read(EMBEDDING if is_table and self.weights.shape.tied else name)
+        if is_table and (missing := self.shape.vocab_size - len(tensor)) > 0:
+            tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
+        for changes in self.adapters:
+            tensor = changes.replaced(name, tensor)
+        if is_table and self._new:
+            tensor = tensor.to(torch.float32, copy=True)
+            tensor[self._known : len(self.tokenizer)] = self.merged(name, tensor)[: self._known].mean(0)
+        return tensor
+
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        for changes in self.adapters:
+            tensor = changes.merged(name, tensor)
+        return tensor
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each canonical tensor in turn, as training starts."""
@@ -166,16 +271,10 @@ class Source:
             name, size, self.shape.init_std / math.sqrt(2 * self.shape.layers if shrunk else 1), self.seed
         )
 
-    def _read(self, weights: StoredWeights, factors: adapter.Factors, name: str, size: tuple[int, ...]) -> Tensor:
+    def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
         if is_adapter(name) or name.startswith(AHEAD):
             return self._random(name, size)
-        tensor = adapter.merged(name, weights.read(name), factors)
-        if not self._new or name not in (EMBEDDING, HEAD):
-            return tensor
-        grown = torch.empty(size)
-        grown[: len(tensor)] = tensor
-        grown[self._known : len(self.tokenizer)] = grown[: self._known].mean(0)
-        return grown
+        return self.merged(name, self.unmerged(name))
 
     def counterpart(self, name: str | None, every_id: bool = False) -> "Source":
         """Another model that scores this one's token ids; with no name, this one."""
@@ -192,7 +291,7 @@ class Source:
         # A folder without a tokenizer is taken to share this one's.
         _, folder = base_of(Model(source=name), own := model_folder(Model(source=name)))
         words, _ = _own_tokenizer(own, folder, _megatron(folder))
-        tokenizer = None if has_tokenizer(words) else settings.tokenizer or str(self.words)
+        tokenizer = None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(self.words)
         shared = settings.model_dump(include={"add_tokens", "chat_template"})
         other = Source(Model(source=name, tokenizer=tokenizer, **shared))
         fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
@@ -205,8 +304,10 @@ class Source:
             )
         return other
 
-    def also_stop_at(self, token: int) -> None:
-        self.stop_tokens = list(dict.fromkeys([token, *self.stop_tokens]))
+    def end_with(self, token: int) -> None:
+        """Training ends its texts with this token, so the export does."""
+        self.end_token = token
+        self.stop_tokens = self.stop_tokens if token in self.stop_tokens else [token, *self.stop_tokens]
 
     def predict_ahead(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
@@ -216,7 +317,7 @@ class Source:
         """A random model of another shape, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
-        other.factors = {}
+        other.adapters = []
         return other
 
     def describe(self) -> str:
@@ -227,6 +328,8 @@ class Source:
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
     def config_fingerprint(self) -> str:
+        if self.origin:
+            return self.origin.config_fingerprint()
         if self.megatron:
             return hashlib.sha256(json.dumps(self.megatron.config, sort_keys=True).encode()).hexdigest()
         return checksum(self.folder / "config.json")
@@ -234,21 +337,47 @@ class Source:
     def cautions(self) -> list[str]:
         return self.megatron.cautions(bool(self.settings.rope.factor)) if self.megatron else []
 
+    @cached_property
     def fingerprint(self) -> str:
         if self.weights is None:
             return f"random {self.seed}"
-        files = (adapter.CONFIG, adapter.TENSORS) if self.factors else ()
+        files = () if not self.adapters else ("manifest.json",) if self.saved else (adapter.CONFIG, adapter.TENSORS)
         return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
 
 def source_shape(settings: Model) -> Shape:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
-    return _architecture(base_of(settings, model_folder(settings))[1], settings)[2]
+    if is_checkpoint(own := model_folder(settings)):
+        return source_shape(Saved(own).origin)
+    base, folder = base_of(settings, own)
+    return _architecture(folder, settings, base.source)[2]
 
 
-def _architecture(folder: Path, settings: Model) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
+def _started_from(saved: Saved) -> Source:
+    """With the architecture and the tokenizer that the run gave it."""
+    config, known = saved.config, saved.record.get("fingerprints", {})
+    with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
+        source = Source(saved.origin, config.train.seed, saved.started)
+        changed = not saved.exported and known.get("config") != source.config_fingerprint()
+        if changed or (saved.lora and not saved.exported and known.get("base") != source.fingerprint):
+            raise InputError(f"{source.name} has changed since the run began")
+    source.train_tokens(saved.record.get("lora_tokens", []))
+    if has_own_head(saved.checkpoint):
+        source.untie()
+    end = saved.record.get("end_token")
+    if isinstance(config, PretrainConfig):
+        source.predict_ahead(config.mtp.depth)
+        end = config.data.eod
+    elif "end_token" not in saved.record and source.renderer.has_template and not config.data.raw:
+        end = source.renderer.end_of_turn
+    if end is not None:
+        source.end_with(end)
+    return source
+
+
+def _architecture(folder: Path, settings: Model, name: str) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
     megatron = _megatron(folder)
-    with blame(settings.source):
+    with blame(name):
         if not (megatron or (folder / "config.json").exists()):
             raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
         config = standard_config(megatron.config if megatron else read_json(folder / "config.json"), settings)

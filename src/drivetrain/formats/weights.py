@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -25,7 +26,8 @@ class StoredWeights(Protocol):
     family: str
     shape: Shape
 
-    def read(self, name: str) -> Tensor: ...
+    @property
+    def read(self) -> Callable[[str], Tensor]: ...
 
     def dtype(self, name: str) -> torch.dtype:
         """One that holds the tensor exactly."""
@@ -36,7 +38,10 @@ class StoredWeights(Protocol):
 
 
 class FolderWeights:
-    """Accounts for every tensor from the files' headers, before any is read."""
+    """Accounts for every tensor from the files' headers, before any is read.
+
+    As in transformers, a stored head that differs from the embedding is kept, and its `shape` is then not tied.
+    """
 
     def __init__(self, folder: Path, family: str, shape: Shape) -> None:
         self.folder, self.family, self.shape = folder, family, shape
@@ -49,7 +54,9 @@ class FolderWeights:
                     if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                         raise InputError(f"{name} is stored as {header.get_dtype()}; quantised weights are not read")
                     self.stored[name] = path, header.get_shape()
-        self.places = {name: self._find(name, size) for name, size in canonical_shapes(shape).items()}
+        if shape.tied and {HEAD, EMBEDDING} <= self.stored.keys():
+            self.shape = replace(shape, tied=torch.equal(self._read(HEAD), self._read(EMBEDDING)))
+        self.places = {name: self._find(name, size) for name, size in canonical_shapes(self.shape).items()}
         for name in sorted(self.stored.keys() - {stored for stored, _ in self.places.values()}):
             self._check_spare(name)
 
@@ -94,9 +101,8 @@ class FolderWeights:
 
     def _check_spare(self, name: str) -> None:
         if name == HEAD and self.shape.tied:
-            if not torch.equal(self._read(HEAD), self._read(EMBEDDING)):
-                raise InputError(f"config.json sets tie_word_embeddings, but {HEAD} differs from the embedding")
-        elif name.endswith(_SHARED_GATE) and self.shape.mixture:
+            return
+        if name.endswith(_SHARED_GATE) and self.shape.mixture:
             if self.shape.mixture.shared_width and self._read(name).any():
                 raise InputError(f"{name} is not zero, so remove shared_expert_gated from config.json")
         elif not name.endswith("rotary_emb.inv_freq") and 0 not in self.stored[name][1]:

@@ -22,6 +22,7 @@ def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], spe
     results: dict[int, Any] = {}
     failures: list[Failure] = []
     deadline, watchdog = float("inf"), Watchdog(workers, timeout)
+    displays: list[tuple[Progress, ExitStack]] = []  # a step's search has its own, within that of the steps
     with ExitStack() as shown:
         while len(results) < workers and time.monotonic() < deadline:
             if hang := watchdog.diagnosis():
@@ -37,11 +38,12 @@ def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], spe
                 elif kind == "log":
                     log.log(*arguments)
                 elif kind == "open":
-                    progress = shown.enter_context(Progress(*arguments))
+                    own = shown.enter_context(ExitStack())
+                    displays.append((own.enter_context(Progress(*arguments)), own))
                 elif kind == "update":
-                    progress.update(*arguments)
+                    displays[-1][0].update(*arguments)
                 elif kind == "close":
-                    shown.close()
+                    displays.pop()[1].close()
                 elif kind == "done":
                     results[arguments[0]] = arguments[1]
                     watchdog.finished.add(arguments[0])

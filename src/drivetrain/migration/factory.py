@@ -76,7 +76,7 @@ class _Dataset(BaseModel):
 
 def migrate(sources: Sources, recipe: str | None) -> str:
     sheet = sources.sheet
-    trainer.begin(sheet, DEFAULTS)
+    trainer.begin(sheet, DEFAULTS | {"wsd_in_thirds": True})
     stage = sheet.get("stage", str)
     if (recipe := recipe or _RECIPES.get(stage)) not in _RECIPES.values():
         raise InputError(

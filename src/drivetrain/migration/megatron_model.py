@@ -1,7 +1,11 @@
 """Megatron's architecture and tokenizer flags."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from drivetrain.errors import InputError
+from drivetrain.formats.megatron.architecture import rope_factor
+from drivetrain.formats.megatron.checkpoint import Checkpoint, find_iteration
 from drivetrain.migration.sheet import Sheet
 
 _SIZES = {"num_layers": "num_hidden_layers", "hidden_size": "hidden_size", "num_attention_heads": "num_attention_heads"}
@@ -27,7 +31,7 @@ def architecture(sheet: Sheet, has_checkpoint: bool) -> None:
         )
     else:
         _parts(sheet)
-        _rope(sheet)
+        _rope(sheet, has_checkpoint)
     if has_checkpoint:
         sheet.skip("the checkpoint has the model's shape", *sheet.matching(_SHAPE))
     else:
@@ -110,12 +114,27 @@ def _experts(sheet: Sheet) -> int | None:
     return experts if experts and experts > 1 else None
 
 
-def _rope(sheet: Sheet) -> None:
+def _factor(sheet: Sheet, has_checkpoint: bool) -> float | None:
+    """Megatron once recorded the flag's factor and trained with 8. A checkpoint shows whether it is of that time."""
+    factor, source = sheet.get("rope_scaling_factor", float), sheet.config.get("model.source")
+    if not has_checkpoint or factor == 8:
+        return factor
+    with suppress(InputError, OSError, ValueError):
+        if source and (iteration := find_iteration(Path(source).expanduser())):
+            args = Checkpoint(iteration).args
+            return rope_factor(args) if args.use_rope_scaling and args.rope_scaling_factor == factor else factor
+    sheet.open["model.rope.factor"] = (
+        f"only the checkpoint can tell whether it was trained with {factor:g}, or with 8 as in older Megatron"
+    )
+    return None
+
+
+def _rope(sheet: Sheet, has_checkpoint: bool) -> None:
     sheet.copy({"rotary_base": ("model.rope.rope_theta", int)})
     rope: dict[str, object] = {}
     if sheet.has("use_rope_scaling"):
         names = ["use_rope_scaling", "rope_scaling_factor"]
-        rope = {"rope_type": "llama3", "factor": sheet.get(names[1], float), "low_freq_factor": 1.0}
+        rope = {"rope_type": "llama3", "factor": _factor(sheet, has_checkpoint), "low_freq_factor": 1.0}
         rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
     elif sheet.has(*(names := ["rotary_seq_len_interpolation_factor"])):
         rope = {"rope_type": "linear", "factor": sheet.get(names[0], float)}

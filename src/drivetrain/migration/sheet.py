@@ -123,11 +123,16 @@ class Sheet:
         return name.replace(DEEPSPEED, "DeepSpeed ") if name.startswith(DEEPSPEED) else self.spelled(name)
 
     def put(self, key: str, value: Any, *names: str, note: str = "") -> None:
-        """Sets a key from these settings. What nobody gave is left out if it is our default too."""
+        """Sets a key from these settings. What nobody gave is left out if it is our default too.
+
+        A learning rate never is, since its default depends on LoRA.
+        """
         if unread := [name for name in names if self.is_unread(name)]:
             self.open[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
-        elif value is not None and (self.has(*names) or value != _our_defaults(self.recipe)[key]):
+        elif value is not None and (
+            self.has(*names) or key.endswith("optim.lr") or value != _our_defaults(self.recipe)[key]
+        ):
             self.config[key] = value
             self._mark("carried", f"{key} ({note})" if note else key, names)
 

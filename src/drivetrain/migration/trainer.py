@@ -165,12 +165,39 @@ def _schedule(sheet: Sheet, section: str) -> None:
     floor = floor or deepspeed.rounded(peak * (number("min_lr_rate") or number("min_lr_ratio")))
     sheet.put(f"{section}.min_lr", floor or None, *[name] * (kind == "polynomial"), extra)
     if ours == "wsd":
-        sheet.put(f"{section}.decay_steps", int(number("num_decay_steps")) or None, extra)
+        _wsd_lengths(sheet, section, int(number("num_stable_steps", -1)), int(number("num_decay_steps", -1)))
+        if floor and _warmup(sheet):
+            sheet.refuse("the warm-up starts at zero, and not at the lowest rate", extra)
         if options.pop("decay_type", "cosine") != "linear":
             sheet.refuse("wsd's last decay is linear, not a cosine", name)
     usual = {"power": 1, "num_cycles": 1 if kind == "cosine_with_restarts" else 0.5, "warmup_type": "linear"}
     if left := [key for key, value in options.items() if usual.get(key) != value]:
         sheet.refuse(f"the schedule has no {', '.join(left)}", extra)
+
+
+def _wsd_lengths(sheet: Sheet, section: str, stable: int, decay: int) -> None:
+    """A length that is not given is -1. LLaMA-Factory then holds the rate for a third of what follows the warm-up."""
+    steps, warmup = sheet.get("max_steps", int), _warmup(sheet)
+    rest = steps - (math.ceil(steps * warmup) if warmup < 1 else int(warmup)) if steps > 0 else None
+    thirds = sheet.defaults.get("wsd_in_thirds")
+    if thirds and rest is not None:
+        stable, decay = stable if stable >= 0 else rest // 3, decay if decay >= 0 else rest - rest // 3
+    if decay > 0:
+        sheet.put(f"{section}.decay_steps", decay, "lr_scheduler_type", "lr_scheduler_kwargs")
+    if decay <= 0 or ((thirds or stable >= 0) and stable + decay != rest):
+        why = (
+            "it holds the rate for a third of the steps after the warm-up"
+            if thirds
+            else "its phases have no set length"
+        )
+        sheet.refuse(
+            f"{why}; set {section}.decay_steps to the length of a decay that ends with the run", "lr_scheduler_type"
+        )
+
+
+def _warmup(sheet: Sheet) -> float:
+    """In steps, or below 1 as a share."""
+    return sheet.get("warmup_steps", float) or sheet.get("warmup_ratio", float) or 0
 
 
 def machine(sheet: Sheet) -> None:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drivetrain.data.files import data_files, read_rows
+from drivetrain.data.files import read_rows
+from drivetrain.data.folders import data_files
 from drivetrain.errors import InputError
 from drivetrain.migration import trainer
 from drivetrain.migration.deepspeed import rounded

@@ -21,18 +21,21 @@ class Head(Table):
 
         `grad` is the loss's gradient for every one of the results, where that is known beforehand.
         """
-        trained = torch.is_grad_enabled()
-        known = ids.shape[1] == 1 and (grad is not None or not self.weight.requires_grad)
+        trained, weight = torch.is_grad_enabled(), self.matrix()
+        known = ids.shape[1] == 1 and (grad is not None or not weight.requires_grad)
         if trained and known and len(self.chunks(len(hidden))) > 1:
-            return _OnePass.apply(hidden, self.weight, ids, self, grad)
-        return _LogProbs.apply(hidden, self.weight, ids, self, trained)
+            return _OnePass.apply(hidden, weight, ids, self, grad)
+        return _LogProbs.apply(hidden, weight, ids, self, trained)
+
+    def matrix(self) -> Tensor:
+        return self.weight if self.adapter is None else self.adapter.added_to(self.weight, self.ids)
 
     @torch.no_grad()
     def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
         """[positions, 2 * count] in fp32: the likeliest ids below a limit, and then their log-probabilities."""
-        found = []
+        found, weight = [], self.matrix()
         for chunk in self.chunks(len(hidden)):
-            logits = F.linear(hidden[chunk], self.weight)
+            logits = F.linear(hidden[chunk], weight)
             normalizer = logsumexp(logits)
             logits = logits[:, : max(0, below - self.ids.start)]
             scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)
@@ -44,7 +47,7 @@ class Head(Table):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For decoding, which needs every id's score for a few positions."""
-        return F.linear(hidden, self.weight)
+        return F.linear(hidden, self.matrix())
 
     # A head that holds only some of the vocabulary replaces these four.
 

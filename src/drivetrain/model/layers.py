@@ -58,6 +58,7 @@ class Table(nn.Module):
         super().__init__()
         self.ids = ids
         self.weight = nn.Parameter(torch.empty(len(ids), width))
+        self.adapter: Any = None
 
 
 class Embedding(Table):
@@ -66,7 +67,8 @@ class Embedding(Table):
         self.padding_row = ids.index(padding_id) if padding_id is not None and padding_id in ids else None
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight, self.padding_row)
+        x = F.embedding(tokens, self.weight, self.padding_row)
+        return x if self.adapter is None else self.adapter.embedded(x, tokens + self.ids.start)
 
 
 class Norm(nn.Module):

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drivetrain.config.lora import Lora
+from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear
 from drivetrain.seeds import derive_seed, random_bits
+
+TOKEN_ROWS = ".token_rows.weight"
 
 
 class Adapter(nn.Module):
@@ -66,7 +69,40 @@ class Adapter(nn.Module):
         return torch.cat(blocks, -2)
 
 
-def add_adapters(model: nn.Module, settings: Lora | None, device: torch.device) -> None:
+class Named(nn.Module):
+    """A matrix that every rank of a tensor group holds whole, under its canonical name."""
+
+    def __init__(self, name: str, rows: int, columns: int) -> None:
+        super().__init__()
+        self.name, self.weight = name, nn.Parameter(torch.empty(rows, columns))
+
+
+class TableAdapter(nn.Module):
+    """What is added to the embedding or the head: a row for each of some tokens, and for the head a low-rank term."""
+
+    def __init__(self, ids: tuple[int, ...], token_rows: Named | None, device: torch.device) -> None:
+        super().__init__()
+        self.enabled, self.token_rows, self.scale = True, token_rows, 0.0
+        self.ids = torch.tensor(ids, dtype=torch.int64, device=device)  # not a buffer: it is neither sharded nor saved
+        self.lora_A: Named | None = None
+        self.lora_B: Named | None = None
+
+    def embedded(self, x: Tensor, tokens: Tensor) -> Tensor:
+        if not (self.enabled and self.token_rows):
+            return x
+        return x.addmm((tokens.unsqueeze(1) == self.ids).to(x.dtype), self.token_rows.weight)
+
+    def added_to(self, weight: Tensor, held: range) -> Tensor:
+        """`weight` has the rows of the `held` ids."""
+        if self.enabled and self.token_rows:
+            rows = (self.ids - held.start).clamp(0, len(held) - 1)
+            weight = weight.index_add(0, rows, self.token_rows.weight * (rows + held.start == self.ids).unsqueeze(1))
+        if self.enabled and self.lora_A and self.lora_B:
+            weight = weight.addmm(self.lora_B.weight[held.start : held.stop], self.lora_A.weight, alpha=self.scale)
+        return weight
+
+
+def add_adapters(model: Decoder, settings: Lora | None, device: torch.device) -> None:
     """`device` is where the model will run."""
     if not (settings and settings.rank):
         return
@@ -75,15 +111,26 @@ def add_adapters(model: nn.Module, settings: Lora | None, device: torch.device) 
             parts = [part for part in module.rows if (part or name.rpartition(".")[2]) in settings.targets]
             module.adapter = Adapter(module, parts, settings, name, device) if parts else None
 
+    shape, ids = model.shape, model.shape.trained_ids
+    rows = Named("model.embed_tokens.token_rows.weight", len(ids), shape.width) if ids else None
+    if model.embeds and rows:
+        model.embed_tokens.adapter = TableAdapter(ids, rows, device)
+    if model.last and (rows or "lm_head" in settings.targets):
+        rows = Named("lm_head.token_rows.weight", len(ids), shape.width) if rows and not shape.tied else rows
+        model.lm_head.adapter = head = TableAdapter(ids, rows, device)
+        if "lm_head" in settings.targets:
+            head.lora_A = Named("lm_head.lora_A.weight", settings.rank, shape.width)
+            head.lora_B, head.scale = Named("lm_head.lora_B.weight", shape.vocab_size, settings.rank), settings.scale
+
 
 def is_adapter(name: str) -> bool:
     """Of a parameter's name, or a canonical one."""
-    return name.endswith((".lora_A.weight", ".lora_B.weight"))
+    return name.endswith((".lora_A.weight", ".lora_B.weight", TOKEN_ROWS))
 
 
 @contextmanager
 def without_adapters(models: Iterable[nn.Module]) -> Iterator[None]:
-    adapters = [module for model in models for module in model.modules() if isinstance(module, Adapter)]
+    adapters = [module for model in models for module in model.modules() if isinstance(module, Adapter | TableAdapter)]
     for adapter in adapters:
         adapter.enabled = False
     try:

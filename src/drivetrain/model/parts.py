@@ -9,7 +9,7 @@ from torch import Tensor
 from drivetrain.config.lora import Lora
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear, Table
-from drivetrain.model.lora import add_adapters
+from drivetrain.model.lora import TOKEN_ROWS, Named, add_adapters
 from drivetrain.model.shape import Shape
 from drivetrain.seeds import derive_seed
 
@@ -75,7 +75,7 @@ def parameter_count(shape: Shape) -> int:
 def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
     """A random model's tensor, or a new adapter's as PEFT draws it. It depends on its name, and not on the device."""
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    if name.endswith((".bias", ".lora_B.weight")):
+    if name.endswith((".bias", ".lora_B.weight", TOKEN_ROWS)):
         return torch.zeros(size)
     if name.endswith(".lora_A.weight"):
         return torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5, generator=generator)
@@ -89,6 +89,8 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
     place = whole(getattr(module, kind).shape)
     if isinstance(module, Table):
         yield HEAD if name == HEAD and not model.shape.tied else EMBEDDING, place, (module.ids, place[1])
+    elif isinstance(module, Named):
+        yield module.name, place, place
     elif not isinstance(module, Linear):
         yield f"model.{name}", place, place
     else:

@@ -36,6 +36,7 @@ class Shape:
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
     mixture: Mixture | None = None
     ahead: int = 0  # extra layers like the last, each of which predicts one token further
+    trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
 
     @property
     def layers(self) -> int:

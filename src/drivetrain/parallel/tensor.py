@@ -24,11 +24,12 @@ def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
     ids = share(shape.vocab_size, group.size, group.rank)
     add_up = group.sum if decoding else group.scatter
     if model.embeds:
-        model.embed_tokens = _SplitEmbedding(shape.width, ids, shape.padding_id)
+        adapter, model.embed_tokens = model.embed_tokens.adapter, _SplitEmbedding(shape.width, ids, shape.padding_id)
+        model.embed_tokens.adapter = adapter
         _after(model.embed_tokens, add_up)
     if model.last:
-        model.lm_head = _SplitHead(shape.width, ids, group)
-        model.lm_head.widest = -(-shape.vocab_size // group.size)
+        adapter, model.lm_head = model.lm_head.adapter, _SplitHead(shape.width, ids, group)
+        model.lm_head.adapter, model.lm_head.widest = adapter, -(-shape.vocab_size // group.size)
     if model.last and not decoding:
         _after(model.before_head, group.gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks

@@ -44,7 +44,7 @@ class Weights:
                 self._copies[name] = copies = {_replicas(name)}
                 copies |= set() if name in split else {"tensor"}
                 twice = ("embed_tokens", "lm_head") if shape.tied else ("embed_tokens",) * shape.ahead
-                copies |= {"ends"} if name.startswith(twice) else set()
+                copies |= {"ends"} if name.startswith(twice) and ".lora_" not in name else set()
             if mesh.shard.size > 1 or offload:
                 self._stores.append(Sharded(stage, mesh, dtype, offload))
             else:
@@ -82,6 +82,8 @@ class Weights:
         stages = [stage for stage, _ in self._empty_stages(decoding=True)]
         for stage, store in zip(stages, self._stores, strict=True):
             stage.adopt({name: nn.Parameter(tensor.detach(), False) for name, tensor in store.working().items()})
+            if stage.last and stage.lm_head.adapter:  # or it would be added at every token
+                stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
     def fill(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:

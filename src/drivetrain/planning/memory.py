@@ -96,7 +96,7 @@ def _kept(work: Workload, own: Portion, compute: Compute) -> float:
     inputs |= dict.fromkeys(("gate_proj", "up_proj"), ("mlp", shape.width * (1 + block.visits)))
     inputs["down_proj"] = "down", block.inner
     inputs["o_proj"] = "out", block.queries * (compute.device.type == "cpu" or grid.cp > 1)
-    values = sum(dict(inputs[name] for name in (work.lora.targets if work.lora else inputs)).values())
+    values = sum(dict(inputs[name] for name in (work.lora.targets if work.lora else inputs) if name in inputs).values())
     keys = max(block.keys, grid.cp * shape.head_dim) / examples.distinct
     values += 2 * shape.width / grid.tp + block.queries + 2 * keys + 2 * block.inner + block.visits * shape.width
     values += block.queries * (not is_fused(compute.device, compute.dtype, examples.sequence))

@@ -10,15 +10,13 @@ from torch import Tensor
 from drivetrain.config.convert import ConvertConfig
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
-from drivetrain.formats.checkpoint import checkpoint_weights
-from drivetrain.formats.export import adapter_beside, export_adapted, export_model, outline
+from drivetrain.formats.export import export_adapted, export_model, outline
+from drivetrain.formats.locate import adapter_beside
 from drivetrain.formats.megatron.arguments import Arguments
 from drivetrain.formats.megatron.checkpoint import find_iteration
+from drivetrain.formats.record import find_step
 from drivetrain.formats.source import Source
-from drivetrain.model.lora import is_adapter
-from drivetrain.model.parts import AHEAD, canonical_shapes
 from drivetrain.run.progress import display
-from drivetrain.run.saved import find_step, started_from
 
 _LONGEST_NAME = 220  # it is written under a longer one first
 
@@ -36,7 +34,10 @@ def convert(config: ConvertConfig) -> Path:
                 f"{config.model.source} is neither a Megatron checkpoint nor a run, so it has no iterations"
             )
         source = Source(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
-        dtype = config.dtype or ("float32" if source.factors else None)
+        source.open()
+        if config.model.chat_template and (end := source.renderer.end_of_turn) is not None:
+            source.end_with(end)
+        dtype = config.dtype or ("float32" if source.adapters else None)
         _announce(source, source.name)
         _write(destination, source, source.tensors(), dtype)
     log.info(f"The model is in {destination}")
@@ -46,17 +47,17 @@ def convert(config: ConvertConfig) -> Path:
 def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) -> None:
     if config.model != type(config.model)(source=config.model.source):
         raise InputError("a run's checkpoint keeps the run's own tokenizer and model settings")
-    run, source = started_from(checkpoint)
-    dtype, lora = config.dtype or "float32", run.lora if run.lora.rank else None
-    _announce(source, str(checkpoint))
-    sizes = {name: size for name, size in canonical_shapes(source.shape, lora).items() if not lora or is_adapter(name)}
-    tensors = ((name, tensor) for name, tensor in checkpoint_weights(checkpoint, sizes) if not name.startswith(AHEAD))
-    if lora:
+    source, dtype = Source(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
+    assert source.saved and source.origin
+    _announce(source.origin, str(checkpoint))
+    if lora := source.saved.lora:
         _check_free(adapter := adapter_beside(destination.resolve()))
-        export_adapted(destination.resolve(), source, lora, dict(tensors), dtype)
-        log.info(f"The adapter is in {adapter}")
+        source.origin.open()
+        export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.shape), dtype)
+        if adapter.exists():
+            log.info(f"The adapter is in {adapter}")
     else:
-        _write(destination, source, tensors, dtype)
+        _write(destination, source, source.tensors(), dtype)
 
 
 def _check_free(destination: Path) -> None:

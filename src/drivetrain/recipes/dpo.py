@@ -3,6 +3,7 @@
 from drivetrain.config.commands import DpoConfig
 from drivetrain.data.dataset import Reader
 from drivetrain.data.example import Example, with_column
+from drivetrain.engine.engine import Metrics
 from drivetrain.formats.source import Source
 from drivetrain.losses import Pairwise
 from drivetrain.run.feed import Rows
@@ -10,7 +11,7 @@ from drivetrain.run.loop import Run
 
 
 def read(config: DpoConfig, source: Source) -> Rows:
-    reader = Reader(source.renderer, config.data)
+    reader = Reader(source.renderer, config.data, source.shape.context_length)
     return Rows.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
 
 
@@ -21,5 +22,8 @@ def train(config: DpoConfig, run: Run) -> None:
     def scored(pairs: list[Example]) -> list[Example]:
         return with_column(pairs, "reference", reference.logprobs(pairs))
 
-    for pairs in run.steps(policy, lambda pairs: policy.evaluate(scored(pairs), loss)):
+    def score(pairs: list[Example]) -> Metrics:
+        return policy.evaluate(scored(pairs), loss)
+
+    for pairs in run.steps(policy, score, score):
         run.log(policy.forward_backward(scored(pairs), loss), policy.step())

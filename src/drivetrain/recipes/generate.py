@@ -50,7 +50,9 @@ class Generator:
         return Generator, (self.config,)
 
     def request(self, row: Row, place: int) -> Request:
-        start = rows.prompt(row | {"system": row.get("system") or self.config.system}, self.raw)
+        start = rows.prompt(
+            row | {"system": row.get("system") or row.get("system_prompt") or self.config.system}, self.raw
+        )
         prompt, context = self.source.renderer.prompt(start), self.source.shape.context_length
         if not 0 < len(prompt) < context:
             raise InputError(f"the prompt has {len(prompt):,} tokens; the model takes 1 to {context - 1:,}")

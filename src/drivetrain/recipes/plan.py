@@ -1,6 +1,5 @@
 """How to train a config on devices that are not at hand. Only a model's config and a few rows are read."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -12,7 +11,7 @@ from drivetrain.config.commands import LikelihoodConfig, OnlineConfig, PretrainC
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Model, Parallel
-from drivetrain.console import log, plural
+from drivetrain.console import plural, quiet
 from drivetrain.data.example import Example
 from drivetrain.data.files import local_path
 from drivetrain.engine.hardware import Compute, fast_at_bf16
@@ -65,12 +64,8 @@ def _sample(config: TrainingConfig) -> list[Example]:
         s.model_copy(update={"max_rows": min(rows, s.max_rows or config.data.max_rows or rows)}) for s in sources
     )
     data = config.data.model_copy(update={"train": few, "valid": (), "split": None})
-    level = log.level
-    log.setLevel(logging.ERROR)  # what it would say holds for these rows only
-    try:
+    with quiet():  # what it would say holds for these rows only
         return list(first_examples(config.model_copy(update={"data": data}), _SAMPLE)[1])
-    finally:
-        log.setLevel(level)
 
 
 def _layout(estimate: Estimate) -> Layout:

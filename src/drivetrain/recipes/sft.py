@@ -1,5 +1,7 @@
 """Supervised fine-tuning."""
 
+from functools import partial
+
 from drivetrain.config.commands import LikelihoodConfig, SftConfig
 from drivetrain.config.objective import Moe
 from drivetrain.config.pretrain import Mtp
@@ -12,13 +14,14 @@ from drivetrain.run.loop import Run
 
 
 def read(config: SftConfig, source: Source) -> Rows:
-    return Rows.read(config, Reader(source.renderer, config.data).supervised)
+    return Rows.read(config, Reader(source.renderer, config.data, source.shape.context_length).supervised)
 
 
 def train(config: SftConfig, run: Run) -> None:
     loss, taught = objective(config, run.source), run.teacher(config.distill)
     policy = run.policy()
-    for examples in run.steps(policy, lambda examples: policy.evaluate(examples, Likelihood())):
+    score = partial(policy.evaluate, loss=Likelihood())
+    for examples in run.steps(policy, score, score):
         run.log(policy.forward_backward(taught(examples), loss), policy.step())
 
 

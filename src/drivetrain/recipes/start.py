@@ -10,16 +10,22 @@ from itertools import chain, count, islice
 from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.memory import memory_advice
-from drivetrain.console import log
+from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import Diverged, Fault, Halt, InputError, RunError, Stop
+from drivetrain.errors import Changed, Diverged, Fault, Halt, InputError, RunError, Stop
+from drivetrain.formats.adapter import TENSORS, read_settings
+from drivetrain.formats.export import check_tokenizer
+from drivetrain.formats.locate import adapter_beside
 from drivetrain.formats.source import Source
+from drivetrain.formats.storage import open_tensors
+from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import dpo, online, pretrain, selfplay, sft
 from drivetrain.results import RunResult
-from drivetrain.run.feed import Feed
-from drivetrain.run.folder import RunFolder
+from drivetrain.run.feed import Feed, total_steps
+from drivetrain.run.folder import ADVICE, RunFolder, is_restart
+from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.loop import Run
 from drivetrain.run.sentences import Sentences
 from drivetrain.run.tokens import Tokens
@@ -38,30 +44,50 @@ class Ending:
 
 
 def settled(config: TrainingConfig) -> RunResult | None:
-    """The result of a run that has nothing left to do."""
+    """The result of a run that has nothing left to do, if it is still the result of these inputs."""
     folder = RunFolder(config)
     total, step = folder.record.get("total_steps", 0), max(folder.saved_steps(), default=0)
-    if folder.finished:
-        log.info(f"This run is already finished. The model is in {folder.model}")
-        return RunResult(folder.path, total, folder.model)
-    if config.run.stop_at and config.run.stop_at <= step < total:
+    try:
+        folder.check_config()
+        if not (folder.finished or (config.run.stop_at and config.run.stop_at <= step < total)):
+            return None
+        with quiet():
+            _, data, _ = _inputs(folder, Group())
+    except Changed:
+        if config.run.on_change == "new":
+            return None
+        raise
+    if not folder.finished:
         log.info(f"This run is already at step {step} of {total}. Raise or remove run.stop_at to go on.")
         return RunResult(folder.path, step, None)
-    return None
+    if total_steps(config, data) > total:
+        return None
+    log.info(f"This run is already finished. The model is in {folder.model}")
+    return RunResult(folder.path, total, folder.model)
 
 
 def train(config: TrainingConfig, mesh: Mesh) -> Ending:
     folder = RunFolder(config)
     try:
-        if mesh.leads:
-            folder.lock(_LOCK_SECONDS * bool(current.restarts))
-        folder.started, finished = mesh.world.agree((folder.started, folder.finished))
-        if finished:  # an earlier attempt failed only after its work was done
-            if mesh.leads:
-                folder.report()
-            return Ending(RunResult(folder.path, RunFolder(config).record["total_steps"], folder.model))
         with explain_failures(memory_advice(config)):
-            run = Run(config, folder, *read_inputs(config, folder.started), mesh)
+            try:
+                source, data, fingerprints = _locked_inputs(folder, mesh)
+            except Changed as change:
+                if config.run.on_change != "new" or is_restart():
+                    raise
+                mesh.world.barrier()  # by now every rank has read what it needs of the folder
+                if mesh.leads:
+                    why = str(change).partition(". ")[0]
+                    log.info(f"{why}. That run is now in {folder.set_aside()}, and this one starts anew.")
+                folder.unlock()
+                mesh.world.barrier()
+                folder = RunFolder(config)
+                source, data, fingerprints = _locked_inputs(folder, mesh)
+            if mesh.world.agree(folder.finished) and total_steps(config, data) == folder.record["total_steps"]:
+                if mesh.leads:  # an earlier attempt failed only after its work was done
+                    folder.report()
+                return Ending(RunResult(folder.path, folder.record["total_steps"], folder.model))
+            run = Run(folder.config, folder, source, data, mesh, fingerprints)
         number = follow(run)
     except OSError as error:
         kind = RunError if error.errno in _LASTING else Fault
@@ -69,6 +95,36 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
     finally:
         folder.unlock()
     return Ending(RunResult(folder.path, run.step, folder.model if run.step == run.total else None), number)
+
+
+def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[Source, Feed, Fingerprints]:
+    if mesh.leads:
+        folder.lock(_LOCK_SECONDS * bool(current.restarts))
+    folder.started = mesh.world.agree(folder.started)
+    folder.check_config()
+    return _inputs(folder, mesh.world)
+
+
+def _inputs(folder: RunFolder, world: Group) -> tuple[Source, Feed, Fingerprints]:
+    """They are compared with the folder's."""
+    source, data = read_inputs(folder.config, folder.started, exported=not folder.finished)
+    fingerprints = Fingerprints(folder, source, data, world)
+    fingerprints.add_outside()
+    if folder.finished:
+        _check_model(folder)
+    return source, data, fingerprints
+
+
+def _check_model(folder: RunFolder) -> None:
+    try:
+        Source(type(folder.config.model)(source=str(folder.model))).open()
+        if (adapter := adapter_beside(folder.model)).exists():
+            read_settings(adapter)
+            with open_tensors(adapter / TENSORS):
+                pass
+    except InputError as error:
+        again = f"Delete {folder.model}, and the same command exports it again" if folder.saved_steps() else ADVICE
+        raise Changed(f"the model of the finished run in {folder.path} has changed: {error}. {again}") from None
 
 
 def follow(run: Run) -> int:
@@ -105,6 +161,14 @@ def first_examples(config: TrainingConfig, number: int) -> tuple[Source, Iterato
     return source, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
 
 
-def read_inputs(config: TrainingConfig, now: datetime | None) -> tuple[Source, Feed]:
+def read_inputs(config: TrainingConfig, now: datetime | None, exported: bool = False) -> tuple[Source, Feed]:
+    """For a model that will be `exported`, it first makes sure that the export's tokenizer will give these ids."""
     source = Source(config.model, config.train.seed, now)
-    return source, _RECIPES[config.recipe].read(config, source)
+    if exported and source.has_tokenizer:
+        check_tokenizer(source)
+    data = _RECIPES[config.recipe].read(config, source)
+    if source.has_tokenizer and source.renderer.has_turns and (end := source.renderer.end_of_turn) is not None:
+        source.end_with(end)
+    if config.lora.rank:
+        source.train_tokens(source.untrained_tokens())
+    return source, data

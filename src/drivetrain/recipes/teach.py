@@ -20,7 +20,7 @@ def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
     student, data = read_inputs(config, None)
     source, stored = student.counterpart(config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
-    weights = mesh.world.agree(source.fingerprint() if mesh.leads else "")
+    weights = mesh.world.agree(source.fingerprint if mesh.leads else "")
     manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)
     if earlier := stored.manifest():
         check_manifest(stored, earlier, student, data)

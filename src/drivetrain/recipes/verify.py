@@ -56,7 +56,7 @@ class _Trial(Run):
         pass
 
     def steps(
-        self, policy: Engine, evaluate: Evaluate, baseline: bool = False, each_round: bool = False
+        self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
     ) -> Iterator[list[Example]]:
         while policy.updates < self.limit and self.step < self.total:
             yield self._next_batch()

@@ -15,18 +15,22 @@ from drivetrain.formats.locate import local_folder
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.rewards.groups import Rollout
 
-_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "model*.safetensors*"]
+FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "model*.safetensors*"]
 _BATCH_TOKENS = 4096
 
 Encoding = tuple[tuple[int, ...], ...]
 """Token ids, and segment ids if the model takes them."""
 
 
+def classifier_folder(name: str) -> Path:
+    return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
+
+
 class Classifier:
     def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.mesh = name, mesh
         with blame(f"reward.model {name}"):
-            folder = local_folder(name) or hub.download(name, _FILES, revision=hub.model_commit(name, None))
+            folder = classifier_folder(name)
             self.model = _load(folder, dtype).to(mesh.device)
             self.tokenizer = load_tokenizer(folder, name)
             self.label = _label(self.model.config, label)

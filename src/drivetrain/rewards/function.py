@@ -169,7 +169,7 @@ def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list
 def _number(score: Any, index: int) -> float | None:
     if hasattr(score, "item") and math.prod(getattr(score, "shape", ())) == 1:  # numpy's and torch's
         score = score.item()
-    if score is None:
+    if score is None or (isinstance(score, float) and math.isnan(score)):  # as in TRL
         return None
     if not (isinstance(score, Real) and -1e30 < score < 1e30):  # type: ignore[operator]
         raise _Fault(f"returned {score!r:.60}", index)

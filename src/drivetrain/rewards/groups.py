@@ -82,6 +82,7 @@ def describe(groups: list[Group]) -> dict[str, float | None]:
     values: dict[str, list[float]] = {
         "reward": scores(rollouts),
         "reward_std": [statistics.stdev(each) for each in map(scores, groups) if len(each) > 1],
+        "unscored": [rollout.reward is None for rollout in rollouts],
         "tied": [not ranks(group) for group in groups],
         "reply_length": [len(rollout.reply.tokens) for rollout in rollouts],
         "cut_off": [not rollout.reply.stopped for rollout in rollouts],

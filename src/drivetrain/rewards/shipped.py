@@ -11,14 +11,17 @@ ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "completion", "output", 
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+|/[1-9]\d*)?"
 _MARKS = (
-    r"(?<!#)####[ \t]*([-$\d][-\d.,/%]*(?=[ \t\r]*\n)|[^#\s].*(?=\s*\Z))",  # as in GSM8K, and no Markdown heading
+    r"(?<!#)####(?!#)[ \t]*([^#\s].*)",
     r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
     r"<answer>((?s:(?!<answer>).)*?)</answer>",
 )
 _MARKED = re.compile("|".join(_MARKS))
+_ANSWER = re.compile(r"(?i)[\s*_`]*((the\s+)?(final\s+)?answer(\s+is)?)?[\W_]*\d")  # a number, however it is decorated
+_HEADING = re.compile(r"[\s*_]*\d+[.)]\s+[*_]*[^\W\d]")  # as in `#### 2. Add them up`
 _MOST_DIGITS = 100
 _RESPELLED = {
-    "\u2212": "-", r"\{,\}": ",", r"\\[,!;]|\\?\$|\\[()]": "", r"\\%": "%", r"\\text\w*\{([^{}]*)\}": r"\1",
+    "\u2212": "-", r"^[\s*_`]+|[*_`]+(?=\.?\s*$)": "",
+    r"\{,\}": ",", r"\\[,!;]|\\?\$|\\[()]": "", r"\\%": "%", r"\\text\w*\{([^{}]*)\}": r"\1",
     r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}": r"\1/\2",
 }  # fmt: skip
 
@@ -53,18 +56,28 @@ def _text(value: Any) -> str:
     return "" if value is None or isinstance(value, list | dict) else str(value)
 
 
+def _marked(text: str) -> str | None:
+    """The last marked answer. After `####` may also come a Markdown heading, which is words with more text below."""
+    for found in reversed(list(_MARKED.finditer(text))):
+        line = (found[1] or "").strip()
+        if inner := _marked(line):  # as in `#### \\boxed{12}`
+            return inner
+        if not line or not text[found.end() :].strip() or (_ANSWER.match(line) and not _HEADING.match(line)):
+            return "".join(group or "" for group in found.groups()).strip()
+    return None
+
+
 def _final(text: str) -> str:
-    """The last marked answer, or else the whole text."""
-    marked = ["".join(groups) for groups in _MARKED.findall(text)]
-    return (marked[-1] if marked else text).strip()
+    return text.strip() if (marked := _marked(text)) is None else marked
 
 
 def _same(reply: str, expected: str) -> bool:
-    found, expected = _plain(_final(reply)), _plain(expected)
+    found, expected, marked = _plain(_final(reply)), _plain(expected), _marked(reply) is not None
     if not (re.fullmatch(rf"{_NUMBER}%?", expected) and len(expected) <= _MOST_DIGITS):
-        return found == expected
-    if marked := _MARKED.search(reply):
-        found = found.rpartition("=")[2]
+        first_lines = (_plain(each[1] or "") for each in _MARKED.finditer(reply))  # a word, and then more text
+        return found == expected or (not marked and [line for line in first_lines if line][-1:] == [expected])
+    if marked:
+        found = re.split(r"(?<=[\w%])\s*\((?=\D*[a-z]|[^()]*[-+*/x])|[.;!]\s", found)[0].rpartition("=")[2]
     numbers = re.findall(_NUMBER, found)
     if marked and (len(numbers) > 1 or re.search(r"[\\^]", found)):  # an expression, or several tries
         return False

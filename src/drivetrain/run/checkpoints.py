@@ -64,7 +64,9 @@ class Checkpoints:
         return self._cost
 
     @phase("saving")
-    def start(self, policy: Engine, step: int, unfinished: Round | None, spare: bool, prune: bool = True) -> None:
+    def start(
+        self, policy: Engine, step: int, unfinished: Round | None, spare: bool, prune: bool = True, last: bool = False
+    ) -> None:
         """A failed save need not end the run, since room may be made before the next."""
         try:
             self.finish()
@@ -75,7 +77,7 @@ class Checkpoints:
         snapshot, self._saving = policy.snapshot(unfinished), Future()
         arguments = self._saving, snapshot, step, spare, prune, began
         threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True).start()
-        if self._failed + 1 >= _MOST_FAILED:
+        if self._failed + 1 >= _MOST_FAILED and not last:
             self.finish()
 
     @phase("saving")

@@ -11,11 +11,12 @@ from drivetrain.config.pretrain import Corpora
 from drivetrain.config.sections import DataSource, Sourced
 from drivetrain.console import log, plural
 from drivetrain.corpus.cache import Cache, name_of, stamp
-from drivetrain.corpus.documents import TEXT_KINDS, without_notices
+from drivetrain.corpus.documents import TEXT_KINDS
 from drivetrain.corpus.indexed import Indexed, Part, files_of
 from drivetrain.corpus.prepare import Text, end_of_document, prepare
 from drivetrain.data.dataset import locate
 from drivetrain.data.files import local_path
+from drivetrain.data.folders import all_files, of_split
 from drivetrain.data.mock import is_mock
 from drivetrain.data.tokenizer import Tokenizer, start_tokens
 from drivetrain.errors import InputError
@@ -23,10 +24,11 @@ from drivetrain.formats.source import Source
 from drivetrain.results import Prepared
 from drivetrain.run.progress import display
 
+_ENDINGS = 256  # documents that are looked at for their separator
+
 
 def text_files(entry: DataSource, settings: Sourced, hub_split: str) -> list[Path]:
-    files = locate(entry, settings, hub_split, TEXT_KINDS)
-    return without_notices(files) if Path(entry.path).expanduser().is_dir() else files
+    return locate(entry, settings, hub_split, TEXT_KINDS)
 
 
 def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
@@ -40,7 +42,9 @@ def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepar
 
 
 class Library:
-    def __init__(self, settings: Corpora, source: Source) -> None:
+    def __init__(self, settings: Corpora, source: Source, separates: bool) -> None:
+        """`separates` says that the run tells documents apart by `eod`."""
+        self.separates = separates
         self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
         with suppress(ValueError):  # each mapped file stays open, and a blend may have thousands
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
@@ -61,10 +65,12 @@ class Library:
         if is_mock(entry.path):
             return []
         path, prefixes = local_path(entry.path), []
+        files = all_files(path) if path.is_dir() else []
         if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
             prefixes = [entry.path]
-        elif path.is_dir() and any(path.rglob("[!.]*.idx")):
-            pairs = sorted({files_of(file)[1] for kind in ("idx", "bin") for file in path.rglob(f"[!.]*.{kind}")})
+        elif any(file.suffix == ".idx" for file in files):
+            pairs = sorted({files_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
+            pairs = of_split(path, pairs, "train" if hub_split == self.settings.hub_split else hub_split)
             prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
             log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
         if prefixes and (entry != DataSource(path=entry.path) or self.settings.max_rows):
@@ -75,9 +81,21 @@ class Library:
         if prefixes and ignored:
             log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
         corpora = {name: Indexed(name, self.cache) for name in prefixes} or {entry.path: self._text(entry, hub_split)}
-        for corpus in corpora.values():
+        for name, corpus in corpora.items():
+            if prefixes and self.separates and corpus.size:
+                self.check_separator(corpus, name)
             self.check_ids(corpus.extremes, corpus.bin if prefixes else entry.path)
         return [Part.split(name, corpus, shares, not prefixes) for name, corpus in corpora.items()]
+
+    def check_separator(self, corpus: Indexed, name: str) -> None:
+        """A corpus from elsewhere may end its documents in another id than this model's tokenizer would."""
+        ids = np.unique(corpus.endings(_ENDINGS))
+        if self.settings.eod is None and self.eod not in ids:
+            found = f"in the id {ids[0]}" if len(ids) == 1 else "in no one id"
+            advice = f"set data.eod to {ids[0]}" if len(ids) == 1 else "set data.eod to the id that separates them"
+            raise InputError(
+                f"the documents of {name} end {found}, but the tokenizer's end token is {self.eod}; {advice}"
+            )
 
     def check_ids(self, ids: np.ndarray, place: object) -> None:
         size = self.source.shape.vocab_size
@@ -101,10 +119,18 @@ class Library:
     def _text(self, entry: DataSource, hub_split: str) -> Indexed:
         settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
         column = (settings.columns | entry.columns).get("text", "text")
-        text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows)
+        text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows, settings.encoding)
         tokenizer = self.source.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        inputs = list(map(stamp, files)), column, text.documents, text.limit, self.eod, start_tokens(tokenizer)
+        inputs: tuple[object, ...] = (
+            list(map(stamp, files)),
+            column,
+            text.documents,
+            text.limit,
+            self.eod,
+            start_tokens(tokenizer),
+        )
+        inputs += (settings.encoding,) * (settings.encoding != "utf-8")
         folder = self.cache.folder(
             "text", (inputs, name_of(rules)), lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus")
         )

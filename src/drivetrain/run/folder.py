@@ -7,19 +7,22 @@ import re
 import socket
 import time
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
-from drivetrain.config.loading import keys, load_config
+from drivetrain.config.loading import keys
 from drivetrain.console import log
-from drivetrain.errors import InputError, blame
-from drivetrain.formats.export import adapter_beside
+from drivetrain.errors import Changed, InputError, blame
+from drivetrain.formats.locate import adapter_beside
+from drivetrain.formats.record import FORMAT_VERSION, anchored, recorded_config, saved_checkpoints, working_directory
 from drivetrain.formats.storage import discard, publish, read_versioned, write_json
 from drivetrain.reporting.page import write_report
 from drivetrain.run.incidents import DIAGNOSIS, INCIDENTS
 
-FORMAT_VERSION = 1
+ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this folder under another name"
 
 # These change how a step is computed, not what it computes.
 _FREE_SECTIONS = ("run.", "parallel.", "launch.")
@@ -28,12 +31,12 @@ _FREE_KEYS = (
     "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
     "data.cache", "train.fast_kernels", "train.attention",
 )  # fmt: skip
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.samples", "selfplay.rounds")
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
 _INNER = "cold-start"
 _SPARE = "by-time"  # marks a checkpoint that was saved only because time had passed
 _LOCKED: set["RunFolder"] = set()
-_CHECKPOINT = re.compile(r"step-(\d+)")
 
 
 class RunFolder:
@@ -50,6 +53,7 @@ class RunFolder:
         self._lock: int | None = None
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""
+        self.has_new_reward = False
 
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir():
@@ -58,7 +62,7 @@ class RunFolder:
             with blame("run.dir holds other files"):
                 self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
             if self.finished or self.has_saved_work or _has_update(self.metrics):
-                self._check_config()
+                self._keep_rate()
             else:  # it failed before its first update, so there is nothing to contradict
                 self.record = {}
         elif self.path.is_dir() and not all(map(_comes_first, self.path.iterdir())):
@@ -77,6 +81,14 @@ class RunFolder:
         """Whether a resumed run would use anything here. Self-play has done some before its first checkpoint."""
         searched = any(file.stat().st_size for file in self.path.glob("trees/round-*.jsonl"))
         return bool(self.saved_steps()) or searched or _has_update(self.path / _INNER / self.metrics.name)
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return bool(self.record) and "cwd" not in self.record
+
+    @property
+    def may_change_reward(self) -> bool:
+        return not self.finished and (self.config.run.on_change == "refuse" or is_restart())
 
     def inner(self, config: TrainingConfig) -> "RunFolder":
         """That of the cold start, whose model is this one's `cold/`."""
@@ -122,10 +134,24 @@ class RunFolder:
             discard(stale)
         for leftover in list(self.path.glob("checkpoints/.step-*")):  # first, as they may have filled the disk
             discard(leftover)
+        if self.record and self.finished and facts["total_steps"] > self.record["total_steps"]:
+            kept = self.model.with_name(f"model-{self.record['total_steps']}")
+            for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
+                if old.exists():
+                    discard(new)
+                    old.rename(new)
+            log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
         header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
-        self.record = header | self.config.model_dump(mode="json") | facts | {"started": self.started.isoformat()}
+        self.record = header | self.config.model_dump(mode="json") | facts
+        self.record |= {"started": self.started.isoformat(), "cwd": str(Path.cwd())}
         with publish(self.path / "config.json") as file:
             write_json(file, self.record)
+
+    def set_aside(self) -> Path:
+        """Renames the folder, and gives its new name."""
+        path = self.path if self.path.name not in ("", "..") else self.path.resolve()
+        names = (path.with_name(f"{path.name}-{number}") for number in count(1))
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
 
     def check_shared(self, written: Path) -> None:
         """Fails unless this process sees what another has written."""
@@ -151,8 +177,8 @@ class RunFolder:
         """The last checkpoint stays. Of the others, the spare ones go first, and then the oldest."""
         earlier = list(saved_checkpoints(self.path).values())[:-1]
         spare = [path for path in earlier if (path / _SPARE).exists()]
-        count = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
-        for path in list(dict.fromkeys([*spare, *earlier]))[:count]:
+        number = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
+        for path in list(dict.fromkeys([*spare, *earlier]))[:number]:
             discard(path)
 
     def report(self) -> None:
@@ -162,21 +188,54 @@ class RunFolder:
         except Exception as error:
             log.warning(f"the report was not written: {error}")
 
-    def _check_config(self) -> None:
-        advice = "Choose another run.dir, or delete the folder to start again"
+    def check_config(self) -> None:
+        """Once a run has taken its last step, `check_length` has the last word on its length."""
+        if not self.record:
+            return
         if self.record.get("recipe") != self.config.recipe:
-            raise InputError(f"{self.path} holds a run of {self.record.get('recipe')}. {advice}")
-        kind = type(self.config)
-        with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
-            recorded = load_config(kind, {name: self.record[name] for name in kind.model_fields if name in self.record})
-        differing = [
-            f"{key} was {_show(recorded, key)} and is now {_show(self.config, key)}"
-            for key, _ in keys(kind)
-            if _show(recorded, key) != _show(self.config, key)
-            and not (key.startswith(_FREE_SECTIONS) or key in _FREE_KEYS)
-        ]
-        if differing:
-            raise InputError(f"{self.path} holds a run with another config: {'; '.join(differing)}. {advice}")
+            raise Changed(f"{self.path} holds a run of {self.record.get('recipe')}. {ADVICE}")
+        differing = self._differences()
+        if self.may_change_reward and (rewards := [key for key in differing if key.startswith("reward.")]):
+            self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
+        ended = self.finished or self.record.get("total_steps") in self.saved_steps()
+        if differing.keys() - set(_LENGTH_KEYS * ended):
+            raise Changed(f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}")
+
+    def check_length(self, total: int) -> None:
+        if not self.record or total == (before := self.record["total_steps"]):
+            return
+        if total < before and (differing := self._differences()):
+            raise Changed(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
+        if self.finished and before not in self.saved_steps():
+            raise InputError(
+                f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
+                f"to train its model further, give model.source {self.model} and a new run.dir"
+            )
+
+    def _differences(self) -> dict[str, str]:
+        """By key. A path is the same if it is written alike, or leads to the same place."""
+        with blame(self.path / "config.json"):
+            before, now = recorded_config(self.record).model_dump(mode="json"), self.config.model_dump(mode="json")
+        there, here = anchored(before, working_directory(self.path, self.record)), anchored(now, Path.cwd())
+        return {
+            key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
+            for key, _ in keys(type(self.config))
+            if not (key.startswith(_FREE_SECTIONS) or key in _FREE_KEYS)
+            and _show(before, key) != _show(now, key)
+            and _show(there, key) != _show(here, key)
+        }
+
+    def _keep_rate(self) -> None:
+        """A run that began with the default rate keeps that, though the default for LoRA is now higher."""
+        optim, before = self.config.optim, self.record.get("optim", {}).get("lr")
+        if "lr" not in optim.model_fields_set and before == type(optim).model_fields["lr"].default:
+            self.config = self.config.model_copy(update={"optim": optim.model_copy(update={"lr": before})})
+
+
+def is_restart() -> bool:
+    """Whether a program started this attempt, and not the user."""
+    counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return bool(current.restarts) or any(each not in ("", "0") for each in counts)
 
 
 def _unlock_all() -> None:
@@ -188,12 +247,6 @@ def _unlock_all() -> None:
 os.register_at_fork(after_in_child=_unlock_all)
 
 
-def saved_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, in order."""
-    named = ((_CHECKPOINT.fullmatch(path.name), path) for path in run.glob("checkpoints/*"))
-    return dict(sorted((int(name[1]), path) for name, path in named if name))
-
-
 def _comes_first(path: Path) -> bool:
     """A run can hang or crash before it has recorded its config."""
     return path.name.startswith(".") or path.name in (INCIDENTS, DIAGNOSIS, "report.html")
@@ -203,8 +256,7 @@ def _has_update(metrics: Path) -> bool:
     return metrics.exists() and bool(_UPDATE.search(metrics.read_bytes()))
 
 
-def _show(config: TrainingConfig, key: str) -> str:
-    value: Any = config.model_dump(mode="json")
+def _show(value: Any, key: str) -> str:
     for name in key.split("."):
         value = value[name]
     if key in ("data.train", "data.valid", "data.test"):

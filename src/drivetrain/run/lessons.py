@@ -11,10 +11,11 @@ from torch import Tensor
 
 from drivetrain.config.commands import SelfplayConfig
 from drivetrain.console import log, plural
-from drivetrain.data.dataset import Dropped
+from drivetrain.data import files
 from drivetrain.data.example import Example
 from drivetrain.data.files import Row
 from drivetrain.data.order import Order, permutation
+from drivetrain.data.rows import Dropped
 from drivetrain.errors import Fault
 from drivetrain.losses import Role
 from drivetrain.run.sentences import Sentence, Sentences
@@ -45,7 +46,7 @@ class Lessons:
             for row, roles in self._rows(sentence, tree):
                 convert = self.data.reader.pair if len(roles) == 2 else self.data.reader.supervised
                 try:
-                    example = replace(convert(row, set()), origin=sentence.origin)
+                    example = replace(convert(files.Record(row, {}), set()), origin=sentence.origin)
                     examples.append(_labelled(example, roles, number, row.get("win_rate", 1.0)))
                 except Dropped as reason:
                     dropped[str(reason)] += 1

@@ -34,9 +34,12 @@ from drivetrain.run.incidents import Incidents
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.metrics import MetricsLog, StepLog, badness, not_finite, read_values
 from drivetrain.run.progress import display, summary
+from drivetrain.run.room import check_room
 from drivetrain.run.sinks import check_sinks, sinks
 from drivetrain.run.summary import announce, conclude
 from drivetrain.run.teacher import StoredTeacher, top_size, with_teacher
+
+_CHOICES = 10  # evaluations for `keep_best`, where no period is given
 
 Config = TypeVar("Config", bound=TrainingConfig)
 Evaluate = Callable[[Any], Metrics]
@@ -55,14 +58,23 @@ def _finite(values: Metrics, where: str = "") -> Metrics:
 
 
 class Run:
-    def __init__(self, config: TrainingConfig, folder: RunFolder, source: Source, data: Feed, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        config: TrainingConfig,
+        folder: RunFolder,
+        source: Source,
+        data: Feed,
+        mesh: Mesh,
+        fingerprints: Fingerprints | None = None,
+    ) -> None:
         self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
         self.lora = config.lora if config.lora.rank else None
         check_sinks(config.run)
-        if self.lora and source.grown:
-            raise InputError(
-                "lora leaves the embedding frozen, so added tokens would not be learned; add them in a run without lora"
-            )
+        self._fingerprints = fingerprints or Fingerprints(folder, source, data, mesh.world)
+        if folder.saved_steps():
+            source.train_tokens(folder.record.get("lora_tokens", []))
+        else:
+            source.open()
         self.total = total_steps(config, data)
         self.schedule = Schedule(config.optim, self.total, data.done)
         self.step = max(folder.saved_steps(), default=data.done)
@@ -79,11 +91,8 @@ class Run:
         self._inner: Run | None = None
         self.incidents = Incidents(folder.outer if mesh.leads else None)
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self._fingerprints = Fingerprints(folder, self.step)
-        self._fingerprints.add("config", source.config_fingerprint())
-        self._fingerprints.add("data", data.fingerprint())
-        self._fingerprints.check_ranks_agree(config, mesh.world)
         self.step = self._completed = current.step = self._checkpoints.last_intact(self.step)
+        self._score: Evaluate | None = None
         announce(config, source, data, self.compute, mesh.grid, self.step, self.total)
 
     def start_with(self, config: Config, data: Feed, train: Callable[[Config, "Run"], None]) -> None:
@@ -105,7 +114,9 @@ class Run:
             discard(folder.path / "checkpoints")
         self.folder.check_shared(folder.model)
         result = Model(source=str(folder.model), template_args=config.model.template_args)
-        self.source = Source(result, self.source.seed, self.folder.started)
+        end, self.source = self.source.end_token, Source(result, self.source.seed, self.folder.started)
+        if end is not None:
+            self.source.end_with(end)
 
     def keep_start(self) -> None:
         """In place of `start_with`, keeps the model as it is before the first step."""
@@ -119,7 +130,7 @@ class Run:
         if self._policy is None:
             checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.done else None
             if self.lora:  # its checkpoints hold only the adapters
-                self._record("base", self.source)
+                self._fingerprints.add("base", self.source)
             self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
             if checkpoint and self.step % self.config.steps_per_batch:
                 self.unfinished = Round.read(checkpoint / ROUND_FILE)
@@ -129,33 +140,32 @@ class Run:
         """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
         if self.lora and not settings.source:
             return Base(self.policy())
-        self._record("reference", source := self.source.counterpart(settings.source, every_id=sampled))
+        self._fingerprints.add("reference", source := self.source.counterpart(settings.source, every_id=sampled))
         return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
     def teacher(self, settings: Distill) -> Callable[[list[Example]], list[Example]]:
         """A function that gives the step's examples the teacher's columns, if there is a teacher."""
         source = self.source.counterpart(settings.teacher) if settings.teacher else None
         if settings.cache:
-            weights = self.mesh.world.agree(source.fingerprint() if source and self.mesh.leads else None)
+            weights = self.mesh.world.agree(source.fingerprint if source and self.mesh.leads else None)
             stored = StoredTeacher(settings, self.source, self.data, self.total, weights)
-            self._fingerprints.add("teacher", stored.fingerprint)
             return lambda examples: with_teacher(examples, stored.top(examples, self.step))
         if not source:
             return lambda examples: examples
-        self._record("teacher", source)
         count, below = top_size(settings, self.source, source)
         precision = "bf16" if self.compute.precision == "fp8" else self.compute.precision  # as `teach` stores it
         engine = self._engine(source, replace(self.compute, precision=precision), trained=False)
         return lambda examples: with_teacher(examples, engine.top(examples, count, below))
 
     def steps(
-        self, policy: Engine, evaluate: Evaluate, baseline: bool = False, each_round: bool = False
+        self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
     ) -> Iterator[list[Example]]:
         """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`.
 
-        With `baseline`, the policy is also evaluated before the first step. With `each_round`, it is also evaluated
-        and saved after the last step on each batch.
+        `score` gives the loss of a step's examples, by which the end is compared with the start. With `each_round`, the
+        policy is also evaluated and saved after the last step on each batch.
         """
+        self._score = score
         self._begin()
         leads, cold = self.mesh.leads, self.folder.cold  # a cold start has accounted for its own time
         since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
@@ -165,16 +175,15 @@ class Run:
             self.metrics = MetricsLog(self.folder.metrics if leads else None, self.step, others)
             self.samples.rewind(self.step)
             current.stoppable = traffic.measured = True
-            yield from self._steps(policy, evaluate, baseline, self.config.steps_per_batch * each_round, clock)
+            yield from self._steps(policy, evaluate, self.config.steps_per_batch * each_round, clock)
         self._close(policy, clock)
 
-    def _steps(
-        self, policy: Engine, evaluate: Evaluate, baseline: bool, rounds: int, clock: Clock
-    ) -> Iterator[list[Example]]:
+    def _steps(self, policy: Engine, evaluate: Evaluate, rounds: int, clock: Clock) -> Iterator[list[Example]]:
         settings, metrics, checkpoints = self.config.run, self.metrics, self._checkpoints
         guard = Guard(settings, self.folder.prefix, self.mesh, metrics.steps(), self.incidents)
+        every = settings.eval_every or (math.ceil(self.total / _CHOICES) if settings.keep_best and not rounds else 0)
         # A run can also have been saved because this step's evaluation failed.
-        if baseline and (not self.step or self._due(self.total, settings.eval_every, rounds)):
+        if self.step == self.data.done or self._due(self.total, every, rounds):
             self._evaluate(policy, evaluate, metrics)
         last, before = min(settings.stop_at or self.total, self.total), time.perf_counter()
 
@@ -190,7 +199,7 @@ class Run:
                 self._completed = self.step
                 progress.update(self.step, line["tokens"], summary(line))
 
-                if self._due(self.total, settings.eval_every, rounds):
+                if self._due(self.total, every, rounds):
                     self._evaluate(policy, evaluate, metrics)
                 checkpoints.check()
                 due, counted = (
@@ -201,7 +210,9 @@ class Run:
                     raise due.stop
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if (counted or due.save) and (policy.updates or self.step == last):
-                    checkpoints.start(policy, self.step, self.unfinished, spare=not counted)
+                    checkpoints.start(
+                        policy, self.step, self.unfinished, spare=not counted, last=self.step == self.total
+                    )
                     clock.saved()
 
     def log(self, *metrics: Metrics) -> None:
@@ -237,9 +248,6 @@ class Run:
         schedule, lora = (self.schedule, self.lora) if trained else (None, None)
         return Engine(source, compute, schedule, checkpoint, self.mesh, lora)
 
-    def _record(self, what: str, source: Source) -> None:
-        self._fingerprints.add(what, self.mesh.world.agree(source.fingerprint() if self.mesh.leads else ""))
-
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
         current.stepped()
@@ -247,9 +255,14 @@ class Run:
 
     def _begin(self) -> None:
         automatic = recorded(self.config, self.compute, self.mesh)
+        facts = {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
+        facts |= {"lora_tokens": list(self.source.shape.trained_ids), "end_token": self.source.end_token}
         if self.mesh.leads:
-            self.folder.begin(
-                {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
+            check_room(self.folder, self.source.shape, self.step, self.total)
+            self.folder.begin(facts)
+        if self.folder.has_new_reward:
+            self.incidents.warn(
+                "reward", self.step, f"the reward has changed, and the run goes on with it after step {self.step}"
             )
         self.mesh.world.barrier()
         self.folder.check_shared(self.folder.path / "config.json")
@@ -287,11 +300,16 @@ class Run:
                 metrics.append(line)
 
     def _close(self, policy: Engine, clock: Clock) -> None:
-        self._checkpoints.close()
+        try:
+            self._checkpoints.close()
+        except RunError:  # it has had its warning, and the model is worth more than its checkpoint
+            if self.step < self.total:
+                raise
         if self.step < self.total:
             log.info(f"Stopped after step {self.step} of {self.total}. Run it again without run.stop_at to go on.")
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
         if self.mesh.leads:
             self.folder.report()
-        conclude(self.folder, self.metrics.steps(), self.total - self.data.done, policy.updates, clock)
+        again = float(self._score(self.data.batch(self.data.done + 1))["loss"]) if self._score else None
+        conclude(self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock)

@@ -43,7 +43,7 @@ class Rounds:
     def steps(self, policy: Engine, learn: Callable[[list[Group]], list[Example]]) -> Iterator[list[Example]]:
         """Yields the examples for each step that has any. Once a round, `learn` makes them from new rollouts."""
         run = self.run
-        for prompts in run.steps(policy, lambda prompts: self._roll_out(policy, prompts, None)[1], baseline=True):
+        for prompts in run.steps(policy, lambda prompts: self._roll_out(policy, prompts, None)[1]):
             self._seconds = dict.fromkeys(_PHASES, 0.0)
             if not (current := run.unfinished):
                 groups, metrics = self._roll_out(policy, prompts, self.number)

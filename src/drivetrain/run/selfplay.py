@@ -44,7 +44,7 @@ class Selfplay:
     def steps(self, policy: Engine, reference: Logprobs) -> Iterator[list[Example]]:
         """Yields the examples for each step that has any. A round's first step searches."""
         run = self.run
-        for batch in run.steps(policy, lambda _: self._evaluate(policy), baseline=True, each_round=True):
+        for batch in run.steps(policy, lambda _: self._evaluate(policy), each_round=True):
             if not (current := run.unfinished):
                 sentences, began = cast(list[Sentence], batch), time.perf_counter()
                 trees = self._trees(policy, sentences)

@@ -12,6 +12,7 @@ from drivetrain.data.dataset import Dataset, Reader, examples_of
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.files import Record
 from drivetrain.data.order import permutation
+from drivetrain.data.rows import rename
 from drivetrain.data.spool import Spool
 from drivetrain.errors import InputError, blame
 from drivetrain.formats.source import Source
@@ -41,7 +42,7 @@ class Sentences:
         self.config, settings, data = config, config.translation, config.data
         with blame("translation.languages"):
             wanted = languages(settings.languages)
-        self.texts = corpus.monolingual(data.train, wanted, data.max_rows)
+        self.texts = corpus.monolingual(data.train, wanted, data.max_rows, data.encoding)
         self.languages = wanted or sorted(self.texts)
         if len(self.languages) < 3:
             raise InputError(
@@ -53,13 +54,14 @@ class Sentences:
         if missing := [each.source for each in self.directions if each.source not in self.texts]:
             raise InputError(f"data.train has no text in {missing[0]}; add some, or set translation.directions")
 
-        self.reader = Reader(source.renderer, config.sft().data)
+        self.reader = Reader(source.renderer, config.sft().data, source.shape.context_length)
         self.wording = Wording.chosen(settings, source, data.raw)
         self.reader.raw = self.wording.raw
+        source.renderer.has_turns |= not self.wording.raw
         source.config[RECORD] = self.wording.record(self.languages)
 
         trained = self.directions + [each.back for each in self.directions] * bool(config.selfplay.back_translation)
-        held = corpus.references(data.valid, self.languages, data.max_rows)
+        held = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
         self.cold = self._cold_start(trained) if config.cold.data else None
         self.cases = cases(held, sorted(trained), "data.valid") if data.valid else []
         for case in self.cases:
@@ -122,7 +124,9 @@ class Sentences:
         found: set[Direction] = set()
 
         def rows(name: str) -> Iterator[tuple[str, Record]]:
-            for number, row in enumerate(corpus.parallel(name, self.languages, settings.max_rows)):
+            for number, row in enumerate(
+                corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
+            ):
                 if not isinstance(row, corpus.Parallel):
                     yield row[0], _for_sft(*row)
                     continue
@@ -133,7 +137,7 @@ class Sentences:
                     yield row.origin, Record(worded, {})
 
         config, convert, spool = self.config.sft(), self.reader.supervised, Spool[Example]()
-        examples = [spool.add(examples_of(name, rows(name), convert, config.data.max_length)) for name in settings.data]
+        examples = [spool.add(examples_of(name, rows(name), convert)) for name in settings.data]
         trained += found
         return Rows(config, Dataset(examples))
 
@@ -145,4 +149,6 @@ def _for_sft(place: str, row: Record) -> Record:
             f"{place}: the row has {', '.join(row):.300}, but needs a translation column, as in "
             '{"translation": {"de": ..., "fr": ...}}, or the columns of a row for sft'
         )
-    return Record({"instruction": row["context"]} | row, row.written) if "context" in row else row
+    return (
+        row if row.keys() & {"instruction", "prompt"} else Record(rename(row, {"instruction": "context"}), row.written)
+    )

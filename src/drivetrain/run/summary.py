@@ -7,7 +7,7 @@ from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.sections import Rope
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import Compute
-from drivetrain.formats.export import adapter_beside
+from drivetrain.formats.locate import adapter_beside
 from drivetrain.formats.source import Source
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import canonical_shapes
@@ -17,6 +17,8 @@ from drivetrain.run.feed import Feed
 from drivetrain.run.folder import RunFolder
 from drivetrain.run.incidents import INCIDENTS
 from drivetrain.run.progress import duration
+
+_DIVERGED = 1.25  # times its first value, for a loss that training is meant to lower
 
 
 def announce(
@@ -32,6 +34,8 @@ def announce(
     if lora.rank:
         count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
         log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
+        if ids := shape.trained_ids:
+            log.info(f"It also trains the rows of {' '.join(source.tokenizer.convert_ids_to_tokens(ids)):.200}")
         if not source.weights:
             log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
         elif config.model.rope != Rope():
@@ -44,15 +48,19 @@ def announce(
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
 
 
-def conclude(folder: RunFolder, steps: list[dict[str, Any]], total: int, updates: int, clock: Clock) -> None:
-    if steps:
+def conclude(
+    folder: RunFolder, lines: list[dict[str, Any]], again: float | None, total: int, updates: int, clock: Clock
+) -> None:
+    """`again` is the final loss on the examples of the first step."""
+    if steps := [line for line in lines if "loss" in line]:
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
-        what = "reward" if "reward" in steps[0] else "loss"
-        values = [line[what] for line in steps if line[what] is not None]
-        change = f" The {what} went from {values[0]:.4f} to {values[-1]:.4f}." if values else ""
-        log.info(
-            f"Finished {plural(total, 'step')} in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s.{change}"
-        )
+        speed, first = f"in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s", steps[0]["loss"]
+        log.info(f"Finished {plural(total, 'step')} {speed}.{_change(lines, first, again)}")
+        if first is not None and again is not None and not again <= _DIVERGED * first + 0.1:
+            log.warning(
+                f"the run has diverged: the loss on its first step's examples rose from {first:.4f} to {again:.4f}. "
+                "The model is likely worse than its source; try a lower optim.lr"
+            )
     lost = {"waiting for other ranks": clock.waited} | {n: clock.totals[n] for n in ("saving", "restarts", "replays")}
     whole = sum(clock.totals.values())
     if shares := [f"{seconds / whole:.1%} to {name}" for name, seconds in lost.items() if seconds > whole / 1000]:
@@ -67,3 +75,14 @@ def conclude(folder: RunFolder, steps: list[dict[str, Any]], total: int, updates
     if (adapter := adapter_beside(folder.model)).exists():
         log.info(f"The adapter is in {adapter}")
     log.info(f"The model is in {folder.model}")
+
+
+def _change(lines: list[dict[str, Any]], first: float | None, again: float | None) -> str:
+    """It compares only scores of the same examples."""
+    held = [line["eval"] for line in lines if line.get("split") == "valid"]
+    for key, name in (("loss", "loss"), ("chrf", "chrF"), ("reward", "reward")) if len(held) > 1 else ():
+        if held[0].get(key) is not None and held[-1].get(key) is not None:
+            return f" The validation {name} went from {held[0][key]:.4f} to {held[-1][key]:.4f}."
+    if first is None or again is None:
+        return ""
+    return f" On the first step's examples, the loss went from {first:.4f} to {again:.4f}."

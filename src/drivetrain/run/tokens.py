@@ -34,8 +34,9 @@ _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 class Tokens:
     def __init__(self, config: PretrainConfig, source: Source) -> None:
         self.config, self.settings = config, with_listed(config.data)
-        settings, self.library = self.settings, Library(self.settings, source)
+        settings = self.settings
         needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
+        self.library = Library(settings, source, needs_eod or bool(config.fim.rate))
         self.eod = self.library.eod if needs_eod else None
         self.infilling = Infilling(config.fim, source.tokenizer, self.library.eod) if config.fim.rate else None
         self._keys: list[object] = [self.eod, self.infilling and self.infilling.marks]
@@ -53,7 +54,7 @@ class Tokens:
 
         self.trained_fingerprint = name_of(self._keys)
         if settings.eod is not None:
-            source.also_stop_at(settings.eod)
+            source.end_with(settings.eod)
         self.valid = self._held("valid", found, settings.valid, settings.valid_weights)
         self.test = self._held("test", found, settings.test, settings.test_weights)
         if not self.valid and (config.run.eval_every or config.run.keep_best):

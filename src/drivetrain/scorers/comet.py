@@ -61,7 +61,7 @@ class Comet:
             joined = [self._join(rows[index[each.translation]], rows[index[each.source]]) for each in triples]
             return encoder.in_batches(self._score_joined, joined, self.model).tolist()
         vectors = encoder.in_batches(self._embed, rows, self.model)
-        numbers = torch.tensor([[index[text] for text in triple] for triple in triples])
+        numbers = torch.tensor([[index[text] for text in triple[:3]] for triple in triples])
         return torch.cat([self._compare(*vectors[part].unbind(1)) for part in numbers.split(_HEAD_ROWS)]).tolist()
 
     def _join(self, translation: list[int], source: list[int]) -> list[int]:

@@ -46,7 +46,7 @@ class Embedding:
             rows = encoder.token_ids(self.tokenizer, inputs, self.longest)
             vectors.update(zip(new, encoder.in_batches(self._embed, rows, self.model).cpu().numpy(), strict=True))
         # A text's cosine with itself would be 1 only to within rounding, which would break ties.
-        return [1.0 if text == other else float(vectors[text] @ vectors[other]) for _, text, other in triples]
+        return [1.0 if text == other else float(vectors[text] @ vectors[other]) for _, text, other, _ in triples]
 
     def forget(self) -> None:
         """Frees the vectors, which are otherwise kept for every text seen."""

@@ -9,6 +9,7 @@ from sacrebleu.metrics.bleu import BLEU
 from drivetrain.scorers.metric import Triple
 
 _ORDERS, _BETA = 6, 2
+_UNSPACED = {"zho": "zh", "jpn": "char", "tha": "char"}
 
 
 @functools.lru_cache(1024)
@@ -40,7 +41,13 @@ def sentence_chrf(triples: list[Triple]) -> list[float]:
     return [chrf(each.translation, each.reference) for each in triples]
 
 
+def bleu_tokenizer(language: str) -> str:
+    return _UNSPACED.get(language, "13a")
+
+
 def sentence_bleu(triples: list[Triple]) -> list[float]:
-    """The `zh` tokenizer splits Chinese into characters, and other text much as the usual one does."""
-    metric = BLEU(effective_order=True, tokenize="zh")
-    return [metric.sentence_score(each.translation, [each.reference]).score / 100 for each in triples]
+    metrics = {
+        name: BLEU(effective_order=True, tokenize=name) for name in {bleu_tokenizer(t.language) for t in triples}
+    }
+    scores = (metrics[bleu_tokenizer(t.language)].sentence_score(t.translation, [t.reference]) for t in triples)
+    return [each.score / 100 for each in scores]

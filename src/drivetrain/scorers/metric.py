@@ -7,6 +7,7 @@ class Triple(NamedTuple):
     source: str
     translation: str
     reference: str
+    language: str = ""  # the ISO 639-3 code of the translation's, where the metric needs it
 
 
 class Metric(Protocol):

@@ -1,7 +1,7 @@
 """A metric by its name. It stays in memory, remembers its scores, and shares its work among the ranks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -38,10 +38,10 @@ class Scorer:
             self._known[triple] = score
         return [self._known[triple] for triple in triples]
 
-    def consistency(self, pairs: Pairs) -> dict[tuple[str, str], float]:
-        """The mean of scoring each text against the other."""
+    def consistency(self, pairs: Pairs, languages: Mapping[str, str]) -> dict[tuple[str, str], float]:
+        """The mean of scoring each text against the other. `languages` has that of each pair's first text."""
         listed = list(dict.fromkeys(pairs))
-        scores = self([triple for a, b in listed for triple in (Triple(a, b, a), Triple(b, a, b))])
+        scores = self([Triple(x, y, x, languages[a]) for a, b in listed for x, y in ((a, b), (b, a))])
         return {pair: (one + other) / 2 for pair, one, other in zip(listed, scores[::2], scores[1::2], strict=True)}
 
     def adequacy(self, pairs: Pairs) -> dict[tuple[str, str], float]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from drivetrain.console import plural
-from drivetrain.data.files import Record, data_files, local_path, read_lines, read_rows
+from drivetrain.data.files import Options, Record, local_path, read_lines, read_rows
+from drivetrain.data.folders import data_files
 from drivetrain.data.mock import MOCK_ROWS, is_mock, mock_text
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError, blame
@@ -35,7 +36,9 @@ class Parallel(NamedTuple):
         return direction.source in self.texts and direction.target in self.texts
 
 
-def monolingual(folders: tuple[str, ...], wanted: list[Language], limit: int | None) -> dict[Language, Spooled[Line]]:
+def monolingual(
+    folders: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
+) -> dict[Language, Spooled[Line]]:
     """With no languages wanted, all that there are."""
     spool, found = Spool[Line](), dict[Language, list[Spooled[Line]]]()
     for name in folders:
@@ -50,24 +53,26 @@ def monolingual(folders: tuple[str, ...], wanted: list[Language], limit: int | N
         if not (files := _language_files(folder, wanted)):
             raise _no_languages(folder, wanted)
         for each, path in files.items():
-            texts = enumerate(islice(read_lines(path), limit), 1)
+            texts = enumerate(islice(read_lines(path, encoding), limit), 1)
             if not (kept := spool.add(Line(f"{path}:{number}", text) for number, text in texts if text)):
                 raise InputError(f"{path} has no text")
             found.setdefault(each, []).append(kept)
     return {each: spool.joined(parts) for each, parts in found.items()}
 
 
-def parallel(name: str, wanted: list[Language], limit: int | None) -> Iterator[Parallel | tuple[str, Record]]:
+def parallel(
+    name: str, wanted: list[Language], limit: int | None, encoding: str | None = None, split: str = "train"
+) -> Iterator[Parallel | tuple[str, Record]]:
     """A row without a column of translations comes as it is, with its place."""
     path = _existing(name)
     if path.is_dir() and (files := _language_files(path, wanted)):
-        yield from islice(_aligned(path, files), limit)
+        yield from islice(_aligned(path, files, encoding), limit)
         return
     try:
-        sources = data_files(path)
+        sources = data_files(path, split=split)
     except InputError:
         raise _no_languages(path, wanted) from None
-    for place, row in islice(chain.from_iterable(map(read_rows, sources)), limit):
+    for place, row in islice(chain.from_iterable(read_rows(file, Options(encoding)) for file in sources), limit):
         texts = row.get("translation", next(iter(row.values())) if len(row) == 1 else None)
         if isinstance(texts, dict):
             with blame(place):
@@ -76,9 +81,11 @@ def parallel(name: str, wanted: list[Language], limit: int | None) -> Iterator[P
             yield place, row
 
 
-def references(names: tuple[str, ...], wanted: list[Language], limit: int | None) -> list[Parallel]:
+def references(
+    names: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
+) -> list[Parallel]:
     found = []
-    for row in chain.from_iterable(parallel(name, wanted, limit) for name in names):
+    for row in chain.from_iterable(parallel(name, wanted, limit, encoding, "validation") for name in names):
         if not isinstance(row, Parallel):
             raise InputError(
                 f'{row[0]}: expected a translation column, as in {{"translation": {{"de": ..., "fr": ...}}}}'
@@ -130,16 +137,16 @@ def _is_weights(path: Path) -> bool:
     return False
 
 
-def _aligned(folder: Path, files: dict[Language, Path]) -> Iterator[Parallel]:
+def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[Parallel]:
     """Blank lines at the end do not count."""
     counts = {
-        each: max((at for at, text in enumerate(read_lines(path), 1) if text), default=0)
+        each: max((at for at, text in enumerate(read_lines(path, encoding), 1) if text), default=0)
         for each, path in files.items()
     }
     if len(set(counts.values())) > 1:
         sizes = ", ".join(f"{files[each].relative_to(folder)} has {plural(n, 'line')}" for each, n in counts.items())
         raise InputError(f"the files in {folder} are not aligned: {sizes:.600}")
-    for number, row in enumerate(zip(*map(read_lines, files.values()), strict=False), 1):
+    for number, row in enumerate(zip(*(read_lines(path, encoding) for path in files.values()), strict=False), 1):
         if any(row):
             yield Parallel(f"{folder}:{number}", {each: text for each, text in zip(files, row, strict=True) if text})
 

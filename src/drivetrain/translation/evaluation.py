@@ -10,6 +10,7 @@ from sacrebleu.metrics.bleu import BLEU
 from sacrebleu.metrics.chrf import CHRF
 
 from drivetrain.errors import InputError
+from drivetrain.scorers.lexical import bleu_tokenizer
 from drivetrain.scorers.metric import Metric as Scorer
 from drivetrain.scorers.metric import Triple
 from drivetrain.translation.corpus import Parallel
@@ -19,7 +20,7 @@ from drivetrain.translation.languages import Direction
 RESAMPLES = 1000
 GROUPS = ("en-x", "x-en", "x-x", "all")
 _SENTENCE = {"chrf": "sentence_chrf", "bleu": "sentence_bleu"}  # their means are not the corpus scores
-_UNSPACED = {"zho": "zh", "jpn": "char", "tha": "char"}  # BLEU's tokenizers
+
 
 Table = dict[str, dict[str, float]]
 """By direction or group, and then by metric. All are out of 100."""
@@ -68,10 +69,11 @@ class Scores:
         self._tallies: dict[Direction, dict[str, _Tally]] = {}
         by_direction: dict[Direction, list[tuple[int, Triple]]] = {}
         for case, text in zip(held, texts, strict=True):
-            by_direction.setdefault(case.direction, []).append((case.row, Triple(case.source, text, case.reference)))
+            triple = Triple(case.source, text, case.reference, case.direction.target.iso)
+            by_direction.setdefault(case.direction, []).append((case.row, triple))
         for direction, lines in by_direction.items():
             rows, triples = [row for row, _ in lines], [triple for _, triple in lines]
-            bleu = BLEU(tokenize=_UNSPACED.get(direction.target.iso, "13a"), force=True)
+            bleu = BLEU(tokenize=bleu_tokenizer(direction.target.iso), force=True)
             wrong = [float(off_target(each.translation, each.source, direction, detect)) for each in triples]
             self._tallies[direction] = {
                 "chrf": self._corpus("chrF2", CHRF(), direction, rows, triples),

@@ -23,6 +23,11 @@ _ALIASES = {
     "zho_Hans": "cmn cmn_hans zh_hans zh_cn", "zho_Hant": "cmn_hant zh_hant zh_tw zh_hk", "nob_Latn": "no nor",
     "est_Latn": "ekk ekk_latn",
 }  # fmt: skip
+_TAG = re.compile(r"(?P<language>[a-z]{2,3})(_(?P<script>[a-z]{4}))?(_(?P<region>[a-z]{2}|\d{3}))?")
+_SCRIPTS = {  # where a region writes a language in another script than its usual one
+    ("zho", "tw"): "hant", ("zho", "hk"): "hant", ("zho", "mo"): "hant", ("pan", "pk"): "arab", ("aze", "ir"): "arab",
+    ("kaz", "cn"): "arab", ("mon", "cn"): "mong", ("srp", "me"): "latn",
+}  # fmt: skip
 _WIDESPREAD = ("eng", "spa", "fra", "deu", "ita", "por", "rus", "zho", "ara")
 
 
@@ -66,9 +71,15 @@ def _known() -> dict[str, Language]:
 
 
 def find_language(code: str) -> Language | None:
-    """By a FLORES or ISO 639 code in any letter case, with or without a region, or by its English name."""
+    """By a FLORES or ISO 639 code in any letter case, with or without a script and a region, or by its English name.
+
+    A region is dropped unless it decides the script. A script that the language is not known in gives None.
+    """
     key = code.strip().lower().replace("-", "_")
-    return _known().get(key) or _known().get(re.sub(r"^([a-z]{2,3})_[a-z]{2}$", r"\1", key))
+    if key in _known() or not (parts := _TAG.fullmatch(key)) or not (base := _known().get(parts["language"])):
+        return _known().get(key)
+    script = parts["script"] or _SCRIPTS.get((base.iso, parts["region"]))
+    return _known().get(f"{base.iso}_{script}") if script else base
 
 
 def language(code: str) -> Language:
@@ -80,7 +91,7 @@ def language(code: str) -> Language:
     )
 
 
-ENGLISH = language("en")
+ENGLISH = Language("eng_Latn", "English", "eng")
 
 
 def direction(source: str, target: str) -> Direction:
@@ -102,6 +113,10 @@ def directions(names: Iterable[str], among: list[Language]) -> list[Direction]:
     every, chosen = [Direction(*pair) for pair in permutations(among, 2)], []
     for name in _listed(names):
         sides = re.split(r"-|2|→", name.lower())
+        if len(sides) > 2:  # a code may have hyphens of its own, as zho-TW has
+            cuts = [("-".join(sides[:at]), "-".join(sides[at:])) for at in range(1, len(sides))]
+            known = [cut for cut in cuts if all(side in ("x", "all") or find_language(side) in among for side in cut)]
+            sides = list(known[0]) if len(known) == 1 else sides
         if len(sides) != 2 and sides != ["all"]:
             raise InputError(f"{name!r:.40} is no direction; write it like de-fr, deu_Latn-fra_Latn, en-x or x-x")
         sources, targets = (_side(side, among) for side in (sides[0], sides[-1]))

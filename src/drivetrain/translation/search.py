@@ -1,7 +1,7 @@
 """Genetic Monte Carlo tree search. All trees take each stage together, so that every call is one large batch."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -37,7 +37,8 @@ class Searcher:
     samples: int
     languages: list[Language]
     translate: Translate
-    consistency: Compare
+    consistency: Callable[[Iterable[tuple[str, str]], Mapping[str, str]], dict[tuple[str, str], float]]
+    """It also gets the language of each pair's first text."""
     """Of two texts in one language, and the same in either order."""
     adequacy: Compare
     """Of a source and its translation."""
@@ -136,7 +137,8 @@ class Searcher:
         if not depth:
             drafts = self.translate(backs)
             scores = self.consistency(
-                (tree.text, drafts[ask].text) for (tree, _), ask in zip(grown, backs, strict=True)
+                ((tree.text, drafts[ask].text) for (tree, _), ask in zip(grown, backs, strict=True)),
+                {tree.text: tree.direction.source.iso for tree, _ in grown},
             )
             return [
                 (scores[t.text, drafts[ask].text], drafts[ask].text) for (t, _), ask in zip(grown, backs, strict=True)
@@ -148,7 +150,8 @@ class Searcher:
         drafts = self.translate(wanted)
         anchors = [(t.text, *([drafts[a].text] if a in drafts else [])) for (t, _), a in zip(grown, backs, strict=True)]
         found = self.consistency(
-            (a, text) for some, end in zip(anchors, ends, strict=True) for a in some for text in end
+            ((a, text) for some, end in zip(anchors, ends, strict=True) for a in some for text in end),
+            {a: tree.direction.source.iso for (tree, _), some in zip(grown, anchors, strict=True) for a in some},
         )
         scores = {pair: score * (score >= self.settings.floor) for pair, score in found.items()}
         return [

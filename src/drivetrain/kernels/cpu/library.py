@@ -58,15 +58,22 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 
 def _load(command: list[str], path: Path) -> ctypes.CDLL:
-    if not path.exists():
+    """Loading a damaged library would end the process, so its checksum is kept beside it."""
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with phase("compiling the CPU kernels"), FileLock(path.with_name(f".{path.name}.lock")):
-            if not path.exists():
+            if not _is_whole(path):
                 partial = path.with_suffix(".partial")
                 sources = [word for source in sorted(_SOURCES.glob("*.cpp")) for word in ("-include", str(source))]
                 _run(*command, *sources, os.devnull, "-shared", "-o", str(partial))
+                path.with_suffix(".sha256").write_bytes(hashlib.sha256(partial.read_bytes()).digest())
                 partial.replace(path)
     return ctypes.CDLL(str(path))
+
+
+def _is_whole(path: Path) -> bool:
+    recorded = path.with_suffix(".sha256")
+    return path.exists() and recorded.exists() and recorded.read_bytes() == hashlib.sha256(path.read_bytes()).digest()
 
 
 def _run(*words: str) -> bytes:

@@ -1,0 +1,98 @@
+"""Which of a dataset's files make up a split, by the rules of `datasets`. Files go by their relative paths."""
+
+import posixpath
+import re
+from fnmatch import translate
+from pathlib import Path
+from typing import Any
+
+from drivetrain.errors import InputError, first_line
+
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_GAP = "[-._ 0-9]"
+
+
+def named_splits(names: list[str], other: str = "train") -> dict[str, list[str]]:
+    """Shards like `data/NAME-00000-of-00001` decide, or else the folders' names, or else the files'.
+
+    An `other` split than the usual three is looked for under its own name.
+    """
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if shard := _SHARD.fullmatch(name):
+            found.setdefault(shard[1], []).append(name)
+    for form in ("(.*/)?([^/]*{gap})?({words})({gap}[^/]*)?/.*", "(.*/)?([^/]*{gap})?({words}){gap}[^/]*"):
+        for split, words in () if found else ({other: (other,)} | SPLIT_WORDS).items():
+            pattern = re.compile(form.format(gap=_GAP, words="|".join(map(re.escape, words))), re.IGNORECASE)
+            if matches := list(filter(pattern.fullmatch, names)):
+                found[split] = matches
+    return found
+
+
+def split_files(names: list[str], split: str) -> list[str]:
+    """With no name that says `train`, that split has every file which is not named for another."""
+    while found := named_splits(names, split):
+        if split in found:
+            return found[split]
+        taken = {name for files in found.values() for name in files}
+        names = [name for name in names if name not in taken]  # these may be named in another way
+    return names if split == "train" else []
+
+
+def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
+    """The folder of a subset's files, and the patterns that the dataset's card gives for the split, if it has any."""
+    import huggingface_hub
+
+    try:
+        card = huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        by_name = {str(config.get("config_name", "default")): config for config in (card or {}).get("configs") or ()}
+        if not by_name:
+            return subset or "", None
+        return _listed(by_name, name, subset, split)
+    except InputError:
+        raise
+    except Exception as error:  # its YAML can hold anything
+        raise InputError(f"the card of the dataset {name} cannot be read: {first_line(error)}") from error
+
+
+def chosen(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
+    if patterns is not None:
+        return [name for name in names if any(_matches(name.split("/"), each.split("/")) for each in patterns)]
+    start = f"{folder}/" if folder else ""
+    inside = [name.removeprefix(start) for name in names if name.startswith(start)]
+    return [start + name for name in split_files(inside, split)]
+
+
+def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
+    defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
+    name = subset or next(iter(defaults or (by_name if len(by_name) == 1 else ())), None)
+    if name not in by_name:
+        raise InputError(f"set data.hub_subset to one of the subsets of {dataset}: {', '.join(by_name)}")
+    folder, listed = (by_name[name].get("data_dir") or "").strip("/"), by_name[name].get("data_files")
+    if not listed:
+        return folder, None
+    splits: dict[str, list[str]] = {}
+    for entry in _as_list(listed):
+        entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
+        splits.setdefault(str(entry["split"]), []).extend(_as_list(entry["path"]))
+    if split not in splits:
+        raise InputError(f"the dataset {dataset} has no split {split!r}; it has {', '.join(splits)}")
+    return folder, [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in splits[split]]
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As in a shell: `*` stays within a folder, and `**` stands for any number of folders."""
+    if not (parts and pattern):
+        return not (parts or pattern)
+    if pattern[0] == "**":
+        return len(pattern) == 1 or _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return bool(re.match(translate(pattern[0]), parts[0])) and _matches(parts[1:], pattern[1:])
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
