@@ -13,6 +13,8 @@ import pytest
 import sacrebleu
 import torch
 
+import corpora
+import drivetrain
 import tiny
 from drivetrain.errors import InputError
 from drivetrain.translation import corpus
@@ -228,3 +230,15 @@ def test_scores_and_intervals_are_sacrebleu_s():
     low, high = one.intervals(other, 0)[ways[0]]["chrf"]
     assert (low, high) == pytest.approx(np.percentile(leads, [2.5, 97.5]), abs=0.15 * (high - low))
     assert json.dumps(one.intervals(one, 0)["all"]["chrf"]) == "[0.0, 0.0]"
+
+
+@pytest.mark.parametrize("setting", ["isolate", "mask_eod", "reset_positions"])
+def test_a_corpus_whose_documents_end_in_another_id_needs_data_eod(tmp_path, setting):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.eos_token = "<|im_end|>"
+    corpora.write(tmp_path / "text", [[5, 6, 7, 0]] * 9)
+    settings = {"model.source": tiny.make_model(tmp_path / "model", tokenizer=tokenizer)}
+    settings |= {"data": {"train": tmp_path / "text", "max_length": 8, "cache": tmp_path / "cache", setting: True}}
+    with pytest.raises(drivetrain.InputError, match=r"end in the id 0, .* end token is 2; set data\.eod to 0"):
+        drivetrain.inspect("pretrain", settings)
+    assert drivetrain.inspect("pretrain", settings, {"data.eod": 0})

@@ -173,3 +173,14 @@ def test_a_number_that_is_not_finite_shows_in_the_result_and_stays_in_its_segmen
     out = attention.attend(x.requires_grad_(), x, x, torch.tensor([[0, 27, 45]] * 2, dtype=torch.int32), 27, None)
     for found in (out, *torch.autograd.grad(out.sum(), x)):
         assert not found[:27].isfinite().all() and found[27:].isfinite().all()
+
+
+def test_a_library_that_is_cut_short_is_built_again(rebuilt):
+    assert library.available(torch.device("cpu"), torch.float32)
+    (path,) = rebuilt.glob("*.so")
+    whole = path.read_bytes()
+    path.unlink()  # this process has it mapped
+    path.write_bytes(whole[:5000])
+    library._library.cache_clear()
+    check_attention(torch.float32, 0)
+    assert path.stat().st_size == len(whole)

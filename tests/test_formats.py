@@ -110,9 +110,23 @@ def test_rope_overrides_reach_the_export(model_of, tmp_path):
     engine = trained(model_of("llama3-rope"), rope={"rope_type": "yarn", "factor": 4, "rope_theta": 5e4})
     engine.export(tmp_path / "out")
     config = AutoConfig.from_pretrained(tmp_path / "out")
-    expected = {"rope_type": "yarn", "factor": 4, "rope_theta": 5e4, "original_max_position_embeddings": 512}
-    assert (config.rope_parameters, config.max_position_embeddings) == (expected, 2048)
+    expected = {"rope_type": "yarn", "factor": 4, "rope_theta": 5e4, "original_max_position_embeddings": 64}
+    assert (config.rope_parameters, config.max_position_embeddings) == (expected, 256)
     assert_same_logits(engine, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("variant", "rope", "context"),
+    [
+        ("llama", {"rope_type": "linear", "factor": 2}, 1024),
+        ("linear-rope", {"factor": 3}, 512),  # it is scaled by 3 already, from 171
+        ("linear-rope", {"factor": 6}, 1026),
+        ("llama3-rope", {"factor": 2}, 128),
+        ("llama3-rope", {"rope_type": "linear", "factor": 16}, 1024),
+    ],
+)
+def test_the_context_follows_from_the_unscaled_one_and_the_final_factor(model_of, variant, rope, context):
+    assert Source(Model(source=str(model_of(variant)), rope=rope)).shape.context_length == context
 
 
 @pytest.mark.parametrize("gate", ["absent", "zero"])
@@ -255,7 +269,6 @@ def test_incomplete_rope_overrides_are_refused(model, rope, message):
             r"has the shape \[5\], but config.json implies \[32\]",
         ),
         (lambda t: t.update({"model.norm.weight": torch.ones(32, dtype=torch.int8)}), "quantised"),
-        (lambda t: t.update({HEAD: t[EMBEDDING] + 1}), "differs from the embedding"),
     ],
 )
 def test_every_tensor_is_accounted_for(copy_of, change, message):

@@ -1,5 +1,6 @@
 """Hub ids, through the real client and a stand-in for the hub on loopback."""
 
+import gzip
 import hashlib
 import json
 import threading
@@ -33,6 +34,10 @@ configs:
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "org/gated" in self.path:
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            return self.end_headers()
         parts = [
             part for part in unquote(urlparse(self.path).path).split("/") if part not in ("", "datasets", "models")
         ]
@@ -119,7 +124,7 @@ def test_splits_named_by_their_files(server):
         "constraints.csv",
     ]
     server.repos["org/data"] = dataset(*names, card="No metadata here.")
-    assert [texts(None, split) for split in ("train", "validation", "test")] == [names[:3], names[3:4], names[4:5]]
+    assert [texts(None, split) for split in ("train", "validation", "test")] == [names[2:3], names[3:4], names[4:5]]
     assert texts("data", "train") == names[:1]
     with pytest.raises(InputError, match="no JSON, CSV or Parquet files for the split 'other'"):
         texts(None, "other")
@@ -137,7 +142,7 @@ def test_a_hub_model_trains_on_a_hub_dataset_and_inspect_fetches_no_weights(serv
     config |= {"data.hub_subset": "main", "data.hub_split": "train_sft"}
     assert len(drivetrain.inspect("sft", config)) == 1
     assert "model.safetensors" not in server.fetched
-    assert [list(line)[1] for line in tiny.metrics(drivetrain.sft(config).folder)] == ["loss", "split"]
+    assert [list(line)[1] for line in tiny.metrics(drivetrain.sft(config).folder)] == ["split", "loss", "split"]
     assert "modeling.py" not in server.fetched
 
 
@@ -147,7 +152,7 @@ def test_the_weights_come_from_the_config_s_commit_when_the_branch_moves(server,
     source = Source(Model(source="org/model"))
     server.main = "b" * 40
     server.repos[f"org/model@{server.main}"] = files | {"model.safetensors": b"something else"}
-    assert source.fingerprint() == Source(Model(source=str(model))).fingerprint()
+    assert source.fingerprint == Source(Model(source=str(model))).fingerprint
 
 
 def test_a_repository_that_is_no_model_is_named(server, config):
@@ -160,3 +165,15 @@ def test_a_repository_that_is_no_model_is_named(server, config):
 def test_an_unknown_id_is_bad_input(server, config, cli, key):
     code, _, messages = cli("sft", config | {key: "org/absent"})
     assert (code, len(messages.splitlines()), "org/absent is not a local path" in messages) == (2, 1, True)
+
+
+def test_a_card_s_star_stays_in_its_folder_and_finds_compressed_files(server):
+    card = "---\nconfigs:\n- data_files:\n  - {split: train, path: data/*}\n  - {split: test, path: data/test/*}\n---\n"
+    server.repos["org/data"] = dataset("data/a.jsonl", "data/test/b.jsonl", card=card)
+    server.repos["org/data"]["data/c.jsonl.gz"] = gzip.compress(b'{"text": "zipped"}')
+    assert (texts(None, "test"), texts(None, "train")) == (["data/test/b.jsonl"], ["data/a.jsonl", "zipped"])
+
+
+def test_a_gated_model_says_to_accept_its_licence_and_log_in(server):
+    with pytest.raises(InputError, match=r"org/gated is gated: accept its licence .* log in"):
+        Source(Model(source="org/gated"))

@@ -77,7 +77,9 @@ def test_the_fingerprint_of_sentences_is_that_of_saved_runs(model, tmp_path):
 def test_a_prompt_keeps_the_types_of_its_columns(online_config, tmp_path):
     row = {"prompt": "the cat", "when": datetime(2020, 1, 2, tzinfo=UTC), "price": Decimal("1.10"), "image": b"\0\xff"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
-    config = load_config(RECIPES["online"], online_config, {"data.train": tmp_path / "a.parquet"})
+    config = load_config(
+        RECIPES["online"], online_config, {"data.train": tmp_path / "a.parquet", "data.ignore": "image"}
+    )
     (prompt,), ((_, read),) = online.read(config, Source(config.model)), files.read_rows(tmp_path / "a.parquet")
     assert prompt.row == row and prompt.extras() == repr(read)
 

@@ -139,7 +139,7 @@ def on_another_node(config, fault, mesh):
 
 
 def test_nodes_that_differ_are_named(config, tmp_path):
-    checked = load_config(SftConfig, config, {"parallel.workers": 2})
+    checked = load_config(SftConfig, config, {"parallel.workers": 2, "train.steps": 4, "run.stop_at": 3})
     for fault, message in [
         ({"data.max_rows": 10}, "the data, the tokenizer or the chat template differs between rank 0 and rank 1"),
         ({"optim.lr": 1}, "the config differs"),

@@ -199,9 +199,7 @@ def test_an_adapter_from_peft_is_a_source_and_can_be_trained_on(config, model_of
     ("settings", "edit", "message"),
     [
         ({"use_dora": True}, {}, "use_dora = True; merge it"),
-        ({"modules_to_save": ["norm"]}, {}, "modules_to_save"),
         ({"target_modules": ["embed_tokens"]}, {}, "also holds .*lora_embedding_A"),
-        ({"target_modules": ["lm_head"]}, {}, "lm_head.lora_A.weight fits no matrix"),
         ({}, {"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"),
         ({}, {"peft_type": "IA3"}, "peft_type = 'IA3'"),
         ({}, {"r": 4}, "has rank 3, but adapter_config.json says 4"),
@@ -222,7 +220,6 @@ def test_an_adapter_that_would_be_read_wrongly_is_refused(model, tmp_path, setti
     [
         ({"lora.alpha": 8}, "set lora.rank too"),
         (LORA | {"lora.targets": "query"}, "'q_proj', 'k_proj'"),
-        (LORA | {"model.add_tokens": "<new>"}, "added tokens would not be learned"),
     ],
 )
 def test_settings_that_cannot_work(config, cli, flags, message):

@@ -70,7 +70,7 @@ def test_the_sampler_sees_the_trained_rows(online_config):
 
 @pytest.mark.parametrize(("stops", "untrained"), [(0, ["<|im_start|>", "<|im_end|>"]), (2, [])])
 def test_a_model_that_stops_at_the_end_of_a_turn_has_learned_its_template(model, tmp_path, stops, untrained):
-    tiny.edit_json(shutil.copytree(model, tmp_path / "model") / "generation_config.json", eos_token_id=stops)
+    tiny.edit_json(shutil.copytree(model, tmp_path / "model") / "config.json", eos_token_id=stops)
     source = Source(Model(source=str(tmp_path / "model")))
     source.renderer.has_turns = True
     assert source.tokenizer.convert_ids_to_tokens(source.untrained_tokens()) == untrained
@@ -97,6 +97,13 @@ def test_an_error_in_an_adapter_s_base_names_the_base(config, model, tmp_path):
     tiny.edit_json(base / "config.json", model_type="other")
     with pytest.raises(drivetrain.InputError, match=f"the base of the adapter {adapter}: {base}: the model type"):
         drivetrain.generate(adapter, ["a"])
+
+
+def test_an_adapter_keeps_its_rope_through_a_second_run(config, tmp_path):
+    first = drivetrain.sft(config, {"lora.rank": 2, "model.rope": {"rope_type": "linear", "factor": 2}}).folder
+    second = drivetrain.sft(config, {"lora.rank": 2, "model.source": first, "run.dir": tmp_path / "second"}).folder
+    for run in (first, second):
+        assert Source(Model(source=str(run / "adapter"))).shape == Source(Model(source=str(run))).shape
 
 
 def test_plan_takes_a_preset_with_lora():

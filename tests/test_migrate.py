@@ -15,9 +15,11 @@ import yaml
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 import drivetrain
+import megatron
 import tiny
 from drivetrain.config.commands import RECIPES
 from drivetrain.config.loading import load_config
+from drivetrain.config.sections import Optim
 from drivetrain.engine.schedule import Schedule
 from drivetrain.migration import factory, megatron_flags, transzero, trl
 
@@ -345,3 +347,27 @@ def test_megatron_s_time_limit_is_carried():
     flags = f"{LLAMA} {MOCK} --train-iters 2 --micro-batch-size 1 --exit-duration-in-mins 230 --exit-signal-handler"
     result = drivetrain.migrate(command=f"python pretrain_gpt.py {flags}")
     assert (loaded(result).run.time_limit, named(result, "unsupported")) == (230 * 60, set())
+
+
+def test_llama_factory_s_wsd_decays_over_two_thirds_or_is_left_to_do():
+    flags = "--stage sft --model_name_or_path m --dataset d --learning_rate 1e-3 --warmup_steps 10 "
+    flags += """--lr_scheduler_type warmup_stable_decay --lr_scheduler_kwargs '{"decay_type": "linear"}'"""
+    result = drivetrain.migrate(command=f"llamafactory-cli train {flags} --max_steps 101", devices=1)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
+    theirs = transformers.get_wsd_schedule(optimizer, 10, 61, num_stable_steps=30, decay_type="linear").lr_lambdas[0]
+    ours = Schedule(load_config(Optim, tomllib.loads(result.toml)["optim"]), 101)
+    assert [ours(step + 1) for step in range(101)] == pytest.approx([1e-3 * theirs(step) for step in range(101)])
+    assert "--lr_scheduler_type" not in named(result, "unsupported")
+    assert "--lr_scheduler_type" in named(drivetrain.migrate(command=f"llamafactory-cli train {flags}"), "unsupported")
+
+
+def test_lora_keeps_the_other_trainer_s_default_rate():
+    assert loaded(drivetrain.migrate(command=f"trl sft {TRL} --use_peft", devices=1)).optim.lr == 2e-5
+
+
+def test_migrate_and_convert_agree_about_a_checkpoint_s_rope_factor(model, tmp_path):
+    old = megatron.checkpoint(tmp_path / "old", model, use_rope_scaling=True, rope_scaling_factor=32.0)
+    command = f"pretrain_gpt.py {LLAMA} {MOCK} --train-iters 9 --global-batch-size 4 "
+    command += "--use-rope-scaling --rope-scaling-factor 32"
+    assert loaded(drivetrain.migrate(command=f"{command} --load {old}", devices=1)).model.rope.factor == 8
+    assert loaded(drivetrain.migrate(command=command, devices=1)).model.rope.factor == 32

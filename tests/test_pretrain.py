@@ -51,7 +51,7 @@ def test_a_run_equals_a_plain_loop_over_what_inspect_shows(base, model, tmp_path
         optimizer.step(), optimizer.zero_grad(), expected.append(loss.item())
     assert losses(result) == pytest.approx(expected, rel=1e-5)
 
-    first, *_, valid, test = tiny.metrics(result.folder)
+    _, first, *_, valid, test = tiny.metrics(result.folder)
     layers = sum(p.numel() for p in oracle.model.layers.parameters() if p.ndim == 2)
     flops = 64 * (6 * (layers + 32 * tiny.VOCAB) + 6 * 3 * 32 * 16)  # the matrices, and causal attention
     assert first["tokens_per_second"] == pytest.approx(64 / first["seconds"])
@@ -234,7 +234,7 @@ def test_tensorboard_gets_each_step_once(base):
     result = drivetrain.pretrain(config)
     board = events.EventAccumulator(str(result.folder / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses(result))
-    assert [event.step for event in board.Scalars("valid/bits_per_byte")] == [4]
+    assert [event.step for event in board.Scalars("valid/bits_per_byte")] == [0, 4]
 
 
 @pytest.mark.cluster

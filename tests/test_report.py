@@ -82,7 +82,7 @@ def test_a_finished_run_s_plots_are_its_log(config, cli):
         "Learning rate": {"train": points(trained, lambda m: m["lr"])},
         "Tokens per second": {"train": points(trained, lambda m: m["tokens"] / m["seconds"])},
     }
-    first, last = (line["eval"]["loss"] for line in evaluated)
+    first, *_, last = (line["eval"]["loss"] for line in evaluated)
     assert page.rows("evaluations")[1] == ["valid", "4", f"{last:.4g}", f"{last - first:+.4g}"]
     assert (page.status, page.tiles["Step"], page.notes) == ("finished", ["4", "of 4"], [])
     assert ["optim.lr", "0.01"] in page.rows("settings")

@@ -73,7 +73,7 @@ def test_rewards_are_weighted_and_none_counts_as_nothing(online_config):
         ("return [1 / 0]", "raised ZeroDivisionError at {file}:5 (division by zero), on {row}", {}),
         ("return [1 / 0]", "raised ZeroDivisionError", {"parallel.pp": 2}),
         ("raise SystemExit", "raised SystemExit", {}),
-        ("return [float('nan') if p[0] == '9' else 0 for p in prompts]", "returned nan for a reply to {row}", {}),
+        ("return [float('inf') if p[0] == '9' else 0 for p in prompts]", "returned inf for a reply to {row}", {}),
         ("return ['1'] * len(prompts)", "returned '1' for a reply to", {}),
         ("return [0 for p in prompts if p[0] != '9']", "6 instead of a reward for each of 9 replies, on {row}", {}),
         ("return", "returned None instead", {}),
@@ -153,6 +153,9 @@ def test_workers_cannot_take_a_lambda(online_config):
     [
         (72, ["48 + 24 = 72.", "$72.00", "#### 72\nThat took 3 steps", r"\boxed{72} of 80"], ["720", "72 or 7", ""]),
         ("So 5.\n#### 1,200", ["1200", "It is $1,200.", "<answer> 1200 </answer> 4"], ["200", "1.200", "5"]),
+        (12, ["#### 12 eggs\nNext: 4 + 5", "#### **12**\n7", "#### Answer: $12.\nOr 9", "#### 12 (3 x 4)"], []),
+        (12, ["#### 2. Add\nSo 12"], ["#### Eggs: 11\nOr 12"]),
+        (12, [], ["#### 11 eggs\nNext: 4 + 8 = 12", "#### **11**\nNot 12", "#### 11. Then 12", "#### \\boxed{11}\n12"]),
         (-3, ["2 - 5 = -3", "-$3"], ["3", "5-3"]),
         (3, ["5-3", "1,2,3", "#### Step 1\nWe get 3"], ["1/3", "1.3", "9" * 5000]),
         (2, [r"\boxed{x = 2}", r"\boxed{2 \text{ m}}"], [r"\boxed{\frac{1}{2}}", r"\boxed{\sqrt{2}}", "#### 1 or 2"]),
@@ -163,6 +166,7 @@ def test_workers_cannot_take_a_lambda(online_config):
         (0.5, ["1/2", ".5", "0.50"], ["5", "1/0"]),
         (r"Thus \boxed{\frac{1}{2}}", [r"\boxed{2} no, \boxed{\frac{1}{2}}"], [r"\boxed{\frac{1}{3}}", "2"]),
         ("Paris", ["paris.", " PARIS\n", "I say <answer>Paris</answer>"], ["not Paris", "Rome"]),
+        ("Paris", ["#### **Paris**\nIn France"], ["#### Rome\nParis"]),
         ([{"role": "assistant", "content": "#### 0"}], ["0"], ["10"]),
     ],
 )  # fmt: skip
@@ -227,3 +231,17 @@ def test_a_model_that_gives_no_reward_is_refused(online_config, tmp_path, model)
     with pytest.raises(InputError, match=r"set reward\.label to one of its labels: LABEL_0, LABEL_1, LABEL_2"):
         drivetrain.online(online_config, {"reward.model": tmp_path / "judge"})
     assert drivetrain.online(online_config, {"reward": {"model": tmp_path / "judge", "label": "label_2"}}).step == 3
+
+
+def test_nan_counts_as_none_and_a_reward_that_scores_nothing_stops_the_run(online_config, tmp_path):
+    def partly(missing):
+        return lambda completion_ids: [missing if at % 3 == 0 else sum(ids) for at, ids in enumerate(completion_ids)]
+
+    runs = [
+        drivetrain.online(online_config, {"reward.function": partly(each), "run.dir": tmp_path / str(each)})
+        for each in (None, float("nan"))
+    ]
+    assert tiny.untimed(runs[0].folder) == tiny.untimed(runs[1].folder)
+    assert tiny.metrics(runs[1].folder)[0]["unscored"] == pytest.approx(1 / 3)
+    with pytest.raises(drivetrain.RunError, match="none at all"):
+        drivetrain.online(online_config, {"reward.function": lambda prompts: [float("nan")] * len(prompts)})

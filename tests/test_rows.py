@@ -206,6 +206,12 @@ def test_by_default_an_example_stays_within_the_context(model, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "a cat " * 900}])
     (example,) = drivetrain.inspect("sft", {"model.source": model, "data.train": rows})
     assert len(example["tokens"]) == 512
+    (sample,) = drivetrain.inspect(
+        "pretrain", {"model.source": model, "data": {"train": rows, "cache": tmp_path}}, count=1
+    )
+    assert len(sample["tokens"]) == 512
+    longer = {"model.source": model, "data": {"train": rows, "max_length": 600}, "run.dir": tmp_path / "run"}
+    assert json.loads((drivetrain.sft(longer).model / "config.json").read_text())["max_position_embeddings"] == 600
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -145,7 +146,7 @@ def test_validation_is_the_exported_model_s_loss_and_the_best_is_kept(config, tm
     folder = drivetrain.sft(config, settings).folder
     evaluations = [line for line in tiny.metrics(folder) if "eval" in line]
     assert [(line["step"], "loss" in line) for line in evaluations] == [
-        (step, False) for step in (*range(6, 50, 6), 50)
+        (step, False) for step in (*range(0, 50, 6), 50)
     ]
     losses = [line["eval"]["loss"] for line in evaluations]
     assert min(losses) < losses[-1] - 0.1  # it overfits
@@ -160,7 +161,7 @@ def test_keeping_the_best_can_begin_on_resuming(config):
     config |= {"data.split": "8,3", "run.eval_every": 1, "train.steps": 3, "optim.lr": 1.0, "optim.warmup_steps": 1}
     drivetrain.sft(config, {"run.stop_at": 1})
     folder = drivetrain.sft(config, {"run.keep_best": True}).folder
-    first, *later = (line["eval"]["loss"] for line in tiny.metrics(folder) if "eval" in line)
+    _, first, *later = (line["eval"]["loss"] for line in tiny.metrics(folder) if "eval" in line)
     assert (first < min(later), (folder / "best").is_dir()) == (True, True)
 
 
@@ -181,6 +182,7 @@ def test_a_first_step_that_the_machine_cannot_take_is_explained_and_can_be_corre
 def test_a_test_share_is_scored_once_at_the_end(config):
     lines = tiny.metrics(drivetrain.sft(config, {"data.split": "7,2,2", "run.eval_every": 1}).folder)
     assert [(line["step"], line["split"]) for line in lines if "eval" in line] == [
+        (0, "valid"),
         (1, "valid"),
         (2, "valid"),
         (2, "test"),
@@ -210,11 +212,12 @@ def test_a_failure_at_any_point_of_any_save_leaves_a_checkpoint_to_resume_from(c
         with monkeypatch.context() as patch:
             for owner, name in points:
                 patch.setattr(owner, name, failing(getattr(owner, name)))
-            try:
+            with suppress(Crash, RunError):
                 drivetrain.sft(config, {"run.dir": folder})
-                break
-            except (Crash, RunError):
-                pass
+        if len(calls) <= allowed:
+            break
+        if (folder / "model").exists() and "unsaved" in "".join(map(Path.read_text, folder.glob("incidents.jsonl"))):
+            shutil.rmtree(folder / "model")  # it was exported without its last checkpoint
         assert list(folder.glob("checkpoints/step-*"))
         drivetrain.sft(config, {"run.dir": folder})
         assert_same_run(folder, whole)

@@ -16,9 +16,10 @@ from drivetrain.config.selfplay import Selfplay, SelfplayPreference
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
 from drivetrain.losses import Role, Translating
-from drivetrain.scorers.lexical import chrf, sentence_bleu
-from drivetrain.scorers.metric import Triple
-from drivetrain.translation.languages import direction, languages
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.scorers.lexical import chrf
+from drivetrain.scorers.scorer import Scorer
+from drivetrain.translation.languages import direction, find_language, languages
 from drivetrain.translation.pairs import best_text, pairs
 from drivetrain.translation.prompts import Draft
 from drivetrain.translation.search import Searcher
@@ -148,7 +149,7 @@ class Script:
             self.known[ask] = reply if isinstance(reply, Draft) else Draft(reply)
         return {ask: self.known[ask] for ask in asks}
 
-    def compare(self, wanted):
+    def compare(self, wanted, languages=None):
         return {(a, b): 1.0 if a == b else self.scores.get(f"{a} {b}") or self.scores[f"{b} {a}"] for a, b in wanted}
 
     def grow(self, settings, samples, among=("de", "fr", "en")):
@@ -214,7 +215,7 @@ def test_all_trees_take_each_stage_in_one_call():
             sizes.append(len(found := {ask: Draft(f"y{hash(ask)}") for ask in asks}))
             return found
 
-        def compare(wanted):
+        def compare(wanted, languages=None):
             return {pair: random.Random(str(pair)).random() for pair in wanted}
 
         trees, among = [Tree(f"x{n}", DE_FR, n) for n in range(count)], languages(["de", "fr", "en", "it", "es"])
@@ -271,9 +272,32 @@ def test_chrf_is_sacrebleu_s(translation, reference):
     assert chrf(translation, reference) == pytest.approx(sacrebleu.sentence_chrf(translation, [reference]).score / 100)
 
 
-def test_bleu_is_sacrebleu_s_and_splits_chinese():
-    one, other = "the cat sat on the mat", "the cat sat on a mat"
-    found = sentence_bleu([Triple("", one, other), Triple("", "猫坐在垫子上", "猫坐在垫子下")])
-    assert found == pytest.approx(
-        [sacrebleu.sentence_bleu(one, [other]).score / 100, (5 / 6 * 4 / 5 * 3 / 4 * 2 / 3) ** 0.25]
-    )
+@pytest.mark.parametrize(
+    ("language", "tokenize", "one", "other"),
+    [
+        ("eng", "13a", "the cat\u2019s on the mat &amp; sits", "the cat\u2019s on a mat & sits"),
+        ("zho", "zh", "猫坐在垫子上", "猫坐在垫子下"),
+        ("jpn", "char", "ねこがマットにすわる", "ねこがマットでねる"),
+        ("tha", "char", "แมวนั่งบนเสื่อ", "แมวนอนบนเสื่อ"),
+    ],
+)
+def test_bleu_is_sacrebleu_s_with_each_language_s_tokenizer(language, tokenize, one, other):
+    scorer = Scorer("bleu", Mesh(torch.device("cpu")), torch.float32)
+    both = [sacrebleu.sentence_bleu(a, [b], tokenize=tokenize).score / 100 for a, b in ((one, other), (other, one))]
+    assert scorer.consistency([(one, other)], {one: language}) == {(one, other): pytest.approx(sum(both) / 2)}
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("zho-TW", "zho_Hant"),
+        ("zh-Hant-HK", "zho_Hant"),
+        ("zh_MO", "zho_Hant"),
+        ("zho-CN", "zho_Hans"),
+        ("es-419", "spa_Latn"),
+        ("srp-Latn", None),
+        ("pa-PK", None),
+    ],
+)
+def test_a_region_or_script_that_changes_the_text_is_never_dropped(code, expected):
+    assert getattr(find_language(code), "code", None) == expected

@@ -239,7 +239,10 @@ def test_the_cold_start_reads_the_original_s_rows(short, tmp_path):
         ({"translation.languages": "en,de,it"}, "data.train has no text in ita_Latn"),
         ({"translation.languages": "en,de,it", "translation.directions": "en-x"}, "data.valid has no sentence in both"),
         ({"translation.instructions": "{text} in {language}"}, "an instruction needs"),
-        ({"translation.instructions": "{text} {target}" + " x" * 300}, "valid:1: with its instruction it has"),
+        (
+            {"translation.instructions": "{text} {target}" + " x" * 300, "data.max_length": 999},
+            "valid:1: with its instruction it has",
+        ),
         ({"search.direct": 1}, "direct compares two languages"),
         ({"search.scorer": "meteor"}, "expected one of embedding"),
         ({"search.scorer": "comet:./missing"}, "the scorer comet:./missing"),

@@ -48,7 +48,7 @@ class Corpora(Sourced):
     documents: Documents = "file"
     """What a document is in a plain text file. Blank lines end a `paragraph`."""
     max_length: Annotated[int, Field(ge=2)] = 2048
-    """The sequence length."""
+    """The sequence length. The default is the model's context, if that is less."""
     eod: NonNegativeInt | None = None
     """The id that ends a document; by default the tokenizer's end token."""
     mask_eod: bool = False

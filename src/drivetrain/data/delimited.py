@@ -11,7 +11,7 @@ from drivetrain.console import log
 from drivetrain.errors import InputError
 
 HEADER_ADVICE = "a CSV file needs a header row that names its columns"
-_TITLE_LINES, _TITLE_SIZE = 10, 2**14  # the most that are looked at for a header, and the characters in each
+_TITLE_LINES, _TITLE_SIZE = 20, 2**14  # the most that are looked at for a header, and the characters in each
 _DECLARED = re.compile(r'"?sep=([,;\t|])"?[,;\t]*[\r\n]*', re.IGNORECASE)  # Excel's way to name the separator
 
 
@@ -27,14 +27,15 @@ def delimited_rows(
     The header is the first line with one of the `known` columns, or else the first of all.
     """
     csv.field_size_limit(limits.MAX_RECORD)
-    filled = ((number, line) for number, line in enumerate(read()) if line.strip())
+    numbered = enumerate(read())
+    filled = (each for each in numbered if each[1].strip())
     start, first = next(filled, (0, ""))
     if declared := _DECLARED.fullmatch(first):
         start, first = next(filled, (start + 1, ""))
     if len(first) > limits.MAX_HEADER:
         raise _long_header(name)
     if not _has_column(first, known):
-        short = takewhile(lambda each: len(each[1]) <= _TITLE_SIZE, islice(filled, _TITLE_LINES))
+        short = takewhile(lambda each: len(each[1]) <= _TITLE_SIZE, islice(numbered, _TITLE_LINES))
         start, first = next((each for each in short if _has_column(each[1], known)), (start, first))
     separator = declared[1] if declared else max("\t,;" if tabs else ",;\t", key=first.count)
     dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in first}

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from drivetrain.config.lora import Lora
 from drivetrain.errors import InputError
-from drivetrain.formats.storage import open_tensors, read_json, write_json, write_tensors
+from drivetrain.formats.storage import open_tensors, read_json, read_versioned, write_json, write_tensors
 from drivetrain.formats.weights import StoredWeights, stored_name
 from drivetrain.model.parts import EMBEDDING, HEAD, canonical_shapes
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+ROPE, _ROPE_VERSION = "adapter_rope.json", 1
+"""The rope settings that an adapter was trained with, where they are not its base's. PEFT has no place for them."""
 
 Factors = dict[str, tuple[Tensor, Tensor]]
 """For a matrix's canonical name, A and B in fp32, such that B @ A is added to it."""
@@ -79,6 +81,19 @@ def trained_changes(trained: dict[str, Tensor], lora: Lora, ids: list[int], befo
         own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
         changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
     return changes
+
+
+def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if not (folder / ROPE).exists():
+        return config
+    own = read_versioned(folder / ROPE, _ROPE_VERSION)
+    kept = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    return kept | {key: own.get(key) for key in ("rope_parameters", "max_position_embeddings")}
+
+
+def write_rope(folder: Path, config: dict[str, Any]) -> None:
+    own = {key: config[key] for key in ("rope_parameters", "max_position_embeddings")}
+    write_json(folder / ROPE, {"format_version": _ROPE_VERSION} | own)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

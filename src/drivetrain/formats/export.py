@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from drivetrain.config.lora import Lora
+from drivetrain.config.sections import Rope
 from drivetrain.data.tokenizer import Tokenizer
 from drivetrain.errors import InputError
 from drivetrain.formats import foreign
-from drivetrain.formats.adapter import CONFIG, write_adapter
+from drivetrain.formats.adapter import CONFIG, write_adapter, write_rope
 from drivetrain.formats.families import exported_config
 from drivetrain.formats.locate import adapter_beside
 from drivetrain.formats.source import Source
@@ -96,6 +97,8 @@ def _export_adapter(destination: Path, source: Source, lora: Lora, trained: dict
         folder.mkdir()
         stack = [*under.adapters, changes]
         write_adapter(folder, stack, before, under.weights, settings | own | {"lora_dropout": lora.dropout})
+        if source.settings.rope != Rope() or under.has_own_rope:
+            write_rope(folder, source.config)
         _write_tokenizer(folder, source)
 
 

@@ -10,7 +10,7 @@ from drivetrain.errors import InputError, blame
 from drivetrain.formats import adapter, tokenizer_files
 from drivetrain.formats.record import is_run, saved_checkpoints
 
-_SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, adapter.CONFIG]
+_SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, adapter.CONFIG, adapter.ROPE]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.lora import Lora
-from drivetrain.config.sections import PRESET, Model
+from drivetrain.config.sections import PRESET, Model, Rope
 from drivetrain.config.text import read_text
 from drivetrain.console import plural
 from drivetrain.data.render import Renderer
@@ -54,7 +54,9 @@ class Source:
             self.base, self.folder = base_of(settings, self._own_folder)
             """The model that holds the config and the weights. It is this one, unless this is an adapter."""
             with self._blaming_base():
-                self.megatron, self.config, self._stored_shape = _architecture(self.folder, settings, self.base.source)
+                self.megatron, self.config, self._stored_shape = _architecture(
+                    self.folder, settings, self.base.source, self._own_folder
+                )
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
             self.words, self._merges = _own_tokenizer(self._own_folder, self.folder, self.megatron)
@@ -94,6 +96,11 @@ class Source:
     @property
     def tokenizer_files(self) -> Path:
         return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.words
+
+    @property
+    def has_own_rope(self) -> bool:
+        """Whether it is an adapter whose rope is not its base's."""
+        return (self._own_folder / adapter.ROPE).exists() or bool(self.saved and self.saved.config.model.rope != Rope())
 
     @property
     def has_new_template(self) -> bool:
@@ -156,13 +163,10 @@ class Source:
     @cached_property
     def stop_tokens(self) -> list[int]:
         """Those of the generation config, and those that training ends a reply with."""
-        tokens = [*self._declared_stops, self.renderer.end_of_turn] if self.has_tokenizer else self._declared_stops
-        return list(dict.fromkeys(token for token in tokens if token is not None))
-
-    @property
-    def _declared_stops(self) -> list[Any]:
         listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
-        return listed if isinstance(listed, list) else [listed]
+        tokens = listed if isinstance(listed, list) else [listed]
+        tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
+        return list(dict.fromkeys(token for token in tokens if token is not None))
 
     @cached_property
     def weights(self) -> StoredWeights | None:
@@ -205,22 +209,33 @@ class Source:
         if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.shape.vocab_size:
             self.config["vocab_size"], self.shape = rows, replace(self.shape, vocab_size=rows)
 
+    def trained_up_to(self, length: int) -> None:
+        """Unless the user has set it, the exported context is at least as long as what the model is trained on."""
+        if length > self.shape.context_length and not self.settings.context_length:
+            self.config["max_position_embeddings"] = length
+
     def untie(self) -> None:
         self.config["tie_word_embeddings"], self.shape = False, replace(self.shape, tied=False)
 
     def untrained_tokens(self) -> list[int]:
         """The added tokens, and those of the template that the model cannot have learned.
 
-        A model that does not stop at its template's end of a turn is a base model, and has learned none of them.
+        A model whose own end token is not its template's end of a turn is a base model, and has learned none of them.
+        The generation config does not count, since an export adds that token to it in any case.
         """
         new = set(range(self._known, self._known + self._new))
         if not (self.has_tokenizer and self.renderer.has_turns):
             return sorted(new)
-        template, stops = str(self.tokenizer.chat_template), self._declared_stops
+        template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
+        stops = [
+            *(listed if isinstance(listed, list) else [listed]),
+            self.tokenizer.eos_token_id,
+            self.origin and self.origin.end_token,
+        ]
         learned = self._own_template if self.renderer.end_of_turn in stops else ""
         marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
-        usual = {self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *stops}
+        usual = {self.tokenizer.bos_token_id, *stops}
         return sorted(new | {index for index in used - usual if index < self.shape.vocab_size})
 
     def train_tokens(self, ids: list[int]) -> None:
@@ -350,7 +365,7 @@ def source_shape(settings: Model) -> Shape:
     if is_checkpoint(own := model_folder(settings)):
         return source_shape(Saved(own).origin)
     base, folder = base_of(settings, own)
-    return _architecture(folder, settings, base.source)[2]
+    return _architecture(folder, settings, base.source, own)[2]
 
 
 def _started_from(saved: Saved) -> Source:
@@ -375,12 +390,15 @@ def _started_from(saved: Saved) -> Source:
     return source
 
 
-def _architecture(folder: Path, settings: Model, name: str) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
+def _architecture(
+    folder: Path, settings: Model, name: str, own: Path
+) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
     megatron = _megatron(folder)
     with blame(name):
         if not (megatron or (folder / "config.json").exists()):
             raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
-        config = standard_config(megatron.config if megatron else read_json(folder / "config.json"), settings)
+        stored = megatron.config if megatron else read_json(folder / "config.json")
+        config = standard_config(adapter.with_rope(stored, own), settings)
         return megatron, config, read_shape(config)
 
 

@@ -23,7 +23,7 @@ from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes import dpo, online, pretrain, selfplay, sft
 from drivetrain.results import RunResult
-from drivetrain.run.feed import Feed, total_steps
+from drivetrain.run.feed import Feed, Rows, total_steps
 from drivetrain.run.folder import ADVICE, RunFolder, is_restart
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.loop import Run
@@ -169,6 +169,8 @@ def read_inputs(config: TrainingConfig, now: datetime | None, exported: bool = F
     data = _RECIPES[config.recipe].read(config, source)
     if source.has_tokenizer and source.renderer.has_turns and (end := source.renderer.end_of_turn) is not None:
         source.end_with(end)
+    if exported and isinstance(data, Rows | Tokens):
+        source.trained_up_to(data.longest if isinstance(data, Rows) else data.settings.max_length)
     if config.lora.rank:
         source.train_tokens(source.untrained_tokens())
     return source, data

@@ -16,8 +16,9 @@ _MARKS = (
     r"<answer>((?s:(?!<answer>).)*?)</answer>",
 )
 _MARKED = re.compile("|".join(_MARKS))
-_ANSWER = re.compile(r"(?i)[\s*_`]*((the\s+)?(final\s+)?answer(\s+is)?)?[\W_]*\d")  # a number, however it is decorated
-_HEADING = re.compile(r"[\s*_]*\d+[.)]\s+[*_]*[^\W\d]")  # as in `#### 2. Add them up`
+_HEADING = re.compile(  # without a number, or as in `2. Add them up` and `Step 2`
+    r"(?i)\D*$|[\s*_]*(\d+[.)]\s+[*_]*[^\W\d]|(step|part|example|method|approach|case|option|problem|question)\s*\d)"
+)
 _MOST_DIGITS = 100
 _RESPELLED = {
     "\u2212": "-", r"^[\s*_`]+|[*_`]+(?=\.?\s*$)": "",
@@ -62,7 +63,7 @@ def _marked(text: str) -> str | None:
         line = (found[1] or "").strip()
         if inner := _marked(line):  # as in `#### \\boxed{12}`
             return inner
-        if not line or not text[found.end() :].strip() or (_ANSWER.match(line) and not _HEADING.match(line)):
+        if not line or not text[found.end() :].strip() or not _HEADING.match(line):
             return "".join(group or "" for group in found.groups()).strip()
     return None
 

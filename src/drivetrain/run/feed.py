@@ -74,6 +74,10 @@ class Rows:
         ]
         return [*spread, self._extremes[1]]
 
+    @property
+    def longest(self) -> int:
+        return self._extremes[0]
+
     @cached_property
     def _extremes(self) -> tuple[int, Example]:
         """The longest sequence's length, and the example with the most tokens."""
@@ -90,5 +94,5 @@ class Rows:
         if self.order.weighted:
             for data, examples, count in zip(self.settings.train, self.order.sources, self.order.counts, strict=True):
                 log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
-        if (longest := self._extremes[0]) > context:
-            log.warning(f"an example has {longest:,} tokens, but the model's context is {context:,}")
+        if self.longest > context:
+            log.warning(f"an example has {self.longest:,} tokens, but the model's context is {context:,}")

@@ -15,7 +15,17 @@ def steps_done(config: PretrainConfig, source: Source, batches: Batches) -> int:
         raise InputError(
             f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
         )
-    consumed = source.megatron.args.consumed_train_samples
+    args = source.megatron.args
+    for key, section, theirs in (
+        ("train.seed", config.train, args.seed),
+        ("data.max_length", config.data, args.seq_length),
+    ):
+        name = key.partition(".")[2]
+        if name not in section.model_fields_set and theirs not in (None, getattr(section, name)):
+            raise InputError(
+                f"Megatron's samples go on in their order only with {key} = {theirs}; set it to that, or to another"
+            )
+    consumed = args.consumed_train_samples
     if consumed >= batches.of(batches.steps).stop:
         raise InputError(
             f"{source.name} has consumed {plural(consumed, 'sample')}, and this whole run has {batches.samples:,}; "

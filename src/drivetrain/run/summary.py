@@ -39,7 +39,7 @@ def announce(
         if not source.weights:
             log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
         elif config.model.rope != Rope():
-            log.warning("an adapter cannot record model.rope, so load its base with the same settings, or use model/")
+            log.warning("PEFT does not read an adapter's rope settings, so load its base with the same, or use model/")
     log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
     if grid.workers > 1:
         log.info(grid.describe())

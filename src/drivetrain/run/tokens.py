@@ -34,6 +34,8 @@ _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 class Tokens:
     def __init__(self, config: PretrainConfig, source: Source) -> None:
         self.config, self.settings = config, with_listed(config.data)
+        if "max_length" not in config.data.model_fields_set and source.shape.context_length < self.settings.max_length:
+            self.settings = self.settings.model_copy(update={"max_length": source.shape.context_length})
         settings = self.settings
         needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
         self.library = Library(settings, source, needs_eod or bool(config.fim.rate))
@@ -82,9 +84,7 @@ class Tokens:
         if not self.mixture:
             log.warning("the data is mock, so this run learns nothing")
         if length > context:
-            log.warning(
-                f"data.max_length is {length:,}, but the model's context is {context:,}; set model.context_length"
-            )
+            log.warning(f"data.max_length is {length:,}, but the model's context is {context:,}")
 
     def example(self, samples: Samples, index: int, infilling: Infilling | None = None) -> Example:
         try:
