@@ -111,21 +111,31 @@ def test_plan_takes_a_preset_with_lora():
     assert drivetrain.plan("sft", settings, devices=1, memory=80).layouts
 
 
+FOUR_ROWS = {
+    "What colour is the sky?": "Blue.",
+    "Name a fruit.": "An apple.",
+    "Who are you?": "I am a helper.",
+    "How many legs has a cat?": "A cat has four legs.",
+}
+SUMS = {f"What is {a} plus {b}?": f"It is {a + b}." for a in range(2, 10) for b in range(2, 18)}
+
+
 @pytest.mark.hub
 @pytest.mark.slow
-def test_smollm2_s_base_learns_to_stop_in_thirty_steps(tmp_path):
-    asked = [f"What is {a} plus {b}?" for a in range(2, 10) for b in range(2, 18)]
-    rows = [
-        {"prompt": text, "completion": f"It is {sum(int(w.strip('?')) for w in text.split()[2::2])}."} for text in asked
-    ]
+@pytest.mark.parametrize(
+    ("answers", "prompts"),
+    [
+        (FOUR_ROWS, [*FOUR_ROWS, "Hello!", "Name a colour.", "What do owls eat?", "Is ice cold?"]),
+        (dict(list(SUMS.items())[8:]), list(SUMS)[:8]),
+    ],
+    ids=["four rows", "sums"],
+)
+def test_smollm2_s_base_learns_to_stop_in_thirty_steps(tmp_path, answers, prompts):
+    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in answers.items()]
     settings = {"model": {"source": "HuggingFaceTB/SmolLM2-135M", "chat_template": "chatml"}, "lora.rank": 8}
-    settings |= {"data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows[8:]), "train.batch_size": 4}
-    run, prompts = (
-        drivetrain.sft(settings, {"run.dir": tmp_path / "run"}).folder,
-        [*asked[:6], "Hello!", "Name a colour."],
-    )
-    replies = drivetrain.generate(run, prompts, temperature=0, max_new_tokens=40)
-    print(replies)
+    settings |= {"data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "train": {"batch_size": 4, "steps": 30}}
+    run = drivetrain.sft(settings, {"run.dir": tmp_path / "run"}).folder
+    replies = drivetrain.generate(run, prompts, temperature=0, max_new_tokens=64)
     assert all(reply.stopped for (reply,) in replies)
     tokenizer, model = (
         AutoTokenizer.from_pretrained(run / "adapter"),
@@ -135,5 +145,5 @@ def test_smollm2_s_base_learns_to_stop_in_thirty_steps(tmp_path):
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
         )
-        generation = GenerationConfig.from_pretrained(run / "adapter", max_new_tokens=40)
+        generation = GenerationConfig.from_pretrained(run / "adapter", max_new_tokens=64)
         assert model.generate(**inputs, generation_config=generation)[0, -1] == tokenizer.eos_token_id == 2

@@ -31,6 +31,7 @@ class Checkpoints:
         self.folder, self.mesh, self.incidents = folder, mesh, incidents
         self._cost: SaveCost | None = None
         self._saving: Future[None] | None = None
+        self._thread: threading.Thread | None = None
         self._failed = 0  # saves in a row
 
     @phase("checking the checkpoint")
@@ -76,7 +77,8 @@ class Checkpoints:
         began = time.perf_counter()
         snapshot, self._saving = policy.snapshot(unfinished), Future()
         arguments = self._saving, snapshot, step, spare, prune, began
-        threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True).start()
+        self._thread = threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True)
+        self._thread.start()
         if self._failed + 1 >= _MOST_FAILED and not last:
             self.finish()
 
@@ -84,7 +86,8 @@ class Checkpoints:
     def finish(self) -> None:
         """Waits for the save that is under way, and raises its error."""
         saving, self._saving = self._saving, None
-        if saving:
+        if saving and self._thread:
+            self._thread.join()  # one that still frees its tensors as Python exits aborts the process
             saving.result()
 
     def close(self) -> None:
@@ -101,8 +104,8 @@ class Checkpoints:
 
     def settle(self) -> None:
         """For a run that is failing: nothing may write to its folder afterwards. Other ranks may be gone, though."""
-        if self._saving and self.mesh.world.size == 1:
-            self._saving.exception()
+        if self._thread and self.mesh.world.size == 1:
+            self._thread.join()
 
     def _save(
         self, outcome: Future[None], snapshot: Snapshot, step: int, spare: bool, prune: bool, began: float
