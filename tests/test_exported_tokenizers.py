@@ -141,6 +141,28 @@ def test_a_run_that_trains_no_turns_leaves_the_tokenizer_s_files_as_they_are(con
         assert (exported / name).read_bytes() == (source / name).read_bytes()
 
 
+def test_a_template_that_prints_the_old_end_token_goes_on_doing_so(config, model):
+    template = "{% for m in messages %}{{ eos_token }}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}{{ eos_token }}<|im_start|>{% endif %}"
+    before = AutoTokenizer.from_pretrained(model)
+    after = AutoTokenizer.from_pretrained(drivetrain.sft(config, {"model.chat_template": template}).model)
+    chat = [{"role": "user", "content": "hi"}]
+    assert after.eos_token == "<|im_end|>" != before.eos_token
+    assert after.apply_chat_template(chat) == before.apply_chat_template(chat, chat_template=template)
+
+
+def test_the_token_that_ends_a_tool_call_stops_the_export(config, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }} {% if m.tool_calls %}{{ m.tool_calls | tojson }}<|im_start|>"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "tool_calls": [{"name": "tide", "arguments": {}}]}
+    rows = tiny.write_jsonl(tmp_path / "calls.jsonl", [{"messages": [{"role": "user", "content": "q"}, call]}])
+    result = drivetrain.sft(config, {"model.chat_template": template, "data.train": rows}).model
+    stops = json.loads((result / "generation_config.json").read_text())["eos_token_id"]
+    assert AutoTokenizer.from_pretrained(result).convert_tokens_to_ids("<|im_start|>") in stops
+
+
 def test_convert_writes_the_end_of_a_turn_too(config, tmp_path):
     source = source_with(tmp_path / "source", "llama", *byte_level())
     run = drivetrain.sft(config, {"model.source": source, "model.chat_template": "chatml", "run.stop_at": 1}).folder

@@ -54,6 +54,33 @@ def test_new_tokens_are_learned_and_a_second_run_names_the_same_base(config, tmp
     assert_one_model(second)
 
 
+def test_tokens_that_convert_added_are_learned_once(config, tmp_path):
+    def rows_trained(source, name):
+        run = drivetrain.sft(config, {"model.source": source, "lora.rank": 2, "run.dir": tmp_path / name}).folder
+        return json.loads((run / "config.json").read_text())["lora_tokens"]
+
+    base = base_model(tmp_path / "base", tied=True)
+    chat = drivetrain.convert(base, tmp_path / "chat", settings={"model.chat_template": "chatml"})
+    size = len(AutoTokenizer.from_pretrained(chat))
+    assert rows_trained(chat, "first") == [size - 2, size - 1]
+    assert rows_trained(tmp_path / "first", "second") == []
+
+
+def test_a_converted_adapter_keeps_its_end_token(config, tmp_path):
+    settings = {"model": {"source": base_model(tmp_path / "base", True), "chat_template": "chatml"}, "lora.rank": 2}
+    run = drivetrain.sft(config, settings).folder
+    again = drivetrain.convert(run / "adapter", tmp_path / "again")
+    assert json.loads((again / "config.json").read_text()) == json.loads((run / "model/config.json").read_text())
+
+
+def test_a_spare_row_can_become_a_token_under_an_adapter_on_the_head(config, model, tmp_path):
+    first = drivetrain.sft(config, {"lora": {"rank": 2, "targets": "lm_head"}, "optim.lr": 1e-2}).folder
+    settings = {"model": {"source": first, "add_tokens": "cat runs"}, "lora.rank": 2, "run.dir": tmp_path / "second"}
+    second = drivetrain.sft(config, settings).folder
+    assert json.loads((second / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == str(model)
+    assert_one_model(second)
+
+
 @pytest.mark.parametrize("layout", [{"tp": 2, "pp": 2}, {"workers": 2}], ids=str)
 def test_a_layout_equals_one_process(config, tmp_path, layout):
     config |= {"model.source": base_model(tmp_path / "base", True), "model.chat_template": "chatml", "optim.lr": 1e-3}

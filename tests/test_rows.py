@@ -57,6 +57,9 @@ def seen(model, tmp_path, caplog):
         ({"instruction": "when", "context": "in May", "response": "May"}, "<user when  in May><assistant ⟦May>⟧"),
         ({"prompt": "say", "input": "hi", "completion": "hi"}, "<user say  hi><assistant ⟦hi>⟧"),
         ({"prompt": "say hi", "context": "hi", "answer": "hi", "text": "note"}, "<user say hi><assistant ⟦hi>⟧"),
+        ({"prompt": "1 or 0?", "input": "1", "completion": "0"}, "<user 1 or 0?  1><assistant ⟦0>⟧"),
+        ({"instruction": "add", "question": "2 and 2", "answer": "4"}, "<user add  2 and 2><assistant ⟦4>⟧"),
+        (GOOD | {"instruction": "other", "output": "its own"}, "<user q><assistant ⟦r>⟧"),
         (GOOD | {"system_prompt": "s"}, "<system s><user q><assistant ⟦r>⟧"),
         ({"messages": [user("q")], "completion": "r"}, "<user q><assistant ⟦r>⟧"),
         (
@@ -101,6 +104,10 @@ def test_a_row_reaches_the_model(seen, row, expected):
         {"loss_weight": 0.0},
         {"trainable": "false"},
         {"masked": True},
+        {"Weight": 0},
+        {"step_loss_mask": 0},
+        {"ignore": True},
+        {"content": [{"type": "text", "text": "bad", "train": False}]},
     ],
 )
 def test_a_masked_turn_is_context_only(seen, mask):
@@ -113,6 +120,19 @@ def test_a_masked_turn_is_context_only(seen, mask):
     [
         (GOOD | {"label": False}, "its label marks the reply as bad"),
         (GOOD | {"kto_tag": "False"}, "its kto_tag marks"),
+        (GOOD | {"kto_tag": "thumbs_down"}, "its kto_tag marks"),
+        (GOOD | {"weight": 0}, "its weight marks"),
+        ({"prompt": "cut", "completion": "<think>\nand then"}, "a think block that never closes"),
+        (
+            {
+                "messages": [
+                    {"role": "system", "content": "s", "functions": '[{"name": "tide"}]'},
+                    user("q"),
+                    reply("r"),
+                ]
+            },
+            "the tools that the chat template leaves out",
+        ),
         ({"prompt": "unanswered", "completion": " "}, "an empty reply"),
         ({"prompt": "", "completion": "unasked"}, "an empty prompt"),
         (GOOD | {"functions": [{"name": "tide"}]}, "the tools that the chat template leaves out"),
@@ -133,7 +153,23 @@ def test_a_row_is_dropped_and_counted(seen, caplog, row, reason):
     [
         (GOOD | {"images": ["door.png"]}, "takes only text"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}]), reply("r")]}, "takes only text"),
-        (GOOD | {"label": 0}, "data.columns.label"),
+        *((GOOD | {"label": label}, "data.columns.label") for label in (0, -1, "Bad")),
+        (GOOD | {"kto_tag": "so-so"}, "neither good nor bad"),
+        (GOOD | {"weight": 0.1}, "data.ignore to weight"),
+        (GOOD | {"loss_mask": [0, 1]}, "data.ignore to loss_mask"),
+        (GOOD | {"instruction": "in French"}, "instruction is not part of prompt"),
+        ({"prompt": "2 and 2", "text": "4"}, "prompt is not part of text"),
+        ({"prompt": "[INST] q [/INST]", "completion": "r"}, "data.raw"),
+        ({"prompt": "<|im_start|>user\nq<|im_end|>", "completion": "r", "system": "kind"}, "has no place"),
+        (
+            {
+                "messages": [
+                    user("q"),
+                    reply([{"type": "text", "text": "a", "weight": 0}, {"type": "text", "text": "b"}]),
+                ]
+            },
+            "only some of its parts are masked",
+        ),
         ({"messages": [user("q"), reply("r")], "context": "elsewhere"}, "data.ignore"),
         ({"messages": [user("q"), reply("r", weight=0.5)]}, "either trained or not"),
         ({"question": "q", "answer": "r", "text": "note"}, "data.columns"),
@@ -143,6 +179,17 @@ def test_a_row_is_dropped_and_counted(seen, caplog, row, reason):
 def test_an_ambiguous_row_is_refused_with_the_setting_that_decides(seen, row, message):
     with pytest.raises(InputError, match=f"rows.jsonl:1: .*{message}"):
         seen([row])
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"args": {"port": "north"}}, {"parameters": {"port": "north"}}, {"arguments": json.dumps(CALL["arguments"])}],
+    ids=str,
+)
+def test_a_call_keeps_its_arguments_however_they_are_written(seen, given):
+    rows = [{"messages": [user("q"), reply("", tool_calls=[call])]} for call in (CALL, {"name": "tide"} | given)]
+    usual, other = seen(rows)
+    assert usual == other and '{"port": "north"}' in usual
 
 
 def test_those_settings_decide(seen):
@@ -197,6 +244,11 @@ def test_pairs(seen, caplog):
     )
     assert seen([sides | {"context": "q"}], "dpo") == expected
     assert seen([sides | {"prompt": "<|im_start|>user\nq<|im_end|><|im_start|>assistant\n"}], "dpo") == expected
+    assert seen([sides | {"messages": [user("q"), reply("a b")]}], "dpo") == expected
+    assert seen([{"chosen": "User: q\nAssistant: a b", "rejected": "User: q\nAssistant: a c"}], "dpo") == expected
+    whole = {side: [user("q"), reply(text)] for side, text in sides.items()}
+    briefed = whole | {"prompt": [{"role": "system", "content": "s"}, user("q")]}
+    assert seen([briefed, whole | {"weight": 0}], "dpo") == [f"<system s>{each}" for each in expected]
     long = {"prompt": "q", "chosen": "a " * 40 + "b", "rejected": "a " * 40 + "c"}
     assert len(seen([long, sides | {"prompt": "q"}], "dpo", data__max_length=30)) == 2
     assert "chosen and rejected are the same once they are cut" in caplog.text
@@ -220,6 +272,10 @@ def test_by_default_an_example_stays_within_the_context(model, tmp_path):
         ("prompt,completion\ncafé,r\n", "utf-16"),
         ("prompt,completion\r\ncafé,r\r\n", "cp1252"),
         ("Answers, March\n\nPrompt,Completion\ncafé,r\n", "utf-8"),
+        ("Training data, text\n\nprompt,completion\ncafé,r\n", "utf-8"),
+        ("Export,v2\nprompt,completion\nExport,v2\nprompt,completion\ncafé,r\n", "utf-8"),
+        ("""prompt,completion\n"[{'role': 'user', 'content': 'café'}]",r\n""", "utf-8"),
+        ('prompt,completion\ncafé,"[{""role"": ""assistant"", ""content"": ""r""}]"\n', "utf-8"),
         ("Answers\nexported today;;\nprompt;completion\ncafé;r\n", "utf-8"),
         ("prompt,completion\nunanswered,\n\ufeffCompletion,Prompt\nr,café\n", "utf-8"),
     ],
@@ -257,6 +313,24 @@ def test_a_folder_gives_its_training_split_and_names_the_rest(seen, model, tmp_p
     settings = {"model.source": model, "data": {"train": folder, "max_length": 4, "cache": tmp_path / "cache"}}
     assert drivetrain.inspect("pretrain", settings)
     assert "Tokenised train-3.jsonl, train-2.jsonl.bz2, train.jsonl:" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("trained", "held"),
+    [
+        ("train/a", "test b"),
+        ("train", "holdout"),
+        ("training_data/train", "training_data/valid training_data/test"),
+        ("train", "train_val train_eval"),
+        ("trainset", "valset testset"),
+        ("chat-training-train", "chat-training-test"),
+        ("cats dog-training", ""),
+        ("contest protest", ""),
+    ],
+)
+def test_held_out_files_are_never_trained_on(seen, tmp_path, trained, held):
+    folder = write_named(tmp_path / "data", *(f"{name}.jsonl" for name in f"{trained} {held}".split()))
+    assert seen(folder) == seen([{"text": f"{name}.jsonl"} for name in trained.split()])
 
 
 def test_a_saved_dataset_is_read_without_its_caches(seen, tmp_path):

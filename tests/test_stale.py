@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -128,6 +130,47 @@ def test_the_fingerprint_of_a_function_follows_its_constants_and_not_its_state(m
     others = [of(function=made(2)), *(of(function=partial(made(1), factor=n)) for n in (2, 3))]
     others += [of(model=str(model_of("llama", seed))) for seed in (0, 1)]
     assert len({before, *others}) == 6
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("signs.py", "1", "-7"), ("scores.py", '"a"', '"b"'), ("scores.py", "return 2", "return 3")],
+    ids=["helper", "list", "method"],
+)
+def test_the_fingerprint_follows_the_user_s_own_code(tmp_path, monkeypatch, file, old, new):
+    (package := tmp_path / "judges").mkdir()
+    (package / "signs.py").write_text("def sign():\n    return 1\n")
+    (package / "scores.py").write_text(
+        'from judges.signs import sign\nGOOD = ["a"]\nclass Scale:\n    def of(self):\n        return 2\n'
+        "def score(completions):\n    return [sign() * Scale().of() * (each in GOOD) for each in completions]\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def fingerprints():
+        with mock.patch.dict(sys.modules):
+            given = ("judges.scores:score", f"{package}/scores.py:score", import_module("judges.scores").score)
+            return [reward_fingerprint(Reward(function=each)) for each in given]
+
+    before = fingerprints()
+    assert fingerprints() == before
+    (package / file).write_text((package / file).read_text().replace(old, new) + "\n")
+    assert not set(fingerprints()) & set(before)
+
+
+def test_a_run_keeps_its_name_unless_the_new_one_can_start(config):
+    run = drivetrain.sft(config).folder
+    for change, message in (({"model.source": run}, "would rename"), ({"data.train": "mistyped.jsonl"}, "not exist")):
+        with pytest.raises(InputError, match=message):
+            drivetrain.sft(config, change, {"run.on_change": "new"})
+        assert (run / "model").exists()
+
+
+@pytest.mark.parametrize("lost", ["adapter", "model/chat_template.jinja"])
+def test_a_result_that_has_lost_a_part_is_not_returned(config, tmp_path, lost):
+    (drivetrain.sft(config, {"lora.rank": 2}).folder / lost).rename(tmp_path / "gone")
+    with pytest.raises(InputError, match="has changed"):
+        drivetrain.sft(config, {"lora.rank": 2})
 
 
 def test_a_run_folder_works_from_any_directory(own, tmp_path, monkeypatch):

@@ -42,6 +42,7 @@ class Reader:
         return Example(tuple(self._sequences(rows.supervised(row, self.raw), row, remarks)))
 
     def pair(self, row: Record, remarks: set[str]) -> Example:
+        rows.check_weight(row)
         chosen, rejected = (self._sequences(side, row, remarks) for side in rows.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
             raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
@@ -135,7 +136,8 @@ def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
             files[:] = [file for file in files if file.resolve() not in validated]
             if not files:
                 raise InputError(f"{source.path} has no files to train on, as data.valid names them all")
-            log.info(f"{source.path}: reading {', '.join(file.name for file in files):.500}")
+            names = (file.relative_to(Path(source.path).expanduser()).as_posix() for file in files)
+            log.info(f"{source.path}: reading {', '.join(names):.500}")
 
     found: set[str] = set()  # the names of the columns in any source
     spool = Spool[Example]()

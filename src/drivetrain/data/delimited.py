@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from drivetrain.config import limits
@@ -24,7 +24,7 @@ def delimited_rows(
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """`read` gives the lines, each time from the start. The header shows the separator, and any space in it.
 
-    The header is the first line with one of the `known` columns, or else the first of all.
+    The header is the first line of only `known` columns, or else the first with one, or else the first of all.
     """
     csv.field_size_limit(limits.MAX_RECORD)
     numbered = enumerate(read())
@@ -34,14 +34,19 @@ def delimited_rows(
         start, first = next(filled, (start + 1, ""))
     if len(first) > limits.MAX_HEADER:
         raise _long_header(name)
-    if not _has_column(first, known):
-        short = takewhile(lambda each: len(each[1]) <= _TITLE_SIZE, islice(numbered, _TITLE_LINES))
-        start, first = next((each for each in short if _has_column(each[1], known)), (start, first))
+    title = set[str]()
+    if not all(_known_cells(first, known)):
+        top = [(start, first), *takewhile(lambda each: len(each[1]) <= _TITLE_SIZE, islice(numbered, _TITLE_LINES))]
+        only_known = (each for each in top if len(cells := _known_cells(each[1], known)) > 1 and all(cells))
+        some_known = (each for each in top if any(_known_cells(each[1], known)))
+        start, first = next(chain(only_known, some_known), top[0])
+        title = {line.strip() for number, line in top if number < start}
     separator = declared[1] if declared else max("\t,;" if tabs else ",;\t", key=first.count)
     dialect = {"delimiter": separator, "skipinitialspace": f"{separator} " in first}
 
     def lines() -> Iterator[str]:
-        return ("\n" if number < start else line for number, line in enumerate(read()))
+        blanked = ("\n" if number < start else line for number, line in enumerate(read()))
+        return _without_titles(blanked, title, first.strip()) if title else blanked
 
     if separator == "\t" and (place := _unescaped_quote(lines(), name, dialect)):
         log.warning(f"{place}: text follows a closing quote, so all quotes in this file are read as part of the text")
@@ -49,9 +54,22 @@ def delimited_rows(
     return _named(_records(lines(), name, dialect))
 
 
-def _has_column(line: str, known: set[str]) -> bool:
-    cells = re.split("[,;\t|]", line)
-    return any(cell.strip().strip('"').strip().lower() in known for cell in cells)
+def _known_cells(line: str, known: set[str]) -> list[bool]:
+    cells = (cell.strip().strip('"').strip().lower() for cell in re.split("[,;\t|]", line))
+    return [cell in known for cell in cells if cell]
+
+
+def _without_titles(lines: Iterator[str], title: set[str], header: str) -> Iterator[str]:
+    """Blanks the title where it stands above the header again, as in files that were joined."""
+    held: list[str] = []
+    for line in lines:
+        if (text := line.lstrip("\ufeff").strip()) in title and len(held) < _TITLE_LINES:
+            held.append(line)
+            continue
+        yield from ["\n"] * len(held) if text == header else held
+        yield line
+        held = []
+    yield from held
 
 
 def _unescaped_quote(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> str | None:

@@ -15,8 +15,9 @@ from drivetrain.config.sections import Column
 from drivetrain.config.text import NOT_UTF8
 from drivetrain.data.delimited import Header, delimited_rows
 from drivetrain.data.json_values import json_lines, json_values
+from drivetrain.data.messages import cell_messages
 from drivetrain.data.parquet import arrow_rows, parquet_rows
-from drivetrain.errors import InputError, first_line
+from drivetrain.errors import InputError, blame, first_line
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -178,7 +179,12 @@ def _json(path: Path, options: Options) -> Rows:
 def _csv(path: Path, options: Options) -> Rows:
     known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
     tabs = kind_of(path) == ".tsv"
-    return delimited_rows(lambda: decoded_lines(open_bytes(path), path, options.encoding), path, tabs, known)
+    for place, row in delimited_rows(
+        lambda: decoded_lines(open_bytes(path), path, options.encoding), path, tabs, known
+    ):
+        with blame(place):
+            row.update({name: cell_messages(cell) for name, cell in row.items()})
+        yield place, row
 
 
 def _parquet(path: Path, options: Options) -> Rows:

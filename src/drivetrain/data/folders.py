@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,14 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     names, named = list(by_name), splits.named_splits(list(by_name), split)
     kept = splits.chosen(names, inner, patterns, split)
     if patterns is None and not inner:
-        if split == "train" and named.keys() <= {"train"}:  # nothing is held out, so a name like dog-training is chance
+        twins = splits.held_out_twins(names)
+        if split == "train" and _is_chance(names, named):
             kept = names
         elif split in ("validation", "test") and not kept:  # the user has named the folder for this
-            kept = [name for name in names if name not in named.get("train", ())] or names
+            kept = [name for name in twins if twins[name] == split]
+            kept = kept or [name for name in names if name not in named.get("train", ())] or names
+        if split == "train":
+            kept = [name for name in kept if name not in twins]
     if not kept:
         raise InputError(
             f"{folder} has no files for the split {split!r}, only {_listing(folder, files)}; name the files to read"
@@ -50,6 +55,13 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     if left := sorted(set(files) - {by_name[name] for name in kept}):
         log.info(f"{folder}: leaving out what is not in the split {split!r}: {_listing(folder, left)}")
     return [by_name[name] for name in kept]
+
+
+def _is_chance(names: list[str], named: dict[str, list[str]]) -> bool:
+    """Whether the only sign of splits is a name like `dog-training`."""
+    trained = named.get("train", [])
+    others = splits.named_splits([name for name in names if name not in trained])
+    return not others and named.keys() <= {"train"} and all(re.search("[-._ ]training", n.lower()) for n in trained)
 
 
 def all_files(folder: Path) -> list[Path]:

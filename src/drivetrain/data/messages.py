@@ -1,7 +1,9 @@
 """Brings the messages of OpenAI's, ShareGPT's and other formats to the one that chat templates take."""
 
+import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from drivetrain.config.limits import TOO_DEEP, check_depth
@@ -10,7 +12,7 @@ from drivetrain.errors import InputError, blame
 Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
-KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING}
+KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "tools", "functions", *REASONING}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SPEAKERS = {
     "user": "human prompter",
@@ -18,11 +20,17 @@ _SPEAKERS = {
     "tool": "observation function function_response tool_response",
 }
 _ROLE_OF = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers.split()}
-_TRAINED = ("weight", "loss", "loss_mask", "loss_weight", "train", "trainable", "training", "label")
-_MASKED = ("masked", "mask")
+_TRAINED = (
+    "weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "train", "do_train", "trainable",
+    "training", "label",
+)  # fmt: skip
+_MASKED = ("masked", "mask", "ignore")
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
 _FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_SPEAKER, _SAID = {"role", "from"}, {"content", "value", "tool_calls"}
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+_TURNS = [re.compile(rf"(?:\A\s*|{gap})(Human|User|Assistant): ?") for gap in ("\n\n", "\n")]
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
@@ -37,11 +45,26 @@ def messages_of(value: Any, column: str) -> list[Message]:
 
 def transcript(text: str) -> list[Message] | None:
     """The turns of a text in the style of Anthropic's HH data, or None for any other."""
-    before, *parts = _TURN.split(text)
-    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
-        return None
-    roles = {"Human": "user", "Assistant": "assistant"}
-    return [{"role": roles[who], "content": said.strip()} for who, said in zip(parts[::2], parts[1::2], strict=True)]
+    for turn in _TURNS:
+        before, *parts = turn.split(text)
+        roles = ["assistant" if speaker == "Assistant" else "user" for speaker in parts[::2]]
+        if not before and roles[:1] == ["user"] and "assistant" in roles:
+            return [{"role": role, "content": said.strip()} for role, said in zip(roles, parts[1::2], strict=True)]
+    return None
+
+
+def cell_messages(cell: str) -> Any:
+    """The messages that a CSV cell holds as JSON or as Python prints them. Any other cell stays as it is."""
+    if not _MESSAGE_LIST.match(cell):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            found = parse(cell)
+            is_chat = all(isinstance(each, dict) and each.keys() & _SAID and each.keys() & _SPEAKER for each in found)
+            return found if is_chat else cell
+    if re.search(r"""["'](role|from)["']:""", cell):
+        raise InputError(f"{cell!r:.60} looks like messages, but is not valid JSON; save the rows as JSONL")
+    return cell
 
 
 def flag(value: Any) -> bool | None:
@@ -100,15 +123,23 @@ def _call(call: Any) -> dict[str, Any]:
     call = decoded(call, "a tool call")
     if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
         raise InputError(f"a tool call must be an object with a name and arguments, not {call!r:.60}")
+    arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), {})
+    if isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # it was encoded twice
+        arguments = decoded(arguments, "a tool call's arguments")
+    named = {key: value for key, value in function.items() if key not in _ARGUMENTS[1:]} | {"arguments": arguments}
     if "function" in call:
-        return call
-    named = {key: value for key, value in function.items() if key not in ("id", "type")}
+        return call | {"function": named}
+    named = {key: value for key, value in named.items() if key not in ("id", "type")}
     return {"type": "function", "function": named} | ({"id": call["id"]} if "id" in call else {})
 
 
 def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
     """The text of a content's parts. Any reasoning among them moves to the message's own field."""
     texts = []
+    if len(trained := {_is_trained(dict(part), role) for part in parts}) > 1:
+        raise InputError("only some of its parts are masked, but a turn is either trained or not")
+    if trained == {False}:
+        rest["weight"] = 0
     for part in parts:
         said = next((part[key] for key in ("text", "value", "content", "thinking") if part.get(key) is not None), None)
         if part["type"] in _TEXT_PARTS:
@@ -125,10 +156,10 @@ def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
 def _is_trained(rest: Message, role: str) -> bool:
     """Takes out the keys by which trainers mask a turn."""
     trained = True
-    for key in (*_TRAINED, *_MASKED):
-        if (value := rest.pop(key, "")) == "" or role != "assistant":
+    for key in [key for key in rest if key.lower() in (*_TRAINED, *_MASKED)]:
+        if (value := rest.pop(key)) in ("", None) or role != "assistant":
             continue
         if (said := flag(value)) is None:
             raise InputError(f"{key} is {value!r:.40}, but a turn is either trained or not: make it 0 or 1")
-        trained &= said != (key in _MASKED)
+        trained &= said != (key.lower() in _MASKED)
     return trained

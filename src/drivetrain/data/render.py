@@ -18,7 +18,7 @@ from drivetrain.data.template import MARK, Template, reasoning_of
 from drivetrain.data.tokenizer import Tokenizer, start_tokens
 from drivetrain.errors import InputError
 
-_CONTROL = re.compile(r"\s*(<\|[^\s|]+\|>|<start_of_turn>|(<s>\s*)?\[INST\])")  # how the usual templates begin
+_CONTROL = re.compile(r"\s*(<\|[^\s|]+\|>|<start_of_turn>|(<s>\s*)?\[/?INST\])")  # the marks of the usual templates
 
 
 class Renderer:
@@ -33,6 +33,8 @@ class Renderer:
         self.has_template = bool(tokenizer.chat_template)
         self.has_turns = False
         """Whether anything has gone through the template, and so ends as a turn does."""
+        self.endings: set[int] = set()
+        """The tokens that tool calls have ended with."""
         self.check: Callable[[str, list[int]], None] | None = None
         """It is given each text with its ids."""
         self._start = start_tokens(tokenizer)
@@ -67,17 +69,27 @@ class Renderer:
                 remarks.add(f"{reason}, so that turn is not trained")
                 continue
             prompt = self._encode(context)
-            yield Sequence.completing(prompt, self._ended(self._continuation(context, prompt, reply)))
+            tokens = self._ended(self._continuation(context, prompt, reply))
+            if "tool_calls" in chat.messages[index]:
+                self.endings.add(tokens[-1])
+            yield Sequence.completing(prompt, tokens)
 
     def as_written(self, item: Chat | Text) -> Chat | Text:
         """A lone prompt that is in the template already, and its reply, are used as they are."""
         if isinstance(item, Text):
             return replace(item, templated=self._is_templated(item.prompt or item.completion))
-        if [message["role"] for message in item.messages] not in (["user"], ["user", "assistant"]):
+        system = "".join(message["content"] for message in item.messages if message["role"] == "system")
+        turns = [message for message in item.messages if message["role"] != "system"]
+        if [message["role"] for message in turns] not in (["user"], ["user", "assistant"]):
             return item
-        prompt, reply = item.messages[0]["content"], "".join(message["content"] for message in item.messages[1:])
+        prompt, reply = turns[0]["content"], "".join(message["content"] for message in turns[1:])
         if self._is_templated(prompt):
-            if item.messages[1:] and not reply.strip():
+            if system.strip() not in prompt:
+                raise InputError(
+                    "the prompt is in the chat template already, so the system message has no place; "
+                    "put it in the prompt, or set data.ignore to its column"
+                )
+            if turns[1:] and not reply.strip():
                 raise Dropped("the reply is empty")
             return Text(prompt, reply, templated=True)
         if (control := _CONTROL.match(prompt)) and self.has_template and len(_CONTROL.findall(prompt)) > 1:
@@ -158,6 +170,8 @@ class Renderer:
         *before, message = messages
         if not (message["content"].strip() or "tool_calls" in message):
             raise Dropped("with an empty reply")
+        if message["content"].lstrip().startswith("<think>") and "</think>" not in message["content"]:
+            raise Dropped("with a think block that never closes")
         if before[-1]["role"] == "user" and not any(each["content"].strip() for each in before):
             raise Dropped("with an empty prompt")
         if missing := self._missing(before, arguments):

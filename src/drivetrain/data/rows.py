@@ -17,6 +17,10 @@ _QUESTIONS = ("question", "query", "problem")  # these need `data.columns`
 _SYSTEM = ("system", "system_prompt", "system_message")
 EXTRAS = ("input", "context")
 """The columns whose text joins the prompt."""
+_FEEDBACK = dict.fromkeys(("good", "thumbs_up", "thumbsup", "up", "like", "desirable", "chosen", "correct"), True)
+_FEEDBACK |= dict.fromkeys(("bad", "thumbs_down", "thumbsdown", "down", "dislike", "undesirable", "rejected"), False)
+_FEEDBACK |= dict.fromkeys(("-1", "-1.0", "incorrect", "wrong"), False)
+_LONG_WORD = 12  # characters
 _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 
 
@@ -62,22 +66,43 @@ def supervised(row: Row, raw: bool) -> Chat | Text:
         return _answered(row, asked, answer, raw)
     if _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS)):
         _check_media(row)
+        _check_question(row, "text")
         return Text("", text_of(row["text"], "text"))
     raise _unknown(row, "messages, conversations, prompt and completion, instruction and output, or only text")
 
 
 def check_wanted(row: Row, labelled: bool) -> None:
     """Drops a row that is marked as bad. Unless the user has `labelled` the column, a 0 in it may be a class."""
-    for name in ("label", "kto_tag", "weight"):
-        if _has(row, name) and flag(row[name]) is False:
-            if name == "label" and not labelled and str(row[name]).strip().lower() != "false":
-                raise InputError(
-                    f"label is {row[name]!r}, which may mark a bad reply or be a class. To drop such rows, set "
-                    "data.columns.label to label; to train on them, set data.ignore to label"
-                )
+    check_weight(row)
+    for name in ("label", "kto_tag"):
+        if (said := str(row.get(name)).strip().lower()) in ("", "none"):
+            continue
+        wanted, is_feedback = _FEEDBACK.get(said, flag(said)), labelled or name == "kto_tag"
+        if wanted is None and is_feedback:
+            raise InputError(f"{name} is {row[name]!r:.40}, which says neither good nor bad; make it true or false")
+        if wanted is False and not is_feedback and said != "false":
+            raise InputError(
+                f"label is {row[name]!r}, which may mark a bad reply or be a class. To drop such rows, set "
+                "data.columns.label to label; to train on them, set data.ignore to label"
+            )
+        if wanted is False:
             raise Dropped(f"its {name} marks the reply as bad")
-        if _has(row, name) and flag(row[name]):
+        if wanted:
             _ = row[name]  # it has been read
+
+
+def check_weight(row: Row) -> None:
+    """A row is either trained or not."""
+    for name in ("weight", "loss_mask", "loss_weight"):
+        if row.get(name) in (None, ""):
+            continue
+        if (wanted := flag(row[name])) is None:
+            raise InputError(
+                f"{name} is {row[name]!r:.40}, but a row is either trained or not: make it 0 or 1, "
+                f"give single messages a weight, or set data.ignore to {name}"
+            )
+        if not wanted:
+            raise Dropped(f"its {name} marks the reply as bad")
 
 
 def pair(row: Row, raw: bool) -> tuple[Chat | Text, Chat | Text]:
@@ -149,17 +174,37 @@ def _start(row: Row, raw: bool, column: str) -> Chat | Text:
     text = text_of(row[column], column)
     if not raw and (turns := transcript(text)) and not turns[-1]["content"]:
         return _chat(row, turns[:-1])
-    for name in (name for name in EXTRAS if name != column and _has(row, name)):
+    joined = (*EXTRAS, *_QUESTIONS) if column == "instruction" else EXTRAS
+    for name in (name for name in joined if name != column and _has(row, name)):
         extra, alpaca = _extra(row, name), (column, name) == ("instruction", "input")
-        if extra and (alpaca or extra.strip() not in text):
+        if extra and (alpaca or not quotes(text, extra)):
             text += f"\n\n{extra}"
     history = _history(row)
     if raw and not history:
         system, text = _system(row), text + "\n\n" * (column == "instruction")
-        if _first(row, "tools", "functions") and _tools(row):
+        if _first(row, "tools", "functions") and tools_of(row):
             raise Dropped("it has tools, which only a chat template can show")
         return Text(f"{system}\n\n{text}" if system else text)
     return _chat(row, [*history, {"role": "user", "content": text}])
+
+
+def quotes(text: str, part: str) -> bool:
+    """Whether a text holds a column's value already. One short word can be in it by chance."""
+    part = part.strip()
+    return text.rstrip().endswith(part) or (part in text and (" " in part or len(part) >= _LONG_WORD))
+
+
+def _check_question(row: Row, column: str) -> None:
+    """Refuses a row whose answer would be trained without its question, which is in a column that is not read."""
+    if not isinstance(row[column], str) or sum(_has(row, name) for name in _ANSWERS) > 1:
+        return  # with two answers, the other question has its own
+    for name in ("prompt", "instruction", *_QUESTIONS):
+        if isinstance(asked := row.get(name), str) and asked.strip() not in row[column]:
+            roles = "prompt and completion" if column == "text" else "instruction and input"
+            raise InputError(
+                f"{name} is not part of {column}, so the model would not see it; "
+                f"give the two the roles {roles} in data.columns, or set data.ignore to {name}"
+            )
 
 
 def _chat(row: Row, messages: list[Message]) -> Chat:
@@ -171,7 +216,7 @@ def _chat(row: Row, messages: list[Message]) -> Chat:
     arguments = decoded(row["chat_template_kwargs"], "chat_template_kwargs") if "chat_template_kwargs" in row else {}
     if not isinstance(arguments := arguments or {}, dict):
         raise InputError("chat_template_kwargs must be an object")
-    return Chat(messages, template_args={**arguments, "tools": tools} if (tools := _tools(row)) else arguments)
+    return Chat(messages, template_args={**arguments, "tools": tools} if (tools := tools_of(row)) else arguments)
 
 
 def _system(row: Row) -> str:
@@ -186,7 +231,8 @@ def _extra(row: Row, name: str) -> str:
     return text_of(row[name], name)
 
 
-def _tools(row: Row) -> list[Any]:
+def tools_of(row: Row) -> list[Any]:
+    """Those of a row, or of one of its messages."""
     if not (name := _first(row, "tools", "functions")):
         return []
     if not isinstance(tools := decoded(row[name], name) or [], list):
@@ -205,6 +251,8 @@ def _prompt_column(row: Row) -> str | None:
 
 def _answered(row: Row, question: str, answer: str, raw: bool) -> Chat | Text:
     structured = isinstance(row[answer], list | dict)
+    if question == "prompt":
+        _check_question(row, question)
     start = _start(row, raw and not structured, question)
     if isinstance(start, Text):
         if not (completion := text_of(row[answer], answer)).strip():
@@ -214,7 +262,10 @@ def _answered(row: Row, question: str, answer: str, raw: bool) -> Chat | Text:
         reply = messages_of(row[answer], answer)
     else:
         reply = [{"role": "assistant", "content": text_of(row[answer], answer)}]
-    return replace(start, messages=start.messages + reply, first_reply=len(start.messages))
+    context = start.messages
+    if question != "prompt" and [message["role"] for message in (*context[-1:], *reply[:1])] == ["assistant"] * 2:
+        context = context[:-1]  # a whole conversation, beside a pair of replies to its last question
+    return replace(start, messages=context + reply, first_reply=len(context))
 
 
 def _whole_conversations(
@@ -226,7 +277,10 @@ def _whole_conversations(
     if not shared or {chosen[shared]["role"], rejected[shared]["role"]} != {"assistant"}:
         raise error("chosen and rejected must be the same conversation up to an assistant's turn")
     _check_media(row)
-    start = _chat(row, chosen[:shared])
+    context = chosen[:shared]
+    if isinstance(row.get("prompt"), list) and context[0]["role"] not in ("system", "developer"):
+        context = [each for each in messages_of(row["prompt"], "prompt")[:1] if each["role"] == "system"] + context
+    start = _chat(row, context)
     start = replace(start, first_reply=len(start.messages))
     one, other = (replace(start, messages=start.messages + side[shared:]) for side in (chosen, rejected))
     return one, other

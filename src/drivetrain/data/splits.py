@@ -14,6 +14,7 @@ SPLIT_WORDS = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_ENDING = re.compile(r"(-\d+-of-\d+)?\.\w+(\.(gz|zstd?|bz2))?$", re.IGNORECASE)
 _GAP = "[-._ 0-9]"
 
 
@@ -42,6 +43,23 @@ def split_files(names: list[str], split: str) -> list[str]:
         taken = {name for files in found.values() for name in files}
         names = [name for name in names if name not in taken]  # these may be named in another way
     return names if split == "train" else []
+
+
+def held_out_twins(names: list[str]) -> dict[str, str]:
+    """Files whose path is another's but for a split's word, with that split.
+
+    `datasets` misses such as `testset.jsonl` beside `trainset.jsonl`, and all splits in a folder named `training_data`.
+    """
+    stems, twins = {name: _ENDING.sub("", name).lower() for name in names}, {}
+    known = set(stems.values())
+    for name, stem in stems.items():
+        for split in ("validation", "test"):
+            for word in re.finditer(f"(?<![a-z])({'|'.join(SPLIT_WORDS[split])})(?=(set|data)?(?![a-z]))", stem):
+                before, after = stem[: word.start()], stem[word.end() :]
+                others = [before + train + after for train in SPLIT_WORDS["train"]] + [before[:-1] + after]
+                if known.intersection(others):
+                    twins[name] = split
+    return twins
 
 
 def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:

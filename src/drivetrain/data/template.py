@@ -2,13 +2,12 @@
 
 import json
 import re
-from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from drivetrain.data.messages import KNOWN_KEYS, REASONING, Message
-from drivetrain.data.rows import Chat, Dropped
+from drivetrain.data.rows import Chat, Dropped, tools_of
 from drivetrain.data.tokenizer import Tokenizer
 from drivetrain.errors import InputError, first_line
 
@@ -39,8 +38,11 @@ class Template:
     def adapted(self, chat: Chat) -> Chat:
         """With the roles, keys and form of tool arguments that this template knows."""
         messages, first_reply = list[Message](), chat.first_reply
+        arguments = chat.template_args
         for index, given in enumerate(chat.messages):
             message, role = dict(given), given["role"]
+            if (tools := tools_of(message)) and not ("tools" in message and self._has_message_tools):
+                arguments = {"tools": tools} | arguments
             if (role == "developer" and not self._has_developer) or (role == "ipython" and role not in self._words):
                 message["role"] = "system" if role == "developer" else "tool"
             if (
@@ -62,7 +64,7 @@ class Template:
                 first_reply -= index < chat.first_reply
             else:
                 messages.append(message)
-        return replace(chat, messages=messages, first_reply=first_reply)
+        return Chat(messages, first_reply, arguments)
 
     def unread_keys(self, chat: Chat) -> set[str]:
         return {key for message in chat.messages for key in message} - KNOWN_KEYS - self._words
@@ -125,6 +127,11 @@ class Template:
     def _has_developer(self) -> bool:
         """Many print any role that they get, though their model has never seen this one."""
         return "developer" in self._words and self._shows([{"role": "developer", "content": MARK}, _ASKED])
+
+    @cached_property
+    def _has_message_tools(self) -> bool:
+        """Whether it takes the tools from the system message, as Phi's does."""
+        return self._shows([{"role": "system", "content": "!", "tools": MARK}, _ASKED])
 
     @cached_property
     def _has_reasoning(self) -> bool:

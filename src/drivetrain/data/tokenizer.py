@@ -124,3 +124,13 @@ def token_bytes(tokenizer: Tokenizer) -> dict[int, int]:
 
     added = {index: 0 if t.special else len(t.content.encode()) for index, t in tokenizer.added_tokens_decoder.items()}
     return {index: size(token) for token, index in tokenizer.get_vocab().items()} | added
+
+
+def pin_end_token(tokenizer: Tokenizer) -> bool:
+    """Makes a template that prints `eos_token` print today's, even once that is another. Says whether it is one."""
+    template, pin = tokenizer.chat_template, f"{{%- set eos_token = {json.dumps(tokenizer.eos_token)} %}}"
+    if not tokenizer.eos_token or "eos_token" not in str(template):
+        return False
+    is_named = isinstance(template, dict)
+    tokenizer.chat_template = {name: pin + text for name, text in template.items()} if is_named else pin + template
+    return True

@@ -81,6 +81,18 @@ def anchored(sections: dict[str, Any], base: Path) -> dict[str, Any]:
     return sections
 
 
+def local_inputs(config: TrainingConfig) -> list[tuple[str, Path]]:
+    """Each file or folder that the config reads, with its key."""
+    sections, found = anchored(config.model_dump(mode="json"), Path.cwd()), []
+    for section, key in (each.split(".") for each in _PATHS):
+        value = sections.get(section, {}).get(key)
+        for entry in value if isinstance(value, list) else [value]:
+            name = entry.get("path") if isinstance(entry, dict) else entry
+            if isinstance(name, str) and name.startswith("/"):
+                found.append((f"{section}.{key}", Path(name)))
+    return found
+
+
 def _each_path(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_each_path(item, change) for item in value]

@@ -22,7 +22,14 @@ from drivetrain.config.sections import PRESET, Model, Rope
 from drivetrain.config.text import read_text
 from drivetrain.console import plural
 from drivetrain.data.render import Renderer
-from drivetrain.data.tokenizer import Tokenizer, borrow_template, has_tokenizer, load_tokenizer, use_chatml
+from drivetrain.data.tokenizer import (
+    Tokenizer,
+    borrow_template,
+    has_tokenizer,
+    load_tokenizer,
+    pin_end_token,
+    use_chatml,
+)
 from drivetrain.errors import InputError, blame
 from drivetrain.formats import adapter, foreign
 from drivetrain.formats.families import read_shape, standard_config
@@ -36,6 +43,8 @@ from drivetrain.formats.weights import FolderWeights, StoredWeights
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import AHEAD, EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
 from drivetrain.model.shape import Shape
+
+_UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
 
 
 class Source:
@@ -64,7 +73,10 @@ class Source:
         self.foreign: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
-        self._own_template = ""
+        self._own_template, self._pinned_end = "", False
+        self._untrained = self.config.pop(_UNTRAINED, None) or []
+        if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
+            raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
         if self.origin:
             self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
@@ -104,7 +116,7 @@ class Source:
 
     @property
     def has_new_template(self) -> bool:
-        return bool(self.settings.chat_template or (self.origin and self.origin.has_new_template))
+        return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
 
     def _trim_vocabulary(self, loaded: bool) -> None:
         """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
@@ -224,6 +236,7 @@ class Source:
         The generation config does not count, since an export adds that token to it in any case.
         """
         new = set(range(self._known, self._known + self._new))
+        new |= {token for token in self._untrained if 0 <= token < self.shape.vocab_size}
         if not (self.has_tokenizer and self.renderer.has_turns):
             return sorted(new)
         template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
@@ -237,6 +250,11 @@ class Source:
         used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
         usual = {self.tokenizer.bos_token_id, *stops}
         return sorted(new | {index for index in used - usual if index < self.shape.vocab_size})
+
+    def record_untrained_tokens(self) -> None:
+        """For an export without training, which a later run would otherwise take to have learned its template."""
+        if untrained := self.untrained_tokens():
+            self.config[_UNTRAINED] = untrained
 
     def train_tokens(self, ids: list[int]) -> None:
         """With LoRA, these tokens' rows of the embedding and head are trained too."""
@@ -260,7 +278,9 @@ class Source:
             tensor = changes.replaced(name, tensor)
         if is_table and self._new:
             tensor = tensor.to(torch.float32, copy=True)
-            tensor[self._known : len(self.tokenizer)] = self.merged(name, tensor)[: self._known].mean(0)
+            merged, new = self.merged(name, tensor), slice(self._known, len(self.tokenizer))
+            from_factors = merged[new] - tensor[new]  # an adapter on the head reaches spare rows too
+            tensor[new] = merged[: self._known].mean(0) - from_factors
         return tensor
 
     def merged(self, name: str, tensor: Tensor) -> Tensor:
@@ -323,6 +343,12 @@ class Source:
         """Training ends its texts with this token, so the export does."""
         self.end_token = token
         self.stop_tokens = self.stop_tokens if token in self.stop_tokens else [token, *self.stop_tokens]
+        if self.has_tokenizer and token != self.tokenizer.eos_token_id and not self._pinned_end:
+            self._pinned_end = pin_end_token(self.tokenizer)
+
+    def stop_at(self, tokens: set[int]) -> None:
+        """Training ends some replies with these, such as tool calls."""
+        self.stop_tokens = [*self.stop_tokens, *sorted(tokens - set(self.stop_tokens))]
 
     def predict_ahead(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""

@@ -35,13 +35,24 @@ def convert(config: ConvertConfig) -> Path:
             )
         source = Source(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
         source.open()
-        if config.model.chat_template and (end := source.renderer.end_of_turn) is not None:
-            source.end_with(end)
+        _settle_tokens(source)
         dtype = config.dtype or ("float32" if source.adapters else None)
         _announce(source, source.name)
         _write(destination, source, source.tensors(), dtype)
     log.info(f"The model is in {destination}")
     return destination
+
+
+def _settle_tokens(source: Source) -> None:
+    """A new template brings its end of a turn, and an adapter the end token that it was trained with."""
+    end = None
+    if source.settings.chat_template:
+        source.renderer.has_turns, end = True, source.renderer.end_of_turn
+    elif source.adapters and source.has_tokenizer and source.tokenizer.eos_token_id in source.stop_tokens:
+        end = source.tokenizer.eos_token_id
+    source.record_untrained_tokens()
+    if end is not None:
+        source.end_with(end)
 
 
 def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) -> None:

@@ -10,6 +10,7 @@ from itertools import chain, count, islice
 from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.memory import memory_advice
+from drivetrain.config.sections import Model
 from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
 from drivetrain.engine.hardware import explain_failures
@@ -17,6 +18,7 @@ from drivetrain.errors import Changed, Diverged, Fault, Halt, InputError, RunErr
 from drivetrain.formats.adapter import TENSORS, read_settings
 from drivetrain.formats.export import check_tokenizer
 from drivetrain.formats.locate import adapter_beside
+from drivetrain.formats.record import local_inputs
 from drivetrain.formats.source import Source
 from drivetrain.formats.storage import open_tensors
 from drivetrain.parallel.group import Group
@@ -75,6 +77,7 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
             except Changed as change:
                 if config.run.on_change != "new" or is_restart():
                     raise
+                _check_new_start(folder)
                 mesh.world.barrier()  # by now every rank has read what it needs of the folder
                 if mesh.leads:
                     why = str(change).partition(". ")[0]
@@ -97,6 +100,16 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
     return Ending(RunResult(folder.path, run.step, folder.model if run.step == run.total else None), number)
 
 
+def _check_new_start(folder: RunFolder) -> None:
+    """The earlier run keeps its name unless the new one can start."""
+    for key, path in local_inputs(folder.config):
+        if path.is_relative_to(folder.path.resolve()):
+            raise InputError(f"{key} is in {folder.path}, which run.on_change would rename; choose another run.dir")
+    with quiet():
+        source, _ = read_inputs(folder.config, None)
+        source.open()
+
+
 def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[Source, Feed, Fingerprints]:
     if mesh.leads:
         folder.lock(_LOCK_SECONDS * bool(current.restarts))
@@ -111,15 +124,18 @@ def _inputs(folder: RunFolder, world: Group) -> tuple[Source, Feed, Fingerprints
     fingerprints = Fingerprints(folder, source, data, world)
     fingerprints.add_outside()
     if folder.finished:
-        _check_model(folder)
+        _check_model(folder, source)
     return source, data, fingerprints
 
 
-def _check_model(folder: RunFolder) -> None:
+def _check_model(folder: RunFolder, source: Source) -> None:
     try:
-        Source(type(folder.config.model)(source=str(folder.model))).open()
-        if (adapter := adapter_beside(folder.model)).exists():
-            read_settings(adapter)
+        result = Source(Model(source=str(folder.model)))
+        result.open()
+        if source.has_tokenizer and source.tokenizer.chat_template and not result.renderer.has_template:
+            raise InputError("its chat template is missing")
+        if folder.config.lora.rank and source.settings.init == "pretrained":
+            read_settings(adapter := adapter_beside(folder.model))
             with open_tensors(adapter / TENSORS):
                 pass
     except InputError as error:
@@ -169,6 +185,7 @@ def read_inputs(config: TrainingConfig, now: datetime | None, exported: bool = F
     data = _RECIPES[config.recipe].read(config, source)
     if source.has_tokenizer and source.renderer.has_turns and (end := source.renderer.end_of_turn) is not None:
         source.end_with(end)
+        source.stop_at(source.renderer.endings)
     if exported and isinstance(data, Rows | Tokens):
         source.trained_up_to(data.longest if isinstance(data, Rows) else data.settings.max_length)
     if config.lora.rank:

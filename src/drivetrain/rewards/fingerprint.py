@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import inspect
 import re
+import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -37,9 +38,9 @@ def _named(name: str) -> list[str]:
 
 def _file(path: Path, seen: set[Path]) -> Iterator[str]:
     """Its code without the comments, and that of the files beside it which it imports."""
-    if path in seen:
+    if path.absolute() in seen:
         return
-    seen.add(path)
+    seen.add(path.absolute())
     try:
         tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):
@@ -48,13 +49,18 @@ def _file(path: Path, seen: set[Path]) -> Iterator[str]:
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
         package = getattr(node, "module", None) or ""
         for module in (package, *(f"{package}.{each.name}" for each in node.names)):
-            stem = path.parent.joinpath(*filter(None, module.split(".")))
-            for file in (Path(f"{stem}.py"), stem / "__init__.py") if module else ():
-                yield from _file(file, seen)
+            if not (parts := [part for part in module.split(".") if part]):
+                continue
+            folders = path.absolute().parents
+            roots = [folders[min(max(getattr(node, "level", 0) - 1, 0), len(folders) - 1)]]
+            roots += [folder.parent for folder in folders if folder.name == parts[0]]  # it imports its own package
+            for stem in (root.joinpath(*parts) for root in roots):
+                yield from _file(Path(f"{stem}.py"), seen)
+                yield from _file(stem / "__init__.py", seen)
 
 
 def _callable(function: Any, seen: set[int]) -> Iterator[str]:
-    """Its source, with the constants and the functions of its module that it uses. A list or dict may be state."""
+    """Its source, with the constants and the user's own code that it uses."""
     if id(function) in seen:
         return
     seen.add(id(function))
@@ -80,8 +86,35 @@ def _callable(function: Any, seen: set[int]) -> Iterator[str]:
     for value in (*used, function.__defaults__, *(function.__kwdefaults__ or {}).values()):
         if _is_constant(value):
             yield repr(value)
-        elif inspect.isfunction(value) and value.__module__ == function.__module__:
+        elif inspect.isfunction(value) and (value.__module__ == function.__module__ or _own_file(value)):
             yield from _callable(value, seen)
+        elif inspect.ismodule(value) and (path := _own_file(value)):
+            yield from _file(path, set())
+        elif inspect.isclass(value) and _own_file(value):
+            for member in filter(inspect.isroutine, vars(value).values()):
+                yield from _callable(getattr(member, "__func__", member), seen)
+    yield from _assignments(function, {name for code in codes for name in code.co_names})
+
+
+def _own_file(value: Any) -> Path | None:
+    """Where a function, class or module is written, unless that is in Python or an installed package."""
+    try:
+        path = Path(inspect.getfile(value))
+    except (TypeError, OSError):
+        return None
+    installed = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, installed))
+    return None if is_installed else path
+
+
+def _assignments(function: Any, names: set[str]) -> Iterator[str]:
+    """How its file sets the lists, sets and dicts among these names. Their values may have become state since."""
+    names = {name for name in names if isinstance(function.__globals__.get(name), list | set | frozenset | dict)}
+    with suppress(OSError, SyntaxError, ValueError):
+        for node in ast.parse(Path(function.__code__.co_filename).read_bytes()).body if names else ():
+            targets = getattr(node, "targets", [getattr(node, "target", None)])
+            if any(isinstance(target, ast.Name) and target.id in names for target in targets):
+                yield ast.unparse(node)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
