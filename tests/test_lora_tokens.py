@@ -153,16 +153,23 @@ SUMS = {f"What is {a} plus {b}?": f"It is {a + b}." for a in range(2, 10) for b 
     ("answers", "prompts"),
     [
         (FOUR_ROWS, [*FOUR_ROWS, "Hello!", "Name a colour.", "What do owls eat?", "Is ice cold?"]),
-        (dict(list(SUMS.items())[8:]), list(SUMS)[:8]),
+        (dict(list(SUMS.items())[8:]), [*list(SUMS)[:8], "Name a colour."]),
+        pytest.param(
+            dict(list(SUMS.items())[8:]),
+            ["Hello!"],
+            marks=pytest.mark.xfail(
+                reason="this reply repeats a sentence without end", raises=AssertionError, strict=True
+            ),
+        ),
     ],
-    ids=["four rows", "sums"],
+    ids=["four rows", "sums", "a greeting after sums"],
 )
 def test_smollm2_s_base_learns_to_stop_in_thirty_steps(tmp_path, answers, prompts):
     rows = [{"prompt": prompt, "completion": answer} for prompt, answer in answers.items()]
     settings = {"model": {"source": "HuggingFaceTB/SmolLM2-135M", "chat_template": "chatml"}, "lora.rank": 8}
     settings |= {"data.train": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "train": {"batch_size": 4, "steps": 30}}
     run = drivetrain.sft(settings, {"run.dir": tmp_path / "run"}).folder
-    replies = drivetrain.generate(run, prompts, temperature=0, max_new_tokens=64)
+    replies = drivetrain.generate(run, prompts, temperature=0, max_new_tokens=40)
     assert all(reply.stopped for (reply,) in replies)
     tokenizer, model = (
         AutoTokenizer.from_pretrained(run / "adapter"),
@@ -172,5 +179,5 @@ def test_smollm2_s_base_learns_to_stop_in_thirty_steps(tmp_path, answers, prompt
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
         )
-        generation = GenerationConfig.from_pretrained(run / "adapter", max_new_tokens=64)
+        generation = GenerationConfig.from_pretrained(run / "adapter", max_new_tokens=40)
         assert model.generate(**inputs, generation_config=generation)[0, -1] == tokenizer.eos_token_id == 2
