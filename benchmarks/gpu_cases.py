@@ -83,6 +83,13 @@ def fp8(place: Place) -> str:
     return follows_the_reference("sft", {"train.precision": "fp8"}, place)
 
 
+def new_tokens(lora: dict, place: Place) -> str:
+    """LoRA also trains the embedding's and the head's rows of added tokens."""
+    result = follows_the_reference("sft", {"lora": lora, "model.add_tokens": [" and ", ". "]}, place)
+    assert len(json.loads((place.scratch / "fast/config.json").read_text())["lora_tokens"]) == 2, "no rows were trained"
+    return result
+
+
 def distill(place: Place) -> str:
     taught = {"distill": {"teacher": place.inputs / "tiny-moe", "alpha": 0.5}}
     stored = {"distill.cache": place.scratch / "predictions"}
@@ -149,6 +156,13 @@ def kill_and_resume(place: Place) -> str:
     return f"resumed from {saved[-1]}; {result}"
 
 
+def extend(place: Place) -> str:
+    """At a constant rate, a finished run that gets more steps equals one that had them all along."""
+    constant = {"optim": {"schedule": "constant", "warmup_steps": 0}}
+    place.run("sft", "extended", constant, {"train.steps": 3})
+    return same_losses(place.run("sft", "extended", constant), place.run("sft", "whole", constant))
+
+
 def layout(parallel: dict, place: Place) -> str:
     """`verify` compares every gradient in fp32. The runs then compare the default precision and kernels."""
     model = {"model.source": place.inputs / "tiny-moe", "train.steps": 3}
@@ -169,6 +183,8 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "sft": partial(follows_the_reference, "sft", {}),
         "sft-compiled": partial(follows_the_reference, "sft", _COMPILED),
         "lora-compiled": partial(follows_the_reference, "sft", _COMPILED | _LORA | {"train.recompute": True}),
+        "lora-tokens": partial(new_tokens, {"rank": 8}),
+        "lora-head": partial(new_tokens, {"rank": 8, "targets": "lm_head"}),
         "moe-compiled": partial(follows_the_reference, "sft", _COMPILED | _MOE),
         "fp8": fp8,
         "pretrain": partial(follows_the_reference, "pretrain", {"optim.name": "muon", "mtp.depth": 1}),
@@ -180,7 +196,7 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "generate": generate,
         "selfplay": selfplay,
     },
-    "resume": {"kill": kill_and_resume},
+    "resume": {"kill": kill_and_resume, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
     | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")},
 }
