@@ -106,10 +106,18 @@ def test_a_tokenizer_that_does_not_fit_is_refused(bare, tmp_path, cli):
         assert code == 2 and message in messages and not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize("multiple", [64, 128])
+@pytest.mark.parametrize("multiple", [72, 128])
 def test_cutting_more_than_padding_is_said(multiple, model, tmp_path, cli):
     saved = megatron.checkpoint(tmp_path / "saved", model, make_vocab_size_divisible_by=multiple)
-    assert ("more than padding is cut" in cli("convert", saved, tmp_path / "model")[2]) == (multiple == 64)
+    assert ("more than padding is cut" in cli("convert", saved, tmp_path / "model")[2]) == (multiple == 72)
+
+
+def test_a_tokenizer_far_smaller_than_the_vocabulary_is_refused(model, config, tmp_path, cli):
+    saved = megatron.checkpoint(tmp_path / "saved", model, make_vocab_size_divisible_by=64)
+    code, _, messages = cli("convert", saved, tmp_path / "model")
+    assert code == 2 and "was trained with 353 or more" in messages and not (tmp_path / "model").exists()
+    with pytest.raises(drivetrain.InputError, match="was trained with 353 or more"):
+        drivetrain.sft(config, {"model.source": saved})
 
 
 def test_a_destination_must_be_new_or_empty(saved, tmp_path, cli):

@@ -81,7 +81,7 @@ class Source:
         if self.origin:
             self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
         elif self.megatron and (self.has_tokenizer or foreign.has_own_code(self.words)):
-            self._trim_vocabulary(bool(needed))
+            self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
         self.shape = read_shape(self.config)
@@ -118,17 +118,16 @@ class Source:
     def has_new_template(self) -> bool:
         return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
 
-    def _trim_vocabulary(self, loaded: bool) -> None:
+    def _trim_vocabulary(self, megatron: Checkpoint, loaded: bool) -> None:
         """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
-        name, rows = self.settings.tokenizer, self.config["vocab_size"]
+        name = self.settings.tokenizer
         if not loaded and foreign.has_own_code(path := tokenizer_path(name) if name else self.words):
             self.foreign, self.has_tokenizer = with_files(name or str(path), path, foreign.FILES), False
         if (tokenizer := foreign.plain_part(self.foreign) if self.foreign else self.tokenizer) is None:
             return
-        if (size := max(tokenizer.get_vocab().values()) + 1) > rows and self.settings.init == "pretrained":
-            raise InputError(
-                f"the tokenizer {name or self.words} has {size:,} ids, but {self.name} has only {rows:,} rows for them"
-            )
+        size = max(tokenizer.get_vocab().values()) + 1
+        if self.settings.init == "pretrained":
+            megatron.check_vocabulary(size, f"the tokenizer {name or self.words}", self.name)
         self.config |= {"vocab_size": size} | {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
         self._stored_shape = replace(self._stored_shape, vocab_size=size)
 

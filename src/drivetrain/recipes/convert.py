@@ -12,7 +12,6 @@ from drivetrain.console import log, plural
 from drivetrain.errors import InputError
 from drivetrain.formats.export import export_adapted, export_model, outline
 from drivetrain.formats.locate import adapter_beside
-from drivetrain.formats.megatron.arguments import Arguments
 from drivetrain.formats.megatron.checkpoint import find_iteration
 from drivetrain.formats.record import find_step
 from drivetrain.formats.source import Source
@@ -118,12 +117,12 @@ def _announce(source: Source, name: str) -> None:
     log.info(f"{name}: {megatron.describe()}" if megatron else name)
     log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(parts)}")
     if megatron:
-        _announce_vocabulary(source, megatron.config["vocab_size"], megatron.args)
+        _announce_vocabulary(source, megatron.config["vocab_size"], megatron.unpadded_vocab_size)
         for caution in source.cautions():
             log.warning(caution)
 
 
-def _announce_vocabulary(source: Source, padded: int, args: Arguments) -> None:
+def _announce_vocabulary(source: Source, padded: int, unpadded: int) -> None:
     size, name = source.shape.vocab_size, source.settings.tokenizer or source.words
     if source.foreign:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")
@@ -133,6 +132,5 @@ def _announce_vocabulary(source: Source, padded: int, args: Arguments) -> None:
         log.info(f"The tokenizer is {name}, and the vocabulary keeps all of its {padded:,} rows, with any padding")
     else:
         log.info(f"The tokenizer is {name}, so the vocabulary goes from {padded:,} rows to {size:,}")
-    unpadded = args.vocab_size or padded + 1 - args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
-    if size < min(unpadded, padded - 1):
+    if size < unpadded:
         log.warning(f"more than padding is cut, as the checkpoint has {unpadded:,} ids or more; is this its tokenizer?")

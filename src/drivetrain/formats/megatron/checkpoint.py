@@ -16,6 +16,7 @@ from drivetrain.formats.megatron.weights import AHEAD
 _LATEST, _LATEST_STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
 _SIGNS = (distributed.INDEX, "*.distcp", legacy.RANKS, "common.pt", RUN_CONFIG)
 _ITERATION = re.compile(r"iter_(\d+)")
+_SPARE_ROWS = 0.05  # the most of a vocabulary that may lie beyond its tokenizer, as a few hundred rows of Qwen's do
 
 
 def find_iteration(folder: Path, number: int | None = None) -> Path | None:
@@ -75,6 +76,23 @@ class Checkpoint:
             if args.tokenizer_model and os.path.exists(path) and has_any_tokenizer(path):  # noqa: PTH110
                 return path, None
         return None
+
+    @property
+    def unpadded_vocab_size(self) -> int:
+        """The recorded number of ids, or else the least that Megatron would have padded to these rows."""
+        args, rows = self.args, self.config["vocab_size"]
+        multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+        return min(args.vocab_size or rows + 1 - multiple, rows - 1)
+
+    def check_vocabulary(self, size: int, tokenizer: str, name: str) -> None:
+        """Refuses a tokenizer with `size` ids if the weights cannot have been trained with it."""
+        if size > (rows := self.config["vocab_size"]):
+            raise InputError(f"{tokenizer} has {size:,} ids, but {name} has only {rows:,} rows for them")
+        if size < (1 - _SPARE_ROWS) * self.unpadded_vocab_size:
+            raise InputError(
+                f"{tokenizer} has only {size:,} ids, but {name} was trained with {self.unpadded_vocab_size:,} or more; "
+                "name its own with --tokenizer or model.tokenizer"
+            )
 
     def describe(self) -> str:
         args = self.args
