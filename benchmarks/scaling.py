@@ -12,7 +12,7 @@ import workloads
 from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
 from drivetrain.engine.hardware import choose_device, hardware_name
-from drivetrain.formats.source import source_shape
+from drivetrain.formats.architecture import source_shape
 from drivetrain.launch import local
 from drivetrain.launch.restarts import Once
 from drivetrain.parallel.grid import choose_grid

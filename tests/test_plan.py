@@ -25,8 +25,9 @@ from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute
 from drivetrain.engine.schedule import Schedule
 from drivetrain.engine.selection import sizes_of
+from drivetrain.formats.architecture import source_shape
 from drivetrain.formats.locate import model_folder
-from drivetrain.formats.source import Source, source_shape
+from drivetrain.formats.source import Source
 from drivetrain.kernels.check import offered
 from drivetrain.losses import Likelihood
 from drivetrain.model.lora import is_adapter

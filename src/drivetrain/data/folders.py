@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,17 +36,10 @@ def data_files(
 def of_split(folder: Path, files: list[Path], split: str, subset: str | None = None) -> list[Path]:
     by_name = {file.relative_to(folder).as_posix(): file for file in files}
     inner, patterns = splits.card_patterns(folder, str(folder), subset, split)
-    names, named = list(by_name), splits.named_splits(list(by_name), split)
-    kept = splits.chosen(names, inner, patterns, split)
     if patterns is None and not inner:
-        twins = splits.held_out_twins(names)
-        if split == "train" and _is_chance(names, named):
-            kept = names
-        elif split in ("validation", "test") and not kept:  # the user has named the folder for this
-            kept = [name for name in twins if twins[name] == split]
-            kept = kept or [name for name in names if name not in named.get("train", ())] or names
-        if split == "train":
-            kept = [name for name in kept if name not in twins]
+        kept = splits.local_split_files(list(by_name), split)
+    else:
+        kept = splits.chosen(list(by_name), inner, patterns, split)
     if not kept:
         raise InputError(
             f"{folder} has no files for the split {split!r}, only {_listing(folder, files)}; name the files to read"
@@ -55,13 +47,6 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     if left := sorted(set(files) - {by_name[name] for name in kept}):
         log.info(f"{folder}: leaving out what is not in the split {split!r}: {_listing(folder, left)}")
     return [by_name[name] for name in kept]
-
-
-def _is_chance(names: list[str], named: dict[str, list[str]]) -> bool:
-    """Whether the only sign of splits is a name like `dog-training`."""
-    trained = named.get("train", [])
-    others = splits.named_splits([name for name in names if name not in trained])
-    return not others and named.keys() <= {"train"} and all(re.search("[-._ ]training", n.lower()) for n in trained)
 
 
 def all_files(folder: Path) -> list[Path]:

@@ -45,12 +45,33 @@ def split_files(names: list[str], split: str) -> list[str]:
     return names if split == "train" else []
 
 
-def held_out_twins(names: list[str]) -> dict[str, str]:
+def local_split_files(names: list[str], split: str) -> list[str]:
+    """`split_files` for a user's own folder, whose names were not chosen with `datasets` in mind."""
+    trained, held_out = named_splits(names, split).get("train", []), _held_out_files(names)
+    if split == "train":
+        kept = names if _has_no_splits(names) else split_files(names, split)
+        return [name for name in kept if name not in held_out]
+    if (kept := split_files(names, split)) or split not in ("validation", "test"):
+        return kept
+    # The user has named the folder for this split.
+    kept = [name for name in held_out if held_out[name] == split]
+    return kept or [name for name in names if name not in trained] or names
+
+
+def _has_no_splits(names: list[str]) -> bool:
+    """Whether the only sign of splits, if any, is a name like `dog-training`."""
+    named = named_splits(names, "train")
+    trained = named.get("train", [])
+    others = named_splits([name for name in names if name not in trained])
+    return not others and named.keys() <= {"train"} and all(re.search("[-._ ]training", n.lower()) for n in trained)
+
+
+def _held_out_files(names: list[str]) -> dict[str, str]:
     """Files whose path is another's but for a split's word, with that split.
 
     `datasets` misses such as `testset.jsonl` beside `trainset.jsonl`, and all splits in a folder named `training_data`.
     """
-    stems, twins = {name: _ENDING.sub("", name).lower() for name in names}, {}
+    stems, held_out = {name: _ENDING.sub("", name).lower() for name in names}, {}
     known = set(stems.values())
     for name, stem in stems.items():
         for split in ("validation", "test"):
@@ -58,8 +79,8 @@ def held_out_twins(names: list[str]) -> dict[str, str]:
                 before, after = stem[: word.start()], stem[word.end() :]
                 others = [before + train + after for train in SPLIT_WORDS["train"]] + [before[:-1] + after]
                 if known.intersection(others):
-                    twins[name] = split
-    return twins
+                    held_out[name] = split
+    return held_out
 
 
 def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:

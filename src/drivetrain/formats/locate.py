@@ -1,11 +1,12 @@
-"""The folder that a model's or tokenizer's name stands for."""
+"""The files that a model's, tokenizer's or chat template's name stands for."""
 
 import os
 from pathlib import Path
 
 from drivetrain.config.sections import PRESET, Model
+from drivetrain.config.text import read_text
 from drivetrain.data import hub
-from drivetrain.data.tokenizer import Tokenizer, load_tokenizer
+from drivetrain.data.tokenizer import Tokenizer, borrow_template, load_tokenizer
 from drivetrain.errors import InputError, blame
 from drivetrain.formats import adapter, tokenizer_files
 from drivetrain.formats.record import is_run, saved_checkpoints
@@ -79,3 +80,16 @@ def tokenizer_path(name: str) -> Path:
     if not os.path.exists(path) and (path.suffix in (".model", ".json") or not hub.could_be_hub_id(name)):  # noqa: PTH110
         raise InputError(f"the tokenizer {name} does not exist")
     return local_folder(name) or hub.download(name, _SMALL_FILES)
+
+
+def use_template(tokenizer: Tokenizer, template: str) -> None:
+    """`template` is Jinja text, a file of it, or the name of a model that has one."""
+    path = Path(template).expanduser()
+    if "{{" in template or "{%" in template:
+        tokenizer.chat_template = template
+    elif os.path.isfile(path) or path.suffix.lower() in (".jinja", ".j2"):  # noqa: PTH113
+        tokenizer.chat_template = read_text(path, "the chat template")
+    elif (donor := named_tokenizer(template)).chat_template:
+        borrow_template(tokenizer, donor)
+    else:
+        raise InputError(f"{template} has no chat template to take")

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -19,22 +18,23 @@ from torch import Tensor
 from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.lora import Lora
 from drivetrain.config.sections import PRESET, Model, Rope
-from drivetrain.config.text import read_text
 from drivetrain.console import plural
 from drivetrain.data.render import Renderer
-from drivetrain.data.tokenizer import (
-    Tokenizer,
-    borrow_template,
-    has_tokenizer,
-    load_tokenizer,
-    pin_end_token,
-    use_chatml,
-)
+from drivetrain.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
 from drivetrain.errors import InputError, blame
 from drivetrain.formats import adapter, foreign
+from drivetrain.formats.architecture import own_tokenizer, read_architecture
 from drivetrain.formats.families import read_shape, standard_config
-from drivetrain.formats.locate import WEIGHT_FILES, base_of, model_folder, named_tokenizer, tokenizer_path, with_files
-from drivetrain.formats.megatron.checkpoint import Checkpoint, find_iteration
+from drivetrain.formats.locate import (
+    WEIGHT_FILES,
+    base_of,
+    model_folder,
+    named_tokenizer,
+    tokenizer_path,
+    use_template,
+    with_files,
+)
+from drivetrain.formats.megatron.checkpoint import Checkpoint
 from drivetrain.formats.megatron.weights import MegatronWeights
 from drivetrain.formats.record import is_checkpoint
 from drivetrain.formats.saved import CheckpointWeights, Saved, has_own_head
@@ -63,12 +63,12 @@ class Source:
             self.base, self.folder = base_of(settings, self._own_folder)
             """The model that holds the config and the weights. It is this one, unless this is an adapter."""
             with self._blaming_base():
-                self.megatron, self.config, self._stored_shape = _architecture(
+                self.megatron, self.config, self._stored_shape = read_architecture(
                     self.folder, settings, self.base.source, self._own_folder
                 )
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
-            self.words, self._merges = _own_tokenizer(self._own_folder, self.folder, self.megatron)
+            self.words, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.words)
         self.foreign: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
@@ -150,7 +150,7 @@ class Source:
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
-            _use_template(self.tokenizer, settings.chat_template)
+            use_template(self.tokenizer, settings.chat_template)
         vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
 
@@ -310,34 +310,6 @@ class Source:
             return self._random(name, size)
         return self.merged(name, self.unmerged(name))
 
-    def counterpart(self, name: str | None, every_id: bool = False) -> "Source":
-        """Another model that scores this one's token ids; with no name, this one."""
-        if name is None:
-            return self
-        settings = self.settings
-        if not self.has_tokenizer:
-            other = Source(type(settings)(source=name))
-            if other.shape.vocab_size != self.shape.vocab_size:
-                raise InputError(
-                    f"{name} has another vocabulary size than {self.name}, which has no tokenizer to check"
-                )
-            return other
-        # A folder without a tokenizer is taken to share this one's.
-        _, folder = base_of(Model(source=name), own := model_folder(Model(source=name)))
-        words, _ = _own_tokenizer(own, folder, _megatron(folder))
-        tokenizer = None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(self.words)
-        shared = settings.model_dump(include={"add_tokens", "chat_template"})
-        other = Source(Model(source=name, tokenizer=tokenizer, **shared))
-        fits = other.shape.vocab_size >= min(self.shape.vocab_size, len(self.tokenizer))
-        if not fits or other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
-            raise InputError(f"{name} has another vocabulary than {self.name}, so it cannot score its tokens")
-        if every_id and other.shape.vocab_size < self.shape.vocab_size:
-            raise InputError(
-                f"{name} has {other.shape.vocab_size:,} rows of vocabulary, and {self.name} can sample any of "
-                f"{self.shape.vocab_size:,}, so it cannot score all replies"
-            )
-        return other
-
     def end_with(self, token: int) -> None:
         """Training ends its texts with this token, so the export does."""
         self.end_token = token
@@ -385,14 +357,6 @@ class Source:
         return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
 
-def source_shape(settings: Model) -> Shape:
-    """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
-    if is_checkpoint(own := model_folder(settings)):
-        return source_shape(Saved(own).origin)
-    base, folder = base_of(settings, own)
-    return _architecture(folder, settings, base.source, own)[2]
-
-
 def _started_from(saved: Saved) -> Source:
     """With the architecture and the tokenizer that the run gave it."""
     config, known = saved.config, saved.record.get("fingerprints", {})
@@ -413,39 +377,3 @@ def _started_from(saved: Saved) -> Source:
     if end is not None:
         source.end_with(end)
     return source
-
-
-def _architecture(
-    folder: Path, settings: Model, name: str, own: Path
-) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
-    megatron = _megatron(folder)
-    with blame(name):
-        if not (megatron or (folder / "config.json").exists()):
-            raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
-        stored = megatron.config if megatron else read_json(folder / "config.json")
-        config = standard_config(adapter.with_rope(stored, own), settings)
-        return megatron, config, read_shape(config)
-
-
-def _megatron(folder: Path) -> Checkpoint | None:
-    if not (iteration := find_iteration(folder)):
-        return None
-    with blame(iteration):
-        return Checkpoint(iteration)
-
-
-def _own_tokenizer(own: Path, base: Path, megatron: Checkpoint | None) -> tuple[Path, Path | None]:
-    """Where a source's would be, with any file of merges."""
-    return (own, None) if has_tokenizer(own) else (megatron and megatron.tokenizer()) or (base, None)
-
-
-def _use_template(tokenizer: Tokenizer, template: str) -> None:
-    path = Path(template).expanduser()
-    if "{{" in template or "{%" in template:
-        tokenizer.chat_template = template
-    elif os.path.isfile(path) or path.suffix.lower() in (".jinja", ".j2"):  # noqa: PTH113
-        tokenizer.chat_template = read_text(path, "the chat template")
-    elif (donor := named_tokenizer(template)).chat_template:
-        borrow_template(tokenizer, donor)
-    else:
-        raise InputError(f"{template} has no chat template to take")

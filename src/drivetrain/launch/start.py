@@ -18,7 +18,7 @@ from drivetrain.config.online import Reward, function_name
 from drivetrain.config.sections import Model, Parallel
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
-from drivetrain.formats.source import source_shape
+from drivetrain.formats.architecture import source_shape
 from drivetrain.launch import torchrun
 from drivetrain.launch.keeper import Child, can_fork
 from drivetrain.launch.rank import Job, Result, silence

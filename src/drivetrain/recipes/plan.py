@@ -15,7 +15,8 @@ from drivetrain.console import plural, quiet
 from drivetrain.data.example import Example
 from drivetrain.data.files import local_path
 from drivetrain.engine.hardware import Compute, fast_at_bf16
-from drivetrain.formats.source import Source, source_shape
+from drivetrain.formats.architecture import source_shape
+from drivetrain.formats.source import Source
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.grid import Grid, choose_grid
 from drivetrain.planning.choice import Estimate

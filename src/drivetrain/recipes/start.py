@@ -27,7 +27,7 @@ from drivetrain.recipes import dpo, online, pretrain, selfplay, sft
 from drivetrain.results import RunResult
 from drivetrain.run.feed import Feed, Rows, total_steps
 from drivetrain.run.folder import ADVICE, RunFolder, is_restart
-from drivetrain.run.inputs import Fingerprints
+from drivetrain.run.inputs import Fingerprints, set_aside
 from drivetrain.run.loop import Run
 from drivetrain.run.sentences import Sentences
 from drivetrain.run.tokens import Tokens
@@ -78,12 +78,7 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
                 if config.run.on_change != "new" or is_restart():
                     raise
                 _check_new_start(folder)
-                mesh.world.barrier()  # by now every rank has read what it needs of the folder
-                if mesh.leads:
-                    why = str(change).partition(". ")[0]
-                    log.info(f"{why}. That run is now in {folder.set_aside()}, and this one starts anew.")
-                folder.unlock()
-                mesh.world.barrier()
+                set_aside(folder, change, mesh)
                 folder = RunFolder(config)
                 source, data, fingerprints = _locked_inputs(folder, mesh)
             if mesh.world.agree(folder.finished) and total_steps(config, data) == folder.record["total_steps"]:

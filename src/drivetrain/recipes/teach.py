@@ -7,6 +7,7 @@ from drivetrain.console import log, plural
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError
+from drivetrain.formats.compatible import compatible_source
 from drivetrain.formats.predictions import Manifest, Predictions
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.here import frozen_compute
@@ -18,7 +19,7 @@ from drivetrain.run.teacher import check_manifest, read_step, top_size, trained_
 
 def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
     student, data = read_inputs(config, None)
-    source, stored = student.counterpart(config.distill.teacher), Predictions(config.distill.cache or "")
+    source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
     weights = mesh.world.agree(source.fingerprint if mesh.leads else "")
     manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,15 +21,16 @@ _REMEMBERED = 6
 _followed: dict[Path, "Log"] = {}
 
 
-class Log:
+class Log(ABC):
     """A summary of bounded size, to which a subclass adds one line at a time."""
 
     def __init__(self) -> None:
         self._inode, self._offset, self._last = 0, 0, b""
         self._count, self._damaged, self._first_damaged = 0, 0, 0
 
+    @abstractmethod
     def add(self, step: int, line: Line) -> None:
-        raise NotImplementedError
+        """Takes one line into the summary."""
 
     def _continues_in(self, file: BinaryIO) -> bool:
         """A resumed run rewrites its logs, without the steps that it takes again."""

@@ -10,7 +10,7 @@ from drivetrain.console import log
 from drivetrain.data.example import Example, Sequence
 from drivetrain.engine.hardware import Compute, hardware_name
 from drivetrain.engine.selection import checked, fastest_attention, with_attention
-from drivetrain.formats.source import source_shape
+from drivetrain.formats.architecture import source_shape
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.here import estimate_here

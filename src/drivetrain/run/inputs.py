@@ -4,9 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 from drivetrain.config.commands import LikelihoodConfig, OnlineConfig, ReferencedConfig, SelfplayConfig
+from drivetrain.console import log
 from drivetrain.errors import Changed, InputError
+from drivetrain.formats.compatible import compatible_source
 from drivetrain.formats.source import Source
 from drivetrain.parallel.group import Group
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.rewards.fingerprint import reward_fingerprint
 from drivetrain.run.feed import Feed, total_steps
 from drivetrain.run.folder import ADVICE, RunFolder
@@ -64,10 +67,10 @@ class Fingerprints:
             if not isinstance(config, SelfplayConfig):  # there these are the result of the cold start
                 found |= {key: found["source"] for key in ("base", "reference") if key in self._recorded}
         if isinstance(config, ReferencedConfig) and config.reference.source:
-            found["reference"] = source.counterpart(config.reference.source).fingerprint
+            found["reference"] = compatible_source(source, config.reference.source).fingerprint
         if isinstance(config, LikelihoodConfig) and config.distill.wanted:
             settings, steps = config.distill, total_steps(config, self.data)
-            teacher = source.counterpart(settings.teacher).fingerprint if settings.teacher else None
+            teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
             stored = StoredTeacher(settings, source, self.data, steps, teacher) if settings.cache else None
             found["teacher"] = stored.fingerprint if stored else teacher or ""
         if isinstance(config, OnlineConfig):
@@ -101,3 +104,13 @@ class Fingerprints:
         for rank, theirs in enumerate(others, 1):
             if differing := [what for what in first if theirs[what] != first[what]]:
                 raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
+
+
+def set_aside(folder: RunFolder, change: Changed, mesh: Mesh) -> None:
+    """Renames the folder of a run whose inputs have changed. Every rank calls it."""
+    mesh.world.barrier()  # by now every rank has read what it needs of the folder
+    if mesh.leads:
+        why = str(change).partition(". ")[0]
+        log.info(f"{why}. That run is now in {folder.set_aside()}, and this one starts anew.")
+    folder.unlock()
+    mesh.world.barrier()

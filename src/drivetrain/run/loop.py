@@ -18,6 +18,7 @@ from drivetrain.engine.engine import Base, Engine, Metrics
 from drivetrain.engine.hardware import Compute
 from drivetrain.engine.schedule import Schedule
 from drivetrain.errors import Fault, Halt, InputError, RunError
+from drivetrain.formats.compatible import compatible_source
 from drivetrain.formats.export import export_model
 from drivetrain.formats.round import ROUND_FILE, Round
 from drivetrain.formats.source import Source
@@ -140,12 +141,12 @@ class Run:
         """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
         if self.lora and not settings.source:
             return Base(self.policy())
-        self._fingerprints.add("reference", source := self.source.counterpart(settings.source, every_id=sampled))
+        self._fingerprints.add("reference", source := compatible_source(self.source, settings.source, every_id=sampled))
         return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
     def teacher(self, settings: Distill) -> Callable[[list[Example]], list[Example]]:
         """A function that gives the step's examples the teacher's columns, if there is a teacher."""
-        source = self.source.counterpart(settings.teacher) if settings.teacher else None
+        source = compatible_source(self.source, settings.teacher) if settings.teacher else None
         if settings.cache:
             weights = self.mesh.world.agree(source.fingerprint if source and self.mesh.leads else None)
             stored = StoredTeacher(settings, self.source, self.data, self.total, weights)
