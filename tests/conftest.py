@@ -57,9 +57,9 @@ def device(request):
 def kernels(request, monkeypatch):
     """Runs a test with its device's fast kernels, and with their references."""
     if request.param == "torch":
-        monkeypatch.setattr(selection, "offered", lambda *arguments: [])
+        monkeypatch.setattr(selection, "available_kernels", lambda *arguments: [])
     device = torch.device(request.getfixturevalue("device") if "device" in request.fixturenames else "cpu")
-    with using(selection.offered(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
+    with using(selection.available_kernels(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
         yield
 
 

@@ -62,7 +62,7 @@ def stand_ins(monkeypatch, model):  # making a model imports modules that need t
     package("fa4", lambda out: (out, None))
     monkeypatch.setattr(torch.ops.aten, FLASH.__name__, flash)
     monkeypatch.setattr(attention, "sdpa_kernel", lambda backend: called("cudnn"))
-    monkeypatch.setattr(selection, "offered", lambda *arguments: NAMES)
+    monkeypatch.setattr(selection, "available_kernels", lambda *arguments: NAMES)
     yield state
     check.check.cache_clear()
 

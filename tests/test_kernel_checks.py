@@ -11,7 +11,7 @@ import torch
 import tiny
 from drivetrain.config.sections import Sampling
 from drivetrain.kernels.cases import CASES, Sizes
-from drivetrain.kernels.check import check, offered
+from drivetrain.kernels.check import available_kernels, check
 from drivetrain.losses import Likelihood
 from ranks import losses, on_ranks
 from test_generation import requests
@@ -58,7 +58,7 @@ def planted(function, change=lambda x: x * 1.03 if x.is_floating_point() else x 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_every_kernel_of_this_device_passes(triton_device, dtype):
     device = torch.device(triton_device)
-    faults = {name: check(name, SIZES, device, dtype) for name in offered(SIZES, device, dtype)}
+    faults = {name: check(name, SIZES, device, dtype) for name in available_kernels(SIZES, device, dtype)}
     assert faults == dict.fromkeys(faults)
     assert {name for name in CASES if name.startswith("triton_")} <= faults.keys()
 
@@ -66,7 +66,7 @@ def test_every_kernel_of_this_device_passes(triton_device, dtype):
 @pytest.mark.parametrize(("kernel", "function"), FUNCTIONS)
 def test_an_error_of_three_percent_is_caught_even_in_bf16(triton_device, kernel, function):
     device = torch.device(triton_device)
-    if kernel not in offered(SIZES, device, torch.bfloat16):
+    if kernel not in available_kernels(SIZES, device, torch.bfloat16):
         pytest.skip("this device does not have that kernel")
     with planted(function):
         assert "its reference" in check(kernel, SIZES, device, torch.bfloat16)

@@ -28,7 +28,7 @@ from drivetrain.engine.selection import sizes_of
 from drivetrain.formats.architecture import source_shape
 from drivetrain.formats.locate import model_folder
 from drivetrain.formats.source import Source
-from drivetrain.kernels.check import offered
+from drivetrain.kernels.check import available_kernels
 from drivetrain.losses import Likelihood
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.parts import canonical_shapes, parameter_count
@@ -64,7 +64,7 @@ def fake_peak(layers, rank):
     examples = [Example((Sequence.completing([], row.tolist()),)) for row in rows]
     with fake_rank(choose_grid(config.parallel, [source.shape]), rank) as (mesh, ledger):
         compute = Compute(mesh.device, train.precision, train.micro_tokens, train.recompute)
-        kernels = tuple(offered(sizes_of(source.shape), mesh.device, compute.dtype))
+        kernels = tuple(available_kernels(sizes_of(source.shape), mesh.device, compute.dtype))
         with mock.patch("drivetrain.engine.engine.checked", return_value=replace(compute, kernels=kernels)):
             engine = Engine(source, compute, Schedule(config.optim, 10), mesh=mesh)  # a check would read values
         metrics = engine.forward_backward(examples, Likelihood()) | engine.step()

@@ -375,4 +375,4 @@ def test_a_card_s_patterns_match_what_they_do_in_datasets(tmp_path, pattern):
     card = {"configs": [{"config_name": "default", "data_files": [{"split": "train", "path": pattern}]}]}
     (write_named(tmp_path, *names) / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
     expected = sorted(path.removeprefix(f"{tmp_path}/") for path in files.resolve_pattern(pattern, str(tmp_path)))
-    assert splits.chosen(names, *splits.card_patterns(tmp_path, "name", None, "train"), "train") == expected
+    assert splits.select_files(names, *splits.card_patterns(tmp_path, "name", None, "train"), "train") == expected

@@ -160,7 +160,9 @@ def traced(engine):
 def fell_back(engine):
     """Whether a kernel or a compiled graph failed its check. The results would then be right, and prove nothing."""
     compute, compiler = engine.compute, engine.compiler
-    wanted = set(selection.offered(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)) - {"cudnn"}
+    wanted = set(
+        selection.available_kernels(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)
+    ) - {"cudnn"}
     return Graphs.failed or not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 
 

@@ -15,6 +15,8 @@ NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 @dataclass
 class Activity:
+    """The state of this process: its step, its phase, the time spent, and any request to stop."""
+
     command: bool = False  # this process is the `drivetrain` command, and no program of the user's
     step: int = 0
     phase: str = ""

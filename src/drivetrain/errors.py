@@ -26,7 +26,7 @@ class InputError(DrivetrainError):
     exit_code = 2
 
 
-class Changed(InputError):
+class InputChanged(InputError):
     """The config or an input contradicts the run folder."""
 
 

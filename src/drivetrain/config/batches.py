@@ -6,6 +6,8 @@ from drivetrain.config.pretrain import PretrainTrain
 
 
 class Batches:
+    """The batch size schedule of `pretrain`: the range of samples for each step."""
+
     def __init__(self, settings: PretrainTrain, samples: int) -> None:
         """`samples` are those of the epochs, whose last batch may be short. The settings can replace that number."""
         samples = settings.samples or samples

@@ -36,6 +36,8 @@ _OUTER_RUN = {"dir", "eval_every", "keep_best", "stop_at", "export_dtype", "tens
 
 
 class TrainingConfig(Section):
+    """The sections that every training recipe has."""
+
     recipe: ClassVar[str]
 
     model: Model
@@ -87,7 +89,7 @@ class TrainingConfig(Section):
 
 
 class LikelihoodConfig(TrainingConfig):
-    """That of a recipe which learns to predict its data."""
+    """The config of a recipe that learns to predict its data."""
 
     moe: Moe = Moe()
     distill: Distill = Distill()
@@ -98,6 +100,8 @@ class LikelihoodConfig(TrainingConfig):
 
 
 class PretrainConfig(LikelihoodConfig):
+    """The config of `pretrain`."""
+
     recipe = "pretrain"
 
     model: PretrainModel
@@ -122,11 +126,13 @@ class PretrainConfig(LikelihoodConfig):
 
 
 class SftConfig(LikelihoodConfig):
+    """The config of `sft`."""
+
     recipe = "sft"
 
 
 class ReferencedConfig(TrainingConfig):
-    """That of a recipe which holds the policy to a reference."""
+    """The config of a recipe that holds the policy to a reference."""
 
     optim: PreferenceOptim = PreferenceOptim()
     reference: Reference = Reference()
@@ -143,6 +149,8 @@ class ReferencedConfig(TrainingConfig):
 
 
 class DpoConfig(ReferencedConfig):
+    """The config of `dpo`."""
+
     recipe = "dpo"
 
     preference: Preference = Preference()
@@ -155,6 +163,8 @@ class DpoConfig(ReferencedConfig):
 
 
 class OnlineConfig(ReferencedConfig):
+    """The config of `online`."""
+
     recipe = "online"
 
     preference: OnlinePreference = OnlinePreference()
@@ -176,7 +186,7 @@ class OnlineConfig(ReferencedConfig):
 
 
 class SearchConfig(Section):
-    """That of a command which can search for translations."""
+    """The config of a command that can search for translations."""
 
     translation: Translation = Translation()
     search: Search = Search()
@@ -195,6 +205,8 @@ class SearchConfig(Section):
 
 
 class SelfplayConfig(SearchConfig, ReferencedConfig):
+    """The config of `selfplay`."""
+
     recipe = "selfplay"
     alternatives = ("selfplay.rounds", "train.steps", "train.epochs")
 
@@ -247,7 +259,7 @@ class SelfplayConfig(SearchConfig, ReferencedConfig):
 
 
 class DecodingConfig(Section):
-    """That of a command which runs a finished model."""
+    """The config of a command that runs a finished model."""
 
     model: Model
     seed: NonNegativeInt = 0
@@ -265,17 +277,23 @@ class DecodingConfig(Section):
 
 
 class GenerateConfig(DecodingConfig):
+    """The config of `generate`."""
+
     sampling: Sampling = Sampling()
     system: str | None = None
     """A system message for prompts that have none."""
 
 
 class TranslateConfig(SearchConfig, DecodingConfig):
+    """The config of `translate`."""
+
     seed: NonNegativeInt = 0
     """That of a search, and of the bootstrap."""
 
 
 class EvaluateConfig(TranslateConfig):
+    """The config for scoring translations against references."""
+
     scorers: Annotated[tuple[ScorerName, ...], OneOrMore] = ()
     """More columns beside chrF and BLEU, each named as in `search.scorer`."""
     max_rows: PositiveInt | None = None

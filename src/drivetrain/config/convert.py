@@ -11,6 +11,8 @@ Dtype = Literal["float32", "bfloat16"]
 
 
 class ConvertConfig(Section):
+    """The config of `convert`."""
+
     model: PretrainModel
     destination: Name
     dtype: Dtype | None = None

@@ -8,6 +8,8 @@ from drivetrain.config.sections import Section
 
 
 class Hardware(Section):
+    """A kind of device, with the figures that `plan` estimates from."""
+
     name: str
     device: Literal["cpu", "cuda"] = "cuda"
     memory: PositiveFloat

@@ -15,6 +15,8 @@ TOKEN_RATE_FACTOR = 50
 
 
 class Lora(Section):
+    """The `lora` section: which matrices get adapters, and of what size."""
+
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Freezes the model, and trains adapters of this rank. By default all the weights are trained."""
     alpha: PositiveFloat | None = None

@@ -8,6 +8,8 @@ from drivetrain.config.sections import PRESET, Name, Section
 
 
 class Moe(Section):
+    """The `moe` section: the routers' auxiliary losses."""
+
     balance: NonNegativeFloat = 0.0
     """The weight of the load-balancing loss. 0.01 is usual."""
     balance_over: Literal["example", "step"] = "example"
@@ -23,6 +25,8 @@ class Moe(Section):
 
 
 class Distill(Section):
+    """The `distill` section: a teacher, and how its predictions are learned."""
+
     teacher: Name | None = None
     """A model with the same vocabulary, whose predictions are learned."""
     cache: Name | None = None

@@ -22,6 +22,8 @@ Function = Annotated[Name | Callable[..., Any], PlainSerializer(function_name)]
 
 
 class Rollouts(Sampling):
+    """The `sampling` section of `online`."""
+
     samples: Annotated[int, Field(ge=2)] = 4
     """Replies per prompt. A pairwise loss trains on the best and the worst of them, and `grpo` on all."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
@@ -35,6 +37,8 @@ class Rollouts(Sampling):
 
 
 class Reward(Section):
+    """The `reward` section: the functions and models that score replies."""
+
     function: Annotated[tuple[Function, ...], OneOrMore] = ()
     """`file.py:name`, `module:name`, `exact_answer` or `no_stop_penalty`, or a list of them."""
     model: Annotated[tuple[Name, ...], OneOrMore] = ()
@@ -56,6 +60,8 @@ class Reward(Section):
 
 
 class OnlinePreference(Preference):
+    """The `preference` section of `online`, which adds GRPO to the pairwise losses."""
+
     loss: Literal["sigmoid", "ipo", "sppo", "sppo_hard", "grpo"] = "sigmoid"  # type: ignore[assignment]
     """The loss. `sppo` takes the sigmoid of a pair's gap in reward as its win rate."""
     beta: NonNegativeFloat = 0.1
@@ -80,6 +86,8 @@ class OnlinePreference(Preference):
 
 
 class Online(Section):
+    """The `online` section: what is done with each round of rollouts."""
+
     updates: PositiveInt = 1
     """Optimizer steps on each round's rollouts. Each of them counts in `train.steps`."""
     patience: PositiveInt = 50

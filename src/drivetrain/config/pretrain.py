@@ -21,10 +21,14 @@ Weights = tuple[NonNegativeFloat, ...] | None
 
 
 class PretrainModel(Model):
+    """The `model` section of `pretrain` and `convert`, where a model may lack a tokenizer."""
+
     pretrains = True
 
 
 class Corpora(Sourced):
+    """The `data` section of `pretrain`."""
+
     train: Sources = ()
     """A `.bin/.idx` prefix, or text to tokenise: a file, a folder or a hub dataset; or `mock`; or a list of them."""
     valid: Sources = ()
@@ -90,6 +94,8 @@ class Corpora(Sourced):
 
 
 class Fim(Section):
+    """The `fim` section: fill-in-the-middle training."""
+
     rate: Rate = 0.0
     """The share of training documents that are rearranged to fill in the middle."""
     spm_rate: Rate = 0.5
@@ -115,6 +121,8 @@ class Fim(Section):
 
 
 class Mtp(Section):
+    """The `mtp` section: multi-token prediction."""
+
     depth: Annotated[int, Field(ge=0, le=64)] = 0
     """Extra layers for multi-token prediction. Each predicts one token further ahead."""
     weight: NonNegativeFloat = 0.1
@@ -128,6 +136,8 @@ class Mtp(Section):
 
 
 class PretrainTrain(Train):
+    """The `train` section of `pretrain`."""
+
     alternatives = ("steps", "epochs", "samples")
 
     samples: PositiveInt | None = None
@@ -153,11 +163,15 @@ class PretrainTrain(Train):
 
 
 class PretrainOptim(Optim):
+    """The `optim` section of `pretrain`."""
+
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
 
 
 class PretrainRun(Run):
+    """The `run` section of `pretrain`."""
+
     peak_tflops: PositiveFloat | None = None
     """A worker's peak, for `mfu`. By default it is known for common GPUs, and measured elsewhere."""
 

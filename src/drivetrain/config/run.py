@@ -8,6 +8,8 @@ from drivetrain.config.sections import Name, Section
 
 
 class Run(Section):
+    """The `run` section: the run folder, saving, evaluation and the handling of faults."""
+
     dir: Name | None = None
     """The run folder; `runs/RECIPE` by default."""
     on_change: Literal["refuse", "new"] = "refuse"

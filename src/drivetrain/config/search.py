@@ -39,6 +39,8 @@ Codes = Annotated[tuple[Name, ...], OneOrMore]
 
 
 class Translation(Section):
+    """The `translation` section: the languages, and how a translation is asked for."""
+
     languages: Codes = ()
     """FLORES or ISO codes, as in `deu_Latn,fr,eng`; by default all that the data has. `translate` takes its bridge
     languages from these, or else from those that the model was trained on."""
@@ -53,6 +55,8 @@ class Translation(Section):
 
 
 class Drafts(Sampling):
+    """The `sampling` section of a search for translations."""
+
     samples: Count = 2
     """Direct samples that a tree starts with."""
     temperature: Annotated[float, Field(ge=0.01)] = 0.5
@@ -60,6 +64,8 @@ class Drafts(Sampling):
 
 
 class Search(Section):
+    """The `search` section: the tree search over translations."""
+
     preset: Literal["default", "paper", "original"] = "default"
     """Other defaults, for the rules of the Trans-Zero paper or of its code."""
     greedy: bool = True

@@ -48,6 +48,8 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class Section(BaseModel):
+    """The base of every table in a config. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     alternatives: ClassVar[tuple[str, ...]] = ()
@@ -62,6 +64,8 @@ class Section(BaseModel):
 
 
 class Rope(Section):
+    """The `model.rope` section: rotary position settings that replace the source's."""
+
     rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
     """Replaces the source's rope scaling. The `rope` keys are named as in transformers."""
     rope_theta: Annotated[float, Field(gt=1)] | None = None
@@ -83,6 +87,8 @@ class Rope(Section):
 
 
 class Sizes(Section):
+    """The `model.shape` section: the architecture of a model with random weights."""
+
     model_type: Name | None = None
     """The family. The `shape` keys replace the source's, for random weights, and are named as in transformers."""
     hidden_size: PositiveInt | None = None
@@ -104,6 +110,8 @@ class Sizes(Section):
 
 
 class Model(Section):
+    """The `model` section: the model to start from, with its tokenizer and chat template."""
+
     pretrains: ClassVar[bool] = False
     """Random weights then start as Megatron's do, and the model may lack a tokenizer."""
 
@@ -146,6 +154,8 @@ class Model(Section):
 
 
 class Reference(Section):
+    """The `reference` section: the frozen model that the policy is held to."""
+
     source: Name | None = None
     """The frozen reference; by default the policy as it started. It must have the policy's vocabulary."""
     offload: bool = False
@@ -153,6 +163,8 @@ class Reference(Section):
 
 
 class DataSource(Section):
+    """One file, folder or hub dataset in a list of them."""
+
     path: Name
     subset: Name | None = None
     split: Name | None = None
@@ -205,6 +217,8 @@ class Sourced(Section):
 
 
 class Data(Sourced):
+    """The `data` section of the recipes that read rows."""
+
     train: Annotated[Sources, Field(min_length=1)]
     """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
     `subset`, `split`, `columns` and `max_rows`."""
@@ -242,6 +256,8 @@ def _shares(split: str) -> tuple[float, float, float]:
 
 
 class Train(Section):
+    """The `train` section: the run's length, batch, precision and device."""
+
     alternatives: ClassVar[tuple[str, ...]] = ("steps", "epochs")
 
     steps: PositiveInt | None = None
@@ -277,6 +293,8 @@ class Train(Section):
 
 
 class Optim(Section):
+    """The `optim` section: the optimizer and its learning rate schedule."""
+
     alternatives = ("warmup_steps", "warmup_ratio")
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -315,11 +333,15 @@ class Optim(Section):
 
 
 class PreferenceOptim(Optim):
+    """The `optim` section with preference training's lower default rate."""
+
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate. With LoRA, the default is ten times as high."""
 
 
 class Preference(Section):
+    """The `preference` section: the pairwise loss."""
+
     loss: Literal["sigmoid", "ipo", "sppo", "sppo_hard"] = "sigmoid"
     """The pairwise loss. `sppo` reads each row's `win_rate`."""
     beta: PositiveFloat = 0.1
@@ -329,6 +351,8 @@ class Preference(Section):
 
 
 class Parallel(Section):
+    """The `parallel` section: the number of workers, and the size of each axis."""
+
     workers: Ranks | None = None
     """Processes, one per device. By default the fewest that the other sizes need, or as many as `torchrun` started.
     The data-parallel size is `workers / (tp * pp * cp)`."""
@@ -350,6 +374,8 @@ class Parallel(Section):
 
 
 class Launch(Section):
+    """The `launch` section: where the workers are started."""
+
     ray: Name | None = None
     """Runs the workers on the Ray cluster at this address, or with `local` on a new one on this machine."""
     cpus: PositiveInt | None = None
@@ -359,6 +385,8 @@ class Launch(Section):
 
 
 class Sampling(Section):
+    """The `sampling` section: how replies are decoded."""
+
     samples: PositiveInt = 1
     """Replies per prompt."""
     temperature: NonNegativeFloat = 1.0

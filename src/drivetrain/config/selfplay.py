@@ -12,6 +12,8 @@ Paths = Annotated[tuple[Name, ...], OneOrMore]
 
 
 class Texts(Section):
+    """The `data` section of `selfplay`."""
+
     train: Annotated[Paths, Field(min_length=1)]
     """A folder with a text file, or a folder with `merged.txt`, for each language; or a list of folders."""
     valid: Paths = ()
@@ -29,6 +31,8 @@ class Texts(Section):
 
 
 class Cold(Section):
+    """The `cold` section: the supervised training before self-play."""
+
     alternatives = ("steps", "epochs")
 
     data: Paths = ()
@@ -58,6 +62,8 @@ class Cold(Section):
 
 
 class Selfplay(Section):
+    """The `selfplay` section: the rounds, and what is trained on in each."""
+
     rounds: PositiveInt | None = None
     """Rounds, in place of `train.steps` or `train.epochs`. An epoch has a tree for each sentence."""
     sentences: PositiveInt = 512
@@ -73,6 +79,8 @@ class Selfplay(Section):
 
 
 class SelfplayPreference(Preference):
+    """The `preference` section of `selfplay`."""
+
     nll_weight: NonNegativeFloat = 1.0
     """Adds this much of the chosen replies' negative log-likelihood per token."""
     weight: NonNegativeFloat = 1.0
@@ -80,5 +88,7 @@ class SelfplayPreference(Preference):
 
 
 class SelfplayRun(Run):
+    """The `run` section of `selfplay`."""
+
     keep_best: bool = True
     """Keeps the model with the highest mean chrF on `data.valid` in `best/`."""

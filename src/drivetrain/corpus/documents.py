@@ -9,7 +9,7 @@ from typing import NamedTuple
 from drivetrain.config import limits
 from drivetrain.config.pretrain import Documents
 from drivetrain.data.delimited import HEADER_ADVICE
-from drivetrain.data.files import Options, column_name, decoded_lines, is_data_file, kind_of, open_bytes, read_rows
+from drivetrain.data.files import ReadOptions, column_name, decoded_lines, is_data_file, kind_of, open_bytes, read_rows
 from drivetrain.errors import InputError, first_line
 
 TEXT_KINDS = (".txt", ".text", ".md")
@@ -37,7 +37,7 @@ def pieces(path: Path, column: str, documents: Documents, encoding: str | None =
 
 
 def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
-    for place, row in read_rows(path, Options(encoding, (column,))):
+    for place, row in read_rows(path, ReadOptions(encoding, (column,))):
         if row.repeats_header:
             continue
         if column_name(column) not in row:

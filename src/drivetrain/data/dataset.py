@@ -15,7 +15,7 @@ from drivetrain.config.sections import Column, Data, DataSource, Sourced
 from drivetrain.console import log, plural
 from drivetrain.data import hub, rows
 from drivetrain.data.example import Example, Sequence, join_turns
-from drivetrain.data.files import Options, Record, column_name, local_path, read_rows
+from drivetrain.data.files import ReadOptions, Record, column_name, local_path, read_rows
 from drivetrain.data.folders import data_files
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.order import apportion, permutation
@@ -191,7 +191,7 @@ def _read(
     source: DataSource, files: list[Path], settings: Data, convert: Convert, found: set[str]
 ) -> Iterator[Example]:
     columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
-    options = Options(settings.encoding, tuple(columns.values()))
+    options = ReadOptions(settings.encoding, tuple(columns.values()))
 
     def renamed() -> Iterator[tuple[str, Record]]:
         found = chain.from_iterable(read_rows(file, options) for file in files)

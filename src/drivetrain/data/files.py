@@ -50,12 +50,14 @@ class Record(Row):
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
+    """The settings that decide how a data file is read."""
+
     encoding: str | None = None  # that of `data.encoding`; None for a command without that setting, which reads UTF-8
     columns: tuple[str, ...] = ()  # the user's own, by which a header is told from a title
 
 
-PLAIN = Options()
+PLAIN = ReadOptions()
 
 
 def local_path(name: str) -> Path:
@@ -88,7 +90,7 @@ def open_bytes(path: Path) -> BinaryIO:
     return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
-def read_rows(path: Path, options: Options = PLAIN) -> Iterator[tuple[str, Record]]:
+def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, Record]]:
     """Column names lose their case and surrounding spaces, and blank rows are passed over."""
     if path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
@@ -168,15 +170,15 @@ def _long_line(name: object, number: int) -> InputError:
     return InputError(f"{name}:{number}: a line may have at most {limits.MAX_RECORD:,} characters")
 
 
-def _json_lines(path: Path, options: Options) -> Rows:
+def _json_lines(path: Path, options: ReadOptions) -> Rows:
     return json_lines(decoded_lines(open_bytes(path), path, options.encoding), path)
 
 
-def _json(path: Path, options: Options) -> Rows:
+def _json(path: Path, options: ReadOptions) -> Rows:
     return json_values(decoded_lines(open_bytes(path), path, options.encoding, in_parts=True), path)
 
 
-def _csv(path: Path, options: Options) -> Rows:
+def _csv(path: Path, options: ReadOptions) -> Rows:
     known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
     tabs = kind_of(path) == ".tsv"
     for place, row in delimited_rows(
@@ -187,15 +189,15 @@ def _csv(path: Path, options: Options) -> Rows:
         yield place, row
 
 
-def _parquet(path: Path, options: Options) -> Rows:
+def _parquet(path: Path, options: ReadOptions) -> Rows:
     return parquet_rows(open_bytes(path), path)
 
 
-def _arrow(path: Path, options: Options) -> Rows:
+def _arrow(path: Path, options: ReadOptions) -> Rows:
     return arrow_rows(open_bytes(path), path)
 
 
-_READERS: dict[str, Callable[[Path, Options], Rows]] = {
+_READERS: dict[str, Callable[[Path, ReadOptions], Rows]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,

@@ -39,7 +39,7 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     if patterns is None and not inner:
         kept = splits.local_split_files(list(by_name), split)
     else:
-        kept = splits.chosen(list(by_name), inner, patterns, split)
+        kept = splits.select_files(list(by_name), inner, patterns, split)
     if not kept:
         raise InputError(
             f"{folder} has no files for the split {split!r}, only {_listing(folder, files)}; name the files to read"

@@ -93,7 +93,7 @@ def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
         names = [file.relative_to(folder).as_posix() for file in files]
         if wanted is named and split == "train" and not any("train" in splits.named_splits([name]) for name in names):
             continue  # it then has the files that no name gives away
-        if chosen := splits.chosen(names, inner, patterns, split):
+        if chosen := splits.select_files(names, inner, patterns, split):
             return [folder / name for name in chosen]
     raise InputError(f"the dataset {repo} has no JSON, CSV or Parquet files for the split {split!r}")
 

@@ -177,7 +177,7 @@ def _start(row: Row, raw: bool, column: str) -> Chat | Text:
     joined = (*EXTRAS, *_QUESTIONS) if column == "instruction" else EXTRAS
     for name in (name for name in joined if name != column and _has(row, name)):
         extra, alpaca = _extra(row, name), (column, name) == ("instruction", "input")
-        if extra and (alpaca or not quotes(text, extra)):
+        if extra and (alpaca or not contains_value(text, extra)):
             text += f"\n\n{extra}"
     history = _history(row)
     if raw and not history:
@@ -188,7 +188,7 @@ def _start(row: Row, raw: bool, column: str) -> Chat | Text:
     return _chat(row, [*history, {"role": "user", "content": text}])
 
 
-def quotes(text: str, part: str) -> bool:
+def contains_value(text: str, part: str) -> bool:
     """Whether a text holds a column's value already. One short word can be in it by chance."""
     part = part.strip()
     return text.rstrip().endswith(part) or (part in text and (" " in part or len(part) >= _LONG_WORD))

@@ -99,7 +99,7 @@ def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tu
         raise InputError(f"the card of the dataset {name} cannot be read: {first_line(error)}") from error
 
 
-def chosen(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
+def select_files(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
     if patterns is not None:
         return [name for name in names if any(_matches(name.split("/"), each.split("/")) for each in patterns)]
     start = f"{folder}/" if folder else ""

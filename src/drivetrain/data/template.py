@@ -17,6 +17,8 @@ _MOST_PROBES = 4096  # that are remembered
 
 
 class Template:
+    """A chat template, with what probing it has shown about the roles and fields that it renders."""
+
     def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], now: datetime) -> None:
         self.tokenizer, self.arguments, self._clock = tokenizer, arguments, _stopped_clock(now)
         self._words = set(re.findall(r"\w+", json.dumps(tokenizer.chat_template).replace("\\n", " ")))

@@ -14,7 +14,7 @@ from drivetrain.engine.hardware import Compute
 from drivetrain.errors import InputError
 from drivetrain.kernels.attention import VARLEN
 from drivetrain.kernels.cases import Inputs, Sizes
-from drivetrain.kernels.check import DECODING, check, offered
+from drivetrain.kernels.check import DECODING, available_kernels, check
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.shape import Shape
@@ -27,7 +27,7 @@ _GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom c
 def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) -> Compute:
     """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
     sizes = sizes_of(shape)
-    names = offered(sizes, compute.device, compute.dtype) if compute.kernels != () else []
+    names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
     names = [name for name in names if (name != "cudnn" if compute.kernels is None else name in compute.kernels)]
     due = [name for name in names if decoding or name not in DECODING]
     faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}

@@ -41,7 +41,7 @@ _ADVICE = "merge it with PEFT's merge_and_unload, and use the result"
 
 
 @dataclass
-class Changes:
+class AdapterWeights:
     """What one adapter does to a model, by canonical name. A tied head has entries of its own."""
 
     factors: Factors = field(default_factory=dict)
@@ -72,11 +72,13 @@ class Changes:
         return tensor.float().addmm(F.pad(b, (0, 0, 0, len(tensor) - len(b))), a)  # tokens may have been added since
 
 
-def trained_changes(trained: dict[str, Tensor], lora: Lora, ids: list[int], before: Callable[[str], Tensor]) -> Changes:
+def trained_changes(
+    trained: dict[str, Tensor], lora: Lora, ids: list[int], before: Callable[[str], Tensor]
+) -> AdapterWeights:
     """From a run's tensors. `before` gives the embedding or the head as the run found it, apart from any factors."""
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
     pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
-    changes = Changes(pairs, unties=HEAD in pairs)
+    changes = AdapterWeights(pairs, unties=HEAD in pairs)
     for name in _TABLES if ids else ():
         own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
         changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
@@ -106,7 +108,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def read_changes(folder: Path, base: StoredWeights) -> Changes:
+def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
     """Accounts for every tensor."""
     if not (folder / TENSORS).exists():
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
@@ -124,7 +126,7 @@ def read_changes(folder: Path, base: StoredWeights) -> Changes:
             if not _fits(name := names.get(stored, ""), (len(own_b), own_a.shape[1]), sizes):
                 raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
             factors[name] = own_a, own_b * (_scale(settings, module, len(own_a)) / base.stored_factor(name))
-    changes = Changes(factors)
+    changes = AdapterWeights(factors)
     for key, tensor in tensors.items():
         name = names.get(key.replace(".base_layer", "").replace(_ROWS, ".weight"), "")
         if key.endswith(_ROWS) and name in _TABLES and tensor.shape[1:] == sizes[name][1:]:
@@ -158,7 +160,7 @@ def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
     return ids
 
 
-def _follow_tie(changes: Changes, settings: dict[str, Any], base: StoredWeights) -> None:
+def _follow_tie(changes: AdapterWeights, settings: dict[str, Any], base: StoredWeights) -> None:
     """What is loaded into one of two tied matrices reaches both, unless `modules_to_save` has made a copy of it."""
     copied = [] if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or []
     for name, other in (_TABLES, _TABLES[::-1]):
@@ -174,7 +176,11 @@ def _follow_tie(changes: Changes, settings: dict[str, Any], base: StoredWeights)
 
 
 def write_adapter(
-    folder: Path, stack: list[Changes], before: Callable[[str], Tensor], base: StoredWeights, settings: dict[str, Any]
+    folder: Path,
+    stack: list[AdapterWeights],
+    before: Callable[[str], Tensor],
+    base: StoredWeights,
+    settings: dict[str, Any],
 ) -> None:
     """One adapter that does what the whole `stack` does, so its rank is the sum of theirs.
 
@@ -214,7 +220,7 @@ def write_adapter(
 
 
 def _replacements(
-    stack: list[Changes], kinds: set[str], before: Callable[[str], Tensor], base: StoredWeights
+    stack: list[AdapterWeights], kinds: set[str], before: Callable[[str], Tensor], base: StoredWeights
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Tensors and settings. PEFT takes single rows only if the head has no adapter, and otherwise whole matrices."""
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})

@@ -11,7 +11,7 @@ from drivetrain.formats.families import read_shape, standard_config
 from drivetrain.formats.locate import base_of, model_folder
 from drivetrain.formats.megatron.checkpoint import Checkpoint, find_iteration
 from drivetrain.formats.record import is_checkpoint
-from drivetrain.formats.saved import Saved
+from drivetrain.formats.saved import RunCheckpoint
 from drivetrain.formats.storage import read_json
 from drivetrain.model.shape import Shape
 
@@ -19,7 +19,7 @@ from drivetrain.model.shape import Shape
 def source_shape(settings: Model) -> Shape:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
     if is_checkpoint(own := model_folder(settings)):
-        return source_shape(Saved(own).origin)
+        return source_shape(RunCheckpoint(own).origin)
     base, folder = base_of(settings, own)
     return read_architecture(folder, settings, base.source, own)[2]
 

@@ -22,7 +22,9 @@ def compatible_source(policy: Source, name: str | None, every_id: bool = False) 
     # A folder without a tokenizer is taken to share the policy's.
     _, folder = base_of(Model(source=name), own := model_folder(Model(source=name)))
     words, _ = own_tokenizer(own, folder, open_megatron(folder))
-    tokenizer = None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(policy.words)
+    tokenizer = (
+        None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(policy.own_tokenizer_path)
+    )
     shared = settings.model_dump(include={"add_tokens", "chat_template"})
     other = Source(Model(source=name, tokenizer=tokenizer, **shared))
     fits = other.shape.vocab_size >= min(policy.shape.vocab_size, len(policy.tokenizer))

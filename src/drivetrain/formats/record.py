@@ -53,7 +53,7 @@ def recorded_config(record: dict[str, Any], base: Path | None = None) -> Trainin
     if not (kind := RECIPES.get(str(record.get("recipe")))):
         raise InputError("its config.json names no recipe")
     sections = {name: record[name] for name in kind.model_fields if name in record}
-    return load_config(kind, anchored(sections, base) if base else sections)
+    return load_config(kind, with_absolute_paths(sections, base) if base else sections)
 
 
 def working_directory(folder: Path, record: dict[str, Any]) -> Path:
@@ -65,7 +65,7 @@ def working_directory(folder: Path, record: dict[str, Any]) -> Path:
     return Path(record.get("cwd") or Path.cwd())
 
 
-def anchored(sections: dict[str, Any], base: Path) -> dict[str, Any]:
+def with_absolute_paths(sections: dict[str, Any], base: Path) -> dict[str, Any]:
     """A config's values, with each path that exists from `base` made absolute. Hub ids and the like stay."""
 
     def absolute(name: str) -> str:
@@ -83,7 +83,7 @@ def anchored(sections: dict[str, Any], base: Path) -> dict[str, Any]:
 
 def local_inputs(config: TrainingConfig) -> list[tuple[str, Path]]:
     """Each file or folder that the config reads, with its key."""
-    sections, found = anchored(config.model_dump(mode="json"), Path.cwd()), []
+    sections, found = with_absolute_paths(config.model_dump(mode="json"), Path.cwd()), []
     for section, key in (each.split(".") for each in _PATHS):
         value = sections.get(section, {}).get(key)
         for entry in value if isinstance(value, list) else [value]:

@@ -17,7 +17,9 @@ from drivetrain.model.parts import HEAD, canonical_shapes
 from drivetrain.model.shape import Shape
 
 
-class Saved:
+class RunCheckpoint:
+    """A checkpoint with the config of the run that wrote it."""
+
     def __init__(self, checkpoint: Path) -> None:
         self.checkpoint, self.run = checkpoint, checkpoint.resolve().parent.parent
         with blame(f"{checkpoint} needs the run folder around it"):
@@ -46,6 +48,8 @@ class Saved:
 
 
 class CheckpointWeights:
+    """The weights of a run's checkpoint, read one canonical tensor at a time."""
+
     def __init__(self, folder: Path, family: str, shape: Shape) -> None:
         self.folder, self.family, self.shape = folder, family, shape
         self.read = checkpoint_reader(folder, canonical_shapes(shape))

@@ -37,7 +37,7 @@ from drivetrain.formats.locate import (
 from drivetrain.formats.megatron.checkpoint import Checkpoint
 from drivetrain.formats.megatron.weights import MegatronWeights
 from drivetrain.formats.record import is_checkpoint
-from drivetrain.formats.saved import CheckpointWeights, Saved, has_own_head
+from drivetrain.formats.saved import CheckpointWeights, RunCheckpoint, has_own_head
 from drivetrain.formats.storage import checksum, read_json
 from drivetrain.formats.weights import FolderWeights, StoredWeights
 from drivetrain.model.lora import is_adapter
@@ -48,11 +48,13 @@ _UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert
 
 
 class Source:
+    """A model to load: a Hugging Face folder, an adapter, a preset, or Megatron's or a run's checkpoint."""
+
     def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
         self._own_folder = model_folder(settings)
-        self.saved = Saved(self._own_folder) if is_checkpoint(self._own_folder) else None
+        self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
         self.origin = self.saved and _started_from(self.saved)
         """For a run's checkpoint, the model that the run started from."""
         self.end_token: int | None = None
@@ -68,8 +70,8 @@ class Source:
                 )
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
-            self.words, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
-        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.words)
+            self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
+        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
         self.foreign: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
@@ -80,7 +82,7 @@ class Source:
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
         if self.origin:
             self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
-        elif self.megatron and (self.has_tokenizer or foreign.has_own_code(self.words)):
+        elif self.megatron and (self.has_tokenizer or foreign.has_own_code(self.own_tokenizer_path)):
             self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
@@ -92,7 +94,12 @@ class Source:
             raise InputError("a run's checkpoint keeps the run's own tokenizer")
         self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
         self.config, self._stored_shape = standard_config(origin.config, self.settings), origin.shape
-        self.megatron, self.words, self._merges, self.end_token = None, origin.tokenizer_files, None, origin.end_token
+        self.megatron, self.own_tokenizer_path, self._merges, self.end_token = (
+            None,
+            origin.tokenizer_files,
+            None,
+            origin.end_token,
+        )
         self.generation = origin.generation | {"eos_token_id": origin.stop_tokens}
 
     def _blaming_base(self) -> AbstractContextManager[None]:
@@ -103,11 +110,11 @@ class Source:
         if self.origin:
             return self.origin.tokenizer
         name = self.settings.tokenizer
-        return named_tokenizer(name) if name else load_tokenizer(self.words, self.name, self._merges)
+        return named_tokenizer(name) if name else load_tokenizer(self.own_tokenizer_path, self.name, self._merges)
 
     @property
     def tokenizer_files(self) -> Path:
-        return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.words
+        return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.own_tokenizer_path
 
     @property
     def has_own_rope(self) -> bool:
@@ -121,13 +128,13 @@ class Source:
     def _trim_vocabulary(self, megatron: Checkpoint, loaded: bool) -> None:
         """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
         name = self.settings.tokenizer
-        if not loaded and foreign.has_own_code(path := tokenizer_path(name) if name else self.words):
+        if not loaded and foreign.has_own_code(path := tokenizer_path(name) if name else self.own_tokenizer_path):
             self.foreign, self.has_tokenizer = with_files(name or str(path), path, foreign.FILES), False
         if (tokenizer := foreign.plain_part(self.foreign) if self.foreign else self.tokenizer) is None:
             return
         size = max(tokenizer.get_vocab().values()) + 1
         if self.settings.init == "pretrained":
-            megatron.check_vocabulary(size, f"the tokenizer {name or self.words}", self.name)
+            megatron.check_vocabulary(size, f"the tokenizer {name or self.own_tokenizer_path}", self.name)
         self.config |= {"vocab_size": size} | {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
         self._stored_shape = replace(self._stored_shape, vocab_size=size)
 
@@ -199,7 +206,7 @@ class Source:
             )
 
     @cached_property
-    def adapters(self) -> list[adapter.Changes]:
+    def adapters(self) -> list[adapter.AdapterWeights]:
         """Those of the adapter or LoRA checkpoint that this source is. It counts as its base with them merged in."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
@@ -209,7 +216,7 @@ class Source:
         with blame(self.name):
             return [adapter.read_changes(with_files(self.name, self._own_folder, [adapter.TENSORS]), self.weights)]
 
-    def changes(self, trained: dict[str, Tensor], lora: Lora) -> adapter.Changes:
+    def changes(self, trained: dict[str, Tensor], lora: Lora) -> adapter.AdapterWeights:
         """What a run's adapters do to this model."""
         return adapter.trained_changes(trained, lora, list(self.shape.trained_ids), self.unmerged)
 
@@ -294,9 +301,11 @@ class Source:
 
     def _shares_ids(self) -> bool:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
-        if not has_tokenizer(self.words):
+        if not has_tokenizer(self.own_tokenizer_path):
             return self.settings.init == "pretrained"
-        return load_tokenizer(self.words, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
+        return (
+            load_tokenizer(self.own_tokenizer_path, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
+        )
 
     def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
         """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
@@ -317,7 +326,7 @@ class Source:
         if self.has_tokenizer and token != self.tokenizer.eos_token_id and not self._pinned_end:
             self._pinned_end = pin_end_token(self.tokenizer)
 
-    def stop_at(self, tokens: set[int]) -> None:
+    def add_stop_tokens(self, tokens: set[int]) -> None:
         """Training ends some replies with these, such as tool calls."""
         self.stop_tokens = [*self.stop_tokens, *sorted(tokens - set(self.stop_tokens))]
 
@@ -357,7 +366,7 @@ class Source:
         return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
 
-def _started_from(saved: Saved) -> Source:
+def _started_from(saved: RunCheckpoint) -> Source:
     """With the architecture and the tokenizer that the run gave it."""
     config, known = saved.config, saved.record.get("fingerprints", {})
     with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):

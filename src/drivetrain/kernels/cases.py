@@ -24,6 +24,8 @@ from drivetrain.kernels.softmax import logsumexp
 
 @dataclass(frozen=True)
 class Sizes:
+    """The dimensions of a model at which a kernel is checked."""
+
     width: int
     heads: int
     kv_heads: int

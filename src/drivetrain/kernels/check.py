@@ -25,7 +25,7 @@ def has_triton(device: torch.device) -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and _installed("triton")
 
 
-def offered(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[str]:
+def available_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[str]:
     kernels = [name for name in CASES if name.startswith("cpp_")] if available(device, dtype) else []
     if has_triton(device):
         kernels += ["triton_softmax", "triton_sampler", "triton_paged_attention"]

@@ -69,7 +69,7 @@ class Adapter(nn.Module):
         return torch.cat(blocks, -2)
 
 
-class Named(nn.Module):
+class ReplicatedWeight(nn.Module):
     """A matrix that every rank of a tensor group holds whole, under its canonical name."""
 
     def __init__(self, name: str, rows: int, columns: int) -> None:
@@ -80,12 +80,12 @@ class Named(nn.Module):
 class TableAdapter(nn.Module):
     """What is added to the embedding or the head: a row for each of some tokens, and for the head a low-rank term."""
 
-    def __init__(self, ids: tuple[int, ...], token_rows: Named | None, device: torch.device) -> None:
+    def __init__(self, ids: tuple[int, ...], token_rows: ReplicatedWeight | None, device: torch.device) -> None:
         super().__init__()
         self.enabled, self.token_rows, self.scale = True, token_rows, 0.0
         self.ids = torch.tensor(ids, dtype=torch.int64, device=device)  # not a buffer: it is neither sharded nor saved
-        self.lora_A: Named | None = None
-        self.lora_B: Named | None = None
+        self.lora_A: ReplicatedWeight | None = None
+        self.lora_B: ReplicatedWeight | None = None
 
     def embedded(self, x: Tensor, tokens: Tensor) -> Tensor:
         if not (self.enabled and self.token_rows):
@@ -112,15 +112,18 @@ def add_adapters(model: Decoder, settings: Lora | None, device: torch.device) ->
             module.adapter = Adapter(module, parts, settings, name, device) if parts else None
 
     shape, ids = model.shape, model.shape.trained_ids
-    rows = Named("model.embed_tokens.token_rows.weight", len(ids), shape.width) if ids else None
+    rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), shape.width) if ids else None
     if model.embeds and rows:
         model.embed_tokens.adapter = TableAdapter(ids, rows, device)
     if model.last and (rows or "lm_head" in settings.targets):
-        rows = Named("lm_head.token_rows.weight", len(ids), shape.width) if rows and not shape.tied else rows
+        rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), shape.width) if rows and not shape.tied else rows
         model.lm_head.adapter = head = TableAdapter(ids, rows, device)
         if "lm_head" in settings.targets:
-            head.lora_A = Named("lm_head.lora_A.weight", settings.rank, shape.width)
-            head.lora_B, head.scale = Named("lm_head.lora_B.weight", shape.vocab_size, settings.rank), settings.scale
+            head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, shape.width)
+            head.lora_B, head.scale = (
+                ReplicatedWeight("lm_head.lora_B.weight", shape.vocab_size, settings.rank),
+                settings.scale,
+            )
 
 
 def is_adapter(name: str) -> bool:

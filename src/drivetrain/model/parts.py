@@ -9,7 +9,7 @@ from torch import Tensor
 from drivetrain.config.lora import Lora
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear, Table
-from drivetrain.model.lora import TOKEN_ROWS, Named, add_adapters
+from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters
 from drivetrain.model.shape import Shape
 from drivetrain.seeds import derive_seed
 
@@ -89,7 +89,7 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
     place = whole(getattr(module, kind).shape)
     if isinstance(module, Table):
         yield HEAD if name == HEAD and not model.shape.tied else EMBEDDING, place, (module.ids, place[1])
-    elif isinstance(module, Named):
+    elif isinstance(module, ReplicatedWeight):
         yield module.name, place, place
     elif not isinstance(module, Linear):
         yield f"model.{name}", place, place

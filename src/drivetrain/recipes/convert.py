@@ -123,7 +123,7 @@ def _announce(source: Source, name: str) -> None:
 
 
 def _announce_vocabulary(source: Source, padded: int, unpadded: int) -> None:
-    size, name = source.shape.vocab_size, source.settings.tokenizer or source.words
+    size, name = source.shape.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
     if source.foreign:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")
     if not (source.has_tokenizer or source.foreign):

@@ -14,7 +14,7 @@ from drivetrain.config.sections import Model
 from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import Changed, Diverged, Fault, Halt, InputError, RunError, Stop
+from drivetrain.errors import Diverged, Fault, Halt, InputChanged, InputError, RunError, Stop
 from drivetrain.formats.adapter import TENSORS, read_settings
 from drivetrain.formats.export import check_tokenizer
 from drivetrain.formats.locate import adapter_beside
@@ -55,7 +55,7 @@ def settled(config: TrainingConfig) -> RunResult | None:
             return None
         with quiet():
             _, data, _ = _inputs(folder, Group())
-    except Changed:
+    except InputChanged:
         if config.run.on_change == "new":
             return None
         raise
@@ -74,7 +74,7 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
         with explain_failures(memory_advice(config)):
             try:
                 source, data, fingerprints = _locked_inputs(folder, mesh)
-            except Changed as change:
+            except InputChanged as change:
                 if config.run.on_change != "new" or is_restart():
                     raise
                 _check_new_start(folder)
@@ -135,7 +135,7 @@ def _check_model(folder: RunFolder, source: Source) -> None:
                 pass
     except InputError as error:
         again = f"Delete {folder.model}, and the same command exports it again" if folder.saved_steps() else ADVICE
-        raise Changed(f"the model of the finished run in {folder.path} has changed: {error}. {again}") from None
+        raise InputChanged(f"the model of the finished run in {folder.path} has changed: {error}. {again}") from None
 
 
 def follow(run: Run) -> int:
@@ -180,7 +180,7 @@ def read_inputs(config: TrainingConfig, now: datetime | None, exported: bool = F
     data = _RECIPES[config.recipe].read(config, source)
     if source.has_tokenizer and source.renderer.has_turns and (end := source.renderer.end_of_turn) is not None:
         source.end_with(end)
-        source.stop_at(source.renderer.endings)
+        source.add_stop_tokens(source.renderer.endings)
     if exported and isinstance(data, Rows | Tokens):
         source.trained_up_to(data.longest if isinstance(data, Rows) else data.settings.max_length)
     if config.lora.rank:

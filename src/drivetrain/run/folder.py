@@ -15,9 +15,15 @@ from drivetrain.activity import current
 from drivetrain.config.commands import TrainingConfig
 from drivetrain.config.loading import keys
 from drivetrain.console import log
-from drivetrain.errors import Changed, InputError, blame
+from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.formats.locate import adapter_beside
-from drivetrain.formats.record import FORMAT_VERSION, anchored, recorded_config, saved_checkpoints, working_directory
+from drivetrain.formats.record import (
+    FORMAT_VERSION,
+    recorded_config,
+    saved_checkpoints,
+    with_absolute_paths,
+    working_directory,
+)
 from drivetrain.formats.storage import discard, publish, read_versioned, write_json
 from drivetrain.reporting.page import write_report
 from drivetrain.run.incidents import DIAGNOSIS, INCIDENTS
@@ -193,19 +199,21 @@ class RunFolder:
         if not self.record:
             return
         if self.record.get("recipe") != self.config.recipe:
-            raise Changed(f"{self.path} holds a run of {self.record.get('recipe')}. {ADVICE}")
+            raise InputChanged(f"{self.path} holds a run of {self.record.get('recipe')}. {ADVICE}")
         differing = self._differences()
         if self.may_change_reward and (rewards := [key for key in differing if key.startswith("reward.")]):
             self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
         ended = self.finished or self.record.get("total_steps") in self.saved_steps()
         if differing.keys() - set(_LENGTH_KEYS * ended):
-            raise Changed(f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}")
+            raise InputChanged(
+                f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}"
+            )
 
     def check_length(self, total: int) -> None:
         if not self.record or total == (before := self.record["total_steps"]):
             return
         if total < before and (differing := self._differences()):
-            raise Changed(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
+            raise InputChanged(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
         if self.finished and before not in self.saved_steps():
             raise InputError(
                 f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
@@ -216,7 +224,10 @@ class RunFolder:
         """By key. A path is the same if it is written alike, or leads to the same place."""
         with blame(self.path / "config.json"):
             before, now = recorded_config(self.record).model_dump(mode="json"), self.config.model_dump(mode="json")
-        there, here = anchored(before, working_directory(self.path, self.record)), anchored(now, Path.cwd())
+        there, here = (
+            with_absolute_paths(before, working_directory(self.path, self.record)),
+            with_absolute_paths(now, Path.cwd()),
+        )
         return {
             key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
             for key, _ in keys(type(self.config))

@@ -5,7 +5,7 @@ from typing import Any
 
 from drivetrain.config.commands import LikelihoodConfig, OnlineConfig, ReferencedConfig, SelfplayConfig
 from drivetrain.console import log
-from drivetrain.errors import Changed, InputError
+from drivetrain.errors import InputChanged, InputError
 from drivetrain.formats.compatible import compatible_source
 from drivetrain.formats.source import Source
 from drivetrain.parallel.group import Group
@@ -32,7 +32,7 @@ _SHARED_SECTIONS = {
 
 
 class Fingerprints:
-    """All ranks make the same calls, and raise `Changed` together."""
+    """All ranks make the same calls, and raise `InputChanged` together."""
 
     def __init__(self, folder: RunFolder, source: Source, data: Feed, world: Group) -> None:
         self.folder, self.source, self.data, self.world = folder, source, data, world
@@ -93,7 +93,7 @@ class Fingerprints:
             message += (
                 f" To go on from its weights, give model.source {folder.checkpoint(steps[-1])} and a new run.dir."
             )
-        raise Changed(f"{message} Otherwise undo the change. {ADVICE}")
+        raise InputChanged(f"{message} Otherwise undo the change. {ADVICE}")
 
     def _check_ranks_agree(self) -> None:
         """Ranks with different inputs would wait for each other forever, or train on a mixture."""
@@ -106,7 +106,7 @@ class Fingerprints:
                 raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
 
 
-def set_aside(folder: RunFolder, change: Changed, mesh: Mesh) -> None:
+def set_aside(folder: RunFolder, change: InputChanged, mesh: Mesh) -> None:
     """Renames the folder of a run whose inputs have changed. Every rank calls it."""
     mesh.world.barrier()  # by now every rank has read what it needs of the folder
     if mesh.leads:

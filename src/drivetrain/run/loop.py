@@ -35,9 +35,9 @@ from drivetrain.run.incidents import Incidents
 from drivetrain.run.inputs import Fingerprints
 from drivetrain.run.metrics import MetricsLog, StepLog, badness, not_finite, read_values
 from drivetrain.run.progress import display, summary
-from drivetrain.run.room import check_room
+from drivetrain.run.room import check_disk_space
 from drivetrain.run.sinks import check_sinks, sinks
-from drivetrain.run.summary import announce, conclude
+from drivetrain.run.summary import announce, log_summary
 from drivetrain.run.teacher import StoredTeacher, top_size, with_teacher
 
 _CHOICES = 10  # evaluations for `keep_best`, where no period is given
@@ -259,7 +259,7 @@ class Run:
         facts = {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
         facts |= {"lora_tokens": list(self.source.shape.trained_ids), "end_token": self.source.end_token}
         if self.mesh.leads:
-            check_room(self.folder, self.source.shape, self.step, self.total)
+            check_disk_space(self.folder, self.source.shape, self.step, self.total)
             self.folder.begin(facts)
         if self.folder.has_new_reward:
             self.incidents.warn(
@@ -313,4 +313,4 @@ class Run:
         if self.mesh.leads:
             self.folder.report()
         again = float(self._score(self.data.batch(self.data.done + 1))["loss"]) if self._score else None
-        conclude(self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock)
+        log_summary(self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock)

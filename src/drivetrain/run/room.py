@@ -11,7 +11,7 @@ from drivetrain.model.shape import Shape
 from drivetrain.run.folder import RunFolder
 
 
-def check_room(folder: RunFolder, shape: Shape, step: int, total: int) -> None:
+def check_disk_space(folder: RunFolder, shape: Shape, step: int, total: int) -> None:
     """A checkpoint is written before an older one is deleted. Those saved only as time passes are left out."""
     config, settings = folder.config, folder.config.run
     sizes = {name: math.prod(size) for name, size in canonical_shapes(shape, config.lora).items()}

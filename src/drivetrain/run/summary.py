@@ -48,7 +48,7 @@ def announce(
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
 
 
-def conclude(
+def log_summary(
     folder: RunFolder, lines: list[dict[str, Any]], again: float | None, total: int, updates: int, clock: Clock
 ) -> None:
     """`again` is the final loss on the examples of the first step."""

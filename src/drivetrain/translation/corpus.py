@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from drivetrain.console import plural
-from drivetrain.data.files import Options, Record, local_path, read_lines, read_rows
+from drivetrain.data.files import ReadOptions, Record, local_path, read_lines, read_rows
 from drivetrain.data.folders import data_files
 from drivetrain.data.mock import MOCK_ROWS, is_mock, mock_text
 from drivetrain.data.spool import Spool, Spooled
@@ -72,7 +72,7 @@ def parallel(
         sources = data_files(path, split=split)
     except InputError:
         raise _no_languages(path, wanted) from None
-    for place, row in islice(chain.from_iterable(read_rows(file, Options(encoding)) for file in sources), limit):
+    for place, row in islice(chain.from_iterable(read_rows(file, ReadOptions(encoding)) for file in sources), limit):
         texts = row.get("translation", next(iter(row.values())) if len(row) == 1 else None)
         if isinstance(texts, dict):
             with blame(place):
