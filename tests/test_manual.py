@@ -57,7 +57,8 @@ def workplace(talker, tmp_path, monkeypatch):
     megatron.checkpoint(Path("checkpoints/llama"), talker, consumed_train_samples=4, global_batch_size=4)
     text = [" ".join(tiny.WORDS[at:] + tiny.WORDS[:at]) for at in range(20)]
     with Path("tokenizer.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(text), model_writer=file, vocab_size=32)
+        size = {"vocab_size": 300, "model_type": "bpe", "byte_fallback": True}  # it must fit the checkpoint's rows
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(text), model_writer=file, **size)
     Path("web").mkdir()
     with pyarrow.output_stream("web/a.jsonl.zst") as file:
         file.write(b'{"text": "a cat"}\n')
