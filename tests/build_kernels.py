@@ -13,7 +13,7 @@ from drivetrain.kernels.dispatch import using
 
 SHARED_MEMORY = 99 * 2**10  # bytes: the least that a program may have on any GPU since Ampere
 MODELS = [
-    (Sizes(2048, 32, 4, 128, 151_936, False, 8), torch.bfloat16),
+    (Sizes(2048, 32, 4, 128, 151_936, False, 8, True), torch.bfloat16),
     (Sizes(577, 9, 3, 256, 301, True, 3), torch.float32),
 ]
 
@@ -30,9 +30,10 @@ def main(capability):
 
     with mock.patch.object(JITFunction, "run", build):
         for sizes, dtype in MODELS:
-            for name in (name for name in CASES if name.startswith("triton_")):
+            for name in (name for name in CASES if name.startswith("triton")):
+                own = torch.bfloat16 if name == "triton" else dtype  # a GPU runs it in nothing else
                 with using((name,)):
-                    CASES[name](sizes, Inputs(torch.device("cpu"), dtype, dtype))
+                    CASES[name](sizes, Inputs(torch.device("cpu"), own, own))
     for name, shared in sorted(built):
         print(name, shared)
 

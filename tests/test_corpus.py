@@ -23,6 +23,7 @@ from drivetrain.translation.faults import fault
 from drivetrain.translation.languages import Detector, Direction, direction, directions, language, languages
 from drivetrain.translation.prompts import Ask, Draft, Wording, one_line
 
+pytest.importorskip("lingua")  # `make gpu-check` collects this file on machines without it
 THREE = languages(["en", "de", "fr"])
 DE, EN, FR = THREE
 TEXTS = {

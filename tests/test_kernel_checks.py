@@ -1,6 +1,6 @@
 """A fast kernel that is wrong, or that does not build, is found at the start, and the run ends right without it."""
 
-import importlib
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -17,7 +17,7 @@ from ranks import losses, on_ranks
 from test_generation import requests
 from test_parity import plain_sft
 
-SIZES = Sizes(width=40, heads=6, kv_heads=2, head_dim=24, vocab=301, windowed=True, active=3)
+SIZES = Sizes(width=40, heads=6, kv_heads=2, head_dim=24, vocab=301, windowed=True, active=3, qk_norm=True)
 FUNCTIONS = [  # each kernel's forward and backward passes
     ("cpp_norm", "cpu.rows.norm"),
     ("cpp_norm", "cpu.rows.norm_backward"),
@@ -28,6 +28,11 @@ FUNCTIONS = [  # each kernel's forward and backward passes
     ("cpp_softmax", "cpu.rows.softmax"),
     ("cpp_attention", "cpu.attention.attend"),
     ("cpp_decode", "cases.decode"),
+    ("triton_heads", "gpu.heads.SplitHeads.forward"),
+    ("triton_heads", "gpu.heads.SplitHeads.backward"),
+    ("triton_swiglu", "gpu.swiglu.swiglu"),
+    ("triton", "gpu.attention.Attention.forward"),
+    ("triton", "gpu.attention.Attention.backward"),
     ("triton_softmax", "gpu.softmax.logsumexp"),
     ("triton_permute", "gpu.permute.scatter"),
     ("triton_permute", "gpu.permute.gather"),
@@ -46,7 +51,7 @@ def unchecked():
 def planted(function, change=lambda x: x * 1.03 if x.is_floating_point() else x + 1):
     """Changes a function's first result."""
     module, _, name = f"drivetrain.kernels.{function}".rpartition(".")
-    right = getattr(importlib.import_module(module), name)
+    right = getattr(pkgutil.resolve_name(module), name)
 
     def wrong(*arguments):
         out = right(*arguments)
@@ -66,7 +71,7 @@ def test_every_kernel_of_this_device_passes(triton_device, dtype):
 @pytest.mark.parametrize(("kernel", "function"), FUNCTIONS)
 def test_an_error_of_three_percent_is_caught_even_in_bf16(triton_device, kernel, function):
     device = torch.device(triton_device)
-    if kernel not in available_kernels(SIZES, device, torch.bfloat16):
+    if kernel not in [*available_kernels(SIZES, device, torch.bfloat16), "triton"]:
         pytest.skip("this device does not have that kernel")
     with planted(function):
         assert "its reference" in check(kernel, SIZES, device, torch.bfloat16)

@@ -25,6 +25,7 @@ from drivetrain.translation.prompts import Draft
 from drivetrain.translation.search import Searcher
 from drivetrain.translation.tree import Node, Tree
 
+pytest.importorskip("lingua")  # `make gpu-check` collects this file on machines without it
 DE_FR = direction("de", "fr")
 
 

@@ -4,14 +4,19 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from drivetrain.config.sections import Sampling
+from drivetrain.kernels.attention import Segments, attention
+from drivetrain.kernels.cases import CASES
 from drivetrain.kernels.dispatch import using
+from drivetrain.kernels.elementwise import split_heads, swiglu
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
 from drivetrain.kernels.permute import Permutation
 from drivetrain.kernels.sampling import sample
@@ -24,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def normal(request, triton_device):
     torch.manual_seed(0)
-    with using(("triton_softmax", "triton_sampler", "triton_permute", "triton_paged_attention")):
+    with using([name for name in CASES if name.startswith("triton")]):
         yield lambda *size, std=1: (std * torch.randn(size)).to(triton_device, request.param)
 
 
@@ -32,6 +37,59 @@ def assert_rounded(found, exact, atol=2e-6):
     """To bf16's last place, since the interpreter rounds toward zero, and otherwise to fp32's errors in a sum."""
     rtol = 2**-7 if found.dtype == torch.bfloat16 else 1e-5
     torch.testing.assert_close(found.detach().double(), exact.detach(), rtol=rtol, atol=atol)
+
+
+def assert_same_function(normal, kernel, formula, inputs, atol=1e-5):
+    """Their results and their gradients. The formula runs in fp64."""
+    wide = [x.double().requires_grad_() for x in inputs]
+    found, exact = kernel(*(x.requires_grad_() for x in inputs)), formula(*wide)
+    grad = normal(*reversed(found.shape)).permute(*reversed(range(found.ndim)))  # it need not be contiguous
+    founds = found, *torch.autograd.grad(found, inputs, grad)
+    for one, other in zip(founds, (exact, *torch.autograd.grad(exact, wide, grad.double())), strict=True):
+        assert_rounded(one, other, atol)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(0, 8), (1, 1), (7, 301), (3, 2048)])
+def test_swiglu(normal, rows, width):
+    inputs = [normal(rows, 2 * width, std=4)]
+    assert_same_function(normal, swiglu, lambda x: F.silu(x[:, :width]) * x[:, width:], inputs)
+
+
+@pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
+@pytest.mark.parametrize(("tokens", "heads", "kv_heads", "head_dim"), [(0, 1, 1, 2), (19, 9, 3, 24), (9, 28, 4, 128)])
+def test_splitting_heads(normal, normed, tokens, heads, kv_heads, head_dim):
+    cos, sin = normal(2, tokens, 1, head_dim // 2)
+
+    def kernel(qkv, *norms):
+        return torch.cat(split_heads(qkv, kv_heads, cos.repeat(1, 1, 2), sin, norms or None, 1e-5), 1)
+
+    def formula(qkv, *norms):
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+        if norms:
+            q, k = (F.rms_norm(x, [head_dim], weight, 1e-5) for x, weight in zip((q, k), norms, strict=True))
+        low, high = torch.cat([q, k], 1).chunk(2, -1)
+        return torch.cat([torch.cat([low * cos - high * sin, high * cos + low * sin], -1), v], 1)
+
+    inputs = [normal(tokens, heads + 2 * kv_heads, head_dim), *(normal(head_dim) for _ in range(2 * normed))]
+    assert_same_function(normal, kernel, formula, inputs, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attention(normal, seed):
+    if normal(1).is_cuda and normal(1).dtype == torch.float32:
+        pytest.skip("a GPU runs it in bf16 only")
+    rng = random.Random(seed)
+    kv_heads, group, head_dim = rng.randint(1, 2), (1, 3, 7, 2, 2)[seed], (8, 24, 64, 128, 256)[seed]
+    queries, window = [1, rng.randint(2, 63), 64, rng.randint(65, 200)], (None, 1, 70, None, 17)[seed]
+    keys = [count + rng.choice([0, rng.randint(1, 150)]) for count in queries]
+
+    def formula(q, k, v):
+        each = zip(q.cpu().split(queries), k.cpu().split(keys), v.cpu().split(keys), strict=True)
+        return torch.cat([plain_attention(*segment, window) for segment in each]).to(q.device)
+
+    q, (k, v) = normal(sum(queries), kv_heads * group, head_dim), normal(2, sum(keys), kv_heads, head_dim)
+    kernel = partial(attention, segments=Segments(queries, keys, q.device), window=window)
+    assert_same_function(normal, kernel, formula, [q, k, v], atol=0.06 if q.dtype == torch.bfloat16 else 1e-5)
 
 
 @pytest.mark.parametrize(("rows", "vocab"), [(0, 5), (1, 1), (3, 2), (5, 301), (2, 8192), (2, 20_011)])
@@ -94,14 +152,8 @@ def test_the_movement_of_tokens(normal, tokens, active, experts, width):
     def unpermuted(rows, weights):
         return rows.new_zeros(tokens, width).index_add(0, pairs // active, rows * weights.flatten()[pairs, None])
 
-    cases = (order.permute, lambda x: x[pairs // active], [x]), (order.unpermute, unpermuted, [rows, weights])
-    for kernel, formula, inputs in cases:
-        wide = [x.double().requires_grad_() for x in inputs]
-        found, exact = kernel(*(x.requires_grad_() for x in inputs)), formula(*wide)
-        grad = normal(*reversed(found.shape)).T  # a gradient need not be contiguous
-        founds = found, *torch.autograd.grad(found, inputs, grad)
-        for one, other in zip(founds, (exact, *torch.autograd.grad(exact, wide, grad.double())), strict=True):
-            assert_rounded(one, other, atol=1e-5)
+    assert_same_function(normal, order.permute, lambda x: x[pairs // active], [x])
+    assert_same_function(normal, order.unpermute, unpermuted, [rows, weights])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -134,4 +186,5 @@ def test_every_kernel_builds_for(capability, tmp_path):
     result = subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": tmp_path}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     built = {line.split()[0] for line in result.stdout.splitlines()}
-    assert built == {"_logsumexp", "_sample", "_scatter", "_gather", "_attend"}
+    attention = {"_forward", "_query_grad", "_key_value_grad", "_attend"}
+    assert built == attention | {"_logsumexp", "_sample", "_scatter", "_gather", "_split", "_join", "_swiglu"}

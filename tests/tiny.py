@@ -20,6 +20,7 @@ from drivetrain.engine.hardware import Compute, choose_device
 from drivetrain.engine.schedule import Schedule
 from drivetrain.formats.source import Source
 from drivetrain.formats.weights import FolderWeights
+from drivetrain.kernels.attention import TIMED
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
 
@@ -162,7 +163,7 @@ def fell_back(engine):
     compute, compiler = engine.compute, engine.compiler
     wanted = set(
         selection.available_kernels(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)
-    ) - {"cudnn"}
+    ) - set(TIMED)
     return Graphs.failed or not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 
 

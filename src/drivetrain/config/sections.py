@@ -280,8 +280,8 @@ class Train(Section):
     """Compiles the layers with `torch.compile`. By default it is on for a GPU run that is long enough to repay it."""
     fast_kernels: bool = True
     """Uses the C++, Triton and attention kernels that pass their checks. Without it, torch's references run."""
-    attention: Literal["auto", "flash", "cudnn", "fa3", "fa4"] = "auto"
-    """The attention kernel on a GPU: torch's flash, cuDNN's, or FlashAttention 3 or 4. `auto` times them."""
+    attention: Literal["auto", "flash", "triton", "cudnn", "fa3", "fa4"] = "auto"
+    """The attention kernel on a GPU: torch's, ours, cuDNN's, or FlashAttention 3 or 4. `auto` times them."""
     seed: NonNegativeInt = 0
     """The one seed, for data order, held-out rows, random weights, rollouts and dropout."""
 

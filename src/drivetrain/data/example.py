@@ -31,7 +31,7 @@ class Sequence:
 
     @property
     def target_positions(self) -> np.ndarray:
-        return np.flatnonzero(self.targets != NO_TARGET)
+        return (self.targets != NO_TARGET).nonzero()[0]
 
     @property
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,6 +70,8 @@ class Example:
     @cached_property
     def size(self) -> int:
         """The tokens that the model computes for this example alone."""
+        if len(self.sequences) == 1:
+            return self.lengths[0]
         segments, _ = share_prefixes([sequence.outline for sequence in self.sequences])
         return sum(len(segment.tokens) for segment in segments)
 

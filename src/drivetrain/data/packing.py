@@ -90,7 +90,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
         positions=join(positions),
         rows=to_device(rows, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
-        replies=join([np.full(len(at), reply) for at, reply in zip(target_positions, replies, strict=True)]),
+        replies=join([np.array(replies, np.int64).repeat([len(at) for at in target_positions])]),
         reply_sizes=join([np.array(reply_sizes, np.int64)]),
         columns={
             name: torch.cat([example.columns[name] for example in examples]).to(device, non_blocking=True)

@@ -49,5 +49,5 @@ def share_prefixes(sequences: list[tuple[np.ndarray, np.ndarray]]) -> tuple[list
 
 def common_length(left: np.ndarray, right: np.ndarray) -> int:
     length = min(len(left), len(right))
-    differences = np.flatnonzero(left[:length] != right[:length])
+    differences = (left[:length] != right[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length

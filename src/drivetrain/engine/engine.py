@@ -37,6 +37,7 @@ from drivetrain.formats.source import Source
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
 from drivetrain.generation.view import View
 from drivetrain.kernels.dispatch import using
+from drivetrain.kernels.gpu.graphs import EarlyValues
 from drivetrain.losses import Likelihood, Loss
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.decoder import Decoder
@@ -87,6 +88,7 @@ class Engine:
         self.taught: tuple[list[Example], Loss] | None = None
         """What the last gradient was of."""
         self._numbers: Metrics = {}  # and the means that came with it
+        self._early: EarlyValues | None = None
         self._earlier_load: Tensor | None = None
         self._lent: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
@@ -94,7 +96,9 @@ class Engine:
             if self.compiler:
                 self.compiler.apply(stage)
         if read:
-            self.weights.fill(read)
+            # Random values are drawn on the host, at about 8 s a billion on one core.
+            drawn = source.weights is None and compute.device.type != "cpu"
+            self.weights.fill(read, torch.get_num_threads() if drawn else 1)
             self.weights_changed()
         if checkpoint:
             self.load(checkpoint)
@@ -140,6 +144,10 @@ class Engine:
             self._lent = None
         with phase("the update"):
             return self._update(self.weights.gradients())
+
+    def read_early(self, metrics: Metrics) -> Metrics:
+        """Reads those that the last step gave without waiting for its update, which thus overlaps the host's work."""
+        return self._early.replace(metrics) if self._early else metrics
 
     def retract(self) -> None:
         """After an update that was held back, leaves the engine as it was before the step."""
@@ -262,6 +270,7 @@ class Engine:
         if self.ceiling is not None:
             numbers = torch.stack([value.double() for value in (self._numbers | metrics).values()])
             metrics["held"] = ~numbers.isfinite().all() | (self._numbers["loss"] > self.ceiling)
+            self._early = EarlyValues([*self._numbers.values(), *metrics.values()])
             gated = norm.masked_fill(metrics["held"].to(norm.device), torch.nan)
         lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, gated)
         self._earlier_load, self.expert_load = self.expert_load, self._next_load
@@ -301,7 +310,7 @@ class Engine:
         costs = [shape.work(example.size, example.target_count) for example in examples]
         wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
         plan = plan_step(sizes, costs, grid.dp, self.compute.micro_tokens, wanted)[mesh.data_rank]
-        traffic.work += sum(self.weights.work(sizes[index], examples[index].target_count) for index in chain(*plan))
+        traffic.work += self.weights.work([examples[index] for index in chain(*plan)])
         lora, dropout = self.weights.lora, None
         if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
             dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)

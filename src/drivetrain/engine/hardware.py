@@ -27,6 +27,7 @@ _ATTENTION = {  # in the order in which they take a batch
     "cudnn": "cuDNN attention",
     "fa4": "FlashAttention 4",
     "fa3": "FlashAttention 3",
+    "triton": "Triton attention",
     "flash": "torch's flash attention",
 }
 

@@ -12,7 +12,7 @@ from drivetrain.data.example import Example
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import Compute
 from drivetrain.errors import InputError
-from drivetrain.kernels.attention import VARLEN
+from drivetrain.kernels.attention import TIMED, VARLEN
 from drivetrain.kernels.cases import Inputs, Sizes
 from drivetrain.kernels.check import DECODING, available_kernels, check
 from drivetrain.kernels.dispatch import using
@@ -28,7 +28,7 @@ def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) 
     """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
     sizes = sizes_of(shape)
     names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
-    names = [name for name in names if (name != "cudnn" if compute.kernels is None else name in compute.kernels)]
+    names = [name for name in names if (name not in TIMED if compute.kernels is None else name in compute.kernels)]
     due = [name for name in names if decoding or name not in DECODING]
     faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}
     everyone = mesh.world.collect(faults)
@@ -39,7 +39,7 @@ def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) 
 
 def sizes_of(shape: Shape) -> Sizes:
     heads, active = (shape.heads, shape.kv_heads, shape.head_dim), shape.mixture.active if shape.mixture else 0
-    return Sizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active)
+    return Sizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active, shape.qk_norm)
 
 
 def report(what: str, faults: list[str | None]) -> bool:

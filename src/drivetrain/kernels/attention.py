@@ -17,8 +17,11 @@ from drivetrain.kernels.dispatch import enabled
 
 QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
 FLASH_PACKAGES = {"fa4": "flash_attn.cute", "fa3": "flash_attn_interface"}
-VARLEN = (*FLASH_PACKAGES, "flash")
+VARLEN = (*FLASH_PACKAGES, "triton", "flash")
 """The GPU kernels that take any batch. Where several are enabled, the first serves."""
+
+TIMED = ("triton", "cudnn")
+"""Those that serve only in training, if they win its timing. They take seconds to build."""
 
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # its bf16 matmuls are many times as fast as fp32's
 
@@ -33,6 +36,21 @@ class Segments:
         """Whether they are a plain batch of equally long sequences."""
         self.bounds = to_device(np.array([[0, *accumulate(queries)], [0, *accumulate(keys)]], np.int32), device)
         self._masks: dict[int | None, Tensor] = {}
+        self._tiles: dict[tuple[int, int], Tensor] = {}
+
+    def tiles(self, size: int, group: int) -> Tensor:
+        """[tiles, 5]: each one's segment, as its first query, queries, first key and keys; and its start in that.
+
+        The tiles cover `group` rows for each query or, if that is 0, the keys. In a segment, the costliest come first.
+        """
+        if (size, group) not in self._tiles:
+            queries, keys = np.array(self.queries), np.array(self.keys)
+            counts = -(-(queries * group if group else keys) // size)
+            segments = np.stack([queries.cumsum() - queries, queries, keys.cumsum() - keys, keys], 1).repeat(counts, 0)
+            starts = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * size
+            table = np.column_stack([segments, starts])[:: -1 if group else 1]
+            self._tiles[size, group] = to_device(table.astype(np.int32), self.device)
+        return self._tiles[size, group]
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """Every tile's mask is the bottom right corner of this one."""
@@ -52,6 +70,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int |
     for kernel, package in FLASH_PACKAGES.items():
         if enabled(kernel):
             return _flash_package(package, q, k, v, segments, window)
+    if enabled("triton"):
+        from drivetrain.kernels.gpu.attention import Attention
+
+        return Attention.apply(q, k, v, segments.tiles, window)
     if enabled("flash"):
         return _flash(q, k, v, segments, window)
     if enabled("cpp_attention") and segments.longest[1] <= cpp.MOST_KEYS:

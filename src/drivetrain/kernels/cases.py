@@ -33,6 +33,7 @@ class Sizes:
     vocab: int
     windowed: bool
     active: int  # experts per token, or 0
+    qk_norm: bool = False
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -64,6 +65,17 @@ def _rotate(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
     cos, sin = inputs.normal(2, 7, 1, sizes.head_dim // 2)
     rotate = partial(elementwise.rotate, cos=cos.repeat(1, 1, 2), sin=sin)
     return inputs.both_passes(rotate, inputs.normal(7, sizes.heads, sizes.head_dim))
+
+
+def _heads(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+    cos, sin = inputs.normal(2, 11, 1, sizes.head_dim // 2)
+
+    def split(qkv: Tensor, *weights: Tensor) -> Tensor:
+        norms = (weights[0], weights[1]) if weights else None
+        return torch.cat(elementwise.split_heads(qkv, sizes.kv_heads, cos.repeat(1, 1, 2), sin, norms, 1e-5), 1)
+
+    weights = [inputs.normal(sizes.head_dim) for _ in range(2 * sizes.qk_norm)]
+    return inputs.both_passes(split, inputs.normal(11, sizes.heads + 2 * sizes.kv_heads, sizes.head_dim), *weights)
 
 
 def _swiglu(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
@@ -152,10 +164,13 @@ CASES: dict[str, Callable[[Sizes, Inputs], list[Tensor]]] = {
     "cpp_softmax": _softmax,
     "cpp_attention": partial(_attention, [45, 1, 19], [45, 8, 64]),
     "cpp_decode": _shared_attention,
+    "triton_heads": _heads,
+    "triton_swiglu": _swiglu,
     "triton_softmax": _softmax,
     "triton_permute": _permute,
     "triton_sampler": _sampler,
     "triton_paged_attention": _paged_attention,
+    "triton": partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130]),
     "cudnn": partial(_attention, [200] * 3, [200] * 3),
     **dict.fromkeys(VARLEN, partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130])),
 }

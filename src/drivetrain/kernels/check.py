@@ -28,13 +28,14 @@ def has_triton(device: torch.device) -> bool:
 def available_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[str]:
     kernels = [name for name in CASES if name.startswith("cpp_")] if available(device, dtype) else []
     if has_triton(device):
-        kernels += ["triton_softmax", "triton_sampler", "triton_paged_attention"]
+        kernels += ["triton_heads", "triton_swiglu", "triton_softmax", "triton_sampler", "triton_paged_attention"]
         kernels += ["triton_permute"] if sizes.active else []
     if device.type == "cuda" and dtype == torch.bfloat16 and sizes.head_dim % 8 == 0 and sizes.head_dim <= 256:
         generation = torch.cuda.get_device_capability(device)[0]
         fits = {
             "flash": generation >= 8 and torch.backends.cuda.is_flash_attention_available(),
             "cudnn": generation >= 8 and sizes.head_dim <= 128 and torch.backends.cudnn.is_available(),
+            "triton": has_triton(device),
             "fa3": generation == 9 and _installed(FLASH_PACKAGES["fa3"]),
             "fa4": generation >= 9 and _installed(FLASH_PACKAGES["fa4"]),
         }

@@ -2,10 +2,11 @@
 
 Eager autograd would make a pass over memory for each operator, and keep most of the results. The functions here have
 hand-written gradients that do neither. `torch.compile` gets the plain formulas, and fuses them itself. Without
-grad they skip autograd, whose overhead counts in a decoding step. On a CPU each is one kernel in C++, if that is
-enabled.
+grad they skip autograd, whose overhead counts in a decoding step. Where it is enabled, each is one kernel in C++
+or Triton.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,10 +25,22 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """x is [tokens, heads, head_dim], cos is [tokens, 1, head_dim] and sin is [tokens, 1, head_dim / 2]."""
-    if torch.compiler.is_compiling():
-        low, high = x.chunk(2, -1)
-        return x * cos + torch.cat([-high * sin, low * sin], -1)
     return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotated(x, cos, sin, 1)
+
+
+def split_heads(
+    qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention's q, k and v, from [tokens, all their heads, head_dim]. `norms` has the weights for q and k."""
+    if enabled("triton_heads"):
+        from drivetrain.kernels.gpu.heads import SplitHeads
+
+        return SplitHeads.apply(qkv, *(norms or (None, None)), cos, sin, kv_heads, eps)
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if norms:
+        q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
+    # A view of the values would keep the unrotated queries and keys alive until the backward pass.
+    return rotate(q, cos, sin), rotate(k, cos, sin), v.contiguous()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -37,9 +50,20 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate_up) if torch.is_grad_enabled() else _gated(gate_up)
 
 
-def gather_rows(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]`. The gradients of a row that is taken many times are added up in fp32."""
-    return _GatherRows.apply(x, index)
+class Gather:
+    """`x[index]`, for any x of that many rows. A repeated row's gradients are added up in fp32, in a fixed order."""
+
+    def __init__(self, index: Tensor, rows: int) -> None:
+        self.index, self.rows = index, rows
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Gather.apply(x, self)
+
+    @cached_property
+    def bags(self) -> tuple[Tensor, Tensor]:
+        """The places in the index, sorted by row, and where each row's start."""
+        rows, places = self.index.sort(stable=True)
+        return places, torch.searchsorted(rows, torch.arange(self.rows, device=rows.device))
 
 
 def accumulate(total: Tensor, term: Tensor) -> Tensor:
@@ -102,6 +126,10 @@ class _Rotate(torch.autograd.Function):
 def _gated(gate_up: Tensor) -> Tensor:
     if enabled("cpp_swiglu"):
         return rows.swiglu(gate_up)
+    if enabled("triton_swiglu"):
+        from drivetrain.kernels.gpu.swiglu import swiglu
+
+        return swiglu(gate_up)
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate).mul_(up)
 
@@ -117,6 +145,10 @@ class _SwiGlu(torch.autograd.Function):
         (gate_up,) = ctx.saved_tensors
         if enabled("cpp_swiglu"):
             return rows.swiglu_backward(grad, gate_up)
+        if enabled("triton_swiglu"):
+            from drivetrain.kernels.gpu.swiglu import swiglu
+
+            return swiglu(gate_up, grad)
         out = torch.empty_like(gate_up)
         (gate, up), (gate_grad, up_grad) = gate_up.chunk(2, -1), out.chunk(2, -1)
         torch.ops.aten.silu.out(gate, out=up_grad).mul_(grad)
@@ -124,14 +156,13 @@ class _SwiGlu(torch.autograd.Function):
         return out
 
 
-class _GatherRows(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = x.shape
-        return x.index_select(0, index)
+    def forward(ctx: Any, x: Tensor, gather: Gather) -> Tensor:
+        ctx.gather, ctx.shape = gather, x.shape
+        return x.index_select(0, gather.index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
+        places, starts = ctx.gather.bags
+        return F.embedding_bag(places, grad.flatten(1), starts, mode="sum").view(ctx.shape), None

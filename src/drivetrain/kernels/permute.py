@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.kernels.dispatch import enabled
-from drivetrain.kernels.elementwise import gather_rows
+from drivetrain.kernels.elementwise import Gather
 
 
 class Permutation:
@@ -27,7 +27,7 @@ class Permutation:
 
     def permute(self, x: Tensor) -> Tensor:
         """From [tokens, width] to [tokens * active, width]."""
-        return gather_rows(x, self.tokens) if self._places is None else _Permute.apply(x, self._places)
+        return Gather(self.tokens, len(x))(x) if self._places is None else _Permute.apply(x, self._places)
 
     def unpermute(self, rows: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of each token's rows. `weights` is [tokens, active], in fp32."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drivetrain.data.packing import Layout, to_device
 from drivetrain.kernels.attention import Segments, attention
-from drivetrain.kernels.elementwise import gather_rows
+from drivetrain.kernels.elementwise import Gather
 from drivetrain.model.shape import Shape
 
 
@@ -26,9 +26,9 @@ class PackedAttention:
         visible = layout.visible()
         queries, keys = [len(segment.tokens) for segment in layout.segments], [len(rows) for rows in visible]
         self.windows, self.segments = shape.windows, Segments(queries, keys, device)
-        self.key_rows = to_device(np.concatenate(visible), device) if keys != queries else None
+        self.gather = Gather(to_device(np.concatenate(visible), device), sum(queries)) if keys != queries else None
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.key_rows is not None:
-            k, v = gather_rows(k, self.key_rows), gather_rows(v, self.key_rows)
+        if self.gather:
+            k, v = self.gather(k), self.gather(v)
         return attention(q, k, v, self.segments, self.windows[layer])

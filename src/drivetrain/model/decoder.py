@@ -37,22 +37,20 @@ class Attention(nn.Module):
         self.head_dim, self.group = shape.head_dim, shape.heads // shape.kv_heads
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         self.qkv_proj = Linear(shape.width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, shape.qkv_bias)
-        self.q_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = Norm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.normed, self.eps = shape.qk_norm, shape.norm_eps
+        if self.normed:
+            self.q_norm, self.k_norm = Norm(shape.head_dim, self.eps), Norm(shape.head_dim, self.eps)
         self.core = AttentionCore(layer)
         self.o_proj = Linear(queries, shape.width, shape.out_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values. The layer takes them on through `core` and `o_proj`."""
-        qkv = self.qkv_proj(x, keys).unflatten(1, (-1, self.head_dim))
-        kv_heads = qkv.shape[1] // (self.group + 2)
-        q, k, v = qkv.split([self.group * kv_heads, kv_heads, kv_heads], 1)
-        # A view of the values would keep the unrotated queries and keys alive until the backward pass.
-        return (
-            elementwise.rotate(self.q_norm(q), cos, sin),
-            elementwise.rotate(self.k_norm(k), cos, sin),
-            v.contiguous(),
-        )
+    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        """The fused projection. The layer takes it on through `split_heads`, `core` and `o_proj`."""
+        return self.qkv_proj(x, keys)
+
+    def split_heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        qkv = qkv.unflatten(1, (-1, self.head_dim))
+        norms = (self.q_norm.weight, self.k_norm.weight) if self.normed else None
+        return elementwise.split_heads(qkv, qkv.shape[1] // (self.group + 2), cos, sin, norms, self.eps)
 
 
 class Layer(nn.Module):
@@ -80,13 +78,14 @@ class Layer(nn.Module):
         watched: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """If it is watched and has experts, also gives its router's logits for the tokens that this rank holds."""
-        mixed = self.self_attn.core(*self.before_attention(x, cos, sin, keys), attend).flatten(1)
+        attention = self.self_attn
+        mixed = attention.core(*attention.split_heads(self.before_attention(x, keys), cos, sin), attend).flatten(1)
         if rows is not None:
             x, mixed, keys = x.index_select(0, rows), mixed.index_select(0, rows), None if keys is None else keys[rows]
         return self.after_attention(x, mixed, keys, watched)
 
-    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor, keys: Tensor | None) -> tuple[Tensor, ...]:
-        return self.self_attn(self.input_layernorm(x), cos, sin, keys)
+    def before_attention(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        return self.self_attn(self.input_layernorm(x), keys)
 
     def after_attention(
         self, x: Tensor, mixed: Tensor, keys: Tensor | None, watched: bool

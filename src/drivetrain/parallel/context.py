@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.packing import Batch, to_device
-from drivetrain.kernels.elementwise import gather_rows
+from drivetrain.kernels.elementwise import Gather
 from drivetrain.model.attention import Attend
 from drivetrain.model.decoder import Attention, AttentionCore, Decoder
 from drivetrain.parallel.grid import share
@@ -64,11 +64,12 @@ class _SplitAttention(AttentionCore):
             [*queries, *(first + key for first in (heads, heads + heads // per_key) for key in _keys(queries, per_key))]
             for queries in self.queries
         ]
-        self.order, self.sent = to_device(np.concatenate(sent), device), [len(part) for part in sent]
+        self.gather = Gather(to_device(np.concatenate(sent), device), heads + 2 * (heads // per_key))
+        self.sent = [len(part) for part in sent]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
-        by_head = gather_rows(torch.cat([x.transpose(0, 1) for x in (q, k, v)]), self.order)
+        by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
         mine = _swap(self.group.exchange(by_head, self.sent, [heads] * size), size)
         keys = (heads - queries) // 2
         mixed = attend(self.layer, *mine.split([queries, keys, keys], 1))

@@ -1,11 +1,13 @@
 """A rank's share of a model: every axis applied, and an account of which ranks hold the same weights."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 from drivetrain.config.lora import Lora
+from drivetrain.data.example import Example
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import add_adapters, is_adapter
 from drivetrain.model.parts import Box, Piece, canonical_shapes, pieces, whole, within
@@ -64,11 +66,12 @@ class Weights:
     def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
         return {name: value for name, value in named.items() if self.trains(name)}
 
-    def work(self, tokens: int, targets: int) -> float:
-        """About this rank's part of the multiply-adds in a sequence's forward pass."""
+    def work(self, examples: list[Example]) -> float:
+        """About this rank's part of the multiply-adds in their forward pass."""
         shape, grid = self.shape, self.mesh.grid
-        layers, body = sum(len(stage.blocks) for stage in self.stages), shape.work(tokens, 0)
-        head = (shape.work(tokens, targets) - body) * self.stages[-1].last
+        layers = sum(len(stage.layers) + len(stage.ahead) for stage in self.stages)
+        body = sum(shape.work(example.size, 0) for example in examples)
+        head = shape.work(0, sum(example.target_count for example in examples)) * self.stages[-1].last
         part = max(len(share(shape.kv_heads, grid.tp, self.mesh.tensor.rank)) / shape.kv_heads, 1 / grid.tp)
         return (body * layers / (shape.layers + shape.ahead) + head) * part / grid.cp
 
@@ -86,10 +89,15 @@ class Weights:
                 stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
-    def fill(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:
-        """`read` gives a whole canonical tensor, from its name and size."""
-        for name, piece in self.pieces(self.masters).items():
+    def fill(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
+        """`read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time."""
+
+        def fill_one(name: str, piece: Piece) -> None:
             piece.view.copy_(read(name, self.sizes[name])[within(piece.box)])
+
+        pieces = self.pieces(self.masters)
+        with ThreadPoolExecutor(threads) as pool:
+            list((pool.map if threads > 1 else map)(fill_one, pieces, pieces.values()))
 
     def gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""

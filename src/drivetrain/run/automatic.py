@@ -11,6 +11,7 @@ from drivetrain.data.example import Example, Sequence
 from drivetrain.engine.hardware import Compute, hardware_name
 from drivetrain.engine.selection import checked, fastest_attention, with_attention
 from drivetrain.formats.architecture import source_shape
+from drivetrain.kernels.attention import TIMED
 from drivetrain.model.shape import Shape
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.here import estimate_here
@@ -59,8 +60,10 @@ def _with_kernels(
     """cuDNN's attention plans anew for each shape, so it is tried only where all sequences have one length."""
     name, compute = config.train.attention, checked(compute, shape, mesh)
     examples = _typical(config, data) if compute.attention and name == "auto" else []
-    if name == "cudnn" or len({len(sequence.tokens) for example in examples for sequence in example.sequences}) == 1:
-        compute = checked(replace(compute, kernels=(*(compute.kernels or ()), "cudnn")), shape, mesh)
+    lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
+    candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
+    if candidates:
+        compute = checked(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), shape, mesh)
     if name == "auto" and earlier.get("attention") in (compute.kernels or ()):
         name = earlier["attention"]
     return fastest_attention(compute, shape, examples, mesh) if name == "auto" else with_attention(compute, name)

@@ -64,7 +64,7 @@ class Guard:
             policy.ceiling = ceiling
             with traffic.tracing() as given:
                 yield examples
-            values = read_values(logged())
+            values = read_values(policy.read_early(logged()))
             return _Try(values, bool(values.pop("held", False)), given)
 
         ceiling, write_off = self._ceiling(), written_off("replays")

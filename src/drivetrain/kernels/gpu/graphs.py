@@ -1,7 +1,9 @@
 """What keeps the host ahead of a GPU: CUDA graphs, and results that are read later."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,15 +13,20 @@ from drivetrain.errors import first_line
 
 Step = Callable[[Tensor], Tensor]
 
+_ROOM = 4 * 2**30  # bytes; far more than a decoding step takes
+
 
 class Graphs:
-    """A step's CUDA graph for each shape of its input, all in one memory pool. The step must be safe to run twice."""
+    """A step's CUDA graph for each shape of its input. The step must be safe to run twice.
+
+    All graphs of a process share one memory pool, so only one of these may be in use at a time.
+    """
 
     failed = False
     """Once a capture has, this process tries no other: each would leak its pool."""
+    _latest: ClassVar[dict[torch.device, torch.cuda.CUDAGraph]] = {}  # it keeps the pool alive
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
         self._captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     def run(self, step: Step, inputs: Tensor) -> Tensor:
@@ -34,25 +41,39 @@ class Graphs:
         return out
 
     def _capture(self, step: Step, inputs: Tensor) -> None:
+        """Unlike `torch.cuda.graph`, it keeps the allocator's cache, which the next training step would fill again."""
         graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), _side_stream(inputs.device)
+        pool = self._latest[inputs.device].pool() if inputs.device in self._latest else None
         side.wait_stream(current)
         with torch.cuda.stream(side):
             expected = step(inputs)  # this also builds the kernels, and sets up their workspaces
         current.wait_stream(side)
+        if torch.cuda.mem_get_info()[0] < _ROOM:  # the allocator cannot free its cache during a capture
+            torch.cuda.empty_cache()
         try:
-            # The checkpoint writer and NCCL's watchdog call CUDA from other threads meanwhile.
-            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
+            with torch.cuda.stream(side), _capturing(graph, pool):
                 out = step(inputs)
             graph.replay()
             fault = None if out.allclose(expected, atol=0.1, equal_nan=True) else "its replay gave another result"
         except RuntimeError as error:
-            torch.cuda.set_stream(current)  # a capture that fails does not put it back
             fault = first_line(error)
         if fault:
             Graphs.failed = True
             log.warning(f"decoding runs without CUDA graphs, because capturing one failed: {fault}")
         else:
             self._captured[inputs.shape] = graph, inputs, out
+            self._latest[inputs.device] = graph
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    with torch.inference_mode(False):  # it makes the generator's state for every later capture of this process
+        # The checkpoint writer and NCCL's watchdog call CUDA from other threads meanwhile.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        graph.capture_end()
 
 
 def read_later(x: Tensor) -> Callable[[], Tensor]:
@@ -66,6 +87,18 @@ def read_later(x: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return read
+
+
+class EarlyValues:
+    """Scalars on their way to the host, which can read them while the device does what was queued after them."""
+
+    def __init__(self, scalars: list[Tensor]) -> None:
+        self._scalars, self._read = scalars, read_later(torch.stack([scalar.double() for scalar in scalars]))
+
+    def replace(self, named: dict[str, Any]) -> dict[str, Any]:
+        """With floats in the place of these scalars."""
+        values = dict(zip(map(id, self._scalars), self._read().tolist(), strict=True))
+        return {name: values.get(id(value), value) for name, value in named.items()}
 
 
 @functools.cache

@@ -57,10 +57,11 @@ def attend(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, added: tl.tensor = None) -> tl.tensor:
+    """`a @ b + added`, in fp32."""
     if _INTERPRETED:  # the interpreter would multiply bf16's bits as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")
+    return tl.dot(a, b, added, input_precision="ieee")
 
 
 @triton.jit
@@ -120,12 +121,12 @@ def _attend(
         rows = _cache_rows(pages, tl.minimum(at, newest), prompt, PAGE)
         entries = (rows * kv_heads + kv_head)[:, None] * HEAD_DIM + dims[None, :]
         inside = (at < newest)[:, None] & (dims < HEAD_DIM)[None, :]
-        scores = _dot(queries, tl.trans(tl.load(keys + entries, inside, 0))) * scale
+        scores = dot(queries, tl.trans(tl.load(keys + entries, inside, 0))) * scale
         scores = tl.where((at < newest)[None, :], scores, -float("inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(best - higher)
         block = tl.load(values + entries, inside, 0)
-        mixed = mixed * fade[:, None] + _dot(weights.to(block.dtype), block)
+        mixed = mixed * fade[:, None] + dot(weights.to(block.dtype), block)
         total = total * fade + tl.sum(weights, 1)
         best = higher
 
