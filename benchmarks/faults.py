@@ -18,17 +18,17 @@ from pathlib import Path
 import psutil
 
 import workloads
-from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.loading import load_config
 from drivetrain.engine.hardware import choose_device, hardware_name
+from drivetrain.engine.losses import Likelihood
 from drivetrain.launch.start import launch
-from drivetrain.losses import Likelihood
+from drivetrain.parallel.comm_stats import traffic
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.traffic import traffic
-from drivetrain.recipes.start import read_inputs
-from drivetrain.run.folder import RunFolder
-from drivetrain.run.loop import Run
-from drivetrain.run.metrics import read_values
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.metrics import read_values
+from drivetrain.training.run import Run
+from drivetrain.training.start import read_inputs
 
 
 def settings(scratch: Path, batch: int = 8) -> dict:

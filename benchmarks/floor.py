@@ -5,15 +5,15 @@ import time
 
 import torch
 
-from drivetrain.config.commands import RECIPES
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import Model
+from drivetrain.config.model import Model
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device
-from drivetrain.formats.source import Source
-from drivetrain.model.shape import Shape
-from drivetrain.recipes.start import first_examples
+from drivetrain.model.spec import Shape
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.training.start import first_examples
 from job import GROUP, Job
 
 # Backward is two forward passes' work, or one under LoRA. The reference and sampling are one each.

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from drivetrain.config.commands import PretrainConfig
 from drivetrain.config.loading import load_config
-from drivetrain.corpus.indexed import write_index
-from drivetrain.recipes.start import read_inputs
+from drivetrain.data.corpus.indexed import write_index
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.training.start import read_inputs
 
 LENGTH, BATCH, WEIGHTS = 2048, 100, [0.62, 0.27, 0.11]
 DOCUMENTS = 10_000_000  # of each source in the largest case, with 1,000 tokens on average

@@ -14,10 +14,10 @@ from importlib import import_module
 from itertools import cycle, islice
 from pathlib import Path
 
-from drivetrain.config.commands import RECIPES
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import Model
-from drivetrain.formats.source import Source
+from drivetrain.config.model import Model
+from drivetrain.recipes.registry import RECIPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL = {"sft": 20_000, "json": 20_000, "dpo": 20_000, "online": 20_000, "selfplay": 100_000, "pretrain": 20_000}

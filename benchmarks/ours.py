@@ -10,16 +10,17 @@ import torch
 
 import drivetrain
 from drivetrain.activity import current
-from drivetrain.config.commands import GenerateConfig, SftConfig, TranslateConfig
+from drivetrain.commands.config import GenerateConfig, TranslateConfig
+from drivetrain.commands.generate import Generator
+from drivetrain.commands.translate import Interpreter
 from drivetrain.config.loading import load_config
 from drivetrain.config.sections import Sampling
 from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.generate import Generator
-from drivetrain.recipes.start import train as train_rank
-from drivetrain.recipes.translate import Interpreter
-from drivetrain.translation.languages import direction
-from drivetrain.translation.prompts import Ask
+from drivetrain.recipes.selfplay.translation.languages import direction
+from drivetrain.recipes.selfplay.translation.prompts import Ask
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.training.start import train as train_rank
 from job import (
     GROUP,
     LEARNING_RATE,

@@ -148,14 +148,14 @@ def generate(job: Job) -> dict:
 
 
 def search(job: Job) -> dict:
-    from drivetrain.config.commands import TranslateConfig
+    from drivetrain.checkpoints.source import Source
+    from drivetrain.commands.config import TranslateConfig
     from drivetrain.config.loading import load_config
-    from drivetrain.config.search import SCORERS
-    from drivetrain.formats.source import Source
-    from drivetrain.scorers.embedding import Embedding
-    from drivetrain.translation.languages import direction
-    from drivetrain.translation.prompts import Ask, Wording
-    from drivetrain.translation.tree import Tree
+    from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+    from drivetrain.recipes.selfplay.search_config import SCORERS
+    from drivetrain.recipes.selfplay.translation.languages import direction
+    from drivetrain.recipes.selfplay.translation.prompts import Ask, Wording
+    from drivetrain.recipes.selfplay.translation.tree import Tree
     from serial_search import SerialSearch
 
     began, config = now(), load_config(TranslateConfig, SEARCH, {"model.source": job.model})

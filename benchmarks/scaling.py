@@ -9,13 +9,13 @@ from pathlib import Path
 
 import ours
 import workloads
-from drivetrain.config.commands import SftConfig
+from drivetrain.checkpoints.architecture import source_shape
 from drivetrain.config.loading import load_config
 from drivetrain.engine.hardware import choose_device, hardware_name
-from drivetrain.formats.architecture import source_shape
 from drivetrain.launch import local
-from drivetrain.launch.restarts import Once
-from drivetrain.parallel.grid import choose_grid
+from drivetrain.launch.supervision.restarts import Once
+from drivetrain.parallel.dims import choose_grid
+from drivetrain.recipes.sft.config import SftConfig
 
 LAYOUTS = [
     {"workers": 1, "cpus": 1}, {"workers": 1}, {"workers": 2, "shards": 1}, {"workers": 2}, {"workers": 4},

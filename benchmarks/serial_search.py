@@ -5,12 +5,12 @@ from statistics import fmean
 
 import torch
 
-from drivetrain.config.commands import TranslateConfig
-from drivetrain.scorers.embedding import Embedding
-from drivetrain.scorers.metric import Triple
-from drivetrain.translation.languages import Direction, languages
-from drivetrain.translation.prompts import Ask, Wording
-from drivetrain.translation.tree import Node, Tree
+from drivetrain.commands.config import TranslateConfig
+from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.metric import Triple
+from drivetrain.recipes.selfplay.translation.languages import Direction, languages
+from drivetrain.recipes.selfplay.translation.prompts import Ask, Wording
+from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 
 
 class SerialSearch:

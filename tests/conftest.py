@@ -15,7 +15,7 @@ import torch
 
 import tiny
 from drivetrain.cli.main import main
-from drivetrain.engine import selection
+from drivetrain.engine import kernel_selection
 from drivetrain.kernels.cases import Sizes
 from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
@@ -57,9 +57,9 @@ def device(request):
 def kernels(request, monkeypatch):
     """Runs a test with its device's fast kernels, and with their references."""
     if request.param == "torch":
-        monkeypatch.setattr(selection, "available_kernels", lambda *arguments: [])
+        monkeypatch.setattr(kernel_selection, "available_kernels", lambda *arguments: [])
     device = torch.device(request.getfixturevalue("device") if "device" in request.fixturenames else "cpu")
-    with using(selection.available_kernels(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
+    with using(kernel_selection.available_kernels(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
         yield
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import tiny
-from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
 from drivetrain.launch.start import launch
+from drivetrain.recipes.sft.config import SftConfig
 
 
 def on_ranks(job, model, device="cpu", **parallel):

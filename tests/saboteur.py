@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
+from drivetrain import storage
 from drivetrain.activity import SAVING_THREAD
 from drivetrain.cli.main import main
-from drivetrain.formats import storage
 from drivetrain.model.layers import Norm
-from drivetrain.recipes import start
-from drivetrain.run.loop import Run
+from drivetrain.training import start
+from drivetrain.training.run import Run
 
 _TRAIN, _NEXT_BATCH, _NORM, _WRITE = start.train, Run._next_batch, Norm.forward, storage.write_tensors
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM, "crash": signal.SIGSEGV}

@@ -14,9 +14,9 @@ import drivetrain
 import tiny
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
-from drivetrain.engine import selection
+from drivetrain.engine import kernel_selection
+from drivetrain.engine.losses import Likelihood
 from drivetrain.kernels import attention, check
-from drivetrain.losses import Likelihood
 from drivetrain.model.attention import PackedAttention
 from drivetrain.parallel.mesh import Mesh
 from test_cpu_kernels import plain_attention
@@ -62,7 +62,7 @@ def stand_ins(monkeypatch, model):  # making a model imports modules that need t
     package("fa4", lambda out: (out, None))
     monkeypatch.setattr(torch.ops.aten, FLASH.__name__, flash)
     monkeypatch.setattr(attention, "sdpa_kernel", lambda backend: called("cudnn"))
-    monkeypatch.setattr(selection, "available_kernels", lambda *arguments: NAMES)
+    monkeypatch.setattr(kernel_selection, "available_kernels", lambda *arguments: NAMES)
     yield state
     check.check.cache_clear()
 
@@ -97,7 +97,7 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
 def test_the_fastest_is_chosen(model, stand_ins, fastest):
     engine = tiny.make_engine(model, micro_tokens=100, kernels=tuple(NAMES))
     stand_ins.seconds |= {name: 0.03 for name in NAMES if name != fastest}
-    chosen = selection.fastest_attention(
+    chosen = kernel_selection.fastest_attention(
         engine.compute, engine.source.shape, equally_long(2), Mesh(torch.device("cpu"))
     )
     assert (chosen.attention, set(chosen.kernels)) == (fastest, {fastest, "flash" if fastest == "cudnn" else fastest})

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import tiny
 from drivetrain.data.example import Example, Sequence
-from drivetrain.data.order import Order, apportion, permutation
+from drivetrain.data.microbatches import plan_step
 from drivetrain.data.packing import pack
-from drivetrain.data.plan import plan_step
+from drivetrain.data.sampler import Order, apportion, permutation
 
 # Prompts made of a few blocks share starts of every depth.
 blocks = st.sampled_from([[1], [2, 2, 2], [256] * 9, [1] * 8, [3] * 20])

@@ -13,7 +13,7 @@ import pytest
 import drivetrain
 import saboteur
 import tiny
-from drivetrain.recipes import start
+from drivetrain.training import start
 from ranks import alive, wait_until
 from saboteur import Mishap
 from test_online import SCORERS

@@ -12,11 +12,12 @@ import pytest
 
 import drivetrain
 import tiny
+from drivetrain.cli import reference
 from drivetrain.cli.arguments import parse
-from drivetrain.config import reference
-from drivetrain.config.commands import RECIPES, SftConfig
 from drivetrain.config.loading import load_config
 from drivetrain.engine.engine import Engine
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.recipes.sft.config import SftConfig
 
 ROOT = Path(__file__).parents[1]
 BASE = {"model.source": "m", "data.train": "d"}

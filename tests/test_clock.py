@@ -8,8 +8,8 @@ import pytest
 import drivetrain
 import tiny
 from drivetrain.model.layers import Norm
-from drivetrain.recipes import start
-from drivetrain.run import stragglers
+from drivetrain.training import start
+from drivetrain.training.monitoring import stragglers
 from test_guard import incidents
 
 TRAIN = start.train

@@ -14,11 +14,11 @@ from torch._dynamo.utils import counters
 
 import tiny
 from drivetrain.config.hardware import HARDWARE
-from drivetrain.engine import compiling
+from drivetrain.engine import compilation
 from drivetrain.engine.hardware import Compute
-from drivetrain.losses import Likelihood
-from drivetrain.model.shape import Shape
-from drivetrain.parallel.grid import Grid
+from drivetrain.engine.losses import Likelihood
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.dims import Grid
 from drivetrain.planning.choice import choose, repays_compiling
 from drivetrain.planning.workload import Examples, Workload
 from ranks import command, losses, on_ranks
@@ -104,7 +104,7 @@ def test_adapters_switch_off_in_compiled_layers_that_fsdp_holds(model):
 
 
 def test_compiled_decoding_draws_the_same_and_lets_go_of_its_weights(model, device, monkeypatch):
-    monkeypatch.setattr("drivetrain.generation.view.packs_weights", lambda *arguments: False)
+    monkeypatch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
     engine = tiny.make_engine(model, device, compile=True)
     assert decode(engine, requests(5), samples=2) == decode(tiny.make_engine(model, device), requests(5), samples=2)
     assert counters["stats"]["unique_graphs"] == 2 and not tiny.fell_back(engine)
@@ -130,8 +130,8 @@ def missing_backend(graph, inputs):
     [(wrong_backend, "differs from its reference by 10.00%"), (missing_backend, "FileNotFoundError: no compiler")],
 )
 def test_a_graph_that_fails_is_done_without(config, cli, tmp_path, monkeypatch, backend, why):
-    compile = compiling._compile
-    monkeypatch.setattr(compiling, "_compile", lambda method, _: compile(method, backend))
+    compile = compilation._compile
+    monkeypatch.setattr(compilation, "_compile", lambda method, _: compile(method, backend))
     code, _, messages = cli("sft", config, {"train.compile": True, "train.recompute": True})
     assert (code, messages.count(why)) == (0, 1), messages
     cli("sft", config, {"run.dir": tmp_path / "eager"})

@@ -17,11 +17,18 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain.errors import InputError
-from drivetrain.translation import corpus
-from drivetrain.translation.evaluation import Scores, cases
-from drivetrain.translation.faults import fault
-from drivetrain.translation.languages import Detector, Direction, direction, directions, language, languages
-from drivetrain.translation.prompts import Ask, Draft, Wording, one_line
+from drivetrain.recipes.selfplay.translation import corpus
+from drivetrain.recipes.selfplay.translation.evaluation import Scores, cases
+from drivetrain.recipes.selfplay.translation.faults import fault
+from drivetrain.recipes.selfplay.translation.languages import (
+    Detector,
+    Direction,
+    direction,
+    directions,
+    language,
+    languages,
+)
+from drivetrain.recipes.selfplay.translation.prompts import Ask, Draft, Wording, one_line
 
 pytest.importorskip("lingua")  # `make gpu-check` collects this file on machines without it
 THREE = languages(["en", "de", "fr"])

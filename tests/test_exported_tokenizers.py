@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import drivetrain
 import tiny
-from drivetrain.config.sections import Model
-from drivetrain.formats.source import Source
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Model
 
 OLDER = Path(sys.prefix, "transformers4")
 TEXTS = ["the cat  12 runs", " a\n\nb", "<|im_start|>user\nthe <new> cat<|im_end|>\n", "</s>the cat<s> a"]

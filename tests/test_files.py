@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 import corpora
 import drivetrain
 from drivetrain import InputError
-from drivetrain.config.commands import SftConfig
+from drivetrain.config.corpus import Corpora
 from drivetrain.config.loading import load_config
-from drivetrain.config.pretrain import Corpora
-from drivetrain.corpus.listing import with_listed
-from drivetrain.data import files, folders
-from drivetrain.data.rows import win_rate
+from drivetrain.data.corpus.listing import with_listed
+from drivetrain.data.readers import files, folders
+from drivetrain.data.readers.row_formats import win_rate
+from drivetrain.recipes.sft.config import SftConfig
 
 ROWS = [
     {"prompt": "0012", "completion": "null"},

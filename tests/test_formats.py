@@ -13,11 +13,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.config.sections import Model
-from drivetrain.formats import export
-from drivetrain.formats.source import Source
-from drivetrain.losses import Likelihood
-from drivetrain.model.parts import EMBEDDING, HEAD, canonical
+from drivetrain.checkpoints import export
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Model
+from drivetrain.engine.losses import Likelihood
+from drivetrain.model.canonical import EMBEDDING, HEAD, canonical
 from drivetrain.model.rope import frequencies
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 200).tolist()

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from drivetrain.losses import Likelihood
+from drivetrain.engine.losses import Likelihood
 from drivetrain.model.fp8 import Fp8Linear
 from ranks import losses
 from test_compiling import counters, uneven_steps

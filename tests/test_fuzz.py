@@ -23,20 +23,21 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
+from drivetrain.checkpoints.megatron.pickles import read_archive, read_pickle
 from drivetrain.cli.arguments import parse
-from drivetrain.config.commands import RECIPES
+from drivetrain.config.corpus import Corpora
+from drivetrain.config.data import Data
 from drivetrain.config.loading import flag_value, keys, load_config
-from drivetrain.config.pretrain import Corpora
-from drivetrain.config.sections import Data
-from drivetrain.corpus.cache import Cache
-from drivetrain.corpus.documents import pieces
-from drivetrain.corpus.indexed import Indexed
-from drivetrain.corpus.listing import with_listed
-from drivetrain.data import files, json_values
-from drivetrain.data.dataset import Dropped, Reader
-from drivetrain.data.render import Renderer
+from drivetrain.data.chat.render import Renderer
+from drivetrain.data.corpus.cache import Cache
+from drivetrain.data.corpus.documents import pieces
+from drivetrain.data.corpus.indexed import Indexed
+from drivetrain.data.corpus.listing import with_listed
+from drivetrain.data.dataset import Reader
+from drivetrain.data.readers import files, json_values
+from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.data.spool import Spool
-from drivetrain.formats.megatron.pickles import read_archive, read_pickle
+from drivetrain.recipes.registry import RECIPES
 from test_migrate_shell import LAUNCH, SCRIPTS
 
 SCALE = int(os.environ.get("DRIVETRAIN_FUZZ", 1))

@@ -13,11 +13,11 @@ from transformers import AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 import drivetrain
 import tiny
 from drivetrain.config.sections import Sampling
+from drivetrain.engine.losses import Likelihood
 from drivetrain.generation import scheduler
 from drivetrain.generation.scheduler import Limits, Request, Scheduler
 from drivetrain.kernels.dispatch import using
 from drivetrain.kernels.sampling import sample, uniforms
-from drivetrain.losses import Likelihood
 
 STOPS = list(range(0, tiny.VOCAB, 11))  # replies end at uneven lengths
 

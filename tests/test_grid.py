@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from drivetrain import InputError
 from drivetrain.config.sections import Parallel
 from drivetrain.launch.ray_cluster import block_size
-from drivetrain.model.shape import Mixture, Shape
-from drivetrain.parallel.grid import Grid, choose_grid
+from drivetrain.model.spec import Mixture, Shape
+from drivetrain.parallel.dims import Grid, choose_grid
 from drivetrain.parallel.pipeline import Pass, stage_layers, timetable
 
 DENSE = Shape(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)

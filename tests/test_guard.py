@@ -11,9 +11,9 @@ import saboteur
 import tiny
 from drivetrain import RunError
 from drivetrain.engine.engine import Engine
-from drivetrain.losses import Likelihood
-from drivetrain.parallel.traffic import first_to_differ
-from drivetrain.recipes import start
+from drivetrain.engine.losses import Likelihood
+from drivetrain.parallel.comm_stats import first_to_differ
+from drivetrain.training import start
 from ranks import losses
 from saboteur import Mishap
 from test_chaos import assert_undisturbed

@@ -14,12 +14,12 @@ import torch
 import drivetrain
 import tiny
 from drivetrain import RunError
-from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
-from drivetrain.generation.view import View
+from drivetrain.generation.inference_model import View
 from drivetrain.launch.start import launch
-from drivetrain.launch.watchdog import guarded
-from drivetrain.recipes import start
+from drivetrain.launch.supervision.watchdog import guarded
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.training import start
 from ranks import alive, command, listening, training, wait_until
 from test_online import SCORERS
 from test_rollouts import moe_case

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tiny
 from drivetrain.config.sections import Preference
 from drivetrain.data.example import with_column
-from drivetrain.losses import Likelihood, Pairwise
+from drivetrain.engine.losses import Likelihood, Pairwise
 from drivetrain.model import head
 from ranks import on_ranks
 from test_parity import plain_sft

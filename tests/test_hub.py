@@ -14,10 +14,10 @@ import pytest
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.config.sections import Model
-from drivetrain.data import hub
-from drivetrain.data.files import read_rows
-from drivetrain.formats.source import Source
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Model
+from drivetrain.data.readers import hub
+from drivetrain.data.readers.files import read_rows
 
 COMMIT = "a" * 40
 CARD = """---

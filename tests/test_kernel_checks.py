@@ -10,9 +10,9 @@ import torch
 
 import tiny
 from drivetrain.config.sections import Sampling
+from drivetrain.engine.losses import Likelihood
 from drivetrain.kernels.cases import CASES, Sizes
 from drivetrain.kernels.check import available_kernels, check
-from drivetrain.losses import Likelihood
 from ranks import losses, on_ranks
 from test_generation import requests
 from test_parity import plain_sft

@@ -15,12 +15,15 @@ import pytest
 
 import drivetrain
 import tiny
-from drivetrain.config.commands import RECIPES
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.loading import load_config
-from drivetrain.data import files, spool
-from drivetrain.formats.source import Source
-from drivetrain.recipes import online, selfplay, sft
-from drivetrain.translation.prompts import Ask
+from drivetrain.data import spool
+from drivetrain.data.readers import files
+from drivetrain.recipes.online import train as online
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.recipes.selfplay import train as selfplay
+from drivetrain.recipes.selfplay.translation.prompts import Ask
+from drivetrain.recipes.sft import train as sft
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +42,7 @@ def write_texts(folder, lines):
 def test_more_rows_take_only_a_few_bytes_each(recipe, model, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_PART", 2**12)
     row = {"prompt": "the cat", "completion": "runs", "note": "x" * 1000}
-    kind, sources = RECIPES[recipe.__name__.rpartition(".")[2]], []
+    kind, sources = RECIPES[recipe.__name__.split(".")[2]], []
 
     def memory(count):
         settings = {"model.source": model, "data.raw": True, "data.train": tmp_path / "a.json", "data.split": "8,1,1"}

@@ -15,14 +15,13 @@ import torch
 
 import drivetrain
 import tiny
-from drivetrain import InputError, RunError
-from drivetrain.config.commands import SftConfig
+from drivetrain import InputError, RunError, storage
 from drivetrain.config.loading import load_config
-from drivetrain.formats import storage
 from drivetrain.launch import local
 from drivetrain.launch.start import launch
-from drivetrain.recipes import start
-from drivetrain.run import folder as run_folder
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.training import folder as run_folder
+from drivetrain.training import start
 from ranks import alive, command, listening, losses, on_ranks, training, wait_until
 
 LONG = {"train.steps": 8, "train.batch_size": 5, "optim.lr": 3e-3, "optim.eps": 1e-6, "optim.weight_decay": 0.1}

@@ -13,12 +13,13 @@ import torch
 
 import tiny
 from drivetrain import InputError
-from drivetrain.config.sections import Model, Parallel, Preference
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Model
+from drivetrain.config.sections import Parallel, Preference
 from drivetrain.data.example import Example, Sequence, with_column
-from drivetrain.formats.source import Source
-from drivetrain.losses import Likelihood, Pairwise
-from drivetrain.model.shape import Mixture, Shape
-from drivetrain.parallel.grid import choose_grid
+from drivetrain.engine.losses import Likelihood, Pairwise
+from drivetrain.model.spec import Mixture, Shape
+from drivetrain.parallel.dims import choose_grid
 from ranks import on_ranks
 
 # Nothing here divides evenly: 5 layers, 9 heads on 3 key-value heads, 5 experts, 401 ids and odd widths.

@@ -16,17 +16,17 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
+from drivetrain.checkpoints.megatron.pickles import read_pickle
 from drivetrain.config import limits
-from drivetrain.config.commands import SftConfig
+from drivetrain.config.corpus import Corpora
 from drivetrain.config.loading import flag_value, load_config
-from drivetrain.config.pretrain import Corpora
-from drivetrain.corpus.cache import Cache
-from drivetrain.corpus.documents import pieces
-from drivetrain.corpus.indexed import Indexed
-from drivetrain.corpus.listing import with_listed
-from drivetrain.data import files
-from drivetrain.formats.megatron.pickles import read_pickle
-from drivetrain.formats.storage import open_tensors, read_json
+from drivetrain.data.corpus.cache import Cache
+from drivetrain.data.corpus.documents import pieces
+from drivetrain.data.corpus.indexed import Indexed
+from drivetrain.data.corpus.listing import with_listed
+from drivetrain.data.readers import files
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.storage import open_tensors, read_json
 
 RECORD = 2**18  # in place of the real limit, for speed
 BASE = {"model.source": "m", "data.train": "d"}

@@ -14,12 +14,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import drivetrain
 import tiny
 from drivetrain import InputError
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.lora import Lora
-from drivetrain.config.sections import Model
+from drivetrain.config.model import Model
 from drivetrain.data.packing import pack
 from drivetrain.engine.engine import Base, Engine
-from drivetrain.formats.source import Source
-from drivetrain.losses import Likelihood
+from drivetrain.engine.losses import Likelihood
 from drivetrain.model.layers import Linear
 from drivetrain.model.lora import Adapter
 from ranks import losses, on_ranks

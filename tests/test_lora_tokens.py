@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import drivetrain
 import tiny
-from drivetrain.config.sections import Model
-from drivetrain.formats.source import Source
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied weights
 

@@ -15,9 +15,9 @@ import torch
 import drivetrain
 import megatron
 import tiny
-from drivetrain.config.commands import RECIPES
 from drivetrain.data.example import with_column
-from drivetrain.losses import Likelihood, Loss
+from drivetrain.engine.losses import Likelihood, Loss
+from drivetrain.recipes.registry import RECIPES
 from test_migrate import LLAMA
 
 ROOT = Path(__file__).parent.parent

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 import drivetrain
 import megatron
 import tiny
-from drivetrain.formats.megatron import pickles
-from drivetrain.formats.megatron.arguments import read_arguments
+from drivetrain.checkpoints.megatron import pickles
+from drivetrain.checkpoints.megatron.arguments import read_arguments
 from megatron import Layout
 
 REAL = {

@@ -11,11 +11,11 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from drivetrain import InputError
-from drivetrain.scorers import encoder
-from drivetrain.scorers.bleurt import Bleurt
-from drivetrain.scorers.comet import Comet
-from drivetrain.scorers.embedding import Embedding
-from drivetrain.scorers.metric import Triple
+from drivetrain.recipes.selfplay.scorers import encoder
+from drivetrain.recipes.selfplay.scorers.bleurt import Bleurt
+from drivetrain.recipes.selfplay.scorers.comet import Comet
+from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.metric import Triple
 from test_hub import server  # noqa: F401 - a fixture
 
 RECORDED = Path(__file__).parent / "metrics" / "recorded"

@@ -17,11 +17,11 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 import drivetrain
 import megatron
 import tiny
-from drivetrain.config.commands import RECIPES
+from drivetrain.commands.migrate import llama_factory, megatron_flags, transzero, trl
 from drivetrain.config.loading import load_config
 from drivetrain.config.sections import Optim
 from drivetrain.engine.schedule import Schedule
-from drivetrain.migration import factory, megatron_flags, transzero, trl
+from drivetrain.recipes.registry import RECIPES
 
 PHRASES = Path(__file__).parents[1] / "examples" / "phrases"
 LLAMA = """--num-layers 2 --hidden-size 48 --num-attention-heads 4 --seq-length 16 --swiglu --normalization RMSNorm \
@@ -318,7 +318,7 @@ def test_rewards_keep_their_weights():
         (f"python pretrain_gpt.py {LLAMA}", [*megatron_flags.DEFAULTS, "load", "split", "num_experts", "data_path"]),
         ("trl grpo", [*trl.DEFAULTS["GRPOTrainer"], *trl.SCRIPT_DEFAULTS, *trl.trainer.DEFAULTS, "use_peft"]),
         ("trl dpo", [*trl.DEFAULTS["DPOTrainer"], *trl.trainer.DEFAULTS, "loss_weights", "report_to", "fsdp"]),
-        ("llamafactory-cli train", [*list(factory.DEFAULTS)[1:], *trl.trainer.DEFAULTS, "dataset", "val_size"]),
+        ("llamafactory-cli train", [*list(llama_factory.DEFAULTS)[1:], *trl.trainer.DEFAULTS, "dataset", "val_size"]),
         ("python main.py --llm_path m --mode RL", [*list(transzero.DEFAULTS)[1:], *trl.trainer.DEFAULTS]),
     ],
     ids=lambda value: value[:22] if isinstance(value, str) else "",

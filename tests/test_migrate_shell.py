@@ -8,7 +8,7 @@ import time
 import pytest
 
 import drivetrain
-from drivetrain.migration.shell.reader import Reader
+from drivetrain.commands.migrate.shell.reader import Reader
 
 SCRIPTS = [
     r"""A=1; B="x  y"; show $A $B "$B" '$B' \$B "" $A$B"$A" a\ b "q\"\$\x" $'a\tb' # gone""",

@@ -11,16 +11,17 @@ import torch.nn.functional as F
 
 import corpora
 import tiny
-from drivetrain.config.objective import Moe
-from drivetrain.config.pretrain import Corpora, Mtp
-from drivetrain.config.sections import Model, Optim
-from drivetrain.corpus.sample import sample_of
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.corpus import Corpora
+from drivetrain.config.model import Model
+from drivetrain.config.objective import Moe, Mtp
+from drivetrain.config.sections import Optim
+from drivetrain.data.corpus.sample import sample_of
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute
+from drivetrain.engine.losses import Likelihood
 from drivetrain.engine.schedule import Schedule
-from drivetrain.formats.source import Source
-from drivetrain.losses import Likelihood
-from drivetrain.run.teacher import with_teacher
+from drivetrain.recipes.distill.teacher import with_teacher
 from ranks import on_ranks
 from test_layouts import AXES, folders, layout_of, random_layout  # noqa: F401
 

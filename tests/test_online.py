@@ -16,7 +16,7 @@ from drivetrain import RunError
 from drivetrain.config.sections import Preference, Sampling
 from drivetrain.data.example import Example, Sequence, with_column
 from drivetrain.engine.engine import Engine
-from drivetrain.losses import Pairwise
+from drivetrain.engine.losses import Pairwise
 from ranks import training, wait_until
 from test_generation import requests
 
@@ -319,11 +319,13 @@ def test_a_changed_answer_is_a_change_of_the_data(online_config):
 
 
 def test_verify_checks_the_sampler_too(online_config, monkeypatch):
-    from drivetrain.generation import view
+    from drivetrain.generation import inference_model
 
     settings = {"preference.loss": "grpo", "lora": {"rank": 2, "dropout": 0.1}, "sampling.temperature": 0.7}
     assert drivetrain.verify("online", online_config, settings, {"parallel": {"pp": 2, "cp": 2}}).error < 1e-5
     assert not online_config["run.dir"].exists()
-    monkeypatch.setattr(view, "sample", lambda logits, *rest, sample=view.sample: sample(1.1 * logits, *rest))
+    monkeypatch.setattr(
+        inference_model, "sample", lambda logits, *rest, sample=inference_model.sample: sample(1.1 * logits, *rest)
+    )
     with pytest.raises(RunError, match="the sampler's log-probabilities"):
         drivetrain.verify("online", online_config)

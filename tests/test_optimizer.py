@@ -5,9 +5,9 @@ import transformers
 import tiny
 from drivetrain import InputError
 from drivetrain.config.sections import Optim
+from drivetrain.engine.losses import Likelihood
 from drivetrain.engine.schedule import Schedule
-from drivetrain.losses import Likelihood
-from drivetrain.model.parts import canonical
+from drivetrain.model.canonical import canonical
 from drivetrain.parallel.weights import square_sum
 
 

@@ -11,8 +11,8 @@ import tiny
 from drivetrain.config.sections import Optim, Preference
 from drivetrain.data.example import Example, Sequence, with_column
 from drivetrain.data.packing import pack
+from drivetrain.engine.losses import Likelihood, Pairwise
 from drivetrain.kernels import attention, softmax
-from drivetrain.losses import Likelihood, Pairwise
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.head import Head
 

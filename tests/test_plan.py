@@ -14,28 +14,29 @@ import torch
 
 import drivetrain
 import tiny
-from drivetrain.config.commands import PretrainConfig
+from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.locate import model_folder
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.hardware import known_gpu
 from drivetrain.config.loading import load_config
 from drivetrain.config.lora import Lora
-from drivetrain.config.sections import Model, Parallel
+from drivetrain.config.model import Model
+from drivetrain.config.sections import Parallel
 from drivetrain.data.example import Example, Sequence
-from drivetrain.data.plan import plan_step
+from drivetrain.data.microbatches import plan_step
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute
+from drivetrain.engine.kernel_selection import sizes_of
+from drivetrain.engine.losses import Likelihood
 from drivetrain.engine.schedule import Schedule
-from drivetrain.engine.selection import sizes_of
-from drivetrain.formats.architecture import source_shape
-from drivetrain.formats.locate import model_folder
-from drivetrain.formats.source import Source
 from drivetrain.kernels.check import available_kernels
-from drivetrain.losses import Likelihood
+from drivetrain.model.canonical import canonical_shapes, parameter_count
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.parts import canonical_shapes, parameter_count
-from drivetrain.parallel.grid import Grid, choose_grid
-from drivetrain.planning import here
-from drivetrain.planning.portions import portions
+from drivetrain.parallel.dims import Grid, choose_grid
+from drivetrain.planning import local
+from drivetrain.planning.stage_sizes import portions
 from drivetrain.planning.workload import Examples, microbatches
+from drivetrain.recipes.pretrain.config import PretrainConfig
 from fakes import fake_rank
 
 
@@ -230,7 +231,7 @@ def test_a_run_takes_less_as_memory_shrinks_and_at_last_warns(config, cli, monke
         return drivetrain.plan("sft", config, {"train": train}, devices=1).layouts[0].peak * 2**30 / 0.95
 
     def run(name, memory, **changes):
-        monkeypatch.setattr(here, "total_share", lambda mesh: memory)
+        monkeypatch.setattr(local, "total_share", lambda mesh: memory)
         code, _, messages = cli("sft", config, {"run.dir": tmp_path / name}, changes)
         assert code == 0
         automatic = json.loads((tmp_path / name / "config.json").read_text())["automatic"]

@@ -16,7 +16,7 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.corpus import documents, prepare
+from drivetrain.data.corpus import documents, prepare
 
 TEXTS = ["def f():\n\n    return 1\n", "  the cat\u2028sleeps ", "\tÜber den Fluß, 河", "yes"] * 30
 

@@ -15,11 +15,11 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.config.pretrain import PretrainModel
-from drivetrain.corpus import indexed
-from drivetrain.data.tokenizer import token_bytes
-from drivetrain.formats.source import Source
-from drivetrain.model.parts import parameter_count
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import PretrainModel
+from drivetrain.data.chat.tokenizer import token_bytes
+from drivetrain.data.corpus import indexed
+from drivetrain.model.canonical import parameter_count
 
 FIM_TOKENS = ["<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"]
 

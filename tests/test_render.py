@@ -10,12 +10,13 @@ from transformers import AutoTokenizer
 
 import tiny
 from drivetrain import InputError
-from drivetrain.config.sections import Data
-from drivetrain.data import rows
-from drivetrain.data.dataset import Dropped, Reader
-from drivetrain.data.files import Record
-from drivetrain.data.render import Renderer
-from drivetrain.data.tokenizer import use_chatml
+from drivetrain.config.data import Data
+from drivetrain.data.chat.render import Renderer
+from drivetrain.data.chat.tokenizer import use_chatml
+from drivetrain.data.dataset import Reader
+from drivetrain.data.readers import row_formats
+from drivetrain.data.readers.files import Record
+from drivetrain.data.readers.row_formats import Dropped
 
 
 def user(text):
@@ -136,7 +137,7 @@ def test_each_reply_is_trained_after_the_prompt_that_would_generate_it(name, end
         ]
     for turn, (context, reply) in zip((2, 4), trained, strict=True):
         served = tokenizer.apply_chat_template(TURNS[:turn], add_generation_prompt=True, enable_thinking=False)
-        assert context == served["input_ids"] == made.renderer.prompt(rows.Chat(TURNS[:turn]))
+        assert context == served["input_ids"] == made.renderer.prompt(row_formats.Chat(TURNS[:turn]))
         closing = "</think>\n\n" * tokenizer.decode(context).rstrip().endswith("<think>")
         assert tokenizer.decode(reply).strip() == closing + TURNS[turn]["content"] + end
 
@@ -167,7 +168,9 @@ def test_tool_arguments_take_the_form_that_the_template_needs(arguments, printed
 
 
 def test_a_renamed_column_loses_its_old_role():
-    assert show(rows.rename({"input": "a", "output": "b"}, {"instruction": "input"})) == ["<user\na>\n<assistant\n⟦b>⟧"]
+    assert show(row_formats.rename({"input": "a", "output": "b"}, {"instruction": "input"})) == [
+        "<user\na>\n<assistant\n⟦b>⟧"
+    ]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
@@ -240,7 +243,7 @@ def test_plain_text_and_raw_prompts():
 def test_a_template_s_date_can_be_held_still():
     tokenizer = published("llama3_2")
     renderer = Renderer(tokenizer, len(tokenizer), {}, datetime(2031, 2, 3))
-    assert "03 Feb 2031" in tokenizer.decode(renderer.prompt(rows.Chat([user("a")])))
+    assert "03 Feb 2031" in tokenizer.decode(renderer.prompt(row_formats.Chat([user("a")])))
 
 
 @pytest.mark.parametrize("limit", range(2, 60, 3))

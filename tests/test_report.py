@@ -14,10 +14,10 @@ import pytest
 
 import drivetrain
 import tiny
-from drivetrain.formats.record import FORMAT_VERSION
-from drivetrain.reporting import history, overview
-from drivetrain.reporting.page import write_report
-from drivetrain.run.metrics import StepLog
+from drivetrain.checkpoints.run_record import FORMAT_VERSION
+from drivetrain.training.monitoring.metrics import StepLog
+from drivetrain.training.reporting import history, overview
+from drivetrain.training.reporting.page import write_report
 
 SAVED = Path(__file__).parent / "saved" / "format-1" / "run"
 PHRASES = Path(__file__).parent.parent / "examples" / "phrases"

@@ -17,9 +17,9 @@ from drivetrain import InputError, RunError
 from drivetrain.activity import current
 from drivetrain.engine.engine import Engine
 from drivetrain.launch import process
-from drivetrain.recipes import start
-from drivetrain.run.loop import Run
-from drivetrain.translation.translator import TreeSearch
+from drivetrain.recipes.selfplay.translation.translator import TreeSearch
+from drivetrain.training import start
+from drivetrain.training.run import Run
 from ranks import alive, losses, training, wait_until
 from saboteur import Mishap
 from test_chaos import assert_undisturbed, config_of, translator  # noqa: F401
@@ -43,7 +43,7 @@ def raising(error, config, mesh):
 )
 def test_an_error_that_would_only_recur_is_not_tried_again(config, cli, monkeypatch, error, message, restarts):
     monkeypatch.setattr(start, "train", partial(raising, error))
-    monkeypatch.setattr("drivetrain.launch.supervisor._GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("drivetrain.launch.supervision.supervisor._GRACE_SECONDS", 0.2)
     with pytest.raises(InputError if isinstance(error, InputError) else RunError, match=message):
         drivetrain.sft(config, {"parallel.workers": 2})
     assert cli("report", config["run.dir"])[0] == (0 if restarts else 2)

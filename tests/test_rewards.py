@@ -17,7 +17,7 @@ import drivetrain
 import scorers
 import tiny
 from drivetrain import InputError
-from drivetrain.rewards.shipped import exact_answer
+from drivetrain.recipes.online.rewards.shipped import exact_answer
 
 
 def replies(folder):

@@ -13,11 +13,11 @@ import drivetrain
 import tiny
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example, Sequence
+from drivetrain.engine.losses import Likelihood
 from drivetrain.generation import scheduler
 from drivetrain.generation.scheduler import Request
 from drivetrain.kernels.sampling import uniforms
-from drivetrain.losses import Likelihood
-from drivetrain.model.experts import MixtureOfExperts
+from drivetrain.model.moe import MixtureOfExperts
 from ranks import on_ranks
 from test_generation import requests
 from test_layouts import AXES, MODELS, SIZES, layout_of, random_layout
@@ -133,7 +133,7 @@ def held_in_decoding(folder, mesh=None):
     """Each rank's share of the weights and of the KV cache, in values."""
     engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.SharedCache
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("drivetrain.generation.view.packs_weights", lambda *arguments: False)
+        patch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
         patch.setattr(scheduler, "SharedCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
         view = engine.only_generate()
         engine.generate([Request([1, 2, 3], 0)], Sampling(max_new_tokens=4))

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.data import splits
+from drivetrain.data.readers import splits
 
 PLAIN = (  # it knows four roles, shows only a call where there is one, and has no place for tools or reasoning
     "{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}<|im_start|>{{ m.role }}\n"

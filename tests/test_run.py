@@ -17,12 +17,11 @@ from torch._inductor.exc import InvalidCxxCompiler
 
 import drivetrain
 import tiny
-from drivetrain import InputError, RunError
-from drivetrain.config.commands import SftConfig
+from drivetrain import InputError, RunError, storage
 from drivetrain.config.loading import load_config
 from drivetrain.engine.engine import Engine
-from drivetrain.formats import storage
-from drivetrain.run.folder import RunFolder
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.training.folder import RunFolder
 
 # Three steps an epoch, so seven steps cross two epoch boundaries.
 LONG = {"train.steps": 7, "optim.warmup_steps": 2, "optim.schedule": "cosine", "optim.weight_decay": 0.1}
@@ -272,7 +271,7 @@ def test_automatic_choices_are_kept_on_the_same_hardware(config, monkeypatch):
     first = automatic(1)
     monkeypatch.setattr("drivetrain.planning.choice._budgets", lambda *arguments: [77])
     assert automatic(2) == first
-    monkeypatch.setattr("drivetrain.run.automatic.hardware_name", lambda device: "another machine")
+    monkeypatch.setattr("drivetrain.training.automatic.hardware_name", lambda device: "another machine")
     assert automatic(3) == 77
 
 

@@ -14,15 +14,15 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.config.batches import Batches
-from drivetrain.config.commands import PretrainConfig
+from drivetrain.config.corpus import Fim
 from drivetrain.config.loading import load_config
-from drivetrain.config.pretrain import Fim, PretrainTrain
-from drivetrain.corpus.blend import choose, normalized
-from drivetrain.corpus.fim import Infilling
-from drivetrain.corpus.indexed import write_index
-from drivetrain.recipes.start import read_inputs
-from drivetrain.run.feed import total_steps
+from drivetrain.data.corpus.blend import choose, normalized
+from drivetrain.data.corpus.fim import Infilling
+from drivetrain.data.corpus.indexed import write_index
+from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.recipes.pretrain.config import PretrainConfig, PretrainTrain
+from drivetrain.training.batch_source import total_steps
+from drivetrain.training.start import read_inputs
 
 GOLDEN = ["one_epoch", "epochs_last_merged", "epochs_last_separate", "blend_weighted", "blend_unweighted", "masks"]
 

@@ -10,17 +10,16 @@ from safetensors.torch import load_file
 
 import drivetrain
 import tiny
-from drivetrain import InputError, RunError
+from drivetrain import InputError, RunError, storage
 from drivetrain.activity import current
-from drivetrain.config.commands import SftConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.run import Run
 from drivetrain.engine import hardware
 from drivetrain.engine.engine import Engine
-from drivetrain.formats import storage
-from drivetrain.run.checkpoints import Checkpoints, SaveCost
-from drivetrain.run.clock import save_interval
-from drivetrain.run.folder import RunFolder
+from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.training.checkpoints import Checkpoints, SaveCost
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.clock import save_interval
 from test_chaos import assert_undisturbed
 from test_guard import incidents
 

@@ -9,21 +9,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drivetrain.config.commands import SelfplayConfig, TranslateConfig
+from drivetrain.commands.config import TranslateConfig
 from drivetrain.config.loading import load_config
-from drivetrain.config.search import Search
-from drivetrain.config.selfplay import Selfplay, SelfplayPreference
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack
-from drivetrain.losses import Role, Translating
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.scorers.lexical import chrf
-from drivetrain.scorers.scorer import Scorer
-from drivetrain.translation.languages import direction, find_language, languages
-from drivetrain.translation.pairs import best_text, pairs
-from drivetrain.translation.prompts import Draft
-from drivetrain.translation.search import Searcher
-from drivetrain.translation.tree import Node, Tree
+from drivetrain.recipes.selfplay.config import Selfplay, SelfplayConfig, SelfplayPreference
+from drivetrain.recipes.selfplay.loss import Role, Translating
+from drivetrain.recipes.selfplay.scorers.lexical import chrf
+from drivetrain.recipes.selfplay.scorers.scorer import Scorer
+from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.translation.languages import direction, find_language, languages
+from drivetrain.recipes.selfplay.translation.pairs import best_text, pairs
+from drivetrain.recipes.selfplay.translation.prompts import Draft
+from drivetrain.recipes.selfplay.translation.search import Searcher
+from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 
 pytest.importorskip("lingua")  # `make gpu-check` collects this file on machines without it
 DE_FR = direction("de", "fr")

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import drivetrain
 import tiny
 from drivetrain.errors import InputError, RunError
-from drivetrain.translation.translator import TreeSearch
+from drivetrain.recipes.selfplay.translation.translator import TreeSearch
 
 ROOT = Path(__file__).parent.parent
 PHRASES = ROOT / "examples" / "phrases"

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 import drivetrain
 import tiny
 from drivetrain import InputError, RunError
-from drivetrain.config.online import Reward
-from drivetrain.formats.checkpoint import Snapshot
-from drivetrain.launch import supervisor
-from drivetrain.rewards.fingerprint import reward_fingerprint
+from drivetrain.checkpoints.sharded import Snapshot
+from drivetrain.launch.supervision import supervisor
+from drivetrain.recipes.online.config import Reward
+from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
 from ranks import losses
 
 REWARD = (

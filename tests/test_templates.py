@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from drivetrain.data import rows
-from drivetrain.data.render import Renderer
+from drivetrain.data.chat.render import Renderer
+from drivetrain.data.readers import row_formats
 from drivetrain.errors import InputError
 
 TRL = find_spec("trl")
@@ -91,7 +91,7 @@ def outcome(renderer, name):
     row, context, targets = ROWS[name]
     remarks = set()
     try:
-        turns = list(renderer.replies(rows.supervised(row, False), False, remarks))
+        turns = list(renderer.replies(row_formats.supervised(row, False), False, remarks))
     except InputError as error:
         assert "the chat template" in str(error)
         return "refused"

@@ -8,16 +8,16 @@ import torch
 import drivetrain
 import tiny
 from drivetrain import RunError
+from drivetrain.checkpoints.source import Source
 from drivetrain.cli.main import main
-from drivetrain.config.commands import RECIPES
+from drivetrain.commands import verify
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import Model
-from drivetrain.formats.source import Source
+from drivetrain.config.model import Model
 from drivetrain.launch import start
-from drivetrain.model.experts import MixtureOfExperts
+from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.parallel import group, weights
 from drivetrain.parallel.replicas import EarlySums
-from drivetrain.recipes import verify
+from drivetrain.recipes.registry import RECIPES
 
 
 def test_a_sound_layout_passes_and_nothing_is_written(pair_config, model_of, cli):

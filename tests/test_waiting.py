@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import tiny
 from drivetrain.config.sections import Preference
 from drivetrain.data.example import with_column
-from drivetrain.losses import Likelihood, Pairwise
+from drivetrain.engine.losses import Likelihood, Pairwise
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -10,16 +10,17 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from drivetrain.checkpoints.hf import FolderWeights
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.lora import Lora
-from drivetrain.config.sections import Model, Optim
+from drivetrain.config.model import Model
+from drivetrain.config.sections import Optim
 from drivetrain.data.example import NO_TARGET, Example, Sequence
 from drivetrain.data.packing import pack
-from drivetrain.engine import selection
+from drivetrain.engine import kernel_selection
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import Compute, choose_device
 from drivetrain.engine.schedule import Schedule
-from drivetrain.formats.source import Source
-from drivetrain.formats.weights import FolderWeights
 from drivetrain.kernels.attention import TIMED
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
@@ -162,7 +163,9 @@ def fell_back(engine):
     """Whether a kernel or a compiled graph failed its check. The results would then be right, and prove nothing."""
     compute, compiler = engine.compute, engine.compiler
     wanted = set(
-        selection.available_kernels(selection.sizes_of(engine.source.shape), compute.device, compute.dtype)
+        kernel_selection.available_kernels(
+            kernel_selection.sizes_of(engine.source.shape), compute.device, compute.dtype
+        )
     ) - set(TIMED)
     return Graphs.failed or not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from drivetrain.errors import InputError
-from drivetrain.formats.storage import publish
-from drivetrain.translation.corpus import Parallel, references
-from drivetrain.translation.languages import Direction, directions, languages
-from drivetrain.translation.prompts import Wording
+from drivetrain.recipes.selfplay.translation.corpus import Parallel, references
+from drivetrain.recipes.selfplay.translation.languages import Direction, directions, languages
+from drivetrain.recipes.selfplay.translation.prompts import Wording
+from drivetrain.storage import publish
 
 PARALLEL_LINES = 14_000
 VOCABULARY = 6144

@@ -6,22 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from drivetrain.config.commands import (
-    RECIPES,
-    DpoConfig,
+from drivetrain.commands.config import (
+    ConvertConfig,
+    Dtype,
     EvaluateConfig,
     GenerateConfig,
-    OnlineConfig,
-    PretrainConfig,
-    SelfplayConfig,
-    SftConfig,
+    Preparation,
     TranslateConfig,
 )
-from drivetrain.config.convert import ConvertConfig, Dtype
+from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import Layer, load_config
-from drivetrain.config.pretrain import Documents, Preparation
 from drivetrain.errors import InputError, blame
+from drivetrain.recipes.dpo.config import DpoConfig
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.recipes.selfplay.config import SelfplayConfig
+from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.results import Completion, Evaluation, Migration, Plan, Prepared, RunResult, Verification
 
 Recipe = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
@@ -68,7 +70,7 @@ def prepare(
     given = {"files": [files] if isinstance(files, str | os.PathLike) else list(files), "tokenizer": tokenizer}
     choices = {"output": output, "column": column, "documents": documents, "eod": eod, "overwrite": overwrite}
     config = load_config(Preparation, given, choices)
-    from drivetrain.recipes.prepare import prepare
+    from drivetrain.commands.prepare import prepare
 
     return prepare(config)
 
@@ -127,8 +129,8 @@ def inspect(recipe: Recipe, *configs: Layer, count: int = 3) -> list[dict[str, A
     if recipe not in RECIPES or count < 1:
         raise InputError(f"inspect takes one of the recipes {', '.join(RECIPES)}, and a count of at least 1")
     config = load_config(RECIPES[recipe], *configs)
-    from drivetrain.recipes.inspect import records
-    from drivetrain.recipes.start import first_examples
+    from drivetrain.commands.inspect import records
+    from drivetrain.training.start import first_examples
 
     return [record for example in first_examples(config, count)[1] for record in records(example)]
 
@@ -168,7 +170,7 @@ def plan(
         raise InputError(f"there is no hardware figure {unknown[0]}; there are {', '.join(FIGURES)}")
     given = {**(figures or {}), **({} if memory is None else {"memory": memory})}
     machine = load_config(Hardware, HARDWARE[name].model_dump(), given)
-    from drivetrain.recipes.plan import plan
+    from drivetrain.commands.plan import plan
 
     return plan(config, devices, machine)
 
@@ -200,8 +202,8 @@ def generate(
     }
     given |= {"seed": seed, "precision": precision, "model.source": model}
     config = load_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None})
+    from drivetrain.commands.generate import Generator
     from drivetrain.launch import start
-    from drivetrain.recipes.generate import Generator
 
     generator, requests = Generator(config), []
     for index, prompt in enumerate(prompts):
@@ -229,9 +231,9 @@ def translate(
     if isinstance(texts, str):
         raise InputError("texts must be a list of texts")
     config = load_config(TranslateConfig, settings or {}, {"model.source": model})
+    from drivetrain.commands.translate import Interpreter
     from drivetrain.launch import start
-    from drivetrain.recipes.translate import Interpreter
-    from drivetrain.translation.languages import direction
+    from drivetrain.recipes.selfplay.translation.languages import direction
 
     interpreter = Interpreter(config, search, [direction(source, target)])
     asks = interpreter.asks((f"text {index}", text) for index, text in enumerate(texts))
@@ -252,8 +254,8 @@ def evaluate(
     measure what `search` gains. `settings` takes the command's other flags, as in `{"translation.directions": "x-x"}`.
     """
     config = load_config(EvaluateConfig, settings or {}, {"model.source": model})
+    from drivetrain.commands.evaluate import Evaluator
     from drivetrain.launch import start
-    from drivetrain.recipes.evaluate import Evaluator
 
     other = None if against is None else os.fspath(against)
     return start.decode(Evaluator(config, os.fspath(data), other, search).job, config)
@@ -264,7 +266,7 @@ def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[st
 
     Each has `source`, `target`, `text`, `best`, `nodes` and `pairs`.
     """
-    from drivetrain.run.trees import read_trees
+    from drivetrain.recipes.selfplay.tree_file import read_trees
 
     return [tree for _, tree in read_trees(os.fspath(run), round)]
 
@@ -275,7 +277,7 @@ def report(run: str | os.PathLike[str]) -> Path:
     Self-play's cold start gets a page of its own. Raises `InputError` if `run` is no run folder, and `RunError` if the
     page cannot be written.
     """
-    from drivetrain.reporting.page import write_reports
+    from drivetrain.training.reporting.page import write_reports
 
     return write_reports(Path(os.path.expanduser(run)))  # noqa: PTH111 - pathlib's raises for an unknown user
 
@@ -297,7 +299,7 @@ def convert(
     given = {"model.source": source, "model.tokenizer": tokenizer, "destination": destination}
     chosen = {key: v for key, v in {**given, "dtype": dtype, "iteration": iteration}.items() if v is not None}
     config = load_config(ConvertConfig, settings or {}, chosen)
-    from drivetrain.recipes.convert import convert
+    from drivetrain.commands.convert import convert
 
     return convert(config)
 
@@ -322,6 +324,6 @@ def migrate(
         raise InputError(
             f"migrate takes one of the recipes {', '.join(RECIPES)}, 1 to 65,536 devices, and a launch from 1"
         )
-    from drivetrain.migration.migrate import migrate
+    from drivetrain.commands.migrate.migrate import migrate
 
     return migrate([Path(file) for file in files], command, recipe, devices, variables or {}, launch)

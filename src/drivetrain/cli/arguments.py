@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from typing import Any, NoReturn, get_args
 
 from drivetrain import __version__
-from drivetrain.config.commands import RECIPES, EvaluateConfig, GenerateConfig, TranslateConfig
-from drivetrain.config.convert import ConvertConfig, Dtype
+from drivetrain.cli.reference import help_text
+from drivetrain.commands.config import ConvertConfig, Dtype, EvaluateConfig, GenerateConfig, TranslateConfig
+from drivetrain.config.base import Section
+from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import flag_value, keys
-from drivetrain.config.pretrain import Documents
-from drivetrain.config.reference import help_text
-from drivetrain.config.sections import Sampling, Section
+from drivetrain.config.sections import Sampling
 from drivetrain.errors import InputError
+from drivetrain.recipes.registry import RECIPES
 
 _SUMMARIES = {
     "pretrain": "train a model on text or Megatron's corpora, from scratch or onward",

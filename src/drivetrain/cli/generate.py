@@ -9,17 +9,17 @@ from itertools import count
 from pathlib import Path
 
 from drivetrain.cli.output import shown, writable, write
-from drivetrain.config.commands import GenerateConfig
+from drivetrain.commands.config import GenerateConfig
+from drivetrain.commands.generate import Generator
 from drivetrain.console import log
-from drivetrain.data.files import Row, read_rows
-from drivetrain.data.messages import Message
+from drivetrain.data.chat.messages import Message
+from drivetrain.data.readers.files import Row, read_rows
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, blame
 from drivetrain.generation.scheduler import Reply
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.generate import Generator
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:

@@ -10,11 +10,12 @@ import time
 from drivetrain import api
 from drivetrain.activity import NVML_CHECK, current
 from drivetrain.cli.arguments import parse
-from drivetrain.config.commands import RECIPES, GenerateConfig, TranslateConfig
+from drivetrain.commands.config import GenerateConfig, TranslateConfig
 from drivetrain.config.hardware import FIGURES
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output, printable
 from drivetrain.errors import DrivetrainError, Hang, InputError, Interrupted
+from drivetrain.recipes.registry import RECIPES
 
 
 def main(words: list[str] | None = None) -> int:
@@ -85,8 +86,8 @@ def _inspect(arguments: argparse.Namespace) -> None:
             print(json.dumps(record))
         return
     config = load_config(RECIPES[arguments.recipe], *arguments.configs, arguments.overrides)
-    from drivetrain.recipes.inspect import marked
-    from drivetrain.recipes.start import first_examples
+    from drivetrain.commands.inspect import marked
+    from drivetrain.training.start import first_examples
 
     source, examples = first_examples(config, arguments.count)
     for example in examples:

@@ -8,9 +8,9 @@ from collections import Counter
 from pathlib import Path
 
 from drivetrain import api
+from drivetrain.commands.migrate.report import HEADINGS, listing
 from drivetrain.console import log
 from drivetrain.errors import InputError
-from drivetrain.migration.report import HEADINGS, listing
 
 
 def migrate(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from drivetrain.console import printable
 from drivetrain.errors import InputError
-from drivetrain.formats.storage import publish, writing
+from drivetrain.storage import publish, writing
 
 
 def shown(text: str) -> str:

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from drivetrain.console import output, printable
 from drivetrain.launch import torchrun
+from drivetrain.recipes.selfplay.translation.evaluation import RESAMPLES
 from drivetrain.results import Evaluation
-from drivetrain.translation.evaluation import RESAMPLES
 
 _HEADINGS = {"chrf": "chrF", "bleu": "BLEU", "off_target": "off-target %"}
 

@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from drivetrain.cli.output import shown, writable, write
-from drivetrain.config.commands import TranslateConfig
+from drivetrain.commands.config import TranslateConfig
+from drivetrain.commands.translate import Interpreter
 from drivetrain.console import log
-from drivetrain.data.files import plain_lines, read_lines
+from drivetrain.data.readers.files import plain_lines, read_lines
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.translate import Interpreter
-from drivetrain.run.trees import as_lines
-from drivetrain.translation.languages import direction
+from drivetrain.recipes.selfplay.translation.languages import direction
+from drivetrain.recipes.selfplay.tree_file import as_lines
 
 
 def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:

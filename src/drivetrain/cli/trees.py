@@ -5,8 +5,8 @@ from itertools import islice
 
 from drivetrain.console import output, printable
 from drivetrain.errors import InputError
-from drivetrain.run.trees import read_trees
-from drivetrain.translation.pairs import Record
+from drivetrain.recipes.selfplay.translation.pairs import Record
+from drivetrain.recipes.selfplay.tree_file import read_trees
 
 
 def show_trees(name: str, number: int | None, first: int, count: int) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from drivetrain.config.sections import Section
+from drivetrain.config.base import Section
 
 
 class Hardware(Section):

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from drivetrain.config.base import Section
+from drivetrain.config.data import DataSource
 from drivetrain.config.limits import MAX_DEPTH, TOO_DEEP
-from drivetrain.config.sections import DataSource, Section
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError, blame, first_line
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from drivetrain.config.sections import OneOrMore, Section
+from drivetrain.config.base import OneOrMore, Section
 
 Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
 IN_LAYERS: tuple[Matrix, ...] = get_args(Matrix)[:-1]

@@ -1,6 +1,6 @@
 """Which settings would let a run fit in memory."""
 
-from drivetrain.config.commands import LaunchedConfig, LikelihoodConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.recipe import LaunchedConfig, LikelihoodConfig, ReferencedConfig, TrainingConfig
 
 
 def out_of_memory(config: LaunchedConfig, what: str) -> str:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from drivetrain.config.sections import PRESET, Name, Section
+from drivetrain.config.base import Name, Section
+from drivetrain.config.model import PRESET
 
 
 class Moe(Section):
@@ -48,3 +49,18 @@ class Distill(Section):
     @property
     def wanted(self) -> bool:
         return bool(self.teacher or self.cache)
+
+
+class Mtp(Section):
+    """The `mtp` section: multi-token prediction."""
+
+    depth: Annotated[int, Field(ge=0, le=64)] = 0
+    """Extra layers for multi-token prediction. Each predicts one token further ahead."""
+    weight: NonNegativeFloat = 0.1
+    """The weight of their mean loss."""
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if not self.depth and self != Mtp.model_construct():
+            raise ValueError("set mtp.depth too; without it there is no multi-token prediction")
+        return self

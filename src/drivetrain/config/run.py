@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from drivetrain.config.sections import Name, Section
+from drivetrain.config.base import Name, Section
 
 
 class Run(Section):

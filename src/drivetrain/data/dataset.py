@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from drivetrain.config.sections import Column, Data, DataSource, Sourced
+from drivetrain.config.data import Column, Data, DataSource, Sourced
 from drivetrain.console import log, plural
-from drivetrain.data import hub, rows
+from drivetrain.data.chat.render import Renderer
 from drivetrain.data.example import Example, Sequence, join_turns
-from drivetrain.data.files import ReadOptions, Record, column_name, local_path, read_rows
-from drivetrain.data.folders import data_files
 from drivetrain.data.mock import is_mock, mock_rows
-from drivetrain.data.order import apportion, permutation
 from drivetrain.data.prompt import Prompt
-from drivetrain.data.render import Renderer
-from drivetrain.data.rows import Dropped
+from drivetrain.data.readers import hub, row_formats
+from drivetrain.data.readers.files import ReadOptions, Record, column_name, local_path, read_rows
+from drivetrain.data.readers.folders import data_files
+from drivetrain.data.readers.row_formats import Dropped
+from drivetrain.data.sampler import apportion, permutation
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError
 
@@ -38,36 +38,36 @@ class Reader:
         self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
 
     def supervised(self, row: Record, remarks: set[str]) -> Example:
-        rows.check_wanted(row, "label" in self._named)
-        return Example(tuple(self._sequences(rows.supervised(row, self.raw), row, remarks)))
+        row_formats.check_wanted(row, "label" in self._named)
+        return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
     def pair(self, row: Record, remarks: set[str]) -> Example:
-        rows.check_weight(row)
-        chosen, rejected = (self._sequences(side, row, remarks) for side in rows.pair(row, self.raw))
+        row_formats.check_weight(row)
+        chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
             raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
     def rated_pair(self, row: Record, remarks: set[str]) -> Example:
-        if (rate := rows.win_rate(row)) is None:
+        if (rate := row_formats.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
     def prompt(self, row: Record, remarks: set[str]) -> Example:
         for name in (
-            name for name in rows.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
+            name for name in row_formats.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
         ):
             if str(row[name]).strip() not in str(row["prompt"]):
                 raise InputError(
                     f"{name} may be part of the prompt, or only for the rewards; "
                     f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
                 )
-        start = rows.any_prompt(row, self.raw)
+        start = row_formats.any_prompt(row, self.raw)
         row.read |= row.keys()  # the rewards get them all
-        said = start.prompt if isinstance(start, rows.Text) else "".join(m["content"] for m in start.messages)
+        said = start.prompt if isinstance(start, row_formats.Text) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
-        if isinstance(start, rows.Chat) and start.messages[-1]["role"] == "assistant":
+        if isinstance(start, row_formats.Chat) and start.messages[-1]["role"] == "assistant":
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
         tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
         if len(tokens) >= length:
@@ -76,9 +76,9 @@ class Reader:
         sequence = Sequence.completing(tokens, [])
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
-    def _sequences(self, item: rows.Chat | rows.Text, row: Record, remarks: set[str]) -> list[Sequence]:
+    def _sequences(self, item: row_formats.Chat | row_formats.Text, row: Record, remarks: set[str]) -> list[Sequence]:
         limit, train_on = self.max_length, self.settings.train_on
-        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, rows.Chat) else set()
+        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, row_formats.Chat) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
             turns.append(Sequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
@@ -198,7 +198,7 @@ def _read(
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
-            yield place, Record(rows.rename(row, columns, settings.ignore), written)
+            yield place, Record(row_formats.rename(row, columns, settings.ignore), written)
 
     yield from examples_of(source.path, renamed(), convert)
     _check_columns(source.columns, own)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from drivetrain.data.files import Record
+from drivetrain.data.readers.files import Record
 from drivetrain.seeds import derive_seed, random_bits
 
 MOCK_ROWS = 1024

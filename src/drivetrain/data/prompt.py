@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from drivetrain.data.chat.messages import Message
 from drivetrain.data.example import Example
-from drivetrain.data.files import Row
-from drivetrain.data.messages import Message
-from drivetrain.data.rows import Chat, Text
+from drivetrain.data.readers.files import Row
+from drivetrain.data.readers.row_formats import Chat, Text
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -12,43 +12,43 @@ import torch
 from torch import Tensor
 
 from drivetrain.activity import phase
+from drivetrain.checkpoints.digest import bit_sum, digest
+from drivetrain.checkpoints.export import export_adapted, export_model
+from drivetrain.checkpoints.run_checkpoint import has_own_head
+from drivetrain.checkpoints.sharded import Counts, Snapshot, State, load_checkpoint
+from drivetrain.checkpoints.source import Source
 from drivetrain.config.lora import Lora
 from drivetrain.config.sections import Sampling
 from drivetrain.data.example import Example
+from drivetrain.data.microbatches import plan_step
 from drivetrain.data.packing import Batch, pack, to_device
-from drivetrain.data.plan import plan_step
 from drivetrain.engine.allocator import forget_old_matmuls, keep_freed_memory
-from drivetrain.engine.compiling import Compiler
+from drivetrain.engine.compilation import Compiler
 from drivetrain.engine.hardware import Compute, free_share, usual_slots, worth_copying
+from drivetrain.engine.head_outputs import Reading, read_targets, read_top, unpacked
+from drivetrain.engine.kernel_selection import checked
+from drivetrain.engine.losses import Likelihood, Loss
+from drivetrain.engine.model_setup import tune
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
-from drivetrain.engine.reading import Reading, read_targets, read_top, unpacked
-from drivetrain.engine.routing import Routing
+from drivetrain.engine.router_losses import Routing
 from drivetrain.engine.schedule import Schedule
-from drivetrain.engine.selection import checked
-from drivetrain.engine.tuning import tune
 from drivetrain.errors import InputError, RunError
-from drivetrain.formats.checkpoint import Counts, Snapshot, State, load_checkpoint
-from drivetrain.formats.digest import bit_sum, digest
-from drivetrain.formats.export import export_adapted, export_model
-from drivetrain.formats.round import Round
-from drivetrain.formats.saved import has_own_head
-from drivetrain.formats.source import Source
+from drivetrain.generation.inference_model import View
 from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
-from drivetrain.generation.view import View
 from drivetrain.kernels.dispatch import using
 from drivetrain.kernels.gpu.graphs import EarlyValues
-from drivetrain.losses import Likelihood, Loss
 from drivetrain.model.attention import PackedAttention
+from drivetrain.model.canonical import Piece
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import without_adapters
-from drivetrain.model.parts import Piece
+from drivetrain.parallel.comm_stats import traffic
 from drivetrain.parallel.context import Span
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import run_pipeline
-from drivetrain.parallel.traffic import traffic
 from drivetrain.parallel.weights import Weights
 from drivetrain.seeds import derive_seed
+from drivetrain.training.rounds import Round
 
 Metrics = dict[str, Any]
 """Numbers, or None where there is no such number. Tensors stay on the device until someone reads them."""

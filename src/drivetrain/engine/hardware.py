@@ -17,8 +17,8 @@ from drivetrain.config.hardware import known_gpu
 from drivetrain.console import log
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.kernels.cpu.library import available
-from drivetrain.model.experts import has_grouped_matmul
-from drivetrain.model.shape import Shape
+from drivetrain.model.moe import has_grouped_matmul
+from drivetrain.model.spec import Shape
 from drivetrain.parallel.mesh import Mesh
 
 _CGROUPS = "/sys/fs/cgroup"

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from drivetrain.config.sections import Sampling
 from drivetrain.data.packing import to_device
+from drivetrain.generation.inference_model import View
 from drivetrain.generation.prefill import Prefilled
-from drivetrain.generation.view import View
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
 

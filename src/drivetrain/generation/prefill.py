@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drivetrain.data.example import Example, Sequence
 from drivetrain.data.packing import pack, to_device
-from drivetrain.generation.view import View
+from drivetrain.generation.inference_model import View
 from drivetrain.model.attention import PackedAttention
 
 

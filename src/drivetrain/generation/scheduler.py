@@ -12,10 +12,10 @@ from drivetrain.config.sections import Sampling
 from drivetrain.data.prefixes import MIN_SHARED, common_length
 from drivetrain.errors import Fault
 from drivetrain.generation.cache import KvCache
+from drivetrain.generation.inference_model import View
 from drivetrain.generation.paged_cache import PagedCache
 from drivetrain.generation.prefill import Prefilled, prefill
 from drivetrain.generation.shared_cache import SharedCache
-from drivetrain.generation.view import View
 from drivetrain.kernels.gpu.graphs import read_later
 from drivetrain.kernels.sampling import uniforms
 from drivetrain.seeds import derive_seed

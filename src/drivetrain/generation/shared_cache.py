@@ -11,8 +11,8 @@ from torch import Tensor
 
 from drivetrain.config.sections import Sampling
 from drivetrain.data.packing import to_device
+from drivetrain.generation.inference_model import View
 from drivetrain.generation.prefill import Prefilled
-from drivetrain.generation.view import View
 from drivetrain.kernels.cpu.attention import decode
 from drivetrain.kernels.dispatch import enabled
 from drivetrain.model.attention import Attend

@@ -2,6 +2,6 @@
 
 import signal
 
-import drivetrain.launch.signals  # noqa: F401  (which gives its forks the usual handler back)
+import drivetrain.launch.supervision.signals  # noqa: F401  (which gives its forks the usual handler back)
 
 signal.signal(signal.SIGTERM, lambda number, frame: None)

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from drivetrain.config.commands import DecodingConfig, LaunchedConfig
+from drivetrain.config.recipe import DecodingConfig, LaunchedConfig
 from drivetrain.console import plural
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
-from drivetrain.launch.keeper import can_fork
+from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
 from drivetrain.launch.rank import PRELOADED, Assignment, Crew, Event, Job, Result
-from drivetrain.launch.restarts import Once, Restarts
-from drivetrain.launch.supervisor import supervise
-from drivetrain.launch.watchdog import descendants, kill
-from drivetrain.parallel.grid import Grid
+from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.launch.supervision.supervisor import supervise
+from drivetrain.launch.supervision.watchdog import descendants, kill
+from drivetrain.parallel.dims import Grid
 
 MOST_WORKERS = 64  # or one per core, if that is more
 SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 
 from drivetrain.activity import NVML_CHECK, current
-from drivetrain.config.commands import LaunchedConfig
 from drivetrain.config.memory import out_of_memory
+from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.errors import Fault, Lost, RunError
 from drivetrain.launch.rank import Assignment, Event, serve
-from drivetrain.launch.watchdog import descendants, kill
+from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
 DYING_SECONDS = 30  # a large process takes a while to go, and one that is stuck in a driver never does

@@ -17,10 +17,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from drivetrain.activity import current
 from drivetrain.console import log
 from drivetrain.errors import DrivetrainError, Fault, Lost, RunError, first_line
-from drivetrain.launch.status import observed
-from drivetrain.parallel.grid import Grid
+from drivetrain.launch.supervision.status import observed
+from drivetrain.parallel.dims import Grid
 from drivetrain.parallel.mesh import PATIENCE, Mesh
-from drivetrain.run.progress import display
+from drivetrain.training.monitoring.progress import display
 
 Result = TypeVar("Result")
 Job = Callable[[Mesh], Result]

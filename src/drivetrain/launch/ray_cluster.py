@@ -15,17 +15,17 @@ import torch.distributed as dist
 from huggingface_hub.constants import HF_HOME
 
 from drivetrain.activity import current
-from drivetrain.config.commands import LaunchedConfig
 from drivetrain.config.memory import out_of_memory
+from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.config.sections import Launch
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import wants_cuda
 from drivetrain.errors import InputError, Lost, RunError, first_line
 from drivetrain.launch.local import cores_each
 from drivetrain.launch.rank import Assignment, Crew, Event, Job, Result, serve
-from drivetrain.launch.restarts import Once
-from drivetrain.launch.supervisor import supervise
-from drivetrain.parallel.grid import Grid
+from drivetrain.launch.supervision.restarts import Once
+from drivetrain.launch.supervision.supervisor import supervise
+from drivetrain.parallel.dims import Grid
 
 Resources = dict[str, float]
 

@@ -6,32 +6,26 @@ from functools import partial
 from pathlib import Path
 
 from drivetrain.activity import current
-from drivetrain.config.commands import (
-    DecodingConfig,
-    LaunchedConfig,
-    LikelihoodConfig,
-    OnlineConfig,
-    ReferencedConfig,
-    TrainingConfig,
-)
-from drivetrain.config.online import Reward, function_name
-from drivetrain.config.sections import Model, Parallel
+from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.commands import teach as teaching
+from drivetrain.commands import verify as verifying
+from drivetrain.config.model import Model
+from drivetrain.config.recipe import DecodingConfig, LaunchedConfig, LikelihoodConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.sections import Parallel
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
-from drivetrain.formats.architecture import source_shape
 from drivetrain.launch import torchrun
-from drivetrain.launch.keeper import Child, can_fork
+from drivetrain.launch.forked_worker import Child, can_fork
 from drivetrain.launch.rank import Job, Result, silence
-from drivetrain.launch.restarts import Once, Restarts
-from drivetrain.launch.signals import leaving
-from drivetrain.launch.supervisor import supervise
-from drivetrain.launch.watchdog import guarded
-from drivetrain.parallel.grid import choose_grid
+from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.launch.supervision.signals import leaving
+from drivetrain.launch.supervision.supervisor import supervise
+from drivetrain.launch.supervision.watchdog import guarded
+from drivetrain.parallel.dims import choose_grid
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes import start
-from drivetrain.recipes import teach as teaching
-from drivetrain.recipes import verify as verifying
+from drivetrain.recipes.online.config import OnlineConfig, Reward, function_name
 from drivetrain.results import RunResult, Verification
+from drivetrain.training import start
 
 
 def train(config: TrainingConfig) -> RunResult:

@@ -13,16 +13,16 @@ import torch.distributed as dist
 
 from drivetrain import errors
 from drivetrain.activity import current
-from drivetrain.config.commands import LaunchedConfig
+from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import DrivetrainError, Fault, InputError, RunError
-from drivetrain.launch.keeper import Child, can_fork
+from drivetrain.launch.forked_worker import Child, can_fork
 from drivetrain.launch.rank import Crew, Event, Job, Result, lost_peer
-from drivetrain.launch.restarts import Once, Restarts
-from drivetrain.launch.status import Status, interval
-from drivetrain.launch.supervisor import supervise
-from drivetrain.launch.watchdog import guarded
-from drivetrain.parallel.grid import Grid
+from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.launch.supervision.status import Status, interval
+from drivetrain.launch.supervision.supervisor import supervise
+from drivetrain.launch.supervision.watchdog import guarded
+from drivetrain.parallel.dims import Grid
 from drivetrain.parallel.mesh import Mesh
 
 _VARIABLES = "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"

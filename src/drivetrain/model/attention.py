@@ -9,7 +9,7 @@ from torch import Tensor
 from drivetrain.data.packing import Layout, to_device
 from drivetrain.kernels.attention import Segments, attention
 from drivetrain.kernels.elementwise import Gather
-from drivetrain.model.shape import Shape
+from drivetrain.model.spec import Shape
 
 
 class Attend(Protocol):

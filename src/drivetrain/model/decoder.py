@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from drivetrain.kernels import elementwise
 from drivetrain.model.attention import Attend
-from drivetrain.model.experts import MixtureOfExperts
 from drivetrain.model.head import Head
 from drivetrain.model.layers import Embedding, Linear, Mlp, Norm
+from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.model.rope import frequencies
-from drivetrain.model.shape import Shape
+from drivetrain.model.spec import Shape
 
 Read = Callable[[Head, list[Tensor]], Tensor]
 """Gets the final states of the chosen rows, and then those of each depth of multi-token prediction."""

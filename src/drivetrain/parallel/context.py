@@ -12,7 +12,7 @@ from drivetrain.data.packing import Batch, to_device
 from drivetrain.kernels.elementwise import Gather
 from drivetrain.model.attention import Attend
 from drivetrain.model.decoder import Attention, AttentionCore, Decoder
-from drivetrain.parallel.grid import share
+from drivetrain.parallel.dims import share
 from drivetrain.parallel.group import Group
 
 

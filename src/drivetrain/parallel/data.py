@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels.elementwise import accumulate
+from drivetrain.model.canonical import Box, whole
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.experts import Experts
-from drivetrain.model.parts import Box, whole
+from drivetrain.model.moe import Experts
+from drivetrain.parallel.comm_stats import traffic
 from drivetrain.parallel.group import Group, reduce_scatter
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.traffic import traffic
 
 
 class Store(Protocol):

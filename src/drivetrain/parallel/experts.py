@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.experts import Experts, MixtureOfExperts
-from drivetrain.parallel.grid import share
+from drivetrain.model.moe import Experts, MixtureOfExperts
+from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.dims import share
 from drivetrain.parallel.group import Group
-from drivetrain.parallel.traffic import traffic
 
 
 def split_experts(model: Decoder, group: Group) -> None:

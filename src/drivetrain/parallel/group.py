@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from drivetrain.parallel.traffic import traffic
+from drivetrain.parallel.comm_stats import traffic
 
 Value = TypeVar("Value")
 

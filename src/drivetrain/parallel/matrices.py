@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from drivetrain.model.parts import Box, within
+from drivetrain.model.canonical import Box, within
 from drivetrain.parallel.weights import Weights
 
 _ROUND = 2**25  # about the most values that a rank puts together at once

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from drivetrain.parallel.grid import Grid
+from drivetrain.parallel.dims import Grid
 from drivetrain.parallel.group import Group
 
 PATIENCE = timedelta(days=7)

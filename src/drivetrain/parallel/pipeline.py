@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drivetrain.model.shape import Shape
-from drivetrain.parallel.grid import share
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.dims import share
 from drivetrain.parallel.group import Group
-from drivetrain.parallel.traffic import traffic
 
 
 class Pass(NamedTuple):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.model.decoder import Attention, Decoder
-from drivetrain.model.experts import Experts
 from drivetrain.model.head import Head
 from drivetrain.model.layers import Embedding, Linear, Mlp, Table
-from drivetrain.parallel.grid import share
+from drivetrain.model.moe import Experts
+from drivetrain.parallel.dims import share
 from drivetrain.parallel.group import Group
 
 

@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from drivetrain.config.lora import Lora
 from drivetrain.data.example import Example
+from drivetrain.model.canonical import Box, Piece, canonical_shapes, pieces, whole, within
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import add_adapters, is_adapter
-from drivetrain.model.parts import Box, Piece, canonical_shapes, pieces, whole, within
-from drivetrain.model.shape import Shape
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.comm_stats import traffic
 from drivetrain.parallel.context import split_context
 from drivetrain.parallel.data import Replicated, Sharded, Store
+from drivetrain.parallel.dims import share
 from drivetrain.parallel.experts import split_experts
-from drivetrain.parallel.grid import share
 from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import stage_layers
 from drivetrain.parallel.replicas import EarlySums
 from drivetrain.parallel.tensor import split_tensors
-from drivetrain.parallel.traffic import traffic
 
 _COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose members may hold the same weights
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import Compute
-from drivetrain.parallel.grid import Grid
+from drivetrain.parallel.dims import Grid
 from drivetrain.planning.memory import Memory, peak_memory
-from drivetrain.planning.portions import Portion, portions
+from drivetrain.planning.stage_sizes import Portion, portions
 from drivetrain.planning.timing import Timing, step_time
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
 

@@ -5,7 +5,7 @@ import math
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import Compute, logit_bytes, usual_slots
 from drivetrain.kernels.cpu.attention import is_fused
-from drivetrain.planning.portions import Portion
+from drivetrain.planning.stage_sizes import Portion
 from drivetrain.planning.workload import Microbatches, Workload
 
 Memory = dict[str, float]

@@ -8,7 +8,7 @@ from itertools import product
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.sections import Parallel
 from drivetrain.engine.hardware import Compute
-from drivetrain.parallel.grid import Grid, divisors, problems
+from drivetrain.parallel.dims import Grid, divisors, problems
 from drivetrain.planning.choice import Estimate, choose
 from drivetrain.planning.workload import Workload
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import Compute, usual_slots
-from drivetrain.planning.portions import Portion
+from drivetrain.planning.stage_sizes import Portion
 from drivetrain.planning.workload import Microbatches, Workload
 
 _LINK = 0.75  # the share of a link's peak that a collective reaches

@@ -5,19 +5,15 @@ import statistics
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from drivetrain.config.commands import (
-    DpoConfig,
-    LikelihoodConfig,
-    OnlineConfig,
-    ReferencedConfig,
-    SelfplayConfig,
-    TrainingConfig,
-)
 from drivetrain.config.lora import Lora
+from drivetrain.config.recipe import LikelihoodConfig, ReferencedConfig, TrainingConfig
 from drivetrain.data.example import Example
 from drivetrain.data.prefixes import share_prefixes
-from drivetrain.model.shape import Shape
-from drivetrain.parallel.grid import Grid
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.dims import Grid
+from drivetrain.recipes.dpo.config import DpoConfig
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.selfplay.config import SelfplayConfig
 
 
 @dataclass(frozen=True)

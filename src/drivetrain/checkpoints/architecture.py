@@ -1,0 +1,49 @@
+"""What a model's folder says of its architecture and tokenizer, read without loading either."""
+
+from pathlib import Path
+from typing import Any
+
+from drivetrain.checkpoints import peft
+from drivetrain.checkpoints.locate import base_of, model_folder
+from drivetrain.checkpoints.megatron.checkpoint import Checkpoint, find_iteration
+from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
+from drivetrain.checkpoints.run_record import is_checkpoint
+from drivetrain.config.model import Model
+from drivetrain.data.chat.tokenizer import has_tokenizer
+from drivetrain.errors import InputError, blame
+from drivetrain.model.families import read_shape, standard_config
+from drivetrain.model.spec import Shape
+from drivetrain.storage import read_json
+
+
+def source_shape(settings: Model) -> Shape:
+    """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
+    if is_checkpoint(own := model_folder(settings)):
+        return source_shape(RunCheckpoint(own).origin)
+    base, folder = base_of(settings, own)
+    return read_architecture(folder, settings, base.source, own)[2]
+
+
+def read_architecture(
+    folder: Path, settings: Model, name: str, own: Path
+) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
+    """The config and shape in `folder`, with any Megatron checkpoint. `own` differs from it for an adapter."""
+    megatron = open_megatron(folder)
+    with blame(name):
+        if not (megatron or (folder / "config.json").exists()):
+            raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
+        stored = megatron.config if megatron else read_json(folder / "config.json")
+        config = standard_config(peft.with_rope(stored, own), settings)
+        return megatron, config, read_shape(config)
+
+
+def open_megatron(folder: Path) -> Checkpoint | None:
+    if not (iteration := find_iteration(folder)):
+        return None
+    with blame(iteration):
+        return Checkpoint(iteration)
+
+
+def own_tokenizer(own: Path, base: Path, megatron: Checkpoint | None) -> tuple[Path, Path | None]:
+    """The path at which a source's own tokenizer would be, with any file of merges."""
+    return (own, None) if has_tokenizer(own) else (megatron and megatron.tokenizer()) or (base, None)

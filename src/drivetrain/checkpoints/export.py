@@ -1,0 +1,178 @@
+"""Writes a folder that transformers loads, and one that PEFT does."""
+
+import copy
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints import remote_code_tokenizer
+from drivetrain.checkpoints.hf import INDEX, stored_tensors
+from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.peft import CONFIG, write_adapter, write_rope
+from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
+from drivetrain.config.lora import Lora
+from drivetrain.config.model import Rope
+from drivetrain.data.chat.tokenizer import Tokenizer
+from drivetrain.errors import InputError
+from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
+from drivetrain.model.families import exported_config
+from drivetrain.storage import publish, write_json, write_tensors
+
+SHARD_BYTES = 2**30
+
+
+def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+    """The canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
+
+    With no dtype, each tensor keeps the one that it has in the source.
+    """
+    planned = outline(source, dtype)
+    dtype = str(planned[EMBEDDING].dtype).removeprefix("torch.")
+    with publish(destination) as folder:
+        folder.mkdir()
+        write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
+        _write_tokenizer(folder, source)
+        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.shape))
+
+
+def check_tokenizer(source: Source) -> None:
+    """Before training: that the export will give the ids that are trained on. Where it may not, each text is tried."""
+    with tempfile.TemporaryDirectory() as name:
+        write_json(Path(name, "config.json"), exported_config(source.config))
+        reader = _write_tokenizer(Path(name), source, generation=False)
+
+    def check(text: str, ids: list[int]) -> None:
+        if reader and reader.encode(text, add_special_tokens=False, verbose=False) != ids:
+            raise unreadable(reader, text)
+
+    if reader and source.settings.pretrains:  # a corpus has every kind of text
+        check_ids(reader, source.tokenizer, ODD_TEXT)
+    elif reader:
+        source.renderer.check = check
+
+
+def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor], dtype: str) -> None:
+    """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy.
+
+    Random weights are stored nowhere that an adapter could name, so with those there is only the merged model.
+    """
+    source.open()
+    changes, result = source.changes(trained, lora), copy.copy(source)
+    if source.weights:
+        _export_adapter(adapter_beside(destination), source, lora, trained)
+    if changes.unties:
+        result.config = dict(source.config)
+        result.untie()
+
+    def merged() -> Iterator[tuple[str, Tensor]]:
+        read = source.reader()
+        for name, size in canonical_shapes(replace(result.shape, ahead=0)).items():
+            is_table = name in (EMBEDDING, HEAD)
+            tensor = (
+                source.merged(name, changes.replaced(name, source.unmerged(name))) if is_table else read(name, size)
+            )
+            yield name, changes.merged(name, tensor)
+
+    export_model(destination, result, merged(), dtype)
+
+
+def _export_adapter(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor]) -> None:
+    under = _as_adapter(source) or source
+    assert under.weights and lora.rank
+    changes, local = under.changes(trained, lora), Path(under.base.source).expanduser().exists()
+    settings = {"base_model_name_or_path": str(under.base_folder.absolute()) if local else under.base.source}
+    own = {"revision": under.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
+
+    def before(name: str) -> Tensor:
+        return changes.replaced(name, under.unmerged(name))
+
+    with publish(destination) as folder:
+        folder.mkdir()
+        stack = [*under.adapters, changes]
+        write_adapter(folder, stack, before, under.weights, settings | own | {"lora_dropout": lora.dropout})
+        if source.settings.rope != Rope() or under.has_own_rope:
+            write_rope(folder, source.config)
+        _write_tokenizer(folder, source)
+
+
+def _as_adapter(source: Source) -> Source | None:
+    """A LoRA run's merged model, as the adapter beside it, if that and its base still give the same weights."""
+    beside = adapter_beside(source.folder.absolute())
+    if source.base is not source.settings or not (beside / CONFIG).exists():
+        return None
+    with suppress(InputError):
+        under = Source(source.settings.model_copy(update={"source": str(beside)}), source.seed)
+        under.train_tokens(list(source.shape.trained_ids))
+        theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.shape, ahead=0))
+        name = next(iter(under.adapters[0].factors))
+        same = canonical_shapes(under.shape) == sizes
+        if same and torch.allclose(theirs(name, sizes[name]), ours(name, sizes[name]).float(), rtol=2**-7, atol=1e-6):
+            return under
+    return None
+
+
+def _config(source: Source) -> dict[str, Any]:
+    config, end = exported_config(source.config), source.end_token
+    listed = config.get("eos_token_id")
+    if end is None or end == listed or (isinstance(listed, list) and end in listed):
+        return config
+    return config | {"eos_token_id": [end, *listed] if isinstance(listed, list) else end}
+
+
+def _write_tokenizer(folder: Path, source: Source, generation: bool = True) -> Tokenizer | None:
+    """With the generation config, which names the stop tokens too."""
+    if generation:
+        stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
+        special = {
+            key: value for key in ("bos_token_id", "pad_token_id") if (value := source.config.get(key)) is not None
+        }
+        # With this mark, transformers would rebuild the generation config from config.json.
+        settings = {key: value for key, value in (source.generation or special).items() if key != "_from_model_config"}
+        write_json(folder / "generation_config.json", settings | {"eos_token_id": stops})
+    if source.has_tokenizer:
+        return write_tokenizer(
+            folder, source.tokenizer, source.tokenizer_files, source.has_new_template, source.end_token
+        )
+    if source.foreign:
+        remote_code_tokenizer.copy(source.foreign, folder)
+    return None
+
+
+def outline(source: Source, dtype: str | None) -> dict[str, Tensor]:
+    """The tensors that an export will hold, without their values."""
+
+    def empty(name: str, size: tuple[int, ...]) -> Tensor:
+        name = EMBEDDING if name == HEAD and source.weights and source.weights.shape.tied else name
+        kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
+        return torch.empty(size, dtype=kind, device="meta")
+
+    kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.shape, ahead=0)).items()}
+    stored = stored_tensors(kept.items(), source.family, source.shape)
+    return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
+
+
+def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """In files named as transformers names them."""
+    shards: list[dict[str, Tensor]] = []
+    total = room = 0
+    for name, tensor in planned.items():
+        if tensor.nbytes > max(room, 0):
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name], room, total = tensor, room - tensor.nbytes, total + tensor.nbytes
+
+    values = (tensor for _, tensor in tensors)
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        write_tensors(folder / file, shard, values)
+        files |= dict.fromkeys(shard, file)
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})

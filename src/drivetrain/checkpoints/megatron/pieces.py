@@ -1,0 +1,73 @@
+"""A tensor of one layer and expert, which is put together from the pieces that the ranks saved."""
+
+import math
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.megatron.pickles import Stored
+from drivetrain.errors import InputError
+from drivetrain.model.canonical import Box, overlap, whole, within
+
+_READERS = 4
+
+# Each spelling on the left, of a version, a backend or a fork, means the one on the right.
+_SPELLINGS = [
+    (r"^(module\.)+", ""),
+    (r"self_attention\.linear_qkv\.layer_norm_", "input_layernorm."),
+    (r"mlp\.linear_fc1\.layer_norm_", "pre_mlp_layernorm."),
+    (r"(mlp\.)?shared_mlp\.", "mlp.shared_experts."),
+    (r"experts\.(local_)?experts\.", "experts."),
+    (r"experts\.(linear_fc\d)\.(weight|bias)(\d+)$", r"experts.\3.\1.\2"),
+]
+
+
+def standard_name(key: str) -> str:
+    for pattern, spelling in _SPELLINGS:
+        key = re.sub(pattern, spelling, key)
+    return key
+
+
+@dataclass
+class Pieces:
+    size: tuple[int, ...]
+    dtype: torch.dtype
+    places: dict[Box, Callable[[], Stored]] = field(default_factory=dict)
+    """A piece may have more axes than its place, in front, each of length one."""
+
+    def check(self, name: str) -> None:
+        inside = all(overlap(box, whole(self.size)) == box for box in self.places)
+        apart = not any(overlap(*pair) for pair in combinations(self.places, 2))
+        if not (inside and apart and sum(math.prod(map(len, box)) for box in self.places) == math.prod(self.size)):
+            raise InputError(f"the saved pieces of {name} do not make up its shape {list(self.size)}")
+
+    def read(self, rows: range | None = None) -> Tensor:
+        wanted = (rows or range(self.size[0]), *whole(self.size[1:]))
+        tensor = torch.empty(list(map(len, wanted)), dtype=self.dtype)
+
+        def paste(box: Box) -> None:
+            if common := overlap(box, wanted):
+                stored, own = self.places[box](), tuple(range(s.start, s.stop) for s in within(common, box))
+                front = len(stored.size) - len(box)
+                stored.part(*[range(1)] * front, *own).read_into(tensor[within(common, wanted)][(None,) * front])
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(paste, self.places))
+        return tensor
+
+
+def stacked(parts: list[Pieces], axis: int = 0) -> Pieces:
+    """The parts one after another, along an axis."""
+    size, places = list(parts[0].size), {}
+    size[axis] = 0
+    for part in parts:
+        for box, piece in part.places.items():
+            moved = range(box[axis].start + size[axis], box[axis].stop + size[axis])
+            places[*box[:axis], moved, *box[axis + 1 :]] = piece
+        size[axis] += part.size[axis]
+    return Pieces(tuple(size), parts[0].dtype, places)

@@ -1,0 +1,271 @@
+"""PEFT's LoRA folders, read and written as changes to canonical tensors."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drivetrain.checkpoints.hf import StoredWeights, stored_name
+from drivetrain.config.lora import Lora
+from drivetrain.errors import InputError
+from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
+from drivetrain.storage import open_tensors, read_json, read_versioned, write_json, write_tensors
+
+CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+ROPE, _ROPE_VERSION = "adapter_rope.json", 1
+"""The rope settings that an adapter was trained with, where they are not its base's. PEFT has no place for them."""
+
+Factors = dict[str, tuple[Tensor, Tensor]]
+"""For a matrix's canonical name, A and B in fp32, such that B @ A is added to it."""
+
+_TABLES = (EMBEDDING, HEAD)
+_PREFIX = "base_model.model."
+_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows' new values
+_FACTOR = re.compile(r"(?P<module>.*?)(?P<inner>\.base_layer)?\.lora_A\.weight")
+# Any other setting that is in use may change the arithmetic in a way that the tensors do not show.
+_UNDERSTOOD = {
+    "alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "eva_config",
+    "exclude_modules", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha",
+    "lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
+    "runtime_config", "target_modules", "target_parameters", "task_type", "use_rslora", "modules_to_save",
+    "trainable_token_indices", "modules_to_tie", "target_modules_to_tie",
+}  # fmt: skip
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model
+_ADVICE = "merge it with PEFT's merge_and_unload, and use the result"
+
+
+@dataclass
+class AdapterWeights:
+    """What one adapter does to a model, by canonical name. A tied head has entries of its own."""
+
+    factors: Factors = field(default_factory=dict)
+    rows: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)  # some ids, and their rows' new values
+    whole: dict[str, Tensor] = field(default_factory=dict)
+    unties: bool = False
+
+    @property
+    def vocab_size(self) -> int:
+        """The least that it needs."""
+        sizes = [len(self.whole[name]) for name in _TABLES if name in self.whole]
+        sizes += [len(self.factors[HEAD][1])] if HEAD in self.factors else []
+        return max([0, *sizes, *(max(ids) + 1 for ids, _ in self.rows.values())])
+
+    def replaced(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self.whole or name in self.rows:
+            tensor = tensor.to(torch.float32, copy=True)
+        if name in self.whole:
+            tensor[: len(self.whole[name])] = self.whole[name]
+        if name in self.rows:
+            tensor[self.rows[name][0]] = self.rows[name][1]
+        return tensor
+
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self.factors:
+            return tensor
+        a, b = self.factors[name]
+        return tensor.float().addmm(F.pad(b, (0, 0, 0, len(tensor) - len(b))), a)  # tokens may have been added since
+
+
+def trained_changes(
+    trained: dict[str, Tensor], lora: Lora, ids: list[int], before: Callable[[str], Tensor]
+) -> AdapterWeights:
+    """From a run's tensors. `before` gives the embedding or the head as the run found it, apart from any factors."""
+    stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
+    pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
+    changes = AdapterWeights(pairs, unties=HEAD in pairs)
+    for name in _TABLES if ids else ():
+        own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
+        changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
+    return changes
+
+
+def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if not (folder / ROPE).exists():
+        return config
+    own = read_versioned(folder / ROPE, _ROPE_VERSION)
+    kept = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    return kept | {key: own.get(key) for key in ("rope_parameters", "max_position_embeddings")}
+
+
+def write_rope(folder: Path, config: dict[str, Any]) -> None:
+    own = {key: config[key] for key in ("rope_parameters", "max_position_embeddings")}
+    write_json(folder / ROPE, {"format_version": _ROPE_VERSION} | own)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    settings = read_json(folder / CONFIG)
+    odd = [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
+    odd += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    odd += ["task_type"] * (settings.get("task_type") not in (None, "CAUSAL_LM"))
+    if odd := ["peft_type"] if settings.get("peft_type") != "LORA" else odd:
+        raise InputError(f"only plain LoRA is read, and this has {odd[0]} = {settings.get(odd[0])!r:.60}; {_ADVICE}")
+    return settings
+
+
+def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
+    """Accounts for every tensor."""
+    if not (folder / TENSORS).exists():
+        raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
+    settings, sizes = read_settings(folder), canonical_shapes(base.shape)
+    sizes.setdefault(HEAD, sizes[EMBEDDING])
+    names = {name: name for name in sizes} | {stored_name(name, base.family): name for name in sizes}
+    with open_tensors(folder / TENSORS) as file:
+        tensors = {key.removeprefix(_PREFIX): file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118
+    factors: Factors = {}
+    for match in filter(None, map(_FACTOR.fullmatch, list(tensors))):
+        a, b = tensors.pop(match[0]), tensors.pop(match[0].replace("lora_A", "lora_B"), None)
+        if b is None or a.ndim != 2 or b.ndim != 2 or not 0 < len(a) == b.shape[1]:
+            raise InputError(f"{match[0]} has no lora_B of the same rank")
+        for module, stored, own_a, own_b in _unstacked(match["module"], a, b, base):
+            if not _fits(name := names.get(stored, ""), (len(own_b), own_a.shape[1]), sizes):
+                raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
+            factors[name] = own_a, own_b * (_scale(settings, module, len(own_a)) / base.stored_factor(name))
+    changes = AdapterWeights(factors)
+    for key, tensor in tensors.items():
+        name = names.get(key.replace(".base_layer", "").replace(_ROWS, ".weight"), "")
+        if key.endswith(_ROWS) and name in _TABLES and tensor.shape[1:] == sizes[name][1:]:
+            changes.rows[name] = _token_ids(settings, name, len(tensor)), tensor
+        elif _fits(name, tuple(tensor.shape), sizes):
+            changes.whole[name] = tensor / base.stored_factor(name)
+        else:
+            raise InputError(f"only plain LoRA is read, and this also holds {key}; {_ADVICE}")
+    if not factors:
+        raise InputError(f"{TENSORS} holds no LoRA weights")
+    if base.shape.tied:
+        _follow_tie(changes, settings, base)
+    for name in (name for name in _TABLES if name in changes.whole):  # PEFT saves a copy of these if in doubt
+        if torch.equal(changes.whole[name], base.read(EMBEDDING if base.shape.tied else name).float()):
+            del changes.whole[name]
+    return changes
+
+
+def _fits(name: str, size: tuple[int, ...], sizes: dict[str, tuple[int, ...]]) -> bool:
+    """The vocabulary may have been resized."""
+    return name in sizes and (size == sizes[name] or (name in _TABLES and size[1:] == sizes[name][1:]))
+
+
+def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
+    ids = settings.get("trainable_token_indices")
+    ids = next((each for key, each in ids.items() if key.endswith(_kind(name))), None) if isinstance(ids, dict) else ids
+    if not (
+        isinstance(ids, list) and len(ids) == count > 0 and all(type(each) is int and 0 <= each < 2**24 for each in ids)
+    ):
+        raise InputError(f"trainable_token_indices in {CONFIG} does not list the {count} rows of {name}")
+    return ids
+
+
+def _follow_tie(changes: AdapterWeights, settings: dict[str, Any], base: StoredWeights) -> None:
+    """What is loaded into one of two tied matrices reaches both, unless `modules_to_save` has made a copy of it."""
+    copied = [] if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or []
+    for name, other in (_TABLES, _TABLES[::-1]):
+        if name in changes.whole and not any(str(module).endswith(_kind(name)) for module in copied):
+            changes.whole.setdefault(other, changes.whole[name])
+    if EMBEDDING in changes.rows:
+        changes.rows.setdefault(HEAD, changes.rows[EMBEDDING])
+    if changes.whole.keys() & _TABLES or changes.rows:
+        stored = base.read(EMBEDDING).float()
+        start = F.pad(stored, (0, 0, 0, max(changes.vocab_size - len(stored), 0)))
+        changes.unties = not torch.equal(*(changes.replaced(name, start) for name in _TABLES))
+    changes.unties |= HEAD in changes.factors
+
+
+def write_adapter(
+    folder: Path,
+    stack: list[AdapterWeights],
+    before: Callable[[str], Tensor],
+    base: StoredWeights,
+    settings: dict[str, Any],
+) -> None:
+    """One adapter that does what the whole `stack` does, so its rank is the sum of theirs.
+
+    `before` gives a tensor as the stack leaves it, apart from the factors.
+    PEFT chooses matrices by their last name, and loads the experts' gate or up only with all three of their
+    matrices. Those that it will expect without our having trained them get zeros.
+    """
+    layers = [changes.factors for changes in stack]
+    ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
+    kinds = {_kind(name) for factors in layers for name in factors}
+    if base.shape.mixture and kinds & {"gate_proj", "up_proj"}:
+        kinds |= {"gate_proj", "up_proj", "down_proj"}
+    scale = settings["lora_alpha"] / settings["r"]
+    tensors: dict[str, Tensor] = {}
+    sizes = canonical_shapes(base.shape) | {HEAD: tuple(before(HEAD).shape) if "lm_head" in kinds else ()}
+    for name, size in sizes.items():
+        if len(size) == 2 and _kind(name) in kinds:
+            pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
+            a = torch.cat([F.pad(a, (0, 0, 0, rank - len(a))) for (a, _), rank in zip(pairs, ranks, strict=True)])
+            b = torch.cat(
+                [
+                    F.pad(b, (0, rank - b.shape[1], 0, size[0] - len(b)))
+                    for (_, b), rank in zip(pairs, ranks, strict=True)
+                ],
+                1,
+            )
+            module = _PREFIX + stored_name(name, base.family).removesuffix(".weight")
+            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b * (base.stored_factor(name) / scale)}
+    replaced, own = _replacements(stack, kinds, before, base)
+    write_tensors(folder / TENSORS, tensors | replaced)
+    own |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
+    own |= {"r": sum(ranks), "target_modules": sorted({key.split(".")[-3] for key in tensors})}
+    own["lora_alpha"] = int(alpha) if (alpha := round(scale * sum(ranks), 9)).is_integer() else alpha
+    if any(".experts." in key for key in tensors):
+        own["lora_dropout"] = 0.0  # PEFT refuses to load experts' adapters with any other
+    write_json(folder / CONFIG, settings | own)
+
+
+def _replacements(
+    stack: list[AdapterWeights], kinds: set[str], before: Callable[[str], Tensor], base: StoredWeights
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Tensors and settings. PEFT takes single rows only if the head has no adapter, and otherwise whole matrices."""
+    ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
+    whole = {name for changes in stack for name in changes.whole}
+    if ids and not (whole.intersection(_TABLES) or "lm_head" in kinds or any(each.unties for each in stack)):
+        tables = _TABLES[: 2 - base.shape.tied]
+        tensors = {_PREFIX + name.replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
+        settings: dict[str, Any] = {"trainable_token_indices": {_kind(name): ids for name in tables}}
+    else:
+        tensors, settings, whole = {}, {}, whole.union(_TABLES if ids else ())
+    for name in sorted(whole):
+        module, _, kind = stored_name(name, base.family).rpartition(".")
+        adapted = _kind(name) in kinds
+        tensors[f"{_PREFIX}{module}{'.base_layer' * adapted}.{kind}"] = before(name).float() * base.stored_factor(name)
+        if not adapted and module not in settings.setdefault("modules_to_save", []):
+            settings["modules_to_save"].append(module)
+    return tensors, settings
+
+
+def _kind(name: str) -> str:
+    return name.split(".")[-2]
+
+
+def _unstacked(module: str, a: Tensor, b: Tensor, base: StoredWeights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
+    """PEFT's name for the target, the matrix's name, and its factors. With transformers 5, PEFT stacks the experts."""
+    mixture = base.shape.mixture
+    if not (module.endswith(".experts") and mixture and len(a) % mixture.experts == 0):
+        yield module, f"{module}.weight", a, b
+        return
+    fused = (len(b), a.shape[1]) == (2 * mixture.width, base.shape.width)
+    target, parts = ("gate_up_proj", ["gate_proj", "up_proj"]) if fused else ("down_proj", ["down_proj"])
+    for expert, own_a in enumerate(a.chunk(mixture.experts)):
+        for part, own_b in zip(parts, b[:, expert :: mixture.experts].chunk(len(parts)), strict=True):
+            yield f"{module}.{target}", f"{module}.{expert}.{part}.weight", own_a, own_b
+
+
+def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
+    def setting(key: str, patterns: str) -> float:
+        matches = (v for k, v in (settings.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({k})", module))
+        return float(next(matches, settings.get(key, 8)))
+
+    try:
+        stated, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
+    except (re.error, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{CONFIG} has a bad rank or alpha: {error}") from None
+    if stated != rank:
+        raise InputError(f"{module} has rank {rank}, but {CONFIG} says {stated:g}")
+    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

@@ -1,0 +1,37 @@
+"""A tokenizer that has its own code. Its files are copied, and none of them is run."""
+
+import shutil
+from pathlib import Path
+
+from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer
+from drivetrain.errors import InputError, first_line
+from drivetrain.storage import read_json
+
+FILES = ["*.py", "*.json", "*.txt", "*.model", "*.tiktoken", "*.vocab", "*.bpe", "*.jinja"]
+_OF_THE_MODEL = ["config.json", "generation_config.json", "adapter_config.json", "*.index.json", "modeling_*.py"]
+
+
+def has_own_code(path: Path) -> bool:
+    return (config := path / "tokenizer_config.json").exists() and bool(read_json(config).get("auto_map"))
+
+
+def has_any_tokenizer(path: Path) -> bool:
+    return has_tokenizer(path) or has_own_code(path)
+
+
+def plain_part(folder: Path) -> Tokenizer | None:
+    """What its `tokenizer.json` says, if it has one. Otherwise only its code knows all of its ids."""
+    if not (folder / "tokenizer.json").exists():
+        return None
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise InputError(f"cannot read the tokenizer in {folder}: {first_line(error)}") from error
+
+
+def copy(folder: Path, destination: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_file() and any(map(path.match, FILES)) and not any(map(path.match, _OF_THE_MODEL)):
+            shutil.copyfile(path, destination / path.name)

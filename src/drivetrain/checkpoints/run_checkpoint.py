@@ -1,0 +1,68 @@
+"""A run's checkpoint as a model's source: its weights, and the model that its config and tokenizer come from."""
+
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.run_record import FORMAT_VERSION, recorded_config, working_directory
+from drivetrain.checkpoints.sharded import checkpoint_reader
+from drivetrain.config.model import Model
+from drivetrain.errors import blame
+from drivetrain.model.canonical import HEAD, canonical_shapes
+from drivetrain.model.lora import is_adapter
+from drivetrain.model.spec import Shape
+from drivetrain.storage import checksum, read_json, read_versioned
+
+
+class RunCheckpoint:
+    """A checkpoint with the config of the run that wrote it."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint, self.run = checkpoint, checkpoint.resolve().parent.parent
+        with blame(f"{checkpoint} needs the run folder around it"):
+            self.record = read_versioned(self.run / "config.json", FORMAT_VERSION)
+            self.config = recorded_config(self.record, working_directory(self.run, self.record))
+        self.lora = self.config.lora if self.config.lora.rank else None
+        self.started = datetime.fromisoformat(self.record["started"])
+
+    @cached_property
+    def exported(self) -> Model | None:
+        """A model that the run has exported says it all, wherever its source has gone. Adapters need their own base."""
+        names = ["cold"] * (self.run / "cold-start").exists() if self.lora else ["model", "best", "cold"]
+        folder = next((self.run / name for name in names if (self.run / name).is_dir()), None)
+        model = self.config.model
+        return type(model)(source=str(folder), template_args=model.template_args) if folder else None
+
+    @property
+    def origin(self) -> Model:
+        return self.exported or self.config.model
+
+    def trained(self, shape: Shape) -> dict[str, Tensor]:
+        """The adapters' tensors."""
+        sizes = {name: size for name, size in canonical_shapes(shape, self.lora).items() if is_adapter(name)}
+        read = checkpoint_reader(self.checkpoint, sizes)
+        return {name: read(name) for name in sizes}
+
+
+class CheckpointWeights:
+    """The weights of a run's checkpoint, read one canonical tensor at a time."""
+
+    def __init__(self, folder: Path, family: str, shape: Shape) -> None:
+        self.folder, self.family, self.shape = folder, family, shape
+        self.read = checkpoint_reader(folder, canonical_shapes(shape))
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.float32
+
+    def stored_factor(self, name: str) -> int:
+        return 1
+
+    def fingerprint(self) -> str:
+        return checksum(self.folder / "manifest.json")  # it has the checksums of the files
+
+
+def has_own_head(checkpoint: Path) -> bool:
+    return HEAD in read_json(checkpoint / "manifest.json").get("tensors", ())

@@ -1,0 +1,102 @@
+"""A run folder's `config.json` and checkpoints, as other commands and later starts read them."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from drivetrain.config.loading import load_config
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.errors import InputError
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.storage import read_json
+
+FORMAT_VERSION = 1
+
+_CHECKPOINT = re.compile(r"step-(\d+)")
+_PATHS = (
+    "model.source", "model.tokenizer", "model.chat_template", "reference.source", "distill.teacher", "distill.cache",
+    "data.train", "data.valid", "data.test", "data.blend", "cold.data", "reward.function", "reward.model",
+)  # fmt: skip
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "config.json").exists() and "recipe" in read_json(folder / "config.json")
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").exists() and "format_version" in read_json(folder / "manifest.json")
+
+
+def saved_checkpoints(run: Path) -> dict[int, Path]:
+    """By step, in order."""
+    named = ((_CHECKPOINT.fullmatch(path.name), path) for path in run.glob("checkpoints/*"))
+    return dict(sorted((int(name[1]), path) for name, path in named if name))
+
+
+def find_step(folder: Path, step: int | None) -> Path | None:
+    """The checkpoint of that step, or the last. None if this is neither a checkpoint nor a run that has one."""
+    if is_checkpoint(folder):
+        if step not in (None, read_json(folder / "manifest.json").get("step")):
+            raise InputError(f"{folder} is one step's checkpoint; to choose another, name the run's folder")
+        return folder
+    if not is_run(folder):
+        return None
+    saved = saved_checkpoints(folder)
+    if step is not None and step not in saved:
+        raise InputError(f"{folder} has no checkpoint of step {step}; it has {', '.join(map(str, saved)) or 'none'}")
+    return saved.get(max(saved, default=0) if step is None else step)
+
+
+def recorded_config(record: dict[str, Any], base: Path | None = None) -> TrainingConfig:
+    """Loading it fills in the keys of later releases. With a `base`, its paths are made to hold from anywhere."""
+    if not (kind := RECIPES.get(str(record.get("recipe")))):
+        raise InputError("its config.json names no recipe")
+    sections = {name: record[name] for name in kind.model_fields if name in record}
+    return load_config(kind, with_absolute_paths(sections, base) if base else sections)
+
+
+def working_directory(folder: Path, record: dict[str, Any]) -> Path:
+    """Where the run was started. If its folder was named from there, the two may since have moved together."""
+    given = Path(record.get("run", {}).get("dir") or f"runs/{record.get('recipe')}")
+    whole = Path(os.path.normpath(folder.absolute())).parts
+    if not given.is_absolute() and given.parts and whole[-len(given.parts) :] == given.parts:
+        return Path(*whole[: -len(given.parts)])
+    return Path(record.get("cwd") or Path.cwd())
+
+
+def with_absolute_paths(sections: dict[str, Any], base: Path) -> dict[str, Any]:
+    """A config's values, with each path that exists from `base` made absolute. Hub ids and the like stay."""
+
+    def absolute(name: str) -> str:
+        file, colon, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+        path = os.path.join(base, os.path.expanduser(file))  # noqa: PTH111, PTH118 - these take any text
+        exists = os.path.exists(path) or os.path.exists(f"{path}.idx")  # noqa: PTH110
+        return os.path.realpath(path) + colon + function if exists else name
+
+    sections = {name: dict(section) for name, section in sections.items()}
+    for section, key in (each.split(".") for each in _PATHS):
+        if key in sections.get(section, {}):
+            sections[section][key] = _each_path(sections[section][key], absolute)
+    return sections
+
+
+def local_inputs(config: TrainingConfig) -> list[tuple[str, Path]]:
+    """Each file or folder that the config reads, with its key."""
+    sections, found = with_absolute_paths(config.model_dump(mode="json"), Path.cwd()), []
+    for section, key in (each.split(".") for each in _PATHS):
+        value = sections.get(section, {}).get(key)
+        for entry in value if isinstance(value, list) else [value]:
+            name = entry.get("path") if isinstance(entry, dict) else entry
+            if isinstance(name, str) and name.startswith("/"):
+                found.append((f"{section}.{key}", Path(name)))
+    return found
+
+
+def _each_path(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_each_path(item, change) for item in value]
+    if isinstance(value, dict):
+        return value | {"path": _each_path(value.get("path"), change)}
+    return change(value) if isinstance(value, str) else value

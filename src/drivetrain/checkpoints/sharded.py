@@ -1,0 +1,214 @@
+"""A checkpoint: safetensors files with pieces of the canonical tensors, and a JSON manifest that says which.
+
+Each rank writes the pieces that it answers for, and reads whichever overlap its own. So any layout can load it.
+"""
+
+import json
+import math
+import socket
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from drivetrain import storage
+from drivetrain.errors import InputError, RunError
+from drivetrain.model.canonical import Piece, overlap, whole, within
+from drivetrain.training.rounds import ROUND_FILE, Round
+
+FORMAT_VERSION = 2
+"""Version 1 has each file's `sha256`, which took longer than writing it, and no checksum of the manifest."""
+_OWN = "manifest_crc32"
+
+State = dict[str, dict[str, Piece]]
+"""Groups such as `model` and `exp_avg`, each with all or some of the same pieces, by canonical name."""
+Sizes = dict[str, tuple[int, ...]]
+
+
+class Counts(NamedTuple):
+    step: int
+    skipped: int  # the steps among them that made no update
+    expert_load: list[list[int]] | None = None  # the last step's tokens by layer and expert, if they are needed
+
+
+class Ranks(Protocol):
+    """The processes that save or load together."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def collect(self, value: Any) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """This rank's part of a checkpoint."""
+
+    counts: Counts
+    state: State
+    sizes: Sizes
+    unfinished: Round | None
+    released: threading.Event
+    """Until it is set, the state must not change."""
+
+    def save(self, destination: Path, ranks: Ranks, log: Path) -> None:
+        """It is never on disk ahead of the `log` of its steps. If any rank cannot write, all raise its error."""
+        leads, folder = ranks.rank == 0, storage.partial_path(destination)
+        boxes = {name: [[side.start, side.stop] for side in piece.box] for name, piece in self.state["model"].items()}
+        with ExitStack() as publishing:
+            publishing.callback(self.released.set)
+            _together(ranks, destination, lambda: leads and publishing.enter_context(storage.publish(destination)))
+            parts = _together(ranks, destination, lambda: (self._write(folder, ranks.rank), boxes))
+
+            def commit() -> None:
+                with publishing.pop_all():
+                    if leads:
+                        storage.sync(log)
+                        storage.write_json(folder / "manifest.json", self._manifest(parts), indent=None)
+
+            _together(ranks, destination, commit)
+
+    def _write(self, folder: Path, part: int) -> dict[str, str]:
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {_file(group, part): pieces for group, pieces in self.state.items() if pieces}
+        for file, pieces in files.items():
+            storage.write_tensors(folder / file, {name: piece.view for name, piece in pieces.items()})
+        if not all(piece.view.sum().isfinite() for piece in self.state["model"].values()):
+            raise RunError("the weights were spoilt while they were being written")
+        self.released.set()
+        names = list(files)
+        if self.unfinished and not part:
+            self.unfinished.write(folder / ROUND_FILE)
+            names.append(ROUND_FILE)
+        for name in names:
+            storage.sync(folder / name)
+        return {name: _crc32(folder / name) for name in names}
+
+    def _manifest(self, parts: list[Any]) -> dict[str, Any]:
+        tensors: dict[str, Any] = {name: {"shape": size, "pieces": []} for name, size in self.sizes.items()}
+        checksums: dict[str, str] = {}
+        for part, (files, boxes) in enumerate(parts):
+            checksums |= files
+            for name, box in boxes.items():
+                tensors[name]["pieces"].append({"part": part, "box": box})
+        contents = {"groups": list(self.state), "crc32": checksums, "tensors": tensors}
+        manifest = {"format_version": FORMAT_VERSION, **self.counts._asdict(), **contents}
+        return manifest | {_OWN: _own_checksum(manifest)}
+
+
+def damage(folder: Path, ranks: Ranks) -> str | None:
+    """What is wrong with the checkpoint, if anything. The ranks share the work of checking its files."""
+    try:
+        manifest = storage.read_json(folder / "manifest.json")
+    except InputError as error:
+        found: str | None = str(error)
+    else:
+        found = _damage(folder, manifest, lambda files: files[ranks.rank :: ranks.size])
+    return next(filter(None, ranks.collect(found)), None)
+
+
+def load_checkpoint(folder: Path, state: State, sizes: Sizes) -> Counts:
+    """Fills the state's pieces, from files that have no `damage`."""
+    with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
+        for group, pieces in state.items():
+            for name, piece in pieces.items():
+                _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
+        return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
+
+
+def checkpoint_reader(folder: Path, sizes: Sizes) -> Callable[[str], Tensor]:
+    """A function that gives a trained tensor by its name. The optimizer's files need not be there."""
+    with _opened(folder, sizes, "choose another step") as manifest:
+        if found := _damage(folder, manifest, lambda files: [file for file in files if file.startswith("model-")]):
+            raise InputError(f"{found}; choose another step")
+
+    def read(name: str) -> Tensor:
+        piece = Piece(whole(sizes[name]), torch.empty(sizes[name]))
+        try:
+            _read_piece(folder, "model", name, piece, manifest["tensors"][name]["pieces"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / 'manifest.json'} is damaged ({error!r:.80}); choose another step") from None
+        return piece.view
+
+    return read
+
+
+def _together(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> list[Any]:
+    """Every rank's result."""
+    try:
+        with storage.writing(destination):
+            result = action()
+    except RunError as error:
+        result = RunError(f"rank {ranks.rank} on {socket.gethostname()}: " * (ranks.size > 1) + str(error))
+    results = ranks.collect(result)
+    if failures := [each for each in results if isinstance(each, RunError)]:
+        raise failures[0]
+    return results
+
+
+def _crc32(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**18):
+            value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+def _own_checksum(manifest: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps({key: manifest[key] for key in manifest if key != _OWN}).encode()):08x}"
+
+
+def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]], list[str]]) -> str | None:
+    if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
+        return None  # loading it says what to do
+    files, checksum = (manifest.get("sha256"), storage.checksum) if version == 1 else (manifest.get("crc32"), _crc32)
+    if not isinstance(files, dict) or (version != 1 and manifest.get(_OWN) != _own_checksum(manifest)):
+        return f"{folder / 'manifest.json'} is damaged"
+    for file in choose(sorted(files)):
+        try:
+            if checksum(folder / file) != files[file]:
+                return f"{folder / file} is missing or damaged: its checksum is not the recorded one"
+        except (OSError, ValueError) as error:
+            return f"{folder / file} is missing or damaged: {getattr(error, 'strerror', error)}"
+    return None
+
+
+@contextmanager
+def _opened(folder: Path, sizes: Sizes, advice: str) -> Iterator[dict[str, Any]]:
+    manifest = storage.read_versioned(path := folder / "manifest.json", FORMAT_VERSION)
+    try:
+        stored = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
+        if differing := sorted(stored.items() ^ sizes.items()):
+            name, size = differing[0]
+            raise InputError(f"{folder} does not match the model: only one of them has {name} of shape {list(size)}")
+        yield manifest
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({error!r:.80}); {advice}") from None
+
+
+def _file(group: str, part: int) -> str:
+    return f"{group}-{part:05}.safetensors"
+
+
+def _read_piece(folder: Path, group: str, name: str, piece: Piece, stored: list[dict[str, Any]]) -> None:
+    missing = piece.view.numel()
+    for entry in stored:
+        box = tuple(range(start, stop) for start, stop in entry["box"])
+        if common := overlap(box, piece.box):
+            with storage.open_tensors(folder / _file(group, entry["part"])) as file:
+                values = file.get_slice(name)[within(common, box)]
+            if values.shape != tuple(map(len, common)):
+                raise ValueError(f"a piece of {name} has another shape")
+            piece.view[within(common, piece.box)] = values
+            missing -= math.prod(values.shape)
+    if missing:
+        raise ValueError(f"the pieces of {name} do not add up")

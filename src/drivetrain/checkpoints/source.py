@@ -1,0 +1,390 @@
+"""A model as the user named it: its config and tokenizer at once, and its weights only when they are asked for."""
+
+import copy
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints import peft, remote_code_tokenizer
+from drivetrain.checkpoints.architecture import own_tokenizer, read_architecture
+from drivetrain.checkpoints.hf import FolderWeights, StoredWeights
+from drivetrain.checkpoints.locate import (
+    WEIGHT_FILES,
+    base_of,
+    model_folder,
+    named_tokenizer,
+    tokenizer_path,
+    use_template,
+    with_files,
+)
+from drivetrain.checkpoints.megatron.checkpoint import Checkpoint
+from drivetrain.checkpoints.megatron.weights import MegatronWeights
+from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
+from drivetrain.checkpoints.run_record import is_checkpoint
+from drivetrain.config.lora import Lora
+from drivetrain.config.model import PRESET, Model, Rope
+from drivetrain.console import plural
+from drivetrain.data.chat.render import Renderer
+from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
+from drivetrain.errors import InputError, blame
+from drivetrain.model.canonical import AHEAD, EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
+from drivetrain.model.families import read_shape, standard_config
+from drivetrain.model.lora import is_adapter
+from drivetrain.model.spec import Shape
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.storage import checksum, read_json
+
+_UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
+
+
+class Source:
+    """A model to load: a Hugging Face folder, an adapter, a preset, or Megatron's or a run's checkpoint."""
+
+    def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
+        """The seed is for random weights, and the time for templates that print the date."""
+        self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
+        self._own_folder = model_folder(settings)
+        self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
+        self.origin = self.saved and _started_from(self.saved)
+        """For a run's checkpoint, the model that the run started from."""
+        self.end_token: int | None = None
+        """The one that training ends its texts with, where that is to be the export's own."""
+        if self.origin:
+            self._follow(self.origin)
+        else:
+            self.base, self.folder = base_of(settings, self._own_folder)
+            """The model that holds the config and the weights. It is this one, unless this is an adapter."""
+            with self._blaming_base():
+                self.megatron, self.config, self._stored_shape = read_architecture(
+                    self.folder, settings, self.base.source, self._own_folder
+                )
+            paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
+            self.generation = next((read_json(path) for path in paths if path.exists()), {})
+            self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
+        self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
+        self.foreign: Path | None = None
+        """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
+        self._known = self._new = 0
+        self._own_template, self._pinned_end = "", False
+        self._untrained = self.config.pop(_UNTRAINED, None) or []
+        if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
+            raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
+        needed = not settings.pretrains or settings.chat_template or settings.add_tokens
+        if self.origin:
+            self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
+        elif self.megatron and (self.has_tokenizer or remote_code_tokenizer.has_own_code(self.own_tokenizer_path)):
+            self._trim_vocabulary(self.megatron, bool(needed))
+        if self.has_tokenizer or needed:
+            self._fit_tokenizer()
+        self.shape = read_shape(self.config)
+
+    def _follow(self, origin: "Source") -> None:
+        assert self.saved
+        if self.settings.tokenizer:
+            raise InputError("a run's checkpoint keeps the run's own tokenizer")
+        self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
+        self.config, self._stored_shape = standard_config(origin.config, self.settings), origin.shape
+        self.megatron, self.own_tokenizer_path, self._merges, self.end_token = (
+            None,
+            origin.tokenizer_files,
+            None,
+            origin.end_token,
+        )
+        self.generation = origin.generation | {"eos_token_id": origin.stop_tokens}
+
+    def _blaming_base(self) -> AbstractContextManager[None]:
+        return blame(f"the base of the adapter {self.name}") if self.base is not self.settings else nullcontext()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self.origin:
+            return self.origin.tokenizer
+        name = self.settings.tokenizer
+        return named_tokenizer(name) if name else load_tokenizer(self.own_tokenizer_path, self.name, self._merges)
+
+    @property
+    def tokenizer_files(self) -> Path:
+        return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.own_tokenizer_path
+
+    @property
+    def has_own_rope(self) -> bool:
+        """Whether it is an adapter whose rope is not its base's."""
+        return (self._own_folder / peft.ROPE).exists() or bool(self.saved and self.saved.config.model.rope != Rope())
+
+    @property
+    def has_new_template(self) -> bool:
+        return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
+
+    def _trim_vocabulary(self, megatron: Checkpoint, loaded: bool) -> None:
+        """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
+        name = self.settings.tokenizer
+        if not loaded and remote_code_tokenizer.has_own_code(
+            path := tokenizer_path(name) if name else self.own_tokenizer_path
+        ):
+            self.foreign, self.has_tokenizer = with_files(name or str(path), path, remote_code_tokenizer.FILES), False
+        if (tokenizer := remote_code_tokenizer.plain_part(self.foreign) if self.foreign else self.tokenizer) is None:
+            return
+        size = max(tokenizer.get_vocab().values()) + 1
+        if self.settings.init == "pretrained":
+            megatron.check_vocabulary(size, f"the tokenizer {name or self.own_tokenizer_path}", self.name)
+        self.config |= {"vocab_size": size} | {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
+        self._stored_shape = replace(self._stored_shape, vocab_size=size)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.shape.vocab_size, self.settings.template_args, self._now)
+
+    def _fit_tokenizer(self) -> None:
+        """Gives the tokenizer its template and added tokens, and the config their ids and number."""
+        settings, known = self.settings, len(self.tokenizer)
+        is_preset = self.name.startswith(PRESET)
+        if settings.tokenizer and not self.megatron and not self._shares_ids():
+            # A padding id would keep its row of the embedding from learning, and it often ends documents too.
+            keys = ("bos_token_id", "eos_token_id", *["pad_token_id"] * (not settings.pretrains))
+            special = {"pad_token_id": None} | {key: getattr(self.tokenizer, key) for key in keys}
+            self.config, self.generation = self.config | special, self.generation | special
+        self._own_template = str(self.tokenizer.chat_template or "")
+        if self.base is not settings:  # an adapter brings the rows of its own added tokens
+            self.config["vocab_size"] = max(self.config["vocab_size"], known)
+        if settings.chat_template == "chatml":
+            use_chatml(self.tokenizer)
+        elif settings.chat_template:
+            use_template(self.tokenizer, settings.chat_template)
+        vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
+        self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
+
+        # New tokens take a padded vocabulary's spare rows before the matrices grow.
+        self._known, self._new = min(known, self.config["vocab_size"]), len(self.tokenizer) - known
+        if self._new or settings.init == "random":
+            rows = 0 if is_preset and not settings.shape.vocab_size else self.config["vocab_size"]
+            self.config["vocab_size"] = max(rows, len(self.tokenizer))
+
+    @property
+    def base_folder(self) -> Path:
+        """For a Megatron checkpoint, that of the iteration."""
+        if self.origin and self.base is not self.settings:
+            return self.origin.base_folder
+        return self.megatron.folder if self.megatron else self.folder
+
+    @property
+    def family(self) -> str:
+        return self.config["model_type"]
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those of the generation config, and those that training ends a reply with."""
+        listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
+        tokens = listed if isinstance(listed, list) else [listed]
+        tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
+        return list(dict.fromkeys(token for token in tokens if token is not None))
+
+    @cached_property
+    def weights(self) -> StoredWeights | None:
+        if self.settings.init == "random":
+            return None
+        if self.saved and self.origin:
+            if self.saved.lora and not self.origin.weights:
+                raise InputError(f"{self.name} holds adapters for random weights; name the run's model/ instead")
+            return (
+                self.origin.weights
+                if self.saved.lora
+                else CheckpointWeights(self.folder, self.family, self._stored_shape)
+            )
+        with self._blaming_base(), blame(self.base.source):
+            if self.megatron:
+                return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_shape)
+            return FolderWeights(
+                with_files(self.base.source, self.folder, WEIGHT_FILES), self.family, self._stored_shape
+            )
+
+    @cached_property
+    def adapters(self) -> list[peft.AdapterWeights]:
+        """Those of the adapter or LoRA checkpoint that this source is. It counts as its base with them merged in."""
+        if self.weights and self.saved and self.saved.lora and self.origin:
+            self.origin.open()
+            return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.shape), self.saved.lora)]
+        if self.weights is None or not (self._own_folder / peft.CONFIG).exists():
+            return []
+        with blame(self.name):
+            return [peft.read_changes(with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
+
+    def changes(self, trained: dict[str, Tensor], lora: Lora) -> peft.AdapterWeights:
+        """What a run's adapters do to this model."""
+        return peft.trained_changes(trained, lora, list(self.shape.trained_ids), self.unmerged)
+
+    def open(self) -> None:
+        """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
+        if self.weights and (not self.weights.shape.tied or any(changes.unties for changes in self.adapters)):
+            self.untie()
+        if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.shape.vocab_size:
+            self.config["vocab_size"], self.shape = rows, replace(self.shape, vocab_size=rows)
+
+    def trained_up_to(self, length: int) -> None:
+        """Unless the user has set it, the exported context is at least as long as what the model is trained on."""
+        if length > self.shape.context_length and not self.settings.context_length:
+            self.config["max_position_embeddings"] = length
+
+    def untie(self) -> None:
+        self.config["tie_word_embeddings"], self.shape = False, replace(self.shape, tied=False)
+
+    def untrained_tokens(self) -> list[int]:
+        """The added tokens, and those of the template that the model cannot have learned.
+
+        A model whose own end token is not its template's end of a turn is a base model, and has learned none of them.
+        The generation config does not count, since an export adds that token to it in any case.
+        """
+        new = set(range(self._known, self._known + self._new))
+        new |= {token for token in self._untrained if 0 <= token < self.shape.vocab_size}
+        if not (self.has_tokenizer and self.renderer.has_turns):
+            return sorted(new)
+        template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
+        stops = [
+            *(listed if isinstance(listed, list) else [listed]),
+            self.tokenizer.eos_token_id,
+            self.origin and self.origin.end_token,
+        ]
+        learned = self._own_template if self.renderer.end_of_turn in stops else ""
+        marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+        used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
+        usual = {self.tokenizer.bos_token_id, *stops}
+        return sorted(new | {index for index in used - usual if index < self.shape.vocab_size})
+
+    def record_untrained_tokens(self) -> None:
+        """For an export without training, which a later run would otherwise take to have learned its template."""
+        if untrained := self.untrained_tokens():
+            self.config[_UNTRAINED] = untrained
+
+    def train_tokens(self, ids: list[int]) -> None:
+        """With LoRA, these tokens' rows of the embedding and head are trained too."""
+        self.shape = replace(self.shape, trained_ids=tuple(ids))
+
+    def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
+        """A function from a canonical tensor's name and size to its value as training starts."""
+        self.open()
+        return self._read if self.weights else self._random
+
+    def unmerged(self, name: str) -> Tensor:
+        """A tensor as training starts, but without any adapter's factors."""
+        is_table = name in (EMBEDDING, HEAD)
+        if self.weights is None:
+            assert is_table
+            return self._random(EMBEDDING if self.shape.tied else name, (self.shape.vocab_size, self.shape.width))
+        tensor = self.weights.read(EMBEDDING if is_table and self.weights.shape.tied else name)
+        if is_table and (missing := self.shape.vocab_size - len(tensor)) > 0:
+            tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
+        for changes in self.adapters:
+            tensor = changes.replaced(name, tensor)
+        if is_table and self._new:
+            tensor = tensor.to(torch.float32, copy=True)
+            merged, new = self.merged(name, tensor), slice(self._known, len(self.tokenizer))
+            from_factors = merged[new] - tensor[new]  # an adapter on the head reaches spare rows too
+            tensor[new] = merged[: self._known].mean(0) - from_factors
+        return tensor
+
+    def merged(self, name: str, tensor: Tensor) -> Tensor:
+        for changes in self.adapters:
+            tensor = changes.merged(name, tensor)
+        return tensor
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each canonical tensor in turn, as training starts."""
+        read = self.reader()
+        return ((name, read(name, size)) for name, size in canonical_shapes(self.shape).items())
+
+    def _shares_ids(self) -> bool:
+        """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
+        if not has_tokenizer(self.own_tokenizer_path):
+            return self.settings.init == "pretrained"
+        return (
+            load_tokenizer(self.own_tokenizer_path, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
+        )
+
+    def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
+        """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
+        shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
+        return initial_value(
+            name, size, self.shape.init_std / math.sqrt(2 * self.shape.layers if shrunk else 1), self.seed
+        )
+
+    def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
+        if is_adapter(name) or name.startswith(AHEAD):
+            return self._random(name, size)
+        return self.merged(name, self.unmerged(name))
+
+    def end_with(self, token: int) -> None:
+        """Training ends its texts with this token, so the export does."""
+        self.end_token = token
+        self.stop_tokens = self.stop_tokens if token in self.stop_tokens else [token, *self.stop_tokens]
+        if self.has_tokenizer and token != self.tokenizer.eos_token_id and not self._pinned_end:
+            self._pinned_end = pin_end_token(self.tokenizer)
+
+    def add_stop_tokens(self, tokens: set[int]) -> None:
+        """Training ends some replies with these, such as tool calls."""
+        self.stop_tokens = [*self.stop_tokens, *sorted(tokens - set(self.stop_tokens))]
+
+    def predict_ahead(self, depth: int) -> None:
+        """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
+        self.shape = replace(self.shape, ahead=depth)
+
+    def stand_in(self, shape: Shape) -> "Source":
+        """A random model of another shape, with this one's tokenizer. It cannot be exported."""
+        other = copy.copy(self)
+        other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
+        other.adapters = []
+        return other
+
+    def describe(self) -> str:
+        weights = "random" if self.settings.init == "random" else "pretrained"
+        size = f"{self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters"
+        added = f", {plural(self._new, 'token')} added" if self._new else ""
+        added += f", merged into {self.base.source}" * (self.base is not self.settings)
+        return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
+
+    def config_fingerprint(self) -> str:
+        if self.origin:
+            return self.origin.config_fingerprint()
+        if self.megatron:
+            return hashlib.sha256(json.dumps(self.megatron.config, sort_keys=True).encode()).hexdigest()
+        return checksum(self.folder / "config.json")
+
+    def cautions(self) -> list[str]:
+        return self.megatron.cautions(bool(self.settings.rope.factor)) if self.megatron else []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if self.weights is None:
+            return f"random {self.seed}"
+        files = () if not self.adapters else ("manifest.json",) if self.saved else (peft.CONFIG, peft.TENSORS)
+        return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
+
+
+def _started_from(saved: RunCheckpoint) -> Source:
+    """With the architecture and the tokenizer that the run gave it."""
+    config, known = saved.config, saved.record.get("fingerprints", {})
+    with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
+        source = Source(saved.origin, config.train.seed, saved.started)
+        changed = not saved.exported and known.get("config") != source.config_fingerprint()
+        if changed or (saved.lora and not saved.exported and known.get("base") != source.fingerprint):
+            raise InputError(f"{source.name} has changed since the run began")
+    source.train_tokens(saved.record.get("lora_tokens", []))
+    if has_own_head(saved.checkpoint):
+        source.untie()
+    end = saved.record.get("end_token")
+    if isinstance(config, PretrainConfig):
+        source.predict_ahead(config.mtp.depth)
+        end = config.data.eod
+    elif "end_token" not in saved.record and source.renderer.has_template and not config.data.raw:
+        end = source.renderer.end_of_turn
+    if end is not None:
+        source.end_with(end)
+    return source

@@ -1,0 +1,1 @@
+"""The commands that train nothing: one module each."""

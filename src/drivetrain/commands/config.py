@@ -1,0 +1,77 @@
+"""The configs of the commands that train nothing."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from drivetrain.config.base import Name, OneOrMore, Section
+from drivetrain.config.corpus import Documents
+from drivetrain.config.data import Sources
+from drivetrain.config.model import PretrainModel
+from drivetrain.config.recipe import DecodingConfig
+from drivetrain.config.sections import Sampling
+from drivetrain.recipes.selfplay.search_config import ScorerName, SearchConfig
+
+Dtype = Literal["float32", "bfloat16"]
+
+
+class ConvertConfig(Section):
+    """The config of `convert`."""
+
+    model: PretrainModel
+    destination: Name
+    dtype: Dtype | None = None
+    iteration: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        if self.model.init == "random":
+            raise ValueError("there is nothing to convert in a preset or in random weights")
+        return self
+
+
+class Preparation(Section):
+    """The settings of `prepare`."""
+
+    files: Annotated[Sources, Field(min_length=1)]
+    tokenizer: Name
+    output: Name
+    column: Name = "text"
+    """The column of JSONL, CSV or Parquet rows that has the text."""
+    documents: Documents = "file"
+    """What a document is in a plain text file. Blank lines end a `paragraph`."""
+    eod: NonNegativeInt | None = None
+    """The id that is put after each document; by default the tokenizer's end token."""
+    overwrite: bool = False
+    """Replaces files that are already at the prefix."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_a_file(cls, given: Any) -> Any:
+        if (output := str(given.get("output"))).rpartition("/")[2] in ("", ".", ".."):
+            raise ValueError(f"output is the start of two files' names, such as {output.rstrip('/')}/corpus")
+        return given
+
+
+class GenerateConfig(DecodingConfig):
+    """The config of `generate`."""
+
+    sampling: Sampling = Sampling()
+    system: str | None = None
+    """A system message for prompts that have none."""
+
+
+class TranslateConfig(SearchConfig, DecodingConfig):
+    """The config of `translate`."""
+
+    seed: NonNegativeInt = 0
+    """That of a search, and of the bootstrap."""
+
+
+class EvaluateConfig(TranslateConfig):
+    """The config for scoring translations against references."""
+
+    scorers: Annotated[tuple[ScorerName, ...], OneOrMore] = ()
+    """More columns beside chrF and BLEU, each named as in `search.scorer`."""
+    max_rows: PositiveInt | None = None
+    """Scores at most this many lines."""

@@ -1,0 +1,136 @@
+"""Writes a Megatron checkpoint, or one of a run's, as a Hugging Face model."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from drivetrain.checkpoints.export import export_adapted, export_model, outline
+from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.megatron.checkpoint import find_iteration
+from drivetrain.checkpoints.run_record import find_step
+from drivetrain.checkpoints.source import Source
+from drivetrain.commands.config import ConvertConfig
+from drivetrain.console import log, plural
+from drivetrain.errors import InputError
+from drivetrain.training.monitoring.progress import display
+
+_LONGEST_NAME = 220  # it is written under a longer one first
+
+
+def convert(config: ConvertConfig) -> Path:
+    folder, destination = Path(config.model.source).expanduser(), Path(config.destination).expanduser()
+    _check_free(destination)
+    is_local = os.path.isdir(folder)  # noqa: PTH112 - unlike Path.is_dir, it accepts names that are too long
+    if is_local and (checkpoint := find_step(folder, config.iteration)):
+        _convert_step(config, checkpoint, destination)
+    else:
+        iteration = find_iteration(folder, config.iteration) if is_local else None
+        if config.iteration is not None and not iteration:
+            raise InputError(
+                f"{config.model.source} is neither a Megatron checkpoint nor a run, so it has no iterations"
+            )
+        source = Source(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
+        source.open()
+        _settle_tokens(source)
+        dtype = config.dtype or ("float32" if source.adapters else None)
+        _announce(source, source.name)
+        _write(destination, source, source.tensors(), dtype)
+    log.info(f"The model is in {destination}")
+    return destination
+
+
+def _settle_tokens(source: Source) -> None:
+    """A new template brings its end of a turn, and an adapter the end token that it was trained with."""
+    end = None
+    if source.settings.chat_template:
+        source.renderer.has_turns, end = True, source.renderer.end_of_turn
+    elif source.adapters and source.has_tokenizer and source.tokenizer.eos_token_id in source.stop_tokens:
+        end = source.tokenizer.eos_token_id
+    source.record_untrained_tokens()
+    if end is not None:
+        source.end_with(end)
+
+
+def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) -> None:
+    if config.model != type(config.model)(source=config.model.source):
+        raise InputError("a run's checkpoint keeps the run's own tokenizer and model settings")
+    source, dtype = Source(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
+    assert source.saved and source.origin
+    _announce(source.origin, str(checkpoint))
+    if lora := source.saved.lora:
+        _check_free(adapter := adapter_beside(destination.resolve()))
+        source.origin.open()
+        export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.shape), dtype)
+        if adapter.exists():
+            log.info(f"The adapter is in {adapter}")
+    else:
+        _write(destination, source, source.tensors(), dtype)
+
+
+def _check_free(destination: Path) -> None:
+    try:
+        if len(os.fsencode(destination.resolve().name)) > _LONGEST_NAME:
+            raise InputError(f"the destination's name may have up to {_LONGEST_NAME} bytes")
+        nearest = next(path for path in (destination, *destination.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError(f"cannot write to {destination}: {nearest} is not a folder")
+        if nearest == destination and (held := min(destination.iterdir(), default=None)):
+            raise InputError(f"{destination} holds other files, such as {held.name}; name a new or empty folder")
+    except OSError as error:
+        raise InputError(f"cannot write to {destination}: {error.strerror}") from None
+    if nearest == destination and (destination.resolve().is_mount() or destination.samefile(Path.cwd())):
+        raise InputError(f"{destination} is in use as a mount point or the current folder; name a new folder inside it")
+
+
+def _write(destination: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+    planned, destination = outline(source, dtype), destination.resolve()
+    needed = sum(tensor.nbytes for tensor in planned.values())
+    if needed > (free := shutil.disk_usage(next(filter(Path.exists, destination.parents))).free):
+        raise InputError(f"the model needs {needed / 2**30:.1f} GiB, and {destination} has room for {free / 2**30:.1f}")
+    kinds = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in planned.values())
+    log.info(f"Writing {plural(len(planned), 'tensor')} in {' and '.join(kinds)}, {needed / 2**20:,.1f} MiB")
+
+    with display.get()("tensor", 0, len(planned), True) as progress:
+
+        def counted() -> Iterator[tuple[str, Tensor]]:
+            for number, named in enumerate(tensors):
+                progress.update(number, 0)
+                yield named
+
+        export_model(destination, source, counted(), dtype)
+
+
+def _announce(source: Source, name: str) -> None:
+    shape, megatron = source.shape, source.megatron if source.name == name else None
+    parts = [
+        f"width {shape.width:,}",
+        f"{shape.heads} heads of {shape.head_dim} in {plural(shape.kv_heads, 'key-value group')}",
+        *[f"MLP {shape.mlp_width:,}"] * (not shape.mixture or len(shape.mixture.layers) < shape.layers),
+        *([f"{m.active} of {m.experts} experts of {m.width:,}"] if (m := shape.mixture) else []),
+        "tied" if shape.tied else "untied",
+        f"{shape.rope['rope_type']} rope with base {shape.rope['rope_theta']:,.0f}",
+        f"{shape.context_length:,} positions",
+    ]
+    log.info(f"{name}: {megatron.describe()}" if megatron else name)
+    log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(parts)}")
+    if megatron:
+        _announce_vocabulary(source, megatron.config["vocab_size"], megatron.unpadded_vocab_size)
+        for caution in source.cautions():
+            log.warning(caution)
+
+
+def _announce_vocabulary(source: Source, padded: int, unpadded: int) -> None:
+    size, name = source.shape.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
+    if source.foreign:
+        log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")
+    if not (source.has_tokenizer or source.foreign):
+        log.warning(f"there is no tokenizer, so the vocabulary keeps its padding, at {size:,} rows; add --tokenizer")
+    elif size == padded:
+        log.info(f"The tokenizer is {name}, and the vocabulary keeps all of its {padded:,} rows, with any padding")
+    else:
+        log.info(f"The tokenizer is {name}, so the vocabulary goes from {padded:,} rows to {size:,}")
+    if size < unpadded:
+        log.warning(f"more than padding is cut, as the checkpoint has {unpadded:,} ids or more; is this its tokenizer?")

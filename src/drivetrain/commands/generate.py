@@ -1,0 +1,94 @@
+"""Replies to prompts."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.commands.config import GenerateConfig
+from drivetrain.config.recipe import DecodingConfig
+from drivetrain.config.sections import Train
+from drivetrain.console import log
+from drivetrain.data.readers import row_formats
+from drivetrain.data.readers.files import Row
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import Compute, explain_failures
+from drivetrain.errors import InputError
+from drivetrain.generation.scheduler import Reply, Request
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.planning.local import frozen_compute
+from drivetrain.results import Completion
+from drivetrain.seeds import derive_seed
+from drivetrain.training.monitoring.progress import display
+
+
+def decoding_compute(config: DecodingConfig, source: Source, mesh: Mesh) -> Compute:
+    settings = Train(device=config.device, precision=config.precision)
+    return frozen_compute(settings, source.shape, mesh)
+
+
+def load_decoder(config: DecodingConfig, source: Source, mesh: Mesh) -> Engine:
+    compute = decoding_compute(config, source, mesh)
+    with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
+        engine = Engine(source, compute, mesh=mesh)
+        view = engine.only_generate()
+    log.info(f"{engine.compute.describe(source.shape)}{view.describe()}")
+    if mesh.world.size > 1:
+        log.info(mesh.grid.describe())
+    return engine
+
+
+class Generator:
+    """The weights load only in `load`, so a bad prompt is refused before that."""
+
+    def __init__(self, config: GenerateConfig) -> None:
+        self.config = config
+        self.source = Source(config.model, config.seed)
+        self.raw = config.raw or not self.source.renderer.has_template
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker opens the source for itself."""
+        return Generator, (self.config,)
+
+    def request(self, row: Row, place: int) -> Request:
+        start = row_formats.prompt(
+            row | {"system": row.get("system") or row.get("system_prompt") or self.config.system}, self.raw
+        )
+        prompt, context = self.source.renderer.prompt(start), self.source.shape.context_length
+        if not 0 < len(prompt) < context:
+            raise InputError(f"the prompt has {len(prompt):,} tokens; the model takes 1 to {context - 1:,}")
+        seed = row.get("seed")
+        if seed is None or not (digits := str(seed).strip()):
+            return Request(prompt, derive_seed(self.config.seed, place))
+        if not digits.isdecimal() or len(digits) > 20:
+            raise InputError(f"seed must be a whole number of up to 20 digits, not {seed!r:.40}")
+        return Request(prompt, int(digits))
+
+    def load(self, mesh: Mesh) -> Engine:
+        return load_decoder(self.config, self.source, mesh)
+
+    def complete(
+        self, engine: Engine, requests: list[Request], watch: Callable[[Reply], None] | None = None
+    ) -> list[list[Completion]]:
+        with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
+            groups = engine.generate(requests, self.config.sampling, watch)
+        return [[self.completion(requests[reply.request], reply) for reply in group] for group in groups]
+
+    def completion(self, request: Request, reply: Reply) -> Completion:
+        renderer, said = self.source.renderer, reply.tokens[: len(reply.tokens) - reply.stopped]
+        text = renderer.decode_after(request.prompt, said) if self.raw else renderer.decode(said)
+        return Completion(text, list(reply.tokens), reply.stopped)
+
+    def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
+        """What each rank runs. Gives the completions, and the seconds that they took after loading."""
+        engine, total, done = self.load(mesh), len(requests) * self.config.sampling.samples, 0
+        began = time.perf_counter()
+        with display.get()("reply", 0, total, True) as progress:
+
+            def watch(reply: Reply) -> None:
+                nonlocal done
+                if reply.done:  # the other decoders are taken to be as far as this one
+                    done = min(done + mesh.grid.decoders, total)
+                    progress.update(done, len(reply.tokens) * mesh.grid.decoders)
+
+            return self.complete(engine, requests, watch if shown else None), time.perf_counter() - began

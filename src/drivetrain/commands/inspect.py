@@ -1,0 +1,54 @@
+"""Shows examples as the model gets them."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from rich.text import Text
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.console import plural, printable
+from drivetrain.data.corpus.sample import Sample
+from drivetrain.data.example import NO_TARGET, Example, Sequence
+
+_SIDES = ("chosen", "rejected")
+
+
+def records(example: Example) -> Iterator[dict[str, Any]]:
+    """One record, unless the template rewrites earlier turns: then each reply has its own context, and record."""
+    if isinstance(example, Sample):
+        yield _record(example.whole)
+        return
+    replies = [[_record(s) for s in example.sequences if s.reply == reply] for reply in range(len(example.reply_sizes))]
+    if len(replies) == 1:
+        yield from replies[0]
+        return
+    for index in range(max(map(len, replies))):
+        sides = zip(_SIDES, replies, strict=True)
+        yield {name: side[index] if index < len(side) else {"tokens": [], "targets": []} for name, side in sides}
+
+
+def marked(example: Example, source: Source) -> Text:
+    """The example's text, with its targets between ⟦ and ⟧. Without a tokenizer, it has the ids."""
+    text, decode = Text(), source.renderer.decode_after if source.has_tokenizer else _ids
+    for sequence in example.sequences:
+        side = f", {_SIDES[sequence.reply]}" if len(example.reply_sizes) > 1 else ""
+        counts = f"{plural(len(sequence.tokens), 'token')}, {plural(len(sequence.target_positions), 'target')}"
+        text.append(printable(f"── {example.origin}{side}: {counts}\n"), "bold")
+        tokens, start = sequence.tokens.tolist(), 0
+        for is_target, run in groupby([False, *(sequence.targets[:-1] != NO_TARGET)]):
+            end = start + len(list(run))
+            piece = printable(decode(tokens[:start], tokens[start:end]))
+            text.append(f"⟦{piece}⟧" if is_target else piece, "green" if is_target else None)
+            start = end
+        text.append("\n")
+    return text
+
+
+def _ids(before: list[int], tokens: list[int]) -> str:
+    return "".join(f" {token}" for token in tokens)
+
+
+def _record(sequence: Sequence) -> dict[str, Any]:
+    targets = [None if target == NO_TARGET else target for target in sequence.targets.tolist()]
+    return {"tokens": sequence.tokens.tolist(), "targets": targets}

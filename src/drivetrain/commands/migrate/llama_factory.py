@@ -1,0 +1,218 @@
+"""LLaMA-Factory's settings, and its `dataset_info.json`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from drivetrain.commands.migrate import trainer
+from drivetrain.commands.migrate.documents import Document, parse_document
+from drivetrain.commands.migrate.setting_map import Sheet, Tables
+from drivetrain.commands.migrate.sources import Sources
+from drivetrain.commands.migrate.trl import held_out
+from drivetrain.errors import InputError
+
+SIGNS = "stage finetuning_type cutoff_len lora_target pref_*"
+DEFAULTS: dict[str, Any] = {
+    "stage": "sft", "finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.0, "lora_target": "all",
+    "cutoff_len": 2048, "dataset_dir": "data", "mix_strategy": "concat", "pref_beta": 0.1, "pref_loss": "sigmoid",
+    "disable_gradient_checkpointing": False,
+}  # fmt: skip
+UNNEEDED: Tables = [{
+    "Drivetrain chooses its own kernels": """
+        flash_attn use_unsloth* enable_liger_kernel use_reentrant_gc upcast_* use_kt kt_* use_v1_kernels cpu_infer
+        chunk_size infer_* vllm_*""",
+    "the metrics are in metrics.jsonl, for any plotting tool": "plot_loss include_effective_tokens_per_second",
+    "the data is prepared anew for each run": """
+        tokenized_path preprocessing_batch_size buffer_size data_shared_file_system ignore_pad_token_for_loss""",
+    "new tokens always grow the embedding": "resize_vocab",
+    "downloads use your Hugging Face login": "hf_hub_token ms_hub_token om_hub_token",
+    "set launch.ray to run on Ray": "ray_* resources_per_worker placement_strategy",
+    "it belongs to a method that is reported under its own switch": """
+        galore_* apollo_* badam_* swanlab_* pissa_iter pissa_convert oft_* freeze_trainable_* freeze_extra_modules
+        ppo_* kto_* simpo_gamma eaft_alpha asft_alpha loraplus_lr_embedding""",
+    "a run always trains new adapters": "create_new_adapter",
+}, *trainer.UNNEEDED]  # fmt: skip
+UNSUPPORTED: Tables = [{
+    "batch_size counts rows and not packed sequences, so raise it to keep a step's tokens": "packing neat_packing",
+    "the optimizers are AdamW and Muon; AdamW is used": "use_galore use_apollo use_badam use_adam_mini",
+    "only plain LoRA is trained, on attention and the MLPs": """
+        use_dora pissa_init loraplus_lr_ratio additional_target use_llama_pro""",
+    "this variant of the loss has no counterpart": """
+        dpo_label_smoothing ld_alpha pref_bco_weight use_dft_loss use_eaft_loss use_asft_loss""",
+    "models take text only": """
+        image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_* freeze_language_*""",
+    "set model.rope yourself": "rope_scaling",
+    "this change to the model has no counterpart": "shift_attn mixture_of_depths fp8* train_from_scratch",
+    "metrics go to metrics.jsonl, TensorBoard and Weights & Biases": "use_swanlab",
+    "the chat template decides this; a row may have its own `system`": "default_system tool_format",
+    "evaluation only reports one loss": "compute_accuracy eval_on_each_dataset early_stopping_steps",
+    "give the reference as one model or adapter": "ref_model_adapters ref_model_quantization_bit",
+}, *trainer.UNSUPPORTED]  # fmt: skip
+
+_RECIPES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
+_ROLES = {
+    "prompt": "instruction", "query": "input", "response": "output", "messages": "conversations", "system": "system",
+    "tools": "tools", "chosen": "chosen", "rejected": "rejected",
+}  # fmt: skip
+_TAGS = {
+    "from", "value", "role", "content", "human", "gpt", "user", "assistant", "system", "observation", "tool",
+    "function_call",
+}  # fmt: skip
+
+
+class _Dataset(BaseModel):
+    model_config = ConfigDict(extra="ignore")
+
+    file_name: str | None = None
+    hf_hub_url: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    folder: str | None = None
+    num_samples: int | None = None
+    columns: dict[str, str | None] = {}
+    tags: dict[str, str | None] = {}
+
+
+def migrate(sources: Sources, recipe: str | None) -> str:
+    sheet = sources.sheet
+    trainer.begin(sheet, DEFAULTS | {"wsd_in_thirds": True})
+    stage = sheet.get("stage", str)
+    if (recipe := recipe or _RECIPES.get(stage)) not in _RECIPES.values():
+        raise InputError(
+            f"stage {stage:.40} has no recipe; give pretrain, sft or dpo to migrate the rest of its settings"
+        )
+    sheet.recipe = str(recipe)
+    if _RECIPES.get(stage) == recipe:
+        sheet.carried(f"the recipe {recipe}", "stage")
+    else:
+        sheet.refuse(f"the recipe {recipe} is used", "stage")
+    _model(sheet)
+    _data(sources)
+    sheet.put("train.batch_size", trainer.batch_size(sheet), *trainer.BATCH, note=trainer.formula(sheet))
+    if recipe == "dpo":
+        _preference(sheet)
+    trainer.update(sheet)
+    if sheet.get("use_muon", bool):
+        sheet.put("optim.name", "muon", "use_muon")
+    if sheet.get("pure_bf16", bool):
+        sheet.defaults["bf16"] = True
+        sheet.carried("train.precision (with fp32 master weights)", "pure_bf16")
+    trainer.machine(sheet)
+    if not sheet.config.get("train.recompute"):
+        name = "disable_gradient_checkpointing"
+        sheet.put("train.recompute", not sheet.get(name, bool), name)
+    trainer.folder(sheet, sheet.get("output_dir", str), "output_dir")
+    trainer.run(sheet)
+    sheet.close(UNNEEDED, UNSUPPORTED)
+    return "LLaMA-Factory"
+
+
+def _model(sheet: Sheet) -> None:
+    if len(adapters := sheet.items("adapter_name_or_path", str)) == 1:
+        sheet.put("model.source", adapters[0], "adapter_name_or_path", note="merged into its base")
+        sheet.skip("the adapter names its base", "model_name_or_path")
+    else:
+        sheet.copy({"model_name_or_path": ("model.source", str)})
+        if adapters:
+            sheet.refuse("model.source takes one adapter; merge the others first", "adapter_name_or_path")
+    if sheet.get("model_revision", str) != "main":
+        sheet.copy({"model_revision": ("model.revision", str)})
+    if sheet.get("train_from_scratch", bool):
+        sheet.put("model.init", "random", "train_from_scratch")
+    names = ("add_tokens", "add_special_tokens", "new_special_tokens")
+    sheet.put("model.add_tokens", [token for name in names for token in sheet.items(name, str)] or None, *names)
+
+    template, thinks = sheet.get("template", str), sheet.get("enable_thinking", bool)
+    if sheet.recipe == "pretrain":
+        sheet.skip("pretraining has no chat template", "template")
+    elif template == "chatml":
+        sheet.put("model.chat_template", "chatml", "template")
+    elif template == "empty":
+        sheet.put("data.raw", True, "template")
+    elif template in ("default", "alpaca", "vicuna", "fewshot"):
+        sheet.refuse("the tokenizer's own chat template is used; model.chat_template takes a Jinja file", "template")
+    else:
+        sheet.skip("the tokenizer's own chat template is used; check it with `drivetrain inspect`", "template")
+    sheet.put("model.template_args", None if thinks is None else {"enable_thinking": thinks}, "enable_thinking")
+
+    if (method := sheet.get("finetuning_type", str)) == "lora":
+        trainer.lora(sheet, "lora_rank", "lora_target", "finetuning_type")
+        return
+    sheet.skip("the run does not use LoRA", *sheet.matching("lora_* use_rslora"))
+    if method == "full":
+        sheet.carried("all the weights are trained by default", "finetuning_type")
+    else:
+        sheet.refuse("a run trains LoRA adapters or, as here, all the weights", "finetuning_type")
+
+
+def _data(sources: Sources) -> None:
+    sheet = sources.sheet
+    folder, info = sheet.get("dataset_dir", str), None
+    if given := sources.documents["datasets"]:
+        info = {name: entry for document in given for name, entry in document.items()}
+    elif folder != "ONLINE" and (found := sources.find(str(Path(folder, "dataset_info.json")))):
+        info, folder = parse_document(found[1], found[0]), str(Path(found[0]).parent)
+    for name, key in (("dataset", "data.train"), ("eval_dataset", "data.valid")):
+        names = sheet.items(name, str)
+        if folder != "ONLINE" and (missing := [each for each in names if each not in (info or {})]):
+            place = Path(folder, "dataset_info.json")
+            sheet.unread(
+                f"{place} {f'has no {missing[0]}' if info else 'was not found; give it as another FILE'}", name
+            )
+            sheet.open[key] = f"the files of {', '.join(names)}"
+            continue
+        entries = [_source(sheet, name, each, info, folder) if info else each for each in names]
+        sheet.put(key, entries or None, name, "dataset_dir")
+    sheet.copy({"cutoff_len": ("data.max_length", int), "max_samples": ("data.max_rows", int)})
+    held_out(sheet, "val_size")
+    if sheet.get("mix_strategy", str) != "concat":
+        weights = sheet.items("interleave_probs", float) or [1] * len(sheet.items("dataset", str))
+        sheet.put(
+            "data.weights", weights, "mix_strategy", "interleave_probs", note="an epoch is as long as all sources"
+        )
+    if sheet.get("disable_shuffling", bool):
+        sheet.put("data.shuffle", False, "disable_shuffling")
+    if sheet.recipe == "pretrain":
+        if sheet.get("packing", bool) is not False:
+            sheet.skip("pretrain always joins documents into samples", "packing")
+        return
+    for name, targets in (("mask_history", "last"), ("train_on_prompt", "all")):
+        sheet.put("data.train_on", targets if sheet.get(name, bool) else None, name)
+
+
+def _source(sheet: Sheet, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
+    try:
+        dataset = _Dataset.model_validate(info[name])
+    except ValidationError as error:
+        raise InputError(f"dataset_info.json: {name} is not valid: {error.errors()[0]['msg']}") from None
+    roles = _ROLES | ({"prompt": "text"} if sheet.recipe == "pretrain" else {})
+    named = {role: column for role, column in dataset.columns.items() if column}
+    source = {
+        "path": dataset.hf_hub_url or str(Path(folder, dataset.file_name or name)),
+        "subset": dataset.hf_hub_url and dataset.subset,
+        "split": dataset.hf_hub_url and (dataset.split or ("train" if setting == "eval_dataset" else None)),
+        "columns": {roles[role]: column for role, column in named.items() if roles.get(role, column) != column},
+        "max_rows": dataset.num_samples,
+    }
+    lost = [
+        f"the column {column}" for role, column in named.items() if role not in roles and {role, column} != {"history"}
+    ]
+    lost += [f"the tag {tag}" for tag in dataset.tags.values() if tag and tag not in _TAGS]
+    lost += ["a folder of a hub dataset"] * bool(dataset.folder)
+    lost += ["a script or another hub"] * (not (dataset.hf_hub_url or dataset.file_name))
+    if lost:
+        sheet.refuse(f"{name} is in the config, but needs {', '.join(lost)}, which cannot be read", setting)
+    source = {key: value for key, value in source.items() if value}
+    return source if len(source) > 1 else str(source["path"])
+
+
+def _preference(sheet: Sheet) -> None:
+    if sheet.get("pref_loss", str) in ("sigmoid", "ipo"):
+        sheet.copy({"pref_loss": ("preference.loss", str)})
+    else:
+        sheet.refuse("the losses are sigmoid, ipo and sppo; sigmoid is used", "pref_loss")
+    sheet.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})
+    sheet.put("preference.nll_weight", sheet.get("pref_ftx", float), "pref_ftx", note="a mean over tokens, not replies")
+    if sheet.has("adapter_name_or_path") and not sheet.has("ref_model") and "lora.rank" in sheet.config:
+        sheet.put("reference.source", sheet.get("model_name_or_path", str), "model_name_or_path")

@@ -1,0 +1,274 @@
+"""The flags of Megatron's `pretrain_gpt.py`."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+from drivetrain.commands.migrate import deepspeed
+from drivetrain.commands.migrate.launches import stem
+from drivetrain.commands.migrate.megatron_flags import DEFAULTS, SWITCHES, UNNEEDED, UNSUPPORTED
+from drivetrain.commands.migrate.megatron_model import architecture
+from drivetrain.commands.migrate.setting_map import Sheet
+from drivetrain.commands.migrate.sources import Sources
+from drivetrain.commands.migrate.trainer import folder
+from drivetrain.errors import InputError
+from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.recipes.pretrain.config import PretrainTrain
+
+SIGNS = "train_iters train_samples num_attention_heads *_model_parallel_size lr_decay_style"
+_OLD_NAMES = {
+    "layernorm_epsilon": "norm_epsilon", "model_parallel_size": "tensor_model_parallel_size",
+    "batch_size": "micro_batch_size", "warmup": "lr_warmup_fraction", "encoder_num_layers": "num_layers",
+    "encoder_seq_length": "seq_length", "rope_theta": "rotary_base",
+}  # fmt: skip
+_AXES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "cp": "context_parallel_size"}
+_WEIGHT = re.compile(r"([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_MAX_RAMP = 10**6  # steps
+
+
+def migrate(sources: Sources, recipe: str | None) -> str:
+    sheet = sources.sheet
+    if recipe not in (None, "pretrain"):
+        raise InputError(f"Megatron's flags migrate to pretrain, not to {recipe}")
+    sheet.recipe, sheet.defaults = "pretrain", dict(DEFAULTS)
+    sheet.spelled = lambda name: "--" + name.replace("_", "-")
+    if (program := stem(sources.program)) and not program.startswith("pretrain_gpt"):
+        sheet.actions.append(f"The flags were read as those of pretrain_gpt.py, but the program is {program}.")
+    for old, new in _OLD_NAMES.items():
+        sheet.rename(old, new)
+    for name in sheet.matching(SWITCHES):
+        if sheet.is_unread(name) and ":" not in name:  # a switch takes no value, so this stands for further flags
+            sheet.add(f"word:{name}", "argument", sheet.raw(name))
+            sheet.entries[name].value = True
+    deepspeed.reconcile(sheet, deepspeed.MEGATRON_TWINS)
+    architecture(sheet, _checkpoints(sheet))
+    _layout(sheet)
+    _batch(sheet)
+    _optimizer(sheet)
+    _schedule(sheet)
+    _data(sheet)
+    _terms(sheet)
+    _run(sheet)
+    sheet.close(UNNEEDED, UNSUPPORTED)
+    return "Megatron"
+
+
+def _checkpoints(sheet: Sheet) -> bool:
+    """Whether the run starts from one. Scripts name one folder for `--load` and `--save` before it has any."""
+    load, save = sheet.get("load", str), sheet.get("save", str)
+    folder(sheet, save, "save")
+    is_there = bool(load) and os.path.isfile(Path(load, "latest_checkpointed_iteration.txt"))  # noqa: PTH113
+    same = sheet.has("load") and os.path.normpath(str(sheet.raw("load"))) == os.path.normpath(str(sheet.raw("save")))
+    if same and not is_there:
+        sheet.skip(
+            "the same command resumes run.dir; to go on from Megatron's checkpoint, make it model.source", "load"
+        )
+    elif sheet.has("load") and (is_there or not sheet.has("pretrained_checkpoint")):
+        sheet.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
+        if not sheet.has("finetune"):
+            sheet.fix("train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule")
+        sheet.consider("pretrained_checkpoint")
+        if not is_there:
+            sheet.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
+        return True
+    sheet.copy({"pretrained_checkpoint": ("model.source", str)})
+    return sheet.has("pretrained_checkpoint")
+
+
+def _layout(sheet: Sheet) -> None:
+    for key, name in (_AXES | {"ep": "expert_model_parallel_size"}).items():
+        sheet.put(f"parallel.{key}", sheet.count(name), name)
+    if (sheet.devices or 1) > 1:
+        sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")
+    stages, layers = sheet.count(_AXES["pp"]), sheet.count("num_layers")
+    if (each := sheet.count(name := "num_layers_per_virtual_pipeline_stage")) and layers and stages > 1:
+        sheet.put("parallel.interleave", max(layers // stages // each, 1), name)
+    sheet.copy({"num_virtual_stages_per_pipeline_rank": ("parallel.interleave", int)})
+    names = ("use_distributed_optimizer", "use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
+    deepspeed.sharding(sheet, {name: sheet.has(name) for name in names})
+
+    halves = [name for name in ("bf16", "fp16") if sheet.get(name, bool)]
+    sheet.put("train.precision", "bf16" if halves else "fp32", *(halves or ["bf16"]))
+    if "fp16" in halves:
+        sheet.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
+    names = (
+        "recompute_granularity",
+        "checkpoint_activations",
+        "deepspeed_activation_checkpointing",
+        "moe_layer_recompute",
+    )
+    if sheet.has("recompute_activations") or sheet.get(names[0], str) == "selective":
+        sheet.skip("attention's scores are never stored; train.recompute saves more", names[0], "recompute_activations")
+    elif given := [name for name in names if sheet.has(name)]:
+        sheet.put("train.recompute", True, *given)
+
+
+def _batch(sheet: Sheet) -> None:
+    micro, size, length = map(sheet.count, ("micro_batch_size", "global_batch_size", "seq_length"))
+    sizes = [sheet.count(name) for name in _AXES.values()]
+    replicas = None
+    if not sheet.devices:
+        sheet.actions.append("The number of devices cannot be told. Give --devices N, or set parallel.workers.")
+    elif sheet.devices % math.prod(sizes):
+        product = " x ".join(f"{key} {size}" for key, size in zip(_AXES, sizes, strict=True))
+        sheet.actions.append(f"Contradiction: {sheet.devices} devices cannot be divided by {product}.")
+    elif not sheet.is_unread(*_AXES.values()):
+        replicas = sheet.devices // math.prod(sizes)
+
+    if sheet.has("global_batch_size"):
+        sheet.put("train.batch_size", size, "global_batch_size")
+    else:
+        note = f"times a data-parallel size of {replicas or 1}"
+        sheet.put("train.batch_size", micro and micro * (replicas or 1), "micro_batch_size", note=note)
+    if micro and size and size % (micro * (replicas or 1)) and not sheet.has("decrease_batch_size_if_needed"):
+        sheet.actions.append(
+            f"Contradiction: the global batch of {size} is not a multiple of the microbatch of {micro} times the "
+            f"data-parallel size of {replicas or 1}. Megatron refuses that; here it works, and {size} was taken."
+        )
+    deepspeed.check_accumulation(sheet, size // (micro * replicas) if micro and size and replicas else None)
+    sheet.put("train.micro_tokens", micro and length and micro * length, "micro_batch_size", note="times the length")
+    sheet.put("data.max_length", length, "seq_length")
+    sheet.copy(
+        {"seed": ("train.seed", int), "train_iters": ("train.steps", int), "train_samples": ("train.samples", int)}
+    )
+    sheet.put("train.ramp", sheet.items("rampup_batch_size", int) or None, "rampup_batch_size")
+
+
+def _optimizer(sheet: Sheet) -> None:
+    names = {"lr": "lr", "min_lr": "min_lr", "weight_decay": "weight_decay", "clip_grad": "clip", "adam_eps": "eps"}
+    sheet.copy({name: (f"optim.{key}", float) for name, key in names.items()})
+    betas = ("adam_beta1", "adam_beta2")
+    sheet.put("optim.betas", [sheet.get(name, float) for name in betas], *betas)
+    if (kind := sheet.get("optimizer", str)) in ("adam", "muon", "dist_muon"):
+        sheet.put("optim.name", "adamw" if kind == "adam" else "muon", "optimizer")
+    else:
+        sheet.refuse("the optimizers are AdamW and Muon; AdamW is used", "optimizer")
+    if kind in ("muon", "dist_muon"):
+        sheet.copy({"muon_momentum": ("optim.momentum", float)})
+        sheet.actions.append(
+            "Muon's update is scaled to suit AdamW's rate, unlike Megatron's by default. Check optim.lr."
+        )
+
+
+def _schedule(sheet: Sheet) -> None:
+    def steps(part: str) -> tuple[int | None, str]:
+        """Megatron has each length in iterations or in samples."""
+        if sheet.has(name := f"{part}_samples"):
+            return _steps_of(sheet, sheet.get(name, int)), name
+        return sheet.get(f"{part}_iters", int), f"{part}_iters"
+
+    def put(key: str, count: int | None, name: str) -> None:
+        names = [name, *["global_batch_size"] * (name.endswith("samples") and sheet.is_unread("global_batch_size"))]
+        sheet.put(f"optim.{key}", count or None, *names)
+
+    if (style := sheet.get("lr_decay_style", str).lower()) in ("constant", "linear", "cosine", "wsd"):
+        sheet.put("optim.schedule", style, "lr_decay_style")
+    else:
+        sheet.refuse("the schedules are constant, linear, cosine and wsd; linear is used", "lr_decay_style")
+    (total, _), (decay, name), last = steps("train"), steps("lr_decay"), steps("lr_wsd_decay")
+    if sheet.has("lr_warmup_fraction"):  # of the decay's length, which is the run's by default
+        share = sheet.get("lr_warmup_fraction", float) or 0
+        sheet.put("optim.warmup_steps", round(share * (decay or total or 0)), "lr_warmup_fraction")
+    else:
+        put("warmup_steps", *steps("lr_warmup"))
+    if style == "wsd":
+        put("decay_steps", *last)
+        if decay not in (None, total):
+            sheet.refuse("wsd's decay ends with the run", name)
+        if sheet.get("lr_wsd_decay_style", str) != "linear":
+            sheet.refuse("wsd's last decay is linear", "lr_wsd_decay_style")
+    elif style != "constant":
+        put("decay_steps", decay, name)
+    if sheet.has("rampup_batch_size"):
+        sheet.actions.append("While the batch grows, the learning rate follows the steps, and not the samples.")
+
+
+def _steps_of(sheet: Sheet, samples: int | None) -> int | None:
+    size, ramp = sheet.config.get("train.batch_size"), sheet.config.get("train.ramp")
+    if not samples or not size or size < 1:
+        return None
+    if ramp:
+        if len(ramp) != 3 or min(ramp[:2]) < 1 or ramp[2] < 0 or ramp[0] > size or (size - ramp[0]) % ramp[1]:
+            raise sheet.wrong(
+                "rampup_batch_size", f"a start, an increment that leads to {size}, and a number of samples"
+            )
+        if min(ramp[2], samples) > _MAX_RAMP * (ramp[0] + size) // 2:
+            raise sheet.wrong("rampup_batch_size", f"over within {_MAX_RAMP:,} steps")
+    return Batches(PretrainTrain.model_construct(batch_size=size, ramp=ramp, samples=samples), 0).steps
+
+
+def _data(sheet: Sheet) -> None:
+    if sheet.has("mock_data"):
+        sheet.put("data.train", "mock", "mock_data")
+        sheet.skip("the data is mock", *sheet.matching("*data_path *data_args_path"))
+    else:
+        for name, key in (("data_path", "train"), *((f"{key}_data_path", key) for key in ("train", "valid", "test"))):
+            _blend(sheet, name, key)
+        sheet.copy(dict.fromkeys(("data_args_path", "per_split_data_args_path"), ("data.blend", str)))
+    if sheet.has("train_data_path", "per_split_data_args_path"):
+        sheet.skip("each split has its own data", "split")
+    else:  # Megatron takes any numbers that it finds in the text
+        shares = re.findall(r"[.0-9]+", sheet.get("split", str) or "")
+        sheet.put("data.split", ",".join(shares) or None, "split")
+    switches = {"eod_mask_loss": "mask_eod", "reset_position_ids": "reset_positions", "reset_attention_mask": "isolate"}
+    sheet.copy({name: (f"data.{key}", bool) for name, key in switches.items()})
+
+
+def _blend(sheet: Sheet, name: str, key: str) -> None:
+    paths, weights = sheet.items(name, str, separator=None), None
+    if paths and not len(paths) % 2 and all(map(_WEIGHT.fullmatch, paths[::2])):
+        paths, weights = paths[1::2], [float(word) for word in paths[::2]]
+    sheet.put(f"data.{key}", paths if paths[1:] else next(iter(paths), None), name)
+    if weights and (paths[1:] or name == "data_path"):
+        sheet.put("data.weights" if key == "train" else f"data.{key}_weights", weights, name)
+
+
+def _terms(sheet: Sheet) -> None:
+    kinds, name = sheet.items("moe_router_load_balancing_type", str), "moe_router_load_balancing_type"
+    if (sheet.get("num_experts", int) or 1) > 1:
+        weight, kind = next(iter(sheet.items("moe_aux_loss_coeff", float)), None), next(iter(kinds), "none")
+        if kinds[1:] or kind not in ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"):
+            sheet.refuse("there is one load-balancing loss, over an example or a step", name)
+        if kind.endswith("aux_loss") and (weight or sheet.is_unread("moe_aux_loss_coeff")):
+            sheet.put("moe.balance", weight, "moe_aux_loss_coeff")
+            note = {"aux_loss": "over each example, not a microbatch", "global_aux_loss": "by the step before"}
+            over = "step" if kind == "global_aux_loss" else "example"
+            sheet.put("moe.balance_over", over, name, note=note.get(kind, ""))
+        sheet.copy({"moe_z_loss_coeff": ("moe.z_loss", float)})
+    if sheet.get("mtp_num_layers", int):
+        sheet.copy({"mtp_num_layers": ("mtp.depth", int), "mtp_loss_scaling_factor": ("mtp.weight", float)})
+    sheet.consider("mtp_loss_scaling_factor")
+    if not sheet.has("fim_data"):
+        sheet.skip("--fim-data is off", *sheet.matching("fim_*"))
+        return
+    sheet.put("fim.rate", sheet.get("fim_rate", float), "fim_data", "fim_rate")
+    sheet.copy({f"fim_{key}": (f"fim.{key}", float) for key in ("spm_rate", "fragment_rate")})
+    sheet.copy({f"fim_{key}_token": (f"fim.{key}", str) for key in ("prefix", "middle", "suffix", "pad")})
+    sheet.copy({"fim_split_sample": ("fim.split", str), "fim_no_prefix": ("fim.no_prefix", str)})
+    sheet.skip("data.eod ends a document", "fim_eod_token")
+
+
+def _run(sheet: Sheet) -> None:
+    kept = "only the last run.keep checkpoints stay"
+    sheet.put("run.save_every", sheet.get("save_interval", int), "save_interval", note=kept)
+    sheet.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})
+    if sheet.has("tensorboard_dir"):
+        sheet.fix("run.tensorboard", True, "it is written in the run folder")
+        sheet.carried("run.tensorboard", "tensorboard_dir")
+    if minutes := sheet.get("exit_duration_in_mins", float):
+        sheet.put("run.time_limit", 60 * minutes, "exit_duration_in_mins")
+    if minutes := sheet.get("distributed_timeout_minutes", float):
+        sheet.put("run.timeout", 60 * minutes, "distributed_timeout_minutes")
+
+    share = sheet.config.get("data.split", "").partition(",")[2].partition(",")[0]
+    validates = share.strip("0.") or sheet.has("valid_data_path", "per_split_data_args_path")
+    batches, size = sheet.get("eval_iters", int), sheet.config.get("train.batch_size")
+    if not (validates and batches):
+        sheet.skip("the run is not evaluated along the way", "eval_iters", "eval_interval", "full_validation")
+        return
+    sheet.copy({"eval_interval": ("run.eval_every", int)})
+    if sheet.has("full_validation"):
+        sheet.put("data.eval_samples", "all", "full_validation")
+    else:
+        sheet.put("data.eval_samples", size and batches * size, "eval_iters", note="times the batch size")

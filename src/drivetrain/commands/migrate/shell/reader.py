@@ -1,0 +1,375 @@
+"""Follows a script's flow. Where a test cannot be decided it follows both ways, and what differs becomes unknown."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from drivetrain.commands.migrate.shell.conditions import holds, matches, negated
+from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
+from drivetrain.commands.migrate.shell.parser import DECLARATIONS, NAME, parse
+from drivetrain.commands.migrate.shell.paths import find, located, printed_by
+from drivetrain.commands.migrate.shell.slurm import slurm_variables
+from drivetrain.commands.migrate.shell.tree import (
+    Block,
+    Case,
+    Command,
+    For,
+    Function,
+    Group,
+    If,
+    Node,
+    Not,
+    Output,
+    Pipeline,
+    Sum,
+    While,
+    Word,
+)
+from drivetrain.commands.migrate.unknown import causes, is_unknown, is_wholly_unknown, spelled, unknown
+from drivetrain.errors import InputError
+
+Status = bool | None
+_SOMETHING = unknown("output", NOT_RUN)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program that the script would start."""
+
+    place: str
+    words: list[str]
+    variables: Mapping[str, Variable]
+    exported: tuple[str, ...]
+    files: Mapping[str, str]
+    """What the script has written by then."""
+
+    def value(self, name: str) -> str | None:
+        return self.variables.get(name, {}).get("0")
+
+
+class _Leave(Exception):
+    """`exit`, `return`, `break` or `continue`."""
+
+    def __init__(self, word: str, status: Status = True) -> None:
+        self.word, self.status = word, status
+
+
+class Reader(Expander):
+    def __init__(self, given: Mapping[str, str], trains: Callable[[list[str]], bool]) -> None:
+        """`given` has variables and numbered arguments. `trains` tells which commands to collect."""
+        super().__init__({"PWD": ".", "HOME": "~"} | dict(given))
+        self.given, self.trains = given, trains
+        count = max((int(name) for name in given if name.isdigit()), default=0)
+        self.store_items("@", [self._or_unset(str(n), given.get(str(n))) for n in range(1, count + 1)])
+        self.calls: list[Call] = []
+        self.notes: dict[str, None] = {}
+        self._functions: dict[str, Block] = {}
+        self._files: dict[str, str] = {}
+        self._exported: dict[str, None] = {}
+        self._locals: dict[str, Variable | None] = {}
+        self._printed: list[str] = []
+        self._name, self._undecided = "", 0
+
+    def read(self, text: str, name: str) -> None:
+        try:
+            with self._until("exit", "return", "break", "continue"):
+                self._script(text, name)
+        except RecursionError:
+            raise InputError(f"{name} is nested too deeply, or calls itself") from None
+        except TooMuch as error:
+            raise InputError(f"{name}: {error}") from None
+
+    def output(self, part: Output) -> str:
+        outer, self._printed = self._printed, []
+        self._subshell(partial(self._block, part.body))
+        text, self._printed = "".join(self._printed).rstrip("\n"), outer
+        return unknown(" ".join(part.source.split()), NOT_RUN) if _SOMETHING in text else text
+
+    def _script(self, text: str, name: str) -> Status:
+        self.spend(8 * len(text))
+        block, outer = parse(text, name), self._name
+        self.variables = {key: {"0": value} for key, value in slurm_variables(text).items()} | self.variables
+        try:
+            self.store("BASH_SOURCE", name)
+            self._name = name
+            return self._block(block)
+        finally:
+            self.store("BASH_SOURCE", outer)
+            self._name = outer
+
+    @contextmanager
+    def _until(self, *words: str) -> Iterator[None]:
+        try:
+            yield
+        except _Leave as leave:
+            if leave.word not in words:
+                raise
+
+    def _subshell(self, run: Callable[[], Status]) -> Status:
+        self.spend(len(self.variables))
+        outer, exported, status = dict(self.variables), dict(self._exported), None
+        with self._until("exit", "return", "break", "continue"):
+            status = run()
+        self.variables, self._exported = outer, exported
+        return status
+
+    def _block(self, block: Block) -> Status:
+        status: Status = True
+        for node in block:
+            self.spend(STEP)
+            status = self._node(node)
+        return status
+
+    def _node(self, node: Node) -> Status:
+        match node:
+            case Command():
+                return self._command(node)
+            case If():
+                if (answer := self._test(node.test)) is None:
+                    self._either(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
+                    return None
+                branch = node.then if answer else node.otherwise
+                return answer if node.chained and not branch else self._block(branch)
+            case Not():
+                return negated(self._block(node.body))
+            case Case():
+                self.doubts = {}
+                return self._case(node.line, self.text(node.subject), node.arms)
+            case For():
+                self._for(node)
+            case While():
+                self._while(node)
+            case Function():
+                self._functions[node.name] = node.body
+            case Group():
+                return self._subshell(partial(self._block, node.body)) if node.is_subshell else self._block(node.body)
+            case Pipeline():
+                length = len(self._printed)
+                for command in node.commands:
+                    del self._printed[length:]
+                    status = self._subshell(partial(self._node, command))
+                return status
+            case Sum():
+                return None if is_unknown(result := self.calculate(self.text(node.expression))) else result != "0"
+        return True
+
+    def _test(self, block: Block) -> Status:
+        self.doubts = {}
+        return self._block(block)
+
+    def _case(self, line: int, subject: str, arms: list[tuple[list[Word], Block]]) -> Status:
+        ways: list[Block] = []
+        for patterns, body in arms:
+            if (answer := matches(subject, map(self.pattern, patterns))) is not False:
+                ways.append(body)
+            if answer:
+                break
+        else:
+            ways.append([])
+        if len(ways) == 1:
+            return self._block(ways[0])
+        self._either(line, *(partial(self._block, way) for way in ways))
+        return None
+
+    def _for(self, loop: For) -> None:
+        self.doubts = {}
+        items = self.fields(loop.items)
+        if is_unknown(items) or any(glob.has_magic(item) for item in items):
+            self.store(loop.name, unknown(f"${loop.name}", f"an item of the loop at {self._name}:{loop.line}"))
+            self._either(loop.line, partial(self._round, loop.body), lambda: True)
+            return
+        with self._until("break"):
+            for item in items:
+                self.store(loop.name, item)
+                with self._until("continue"):
+                    self._block(loop.body)
+
+    def _while(self, loop: While) -> None:
+        with self._until("break"):
+            while answer := self._test(loop.test):
+                outer = dict(self.variables)
+                self.spend(len(outer))
+                with self._until("continue"):
+                    self._block(loop.body)
+                self._block(loop.step)
+                if self.variables == outer:  # it waits, or tries again, until something outside changes
+                    return
+            if answer is None:
+                self._either(loop.line, partial(self._round, loop.body), lambda: True)
+
+    def _round(self, body: Block) -> Status:
+        with self._until("break", "continue"):
+            self._block(body)
+        return None
+
+    def _either(self, line: int, *ways: Callable[[], Status]) -> None:
+        needs = f", which needs {', '.join(list(self.doubts)[:5])}" if self.doubts else ""
+        place, start, ends = f"{self._name}:{line}", self.variables, list[dict[str, Variable]]()
+        printed, files = len(self._printed), dict(self._files)
+        self._undecided += 1
+        for way in ways:
+            self.spend(8 * len(start))
+            self.variables = dict(start)
+            try:
+                way()
+            except _Leave as leave:
+                if leave.word == "exit":
+                    continue
+                self.notes[f"{place}: whether the script takes this {leave.word} cannot be told; it was read on."] = (
+                    None
+                )
+            ends.append(self.variables)
+        self._undecided -= 1
+        self._printed[printed:] = [_SOMETHING] * bool(self._printed[printed:])
+        self._files = {name: text if files.get(name) == text else _SOMETHING for name, text in self._files.items()}
+        names = dict.fromkeys(name for end in ends for name in end)
+        why = f"decided at {place}{needs}"
+        self.variables = {name: self._merged(name, [end.get(name) for end in ends], why) for name in names} or start
+
+    def _merged(self, name: str, versions: list[Variable | None], why: str) -> Variable:
+        """Options that were there before the test stay known."""
+        if (first := versions[0]) is not None and all(version == first for version in versions):
+            return first
+        if name in self.given:
+            return {"0": self.given[name]}
+        mark, lists = unknown(f"${name}", why), [list((version or {}).values()) for version in versions]
+        self.spend(sum(len(item) for items in lists for item in items))
+        is_array = any(len(items) > 1 for items in lists)
+        lists = lists if is_array else ["".join(items).split() for items in lists]
+        shared = list(os.path.commonprefix(lists))  # noqa: RUF071 - these are not paths
+        if not is_array:
+            shared = [" ".join([*shared, mark]) if any(word.startswith("-") for word in shared) else mark]
+        return {str(index): item for index, item in enumerate([*shared, mark] if is_array else shared)}
+
+    def _command(self, command: Command) -> Status:
+        is_test = bool(command.words) and self.text(command.words[0][:1]) == "[["
+        words = [self.text(word) for word in command.words] if is_test else self.fields(command.words)
+        if is_test:
+            return holds(words[1:], [self.pattern(word) for word in command.words[1:]], self._is_empty)
+        names = [assignment.name for assignment in command.assignments]
+        if not words or words[0] in DECLARATIONS:
+            names += [word for word in words[1:] if re.fullmatch(NAME, word)]
+            self._exported |= dict.fromkeys(names if words[:1] == ["export"] else [])
+            self.tables |= set(names if "-A" in words else [])
+            if words[:1] == ["local"]:
+                self._locals = {name: self.variables.get(name) for name in names} | self._locals
+            for assignment in command.assignments:
+                self.assign(assignment)
+            return True
+
+        outer, start = {name: self.variables.get(name) for name in names}, len(self._printed)
+        for assignment in command.assignments:
+            self.assign(assignment)
+        redirects = {sign: self.text(word) for sign, word in command.redirects}
+        status = self._run(words, f"{self._name}:{command.line}", names, redirects.get("<<"))
+        self._restore(outer)
+        if target := redirects.get(">") or redirects.get(">>"):
+            before = self._files.get(path := located(self.value("PWD"), target), "") * (">>" in redirects)
+            self.spend(len(before) // 8 + len(self._files))
+            self._files = self._files | {path: before + "".join(self._printed[start:])}
+        if target or ">&" in redirects:
+            del self._printed[start:]
+        return status
+
+    def _restore(self, outer: Mapping[str, Variable | None]) -> None:
+        for name, variable in outer.items():
+            self.variables.pop(name, None)
+            self.variables |= {} if variable is None else {name: variable}
+
+    def _is_empty(self, text: str) -> Status:
+        """Asking whether an unset variable is empty is how a script offers a default."""
+        if is_unset(text):
+            self.assumed |= dict.fromkeys(causes(text))
+            return True
+        return None if is_wholly_unknown(text) else not text
+
+    def _run(self, words: list[str], place: str, exported: list[str], document: str | None) -> Status:
+        match words:
+            case [name, *rest] if name in self._functions:
+                return self._call(partial(self._block, self._functions[name]), rest)
+            case ["[", *rest, "]"] | ["test", *rest]:
+                return holds(rest, None, self._is_empty)
+            case ["true" | "false" | ":" | "mkdir" as name, *_]:
+                return name != "false"
+            case ["exit", *_] if not (self._undecided or self.calls):
+                self.notes[f"{place}: with what it is given, the script would stop here; it was read on."] = None
+            case ["exit" | "return" | "break" | "continue" as word, *rest]:
+                raise _Leave(word, rest == ["0"] if rest and not is_unknown(rest) else None)
+            case ["shift", *rest] if re.fullmatch("[0-9]{0,4}", count := "".join(rest)):
+                self.store_items("@", list(self.variables["@"].values())[int(count or 1) :])
+            case ["set", "--", *rest]:
+                self.store_items("@", rest)
+            case ["unset", *names]:
+                self._restore(dict.fromkeys(name for name in names if name != "@"))
+            case ["let", *sums]:
+                for text in sums:
+                    self.calculate(text)
+            case ["read" | "mapfile" | "readarray" | "getopts" as name, *rest] | ["printf" as name, "-v", *rest]:
+                for target in filter(re.compile(NAME).fullmatch, rest):
+                    self.store(target, unknown(f"${target}", f"set by {name} at {place}, which is not run"))
+                return None
+            case ["cd" | "pushd", folder]:
+                self.variables["PWD"] = {"0": located(self.value("PWD"), folder)}
+            case ["expr", *rest] if set(rest[1::2]) <= set("+-*/%"):
+                self._printed.append(self.calculate(" ".join(rest)) + "\n")
+            case ["eval", *rest]:
+                return self._script(" ".join(rest), place)
+            case ["source" | ".", name, *rest]:
+                return self._call(partial(self._follow, name, place), rest or None)
+            case _ if (printed := printed_by(words, self.value("PWD") or ".", document)) is not None:
+                self._printed.append(printed)
+            case _:
+                self._printed.append(_SOMETHING)
+                self._subshell(partial(self._start, words, place, exported))
+                return None
+        return True
+
+    def _call(self, run: Callable[[], Status], arguments: list[str] | None) -> Status:
+        outer, self._locals = self._locals, {}
+        if arguments is not None:
+            self._locals["@"] = self.variables["@"]
+            self.store_items("@", arguments)
+        try:
+            return run()
+        except _Leave as leave:
+            if leave.word != "return":
+                raise
+            return leave.status
+        finally:
+            self._restore(self._locals)
+            self._locals = outer
+
+    def _start(self, words: list[str], place: str, exported: list[str]) -> Status:
+        """A shell under `srun`, `docker` and the like is followed too."""
+        self._exported |= dict.fromkeys(exported)
+        for at, word in enumerate(words):
+            if pair := re.fullmatch(rf"({NAME})=(.*)", word) if "env" in words[:at] else None:
+                self.store(pair[1], pair[2])
+            elif word.endswith(".py"):
+                break
+            elif (
+                at and re.fullmatch("-[a-z]?c", word) and Path(words[at - 1]).name in ("sh", "bash") and words[at + 1 :]
+            ):
+                return self._script(words[at + 1], place)
+            elif word.endswith((".sh", ".slurm", ".sbatch")) and (not at or {"sh", "bash", "sbatch"} & {*words[:at]}):
+                return self._call(partial(self._follow, word, place), words[at + 1 :])
+        if self.trains(words):
+            self.spend(8 * len(self.variables))
+            self.calls.append(Call(place, words, dict(self.variables), tuple(self._exported), self._files))
+        return None
+
+    def _follow(self, name: str, place: str) -> Status:
+        try:
+            if found := find(name, self.value("PWD"), self._files, [Path(self._name).parent]):
+                return self._script(found[1].replace(_SOMETHING, ""), found[0])
+            self.notes[f"{place}: {spelled(name)} was not found, so what it sets is missing."] = None
+        except TooMuch:
+            raise
+        except InputError as error:
+            self.notes[f"{place}: what {spelled(name)} sets is missing ({error})."] = None
+        return None

@@ -1,0 +1,162 @@
+"""How to train a config on devices that are not at hand. Only a model's config and a few rows are read."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.hardware import Hardware
+from drivetrain.config.lora import Lora
+from drivetrain.config.model import Model
+from drivetrain.config.recipe import LikelihoodConfig, TrainingConfig
+from drivetrain.config.sections import Parallel
+from drivetrain.console import plural, quiet
+from drivetrain.data.example import Example
+from drivetrain.data.readers.files import local_path
+from drivetrain.engine.hardware import Compute, fast_at_bf16
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.dims import Grid, choose_grid
+from drivetrain.planning.choice import Estimate
+from drivetrain.planning.search import Search
+from drivetrain.planning.stage_sizes import portions
+from drivetrain.planning.workload import workload_of
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.recipes.selfplay.config import SelfplayConfig
+from drivetrain.results import Layout, Plan
+
+_SAMPLE = 512  # rows
+_MOST_DEVICES = 2**16
+
+
+def plan(config: TrainingConfig, devices: int, hardware: Hardware) -> Plan:
+    shape, sample = _shape(config), _sample(config)
+    other = source_shape(Model(source=config.counterpart)) if config.counterpart else None
+    device, settings = torch.device(hardware.device), config.train
+    slow = device.type == "cpu" and not fast_at_bf16(device)
+    precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
+    compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
+    compute = Compute(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
+    work = workload_of(config, shape, other, sample)
+    search = Search(work, devices, config.parallel, compute, settings.recompute, hardware)
+    if not any(search.grids()):  # this says why
+        choose_grid(config.parallel.model_copy(update={"workers": devices}), [shape, other or shape])
+    layouts = [_layout(each) for each in search.fitting()]
+    remedies = [] if layouts else list(_remedies(search, config, sample))
+    return Plan(list(_assumptions(search, config, len(sample))), layouts, remedies)
+
+
+def _shape(config: TrainingConfig) -> Shape:
+    """A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
+    shape = Source(config.model).shape if config.model.init == "random" and config.model.tokenizer else None
+    shape = shape or source_shape(config.model)
+    return replace(shape, ahead=config.mtp.depth) if isinstance(config, PretrainConfig) else shape
+
+
+def _sample(config: TrainingConfig) -> list[Example]:
+    """The first rows, if they are on this machine and their lengths matter."""
+    sources = config.data.train
+    if isinstance(config, PretrainConfig | SelfplayConfig) or not all(local_path(s.path).exists() for s in sources):
+        return []
+    from drivetrain.training.start import first_examples
+
+    rows = max(1, _SAMPLE // len(sources))
+    few = tuple(
+        s.model_copy(update={"max_rows": min(rows, s.max_rows or config.data.max_rows or rows)}) for s in sources
+    )
+    data = config.data.model_copy(update={"train": few, "valid": (), "split": None})
+    with quiet():  # what it would say holds for these rows only
+        return list(first_examples(config.model_copy(update={"data": data}), _SAMPLE)[1])
+
+
+def _layout(estimate: Estimate) -> Layout:
+    grid, compute, timing, work = estimate.grid, estimate.compute, estimate.timing, estimate.work
+    settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(grid).items()}
+    settings |= {"train.micro_tokens": compute.micro_tokens, "train.recompute": compute.recompute}
+    tokens, length = work.examples.count * work.examples.size, round(work.examples.sequence)
+    flops = (
+        2 * (2 if work.lora else 3) * tokens / length * work.shape.work(length, round(length * work.examples.targets))
+    )
+    tflops = estimate.hardware.fp32_tflops if compute.precision == "fp32" else estimate.hardware.tflops
+    return Layout(
+        settings=settings,
+        memory={kind: size / 2**30 for kind, size in estimate.memory.items() if size},
+        sent={axis: size / 2**30 for axis, size in timing.sent.items() if size},
+        seconds=timing.seconds,
+        communication=timing.waiting / timing.seconds,
+        bubble=timing.bubble / timing.seconds,
+        mfu=flops / timing.seconds / grid.workers / tflops / 1e12,
+    )
+
+
+def _assumptions(search: Search, config: TrainingConfig, rows: int) -> Iterator[str]:
+    work, hardware, examples = search.work, search.hardware, search.work.examples
+    tflops, precision = (
+        (hardware.fp32_tflops, "fp32") if search.compute.precision == "fp32" else (hardware.tflops, "bf16")
+    )
+    yield (
+        f"{search.devices:,} x {hardware.name} with {hardware.memory:g} GiB: {tflops:g} TFLOP/s in "
+        f"{precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
+        f"{hardware.network:g} GB/s between nodes"
+    )
+    yield f"{config.model.source}: {work.shape.layers} layers, {_parameters(work.shape)} parameters"
+    step = f"A step has {plural(config.train.batch_size, 'example')} (train.batch_size)"
+    if rows:
+        yield (
+            f"{step} and {examples.count * examples.size:,.0f} tokens, going by the first {plural(rows, 'row')}. "
+            f"The longest has {examples.longest:,}; a later one may be longer."
+        )
+    else:
+        yield f"{step} and {examples.count * examples.size:,.0f} tokens, if each is as long as data.max_length allows."
+    if search.compute.offload and hardware.device == "cuda":
+        yield f"Offloading also takes {_host_gib(search):,.0f} GiB of CPU memory, over all nodes."
+    if isinstance(config, OnlineConfig):
+        yield "Every reply runs to its limit. The time and memory of rewards are left out."
+    if isinstance(config, SelfplayConfig):
+        yield "This is a step on pairs. The time and memory of the search and its scorer are left out."
+    if isinstance(config, LikelihoodConfig | OnlineConfig) and work.shape.mixture:
+        yield "The experts get equally many tokens."
+
+
+def _remedies(search: Search, config: TrainingConfig, sample: list[Example]) -> Iterator[str]:
+    """Each of them is enough by itself."""
+    if least := search.smallest():
+        yield f"{math.ceil(least.needs):,} GiB on each device"
+    devices = search.devices
+    while (devices := devices * 2) <= _MOST_DEVICES and devices <= 64 * search.devices * config.train.batch_size:
+        if replace(search, devices=devices).any_fits():
+            yield f"{devices:,} devices"
+            break
+    free = Parallel(offload=config.parallel.offload)
+    opened = replace(search, settings=free, recompute=None, compute=replace(search.compute, micro_tokens=0))
+    if opened != search and opened.any_fits():
+        yield "leaving the parallel sizes, train.micro_tokens and train.recompute unset"
+    offloaded = replace(search, compute=replace(search.compute, offload=True))
+    if search.hardware.device == "cuda" and offloaded.any_fits():
+        yield f"--parallel.offload, with {_host_gib(search):,.0f} GiB of CPU memory over all nodes"
+
+    def fits(**sections: Any) -> bool:
+        other = search.work.scorer if config.counterpart else None
+        changed = workload_of(config.model_copy(update=sections), search.work.shape, other, sample)
+        return replace(search, work=changed).any_fits()
+
+    if config.model.init == "pretrained" and not config.lora.rank and fits(lora=Lora(rank=16)):
+        yield "--lora.rank 16"
+    length = config.data.max_length
+    while not sample and (length := length // 2) >= 128:
+        if fits(data=config.data.model_copy(update={"max_length": length})):
+            yield f"--data.max_length {length}"
+            break
+
+
+def _host_gib(search: Search) -> float:
+    return portions(search.work.shape, Grid())[0].whole * (2 if search.work.lora else 16) / 2**30
+
+
+def _parameters(shape: Shape) -> str:
+    count = portions(shape, Grid())[0].whole
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

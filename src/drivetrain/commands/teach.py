@@ -1,0 +1,53 @@
+"""Stores a teacher's likeliest tokens for each step of a run, so that students need not load it."""
+
+from pathlib import Path
+
+from drivetrain.checkpoints.compatible import compatible_source
+from drivetrain.config.recipe import LikelihoodConfig
+from drivetrain.console import log, plural
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import explain_failures
+from drivetrain.errors import InputError
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.planning.local import frozen_compute
+from drivetrain.recipes.distill.predictions import Manifest, Predictions
+from drivetrain.recipes.distill.teacher import check_manifest, read_step, top_size, trained_data, vocabulary_of
+from drivetrain.training.batch_source import total_steps
+from drivetrain.training.monitoring.progress import display
+from drivetrain.training.start import read_inputs
+
+
+def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
+    student, data = read_inputs(config, None)
+    source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
+    (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
+    weights = mesh.world.agree(source.fingerprint if mesh.leads else "")
+    manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)
+    if earlier := stored.manifest():
+        check_manifest(stored, earlier, student, data)
+        if earlier != manifest:
+            raise InputError(f"{stored.folder} was written by another teacher, or with another distill.top_k")
+    elif stored.folder.is_file() or any(stored.folder.glob("[!.]*")):
+        raise InputError(f"distill.cache holds other files: {stored.folder} is not an empty folder")
+    missing = mesh.world.agree(stored.missing(data.done, total))
+    done = sorted(set(range(data.done + 1, total + 1)) - set(missing))
+    for step in done[:1] + done[-1:]:
+        read_step(stored, step, data.batch(step), count)
+
+    if missing:
+        compute = frozen_compute(config.train, source.shape, mesh, config.parallel.offload)
+        log.info(f"{source.name}: {source.describe()}\n{compute.describe(source.shape)}")
+        with explain_failures("lower train.micro_tokens or distill.top_k, or add parallel.workers"):
+            teacher = Engine(source, compute, mesh=mesh)
+            mesh.world.barrier()  # by now all ranks have looked at the folder
+            if mesh.leads:
+                stored.begin(manifest)
+            with display.get()("step", len(done), total - data.done) as progress:
+                for number, step in enumerate(missing, len(done) + 1):
+                    top = teacher.top(examples := data.batch(step), count, below)
+                    if mesh.leads:
+                        stored.write(step, examples, top)
+                    progress.update(number, sum(example.size for example in examples))
+    steps = plural(total - data.done, "step")
+    log.info(f"The teacher's {plural(count, 'likeliest token')} for {steps} are in {stored.folder}")
+    return stored.folder

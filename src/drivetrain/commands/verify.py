@@ -1,0 +1,114 @@
+"""Runs a recipe's first steps under a layout and in one process, and compares them."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log, plural
+from drivetrain.data.example import Example
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import Compute, free_memory
+from drivetrain.engine.verifying import Twin
+from drivetrain.errors import RunError
+from drivetrain.model.canonical import parameter_count
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.results import Verification
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.metrics import StepLog, read_values
+from drivetrain.training.run import Evaluate, Run
+from drivetrain.training.start import follow, read_inputs
+
+_BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
+
+
+def verify(config: TrainingConfig, steps: int, mesh: Mesh) -> Verification:
+    with tempfile.TemporaryDirectory() as unused:
+        train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
+        trial = _Trial(config.model_copy(update={"train": train, "run": run}), steps, mesh)
+    follow(trial)
+    if not (compared := trial.policy().updates):
+        raise RunError("no step had anything to train on, so there is nothing to compare; verify from a trained model")
+    log.info(f"This layout agrees with one process over {plural(compared, 'step')}, to within {trial.error:.1e}.")
+    return Verification(compared, trial.error, trial.shrunk)
+
+
+class _Trial(Run):
+    """A run that writes nothing, and whose engines check themselves."""
+
+    def __init__(self, config: TrainingConfig, steps: int, mesh: Mesh) -> None:
+        self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
+        self.room = mesh.world.agree(free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.grid.dp))
+        self.twins: list[Twin] = []
+        folder = RunFolder(config)
+        source, data = read_inputs(config, mesh.world.agree(folder.started))
+        super().__init__(config, folder, self._fitting(source), data, mesh)
+        self.samples, self.writes = StepLog(None), False
+
+    def start_with(self, *inner: Any) -> None:
+        log.info("The cold start is left out: it is plain SFT.")
+
+    def keep_start(self) -> None:
+        pass
+
+    def steps(
+        self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
+    ) -> Iterator[list[Example]]:
+        while policy.updates < self.limit and self.step < self.total:
+            yield self._next_batch()
+            values, errors = read_values(self._pending), [e for twin in self.twins for e in twin.errors.values()]
+            if values["loss"] is None:  # there was nothing to learn from
+                continue
+            if not values["grad_norm"]:
+                raise RunError(f"step {self.step} has a gradient of zero, so there is nothing to compare")
+            self.error = max(self.error, *errors)
+            log.info(
+                f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
+                f"{len(errors):,} values agree to within {max(errors):.1e}"
+            )
+
+    def salvage(self, prune: bool = True) -> str:
+        return "The layout was not checked to the end"
+
+    def _engine(self, source: Source, compute: Compute, trained: bool, checkpoint: Path | None = None) -> Engine:
+        schedule, lora = (self.schedule, self.lora) if trained else (None, None)
+        source = source if source is self.source else self._fitting(source)
+        self.twins.append(Twin(source, compute, schedule, self.mesh, lora))
+        return self.twins[-1]
+
+    def _fitting(self, source: Source) -> Source:
+        if not self.shrunk and parameter_count(source.shape) * _BYTES_PER_PARAMETER <= self.room:
+            return source
+        small, self.shrunk = shrink(source.shape, self.mesh.grid.stages), True
+        log.info(
+            f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
+            f"experts, vocabulary and kinds of layer, but {small.layers} layers of width {small.width}."
+        )
+        return source.stand_in(small)
+
+
+def shrink(shape: Shape, stages: int) -> Shape:
+    """Keeps everything that a layout divides, but for the widths and the depth."""
+    sparse = shape.mixture.layers if shape.mixture else frozenset()
+    kinds = {(shape.windows[layer], layer in sparse): layer for layer in reversed(range(shape.layers))}
+    kept = sorted({*kinds.values(), *range(min(stages + 2, shape.layers))})
+    inner = max(96, 8 * shape.kv_heads)
+    mixture = shape.mixture and replace(
+        shape.mixture,
+        layers=frozenset(index for index, layer in enumerate(kept) if layer in sparse),
+        width=min(shape.mixture.width, inner),
+        shared_width=min(shape.mixture.shared_width, inner),
+    )
+    return replace(
+        shape,
+        width=min(shape.width, 64),
+        mlp_width=min(shape.mlp_width, inner),
+        head_dim=min(shape.head_dim, 16),
+        windows=tuple(shape.windows[layer] for layer in kept),
+        mixture=mixture,
+        init_std=0.1,
+    )

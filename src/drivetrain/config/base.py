@@ -1,0 +1,31 @@
+"""The base class and the field types of all sections. Their docstrings become the config reference and `--help`."""
+
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = BeforeValidator(as_list)
+
+
+class Section(BaseModel):
+    """The base of every table in a config. It is immutable, and refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    alternatives: ClassVar[tuple[str, ...]] = ()
+    """Keys that set the same thing: a later file or flag replaces the other, and one file cannot give both."""
+
+    @model_validator(mode="after")
+    def _one_alternative(self) -> Self:
+        given = [key for key in self.alternatives if attrgetter(key)(self) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give {' or '.join(given)}, not both")
+        return self

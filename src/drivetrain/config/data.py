@@ -1,0 +1,124 @@
+"""The `data` section of the recipes that read rows."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from drivetrain.config.base import Name, OneOrMore, Section, as_list
+
+Column = Literal[
+    "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
+    "chosen", "rejected", "win_rate", "system", "tools", "label",
+]  # fmt: skip
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise ValueError(f"there is no text encoding {name!r:.40}; try utf-8, utf-16 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+
+
+class DataSource(Section):
+    """One file, folder or hub dataset in a list of them."""
+
+    path: Name
+    subset: Name | None = None
+    split: Name | None = None
+    columns: dict[Column, str] = {}
+    max_rows: PositiveInt | None = None
+
+
+def _as_sources(value: Any) -> list[Any]:
+    return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
+
+
+Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
+
+
+class Sourced(Section):
+    """The keys that rows and corpora have in common."""
+
+    train: Sources
+    valid: Sources = ()
+    """Validation data, given like `train`."""
+    split: str | None = None
+    columns: dict[Column, str] = {}
+    """Which of your columns fills which role, as in `--data.columns.prompt question`."""
+    encoding: Encoding = "utf-8"
+    """That of text files, such as `cp1252` or `utf-16`."""
+    max_rows: PositiveInt | None = None
+    """Reads at most this many rows from each source."""
+    hub_subset: Name | None = None
+    """The subset of a hub dataset."""
+    hub_split: Name = "train"
+    """The split of a hub dataset to train on. In `valid`, a hub dataset's split is `validation` by default."""
+    shuffle: bool = True
+    """Whether each epoch has its own seeded order."""
+
+    @field_validator("split")
+    @classmethod
+    def _two_or_three_shares(cls, split: str | None) -> str | None:
+        if split is not None and _shares(split)[0] == 1 and "," not in split and float(split) < 1:
+            raise ValueError('give the training share first, such as "90,10"')
+        return split
+
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """The fractions for training, validation and test."""
+        return _shares(self.split or "1")
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.valid or self.shares[1])
+
+
+class Data(Sourced):
+    """The `data` section of the recipes that read rows."""
+
+    train: Annotated[Sources, Field(min_length=1)]
+    """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
+    `subset`, `split`, `columns` and `max_rows`."""
+    weights: tuple[NonNegativeFloat, ...] | None = None
+    """Each training source's share of an epoch; by default every row is seen once."""
+    split: str | None = None
+    """Holds out seeded random shares of the training rows: `"95,5"` for validation, `"90,5,5"` for a test set too."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """Tokens per example, prompt included. The default is the model's context, if that is less."""
+    ignore: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Columns to keep from the model, such as a `context` or a `label` that means something else. Rewards get them."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """Whether a longer example loses its end, or is dropped. One with no target left is always dropped."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """The targets: every assistant turn, the last one only, or (`sft` only) the prompt too."""
+    raw: bool = False
+    """Joins string prompts and replies as they are, instead of putting them in the chat template."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.weights is not None and (len(self.weights) != len(self.train) or not any(self.weights)):
+            raise ValueError(f"weights needs one number for each of the {len(self.train)} sources, not all zero")
+        if self.valid and self.shares[1]:
+            raise ValueError("give valid or a validation share in split, not both")
+        return self
+
+
+def _shares(split: str) -> tuple[float, float, float]:
+    parts = [part.strip() for part in split.split(",")]
+    if len(parts) > 3 or not all(part.replace(".", "", 1).isdecimal() for part in parts) or not float(parts[0]):
+        raise ValueError('expected up to three shares, the first above zero, such as "95,5"')
+    train, valid, test = [*map(float, parts), 0.0, 0.0][:3]
+    total = train + valid + test
+    return train / total, valid / total, test / total

@@ -1,0 +1,114 @@
+"""The sections that name a model."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from drivetrain.config.base import Name, OneOrMore, Section
+
+PRESET = "preset:"
+
+
+class Rope(Section):
+    """The `model.rope` section: rotary position settings that replace the source's."""
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
+    """Replaces the source's rope scaling. The `rope` keys are named as in transformers."""
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    """The rope base."""
+    factor: Annotated[float, Field(ge=1)] | None = None
+    """How many times longer the context becomes."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """`llama3` and `yarn`: the context before scaling; by default the source's."""
+    low_freq_factor: PositiveFloat | None = None
+    """`llama3`: waves that turn fewer times than this within the original context are slowed in full."""
+    high_freq_factor: PositiveFloat | None = None
+    """`llama3`: waves that turn more times than this are left alone."""
+    beta_slow: PositiveFloat | None = None
+    """`yarn`: like `low_freq_factor`; 1 by default."""
+    beta_fast: PositiveFloat | None = None
+    """`yarn`: like `high_freq_factor`; 32 by default."""
+    attention_factor: PositiveFloat | None = None
+    """`yarn`: the scale of queries and keys; by default it follows from `factor`."""
+
+
+class Sizes(Section):
+    """The `model.shape` section: the architecture of a model with random weights."""
+
+    model_type: Name | None = None
+    """The family. The `shape` keys replace the source's, for random weights, and are named as in transformers."""
+    hidden_size: PositiveInt | None = None
+    intermediate_size: PositiveInt | None = None
+    num_hidden_layers: Annotated[int, Field(ge=1, le=4096)] | None = None
+    num_attention_heads: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    vocab_size: PositiveInt | None = None
+    """It is raised to the tokenizer's."""
+    tie_word_embeddings: bool | None = None
+    initializer_range: PositiveFloat | None = None
+    rms_norm_eps: PositiveFloat | None = None
+    num_experts: PositiveInt | None = None
+    num_experts_per_tok: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+    shared_expert_intermediate_size: NonNegativeInt | None = None
+    norm_topk_prob: bool | None = None
+
+
+class Model(Section):
+    """The `model` section: the model to start from, with its tokenizer and chat template."""
+
+    pretrains: ClassVar[bool] = False
+    """Random weights then start as Megatron's do, and the model may lack a tokenizer."""
+
+    source: Name
+    """A Hugging Face model or PEFT adapter, as a hub id or folder; a finished run's folder; a Megatron checkpoint;
+    or a shape such as `preset:30m`. It can be left out if `shape` gives the sizes."""
+    revision: Name | None = None
+    """The branch, tag or commit of a hub model."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` takes only the shape from the source."""
+    tokenizer: Name | None = None
+    """A hub id, a folder, a `vocab.json` or a SentencePiece model; by default the source's."""
+    add_tokens: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Tokens to add. Their rows of the embedding and head start as the mean of the others."""
+    chat_template: Name | None = None
+    """`chatml`, a Jinja file, the text of a template, or a model to take it from; by default the tokenizer's."""
+    template_args: dict[str, JsonValue] = {}
+    """Passed to the chat template, as in `--model.template_args.enable_thinking false`."""
+    context_length: PositiveInt | None = None
+    """The exported `max_position_embeddings`; by default the source's, raised to suit `rope.factor`."""
+    rope: Rope = Rope()
+    shape: Sizes = Sizes()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _presets_are_random(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("shape"):
+            given = {"source": f"{PRESET}blank"} | given
+        is_preset = isinstance(given, dict) and str(given.get("source")).startswith(PRESET)
+        return {"init": "random"} | given if is_preset else given
+
+    @model_validator(mode="after")
+    def _has_weights_of_its_shape(self) -> Self:
+        if self.init == "pretrained" and (self.shape != Sizes() or self.source.startswith(PRESET)):
+            raise ValueError('a preset or a changed shape has no pretrained weights; set init to "random"')
+        needed = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        if self.source == f"{PRESET}blank" and (missing := [key for key in needed if not getattr(self.shape, key)]):
+            raise ValueError(f"without a source, shape also needs {', '.join(missing)}")
+        return self
+
+
+class PretrainModel(Model):
+    """The `model` section of `pretrain` and `convert`, where a model may lack a tokenizer."""
+
+    pretrains = True
+
+
+class Reference(Section):
+    """The `reference` section: the frozen model that the policy is held to."""
+
+    source: Name | None = None
+    """The frozen reference; by default the policy as it started. It must have the policy's vocabulary."""
+    offload: bool = False
+    """Keeps the reference's weights in CPU memory, and brings each layer to the GPU as it is needed."""

@@ -1,0 +1,115 @@
+"""What the configs of all recipes, and of all commands that decode, have in common."""
+
+from typing import ClassVar, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
+
+from drivetrain.config.base import Section
+from drivetrain.config.data import Data
+from drivetrain.config.lora import RATE_FACTOR, Lora
+from drivetrain.config.model import Model, Reference
+from drivetrain.config.objective import Distill, Moe
+from drivetrain.config.run import Run
+from drivetrain.config.sections import Device, Launch, Optim, Parallel, Precision, PreferenceOptim, Train
+
+
+class TrainingConfig(Section):
+    """The sections that every training recipe has."""
+
+    recipe: ClassVar[str]
+
+    model: Model
+    data: Data
+    train: Train = Train()
+    optim: Optim = Optim()
+    lora: Lora = Lora()
+    parallel: Parallel = Parallel()
+    launch: Launch = Launch()
+    run: Run = Run()
+
+    @model_validator(mode="after")
+    def _has_validation_data(self) -> Self:
+        for key in ("eval_every", "keep_best"):
+            if getattr(self.run, key) and not self.data.validates:
+                raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
+        return self
+
+    @model_validator(mode="after")
+    def _rate_suits_the_method(self) -> Self:
+        """The rate still counts as not given, so that a resumed run can keep its own."""
+        if self.lora.rank and self.recipe != "pretrain" and "lr" not in self.optim.model_fields_set:
+            rate = round(RATE_FACTOR * type(self.optim).model_fields["lr"].default, 12)
+            self.__dict__["optim"] = optim = self.optim.model_copy(update={"lr": rate})
+            optim.model_fields_set.remove("lr")
+        return self
+
+    @property
+    def device(self) -> Device:
+        return self.train.device
+
+    @property
+    def timeout(self) -> float:
+        return self.run.timeout
+
+    @property
+    def counterpart(self) -> str | None:
+        """The name of another model that runs under the same layout."""
+        return None
+
+    @property
+    def steps_per_batch(self) -> int:
+        return 1
+
+    @property
+    def batches(self) -> int | None:
+        """How many there are, if the config says so in place of steps or epochs."""
+        return None
+
+
+class LikelihoodConfig(TrainingConfig):
+    """The config of a recipe that learns to predict its data."""
+
+    moe: Moe = Moe()
+    distill: Distill = Distill()
+
+    @property
+    def counterpart(self) -> str | None:
+        return None if self.distill.cache else self.distill.teacher
+
+
+class ReferencedConfig(TrainingConfig):
+    """The config of a recipe that holds the policy to a reference."""
+
+    optim: PreferenceOptim = PreferenceOptim()
+    reference: Reference = Reference()
+
+    @model_validator(mode="after")
+    def _has_weights_to_offload(self) -> Self:
+        if self.lora.rank and self.reference.offload and not self.reference.source:
+            raise ValueError("reference.offload has no effect: with lora, the reference is the policy's own weights")
+        return self
+
+    @property
+    def counterpart(self) -> str | None:
+        return self.reference.source
+
+
+class DecodingConfig(Section):
+    """The config of a command that runs a finished model."""
+
+    model: Model
+    seed: NonNegativeInt = 0
+    """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
+    precision: Precision = "auto"
+    """`auto` is bf16 where the hardware is fast at it."""
+    device: Device = "auto"
+    """`auto` is CUDA where there is one."""
+    raw: bool = False
+    """Continues text prompts as they are, instead of putting them in the chat template."""
+    timeout: NonNegativeFloat = 600
+    """Seconds without progress on any worker that count as a hang; 0 waits forever."""
+    parallel: Parallel = Parallel()
+    launch: Launch = Launch()
+
+
+LaunchedConfig = TrainingConfig | DecodingConfig

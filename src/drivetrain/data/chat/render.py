@@ -1,0 +1,273 @@
+"""The one way from text to token ids, for training and for generation."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from drivetrain.config import limits
+from drivetrain.data.chat.messages import Message
+from drivetrain.data.chat.template import MARK, Template, reasoning_of
+from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
+from drivetrain.data.example import Sequence
+from drivetrain.data.prefixes import common_length
+from drivetrain.data.readers.row_formats import Chat, Dropped, Text
+from drivetrain.errors import InputError
+
+_CONTROL = re.compile(r"\s*(<\|[^\s|]+\|>|<start_of_turn>|(<s>\s*)?\[/?INST\])")  # the marks of the usual templates
+
+
+class Renderer:
+    """Each reply is trained after exactly the ids from which it would be generated."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, template_args: dict[str, Any], now: datetime | None = None
+    ) -> None:
+        """Some templates print today's date. A resumed run passes the time at which it began as `now`."""
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
+        self.template = Template(tokenizer, template_args, now or datetime.now())
+        self.has_template = bool(tokenizer.chat_template)
+        self.has_turns = False
+        """Whether anything has gone through the template, and so ends as a turn does."""
+        self.endings: set[int] = set()
+        """The tokens that tool calls have ended with."""
+        self.check: Callable[[str, list[int]], None] | None = None
+        """It is given each text with its ids."""
+        self._start = start_tokens(tokenizer)
+        self._added = {
+            index for index, token in tokenizer.added_tokens_decoder.items() if token.special and token.content.strip()
+        }
+
+    def prompt(self, item: Chat | Text) -> list[int]:
+        if isinstance(item := self.as_written(item), Text):
+            return self._started(self._encode(item.prompt))
+        chat, self.has_turns = self.template.adapted(item), True
+        if missing := self._missing(chat.messages, chat.template_args):
+            raise Dropped(f"the chat template leaves out {missing}; model.chat_template sets another")
+        return self._encode(self.template.render(chat.messages, chat.template_args, generate=True))
+
+    def replies(self, item: Chat | Text, last_only: bool, remarks: set[str]) -> Iterator[Sequence]:
+        """One sequence per reply, whose targets are the reply and the token that ends it."""
+        if isinstance(item := self.as_written(item), Text):
+            if (item.prompt + item.completion).strip():
+                yield self._plain(item)
+            return
+        chat, self.has_turns = self.template.adapted(item), True
+        turns = [
+            index
+            for index, message in enumerate(chat.messages)
+            if index >= max(chat.first_reply, 1) and message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        for index in turns[-1:] if last_only else turns:
+            try:
+                context, reply = self._turn(chat.messages[: index + 1], chat.template_args, remarks)
+            except Dropped as reason:
+                remarks.add(f"{reason}, so that turn is not trained")
+                continue
+            prompt = self._encode(context)
+            tokens = self._ended(self._continuation(context, prompt, reply))
+            if "tool_calls" in chat.messages[index]:
+                self.endings.add(tokens[-1])
+            yield Sequence.completing(prompt, tokens)
+
+    def as_written(self, item: Chat | Text) -> Chat | Text:
+        """A lone prompt that is in the template already, and its reply, are used as they are."""
+        if isinstance(item, Text):
+            return replace(item, templated=self._is_templated(item.prompt or item.completion))
+        system = "".join(message["content"] for message in item.messages if message["role"] == "system")
+        turns = [message for message in item.messages if message["role"] != "system"]
+        if [message["role"] for message in turns] not in (["user"], ["user", "assistant"]):
+            return item
+        prompt, reply = turns[0]["content"], "".join(message["content"] for message in turns[1:])
+        if self._is_templated(prompt):
+            if system.strip() not in prompt:
+                raise InputError(
+                    "the prompt is in the chat template already, so the system message has no place; "
+                    "put it in the prompt, or set data.ignore to its column"
+                )
+            if turns[1:] and not reply.strip():
+                raise Dropped("the reply is empty")
+            return Text(prompt, reply, templated=True)
+        if (control := _CONTROL.match(prompt)) and self.has_template and len(_CONTROL.findall(prompt)) > 1:
+            raise InputError(
+                f"the prompt starts with {control[1]}, as if it were in another model's chat template; take that out, "
+                "or set data.raw to use the text as it is"
+            )
+        return item
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def decode_after(self, prompt: list[int], tokens: list[int]) -> str:
+        """Decoded alone, the first word of a continuation can lose its space."""
+        before, whole = self.decode(prompt[-4:]), self.decode(prompt[-4:] + tokens)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(tokens)
+
+    def reply_text(self, prompt: list[int], tokens: list[int], continues: bool) -> str:
+        """Without special tokens, which a reward model would take for the turns of its own template."""
+        words = [token for token in tokens if token not in self._added]
+        return self.decode_after(prompt, words) if continues else self.decode(words)
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The first special token that the template puts after a reply, or else the end-of-text token."""
+        if self.has_template:
+            probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+            ending = self._encode(self.template.render(probe, {}).rpartition(MARK)[2])
+            added = self.tokenizer.added_tokens_decoder
+            for tokens in (self._added, {index for index, token in added.items() if token.content.strip()}):
+                if found := [token for token in ending if token in tokens]:
+                    return found[0]
+        return self.tokenizer.eos_token_id
+
+    def _plain(self, item: Text) -> Sequence:
+        prompt = self._encode(item.prompt)
+        completion = self._continuation(item.prompt, prompt, item.completion)
+        self.has_turns |= item.templated
+        end = self.end_of_turn if item.templated else self.tokenizer.eos_token_id
+        last = max((at for at, token in enumerate(completion[-4:]) if self.decode([token]).strip()), default=0)
+        last += max(len(completion) - 4, 0)
+        if completion and completion[last] in (end, self.tokenizer.eos_token_id):  # perhaps with a line break after it
+            del completion[last + 1 :]
+        else:
+            completion.append(_required(end))
+        if not prompt:
+            return Sequence.completing([], self._started(completion))
+        return Sequence.completing(self._started(prompt), completion)
+
+    def _is_templated(self, text: str) -> bool:
+        start, end = self._frame
+        return bool(start and text.lstrip().startswith(start)) or bool(end and text.rstrip().endswith(end))
+
+    @cached_property
+    def _frame(self) -> tuple[tuple[str, ...], str]:
+        """The special tokens that the template puts before a prompt, and the text that it puts after one."""
+        try:
+            before, _, after = self.template.render([{"role": "user", "content": MARK}], {}, True).partition(MARK)
+            starts = [self.decode([token]) for token in self._encode(before) if token in self._added]
+        except InputError:
+            return (), ""
+        plain = self.tokenizer.bos_token  # alone, that is no sign of a template
+        openings = [start for start in starts if start != plain or start in after]
+        marked = any(token in self._added for token in self._encode(after)) or "[/INST]" in after
+        return (*openings, *(f"{plain}{each}" for each in openings if plain)), after.strip() if marked else ""
+
+    def _missing(self, context: list[Message], arguments: dict[str, Any]) -> str | None:
+        """What a reply's context has lost, if it is more than the words beside a tool call."""
+        for part, index in sorted(self.template.lost(context, arguments, generate=True)):
+            if part != "content":
+                return {"tools": "the tools", "call": "a tool call"}[part]
+            if "tool_calls" not in context[index]:
+                return f"a message of the role {context[index]['role']}"
+        return None
+
+    def _turn(self, messages: list[Message], arguments: dict[str, Any], remarks: set[str]) -> tuple[str, str]:
+        """The context and the text of the last message. It is dropped if it cannot be trained as it is meant."""
+        *before, message = messages
+        if not (message["content"].strip() or "tool_calls" in message):
+            raise Dropped("with an empty reply")
+        if message["content"].lstrip().startswith("<think>") and "</think>" not in message["content"]:
+            raise Dropped("with a think block that never closes")
+        if before[-1]["role"] == "user" and not any(each["content"].strip() for each in before):
+            raise Dropped("with an empty prompt")
+        if missing := self._missing(before, arguments):
+            raise Dropped(f"with {missing} that the chat template leaves out")
+        lost = {part for part, index in self.template.lost(messages, arguments, False) if index == len(before)}
+        if "call" in lost or (lost and "tool_calls" not in message):
+            what = "a tool call" if "call" in lost else "a reply"
+            raise Dropped(f"with {what} that the chat template leaves out")
+        if lost:
+            remarks.add("with text beside a tool call that the chat template leaves out")
+
+        end = "" if self.end_of_turn is None else self.decode([self.end_of_turn])
+        if end and message["content"].rstrip().endswith(end):  # the template adds it
+            message = message | {"content": message["content"].rstrip().removesuffix(end)}
+        context = self.template.render(before, arguments, generate=True)
+        reply = _with_reasoning(context, self._reply_text([*before, message], arguments, context), message)
+        if reply is None:
+            raise Dropped("with reasoning that the chat template or its arguments rule out")
+        if reasoning_of(message).strip() not in reply:
+            remarks.add("with reasoning that the chat template leaves out")
+        return context, reply
+
+    def _reply_text(self, messages: list[Message], arguments: dict[str, Any], context: str) -> str:
+        whole = self.template.render(messages, arguments)
+        if whole.startswith(context):
+            return whole[len(context) :]
+        # The template writes the context otherwise once a reply follows: it moves the system prompt, say, or opens
+        # a thinking block only for generation. So mark the end of the context, and compare what comes after the mark.
+        marked = [*messages[:-2], {**messages[-2], "content": messages[-2]["content"] + MARK}, messages[-1]]
+        _, found, opening = self.template.render(marked[:-1], arguments, generate=True).rpartition(MARK)
+        _, found_again, turn = self.template.render(marked, arguments).rpartition(MARK)
+        if not (found and found_again):
+            raise InputError("the chat template leaves out the message before a reply, so the reply cannot be found")
+        for start in (opening, opening.rstrip().removesuffix("<think>")):
+            if turn.startswith(start) and (start == opening or start != opening.rstrip()):
+                return turn[len(start) :]
+        opening_ids, turn_ids = self._encode(opening), self._encode(turn)
+        shared = common_length(np.array(opening_ids), np.array(turn_ids))
+        return self.decode_after(turn_ids[:shared], turn_ids[shared:])
+
+    def _continuation(self, context: str, context_ids: list[int], text: str) -> list[int]:
+        """The ids of text that follows a context, whose own ids must stay as they are."""
+        joined = self._encode(context + text)
+        if joined[: len(context_ids)] == context_ids:
+            return joined[len(context_ids) :]
+        # A token spans the boundary. Encoding after some other character keeps SentencePiece from adding a space.
+        for anchor in "\n0":
+            start, joined = self._encode(anchor), self._encode(anchor + text)
+            if joined[: len(start)] == start:
+                return joined[len(start) :]
+        return self._encode(text)
+
+    def _ended(self, reply: list[int]) -> list[int]:
+        """Nothing after the end-of-turn token is generated, so nothing after it is a target."""
+        last_word = next((token for token in reversed(reply) if self.decode([token]).strip()), None)
+        for end in (self.end_of_turn, last_word if last_word in self._added else None):  # tool calls may end otherwise
+            if end in reply:
+                return reply[: len(reply) - reply[::-1].index(end)]
+        return [*reply, _required(self.end_of_turn)]
+
+    def _started(self, tokens: list[int]) -> list[int]:
+        return tokens if tokens[:1] == self._start else self._start + tokens
+
+    def _encode(self, text: str) -> list[int]:
+        if len(text) > limits.MAX_TOKENISED:
+            raise InputError(f"the text has {len(text):,} characters, and the limit is {limits.MAX_TOKENISED:,}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text holds half of a surrogate pair, {text[error.start]!a}") from None
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if (highest := max(tokens, default=0)) >= self.vocab_size:
+            raise InputError(
+                f"the token {self.decode([highest])!r} has id {highest}, but the model has {self.vocab_size} tokens"
+            )
+        if self.check and MARK not in text:
+            self.check(text, tokens)
+        return tokens
+
+
+def _with_reasoning(context: str, reply: str, message: Message) -> str | None:
+    """Some templates drop a reply's reasoning, or open or close its block in the prompt. None if it cannot go in."""
+    thought, closed, answer = message["content"].rpartition("</think>")
+    thought = thought.lstrip().removeprefix("<think>").lstrip("\n")
+    if not context.rstrip().endswith("<think>"):
+        if "</think>" in reply:
+            return None if context.rstrip().endswith("</think>") else reply
+        return None if thought.strip() and thought.strip() not in reply else reply
+    if "</think>" in reply:  # the prompt has opened the block, so the reply must not open it again
+        return reply.lstrip().removeprefix("<think>").lstrip("\n") if reply.lstrip().startswith("<think>") else reply
+    if closed:
+        return f"{thought}</think>{answer.removesuffix(answer.lstrip())}{reply.lstrip()}"
+    return f"{reasoning_of(message).strip()}\n</think>\n\n{reply.lstrip()}"
+
+
+def _required(token: int | None) -> int:
+    if token is None:
+        raise InputError("the tokenizer has no end-of-text token with which to end a reply")
+    return token

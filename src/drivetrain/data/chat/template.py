@@ -1,0 +1,167 @@
+"""A chat template: how it wants its messages, and which parts of a conversation it leaves out."""
+
+import json
+import re
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from drivetrain.data.chat.messages import KNOWN_KEYS, REASONING, Message
+from drivetrain.data.chat.tokenizer import Tokenizer
+from drivetrain.data.readers.row_formats import Chat, Dropped, tools_of
+from drivetrain.errors import InputError, first_line
+
+MARK = "\ue000mark\ue001"  # private-use characters, which no template touches
+_ASKED: Message = {"role": "user", "content": "?"}
+_MOST_PROBES = 4096  # that are remembered
+
+
+class Template:
+    """A chat template, with what probing it has shown about the roles and fields that it renders."""
+
+    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], now: datetime) -> None:
+        self.tokenizer, self.arguments, self._clock = tokenizer, arguments, _stopped_clock(now)
+        self._words = set(re.findall(r"\w+", json.dumps(tokenizer.chat_template).replace("\\n", " ")))
+        self._lost: dict[str, set[tuple[str, int]]] = {}
+
+    def render(self, messages: list[Message], arguments: dict[str, Any], generate: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("these are chat messages, but the model has no chat template; try chatml as its template")
+        try:
+            arguments = self.arguments | arguments
+            template = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
+            template = self._clock + template if "strftime_now" in template else template
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, add_generation_prompt=generate, **arguments
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            raise InputError(f"the chat template failed: {first_line(error)}") from error
+
+    def adapted(self, chat: Chat) -> Chat:
+        """With the roles, keys and form of tool arguments that this template knows."""
+        messages, first_reply = list[Message](), chat.first_reply
+        arguments = chat.template_args
+        for index, given in enumerate(chat.messages):
+            message, role = dict(given), given["role"]
+            if (tools := tools_of(message)) and not ("tools" in message and self._has_message_tools):
+                arguments = {"tools": tools} | arguments
+            if (role == "developer" and not self._has_developer) or (role == "ipython" and role not in self._words):
+                message["role"] = "system" if role == "developer" else "tool"
+            if (
+                role == "assistant"
+                and "</think>" in message["content"]
+                and not reasoning_of(message)
+                and self._has_reasoning
+            ):
+                thought, _, answer = message["content"].partition("</think>")
+                if thought.lstrip().startswith("<think>") or "<think>" not in thought:
+                    message |= {REASONING[0]: thought.lstrip().removeprefix("<think>").strip("\n")}
+                    message["content"] = answer.lstrip("\n")
+            if thought := reasoning_of(message):
+                message |= {key: thought for key in REASONING if key in self._words}
+            if "tool_calls" in message:
+                message["tool_calls"] = [self._adapted_call(call) for call in message["tool_calls"]]
+            if role == "developer" and messages and messages[-1]["role"] == message["role"] == "system":
+                messages[-1]["content"] += f"\n\n{message['content']}"  # most templates take only one
+                first_reply -= index < chat.first_reply
+            else:
+                messages.append(message)
+        return Chat(messages, first_reply, arguments)
+
+    def unread_keys(self, chat: Chat) -> set[str]:
+        return {key for message in chat.messages for key in message} - KNOWN_KEYS - self._words
+
+    def lost(self, messages: list[Message], arguments: dict[str, Any], generate: bool) -> set[tuple[str, int]]:
+        """What leaves no trace: `tools`, and a message's `content` or `call`, each with that message's place.
+
+        It is tried once for each sequence of roles.
+        """
+        outline = [(m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages]
+        key = repr((outline, generate, {name: name == "tools" or value for name, value in arguments.items()}))
+        if key not in self._lost:
+            if len(self._lost) >= _MOST_PROBES:
+                self._lost.clear()
+            self._lost[key] = self._probe(messages, arguments, generate)
+        return self._lost[key]
+
+    def _probe(self, messages: list[Message], arguments: dict[str, Any], generate: bool) -> set[tuple[str, int]]:
+        marks: dict[str, tuple[str, int]] = {}
+
+        def mark(part: str, index: int) -> str:
+            marks[word := f"zqmark{len(marks)}x"] = part, index
+            return word
+
+        marked = []
+        for index, message in enumerate(messages):
+            message = message | (
+                {"content": message["content"] + mark("content", index)} if message["content"].strip() else {}
+            )
+            if "tool_calls" in message:
+                message["tool_calls"] = [
+                    call | {"function": call["function"] | {"name": mark("call", index)}}
+                    for call in message["tool_calls"]
+                ]
+            marked.append(message)
+        text = self.render(marked, arguments, generate)
+        lost = {part for word, part in marks.items() if word not in text}
+        if arguments.get("tools") and text == self.render(marked, arguments | {"tools": None}, generate):
+            lost.add(("tools", 0))
+        return lost
+
+    def _adapted_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"].get("arguments")
+        if isinstance(arguments, str) and self._takes_objects:
+            try:
+                arguments = json.loads(arguments or "{}")
+            except (ValueError, RecursionError):
+                raise Dropped("a tool call's arguments are not valid JSON") from None
+        elif isinstance(arguments, dict) and not self._takes_objects:
+            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        return call if arguments is None else call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _shows(self, messages: list[Message]) -> bool:
+        try:
+            return MARK in self.render(messages, {})
+        except InputError:
+            return False
+
+    @cached_property
+    def _has_developer(self) -> bool:
+        """Many print any role that they get, though their model has never seen this one."""
+        return "developer" in self._words and self._shows([{"role": "developer", "content": MARK}, _ASKED])
+
+    @cached_property
+    def _has_message_tools(self) -> bool:
+        """Whether it takes the tools from the system message, as Phi's does."""
+        return self._shows([{"role": "system", "content": "!", "tools": MARK}, _ASKED])
+
+    @cached_property
+    def _has_reasoning(self) -> bool:
+        """Whether it takes a reply's reasoning from a field."""
+        return self._shows([_ASKED, {"role": "assistant", "content": "!"} | dict.fromkeys(REASONING, MARK)])
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        """Whether a call's arguments are to be an object. Some templates print them as they are, and so need JSON."""
+        for arguments in ({"key": "value"}, '{"key": "value"}'):
+            call = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": arguments}}
+            messages: list[Message] = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+            try:
+                if "{'key'" not in self.render(messages, {}):
+                    return isinstance(arguments, dict)
+            except InputError:
+                continue
+        return True
+
+
+def reasoning_of(message: Message) -> str:
+    """That in a field of its own."""
+    return next((message[key] for key in REASONING if isinstance(message.get(key), str) and message[key].strip()), "")
+
+
+def _stopped_clock(now: datetime) -> str:
+    """A Jinja macro that takes the place of transformers' `strftime_now`."""
+    fields = "".join(
+        f"|replace('%{code}', {json.dumps(now.strftime(f'%{code}'))})" for code in "aAbBcdDeFHIjmMpSTxXyYzZ"
+    )
+    return "{% macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro %}"

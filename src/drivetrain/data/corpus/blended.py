@@ -1,0 +1,67 @@
+"""The sources of one split with their weights, put together as Megatron's builder does."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from drivetrain.data.corpus.blend import Blend, Repeated, normalized
+from drivetrain.data.corpus.cache import Cache
+from drivetrain.data.corpus.indexed import Part
+from drivetrain.data.corpus.samples import Packed, Samples, Sweep, Windows
+
+_SURPLUS = 0.005  # a blend can take a little more from a source than its share
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a source's samples are drawn."""
+
+    length: int
+    packed: bool
+    seed: int | None
+    cache: Cache
+
+    def samples(self, part: Part, wanted: int = 1) -> Samples:
+        return (Packed if self.packed else Windows)(part, self.length, wanted, self.seed, self.cache)
+
+
+class Mixture:
+    def __init__(self, parts: list[Part], weights: list[float] | None, selection: Selection) -> None:
+        self.parts, self.weights, self.selection = parts, weights and normalized(weights), selection
+
+    @cached_property
+    def sizes(self) -> list[float]:
+        """The samples in an epoch of each source."""
+        if self.selection.packed:
+            return [len(self.selection.samples(part)) for part in self.parts]
+        sizes = [len(part.tokens) / self.selection.length for part in self.parts]
+        return [(len(p.tokens) - 1) // self.selection.length or size for p, size in zip(self.parts, sizes, strict=True)]
+
+    @property
+    def epoch_size(self) -> int:
+        return sum(map(math.ceil, self.sizes))
+
+    def epochs(self, count: int) -> list[tuple[Part, float]]:
+        """How often each source is seen in that many samples."""
+        shares = self.weights or normalized(list(map(math.ceil, self.sizes)))
+        return [(p, count * share / size) for p, share, size in zip(self.parts, shares, self.sizes, strict=True)]
+
+    def draw(self, count: int) -> Samples:
+        """There may be more. The order depends on the count."""
+        selection = self.selection
+        if self.weights:
+            shares = [math.ceil(count * weight) for weight in self.weights]
+            sources = [
+                selection.samples(p, math.ceil(n * (1 + _SURPLUS))) for p, n in zip(self.parts, shares, strict=True)
+            ]
+            return Blend(sources, self.weights, sum(shares), selection.cache)
+        if len(self.parts) == 1:
+            return selection.samples(self.parts[0], count)
+        sizes = list(map(len, sources := [selection.samples(part) for part in self.parts]))
+        blend = Blend(sources, sizes, min(count, sum(sizes)), selection.cache)
+        return blend if len(blend) == count else Repeated(blend, count, selection.seed)
+
+    def whole(self) -> list[Samples]:
+        """Each source once, in its own order. A lone token has to repeat."""
+        plain = replace(self.selection, seed=None)
+        return [plain.samples(p) if plain.packed or len(p.tokens) < 2 else Sweep(p, plain.length) for p in self.parts]

@@ -1,0 +1,69 @@
+"""Work that is done once for all ranks and later runs, and kept in a folder under the name of its inputs."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from drivetrain.activity import phase
+from drivetrain.errors import InputError, first_line
+from drivetrain.storage import publish
+
+FORMAT_VERSION = 1  # part of every name, so another release builds its own entries
+
+Arrays = dict[str, np.ndarray]
+
+
+def name_of(*inputs: object) -> str:
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
+def stamp(path: Path) -> tuple[str, int, int]:
+    """Tells that a file is as it was, without reading it."""
+    status = path.stat()
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+
+class Cache:
+    def __init__(self, folder: str | Path) -> None:
+        self.root = Path(folder).expanduser()
+
+    def folder(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
+        """The first process to come fills it, and the others wait."""
+        folder = self.root / f"{kind}-{name_of(FORMAT_VERSION, inputs)}"
+        if not folder.is_dir():
+            with phase(f"building the cached {kind}"), ExitStack() as stack:
+                try:
+                    self.root.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(self.root / f".{folder.name}.lock"))
+                except OSError as error:
+                    raise InputError(f"cannot use {self.root} as data.cache: {error.strerror}") from None
+                if not folder.is_dir():
+                    with publish(folder) as partial:
+                        partial.mkdir()
+                        fill(partial)
+        return folder
+
+    def arrays(
+        self, kind: str, inputs: object, names: tuple[str, ...], build: Callable[[], Arrays]
+    ) -> list[np.ndarray]:
+        """They are memory-mapped."""
+
+        def fill(folder: Path) -> None:
+            for name, array in build().items():
+                np.save(folder / f"{name}.npy", array)
+
+        try:
+            folder = self.folder(kind, inputs, fill)
+        except MemoryError:
+            raise InputError(f"the {kind} of this many samples does not fit in memory; shorten the run") from None
+        try:
+            return [np.load(folder / f"{name}.npy", mmap_mode="r").view(np.ndarray) for name in names]
+        except (FileNotFoundError, ValueError, EOFError) as error:
+            raise InputError(f"{folder} is damaged ({first_line(error)}); delete it, and it is built again") from None
+        except OSError as error:
+            raise InputError(f"cannot read {folder}: {error.strerror}") from None

@@ -1,0 +1,101 @@
+"""The documents in text files and in rows. A long one comes in pieces, so that it need not fit in memory."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from drivetrain.config import limits
+from drivetrain.config.corpus import Documents
+from drivetrain.data.readers.delimited import HEADER_ADVICE
+from drivetrain.data.readers.files import (
+    ReadOptions,
+    column_name,
+    decoded_lines,
+    is_data_file,
+    kind_of,
+    open_bytes,
+    read_rows,
+)
+from drivetrain.errors import InputError, first_line
+
+TEXT_KINDS = (".txt", ".text", ".md")
+"""Those that are read from a folder. A file that is named is text whatever it is called."""
+PIECE = 2**16  # characters
+_SEAM = re.compile(r"(?<=[^\W\d_])(?=[ 。])")  # no usual tokenizer joins a word to these
+_LINE_END = re.compile(r"\r\n?")
+
+
+class Piece(NamedTuple):
+    text: str
+    first: bool
+    last: bool
+
+
+def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[Piece]:
+    """A document that is only white space comes as one empty piece."""
+    if not is_data_file(path) and is_data_file(path.with_suffix("")):
+        raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
+    try:
+        for lines in _rows(path, column, encoding) if is_data_file(path) else _texts(path, documents, encoding):
+            yield from _cut(lines, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+    for place, row in read_rows(path, ReadOptions(encoding, (column,))):
+        if row.repeats_header:
+            continue
+        if column_name(column) not in row:
+            raise InputError(
+                f"{place}: there is no column {column!r}, only {', '.join(row):.200}; name the one with text"
+                f"{f', and mind that {HEADER_ADVICE}' if kind_of(path) in ('.csv', '.tsv') else ''}"
+            )
+        if not isinstance(text := row[column_name(column)], str | None):
+            raise InputError(f"{place}: {column} should be text, not {text!r:.60}")
+        try:
+            (text or "").encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{place}: {column} has half of a surrogate pair, which is not a character") from None
+        yield iter([text or ""])
+
+
+def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
+    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, encoding, documents == "file"))
+    if documents == "file":
+        yield lines
+    elif documents == "line":
+        yield from (iter([line.removesuffix("\n")]) for line in lines if line.strip())
+    else:
+        yield from (_without_last_end(run) for blank, run in groupby(lines, str.isspace) if not blank)
+
+
+def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
+    previous = ""
+    for line in lines:
+        yield previous
+        previous = line
+    yield previous.removesuffix("\n")
+
+
+def _cut(lines: Iterator[str], path: Path) -> Iterator[Piece]:
+    held: list[str] = []
+    size, first, enough = 0, True, 2 * PIECE
+    for line in lines:
+        held.append(line)
+        if (size := size + len(line)) > enough:
+            text, start = "".join(held), 0
+            while seam := _SEAM.search(text, start + PIECE):
+                yield Piece(text[start : seam.start()], first, False)
+                start, first = seam.start(), False
+            held, size = [text[start:]], len(text) - start
+            if size > limits.MAX_RECORD:
+                raise InputError(
+                    f"{path} has over {limits.MAX_RECORD:,} characters without a space after a word, which is the "
+                    'limit; perhaps its documents should be "line"'
+                )
+            enough = min(2 * max(size, PIECE), limits.MAX_RECORD)
+    text = "".join(held)
+    yield Piece(text if text.strip() or not first else "", first, True)

@@ -1,0 +1,117 @@
+"""Tokenises documents into Megatron's files."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from drivetrain.config.corpus import Documents
+from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
+from drivetrain.data.corpus.documents import Piece, pieces
+from drivetrain.data.corpus.indexed import files_of, token_type, write_index
+from drivetrain.data.readers.files import opened
+from drivetrain.errors import InputError
+from drivetrain.results import Prepared
+from drivetrain.storage import publish
+
+_BATCH = 2**22  # characters that the tokenizer spreads over the cores at once
+_LONGEST = 2**30  # tokens in a sequence, whose length is an int32
+_ANCHOR = "a"  # goes before a piece, so that it is not tokenised as the start of a text
+
+Report = Callable[[int, int], None]
+"""It gets the bytes read so far, and the tokens written since the last call."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """Files, and how to find their documents."""
+
+    files: tuple[Path, ...]
+    column: str
+    documents: Documents
+    limit: int | None = None
+    encoding: str | None = None
+
+
+def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:
+    if eod is None and (eod := tokenizer.eos_token_id) is None:
+        raise InputError(f"the tokenizer has no end token to put after a document; give its id with {key}")
+    return eod
+
+
+def prepare(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path, report: Report) -> Prepared:
+    """The index is published last, and without it there is no corpus."""
+    tokens, index = files_of(prefix)
+    with publish(index) as index_path, publish(tokens) as tokens_path:
+        with tokens_path.open("wb") as file, ThreadPoolExecutor(1) as pool:
+            writer, writing = _Writer(file, tokenizer, eod), None
+            for batch, done in _batches(text):  # this thread reads on while the tokenizer works
+                if writing:
+                    report(done, writing.result())
+                writing = pool.submit(writer.add, batch)
+            report(done, writing.result() if writing else 0)
+        if not writer.lengths:
+            raise InputError(f"there is no text in {', '.join(map(str, text.files)):.300}")
+        lengths = np.frombuffer(writer.lengths, np.int32)
+        with index_path.open("wb") as file:
+            write_index(file, writer.dtype, lengths, np.frombuffer(writer.documents, np.int64))
+        index.unlink(missing_ok=True)
+    return Prepared(tokens.with_suffix(""), len(writer.documents) - 1, int(lengths.sum(dtype=np.int64)), writer.empty)
+
+
+def _batches(text: Text) -> Iterator[tuple[list[Piece], int]]:
+    """Each with the bytes read by then. There is always a last one."""
+    batch: list[Piece] = []
+    handles: list[BinaryIO] = []
+    size = done = documents = 0
+    previous = opened.set(handles.append)
+    try:
+        for path in text.files:
+            for piece in pieces(path, text.column, text.documents, text.encoding):
+                batch.append(piece)
+                if (documents := documents + piece.last) == text.limit:
+                    yield batch, done
+                    return
+                if (size := size + len(piece.text) + 64) > _BATCH:
+                    yield batch, done + (path.stat().st_size if handles[-1].closed else handles[-1].tell())
+                    batch, size = [], 0
+            done += path.stat().st_size
+            handles.clear()
+        yield batch, done
+    finally:
+        opened.reset(previous)
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, tokenizer: Tokenizer, eod: int) -> None:
+        self.file, self.tokenizer, self.eod = file, tokenizer, eod
+        self.dtype, self.start = token_type(max(len(tokenizer), eod + 1)), start_tokens(tokenizer)
+        self.lengths, self.documents, self.empty = array("i"), array("q", [0]), 0
+        self._anchor = self._encode([_ANCHOR])[0]
+
+    def add(self, batch: list[Piece]) -> int:
+        kept, tokens = [piece for piece in batch if piece.text], array("i")
+        self.empty += len(batch) - len(kept)
+        encoded = self._encode([piece.text if piece.first else _ANCHOR + piece.text for piece in kept]) if kept else []
+        for piece, ids in zip(kept, encoded, strict=True):
+            ids = (self.start + ids if piece.first else self._unanchored(piece, ids)) + [self.eod] * piece.last
+            if piece.first or self.lengths[-1] > _LONGEST:
+                self.lengths.append(0)
+            self.lengths[-1] += len(ids)
+            if piece.last:
+                self.documents.append(len(self.lengths))
+            tokens.extend(ids)
+        self.file.write(np.frombuffer(tokens, np.int32).astype(self.dtype).data)
+        return len(tokens)
+
+    def _unanchored(self, piece: Piece, ids: list[int]) -> list[int]:
+        size = len(self._anchor)
+        return ids[size:] if ids[:size] == self._anchor else self._encode([piece.text])[0]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        quiet = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self.tokenizer(texts, **quiet)["input_ids"]

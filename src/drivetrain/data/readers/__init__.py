@@ -1,0 +1,1 @@
+"""Readers of the files and row formats that users have."""

@@ -1,0 +1,209 @@
+"""Reads JSONL, JSON, CSV, Parquet and Arrow files as rows, each with its place in the file. Values are never edited."""
+
+import codecs
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO, get_args
+
+from drivetrain.config import limits
+from drivetrain.config.data import Column
+from drivetrain.config.text import NOT_UTF8
+from drivetrain.data.chat.messages import cell_messages
+from drivetrain.data.readers.delimited import Header, delimited_rows
+from drivetrain.data.readers.json_values import json_lines, json_values
+from drivetrain.data.readers.parquet import arrow_rows, parquet_rows
+from drivetrain.errors import InputError, blame, first_line
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+
+_PART = 2**20  # characters
+_UNDECODABLE = re.compile("[\udc80-\udcff]")
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+
+opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=lambda file: None)
+"""It is given each file that is opened for reading, so that a progress bar can follow its position."""
+
+
+class Record(Row):
+    """A row under its plain column names, which remembers the file's own, and what has been taken from it."""
+
+    def __init__(self, columns: Row, written: Row) -> None:
+        super().__init__(columns)
+        self.written, self.read = written, set[str]()
+        self.unread_keys: set[str] = set()
+        """Those of its messages."""
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    @property
+    def repeats_header(self) -> bool:
+        """As a row of CSV files that were joined does."""
+        return isinstance(self.written, Header)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The settings that decide how a data file is read."""
+
+    encoding: str | None = None  # that of `data.encoding`; None for a command without that setting, which reads UTF-8
+    columns: tuple[str, ...] = ()  # the user's own, by which a header is told from a title
+
+
+PLAIN = ReadOptions()
+
+
+def local_path(name: str) -> Path:
+    """It need not exist, but can be looked for."""
+    try:
+        (path := Path(name).expanduser()).exists()
+    except OSError as error:
+        raise InputError(f"cannot read {name:.300}: {error.strerror}") from None
+    except RuntimeError:
+        raise InputError(f"{name:.300} is in the home of an unknown user; your own is ~/") from None
+    return path
+
+
+def is_data_file(path: Path) -> bool:
+    return kind_of(path) in _READERS
+
+
+def kind_of(path: Path) -> str:
+    """Its ending, apart from that of any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    """The content, decompressed."""
+    import pyarrow
+
+    file = path.open("rb")
+    opened.get()(file)
+    codec = _CODECS.get(path.suffix.lower())
+    return pyarrow.input_stream(file, compression=codec) if codec else file
+
+
+def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, Record]]:
+    """Column names lose their case and surrounding spaces, and blank rows are passed over."""
+    if path.exists() and not is_data_file(path):
+        raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
+    try:
+        for place, row in _READERS.get(kind_of(path), _json_lines)(path, options):
+            limits.check_depth(row, f"{place}: the row")
+            if not isinstance(row, dict):
+                raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
+            if len(row) > limits.MAX_COLUMNS:
+                raise InputError(f"{place}: a row may have at most {limits.MAX_COLUMNS:,} columns")
+            named = {column_name(name): value for name, value in row.items()}
+            if len(named) < len(row):
+                raise InputError(f"{place}: some of the columns {', '.join(row):.300} have the same name")
+            if any(value is not None for value in row.values()):
+                yield place, Record(named, row)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    try:
+        yield from plain_lines(path.open("rb"), path, encoding)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
+
+
+def plain_lines(stream: BinaryIO, name: object, encoding: str | None = None) -> Iterator[str]:
+    """Those of plain text, stripped. Where LF ends lines, a stray CR is a space, so that they count as `wc` counts."""
+    pieces, head, size = decoded_lines(stream, name, encoding), list[str](), 0
+    for piece in islice(pieces, 1000):
+        head.append(piece)
+        if piece.endswith("\n") or (size := size + len(piece)) > limits.MAX_RECORD:
+            break
+    ending, line = "\n" if head and head[-1].endswith("\n") else "\r", io.StringIO()
+    number = 1
+    for piece in chain(head, pieces):
+        text = piece.lstrip("\ufeff").strip()  # files joined with `cat` keep their marks
+        if line.tell() + len(text) > limits.MAX_RECORD:
+            raise _long_line(name, number)
+        if not piece.endswith(ending):
+            line.write(f"{text} ")
+            continue
+        if line.tell():
+            text, line = (line.getvalue() + text).strip(), io.StringIO()
+        yield text
+        number += 1
+    if line.tell():
+        yield line.getvalue().strip()
+
+
+def column_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def decoded_lines(stream: BinaryIO, name: object, encoding: str | None, in_parts: bool = False) -> Iterator[str]:
+    """Only CR and LF end a line: U+2028 and its kin are text. A long one may come `in_parts`."""
+    number, most, held = 1, _PART if in_parts else limits.MAX_RECORD + 1, ""
+    codec = "utf-8-sig" if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding
+    with io.TextIOWrapper(stream, encoding=codec, errors="surrogateescape", newline="") as file:
+        try:
+            while line := held + (part := file.readline(most)):
+                if "\0" in line or (not line.isascii() and _UNDECODABLE.search(line)):
+                    raise UnicodeError
+                if len(part) == most and not in_parts:
+                    raise _long_line(name, number)
+                held = "\r" if len(part) == most and part.endswith("\r") else ""  # a CRLF stays in one part
+                yield line[:-1] if held else line
+                number += not held and line.endswith(("\n", "\r"))
+        except UnicodeError:
+            if codec != "utf-8-sig":
+                raise InputError(f"{name}:{number}: this is not {encoding} text, as data.encoding says it is") from None
+            advice = ", or set data.encoding, as to utf-16 or cp1252" if encoding else ""
+            raise InputError(f"{name}:{number}: this {NOT_UTF8}{advice}") from None
+
+
+def _long_line(name: object, number: int) -> InputError:
+    return InputError(f"{name}:{number}: a line may have at most {limits.MAX_RECORD:,} characters")
+
+
+def _json_lines(path: Path, options: ReadOptions) -> Rows:
+    return json_lines(decoded_lines(open_bytes(path), path, options.encoding), path)
+
+
+def _json(path: Path, options: ReadOptions) -> Rows:
+    return json_values(decoded_lines(open_bytes(path), path, options.encoding, in_parts=True), path)
+
+
+def _csv(path: Path, options: ReadOptions) -> Rows:
+    known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
+    tabs = kind_of(path) == ".tsv"
+    for place, row in delimited_rows(
+        lambda: decoded_lines(open_bytes(path), path, options.encoding), path, tabs, known
+    ):
+        with blame(place):
+            row.update({name: cell_messages(cell) for name, cell in row.items()})
+        yield place, row
+
+
+def _parquet(path: Path, options: ReadOptions) -> Rows:
+    return parquet_rows(open_bytes(path), path)
+
+
+def _arrow(path: Path, options: ReadOptions) -> Rows:
+    return arrow_rows(open_bytes(path), path)
+
+
+_READERS: dict[str, Callable[[Path, ReadOptions], Rows]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".parquet": _parquet,
+    ".arrow": _arrow,
+}
+KINDS = tuple(_READERS)

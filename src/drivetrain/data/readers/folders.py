@@ -1,0 +1,88 @@
+"""The files of a folder that are data of the split which is wanted. The log names the others."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from drivetrain.console import log, plural
+from drivetrain.data.readers import splits
+from drivetrain.data.readers.files import KINDS, kind_of
+from drivetrain.errors import InputError
+
+METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "dataset-metadata.json")
+_NOTICES = ("readme", "license", "licence")
+_RECORDS = ("config.json", "manifest.json")  # of a run, a checkpoint or a teacher's predictions
+_FAILED_RUN = {"incidents.jsonl", "diagnosis.txt", "report.html"}  # all that one leaves if it ends before step 1
+
+
+def data_files(
+    path: Path, other_kinds: tuple[str, ...] = (), split: str = "train", subset: str | None = None
+) -> list[Path]:
+    """The file itself, or a split's files in and below a folder, in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    kinds, files = [*KINDS, *other_kinds], all_files(path)
+    files = [file for file in files if file.stem.lower() not in _NOTICES and file.name not in METADATA]
+    if not (readable := [file for file in files if kind_of(file) in kinds]):
+        found = f", only {_listing(path, files)}" if files else ""
+        raise InputError(f"{path} holds no data files ({', '.join(kinds)}){found}")
+    if others := sorted(set(files) - set(readable)):
+        log.warning(f"{path}: not reading {plural(len(others), 'file')} of another kind: {_listing(path, others)}")
+    return of_split(path, readable, split, subset)
+
+
+def of_split(folder: Path, files: list[Path], split: str, subset: str | None = None) -> list[Path]:
+    by_name = {file.relative_to(folder).as_posix(): file for file in files}
+    inner, patterns = splits.card_patterns(folder, str(folder), subset, split)
+    if patterns is None and not inner:
+        kept = splits.local_split_files(list(by_name), split)
+    else:
+        kept = splits.select_files(list(by_name), inner, patterns, split)
+    if not kept:
+        raise InputError(
+            f"{folder} has no files for the split {split!r}, only {_listing(folder, files)}; name the files to read"
+        )
+    if left := sorted(set(files) - {by_name[name] for name in kept}):
+        log.info(f"{folder}: leaving out what is not in the split {split!r}: {_listing(folder, left)}")
+    return [by_name[name] for name in kept]
+
+
+def all_files(folder: Path) -> list[Path]:
+    """Links are followed. Hidden files and run folders are passed over."""
+    try:
+        return sorted(_walk(folder, set()))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in seen:
+        return
+    seen.add(real)
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX", "__pycache__")))
+    names = {entry.name for entry in entries}
+    if any("format_version" in _json(folder / name) for name in _RECORDS) or names & _FAILED_RUN == names != set():
+        return
+    if saved := _json(folder / "state.json").get("_data_files"):  # `save_to_disk` wrote it, and `map` may add caches
+        yield from (folder / Path(each["filename"]).name for each in saved)
+        return
+    for entry in sorted(entries, key=os.path.islink):  # a folder's own name goes before a link to it
+        if entry.is_dir():
+            yield from _walk(entry, seen)
+        elif entry.is_file() or entry.is_symlink():  # reading a broken link says so
+            yield entry
+
+
+def _json(path: Path) -> dict[str, Any]:
+    """Empty unless it is a small JSON object."""
+    try:
+        content = json.loads(path.read_bytes()) if path.stat().st_size < 2**27 else None
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _listing(folder: Path, files: Iterable[Path]) -> str:
+    return f"{', '.join(file.relative_to(folder).as_posix() for file in files):.500}"

@@ -1,0 +1,102 @@
+"""Downloads from the Hugging Face hub. Only named files are fetched, and none of them is ever run."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RemoteEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
+
+from drivetrain.console import console
+from drivetrain.data.readers import splits
+from drivetrain.data.readers.files import KINDS, is_data_file
+from drivetrain.data.readers.folders import METADATA, all_files
+from drivetrain.errors import InputError, first_line
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class _SlowDownloadBar(tqdm):
+    """Appears only on a terminal, and only when there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"delay": 2, "leave": False, "disable": not console.is_terminal})
+
+
+def could_be_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not is_data_file(Path(name))
+
+
+def model_commit(repo: str, revision: str | None) -> str:
+    """The commit that serves the model's config. A branch can move, so the other files are fetched from this commit."""
+    fetch = partial(huggingface_hub.hf_hub_download, repo, revision=revision, tqdm_class=_SlowDownloadBar)
+    with _reported(repo, "model"):
+        try:
+            config = fetch("config.json")
+        except EntryNotFoundError:
+            try:
+                config = fetch("adapter_config.json")
+            except RemoteEntryNotFoundError:
+                raise InputError(f"{repo} has no config.json, so it is not a Hugging Face model") from None
+    return Path(config).parent.name
+
+
+def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:
+    """The cached folder, named after its commit, that holds the repository's files that match the patterns."""
+    with _reported(repo, kind):
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, repo_type=kind, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
+            )
+        )
+
+
+@contextmanager
+def _reported(repo: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # its failures span several HTTP libraries, with no common base
+        if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
+            page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+            raise InputError(
+                f"{repo} is gated: accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
+            ) from error
+        raise InputError(
+            f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub "
+            f"({first_line(error)})"
+        ) from error
+
+
+def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
+    """A split's files: those that the dataset's card lists, or else those named after the split."""
+    inner, patterns = splits.card_patterns(
+        download(repo, ["README.md", ".gitattributes"], "dataset"), repo, subset, split
+    )
+    start = f"{inner}/" if inner else ""
+    # The hub's `*` also crosses folders, so these fetch the split's files, and at worst some others.
+    named = [f"{start}*{_any_case(word)}*" for word in splits.SPLIT_WORDS.get(split, (split,))]
+    tries = [[pattern.replace("**/", "*") for pattern in patterns]] if patterns else [named, [f"{start}*"]]
+    for wanted in tries[: 2 if split == "train" else 1]:
+        kinds = [f"{pattern}{kind}*" for pattern in wanted if pattern.endswith("*") for kind in KINDS]
+        folder = download(repo, kinds + [pattern for pattern in wanted if not pattern.endswith("*")], "dataset")
+        files = [
+            file
+            for file in (all_files(folder) if folder.is_dir() else ())
+            if is_data_file(file) and file.name not in METADATA
+        ]
+        names = [file.relative_to(folder).as_posix() for file in files]
+        if wanted is named and split == "train" and not any("train" in splits.named_splits([name]) for name in names):
+            continue  # it then has the files that no name gives away
+        if chosen := splits.select_files(names, inner, patterns, split):
+            return [folder / name for name in chosen]
+    raise InputError(f"the dataset {repo} has no JSON, CSV or Parquet files for the split {split!r}")
+
+
+def _any_case(word: str) -> str:
+    return "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in word)

@@ -1,0 +1,94 @@
+"""The fast kernels that an engine uses: those that agree with their references on every rank."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from drivetrain.activity import phase
+from drivetrain.console import log
+from drivetrain.data.example import Example
+from drivetrain.data.packing import pack
+from drivetrain.engine.hardware import Compute
+from drivetrain.errors import InputError
+from drivetrain.kernels.attention import TIMED, VARLEN
+from drivetrain.kernels.cases import Inputs, Sizes
+from drivetrain.kernels.check import DECODING, available_kernels, check
+from drivetrain.kernels.dispatch import using
+from drivetrain.model.attention import PackedAttention
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.mesh import Mesh
+
+_GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom changes the choice
+
+
+@phase("checking the kernels")
+def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) -> Compute:
+    """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
+    sizes = sizes_of(shape)
+    names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
+    names = [name for name in names if (name not in TIMED if compute.kernels is None else name in compute.kernels)]
+    due = [name for name in names if decoding or name not in DECODING]
+    faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}
+    everyone = mesh.world.collect(faults)
+    names = [name for name in names if all(name in theirs for theirs in everyone)]
+    passed = [name for name in names if not report(f"the kernel {name}", [theirs[name] for theirs in everyone])]
+    return replace(compute, kernels=tuple(passed))
+
+
+def sizes_of(shape: Shape) -> Sizes:
+    heads, active = (shape.heads, shape.kv_heads, shape.head_dim), shape.mixture.active if shape.mixture else 0
+    return Sizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active, shape.qk_norm)
+
+
+def report(what: str, faults: list[str | None]) -> bool:
+    """Takes each rank's fault, and says whether there is any. The first goes to the log."""
+    for rank, fault in enumerate(faults):
+        if fault:
+            where, who = (f" on rank {rank}", "all ranks use") if len(faults) > 1 else ("", "this run uses")
+            log.warning(f"{what}{where} {fault}; {who} the slower reference instead")
+            return True
+    return False
+
+
+def with_attention(compute: Compute, name: str) -> Compute:
+    """Drops the other attention kernels. cuDNN's keeps one behind it, for batches of uneven lengths."""
+    kernels = compute.kernels or ()
+    if name not in kernels:
+        raise InputError(f"train.attention is {name}, which cannot run this model here in {compute.precision}")
+    kept = {name, *[each for each in VARLEN if each in kernels and name == "cudnn"][-1:]}
+    return replace(compute, kernels=tuple(each for each in kernels if each in kept or each not in (*VARLEN, "cudnn")))
+
+
+@phase("timing the attention kernels")
+def fastest_attention(compute: Compute, shape: Shape, examples: list[Example], mesh: Mesh) -> Compute:
+    """Times each of the checked candidates on a microbatch of these examples. The slowest rank's time counts."""
+    candidates = [name for name in (*reversed(VARLEN), "cudnn") if name in (compute.kernels or ())]
+    if len(candidates) < 2 or not examples:
+        return compute
+    count = max(1, compute.micro_tokens * len(examples) // sum(example.size for example in examples))
+    attend = PackedAttention(pack((examples * count)[:count], compute.device).layout, shape, compute.device)
+    seconds = {name: _seconds(with_attention(compute, name), shape, attend) for name in candidates}
+    everyone, best = mesh.world.collect(seconds), candidates[0]
+    for name in candidates[1:]:
+        if _GAIN * max(theirs[name] for theirs in everyone) < max(theirs[best] for theirs in everyone):
+            best = name
+    log.debug(f"seconds for a microbatch's attention: {seconds}")
+    return with_attention(compute, best)
+
+
+@torch.enable_grad()
+def _seconds(compute: Compute, shape: Shape, attend: PackedAttention) -> float:
+    """The best of a few forward and backward passes through a layer of each kind."""
+    tokens, normal = sum(attend.segments.queries), Inputs(compute.device, compute.dtype, compute.dtype).normal
+    sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
+    qkv = [normal(1, heads, shape.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
+    layers, times = {window: partial(attend, layer) for layer, window in enumerate(shape.windows)}, []
+    with using(compute.kernels or ()):
+        for _ in range(5):
+            start = time.perf_counter()
+            for layer in layers.values():
+                torch.autograd.grad(layer(*qkv), qkv, qkv[0].detach())[0][0, 0, 0].item()
+            times.append(time.perf_counter() - start)
+    return min(times)

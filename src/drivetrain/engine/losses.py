@@ -1,0 +1,143 @@
+"""Pure functions from log-probabilities to sums.
+
+A loss never averages. It returns named sums over a microbatch, and says what each is divided by in a whole step, so
+the result cannot depend on how the step was split.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drivetrain.config.objective import Moe, Mtp
+from drivetrain.config.sections import Preference
+from drivetrain.data.example import NO_TARGET, Example
+from drivetrain.data.packing import Batch
+
+PAIR_METRICS = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
+
+
+class Loss(Protocol):
+    weights: dict[str, float]
+    """The loss is this weighted sum of means. The other means are only reported."""
+    temperature: float = 1.0
+    """The logits are divided by this before they become log-probabilities."""
+    ahead: int = 0
+    """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
+    moe: Moe | None = None
+    """With these settings, the layers with experts add the sums `balance` and `z_loss`."""
+
+    def counts(self, examples: list[Example]) -> dict[str, int]:
+        """What each sum over these examples is divided by. One that is left out is not part of this step."""
+
+    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """`logprobs` holds one value for each of the batch's targets."""
+
+
+class Likelihood(Loss):
+    """Cross-entropy per target, which is reported as the loss, and any further terms.
+
+    For a teacher's, examples carry the columns `teacher_ids` and `teacher`, and the batch gets `student` to match.
+    """
+
+    def __init__(self, moe: Moe | None = None, distill: float = 0, mtp: Mtp | None = None) -> None:
+        self.weights, self.moe, self.ahead = {"loss": 1 - distill}, moe, mtp.depth if mtp else 0
+        self.weights |= {"distill": distill} if distill else {}
+        self.weights |= {"balance": moe.balance, "z_loss": moe.z_loss} if moe else {}
+        self.weights |= {f"mtp_{depth + 1}": mtp.weight / mtp.depth for depth in range(mtp.depth)} if mtp else {}
+
+    def counts(self, examples: list[Example]) -> dict[str, int]:
+        counts = dict.fromkeys(self.weights, sum(example.target_count for example in examples))
+        if self.moe:
+            tokens = sum(sum(example.lengths) for example in examples)
+            counts |= {"balance": len(examples) if self.moe.balance_over == "example" else tokens, "z_loss": tokens}
+        for depth in range(1, self.ahead + 1):
+            deep = sum(np.count_nonzero(s.targets[depth:] != NO_TARGET) for e in examples for s in e.sequences)
+            counts[f"mtp_{depth}"] = max(int(deep), 1)
+        return counts
+
+    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        sums = {"loss": -logprobs.sum()}
+        sums |= {f"mtp_{depth + 1}": -batch.columns["ahead"][:, depth].sum() for depth in range(self.ahead)}
+        if "distill" in self.weights:
+            teacher, student = (_with_rest(batch.columns[name]) for name in ("teacher", "student"))
+            sums["distill"] = (teacher.exp() * (teacher - student)).sum()
+        return sums
+
+    def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
+        """The loss's gradient for a target's log-probability, and then for each depth's, if all targets share them."""
+        if "distill" in self.weights or getattr(self.sums, "__func__", None) is not Likelihood.sums:
+            return None  # a subclass with sums of its own may weigh targets unequally
+        names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.ahead))]
+        return [-self.weights.get(name, 0) / counts[name] if counts.get(name) else 0 for name in names]
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:
+    """Adds a column for all other tokens together, with Megatron's floor."""
+    return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=1e-8).log()], 1)
+
+
+class Pairwise(Loss):
+    """A preference loss per pair. Examples carry the column `reference`, and for `sppo` also `win_rate`."""
+
+    def __init__(self, settings: Preference) -> None:
+        self.settings = settings
+        self.weights = {"preference_loss": 1.0, "chosen_nll": settings.nll_weight}
+
+    def counts(self, examples: list[Example]) -> dict[str, int]:
+        return dict.fromkeys(PAIR_METRICS, len(examples)) | {
+            "chosen_nll": sum(pair.reply_sizes[0] for pair in examples)
+        }
+
+    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        pairs = Pairs(
+            log_ratios(logprobs, batch).view(-1, 2), batch.reply_sizes.view(-1, 2), batch.columns.get("win_rate", 1)
+        )
+        sums = {name: values.sum() for name, values in pair_metrics(pairs, self.settings).items()}
+        return sums | {"chosen_nll": -(logprobs * (batch.replies % 2 == 0)).sum()}
+
+
+class Pairs(NamedTuple):
+    ratios: Tensor  # [pairs, 2]: log-ratios of the policy to the reference, chosen first
+    sizes: Tensor  # [pairs, 2]
+    win_rate: Tensor | float
+
+
+def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
+    """One for each reply. Subtracting before summing keeps two large and nearly equal sums from cancelling."""
+    return logprobs.new_zeros(len(batch.reply_sizes)).index_add(0, batch.replies, logprobs - batch.columns["reference"])
+
+
+def pair_metrics(pairs: Pairs, settings: Preference) -> dict[str, Tensor]:
+    chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
+    values = _PAIRWISE[settings.loss](pairs, settings.beta), chosen - rejected, chosen > rejected, chosen, rejected
+    return dict(zip(PAIR_METRICS, values, strict=True))
+
+
+def _sigmoid(pairs: Pairs, beta: float) -> Tensor:
+    return -F.logsigmoid(beta * (pairs.ratios[:, 0] - pairs.ratios[:, 1]))
+
+
+def _ipo(pairs: Pairs, beta: float) -> Tensor:
+    per_token = pairs.ratios / pairs.sizes  # as in TRL
+    return (per_token[:, 0] - per_token[:, 1] - 0.5 / beta) ** 2
+
+
+def _sppo(pairs: Pairs, beta: float) -> Tensor:
+    goal = (pairs.win_rate - 0.5) / beta
+    return (pairs.ratios[:, 0] - goal) ** 2 + (pairs.ratios[:, 1] + goal) ** 2
+
+
+def _sppo_hard(pairs: Pairs, beta: float) -> Tensor:
+    return _sppo(pairs._replace(win_rate=1), beta)
+
+
+_PAIRWISE: dict[str, Callable[[Pairs, float], Tensor]] = {
+    "sigmoid": _sigmoid,
+    "ipo": _ipo,
+    "sppo": _sppo,
+    "sppo_hard": _sppo_hard,
+}

@@ -1,0 +1,147 @@
+"""An engine that checks each of its results against the same model in one process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.lora import Lora
+from drivetrain.config.sections import Sampling
+from drivetrain.data.example import Example, Sequence
+from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.hardware import Compute
+from drivetrain.engine.losses import Loss
+from drivetrain.engine.schedule import Schedule
+from drivetrain.errors import RunError
+from drivetrain.generation.scheduler import Reply, Request
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.online.losses import Grpo
+
+TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
+_FLOOR = 1e-2  # a gradient counts as at least this share of the whole, since some are zero but for rounding
+_ATTEMPTS = 4
+
+Result = TypeVar("Result")
+Errors = dict[str, float]
+
+
+class Twin(Engine):
+    """The leading rank holds the lone engine. It gets this one's weights after each step, so errors cannot grow."""
+
+    def __init__(
+        self, source: Source, compute: Compute, schedule: Schedule | None, mesh: Mesh, lora: Lora | None
+    ) -> None:
+        super().__init__(source, compute, schedule, mesh=mesh, lora=lora)
+        plain = replace(compute, compile=False, offload=False)
+        self.lone = Engine(source, plain, schedule, lora=lora) if mesh.leads else None
+        self.errors: Errors = {}
+        """Those of the last call."""
+        self._gradients: dict[str, Tensor] = {}
+
+    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
+        def attempt() -> tuple[list[Tensor], Errors]:
+            values = Engine.logprobs(self, examples, temperature)
+            return values, self._compare("the log-probabilities", values, examples, temperature)
+
+        return self._checked(attempt)
+
+    def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
+        def attempt() -> tuple[list[tuple[Tensor, Tensor]], Errors]:
+            found = Engine.top(self, examples, count, below)
+            if not self.lone:
+                return found, {}
+            both = [torch.cat([v for _, v in each]) for each in (found, self.lone.top(examples, count, below))]
+            return found, {"the teacher's log-probabilities": _error(both[0], both[1], floor=1)}
+
+        return self._checked(attempt)
+
+    def generate(
+        self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
+    ) -> list[list[Reply]]:
+        """A draw near a boundary may fall either way, so the lone engine scores the replies instead of drawing any."""
+        if not sampling.temperature:  # there are no log-probabilities to compare
+            return super().generate(requests, sampling, watch)
+
+        def attempt() -> tuple[list[list[Reply]], Errors]:
+            groups = Engine.generate(self, requests, sampling, watch)
+            replies = [reply for group in groups for reply in group]
+            examples = [Example((Sequence.completing(requests[r.request].prompt, r.tokens),)) for r in replies]
+            values = [torch.tensor(reply.logprobs) for reply in replies]
+            return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
+
+        return self._checked(attempt)
+
+    def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
+        def attempt() -> tuple[Metrics, Errors]:
+            metrics = Engine.forward_backward(self, examples, loss)
+            self._gradients = self.weights.gradients()
+            norm, found = self.weights.norm(self._gradients), self.weights.gathered(self._gradients)
+            if not self.lone:
+                next(found, None)
+                return metrics, {}
+            assert self.optimizer and self.lone.optimizer
+            self.lone.optimizer.steps = self.optimizer.steps  # dropout follows from it
+            self.lone.expert_load = self.expert_load
+            # GRPO's loss is a sum of terms of about 1, which may cancel.
+            alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, Grpo) else 1e-12
+            errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
+            gradients = self.lone.weights.gradients()
+            total, expected = self.lone.weights.norm(gradients), self.lone.weights.pieces(gradients)
+            # In the order of the backward pass, since a fault spoils every gradient after its own.
+            each = [(name, _error(grad, expected[name].view, _FLOOR * total.item())) for name, grad in found]
+            errors |= {f"the gradient of {name}": error for name, error in reversed(each)}
+            return metrics, errors | {"the gradient's norm": _error(norm, total)}
+
+        return self._checked(attempt)
+
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
+        with super().as_base(), self.lone.as_base() if self.lone else nullcontext():
+            yield
+
+    def step(self) -> Metrics:
+        metrics = self._update(self._gradients)
+        self._gradients = {}
+        self._copy_weights()
+        return metrics
+
+    def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
+        if not (self.lone and examples):
+            return {}
+        return {what: _error(torch.cat(values), torch.cat(self.lone.logprobs(examples, temperature)), floor=1)}
+
+    def _checked(self, attempt: Callable[[], tuple[Result, Errors]]) -> Result:
+        """Rounding can tip a router's near tie either way. Unlike a fault, that goes away if the weights move a bit."""
+        for left in reversed(range(_ATTEMPTS if self.source.shape.mixture else 1)):
+            result, errors = attempt()
+            self.errors = self.mesh.world.agree(errors)
+            wrong = [what for what, error in self.errors.items() if not error <= TOLERANCE]
+            if not wrong:
+                return result
+            if left:
+                with torch.no_grad():
+                    torch._foreach_mul_(list(self.weights.masters.values()), 1.001)
+                self.weights_changed()
+                self._copy_weights()
+        gradients = [what for what in wrong if what.startswith("the gradient of")]
+        named = dict.fromkeys([wrong[0], *gradients[:1]])
+        raise RunError(
+            f"this layout differs from one process: {', and '.join(f'{w} by {self.errors[w]:.1e}' for w in named)}, "
+            f"where rounding explains {TOLERANCE:.0e}. Of {len(self.errors):,} values compared, {len(wrong):,} differ"
+        )
+
+    def _copy_weights(self) -> None:
+        places = self.lone.weights.pieces(self.lone.weights.masters) if self.lone else {}
+        for name, tensor in self.weights.gathered(self.weights.masters):
+            places[name].view.copy_(tensor)
+        if self.lone:
+            self.lone.weights_changed()
+
+
+def _error(found: Tensor | float, expected: Tensor | float, floor: float = 1e-12) -> float:
+    found, expected = (torch.as_tensor(value).to("cpu", torch.float64) for value in (found, expected))
+    return (found - expected).norm().item() / max(expected.norm().item(), floor)

@@ -1,0 +1,96 @@
+"""The model as decoding uses it: this rank's stages with the working weights, and all of decoding's collectives.
+
+The ranks of a pipeline and of a tensor group serve the same requests, and each learns every token from the one rank
+that draws it, so their schedulers make the same decisions. The ranks of an expert group serve different requests. They
+stay in step by saying before every pass whether they have work, and by running idle passes until none has.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from drivetrain.config.sections import Sampling
+from drivetrain.generation.prepacked import pack_matrices, packs_weights
+from drivetrain.kernels.sampling import sample
+from drivetrain.model.attention import Attend
+from drivetrain.model.decoder import Attention
+from drivetrain.model.moe import has_grouped_matmul
+from drivetrain.parallel.tensor import joined_logits
+from drivetrain.parallel.weights import Weights
+
+
+class View:
+    """It is valid until the weights change."""
+
+    def __init__(self, weights: Weights, kernels: Collection[str], consume: bool = False) -> None:
+        """With `consume`, the weights give up each matrix that the view has its own form of."""
+        self.shape, self.mesh, self.stages = weights.shape, weights.mesh, weights.decoding_stages()
+        self.device, self.dtype = self.mesh.device, self.stages[0].dtype
+        layers = [int(index) for stage in self.stages for index in stage.layers]
+        self.places = {layer: place for place, layer in enumerate(layers)}
+        """Where a KV cache keeps each of this rank's layers."""
+        attention = next(module for module in self.stages[0].modules() if isinstance(module, Attention))
+        self.kv_heads = len(attention.qkv_proj.rows["k_proj"]) // self.shape.head_dim
+        self.paged, self.packed = "triton_paged_attention" in kernels, packs_weights(self.device, self.dtype)
+        self.uses_graphs = self.paged and "triton_sampler" in kernels and self._can_capture()
+        if self.packed:
+            for stage, original in zip(self.stages, weights.stages, strict=True):
+                pack_matrices(stage, original if consume else None)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """In this rank's KV cache."""
+        return 2 * len(self.places) * self.kv_heads * self.shape.head_dim * self.dtype.itemsize
+
+    def describe(self) -> str:
+        return (
+            ", pre-packed weights" * self.packed
+            + ", a paged KV cache" * self.paged
+            + ", CUDA graphs" * self.uses_graphs
+        )
+
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+        """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
+        self._anyone_works(True)
+        return self._pass(tokens, positions, attend, rows)
+
+    def choose(self, hidden: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
+        """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
+        mesh, last = self.mesh, self.stages[-1]
+        chosen = torch.zeros(2, len(hidden), dtype=torch.float64, device=self.device)
+        if last.last:
+            if (logits := joined_logits(last.lm_head.logits(hidden), self.shape.vocab_size, mesh.tensor)) is not None:
+                chosen[0], chosen[1] = sample(logits, draws, settings)
+            mesh.tensor.sum(chosen)
+        return mesh.pipeline.sum(chosen)
+
+    def serve_others(self) -> None:
+        """Call after the last pass. This rank's experts stay at work for as long as another rank needs them."""
+        filler = torch.zeros(1, dtype=torch.long, device=self.device)
+        while self._anyone_works(False):
+            self._pass(filler, filler, lambda layer, q, k, v: q, None)
+
+    def _can_capture(self) -> bool:
+        """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
+        grid = self.mesh.grid
+        if self.device.type != "cuda" or grid.tp * grid.pp * grid.ep > 1:
+            return False
+        hopper = torch.cuda.get_device_capability(self.device)[0] == 9
+        stacked = [weight for weight in self.stages[0].parameters() if weight.ndim == 3]
+        return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
+
+    def _anyone_works(self, working: bool) -> bool:
+        return bool(self.mesh.expert.sum(torch.tensor([float(working)]))) if self.mesh.expert.size > 1 else working
+
+    def _pass(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+        pipeline, x = self.mesh.pipeline, tokens
+        for stage in self.stages:
+            if not stage.first:
+                states = torch.empty(len(tokens), self.shape.width, dtype=self.dtype, device=self.device)
+                x = pipeline.receive(states, (pipeline.rank - 1) % pipeline.size)
+            x = stage(x, positions, attend, rows)
+            if stage.last:
+                return x
+            pipeline.send(x, (pipeline.rank + 1) % pipeline.size)
+        return x.new_empty(len(tokens if rows is None else rows), 0)

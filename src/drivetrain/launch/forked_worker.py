@@ -1,0 +1,74 @@
+"""The command's only rank, in a fork of it. The command then outlives the rank, with its imports warm for the next."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Self
+
+import psutil
+import torch
+
+from drivetrain.activity import current
+from drivetrain.config.recipe import LaunchedConfig
+from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
+from drivetrain.launch.rank import PRELOADED, Assignment, Event, Job
+from drivetrain.launch.supervision.watchdog import descendants, kill
+from drivetrain.parallel.mesh import Mesh
+
+
+def can_fork(modules: list[str] = PRELOADED) -> bool:
+    """If so, imports the modules. A user's program may have threads, or have woken CUDA; a fork survives neither."""
+    if not current.command or sys.platform != "linux":
+        return False
+    for module in modules:
+        importlib.import_module(module)
+    if not torch.backends.cuda.is_built():
+        return True
+    if not (pid := os.fork()):
+        os._exit(torch.cuda._is_in_bad_fork())
+    return not os.waitpid(pid, 0)[1]
+
+
+class Child:
+    def __init__(self, job: Job, config: LaunchedConfig, rank: int, mesh: Callable[[], Mesh], alone: bool) -> None:
+        """One that is `alone` exits as any program does, so that a reward function's files are closed."""
+        ours, self._theirs = multiprocessing.Pipe()
+        if not (pid := os.fork()):
+            ours.close()
+            if work(Assignment(job, config.timeout, speaker=rank), rank, mesh, self._theirs) and alone:
+                sys.exit()
+            stay()
+        self.rank, self.alone, self._process, self._pipes = rank, alone, psutil.Process(pid), Pipes([ours], config)
+        self._code: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *details: object) -> None:
+        if not self._ended(DYING_SECONDS * (self.alone and not error)):
+            kill([*descendants(self._process.pid), self._process])
+            self._ended(DYING_SECONDS)
+        kill(self._pipes.helpers)
+        for end in (*self._pipes.ends, self._theirs):
+            end.close()
+
+    def poll(self) -> list[Event]:
+        self._pipes.tend(self._process.pid)
+        ended, (end,) = self._ended(0), self._pipes.ends
+        if end.poll(0 if ended else 0.1):
+            return [end.recv()]
+        return [] if self._code is None else [self._pipes.death(self.rank, self._code)]
+
+    def _ended(self, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while self._code is None:
+            if (waited := os.waitpid(self._process.pid, os.WNOHANG))[0]:
+                self._code = os.waitstatus_to_exitcode(waited[1])
+            elif time.monotonic() >= deadline:
+                return False
+            else:
+                time.sleep(0.01)
+        return True

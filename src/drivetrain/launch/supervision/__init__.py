@@ -1,0 +1,1 @@
+"""What watches over launched ranks: their status, hangs, signals and restarts."""

@@ -1,0 +1,69 @@
+"""Tries a run again after a fault. Each attempt resumes from the last checkpoint, as the same command would."""
+
+import gc
+import time
+from collections.abc import Callable
+from itertools import count
+
+import psutil
+
+from drivetrain.activity import current
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log
+from drivetrain.errors import DrivetrainError, Fault, InputError, Lost
+from drivetrain.launch.rank import Result
+from drivetrain.launch.supervision.signals import heeding
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.incidents import Incidents
+
+
+class Once:
+    """For a job that has nothing to resume from."""
+
+    limit = 0
+
+    def run(self, attempt: Callable[[], Result], records: Callable[[], bool] = lambda: True) -> Result:
+        """`records` says after a failure whether this process is the one to write it down."""
+        current.restarts = current.stop = 0
+        return attempt()
+
+    def record(self, error: DrivetrainError) -> None:
+        pass
+
+
+class Restarts(Once):
+    def __init__(self, config: TrainingConfig) -> None:
+        self.folder, self.limit = RunFolder(config), config.run.max_restarts
+        current.began = psutil.Process().create_time() if current.command else time.time()
+
+    def run(self, attempt: Callable[[], Result], records: Callable[[], bool] = lambda: True) -> Result:
+        before, numbers, current.stop = None, count(), 0
+        with heeding():
+            while True:
+                current.restarts, current.stoppable = next(numbers), False
+                try:
+                    return attempt()
+                except DrivetrainError as error:
+                    current.stoppable = False
+                    if records():
+                        self.record(error)
+                    if not isinstance(error, Fault) or current.stop or not self.limit:
+                        raise
+                    if (type(error), error.step) == before and not isinstance(error, Lost):
+                        raise error.saying(
+                            f"{error}\nThis came again after a restart, so it would only recur."
+                        ) from None
+                    if current.restarts == self.limit:
+                        raise error.saying(
+                            f"{error}\nThe restarts are used up: run.max_restarts is {self.limit}."
+                        ) from None
+                    before = type(error), error.step
+                    log.warning(f"{error}\nRestarting ({current.restarts + 1} of at most {self.limit}).")
+                gc.collect()  # in this process, the error's traceback has held on to the model
+
+    def record(self, error: DrivetrainError) -> None:
+        """Bad input leaves the folder as it was."""
+        begun = (self.folder.path / "config.json").exists()
+        if isinstance(error, Fault) or (begun and not isinstance(error, InputError)):
+            Incidents(self.folder.path).record(getattr(error, "kind", "failure"), error.step, str(error))
+            self.folder.report()

@@ -1,0 +1,165 @@
+"""Ends a job in which no rank makes progress, and says where each one is."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from drivetrain.activity import current
+from drivetrain.console import console, printable
+from drivetrain.errors import DrivetrainError, Fault, Frozen, Hang
+from drivetrain.launch.supervision.status import Status, interval, observed
+
+_START_SECONDS = 120  # added to the timeout until every rank has been heard from
+_GRACE_SECONDS = 10
+
+
+class Watchdog:
+    """It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung."""
+
+    def __init__(self, workers: int, timeout: float) -> None:
+        self.workers, self.timeout = workers, timeout
+        self.latest: dict[int, Status] = {}
+        self.steps: dict[int, int] = {}
+        """A status can be a second old, so by those, crashes in different steps could seem to be one that recurs."""
+        self.finished: set[int] = set()
+        self._heard: dict[int, float] = {}
+        self._awake = self._moved = 0.0
+        self._clock = time.monotonic()
+
+    def note(self, status: Status) -> None:
+        before, self.latest[status.rank] = self.latest.get(status.rank), status
+        if before is None or status.beats != before.beats:
+            self._heard[status.rank] = self._awake
+        if before is None or status.moves != before.moves:
+            self._moved = self._awake
+
+    def diagnosis(self) -> Hang | None:
+        """None unless the job is hung. Call it at least once an interval."""
+        now = time.monotonic()
+        self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
+        allowed = self.timeout + _START_SECONDS * (len(self.latest) < self.workers)
+        if not self.timeout or self._awake - self._moved <= allowed:
+            return None
+        alike: dict[str, list[int]] = {}
+        # Those that wait for nobody come first, since the others wait for them.
+        for rank in sorted(range(self.workers), key=self._waits):
+            alike.setdefault(self._state(rank), []).append(rank)
+        lines = [f"  {self._named(ranks)} {state}{self._absent(ranks)}" for state, ranks in alike.items()]
+        frozen = any(not (self.answers(rank) or rank in self.finished) for rank in self.latest)
+        text = "\n".join([f"nothing has progressed for {self.timeout:g} s, which is the timeout:", *lines[:12]])
+        return (Frozen if frozen else Hang)(text, step=self._step)
+
+    def answers(self, rank: int) -> bool:
+        return rank in self._heard and self._awake - self._heard[rank] < self.timeout / 2
+
+    def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
+        seen = self._last_seen(rank) if isinstance(death, Fault) else ""
+        return type(death)(f"{death}{seen}", step=self.steps.get(rank, self._step))
+
+    @property
+    def _step(self) -> int:
+        return max((status.step for status in self.latest.values()), default=0)
+
+    def _waits(self, rank: int) -> bool:
+        return rank not in self.finished and self.answers(rank) and bool(self.latest[rank].waits)
+
+    def _last_seen(self, rank: int) -> str:
+        status = self.latest.get(rank)
+        return f"; it was last seen in {status.doing}, at {status.place}" if status else ""
+
+    def _named(self, ranks: list[int]) -> str:
+        hosts = dict.fromkeys(self.latest[r].host for r in ranks if r in self.latest and r not in self.finished)
+        return _ranks(ranks) + (f" on {_listed(list(hosts), 3)}:" if hosts else "")
+
+    def _state(self, rank: int) -> str:
+        if rank in self.finished or rank not in self.latest:
+            return "finished" if rank in self.finished else "never started"
+        status = self.latest[rank]
+        if not self.answers(rank):
+            return f"no answer, so it is frozen or cut off{self._last_seen(rank)}"
+        return f"{f'waiting for {status.waits}' if status.waits else 'stuck'}, in {status.doing}, at {status.place}"
+
+    def _absent(self, ranks: list[int]) -> str:
+        """The members of these ranks' groups that are not in the same operation."""
+        waits = {(self.latest[rank].waits, tuple(self.latest[rank].peers)) for rank in ranks if self._waits(rank)}
+        absent = {
+            peer
+            for operation, peers in waits
+            for peer in peers
+            if not self._waits(peer) or (self.latest[peer].waits, tuple(self.latest[peer].peers)) != (operation, peers)
+        }
+        return f"; {_ranks(sorted(absent))} never arrived" if absent else ""
+
+
+@contextmanager
+def guarded(
+    rank: int,
+    workers: int,
+    timeout: float,
+    record: Callable[[Hang], None],
+    trade: Callable[[Status, bool], list[Status]] | None = None,
+) -> Iterator[None]:
+    """For a rank that no launcher of ours watches.
+
+    `record` gets a hang that cannot be raised. `trade` publishes the rank's status, and if asked fetches the others'.
+    """
+    watchdog, verdict, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
+    interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
+    thread, earlier, helpers = threading.get_ident(), descendants(os.getpid()), set[psutil.Process]()
+
+    def report(status: Status) -> None:
+        still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
+        for each in [*(trade(status, still) if trade else []), status]:
+            watchdog.note(each)
+        if not (diagnosis := watchdog.diagnosis()) or ended.is_set():
+            return
+        verdict.append(diagnosis)
+        helpers.update(descendants(os.getpid()) - earlier)
+        if interruptible:
+            current.stoppable = False
+            signal.pthread_kill(thread, signal.SIGINT)
+        # A wait in a collective cannot be interrupted. The first rank that can speaks for all.
+        speaks = not interruptible and not any(map(watchdog.answers, range(rank)))
+        if not ended.wait(0 if speaks else _GRACE_SECONDS):
+            console.print(f"error: {printable(str(diagnosis))}")
+            record(diagnosis)
+            kill(helpers)
+            os._exit(1)
+
+    try:
+        with observed(rank, timeout, report):
+            yield
+    except KeyboardInterrupt:
+        if verdict:
+            kill(helpers)
+            raise verdict[0] from None
+        raise
+    finally:
+        ended.set()
+
+
+def descendants(pid: int) -> set[psutil.Process]:
+    """A reward function may have started some, to run the code that a reply holds, say."""
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.Error:
+        return set()
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"{'ranks' if ranks[1:] else 'rank'} {_listed(ranks, 8)}"
+
+
+def _listed(items: list[int] | list[str], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if items[most:] else "")

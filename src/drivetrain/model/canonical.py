@@ -1,0 +1,106 @@
+"""Canonical tensors: the unfused, per-expert pieces of the decoder's parameters, under Hugging Face's names."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drivetrain.config.lora import Lora
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.layers import Linear, Table
+from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters
+from drivetrain.model.spec import Shape
+from drivetrain.seeds import derive_seed
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+AHEAD = "model.ahead."
+
+
+Box = tuple[range, ...]
+"""A block of a tensor, as a range of each dimension."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A view of the part of a canonical tensor that this process holds."""
+
+    box: Box
+    view: Tensor
+
+
+def pieces(model: Decoder, name: str, tensor: Tensor, held: Box | None = None) -> Iterator[tuple[str, Piece]]:
+    """Those of a tensor that mirrors a parameter, as its gradient does, or that mirrors the `held` block of one."""
+    held = held or whole(tensor.shape)
+    for part, place, box in _parts(model, name):
+        if common := overlap(place, held):
+            view, own = tensor.detach()[within(common, held)], within(common, place)
+            if len(place) > len(box):  # the dimension of the experts
+                view, own = view[0], own[1:]
+            yield part, Piece(tuple(side[cut] for side, cut in zip(box, own, strict=True)), view)
+
+
+def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views, by canonical name, of tensors that mirror a whole model's parameters."""
+    return {part: piece.view for name, tensor in tensors.items() for part, piece in pieces(model, name, tensor)}
+
+
+def whole(size: tuple[int, ...]) -> Box:
+    return tuple(map(range, size))
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+    return common if all(common) else None
+
+
+def within(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
+    """The index of a block in a tensor that holds the outer block, or everything."""
+    starts = [side.start for side in outer] if outer else [0] * len(inner)
+    return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
+
+
+def canonical_shapes(shape: Shape, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
+    with torch.device("meta"):
+        add_adapters(model := Decoder(shape), lora, torch.device("meta"))
+    return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
+
+
+def parameter_count(shape: Shape) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Decoder(shape).parameters())
+
+
+def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
+    """A random model's tensor, or a new adapter's as PEFT draws it. It depends on its name, and not on the device."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    if name.endswith((".bias", ".lora_B.weight", TOKEN_ROWS)):
+        return torch.zeros(size)
+    if name.endswith(".lora_A.weight"):
+        return torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5, generator=generator)
+    return torch.ones(size) if len(size) == 1 else torch.empty(size).normal_(0, std, generator=generator)
+
+
+def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
+    """The canonical tensors in a parameter: each one's name, its place in the parameter, and which block is there."""
+    path, _, kind = name.rpartition(".")
+    module = model.get_submodule(path)
+    place = whole(getattr(module, kind).shape)
+    if isinstance(module, Table):
+        yield HEAD if name == HEAD and not model.shape.tied else EMBEDDING, place, (module.ids, place[1])
+    elif isinstance(module, ReplicatedWeight):
+        yield module.name, place, place
+    elif not isinstance(module, Linear):
+        yield f"model.{name}", place, place
+    else:
+        matrix, _, factor = path.partition(".adapter")
+        owner, _, own_name = matrix.rpartition(".")
+        start = 0
+        for part, rows in module.rows.items():
+            suffix, box = f"{part or own_name}{factor}.{kind}", (rows, module.columns) if kind == "weight" else (rows,)
+            place, start = (range(start, start + len(rows)), *map(range, map(len, box[1:]))), start + len(rows)
+            if not module.experts:
+                yield f"model.{owner}.{suffix}", place, box
+            for index, expert in enumerate(module.experts):
+                yield f"model.{owner}.{expert}.{suffix}", (range(index, index + 1), *place), box

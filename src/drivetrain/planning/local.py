@@ -1,0 +1,43 @@
+"""The settings that a job leaves open, chosen for the machine that it runs on."""
+
+from dataclasses import replace
+
+from drivetrain.config.hardware import HARDWARE, known_gpu
+from drivetrain.config.sections import Train
+from drivetrain.console import log
+from drivetrain.engine.hardware import Compute, check_fp8, choose_device, fast_at_bf16, hardware_name, total_share
+from drivetrain.engine.kernel_selection import checked
+from drivetrain.kernels.check import has_triton
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.planning.choice import Estimate, choose, repays_compiling
+from drivetrain.planning.workload import Examples, Workload
+
+
+def estimate_here(settings: Train, work: Workload, mesh: Mesh, offload: bool = False, steps: int = 0) -> Estimate:
+    """All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory."""
+    device = choose_device(settings.device)
+    precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
+    if precision == "bf16" and not fast_at_bf16(device):
+        log.warning("this device has no bf16 instructions, so fp32 would be much faster")
+    if precision == "fp8":
+        check_fp8(device)
+    hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
+    hardware = hardware.model_copy(update={"memory": min(mesh.world.collect(total_share(mesh))) / 2**30})
+    base = Compute(
+        device, precision, settings.micro_tokens or 0, offload=offload, kernels=None if settings.fast_kernels else ()
+    )
+    estimate = choose(work, mesh.grid, base, settings.recompute, hardware)
+    compiles = settings.compile
+    if compiles is None:
+        compiles = settings.fast_kernels and has_triton(device) and repays_compiling(estimate, steps)
+    estimate = replace(estimate, compute=replace(estimate.compute, compile=compiles))
+    return replace(estimate, compute=estimate.compute.agreed(mesh))
+
+
+def frozen_compute(settings: Train, shape: Shape, mesh: Mesh, offload: bool = False) -> Compute:
+    """For a model that only scores or decodes, and whose input may be of any amount."""
+    endless = Workload(shape, Examples(2**20, 512, 512, 512), trained=False)
+    if settings.precision == "fp8":  # that is for training alone
+        settings = settings.model_copy(update={"precision": "bf16"})
+    return checked(estimate_here(settings, endless, mesh, offload).compute, shape, mesh)

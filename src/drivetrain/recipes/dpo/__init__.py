@@ -1,0 +1,1 @@
+"""Direct preference optimisation on fixed pairs."""

@@ -1,0 +1,22 @@
+"""The config of `dpo`."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from drivetrain.config.recipe import ReferencedConfig
+from drivetrain.config.sections import Preference
+
+
+class DpoConfig(ReferencedConfig):
+    """The config of `dpo`."""
+
+    recipe = "dpo"
+
+    preference: Preference = Preference()
+
+    @model_validator(mode="after")
+    def _replies_only(self) -> Self:
+        if self.data.train_on == "all":
+            raise ValueError('data.train_on = "all" has no meaning for pairs, which share their prompt')
+        return self

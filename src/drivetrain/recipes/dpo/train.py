@@ -1,0 +1,29 @@
+"""Direct preference optimisation on fixed pairs."""
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.data.dataset import Reader
+from drivetrain.data.example import Example, with_column
+from drivetrain.engine.engine import Metrics
+from drivetrain.engine.losses import Pairwise
+from drivetrain.recipes.dpo.config import DpoConfig
+from drivetrain.training.batch_source import Rows
+from drivetrain.training.run import Run
+
+
+def read(config: DpoConfig, source: Source) -> Rows:
+    reader = Reader(source.renderer, config.data, source.shape.context_length)
+    return Rows.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
+
+
+def train(config: DpoConfig, run: Run) -> None:
+    reference = run.reference(config.reference)
+    policy, loss = run.policy(), Pairwise(config.preference)
+
+    def scored(pairs: list[Example]) -> list[Example]:
+        return with_column(pairs, "reference", reference.logprobs(pairs))
+
+    def score(pairs: list[Example]) -> Metrics:
+        return policy.evaluate(scored(pairs), loss)
+
+    for pairs in run.steps(policy, score, score):
+        run.log(policy.forward_backward(scored(pairs), loss), policy.step())

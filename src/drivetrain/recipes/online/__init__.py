@@ -1,0 +1,1 @@
+"""Online DPO and GRPO, on the policy's own replies."""

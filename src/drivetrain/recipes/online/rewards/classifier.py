@@ -1,0 +1,129 @@
+"""A Hugging Face sequence classifier as a reward. It stays in memory, and every rank scores a share of the texts."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from drivetrain.activity import phase
+from drivetrain.checkpoints.locate import local_folder
+from drivetrain.console import log
+from drivetrain.data.chat.tokenizer import load_tokenizer
+from drivetrain.data.readers import hub
+from drivetrain.data.readers.row_formats import Chat
+from drivetrain.errors import Halt, InputError, blame, first_line
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.online.rewards.groups import Rollout
+
+FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "model*.safetensors*"]
+_BATCH_TOKENS = 4096
+
+Encoding = tuple[tuple[int, ...], ...]
+"""Token ids, and segment ids if the model takes them."""
+
+
+def classifier_folder(name: str) -> Path:
+    return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
+
+
+class Classifier:
+    def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.name, self.mesh = name, mesh
+        with blame(f"reward.model {name}"):
+            folder = classifier_folder(name)
+            self.model = _load(folder, dtype).to(mesh.device)
+            self.tokenizer = load_tokenizer(folder, name)
+            self.label = _label(self.model.config, label)
+        if self.label is not None:
+            log.info(f"{name}: the reward is the log-odds of {self.model.config.id2label[self.label]}")
+        config = self.model.config
+        # RoBERTa's positions start after its padding id.
+        unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+        positions = (getattr(config, "max_position_embeddings", None) or 2**30) - (0 if unused is None else unused + 1)
+        self.longest = min(self.tokenizer.model_max_length, positions)
+        self.pad_id = config.pad_token_id if (config.pad_token_id or 0) >= 0 else None
+        self.tokenizer.truncation_side = "left"  # the end of the reply matters more than the start of the prompt
+        self.metrics: dict[str, float] = {}
+
+    @phase("the reward model")
+    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+        """Equal texts are scored once, so they tie exactly."""
+        encodings, world = [self._encode(rollout) for rollout in rollouts], self.mesh.world
+        mine = sorted(set(encodings), key=lambda encoding: (-len(encoding[0]), encoding))[world.rank :: world.size]
+        scores: dict[Encoding, Any] = {}
+        while mine:
+            # Without a padding id, a decoder could not find the last token of a shorter text.
+            count = 1 if self.pad_id is None else max(1, _BATCH_TOKENS // max(len(mine[0][0]), 1))
+            try:
+                scores |= zip(mine[:count], self._score(mine[:count]), strict=True)
+            except (RuntimeError, IndexError, ValueError) as error:  # the other ranks must learn of it, to save
+                scores |= dict.fromkeys(mine[:count], f"an error ({first_line(error)})")
+            mine = mine[count:]
+        scores = {encoding: score for theirs in world.collect(scores) for encoding, score in theirs.items()}
+        for rollout, score in zip(rollouts, map(scores.__getitem__, encodings), strict=True):
+            if isinstance(score, str) or not abs(score) < 1e30:
+                raise Halt(f"the reward model {self.name} gave {score} for a reply to {rollout.prompt.origin}")
+        return [scores[encoding] for encoding in encodings]
+
+    def _encode(self, rollout: Rollout) -> Encoding:
+        start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
+        options = {"truncation": True, "max_length": self.longest}
+        if not isinstance(start, Chat):
+            encoded = tokenizer(start.prompt + reply, **options)
+        elif tokenizer.chat_template:
+            messages = [*start.messages, {"role": "assistant", "content": reply}]
+            try:
+                text = tokenizer.apply_chat_template(messages, tokenize=False, **start.template_args)
+            except Exception as error:  # a template can fail in any way that Python can
+                place = rollout.prompt.origin
+                raise Halt(f"the chat template of {self.name} failed on {place}: {first_line(error)}") from error
+            encoded = tokenizer(text, add_special_tokens=False, **options)
+        else:
+            asked = "\n\n".join(message["content"] for message in start.messages)
+            encoded = tokenizer(*((asked, reply) if tokenizer.sep_token else (f"{asked}\n\n{reply}",)), **options)
+        return tuple(tuple(encoded[name]) for name in ("input_ids", "token_type_ids") if name in encoded)
+
+    @torch.no_grad()
+    def _score(self, encodings: list[Encoding]) -> list[float]:
+        longest, device = len(encodings[0][0]), self.mesh.device
+
+        def padded(rows: Any, filler: int | None) -> torch.Tensor:
+            return torch.tensor([[*row, *[filler] * (longest - len(row))] for row in rows], device=device)
+
+        ids, *segments = zip(*encodings, strict=True)
+        inputs = {"token_type_ids": padded(segments[0], 0)} if segments else {}
+        mask = padded([[1] * len(row) for row in ids], 0)
+        logits = self.model(padded(ids, self.pad_id), attention_mask=mask, **inputs).logits.float()
+        if self.label is None:
+            return logits[:, 0].tolist()
+        others = torch.arange(logits.shape[1], device=device) != self.label
+        return (logits[:, self.label] - logits[:, others].logsumexp(1)).tolist()
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    from transformers import AutoModelForSequenceClassification
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    try:
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # transformers raises several unrelated types
+        raise InputError(f"cannot load it as a sequence classifier: {first_line(error)}") from error
+    if report["missing_keys"]:  # transformers would make them up
+        raise InputError(f"it is no trained sequence classifier: its weights lack {min(report['missing_keys'])}")
+    model.config.use_cache = False
+    return model
+
+
+def _label(config: Any, wanted: str | None) -> int | None:
+    """None for a model with one output."""
+    labels = {name.lower(): index for index, name in config.id2label.items()}
+    if config.num_labels == 1:
+        return None
+    if wanted is None and config.num_labels == 2:
+        return 1
+    if wanted is None or wanted.lower() not in labels:
+        raise InputError(f"set reward.label to one of its labels: {', '.join(config.id2label.values()):.300}")
+    return labels[wanted.lower()]

@@ -1,0 +1,184 @@
+"""A user's reward function, called as TRL calls it."""
+
+import asyncio
+import copy
+import functools
+import importlib
+import importlib.util
+import inspect
+import math
+import statistics
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from drivetrain.activity import phase
+from drivetrain.data.prompt import Prompt
+from drivetrain.errors import Halt, InputError, blame, first_line
+from drivetrain.recipes.online.config import function_name
+from drivetrain.recipes.online.rewards.groups import Rollout
+from drivetrain.recipes.online.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
+
+_ALWAYS = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
+
+
+class _Fault(Exception):
+    """The message says what the function did."""
+
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index  # of the reply, if that is known
+
+
+class Function:
+    def __init__(
+        self, given: str | Callable[..., Any], prompts: Iterable[Prompt], run_file: Callable[[Path], Any]
+    ) -> None:
+        """Refuses a function that needs a column which no row has."""
+        self.name, self._logged = function_name(given), dict[str, list[float]]()
+        with blame(f"reward.function {self.name}"):
+            self.function = _load(given, run_file) if isinstance(given, str) else given
+            self.arguments = _arguments(self.function, {name: None for prompt in prompts for name in prompt.row})
+            for prompt in prompts if self.function is exact_answer else ():
+                if not row_answer(prompt.row):
+                    raise InputError(f"{prompt.origin} has no answer in any of {', '.join(ANSWER_COLUMNS)}")
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {f"reward/{name}": statistics.fmean(values) for name, values in self._logged.items()}
+
+    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+        """None says that the function does not apply to a reply."""
+        self._logged = {}
+        try:
+            return self._scores(rollouts, state)
+        except _Fault as fault:
+            raise Halt(f"the reward function {self.name} {self._located(fault, rollouts, state)}") from fault.__cause__
+
+    def _located(self, fault: _Fault, rollouts: list[Rollout], state: Any) -> str:
+        """A call has many rows, so each row is tried alone until one fails too."""
+        if fault.index is not None:
+            return f"{fault} for a reply to {rollouts[fault.index].prompt.origin}"
+        for prompt, group in groupby(rollouts, lambda rollout: rollout.prompt):
+            try:
+                self._scores(list(group), state)
+            except _Fault as again:
+                return f"{again if again.__cause__ else fault}, on {prompt.origin}"
+        return f"{fault}, on the batch that starts at {rollouts[0].prompt.origin}"
+
+    def _scores(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+        arguments = self._values(rollouts, state)
+        try:
+            with phase(f"the reward function {self.name}", foreign=True):
+                result = self.function(**arguments)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+                listed = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
+                scores = list(result) if listed else None
+        except (Exception, SystemExit) as error:
+            raise _Fault(f"raised {_described(error)}") from error
+        if scores is None or len(scores) != len(rollouts):
+            found = f"{result!r:.60}" if scores is None else f"a list of {len(scores)}"
+            raise _Fault(f"returned {found} instead of a reward for each of {len(rollouts)} replies")
+        return [_number(score, index) for index, score in enumerate(scores)]
+
+    def _values(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
+        def log_metric(name: str, value: float) -> None:
+            if math.isfinite(value):
+                self._logged.setdefault(name, []).append(float(value))
+
+        def log_extra(name: str, values: list[Any]) -> None:
+            for rollout, value in zip(rollouts, values, strict=True):
+                plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+                rollout.notes[str(name)] = value if plain else str(value)
+
+        prompts = [rollout.prompt.as_given for rollout in rollouts]
+        completions = [
+            rollout.text if isinstance(prompt, str) else [{"role": "assistant", "content": rollout.text}]
+            for rollout, prompt in zip(rollouts, prompts, strict=True)
+        ]
+        ids, stopped = [list(r.reply.tokens) for r in rollouts], [r.reply.stopped for r in rollouts]
+        own = dict(zip(_ALWAYS, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
+        columns = {name: [r.prompt.row.get(name) for r in rollouts] for name in self.arguments if name not in own}
+        # Copies, because a function that edits its arguments would otherwise change the data for later epochs.
+        columns = {name: list(map(copy.deepcopy, values)) for name, values in (columns | {"prompts": prompts}).items()}
+        return {name: (own | columns)[name] for name in self.arguments}
+
+
+def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[Function]:
+    """A file that holds several of them runs once."""
+    run_file = functools.cache(_run_file)
+    return [Function(each, prompts, run_file) for each in given]
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """In a thread of its own, because a notebook's thread runs one already."""
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
+
+
+def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
+    if name in SHIPPED:
+        return SHIPPED[name]
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise InputError(f"expected file.py:name, module:name, {' or '.join(SHIPPED)}")
+    path = Path(place).expanduser()
+    if place.endswith(".py") and not path.is_file():
+        raise InputError(f"the file {place} does not exist")
+    try:
+        module = run_file(path.absolute()) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {place} raised {_described(error)}") from error
+    if not callable(function := getattr(module, attribute, None)) or inspect.isclass(function):
+        raise InputError(f"{place} has no function {attribute!r}")
+    return function
+
+
+def _run_file(path: Path) -> Any:
+    """As for a script, the files beside it can be imported."""
+    spec = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # From the source, since cached bytecode misses a quick edit that keeps the file's size.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    return module
+
+
+def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list[str]:
+    """The names to call it with: all that there are if it takes any keyword, and otherwise its own."""
+    offered = [*_ALWAYS, *(name for name in columns if name not in _ALWAYS and name != "prompt")]
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    for parameter in named:
+        if parameter.name not in offered and parameter.default is parameter.empty:
+            raise InputError(f"it takes {parameter.name!r}, but is called with {', '.join(offered):.400}")
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return offered
+    return [parameter.name for parameter in named if parameter.name in offered]
+
+
+def _number(score: Any, index: int) -> float | None:
+    if hasattr(score, "item") and math.prod(getattr(score, "shape", ())) == 1:  # numpy's and torch's
+        score = score.item()
+    if score is None or (isinstance(score, float) and math.isnan(score)):  # as in TRL
+        return None
+    if not (isinstance(score, Real) and -1e30 < score < 1e30):  # type: ignore[operator]
+        raise _Fault(f"returned {score!r:.60}", index)
+    return float(score)
+
+
+def _described(error: BaseException) -> str:
+    """With the user's own line, which is the innermost that is no library's."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    own = [frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<"))]
+    place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}{place} ({first_line(error):.300})"

@@ -1,0 +1,67 @@
+"""The weighted sum of a run's rewards, which every rank ends up with."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Protocol, cast
+
+import torch
+
+from drivetrain.activity import phase
+from drivetrain.data.example import Example
+from drivetrain.data.prompt import Prompt
+from drivetrain.errors import Halt
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.online.config import Reward, function_name
+from drivetrain.recipes.online.rewards.classifier import Classifier
+from drivetrain.recipes.online.rewards.function import Function, load_functions
+from drivetrain.recipes.online.rewards.groups import Group, Rollout
+
+
+class Scorer(Protocol):
+    metrics: dict[str, float]
+    """Those that it logged in its last call."""
+
+    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]: ...
+
+
+class Rewards:
+    def __init__(self, settings: Reward, data: Iterable[Example], mesh: Mesh, dtype: torch.dtype) -> None:
+        """The data, all of it prompts, is gone through several times and not kept."""
+        prompts = cast(Iterable[Prompt], data)
+        loaded = load_functions(settings.function, prompts) if mesh.leads else [None] * len(settings.function)
+        functions = [_OnFirstRank(function, mesh) for function in loaded]
+        self.scorers: list[Scorer] = [*functions, *(Classifier(m, settings.label, mesh, dtype) for m in settings.model)]
+        self.weights = settings.weights or (1.0,) * len(self.scorers)
+        names = [*(function_name(function).rpartition(":")[2] for function in settings.function), *settings.model]
+        self.names = [name if names.count(name) == 1 else f"{name} {number}" for number, name in enumerate(names, 1)]
+
+    @phase("the rewards")
+    def score(self, groups: list[Group], state: Any) -> dict[str, float]:
+        """Gives each rollout its reward, and returns what the functions logged. `state` is their `trainer_state`."""
+        rollouts = [rollout for group in groups for rollout in group]
+        columns = [scorer(rollouts, state) for scorer in self.scorers]
+        for rollout, parts in zip(rollouts, zip(*columns, strict=True), strict=True):
+            rollout.parts = dict(zip(self.names, parts, strict=True))
+            terms = [weight * part for weight, part in zip(self.weights, parts, strict=True) if part is not None]
+            rollout.reward = math.fsum(terms) if terms else None
+        return {name: value for scorer in self.scorers for name, value in scorer.metrics.items()}
+
+
+class _OnFirstRank:
+    """One call with the whole batch, so that a function with state, or with chance, does not notice the layout."""
+
+    def __init__(self, function: Function | None, mesh: Mesh) -> None:
+        self.function, self.world, self.metrics = function, mesh.world, dict[str, float]()
+
+    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+        result: Any = None
+        try:
+            if self.function:
+                result = self.function(rollouts, state), self.function.metrics
+        except Halt as error:
+            self.world.agree(str(error))
+            raise
+        if isinstance(result := self.world.agree(result), str):
+            raise Halt(result)
+        scores, self.metrics = result
+        return scores

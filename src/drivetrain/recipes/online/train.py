@@ -1,0 +1,34 @@
+"""Online DPO and GRPO: the policy samples replies, rewards rank them, and the policy learns from that ranking."""
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.data.dataset import Reader
+from drivetrain.data.example import Example, with_column
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.online.losses import Grpo, OnlinePairwise
+from drivetrain.recipes.online.rewards.groups import Group, best_and_worst, with_advantages
+from drivetrain.recipes.online.rollouts import Rounds
+from drivetrain.training.batch_source import Rows
+from drivetrain.training.run import Run
+
+
+def read(config: OnlineConfig, source: Source) -> Rows:
+    return Rows.read(config, Reader(source.renderer, config.data, source.shape.context_length).prompt)
+
+
+def train(config: OnlineConfig, run: Run) -> None:
+    settings, rounds = config.preference, Rounds(config, run)
+    reference = run.reference(config.reference, sampled=True) if settings.beta else None
+    policy = run.policy()
+    loss = Grpo(settings, config.sampling.temperature) if settings.loss == "grpo" else OnlinePairwise(settings)
+
+    def learn(groups: list[Group]) -> list[Example]:
+        if settings.loss == "grpo":
+            examples = with_advantages(groups, keep_tied=bool(reference), budget=run.compute.micro_tokens)
+        else:
+            examples = best_and_worst(groups)
+        if reference is None:
+            return examples
+        return with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
+
+    for examples in rounds.steps(policy, learn):
+        run.log(policy.forward_backward(examples, loss), policy.step())

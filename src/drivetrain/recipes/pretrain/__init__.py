@@ -1,0 +1,1 @@
+"""Pretraining on text or Megatron's corpora."""

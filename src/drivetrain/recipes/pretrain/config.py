@@ -1,0 +1,80 @@
+"""The config of `pretrain`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from drivetrain.config.corpus import Corpora, Fim
+from drivetrain.config.model import PretrainModel
+from drivetrain.config.objective import Mtp
+from drivetrain.config.recipe import LikelihoodConfig
+from drivetrain.config.run import Run
+from drivetrain.config.sections import Optim, Train
+from drivetrain.recipes.pretrain.batch_schedule import Batches
+
+
+class PretrainTrain(Train):
+    """The `train` section of `pretrain`."""
+
+    alternatives = ("steps", "epochs", "samples")
+
+    samples: PositiveInt | None = None
+    """The run's length in samples, in place of `steps` or `epochs`. As in Megatron, a last short batch is left out."""
+    batch_size: PositiveInt = 16
+    """Samples per optimizer step, after any ramp."""
+    ramp: tuple[PositiveInt, PositiveInt, NonNegativeInt] | None = None
+    """A first batch size, its increment, and the samples over which it grows to `batch_size`, as in Megatron's
+    `--rampup-batch-size`."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """The one seed. Megatron's default is 1234."""
+    resume_source: bool = False
+    """Goes on from the samples that a Megatron checkpoint in `model.source` has consumed, and from that place in the
+    schedule. The run's length includes them."""
+
+    @model_validator(mode="after")
+    def _ramp_arrives(self) -> Self:
+        if self.ramp and (self.ramp[0] > self.batch_size or (self.batch_size - self.ramp[0]) % self.ramp[1]):
+            raise ValueError(f"a ramp from {self.ramp[0]} by {self.ramp[1]} misses batch_size ({self.batch_size})")
+        if self.samples and self.samples < (self.ramp[0] if self.ramp and self.ramp[2] else self.batch_size):
+            raise ValueError(f"samples ({self.samples}) do not fill one batch")
+        return self
+
+
+class PretrainOptim(Optim):
+    """The `optim` section of `pretrain`."""
+
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+
+
+class PretrainRun(Run):
+    """The `run` section of `pretrain`."""
+
+    peak_tflops: PositiveFloat | None = None
+    """A worker's peak, for `mfu`. By default it is known for common GPUs, and measured elsewhere."""
+
+
+class PretrainConfig(LikelihoodConfig):
+    """The config of `pretrain`."""
+
+    recipe = "pretrain"
+
+    model: PretrainModel
+    data: Corpora  # type: ignore[assignment]
+    train: PretrainTrain = PretrainTrain()
+    optim: PretrainOptim = PretrainOptim()
+    run: PretrainRun = PretrainRun()
+    fim: Fim = Fim()
+    mtp: Mtp = Mtp()
+
+    @model_validator(mode="after")
+    def _all_can_learn(self) -> Self:
+        if self.mtp.depth and self.lora.rank:
+            raise ValueError("lora trains only adapters, so it cannot train the new layers of mtp.depth")
+        if self.mtp.depth >= self.data.max_length:
+            raise ValueError("mtp.depth must be below data.max_length")
+        return self
+
+    @property
+    def batches(self) -> int | None:
+        return self.train.samples and Batches(self.train, 0).steps

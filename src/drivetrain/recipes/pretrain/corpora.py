@@ -1,0 +1,137 @@
+"""Opens pretraining's sources: corpora as they are, and text once it is tokenised into the cache."""
+
+import resource
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.corpus import Corpora
+from drivetrain.config.data import DataSource, Sourced
+from drivetrain.console import log, plural
+from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
+from drivetrain.data.corpus.cache import Cache, name_of, stamp
+from drivetrain.data.corpus.documents import TEXT_KINDS
+from drivetrain.data.corpus.indexed import Indexed, Part, files_of
+from drivetrain.data.corpus.prepare import Text, end_of_document, prepare
+from drivetrain.data.dataset import locate
+from drivetrain.data.mock import is_mock
+from drivetrain.data.readers.files import local_path
+from drivetrain.data.readers.folders import all_files, of_split
+from drivetrain.errors import InputError
+from drivetrain.results import Prepared
+from drivetrain.training.monitoring.progress import display
+
+_ENDINGS = 256  # documents that are looked at for their separator
+
+
+def text_files(entry: DataSource, settings: Sourced, hub_split: str) -> list[Path]:
+    return locate(entry, settings, hub_split, TEXT_KINDS)
+
+
+def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
+    size = sum(file.stat().st_size for file in text.files)
+    with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
+        made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
+    counts = [plural(made.documents, "document"), plural(made.tokens, "token")]
+    counts += [f"{made.empty:,} left out as empty"] * bool(made.empty)
+    log.info(f"Tokenised {', '.join(file.name for file in text.files):.300}: {', '.join(counts)}")
+    return made
+
+
+class Library:
+    def __init__(self, settings: Corpora, source: Source, separates: bool) -> None:
+        """`separates` says that the run tells documents apart by `eod`."""
+        self.separates = separates
+        self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
+        with suppress(ValueError):  # each mapped file stays open, and a blend may have thousands
+            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+
+    @cached_property
+    def eod(self) -> int:
+        source, given = self.source, self.settings.eod
+        if source.has_tokenizer:
+            given = end_of_document(given, source.tokenizer, "data.eod")
+        elif given is None:
+            raise InputError(f"{source.name} has no tokenizer to tell which id ends a document; set data.eod")
+        if given >= source.shape.vocab_size:
+            raise InputError(f"data.eod is {given:,}, but the model's vocabulary has {source.shape.vocab_size:,} ids")
+        return given
+
+    def parts(self, entry: DataSource, hub_split: str, shares: tuple[float, ...] = (1,)) -> list[list[Part]]:
+        """For each corpus of an entry, a part for each share. A folder may hold several, and `mock` has none."""
+        if is_mock(entry.path):
+            return []
+        path, prefixes = local_path(entry.path), []
+        files = all_files(path) if path.is_dir() else []
+        if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
+            prefixes = [entry.path]
+        elif any(file.suffix == ".idx" for file in files):
+            pairs = sorted({files_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
+            pairs = of_split(path, pairs, "train" if hub_split == self.settings.hub_split else hub_split)
+            prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
+            log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
+        if prefixes and (entry != DataSource(path=entry.path) or self.settings.max_rows):
+            raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
+        ignored = ["data.documents"] * (self.settings.documents != "file") + ["data.columns"] * bool(
+            self.settings.columns
+        )
+        if prefixes and ignored:
+            log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
+        corpora = {name: Indexed(name, self.cache) for name in prefixes} or {entry.path: self._text(entry, hub_split)}
+        for name, corpus in corpora.items():
+            if prefixes and self.separates and corpus.size:
+                self.check_separator(corpus, name)
+            self.check_ids(corpus.extremes, corpus.bin if prefixes else entry.path)
+        return [Part.split(name, corpus, shares, not prefixes) for name, corpus in corpora.items()]
+
+    def check_separator(self, corpus: Indexed, name: str) -> None:
+        """A corpus from elsewhere may end its documents in another id than this model's tokenizer would."""
+        ids = np.unique(corpus.endings(_ENDINGS))
+        if self.settings.eod is None and self.eod not in ids:
+            found = f"in the id {ids[0]}" if len(ids) == 1 else "in no one id"
+            advice = f"set data.eod to {ids[0]}" if len(ids) == 1 else "set data.eod to the id that separates them"
+            raise InputError(
+                f"the documents of {name} end {found}, but the tokenizer's end token is {self.eod}; {advice}"
+            )
+
+    def check_ids(self, ids: np.ndarray, place: object) -> None:
+        size = self.source.shape.vocab_size
+        if len(outside := ids[~((ids >= 0) & (ids < size))]):
+            raise InputError(
+                f"{place} has the token {outside[0]:.0f}, which is outside the vocabulary of {self.source.name} "
+                f"({size:,} ids); it may have been written with another tokenizer"
+            )
+
+    def _not_held_out(self, entry: DataSource, files: list[Path]) -> list[Path]:
+        """A training folder's files, less those that a held-out entry names inside it."""
+        folder, held = Path(entry.path).expanduser().resolve(), (*self.settings.valid, *self.settings.test)
+        if entry in held or not folder.is_dir():
+            return files
+        named = {path.resolve() for each in held for path in (local_path(each.path), files_of(each.path)[1])}
+        named -= {folder, *folder.parents}
+        if not (kept := [file for file in files if named.isdisjoint((file.resolve(), *file.resolve().parents))]):
+            raise InputError(f"{entry.path} has no files to train on that data.valid or data.test does not name")
+        return kept
+
+    def _text(self, entry: DataSource, hub_split: str) -> Indexed:
+        settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
+        column = (settings.columns | entry.columns).get("text", "text")
+        text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows, settings.encoding)
+        tokenizer = self.source.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        inputs: tuple[object, ...] = (
+            list(map(stamp, files)),
+            column,
+            text.documents,
+            text.limit,
+            self.eod,
+            start_tokens(tokenizer),
+        )
+        inputs += (settings.encoding,) * (settings.encoding != "utf-8")
+        folder = self.cache.folder(
+            "text", (inputs, name_of(rules)), lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus")
+        )
+        return Indexed(folder / "corpus", self.cache)

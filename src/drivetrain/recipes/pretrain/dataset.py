@@ -1,0 +1,185 @@
+"""Pretraining's feed: the samples of each step, and the held-out sets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.data import DataSource
+from drivetrain.console import log, plural
+from drivetrain.data.corpus.blended import Mixture, Selection
+from drivetrain.data.corpus.cache import name_of
+from drivetrain.data.corpus.fim import Infilling
+from drivetrain.data.corpus.indexed import Part
+from drivetrain.data.corpus.listing import with_listed
+from drivetrain.data.corpus.sample import sample_of
+from drivetrain.data.corpus.samples import Mock, Samples
+from drivetrain.data.example import Example
+from drivetrain.errors import InputError, InputHalt
+from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.recipes.pretrain.corpora import Library
+from drivetrain.recipes.pretrain.megatron_resume import announce_onward, steps_done
+from drivetrain.seeds import derive_seed
+
+_USUAL_EVAL = 1024
+_MOCK = 1024  # samples in an epoch
+_SPLITS = {"train": "training", "valid": "validation", "test": "test"}
+
+
+class Tokens:
+    def __init__(self, config: PretrainConfig, source: Source) -> None:
+        self.config, self.settings = config, with_listed(config.data)
+        if "max_length" not in config.data.model_fields_set and source.shape.context_length < self.settings.max_length:
+            self.settings = self.settings.model_copy(update={"max_length": source.shape.context_length})
+        settings = self.settings
+        needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
+        self.library = Library(settings, source, needs_eod or bool(config.fim.rate))
+        self.eod = self.library.eod if needs_eod else None
+        self.infilling = Infilling(config.fim, source.tokenizer, self.library.eod) if config.fim.rate else None
+        self._keys: list[object] = [self.eod, self.infilling and self.infilling.marks]
+
+        found = [self.library.parts(entry, settings.hub_split, settings.shares) for entry in settings.train]
+        self.mixture = self._mixture("train", found, 0, settings.weights)
+        self.epoch_size = self.mixture.epoch_size if self.mixture else _MOCK
+        epochs = config.train.epochs or 1
+        self.batches = Batches(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
+        self.done = steps_done(config, source, self.batches)
+        self._keys += [self.done] * config.train.resume_source
+        self.samples = self._draw(self.mixture, self.batches.samples, "train")
+        seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
+        self.batches_per_epoch = self.batches.steps / seen
+
+        self.trained_fingerprint = name_of(self._keys)
+        if settings.eod is not None:
+            source.end_with(settings.eod)
+        self.valid = self._held("valid", found, settings.valid, settings.valid_weights)
+        self.test = self._held("test", found, settings.test, settings.test_weights)
+        if not self.valid and (config.run.eval_every or config.run.keep_best):
+            raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self._trained, range(self.batches.of(self.done + 1).start, self.batches.of(self.batches.steps).stop))
+
+    def batch(self, number: int) -> list[Example]:
+        """A sample whose inputs are all masked has nothing to learn, and is left out."""
+        if not (samples := [each for each in map(self._trained, self.batches.of(number)) if each.sequences]):
+            raise InputHalt("all of this step's tokens are data.eod, which data.mask_eod leaves out")
+        return samples
+
+    def fingerprint(self) -> str:
+        return name_of(self._keys)
+
+    def announce(self, epochs: float, context: int) -> None:
+        length, count = self.settings.max_length, self.batches.samples
+        log.info(f"{plural(count, 'sample')} of {'up to ' * self.settings.pack_documents}{length:,} tokens")
+        for part, seen in self.mixture.epochs(count) if self.mixture else ():
+            log.info(f"{part.name}: {plural(len(part.tokens), 'token')} for training, seen for {seen:.3g} epochs")
+        if self.config.train.resume_source:
+            announce_onward(self.config, self.library.source, self.batches, self.done)
+        if not self.mixture:
+            log.warning("the data is mock, so this run learns nothing")
+        if length > context:
+            log.warning(f"data.max_length is {length:,}, but the model's context is {context:,}")
+
+    def example(self, samples: Samples, index: int, infilling: Infilling | None = None) -> Example:
+        try:
+            drawn = samples[index]
+            self.library.check_ids(tokens := drawn.tokens, f"the sample at {drawn.origin},")
+        except InputError as error:
+            raise InputHalt(str(error)) from None
+        if infilling:
+            generator = np.random.RandomState(np.random.PCG64(derive_seed(self.config.train.seed, "fim", index)))
+            tokens = infilling(
+                tokens.astype(np.int32), generator, self.settings.max_length + 1, self.settings.pack_documents
+            )
+        return sample_of(tokens, drawn.origin, self.settings, self.eod)
+
+    def _trained(self, index: int) -> Example:
+        return self.example(self.samples, index, self.infilling)
+
+    def _mixture(
+        self, split: str, found: list[list[list[Part]]], share: int, weights: Sequence[float] | None
+    ) -> Mixture | None:
+        """None for mock data. The corpora in a folder divide its weight by their sizes."""
+        if not all(found):
+            if len(found) > 1:
+                raise InputError("mock data cannot be blended with other sources")
+            return None
+        parts, shares = [], []
+        for corpora, weight in zip(found, weights or [1.0] * len(found), strict=True):
+            for part in (each[share] for each in corpora if weight):
+                if not part.tokens:
+                    has = f"it has {plural(len(part.corpus.lengths), 'sequence')}"
+                    why = f'data.split is "{self.settings.split}", and {has}' if part.corpus.size else "it is empty"
+                    raise InputError(f"the {_SPLITS[split]} split of {part.name} has no tokens: {why}")
+                parts.append(part)
+                shares.append(weight * (len(part.tokens) / sum(len(each[share].tokens) for each in corpora)))
+        self._keys.append((split, [part.key for part in parts], weights and shares))
+        seed = self.config.train.seed if self.settings.shuffle else None
+        selection = Selection(self.settings.max_length, self.settings.pack_documents, seed, self.library.cache)
+        return Mixture(parts, shares if weights else None, selection)
+
+    def _draw(self, mixture: Mixture | None, count: int, split: str) -> Samples:
+        if mixture:
+            return mixture.draw(count)
+        vocabulary = self.library.source.shape.vocab_size
+        return Mock(count, self.settings.max_length, vocabulary, f"{split} {self.config.train.seed}")
+
+    def _held(
+        self,
+        split: str,
+        trained: list[list[list[Part]]],
+        entries: tuple[DataSource, ...],
+        weights: Sequence[float] | None,
+    ) -> "Held":
+        share, limit = list(_SPLITS).index(split), self.settings.eval_samples
+        found = {e.path: self.library.parts(e, "validation" if split == "valid" else "test") for e in entries}
+        if len(found) < len(entries):
+            raise InputError(f"data.{split} names a source twice")
+        if self.settings.shares[share]:
+            mixtures = {split: self._mixture(split, trained, share, self.settings.weights)}
+        elif weights:
+            mixtures = {split: self._mixture(split, list(found.values()), 0, weights if len(found) > 1 else None)}
+        else:
+            mixtures = {name: self._mixture(split, [corpora], 0, None) for name, corpora in found.items()}
+        sets: dict[str, list[tuple[Samples, int]]] = {}
+        for name, mixture in mixtures.items():
+            whole = [(samples, len(samples)) for samples in mixture.whole()] if mixture else []
+            size = sum(count for _, count in whole) or self.config.train.batch_size
+            blended = not mixture or (mixture.weights and len(whole) > 1)
+            if whole and (limit == "all" or (not limit and size <= _USUAL_EVAL and not blended)):
+                sets[name] = whole
+            else:
+                count = limit if isinstance(limit, int) else min(size, _USUAL_EVAL)
+                sets[name] = [(self._draw(mixture, count, split), count)]
+        return Held(self, sets, self.settings.max_length)
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Sequence[Example]):
+    """Sets of held-out samples, which are read only as they are scored."""
+
+    feed: Tokens
+    sets: dict[str, list[tuple[Samples, int]]]
+    length: int
+
+    def examples(self, name: str) -> Iterator[Example]:
+        """Those with a target."""
+        return (example for example in self._read(name) if example.sequences)
+
+    def __len__(self) -> int:
+        return sum(count for parts in self.sets.values() for _, count in parts)
+
+    def __iter__(self) -> Iterator[Example]:
+        return chain.from_iterable(map(self._read, self.sets))
+
+    def __getitem__(self, index: Any) -> Any:
+        return next(islice(self, index, None))
+
+    def _read(self, name: str) -> Iterator[Example]:
+        return (self.feed.example(samples, index) for samples, count in self.sets[name] for index in range(count))

@@ -1,0 +1,57 @@
+"""Where pretraining goes on from a Megatron run."""
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.console import log, plural
+from drivetrain.errors import InputError
+from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.recipes.pretrain.config import PretrainConfig
+
+
+def steps_done(config: PretrainConfig, source: Source, batches: Batches) -> int:
+    """Megatron's schedule counts samples, so with another batch size this is still its place there."""
+    if not config.train.resume_source:
+        return 0
+    if not (source.megatron and config.model.init == "pretrained"):
+        raise InputError(
+            f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
+        )
+    args = source.megatron.args
+    for key, section, theirs in (
+        ("train.seed", config.train, args.seed),
+        ("data.max_length", config.data, args.seq_length),
+    ):
+        name = key.partition(".")[2]
+        if name not in section.model_fields_set and theirs not in (None, getattr(section, name)):
+            raise InputError(
+                f"Megatron's samples go on in their order only with {key} = {theirs}; set it to that, or to another"
+            )
+    consumed = args.consumed_train_samples
+    if consumed >= batches.of(batches.steps).stop:
+        raise InputError(
+            f"{source.name} has consumed {plural(consumed, 'sample')}, and this whole run has {batches.samples:,}; "
+            "train.steps and train.samples count from Megatron's first step"
+        )
+    if (steps := batches.steps_over(consumed)) is None:
+        raise InputError(
+            f"{source.name} has consumed {plural(consumed, 'sample')}, which is no whole number of this run's batches; "
+            "set train.batch_size and train.ramp as they were"
+        )
+    return steps
+
+
+def announce_onward(config: PretrainConfig, source: Source, batches: Batches, done: int) -> None:
+    assert source.megatron
+    args = source.megatron.args
+    log.info(
+        f"Megatron's {plural(args.consumed_train_samples, 'sample')} count as {plural(done, 'step')}, for the data and "
+        "the schedule. The optimizer's moments start anew at that point."
+    )
+    again = "so the samples come in another order, and some that it has seen will come again"
+    for key, ours, theirs, effect in (
+        ("train.seed", config.train.seed, args.seed, again),
+        ("data.max_length", config.data.max_length, args.seq_length, again),
+        ("the number of samples", batches.samples, args.planned_samples, "which can change their order"),
+        ("optim.lr", config.optim.lr, args.lr, "so the schedule is another"),
+    ):
+        if theirs is not None and ours != theirs:
+            log.warning(f"{key} is {ours}, and Megatron's was {theirs}, {effect}")

@@ -1,0 +1,66 @@
+"""What pretraining reports besides its loss: its speed, and how well it predicts held-out text."""
+
+import math
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from drivetrain.data.chat.tokenizer import token_bytes
+from drivetrain.data.example import Example
+from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.hardware import peak_flops
+from drivetrain.engine.losses import Likelihood
+from drivetrain.errors import InputHalt
+from drivetrain.recipes.pretrain.dataset import Held
+
+_TOKENS_AT_ONCE = 2**20
+
+
+class Speed:
+    def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
+        own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
+        self.shape, self.peak = policy.source.shape, sum(policy.mesh.world.collect(own))
+        self.passes = 2 if policy.weights.lora else 3  # frozen matrices need no gradient of their own
+
+    def __call__(self, examples: list[Example], seconds: float) -> Metrics:
+        """Recomputation and a teacher are no useful work."""
+        sequences = (sequence for example in examples for sequence in example.sequences)
+        work = sum(self.shape.work(len(each.tokens), len(each.target_positions)) for each in sequences)
+        tokens = sum(example.size for example in examples)
+        return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
+
+
+class Perplexities:
+    def __init__(self, policy: Engine) -> None:
+        self.policy = policy
+
+    def __call__(self, held: Held) -> Metrics:
+        """Over all the sets' targets together, and with several sets also for each."""
+        sums = {name: self._sums(held, name) for name in held.sets}
+        each = {"sets": {name: _figures(*own) for name, own in sums.items()}} if len(sums) > 1 else {}
+        return _figures(*np.sum(list(sums.values()), 0).tolist()) | each
+
+    def _sums(self, held: Held, name: str) -> list[float]:
+        samples, total = held.examples(name), np.zeros(3)
+        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.grid.dp))):
+            ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
+            total += (
+                self.policy.evaluate(chunk, Likelihood())["loss"].item() * len(ids),
+                len(ids),
+                self._bytes[ids].sum(),
+            )
+        if not total[1]:
+            raise InputHalt(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
+        return total.tolist()
+
+    @cached_property
+    def _bytes(self) -> np.ndarray:
+        source = self.policy.source
+        sizes = token_bytes(source.tokenizer) if source.has_tokenizer else {}
+        return np.array([sizes.get(token, 0) for token in range(source.shape.vocab_size)])
+
+
+def _figures(nats: float, targets: float, size: float) -> Metrics:
+    loss, per_byte = nats / targets, nats / math.log(2) / size if size else None
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_byte": per_byte, "targets": int(targets)}

@@ -1,0 +1,1 @@
+"""Translation self-play, with its tree search and metrics."""

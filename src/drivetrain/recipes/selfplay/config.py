@@ -1,0 +1,158 @@
+"""The config of `selfplay`."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from drivetrain.config.base import Name, OneOrMore, Section
+from drivetrain.config.data import Data, Encoding
+from drivetrain.config.model import Reference
+from drivetrain.config.recipe import ReferencedConfig
+from drivetrain.config.run import Run
+from drivetrain.config.sections import Optim, Preference
+from drivetrain.recipes.selfplay.search_config import Codes, SearchConfig
+from drivetrain.recipes.sft.config import SftConfig
+
+Paths = Annotated[tuple[Name, ...], OneOrMore]
+
+
+class Texts(Section):
+    """The `data` section of `selfplay`."""
+
+    train: Annotated[Paths, Field(min_length=1)]
+    """A folder with a text file, or a folder with `merged.txt`, for each language; or a list of folders."""
+    valid: Paths = ()
+    """Parallel text: a line-aligned folder, or rows with a `translation` column."""
+    encoding: Encoding = "utf-8"
+    """That of text files, such as `cp1252` or `utf-16`."""
+    max_rows: PositiveInt | None = None
+    """Reads at most this many lines of each file."""
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    """Tokens per example, prompt included."""
+    raw: bool = False
+    """Joins string prompts and replies as they are, instead of putting them in the chat template."""
+    shuffle: bool = True
+    """Whether each epoch has its own seeded order."""
+
+
+class Cold(Section):
+    """The `cold` section: the supervised training before self-play."""
+
+    alternatives = ("steps", "epochs")
+
+    data: Paths = ()
+    """Parallel text for SFT before the first round, and for replay: line-aligned folders, or rows with a `translation`
+    column or in any format of `sft`."""
+    directions: Codes = ()
+    """Those to take from it, written as in `translation.directions`; by default all."""
+    max_rows: PositiveInt | None = None
+    """Reads at most this many lines or rows of each source."""
+    steps: PositiveInt | None = None
+    """The cold start's optimizer steps."""
+    epochs: NonNegativeFloat | None = None
+    """Its passes over the data, in place of `steps`; one by default. With 0 the data is only replayed."""
+    batch_size: PositiveInt = 16
+    """Its examples per step."""
+    optim: Optim = Optim()
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.data and self != Cold.model_construct():
+            raise ValueError("set cold.data too; without it there is no cold start")
+        return self
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.data) and self.epochs != 0
+
+
+class Selfplay(Section):
+    """The `selfplay` section: the rounds, and what is trained on in each."""
+
+    rounds: PositiveInt | None = None
+    """Rounds, in place of `train.steps` or `train.epochs`. An epoch has a tree for each sentence."""
+    sentences: PositiveInt = 512
+    """Trees per round. `train.batch_size` of them make a step."""
+    passes: PositiveInt = 1
+    """Passes over each round's examples."""
+    back_translation: NonNegativeFloat = 1.0
+    """The weight of learning to give back each real sentence from its best translation."""
+    replay: Annotated[float, Field(ge=0, le=100)] = 1.0
+    """Examples of `cold.data`, if there is any, for each tree in a step, and also the weight of their loss."""
+    reference: Literal["round", "start"] = "round"
+    """The reference is the policy as each round starts, which needs no second model; or as the first round did."""
+
+
+class SelfplayPreference(Preference):
+    """The `preference` section of `selfplay`."""
+
+    nll_weight: NonNegativeFloat = 1.0
+    """Adds this much of the chosen replies' negative log-likelihood per token."""
+    weight: NonNegativeFloat = 1.0
+    """The weight of the pairwise loss. With 0, rejected replies are not computed."""
+
+
+class SelfplayRun(Run):
+    """The `run` section of `selfplay`."""
+
+    keep_best: bool = True
+    """Keeps the model with the highest mean chrF on `data.valid` in `best/`."""
+
+
+_OUTER_RUN = {"dir", "eval_every", "keep_best", "stop_at", "export_dtype", "tensorboard", "wandb"}
+"""The keys of `run` that self-play's cold start does not share."""
+
+
+class SelfplayConfig(SearchConfig, ReferencedConfig):
+    """The config of `selfplay`."""
+
+    recipe = "selfplay"
+    alternatives = ("selfplay.rounds", "train.steps", "train.epochs")
+
+    data: Texts  # type: ignore[assignment]
+    preference: SelfplayPreference = SelfplayPreference()
+    selfplay: Selfplay = Selfplay()
+    cold: Cold = Cold()
+    run: SelfplayRun = SelfplayRun()
+
+    @model_validator(mode="after")
+    def _has_validation_data(self) -> Self:
+        if self.run.eval_every and not self.data.valid:
+            raise ValueError("run.eval_every needs validation data: set data.valid")
+        return self
+
+    @model_validator(mode="after")
+    def _all_has_effect(self) -> Self:
+        if not (self.preference.weight or self.preference.nll_weight or self.selfplay.back_translation):
+            raise ValueError("preference.weight, preference.nll_weight and selfplay.back_translation are all 0")
+        if self.reference != Reference() and not self.has_fixed_reference:
+            raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
+        return self
+
+    @property
+    def has_fixed_reference(self) -> bool:
+        return self.selfplay.reference == "start" and bool(self.preference.weight)
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.selfplay.passes * math.ceil(self.selfplay.sentences / self.train.batch_size)
+
+    @property
+    def batches(self) -> int | None:
+        return self.selfplay.rounds
+
+    def sft(self) -> SftConfig:
+        """That of the cold start. It is exported in fp32, because self-play goes on from those files."""
+        cold, shared = self.cold, self.data.model_dump(include={"max_length", "raw", "shuffle"}, exclude_unset=True)
+        length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
+        return SftConfig(
+            model=self.model,
+            data=Data.model_validate({"train": cold.data or self.data.train, "overlong": "drop", **shared}),
+            train=self.train.model_copy(update=length),
+            optim=cold.optim,
+            lora=self.lora,
+            parallel=self.parallel,
+            launch=self.launch,
+            run=Run(**self.run.model_dump(exclude=_OUTER_RUN)),
+        )

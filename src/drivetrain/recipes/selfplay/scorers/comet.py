@@ -1,0 +1,183 @@
+"""COMET-22 and CometKiwi-22, in the format of the package unbabel-comet."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from drivetrain.checkpoints.locate import local_folder
+from drivetrain.data.readers import hub
+from drivetrain.errors import InputError, blame
+from drivetrain.recipes.selfplay.scorers import encoder
+from drivetrain.recipes.selfplay.scorers.metric import Triple
+from drivetrain.recipes.selfplay.scorers.stored import (
+    Weights,
+    choice,
+    read_pickle,
+    reading,
+    refuse_unexpected,
+    take,
+    take_linear,
+    take_part,
+)
+from drivetrain.storage import read_json
+
+_SETTINGS, _CHECKPOINT = "hparams.yaml", "checkpoints/model.ckpt"
+_UNUSED = ("layerwise_attention.dropout_", "hidden2tag.", "wordloss.")  # for training, and for tagging words
+_HEAD_ROWS = 1024
+
+
+class Comet:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
+        from transformers import XLMRobertaModel
+
+        with blame(name):
+            folder, checkpoint = _locate(name)
+            settings = _settings(folder / _SETTINGS)
+            self.needs_reference, self.standardize = settings.needs_reference, settings.standardize
+            with blame(f"its encoder {settings.encoder}"):
+                config, self.tokenizer = _encoder_files(settings.encoder, folder)
+            checkpoint = checkpoint or hub.download(name, [_CHECKPOINT], revision=folder.name) / _CHECKPOINT
+            weights = {k: v for k, v in read_pickle(checkpoint, "state_dict").items() if not k.startswith(_UNUSED)}
+            self.mix = _mix(weights, config.num_hidden_layers + 1, settings.sparse)
+            self.head = _head(weights, config.hidden_size * (6 if self.needs_reference else 1), settings).to(device)
+            self.model = encoder.build(
+                XLMRobertaModel, config, take_part(weights, "encoder.model."), dtype, "pooler", add_pooling_layer=False
+            ).to(device)
+            refuse_unexpected(weights)
+        self.positions, self.pad_id = config.max_position_embeddings - 2, self.tokenizer.pad_token_id
+
+    @torch.no_grad()
+    def __call__(self, triples: list[Triple]) -> list[float]:
+        if not triples:
+            return []
+        texts = list(dict.fromkeys(text for triple in triples for text in triple[: 3 if self.needs_reference else 2]))
+        rows = encoder.token_ids(self.tokenizer, texts, self.positions - 2)
+        index = {text: number for number, text in enumerate(texts)}
+        if not self.needs_reference:
+            joined = [self._join(rows[index[each.translation]], rows[index[each.source]]) for each in triples]
+            return encoder.in_batches(self._score_joined, joined, self.model).tolist()
+        vectors = encoder.in_batches(self._embed, rows, self.model)
+        numbers = torch.tensor([[index[text] for text in triple[:3]] for triple in triples])
+        return torch.cat([self._compare(*vectors[part].unbind(1)) for part in numbers.split(_HEAD_ROWS)]).tolist()
+
+    def _join(self, translation: list[int], source: list[int]) -> list[int]:
+        """`<s> translation </s></s> source </s>`. COMET cuts off the end, even if that is the whole source."""
+        ids = [*translation, self.tokenizer.sep_token_id, *source[1:]]
+        return [token for token in ids if token != self.pad_id][: self.positions]
+
+    def _score_joined(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return self.head(self._mixed_layers(ids, mask)[:, 0])[:, 0]
+
+    def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
+        # To COMET, a "<pad>" spelt out in a text is a token whose vector is zero.
+        return encoder.mean_of_tokens(self._mixed_layers(ids, mask) * (ids != self.pad_id)[..., None], mask)
+
+    def _compare(self, source: Tensor, translation: Tensor, reference: Tensor) -> Tensor:
+        features = [translation, reference]
+        for other in (reference, source):
+            features += [translation * other, (translation - other).abs()]
+        return self.head(torch.cat(features, dim=1))[:, 0]
+
+    def _mixed_layers(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[texts, tokens, width], in fp32 like the head."""
+        layers = self.model(ids, attention_mask=mask.long(), output_hidden_states=True).hidden_states
+        mixed = torch.zeros_like(layers[0], dtype=torch.float32)
+        for share, states in zip(self.mix, layers, strict=True):
+            mixed.add_(_standardized(states, mask) if self.standardize else states, alpha=share)
+        return mixed
+
+
+def _standardized(states: Tensor, mask: Tensor) -> Tensor:
+    """Over all of a text's values, not token by token."""
+    centred = states - encoder.mean_of_tokens(states, mask).mean(1)[:, None, None]
+    return centred * (encoder.mean_of_tokens(centred.square(), mask).mean(1)[:, None, None] + 1e-12).rsqrt()
+
+
+class _Settings(NamedTuple):
+    needs_reference: bool
+    encoder: str
+    sparse: bool
+    standardize: bool
+    hidden_sizes: list[int]
+    sigmoid: bool
+
+
+def _locate(name: str) -> tuple[Path, Path | None]:
+    """The folder, and the checkpoint unless it is still on the hub."""
+    if (path := Path(name).expanduser()).suffix == ".ckpt":
+        if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it accepts names that are too long
+            raise InputError("there is no such file")
+        return path.parent.resolve().parent, path  # in the hub's cache, the file itself is a link to elsewhere
+    if folder := local_folder(name):
+        return folder, folder / _CHECKPOINT
+    return hub.download(name, [_SETTINGS]), None
+
+
+def _settings(path: Path) -> _Settings:
+    if not path.exists():
+        raise InputError(f"there is no {path}, so it is not a COMET model")
+    with reading(path):
+        if not isinstance(found := yaml.safe_load(path.read_bytes()), dict):
+            raise InputError(f"{path} should hold a mapping")
+        kind = choice("class_identifier", found["class_identifier"], ["regression_metric", "unified_metric"])
+        joint = kind == "unified_metric"
+        fixed = {"encoder_model": "XLM-RoBERTa", "activations": "Tanh"}
+        for key, value in (fixed | ({"sent_layer": "mix"} if joint else {"layer": "mix", "pool": "avg"})).items():
+            choice(key, found.get(key, value), [value])
+        if joint:
+            choice("input_segments", found["input_segments"], [["mt", "src"]])
+        transformation = found.get("layer_transformation", "sparsemax" if joint else "softmax")
+        choice("layer_transformation", transformation, ["softmax", "sparsemax", "sparsemax_patch"])
+        # CometKiwi was trained by a release that used softmax whatever this setting said. Newer copies of it say
+        # sparsemax_patch; older ones are known by word_weights, which no release that obeys the setting writes.
+        sparse = transformation == "sparsemax" and not (joint and "word_weights" in found)
+        return _Settings(
+            needs_reference=not joint,
+            encoder=str(found["pretrained_model"]),
+            sparse=sparse,
+            standardize=bool(found.get("layer_norm", True)),
+            hidden_sizes=[int(size) for size in found["hidden_sizes"]],
+            sigmoid=bool(choice("final_activation", found.get("final_activation"), [None, "Sigmoid"])),
+        )
+
+
+def _encoder_files(name: str, beside: Path) -> tuple[Any, Any]:
+    """Its config and tokenizer; the weights are the checkpoint's. A relative path may start at the model's folder."""
+    from transformers import XLMRobertaConfig
+
+    folder = beside / name if os.path.isdir(beside / name) else local_folder(name)  # noqa: PTH112
+    folder = folder or hub.download(
+        name, ["config.json", *encoder.TOKENIZER_FILES], revision=hub.model_commit(name, None)
+    )
+    settings = read_json(path := folder / "config.json")
+    choice("model_type", settings.get("model_type"), ["xlm-roberta"])
+    with reading(path):
+        config = XLMRobertaConfig.from_dict(settings | {"use_cache": False})
+    return config, encoder.read_tokenizer(folder, config)
+
+
+def _mix(weights: Weights, layers: int, sparse: bool) -> list[float]:
+    """Each layer's factor, with the embeddings as the first layer."""
+    scores = torch.cat([take(weights, f"layerwise_attention.scalar_parameters.{k}", 1) for k in range(layers)])
+    shares = _sparsemax(scores) if sparse else scores.softmax(0)
+    return (shares * take(weights, "layerwise_attention.gamma", 1)).tolist()
+
+
+def _sparsemax(scores: Tensor) -> Tensor:
+    """Lowers all scores alike, until those above zero sum to one."""
+    # For each k, the drop that makes the k highest sum to one. Any but the right k gives too small a drop.
+    drops = (scores.sort(descending=True).values.cumsum(0) - 1) / torch.arange(1, len(scores) + 1)
+    return (scores - drops.max()).clamp(min=0)
+
+
+def _head(weights: Weights, width: int, settings: _Settings) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for number, size in enumerate([*settings.hidden_sizes, 1]):
+        # COMET's numbering counts an activation and a dropout after each.
+        layers += [take_linear(weights, f"estimator.ff.{3 * number}", width, size), nn.Tanh()]
+        width = size
+    return nn.Sequential(*layers[:-1], nn.Sigmoid() if settings.sigmoid else nn.Identity())

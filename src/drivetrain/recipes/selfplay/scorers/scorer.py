@@ -1,0 +1,67 @@
+"""A metric by its name. It stays in memory, remembers its scores, and shares its work among the ranks."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from drivetrain.activity import phase
+from drivetrain.errors import Halt, InputError, blame
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.selfplay.scorers.bleurt import Bleurt
+from drivetrain.recipes.selfplay.scorers.comet import Comet
+from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.lexical import sentence_bleu, sentence_chrf
+from drivetrain.recipes.selfplay.scorers.metric import Metric, Triple
+from drivetrain.recipes.selfplay.search_config import SCORERS
+
+Pairs = Iterable[tuple[str, str]]
+
+
+class Scorer:
+    def __init__(self, name: str, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.name, self.world = name, mesh.world
+        with blame(f"the scorer {name}"), phase("loading"):
+            self.metric = _load(name, mesh.device, dtype)
+        self._known: dict[Triple, float] = {}
+
+    @phase("the scorer")
+    def __call__(self, triples: list[Triple]) -> list[float]:
+        """A rank gets a run of neighbours, as those have texts in common."""
+        new = [triple for triple in dict.fromkeys(triples) if triple not in self._known]
+        share = math.ceil(len(new) / self.world.size)
+        mine = new[self.world.rank * share :][:share]
+        scores = [score for theirs in self.world.collect(self.metric(mine)) for score in theirs]
+        for triple, score in zip(new, scores, strict=True):
+            if not math.isfinite(score):
+                raise Halt(f"the scorer {self.name} gave {score} for {triple.translation!r:.80}")
+            self._known[triple] = score
+        return [self._known[triple] for triple in triples]
+
+    def consistency(self, pairs: Pairs, languages: Mapping[str, str]) -> dict[tuple[str, str], float]:
+        """The mean of scoring each text against the other. `languages` has that of each pair's first text."""
+        listed = list(dict.fromkeys(pairs))
+        scores = self([Triple(x, y, x, languages[a]) for a, b in listed for x, y in ((a, b), (b, a))])
+        return {pair: (one + other) / 2 for pair, one, other in zip(listed, scores[::2], scores[1::2], strict=True)}
+
+    def adequacy(self, pairs: Pairs) -> dict[tuple[str, str], float]:
+        """Scores each translation against its source."""
+        listed = list(dict.fromkeys(pairs))
+        return dict(zip(listed, self([Triple(source, text, source) for source, text in listed]), strict=True))
+
+    def forget(self) -> None:
+        self._known = {}
+        if isinstance(self.metric, Embedding):
+            self.metric.forget()
+
+
+def _load(name: str, device: torch.device, dtype: torch.dtype) -> Metric:
+    kind, _, model = name.partition(":")
+    if not (model := model or SCORERS[kind] or ""):
+        return sentence_chrf if kind == "chrf" else sentence_bleu
+    if kind in ("embedding", "bleurt"):
+        return (Embedding if kind == "embedding" else Bleurt)(model, device, dtype)
+    metric = Comet(model, device, dtype)
+    if metric.needs_reference != (kind == "comet"):
+        raise InputError(f"this checkpoint is of the kind {'comet' if metric.needs_reference else 'cometkiwi'}")
+    return metric

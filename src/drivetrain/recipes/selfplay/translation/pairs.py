@@ -1,0 +1,105 @@
+"""From a finished tree to its best translation and its preferences."""
+
+import math
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.translation.tree import Node, Tree
+
+Record = dict[str, Any]
+"""A tree as it is saved and shown."""
+
+
+class Candidate(NamedTuple):
+    text: str
+    value: float
+    faulty: bool
+
+
+class Pair(NamedTuple):
+    chosen: str
+    rejected: str
+    win_rate: float
+
+
+def best_text(tree: Tree, settings: Search) -> str | None:
+    """None if every candidate is ruled out. Of equals, the first."""
+    found = [each for each in _merged(tree.nodes, settings, halved=False) if _may_win(each, settings)]
+    return max(found, key=lambda each: each.value).text if found else None
+
+
+def pairs(tree: Tree, settings: Search) -> list[Pair]:
+    nodes = tree.depth_first(last_child_first=True) if settings.pairs == "scan" else tree.level_order()
+    listed = _merged(nodes, settings, halved=settings.faults == "halve" and tree.has_language)
+    if settings.pairs == "best":
+        found = _best_and_worst(listed, settings)
+    else:
+        found = (_sorting if settings.pairs == "sort" else _scanning)(listed, tree.root.utility)
+    rated = (Pair(a.text, b.text, _win_rate(a.value - b.value)) for a, b in found if _may_win(a, settings))
+    return list(dict.fromkeys(rated))
+
+
+def record(tree: Tree, settings: Search) -> Record:
+    places = {node: place for place, node in enumerate(tree.nodes)}
+    kept = ("text", "how", "fault", "recon", "reward", "utility", "visits")
+    return {
+        "source": tree.direction.source.code,
+        "target": tree.direction.target.code,
+        "text": tree.text,
+        "utility": tree.root.utility,
+        "best": best_text(tree, settings),
+        "nodes": [
+            {"parent": n.parent and places.get(n.parent)} | {key: getattr(n, key) for key in kept} for n in places
+        ],
+        "pairs": [pair._asdict() for pair in pairs(tree, settings)],
+    }
+
+
+def _win_rate(lead: float) -> float:
+    """Without the last digits, which depend on how a neural scorer's work was batched."""
+    return round(1 / (1 + math.exp(-lead)), 4)
+
+
+def _may_win(candidate: Candidate, settings: Search) -> bool:
+    return not candidate.faulty or settings.faults == "halve"
+
+
+def _merged(nodes: Iterable[Node], settings: Search, halved: bool) -> list[Candidate]:
+    """Equal texts count as one, in the place of the first. A rejected one is worth nothing, whatever grew from it."""
+    values: dict[str, list[float]] = {}
+    faulty: dict[str, bool] = {}
+    for node in nodes:
+        value = node.reward if settings.rank_by == "reward" else node.utility
+        share = 1 if not node.fault else 0 if settings.faults == "reject" else 0.5 if halved else 1
+        values.setdefault(node.text, []).append(share * value)
+        faulty[node.text] = faulty.get(node.text, True) and bool(node.fault)
+    merge = math.fsum if settings.duplicates == "sum" else fmean
+    return [Candidate(text, merge(each), faulty[text]) for text, each in values.items()]
+
+
+def _best_and_worst(listed: list[Candidate], settings: Search) -> Iterator[tuple[Candidate, Candidate]]:
+    def rank(each: Candidate) -> tuple[bool, float]:
+        return _may_win(each, settings), each.value
+
+    if rank(best := max(listed, key=rank)) > rank(worst := min(listed, key=rank)):
+        yield best, worst
+
+
+def _sorting(listed: list[Candidate], bar: float) -> Iterator[tuple[Candidate, Candidate]]:
+    for place in range(len(listed)):
+        top = max(range(place, len(listed)), key=lambda index: listed[index].value)
+        if top != place and listed[top].value > bar:
+            yield listed[top], listed[place]
+        listed[place], listed[top] = listed[top], listed[place]
+
+
+def _scanning(listed: list[Candidate], bar: float) -> Iterator[tuple[Candidate, Candidate]]:
+    for place, loser in enumerate(listed):
+        for later in range(place + 1, len(listed)):
+            if listed[later].value > max(loser.value, bar):
+                if not listed[later].faulty:
+                    yield listed[later], loser
+                    break
+                listed[place], listed[later] = listed[later], listed[place]

@@ -1,0 +1,88 @@
+"""A request for a translation, and the one way in which it is worded for decoding and for training."""
+
+import re
+from typing import Any, NamedTuple
+
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.loading import load_config
+from drivetrain.data.readers.files import Row
+from drivetrain.data.readers.row_formats import Chat, Text
+from drivetrain.errors import InputError, blame
+from drivetrain.recipes.selfplay.search_config import Translation
+from drivetrain.recipes.selfplay.translation.languages import Direction, Language
+
+RECORD = "translation"
+"""The key of a model's config under which self-play leaves its instructions and languages."""
+
+_BUILT_IN = (
+    "Translate from {source} to {target}. Give only the translation.\n{source}: {text}\n{target}:",
+    "Put this {source} text into {target}.\n{text}\nTranslation:",
+    "What is the {target} for the following {source} text?\n{text}\nAnswer:",
+    "{source}: {text}\nThe same in {target}:",
+    "Here is a text in {source}:\n{text}\nWrite it in {target}:",
+    "You translate {source} into {target}, and add nothing.\nText: {text}\nYour translation:",
+)
+_PLACE = re.compile(r"\{(source|target|text)\}")
+
+
+class Ask(NamedTuple):
+    text: str
+    direction: Direction
+    seed: int | None = None  # with one it is sampled, and without it is translated plainly
+    examples: tuple[tuple[str, str], ...] = ()  # texts with their translations, which are shown first
+
+
+class Draft(NamedTuple):
+    text: str
+    stopped: bool = True  # False if it was cut off
+    logprob: float = 0.0  # the mean over its tokens
+
+
+class Wording:
+    def __init__(self, instructions: tuple[str, ...], raw: bool) -> None:
+        self.instructions, self.raw = instructions, raw
+
+    @classmethod
+    def chosen(cls, settings: Translation, source: Source, raw: bool) -> "Wording":
+        record, built_in = recorded(source), _BUILT_IN if settings.varied else _BUILT_IN[:1]
+        instructions = settings.instructions or record.get("instructions") or built_in
+        return cls(tuple(instructions), raw or bool(record.get("raw")) or not source.renderer.has_template)
+
+    def record(self, languages: list[Language]) -> dict[str, Any]:
+        return {"instructions": list(self.instructions), "languages": list(map(str, languages)), "raw": self.raw}
+
+    def prompt(self, text: str, direction: Direction, seed: int | None = None) -> str:
+        """A seed chooses among the instructions."""
+        values = {"source": direction.source.name, "target": direction.target.name, "text": text}
+        return _PLACE.sub(lambda place: values[place[1]], self.instructions[(seed or 0) % len(self.instructions)])
+
+    def row(self, text: str, direction: Direction, seed: int | None, **replies: str) -> Row:
+        """As `sft` and `dpo` read it. Without a chat template, a space keeps the reply apart from the prompt."""
+        prompt = self.prompt(text, direction, seed)
+        gap = " " * (self.raw and not prompt[-1].isspace())
+        return {"prompt": prompt} | {name: gap + reply if reply else "" for name, reply in replies.items()}
+
+    def start(self, ask: Ask) -> Chat | Text:
+        shown = [self.row(text, ask.direction, ask.seed, reply=reply) for text, reply in ask.examples]
+        prompt = self.prompt(ask.text, ask.direction, ask.seed)
+        if self.raw:
+            return Text("".join(f"{row['prompt']}{row['reply']}\n\n" for row in shown) + prompt)
+        turns = [turn for row in shown for turn in (("user", row["prompt"]), ("assistant", row["reply"]))]
+        return Chat([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
+
+    def check(self, ask: Ask, source: Source) -> None:
+        length, context = len(source.renderer.prompt(self.start(ask))), source.shape.context_length
+        if length >= context:
+            raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
+
+
+def recorded(source: Source) -> dict[str, Any]:
+    if not isinstance(record := source.config.get(RECORD), dict):
+        return {}
+    with blame(f"{RECORD} in the config.json of {source.name}"):
+        load_config(Translation, {key: record[key] for key in ("instructions", "languages") if key in record})
+    return record
+
+
+def one_line(text: str) -> str:
+    return " ".join(filter(None, map(str.strip, text.splitlines())))

@@ -1,0 +1,67 @@
+"""The trees that a round saves as it searches, and reading them back."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from drivetrain.data.readers.files import read_rows
+from drivetrain.errors import InputError
+from drivetrain.recipes.selfplay.translation.pairs import Record
+from drivetrain.storage import publish, sync, writing
+
+_ROUND = re.compile(r"round-(\d+)\.jsonl")
+
+
+def as_lines(records: list[Record]) -> str:
+    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
+
+
+class TreeFile:
+    """With no path, as on all ranks but one, it holds nothing."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+
+    def resume(self, weights: str, total: int, group: int) -> list[Record]:
+        """Keeps the whole groups of trees that these weights grew."""
+        if not self.path:
+            return []
+        trees: list[Record] = []
+        for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
+            try:
+                if (tree := json.loads(line))["weights"] != weights:
+                    break
+            except (ValueError, KeyError, TypeError):  # a crash can tear a line, and the tree can be grown again
+                break
+            trees.append(tree)
+        trees = trees if len(trees) == total else trees[: len(trees) // group * group]
+        with publish(self.path) as path:
+            path.write_text(as_lines(trees), "utf-8")
+        return trees
+
+    def extend(self, trees: list[Record]) -> None:
+        if self.path:
+            with writing(self.path):
+                with self.path.open("a", encoding="utf-8") as file:
+                    file.write(as_lines(trees))
+                sync(self.path)
+
+
+def read_trees(name: str, number: int | None) -> Iterator[tuple[str, Record]]:
+    """Those of a file, or of a run's round; by default of its last."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        named = ((_ROUND.fullmatch(file.name), file) for file in path.glob("trees/*"))
+        saved = {int(name[1]): file for name, file in named if name and file.stat().st_size}
+        if not saved:
+            raise InputError(f"{path} is no self-play run with saved trees")
+        if (number := max(saved) if number is None else number) not in saved:
+            raise InputError(f"{path} has the trees of rounds {min(saved)} to {max(saved)}, not of round {number}")
+        path = saved[number]
+    elif number is not None:
+        raise InputError(f"{path} is no run folder, so it has no rounds")
+    for place, row in read_rows(path):
+        if not row.keys() >= {"text", "nodes", "pairs"}:
+            raise InputError(f"{place}: this is not a saved tree")
+        yield place, dict(row)

@@ -1,0 +1,93 @@
+"""The settings that a run chooses for itself, and their record, from which a resumed run takes them again."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.config.memory import memory_advice
+from drivetrain.config.model import Model
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log
+from drivetrain.data.example import Example, Sequence
+from drivetrain.engine.hardware import Compute, hardware_name
+from drivetrain.engine.kernel_selection import checked, fastest_attention, with_attention
+from drivetrain.kernels.attention import TIMED
+from drivetrain.model.spec import Shape
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.planning.local import estimate_here
+from drivetrain.planning.workload import workload_of
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.selfplay.config import SelfplayConfig
+from drivetrain.training.batch_source import Feed, Rows
+
+_KEYS = ("precision", "micro_tokens", "recompute", "compile")
+
+
+def choose_compute(
+    config: TrainingConfig, shape: Shape, data: Feed, steps: int, mesh: Mesh, record: dict[str, Any]
+) -> Compute:
+    """The same on all ranks. A record counts only if it was made on such hardware, in this layout."""
+    if record and not _setting(config, mesh).items() <= record["automatic"].items():
+        record = {}
+    compute = _sized(config, shape, data, steps, mesh, record).agreed(mesh)
+    return _with_kernels(config, compute, shape, data, mesh, mesh.world.agree(record.get("automatic", {})))
+
+
+def _sized(config: TrainingConfig, shape: Shape, data: Feed, steps: int, mesh: Mesh, record: dict[str, Any]) -> Compute:
+    """It warns of a run that is estimated not to fit, and lets it try."""
+    other = source_shape(Model(source=config.counterpart)) if config.counterpart else None
+    work = workload_of(config, shape, other, data.sample() if isinstance(data, Rows) else [])
+    estimate = estimate_here(config.train, work, mesh, config.parallel.offload, steps)
+    compute = estimate.compute
+    if estimate.gib > (memory := estimate.hardware.memory):
+        advice = memory_advice(config, compute.micro_tokens, compute.recompute)
+        log.warning(
+            f"this run is estimated to need {estimate.gib:,.1f} GiB on a worker that has {memory:,.1f}. "
+            f"`drivetrain plan` lists what fits, and {advice}"
+        )
+    if not record:
+        return compute
+    earlier, now = record["train"] | record["automatic"], config.train
+    # The choices depend on one another, so they are all made again if one is now given otherwise, or no longer given.
+    given = [key for key in _KEYS if key not in _open(config)]
+    freed = [key for key in _open(config) if key not in record["automatic"]]
+    if any(earlier[key] != getattr(now, key) for key in given) or any(earlier[k] != getattr(compute, k) for k in freed):
+        return compute
+    return replace(compute, **{key: earlier[key] for key in _open(config)})
+
+
+def _with_kernels(
+    config: TrainingConfig, compute: Compute, shape: Shape, data: Feed, mesh: Mesh, earlier: dict[str, Any]
+) -> Compute:
+    """cuDNN's attention plans anew for each shape, so it is tried only where all sequences have one length."""
+    name, compute = config.train.attention, checked(compute, shape, mesh)
+    examples = _typical(config, data) if compute.attention and name == "auto" else []
+    lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
+    candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
+    if candidates:
+        compute = checked(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), shape, mesh)
+    if name == "auto" and earlier.get("attention") in (compute.kernels or ()):
+        name = earlier["attention"]
+    return fastest_attention(compute, shape, examples, mesh) if name == "auto" else with_attention(compute, name)
+
+
+def _typical(config: TrainingConfig, data: Feed) -> list[Example]:
+    """Examples like those that the run trains on. Where it samples its own, prompts with replies of two lengths."""
+    if not isinstance(config, OnlineConfig | SelfplayConfig):
+        return data.sample() if isinstance(data, Rows) else data.batch(data.done + 1)
+    reply = min(config.sampling.max_new_tokens, config.data.max_length)
+    return [Example((Sequence.completing([first] * 64, [0] * (reply // first + 1)),)) for first in (1, 2)]
+
+
+def recorded(config: TrainingConfig, compute: Compute, mesh: Mesh) -> dict[str, Any]:
+    keys = _open(config) + ["attention"] * (config.train.attention == "auto" and bool(compute.attention))
+    return _setting(config, mesh) | {key: getattr(compute, key) for key in keys}
+
+
+def _open(config: TrainingConfig) -> list[str]:
+    return [key for key in _KEYS if getattr(config.train, key) in ("auto", None)]
+
+
+def _setting(config: TrainingConfig, mesh: Mesh) -> dict[str, Any]:
+    """What the choices hold for."""
+    return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.grid) | {"offload": config.parallel.offload}}

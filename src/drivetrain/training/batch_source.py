@@ -1,0 +1,98 @@
+"""What a run trains on, batch by batch."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Protocol
+
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log
+from drivetrain.data.dataset import Convert, Dataset, load_dataset
+from drivetrain.data.example import Example
+from drivetrain.data.sampler import Order
+
+_SAMPLE = 256
+
+
+class Feed(Protocol):
+    epoch_size: int
+    batches_per_epoch: float
+    done: int
+    """The steps that the source has taken already."""
+
+    @property
+    def valid(self) -> Sequence[Example]: ...
+
+    @property
+    def test(self) -> Sequence[Example]: ...
+
+    def batch(self, number: int) -> list[Example]:
+        """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
+
+    def fingerprint(self) -> str:
+        """Changes with whatever changes a batch."""
+
+    def announce(self, epochs: float, context: int) -> None:
+        """Says what the user should know before the first step, given the model's context."""
+
+
+def total_steps(config: TrainingConfig, data: Feed) -> int:
+    batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 6))
+    return config.train.steps or batches * config.steps_per_batch
+
+
+class Rows:
+    """Rows that were all read and tokenised at the start, and wait in a spool."""
+
+    done = 0
+
+    def __init__(self, config: TrainingConfig, data: Dataset) -> None:
+        self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test
+        seed = config.train.seed if config.data.shuffle else None
+        self.order = Order(data.train, config.data.weights, config.train.batch_size, seed)
+        self.epoch_size, self.batches_per_epoch = sum(self.order.counts), float(self.order.steps_per_epoch)
+
+    @classmethod
+    def read(cls, config: TrainingConfig, convert: Convert) -> "Rows":
+        return cls(config, load_dataset(config.data, convert, config.train.seed))
+
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self.data)
+
+    def batch(self, number: int) -> list[Example]:
+        return self.order.batch(number)
+
+    def fingerprint(self) -> str:
+        return self.data.fingerprint()
+
+    def sample(self) -> list[Example]:
+        """Some examples from all over the data, and the largest."""
+        each = math.ceil(_SAMPLE / len(self.order.sources))
+        spread = [
+            part[at] for part in self.order.sources for at in range(0, len(part), math.ceil(len(part) / each) or 1)
+        ]
+        return [*spread, self._extremes[1]]
+
+    @property
+    def longest(self) -> int:
+        return self._extremes[0]
+
+    @cached_property
+    def _extremes(self) -> tuple[int, Example]:
+        """The longest sequence's length, and the example with the most tokens."""
+        longest, most, largest = 0, -1, None
+        for example in chain(*self.order.sources):
+            lengths = [len(sequence.tokens) for sequence in example.sequences]
+            longest = max(longest, *lengths)
+            if sum(lengths) > most:
+                most, largest = sum(lengths), example
+        assert largest
+        return longest, largest
+
+    def announce(self, epochs: float, context: int) -> None:
+        if self.order.weighted:
+            for data, examples, count in zip(self.settings.train, self.order.sources, self.order.counts, strict=True):
+                log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
+        if self.longest > context:
+            log.warning(f"an example has {self.longest:,} tokens, but the model's context is {context:,}")

@@ -1,0 +1,137 @@
+"""A run's checkpoints: the one to resume from, and writing the next while training goes on."""
+
+import threading
+import time
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from drivetrain.activity import SAVING_THREAD, phase
+from drivetrain.checkpoints.sharded import Snapshot, damage
+from drivetrain.engine.engine import Engine
+from drivetrain.errors import InputError, RunError
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.storage import discard, writing
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.incidents import Incidents
+from drivetrain.training.rounds import Round
+
+_MOST_FAILED = 3
+_BYTES_PER_SECOND = 3e8  # to write and checksum, until a save has been timed
+
+
+class SaveCost(NamedTuple):
+    work: float  # seconds that it takes from training, if the two share a core
+    duration: float
+
+
+class Checkpoints:
+    """Every rank makes the same calls. They look at a save's outcome only where they all wait for it."""
+
+    def __init__(self, folder: RunFolder, mesh: Mesh, incidents: Incidents) -> None:
+        self.folder, self.mesh, self.incidents = folder, mesh, incidents
+        self._cost: SaveCost | None = None
+        self._saving: Future[None] | None = None
+        self._thread: threading.Thread | None = None
+        self._failed = 0  # saves in a row
+
+    @phase("checking the checkpoint")
+    def last_intact(self, step: int) -> int:
+        """Goes back from the last saved step, and moves what is damaged aside."""
+        damaged: dict[int, str] = {}
+        for saved in reversed(self.mesh.world.agree(self.folder.saved_steps())):
+            if not (found := damage(self.folder.checkpoint(saved), self.mesh.world)):
+                for later, problem in damaged.items() if self.mesh.leads else ():
+                    aside = (path := self.folder.checkpoint(later)).with_name(f"damaged-{path.name}")
+                    with writing(aside):
+                        discard(aside)
+                        path.rename(aside)
+                    outcome = f"The run goes back to step {saved}; the damaged checkpoint is now {aside}"
+                    self.incidents.warn("damaged", later, f"{problem}. {outcome}")
+                return saved
+            damaged[saved] = found
+        if damaged:
+            raise InputError(
+                f"{damaged[max(damaged)]}, and there is no intact checkpoint before it; "
+                f"restore it from a copy, or delete {self.folder.path} to start again"
+            )
+        return step
+
+    def cost(self, policy: Engine) -> SaveCost:
+        """That of this rank's part of the last save."""
+        if self._cost is None:
+            weights = policy.weights.owned(policy.weights.trained(policy.weights.masters)).values()
+            seconds = 3 * sum(weight.nbytes for weight in weights) / _BYTES_PER_SECOND
+            self._cost = SaveCost(seconds, seconds)
+        return self._cost
+
+    @phase("saving")
+    def start(
+        self, policy: Engine, step: int, unfinished: Round | None, spare: bool, prune: bool = True, last: bool = False
+    ) -> None:
+        """A failed save need not end the run, since room may be made before the next."""
+        try:
+            self.finish()
+            self._failed = 0
+        except RunError:
+            self._failed += 1
+        began = time.perf_counter()
+        snapshot, self._saving = policy.snapshot(unfinished), Future()
+        arguments = self._saving, snapshot, step, spare, prune, began
+        self._thread = threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True)
+        self._thread.start()
+        if self._failed + 1 >= _MOST_FAILED and not last:
+            self.finish()
+
+    @phase("saving")
+    def finish(self) -> None:
+        """Waits for the save that is under way, and raises its error."""
+        saving, self._saving = self._saving, None
+        if saving and self._thread:
+            self._thread.join()  # one that still frees its tensors as Python exits aborts the process
+            saving.result()
+
+    def close(self) -> None:
+        """After the last step's save."""
+        self.finish()
+        if self.mesh.leads:
+            with writing(self.folder.path):
+                self.folder.prune(every_spare=True)
+
+    def check(self) -> None:
+        """Raises at once any error that the other ranks do not know of, as they would wait for this one."""
+        if self._saving and self._saving.done() and not isinstance(self._saving.exception(), RunError | None):
+            self.finish()
+
+    def settle(self) -> None:
+        """For a run that is failing: nothing may write to its folder afterwards. Other ranks may be gone, though."""
+        if self._thread and self.mesh.world.size == 1:
+            self._thread.join()
+
+    def _save(
+        self, outcome: Future[None], snapshot: Snapshot, step: int, spare: bool, prune: bool, began: float
+    ) -> None:
+        blocked = time.perf_counter() - began
+        try:
+            snapshot.save(self.folder.checkpoint(step), self.mesh.saving, self.folder.metrics)
+            self._cost = SaveCost(blocked + time.thread_time(), time.perf_counter() - began)
+            if self.mesh.leads:
+                self._tidy(step, spare, prune)
+                self.folder.report()
+        except BaseException as error:
+            if isinstance(error, RunError):
+                self.incidents.warn("unsaved", step, f"step {step} was not saved: {error}")
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+    def _tidy(self, step: int, spare: bool, prune: bool) -> None:
+        try:
+            with writing(self.folder.path):
+                if spare:
+                    self.folder.mark_spare(step)
+                if prune:
+                    self.folder.prune()
+        except RunError as error:
+            self.incidents.warn(
+                "unsaved", step, f"step {step} is saved, but an earlier checkpoint is still there: {error}"
+            )

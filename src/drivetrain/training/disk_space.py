@@ -1,0 +1,32 @@
+"""Whether the disk can hold what a run has yet to write."""
+
+import math
+import shutil
+from pathlib import Path
+
+from drivetrain.errors import InputError
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.lora import is_adapter
+from drivetrain.model.spec import Shape
+from drivetrain.training.folder import RunFolder
+
+
+def check_disk_space(folder: RunFolder, shape: Shape, step: int, total: int) -> None:
+    """A checkpoint is written before an older one is deleted. Those saved only as time passes are left out."""
+    config, settings = folder.config, folder.config.run
+    sizes = {name: math.prod(size) for name, size in canonical_shapes(shape, config.lora).items()}
+    adapters = sum(size for name, size in sizes.items() if is_adapter(name))
+    weights, last = sum(sizes.values()) - adapters, min(settings.stop_at or total, total)
+    checkpoint = (8 if config.optim.name == "muon" else 12) * (adapters or weights)
+    every = settings.save_every or total
+    saves, held = math.ceil(last / every) - step // every if last > step else 0, len(folder.saved_steps())
+    count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))
+    model = weights * (4 if settings.export_dtype == "float32" else 2) + 4 * adapters
+    models = (last == total) + (settings.keep_best and not folder.best.exists())
+    free = shutil.disk_usage(next(filter(Path.exists, (folder.path, *folder.path.absolute().parents)))).free
+    if (needed := count * checkpoint + models * model) > free:
+        raise InputError(
+            f"the disk of {folder.path} has {free / 2**30:,.2f} GiB free, and this run needs {needed / 2**30:,.2f}: "
+            f"{count} x {checkpoint / 2**30:,.2f} for checkpoints and {models} x {model / 2**30:,.2f} for the model. "
+            "Make room or choose another run.dir; run.keep, run.save_every and run.export_dtype also decide this"
+        )

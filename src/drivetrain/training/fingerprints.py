@@ -1,0 +1,118 @@
+"""Checks that a run, finished or not, and every rank of it, has the inputs that it began with."""
+
+from contextlib import suppress
+from typing import Any
+
+from drivetrain.checkpoints.compatible import compatible_source
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.recipe import LikelihoodConfig, ReferencedConfig
+from drivetrain.console import log
+from drivetrain.errors import InputChanged, InputError
+from drivetrain.parallel.group import Group
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.distill.teacher import StoredTeacher
+from drivetrain.recipes.online.config import OnlineConfig
+from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
+from drivetrain.recipes.selfplay.config import SelfplayConfig
+from drivetrain.training.batch_source import Feed, total_steps
+from drivetrain.training.folder import ADVICE, RunFolder
+
+# By the key among the recorded fingerprints.
+_INPUTS = {
+    "config": "the model's config",
+    "data": "the data, the tokenizer or the chat template",
+    "source": "the weights of model.source",
+    "reference": "the reference model",
+    "teacher": "the teacher",
+    "base": "the model under the adapters",
+    "reward": "the reward",
+}
+_SHARED_SECTIONS = {
+    "train", "optim", "parallel", "preference", "lora", "sampling", "online", "reward", "translation", "search",
+    "selfplay", "cold", "fim", "mtp", "moe",
+}  # fmt: skip
+
+
+class Fingerprints:
+    """All ranks make the same calls, and raise `InputChanged` together."""
+
+    def __init__(self, folder: RunFolder, source: Source, data: Feed, world: Group) -> None:
+        self.folder, self.source, self.data, self.world = folder, source, data, world
+        self._recorded = (
+            folder.record["fingerprints"] if folder.record and (folder.has_saved_work or folder.finished) else {}
+        )
+        self.found = {"config": source.config_fingerprint(), "data": data.fingerprint()}
+        self._check_ranks_agree()
+        self._compare()
+        folder.check_length(total_steps(folder.config, data))
+
+    def add_outside(self) -> None:
+        """Adds the other models and the reward. The first rank reads their files."""
+        self.found |= self.world.agree(self._outside() if self.world.rank == 0 else {})
+        self._compare()
+
+    def add(self, what: str, source: Source) -> None:
+        if what not in self.found:
+            self.found[what] = self.world.agree(source.fingerprint if self.world.rank == 0 else "")
+            self._compare()
+
+    def _outside(self) -> dict[str, str]:
+        config, source, found = self.folder.config, self.source, dict[str, str]()
+        try:
+            found["source"] = source.fingerprint
+        except InputError:
+            if not (self.folder.finished or self.folder.saved_steps()):
+                raise
+            with suppress(KeyError):  # a checkpoint has taken the place of these weights
+                found["source"] = self._recorded["source"]
+        else:
+            if not isinstance(config, SelfplayConfig):  # there these are the result of the cold start
+                found |= {key: found["source"] for key in ("base", "reference") if key in self._recorded}
+        if isinstance(config, ReferencedConfig) and config.reference.source:
+            found["reference"] = compatible_source(source, config.reference.source).fingerprint
+        if isinstance(config, LikelihoodConfig) and config.distill.wanted:
+            settings, steps = config.distill, total_steps(config, self.data)
+            teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
+            stored = StoredTeacher(settings, source, self.data, steps, teacher) if settings.cache else None
+            found["teacher"] = stored.fingerprint if stored else teacher or ""
+        if isinstance(config, OnlineConfig):
+            found["reward"] = reward_fingerprint(config.reward)
+        return found
+
+    def _compare(self) -> None:
+        folder = self.folder
+        changed = [key for key, value in self.found.items() if self._recorded.get(key, value) != value]
+        if "reward" in changed and folder.may_change_reward:
+            folder.has_new_reward = True
+            changed.remove("reward")
+        if not changed:
+            return
+        message = f"{' and '.join(_INPUTS[key] for key in changed)} changed since the run in {folder.path} began, so "
+        message += "its model is not the result of these inputs." if folder.finished else "it cannot be resumed."
+        if changed == ["data"] and folder.is_from_first_release:
+            message += " If you have changed none of them, this release reads them more faithfully; see CHANGELOG.md."
+        if steps := folder.saved_steps():
+            message += (
+                f" To go on from its weights, give model.source {folder.checkpoint(steps[-1])} and a new run.dir."
+            )
+        raise InputChanged(f"{message} Otherwise undo the change. {ADVICE}")
+
+    def _check_ranks_agree(self) -> None:
+        """Ranks with different inputs would wait for each other forever, or train on a mixture."""
+        mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self.found.items()}
+        mine["the config"] = self.folder.config.model_dump(include=_SHARED_SECTIONS)
+        mine["the last checkpoint in run.dir"] = self.folder.saved_steps()[-1:]
+        first, *others = self.world.collect(mine)
+        for rank, theirs in enumerate(others, 1):
+            if differing := [what for what in first if theirs[what] != first[what]]:
+                raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
+
+
+def set_aside(folder: RunFolder, change: InputChanged, mesh: Mesh) -> None:
+    """Renames the folder of a run whose inputs have changed. Every rank calls it."""
+    mesh.world.barrier()  # by now every rank has read what it needs of the folder
+    if mesh.leads:
+        why = str(change).partition(". ")[0]
+        log.info(f"{why}. That run is now in {folder.set_aside()}, and this one starts anew.")
+    folder.unlock()
+    mesh.world.barrier()

@@ -1,0 +1,278 @@
+"""The run folder: the config that it belongs to, and its checkpoints."""
+
+import fcntl
+import json
+import os
+import re
+import socket
+import time
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from drivetrain.activity import current
+from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.run_record import (
+    FORMAT_VERSION,
+    recorded_config,
+    saved_checkpoints,
+    with_absolute_paths,
+    working_directory,
+)
+from drivetrain.config.loading import keys
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log
+from drivetrain.errors import InputChanged, InputError, blame
+from drivetrain.storage import discard, publish, read_versioned, write_json
+from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS
+from drivetrain.training.reporting.page import write_report
+
+ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this folder under another name"
+
+# These change how a step is computed, not what it computes.
+_FREE_SECTIONS = ("run.", "parallel.", "launch.")
+_FREE_KEYS = (
+    "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
+    "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
+    "data.cache", "train.fast_kernels", "train.attention",
+)  # fmt: skip
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.samples", "selfplay.rounds")
+_VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
+_UPDATE = re.compile(rb'"grad_norm": \d')
+_INNER = "cold-start"
+_SPARE = "by-time"  # marks a checkpoint that was saved only because time had passed
+_LOCKED: set["RunFolder"] = set()
+
+
+class RunFolder:
+    """Nothing is written before `begin`, so bad input leaves no folder that would refuse the corrected config."""
+
+    def __init__(self, config: TrainingConfig) -> None:
+        self.config = config
+        self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
+        self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
+        self.samples, self.cold = self.path / "samples.jsonl", self.path / "cold"
+        self.timings, self.outer = self.path / "timings.jsonl", self.path
+        self.prefix = ""
+        """What the user's keys for this run's optimizer start with."""
+        self._lock: int | None = None
+        self.record: dict[str, Any] = {}
+        """`config.json` as an earlier start left it."""
+        self.has_new_reward = False
+
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not a folder")
+        if (self.path / "config.json").exists():
+            with blame("run.dir holds other files"):
+                self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
+            if self.finished or self.has_saved_work or _has_update(self.metrics):
+                self._keep_rate()
+            else:  # it failed before its first update, so there is nothing to contradict
+                self.record = {}
+        elif self.path.is_dir() and not all(map(_comes_first, self.path.iterdir())):
+            raise InputError(f"run.dir holds other files: {self.path} is neither empty nor a run folder")
+        if not self.finished and not os.access(nearest, os.W_OK):
+            raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not writable")
+        self.started = datetime.fromisoformat(self.record["started"]) if self.record else datetime.now()
+
+    @property
+    def finished(self) -> bool:
+        """The model is the last thing that a run publishes."""
+        return self.model.is_dir()
+
+    @property
+    def has_saved_work(self) -> bool:
+        """Whether a resumed run would use anything here. Self-play has done some before its first checkpoint."""
+        searched = any(file.stat().st_size for file in self.path.glob("trees/round-*.jsonl"))
+        return bool(self.saved_steps()) or searched or _has_update(self.path / _INNER / self.metrics.name)
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return bool(self.record) and "cwd" not in self.record
+
+    @property
+    def may_change_reward(self) -> bool:
+        return not self.finished and (self.config.run.on_change == "refuse" or is_restart())
+
+    def inner(self, config: TrainingConfig) -> "RunFolder":
+        """That of the cold start, whose model is this one's `cold/`."""
+        run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
+        folder = RunFolder(config.model_copy(update={"run": run}))
+        folder.model, folder.started, folder.prefix, folder.outer = self.cold, self.started, "cold.", self.path
+        return folder
+
+    def of_round(self, kind: Literal["trees", "pairs"], number: int) -> Path:
+        return self.path / kind / f"round-{number:04}.jsonl"
+
+    def lock(self, patience: float = 0) -> None:
+        """`patience` is the seconds to wait for a process that is being ended."""
+        if self._lock is not None or not self.path.exists():
+            return
+        self._lock, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + patience
+        _LOCKED.add(self)
+        while True:
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise InputError(f"another process is running in {self.path}") from None
+                time.sleep(0.1)
+            except OSError:  # some network file systems have no locks
+                return
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+            _LOCKED.discard(self)
+
+    def begin(self, facts: dict[str, Any]) -> None:
+        """Records the config, with what a resumed run must know besides."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._lock is None:
+            self.lock()
+            if not self.record and (self.finished or self.has_saved_work):
+                raise InputError(f"another process has run in {self.path} since this one started")
+        models = [folder for model in (self.best, self.cold) for folder in (model, adapter_beside(model))]
+        for stale in () if self.record else (*models, self.path / _INNER):  # of a start that saved no work
+            discard(stale)
+        for leftover in list(self.path.glob("checkpoints/.step-*")):  # first, as they may have filled the disk
+            discard(leftover)
+        if self.record and self.finished and facts["total_steps"] > self.record["total_steps"]:
+            kept = self.model.with_name(f"model-{self.record['total_steps']}")
+            for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
+                if old.exists():
+                    discard(new)
+                    old.rename(new)
+            log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
+        header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
+        self.record = header | self.config.model_dump(mode="json") | facts
+        self.record |= {"started": self.started.isoformat(), "cwd": str(Path.cwd())}
+        with publish(self.path / "config.json") as file:
+            write_json(file, self.record)
+
+    def set_aside(self) -> Path:
+        """Renames the folder, and gives its new name."""
+        path = self.path if self.path.name not in ("", "..") else self.path.resolve()
+        names = (path.with_name(f"{path.name}-{number}") for number in count(1))
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+    def check_shared(self, written: Path) -> None:
+        """Fails unless this process sees what another has written."""
+        deadline = time.monotonic() + _VISIBLE_SECONDS
+        while not written.exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{socket.gethostname()} does not see {self.path.absolute()}; "
+                    "run.dir must be on a file system that all nodes share"
+                )
+            time.sleep(0.2)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06}"
+
+    def saved_steps(self) -> list[int]:
+        return list(saved_checkpoints(self.path))
+
+    def mark_spare(self, step: int) -> None:
+        (self.checkpoint(step) / _SPARE).touch()
+
+    def prune(self, every_spare: bool = False) -> None:
+        """The last checkpoint stays. Of the others, the spare ones go first, and then the oldest."""
+        earlier = list(saved_checkpoints(self.path).values())[:-1]
+        spare = [path for path in earlier if (path / _SPARE).exists()]
+        number = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
+        for path in list(dict.fromkeys([*spare, *earlier]))[:number]:
+            discard(path)
+
+    def report(self) -> None:
+        """A run does not fail for want of it."""
+        try:
+            write_report(self.path)
+        except Exception as error:
+            log.warning(f"the report was not written: {error}")
+
+    def check_config(self) -> None:
+        """Once a run has taken its last step, `check_length` has the last word on its length."""
+        if not self.record:
+            return
+        if self.record.get("recipe") != self.config.recipe:
+            raise InputChanged(f"{self.path} holds a run of {self.record.get('recipe')}. {ADVICE}")
+        differing = self._differences()
+        if self.may_change_reward and (rewards := [key for key in differing if key.startswith("reward.")]):
+            self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
+        ended = self.finished or self.record.get("total_steps") in self.saved_steps()
+        if differing.keys() - set(_LENGTH_KEYS * ended):
+            raise InputChanged(
+                f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}"
+            )
+
+    def check_length(self, total: int) -> None:
+        if not self.record or total == (before := self.record["total_steps"]):
+            return
+        if total < before and (differing := self._differences()):
+            raise InputChanged(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
+        if self.finished and before not in self.saved_steps():
+            raise InputError(
+                f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
+                f"to train its model further, give model.source {self.model} and a new run.dir"
+            )
+
+    def _differences(self) -> dict[str, str]:
+        """By key. A path is the same if it is written alike, or leads to the same place."""
+        with blame(self.path / "config.json"):
+            before, now = recorded_config(self.record).model_dump(mode="json"), self.config.model_dump(mode="json")
+        there, here = (
+            with_absolute_paths(before, working_directory(self.path, self.record)),
+            with_absolute_paths(now, Path.cwd()),
+        )
+        return {
+            key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
+            for key, _ in keys(type(self.config))
+            if not (key.startswith(_FREE_SECTIONS) or key in _FREE_KEYS)
+            and _show(before, key) != _show(now, key)
+            and _show(there, key) != _show(here, key)
+        }
+
+    def _keep_rate(self) -> None:
+        """A run that began with the default rate keeps that, though the default for LoRA is now higher."""
+        optim, before = self.config.optim, self.record.get("optim", {}).get("lr")
+        if "lr" not in optim.model_fields_set and before == type(optim).model_fields["lr"].default:
+            self.config = self.config.model_copy(update={"optim": optim.model_copy(update={"lr": before})})
+
+
+def is_restart() -> bool:
+    """Whether a program started this attempt, and not the user."""
+    counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return bool(current.restarts) or any(each not in ("", "0") for each in counts)
+
+
+def _unlock_all() -> None:
+    """A fork shares the lock. One that a reward function made must not keep it from the next attempt."""
+    for folder in list(_LOCKED):
+        folder.unlock()
+
+
+os.register_at_fork(after_in_child=_unlock_all)
+
+
+def _comes_first(path: Path) -> bool:
+    """A run can hang or crash before it has recorded its config."""
+    return path.name.startswith(".") or path.name in (INCIDENTS, DIAGNOSIS, "report.html")
+
+
+def _has_update(metrics: Path) -> bool:
+    return metrics.exists() and bool(_UPDATE.search(metrics.read_bytes()))
+
+
+def _show(value: Any, key: str) -> str:
+    for name in key.split("."):
+        value = value[name]
+    if key in ("data.train", "data.valid", "data.test"):
+        value = [
+            {name: item for name, item in source.items() if item} if isinstance(source, dict) else source
+            for source in value
+        ]
+    return "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False)

@@ -1,0 +1,98 @@
+"""`timings.jsonl`, and all that follows from the time: when to save, when to stop, and which rank is slow."""
+
+import math
+import socket
+import time
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from drivetrain.activity import current
+from drivetrain.config.run import Run
+from drivetrain.errors import Stop
+from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.training.checkpoints import SaveCost
+from drivetrain.training.monitoring.incidents import Incidents
+from drivetrain.training.monitoring.metrics import StepLog
+from drivetrain.training.monitoring.stragglers import Stragglers
+
+
+class Due(NamedTuple):
+    save: bool
+    stop: Stop | None
+
+
+class Clock:
+    """Clocks and signals differ between ranks, so they settle these things together, in one exchange a step."""
+
+    def __init__(self, settings: Run, mesh: Mesh, log: StepLog, step: int, since: float, incidents: Incidents) -> None:
+        """Time counts from `since`, or from the end of the step resumed from if that is later."""
+        self.settings, self.mesh, self.log, self.incidents = settings, mesh, log, incidents
+        self.totals, self.waited = defaultdict[str, float](float), 0.0
+        """Seconds by phase over the whole run, and those within them that a rank spent waiting, on average."""
+        for line in log.rewind(step, leniently=True):
+            self._count(line)
+            since = max(since, line["ended"])
+        self._stragglers = Stragglers(mesh.world.collect(socket.gethostname()))
+        self._saved = self._ticked = time.time()
+        # Of an attempt that failed, only the steps that it saved are worth anything.
+        self._ended, kind = min(since, self._ticked), "restarts" if current.restarts else "start-up"
+        current.spent = defaultdict(float, {kind: self._ticked - self._ended})
+        traffic.take()
+
+    def tick(self, step: int, cost: SaveCost) -> Due:
+        """Call after each step."""
+        now, ahead = time.time(), time.time() - self._ticked + cost.duration
+        unsaved = now - self._saved + (now - self._ticked) / 2  # so that the nearest step is saved
+        shared = self._shared(*self._reasons(ahead), unsaved, now - current.began, *cost, *traffic.take())
+        signals, late, due, age, costs, durations, work, busy, waited = shared
+        save = due[0] >= save_interval(self.settings, SaveCost(max(costs), max(durations)), age[0])
+        spent, current.spent = current.spent, defaultdict(float)
+        spent["other"] = max(now - self._ended - sum(spent.values()), 0)
+        seconds = {name: round(value, 6) for name, value in spent.items()}
+        line = {"step": step, "ended": now, "seconds": seconds, "waiting": round(sum(waited) / len(waited), 6)}
+        self.log.append(line)
+        self._count(line)
+        self._ended = self._ticked = now
+        for message in self._stragglers.note(work, busy) if self.mesh.leads else ():
+            self.incidents.warn("straggler", step, message)
+        return Due(save, _stop(signals, late))
+
+    def saved(self) -> None:
+        self._saved = time.time()
+
+    def check(self) -> None:
+        """For work within a step that is long, and keeps its own results."""
+        if stop := _stop(*self._shared(*self._reasons(0))):
+            raise stop
+
+    def _reasons(self, ahead: float) -> tuple[int, bool]:
+        limit = self.settings.time_limit
+        return current.stop, limit is not None and time.time() + ahead - current.began >= limit
+
+    def _shared(self, *values: float) -> list[list[float]]:
+        """Every rank's, for each value."""
+        table = torch.zeros(len(values), self.mesh.world.size, dtype=torch.float64)
+        table[:, self.mesh.world.rank] = torch.tensor(values, dtype=torch.float64)
+        return self.mesh.world.sum(table).tolist()
+
+    def _count(self, line: dict[str, Any]) -> None:
+        for name, seconds in line["seconds"].items():
+            self.totals[name] += seconds
+        self.waited += line["waiting"]
+
+
+def save_interval(settings: Run, cost: SaveCost, age: float) -> float:
+    """By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work."""
+    if settings.save_seconds is not None or not settings.save_every:
+        return settings.save_seconds or math.inf
+    seconds = min(max(100 * cost.work, 60), 1800)
+    if current.restarts:
+        seconds = min(seconds, math.sqrt(2 * cost.work * age / current.restarts))
+    return max(seconds, 2 * cost.duration)
+
+
+def _stop(signals: list[float], late: list[float]) -> Stop | None:
+    return Stop(int(max(signals))) if any(signals) or any(late) else None

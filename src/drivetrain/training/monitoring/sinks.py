@@ -1,0 +1,74 @@
+"""TensorBoard and Weights & Biases, which get copies of the numbers in `metrics.jsonl`."""
+
+import hashlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from drivetrain.config.run import Run
+from drivetrain.errors import InputError, Stop, first_line
+from drivetrain.training.folder import RunFolder
+
+Sink = Callable[[int, dict[str, float]], None]
+
+
+def check_sinks(settings: Run) -> None:
+    for name in ("tensorboard", "wandb"):
+        if getattr(settings, name) and not importlib.util.find_spec(name):
+            raise InputError(f"run.{name} needs a package that is not installed: pip install {name}")
+
+
+def numbers(line: dict[str, Any]) -> dict[str, float]:
+    """Under names such as `train/loss` and `valid/sets/web/loss`."""
+
+    def flat(value: Any, name: str) -> Iterator[tuple[str, float]]:
+        if isinstance(value, dict):
+            yield from (item for key, inner in value.items() if key != "step" for item in flat(inner, f"{name}/{key}"))
+        elif isinstance(value, int | float):
+            yield name, value
+
+    return dict(flat(line.get("eval", line), line.get("split", "train")))
+
+
+@contextmanager
+def sinks(folder: RunFolder, step: int, leads: bool) -> Iterator[list[Sink]]:
+    """For a run that goes on after this step. Only the leading rank has any."""
+    with ExitStack() as stack:
+        wanted = [_tensorboard] * folder.config.run.tensorboard + [_wandb] * bool(folder.config.run.wandb)
+        yield [stack.enter_context(open_sink(folder, step)) for open_sink in wanted if leads]
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder, step: int) -> Iterator[Sink]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder.path / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=10) as writer:
+
+        def write(step: int, values: dict[str, float]) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        yield write
+
+
+@contextmanager
+def _wandb(folder: RunFolder, step: int) -> Iterator[Sink]:
+    """The step is a metric, because the service's own counter cannot go back to a checkpoint's."""
+    import wandb
+
+    name, config = folder.path.absolute().name, folder.config.model_dump(mode="json")
+    identity = hashlib.sha256(f"{name} {folder.started}".encode()).hexdigest()[:16]
+    try:
+        run = wandb.init(
+            project=folder.config.run.wandb, name=name, id=identity, resume="allow", dir=folder.path, config=config
+        )
+    except wandb.Error as error:
+        raise InputError(f"run.wandb: {first_line(error)}") from None
+    try:
+        run.define_metric("*", step_metric="step")
+        yield lambda step, values: run.log(values | {"step": step})
+    except BaseException as error:
+        run.finish(exit_code=int(not isinstance(error, Stop)))
+        raise
+    run.finish()

@@ -1,0 +1,88 @@
+"""What a run says as it starts and as it ends."""
+
+import math
+from typing import Any
+
+from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.source import Source
+from drivetrain.config.model import Rope
+from drivetrain.config.recipe import TrainingConfig
+from drivetrain.console import log, plural
+from drivetrain.engine.hardware import Compute
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.lora import is_adapter
+from drivetrain.parallel.dims import Grid
+from drivetrain.training.batch_source import Feed
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.clock import Clock
+from drivetrain.training.monitoring.incidents import INCIDENTS
+from drivetrain.training.monitoring.progress import duration
+
+_DIVERGED = 1.25  # times its first value, for a loss that training is meant to lower
+
+
+def announce(
+    config: TrainingConfig, source: Source, data: Feed, compute: Compute, grid: Grid, step: int, total: int
+) -> None:
+    shape, lora, epochs = source.shape, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
+    data.announce(epochs, shape.context_length)
+    if not config.optim.lr:
+        log.warning("optim.lr is 0, so the weights will not change")
+    log.info(f"{source.name}: {source.describe()}")
+    for caution in source.cautions():
+        log.warning(caution)
+    if lora.rank:
+        count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
+        log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
+        if ids := shape.trained_ids:
+            log.info(f"It also trains the rows of {' '.join(source.tokenizer.convert_ids_to_tokens(ids)):.200}")
+        if not source.weights:
+            log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
+        elif config.model.rope != Rope():
+            log.warning("PEFT does not read an adapter's rope settings, so load its base with the same, or use model/")
+    log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
+    if grid.workers > 1:
+        log.info(grid.describe())
+    resuming = f"; resuming after step {step}" if step else ""
+    steps = f"{plural(total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
+    log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
+
+
+def log_summary(
+    folder: RunFolder, lines: list[dict[str, Any]], again: float | None, total: int, updates: int, clock: Clock
+) -> None:
+    """`again` is the final loss on the examples of the first step."""
+    if steps := [line for line in lines if "loss" in line]:
+        seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
+        speed, first = f"in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s", steps[0]["loss"]
+        log.info(f"Finished {plural(total, 'step')} {speed}.{_change(lines, first, again)}")
+        if first is not None and again is not None and not again <= _DIVERGED * first + 0.1:
+            log.warning(
+                f"the run has diverged: the loss on its first step's examples rose from {first:.4f} to {again:.4f}. "
+                "The model is likely worse than its source; try a lower optim.lr"
+            )
+    lost = {"waiting for other ranks": clock.waited} | {n: clock.totals[n] for n in ("saving", "restarts", "replays")}
+    whole = sum(clock.totals.values())
+    if shares := [f"{seconds / whole:.1%} to {name}" for name, seconds in lost.items() if seconds > whole / 1000]:
+        log.info(f"Of {duration(whole)} in all, it lost {', '.join(shares)}.")
+    if skips := sum("skipped" in line for line in steps):
+        log.warning(f"{skips:,} of the {plural(total, 'step')} had bad numbers and made no update; see {INCIDENTS}")
+    if idle := total - updates - skips:
+        why = "their trees gave no example" if folder.config.recipe == "selfplay" else "the rewards tied"
+        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {why}")
+    if folder.best.exists():
+        log.info(f"The best model by validation is in {folder.best}")
+    if (adapter := adapter_beside(folder.model)).exists():
+        log.info(f"The adapter is in {adapter}")
+    log.info(f"The model is in {folder.model}")
+
+
+def _change(lines: list[dict[str, Any]], first: float | None, again: float | None) -> str:
+    """It compares only scores of the same examples."""
+    held = [line["eval"] for line in lines if line.get("split") == "valid"]
+    for key, name in (("loss", "loss"), ("chrf", "chrF"), ("reward", "reward")) if len(held) > 1 else ():
+        if held[0].get(key) is not None and held[-1].get(key) is not None:
+            return f" The validation {name} went from {held[0][key]:.4f} to {held[-1][key]:.4f}."
+    if first is None or again is None:
+        return ""
+    return f" On the first step's examples, the loss went from {first:.4f} to {again:.4f}."

@@ -1,0 +1,41 @@
+"""The examples of a round that has updates left. The weights that made them are gone, so a checkpoint keeps them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from drivetrain.data.example import Example, Sequence
+from drivetrain.storage import open_tensors
+
+ROUND_FILE = "round.safetensors"
+
+
+@dataclass(frozen=True)
+class Round:
+    examples: list[Example]
+    metrics: dict[str, float | None]  # those that describe its rollouts
+
+    def write(self, path: Path) -> None:
+        tensors: dict[str, Tensor] = {}
+        for index, example in enumerate(self.examples):
+            tensors |= {f"{index}.{name}": value.cpu().clone() for name, value in example.columns.items()}
+            for number, sequence in enumerate(example.sequences):
+                ids = torch.from_numpy(sequence.tokens), torch.from_numpy(sequence.targets)
+                tensors[f"{index}.{number}"] = torch.stack(ids)
+        outline = [(e.origin, [sequence.reply for sequence in e.sequences], list(e.columns)) for e in self.examples]
+        path.write_bytes(save(tensors, {"round": json.dumps({"examples": outline, "metrics": self.metrics})}))
+
+    @classmethod
+    def read(cls, path: Path) -> "Round":
+        with open_tensors(path) as file:
+            outline, examples = json.loads(file.metadata()["round"]), []
+            for index, (origin, replies, names) in enumerate(outline["examples"]):
+                ids = [file.get_tensor(f"{index}.{number}").clone().numpy() for number in range(len(replies))]
+                sequences = tuple(Sequence(pair[0], pair[1], reply) for pair, reply in zip(ids, replies, strict=True))
+                columns = {name: file.get_tensor(f"{index}.{name}").clone() for name in names}
+                examples.append(Example(sequences, origin, columns))
+        return cls(examples, outline["metrics"])
