@@ -20,9 +20,9 @@ import psutil
 import workloads
 from drivetrain.config.loading import load_config
 from drivetrain.engine.hardware import choose_device, hardware_name
-from drivetrain.engine.losses import Likelihood
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.launch.start import launch
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.training.folder import RunFolder
@@ -43,17 +43,17 @@ def settings(scratch: Path, batch: int = 8) -> dict:
 def paired_steps(config: PretrainConfig, pairs: int, mesh: Mesh) -> tuple[list[float], list[float], float]:
     """Each batch is taken bare, and by the run. Also gives the share of a core that the watchdog's thread takes."""
     run = Run(config, RunFolder(config), *read_inputs(config, None), mesh)
-    policy, loss, bare, marks = run.policy(), Likelihood(), list[float](), list[float]()
+    policy, loss, bare, marks = run.policy(), CrossEntropyLoss(), list[float](), list[float]()
     for examples in run.steps(policy, lambda held: {}):
         marks.append(time.perf_counter())
         if len(marks) > pairs + 1:
             break
         for guarded in (False, True) if run.step % 2 else (True, False):
             began, ceiling = time.perf_counter(), policy.ceiling
-            traffic.measured, policy.ceiling = guarded, ceiling if guarded else None
+            comm_stats.measured, policy.ceiling = guarded, ceiling if guarded else None
             metrics = policy.forward_backward(examples, loss) | policy.step()
             read_values(metrics)
-            traffic.measured, policy.ceiling = True, ceiling
+            comm_stats.measured, policy.ceiling = True, ceiling
             if guarded:
                 run.log(metrics)
             else:

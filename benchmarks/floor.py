@@ -5,13 +5,13 @@ import time
 
 import torch
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.loading import load_config
-from drivetrain.config.model import Model
-from drivetrain.data.example import Example, Sequence
+from drivetrain.config.model import ModelConfig
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.start import first_examples
 from job import GROUP, Job
@@ -42,28 +42,30 @@ def matmul_rate(bf16: bool) -> float:
 def useful_flops(job: Job, result: dict) -> float:
     """Per timed step, or per generated token. Every prefix that a step's rows share counts once."""
     if job.length:
-        sample = Example((Sequence.completing([], [0] * (job.length + 1)),))
-        return (3 - bool(job.lora)) * job.batch * _forward(Source(Model(**job.model_settings)).shape, [sample])
+        sample = Example((TokenSequence.completing([], [0] * (job.length + 1)),))
+        return (
+            (3 - bool(job.lora)) * job.batch * _forward(ModelSource(ModelConfig(**job.model_settings)).shape, [sample])
+        )
     settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
     config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
-    shape, examples = Source(config.model).shape, list(first_examples(config, len(job.read()))[1])
+    shape, examples = ModelSource(config.model).shape, list(first_examples(config, len(job.read()))[1])
     prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
     if job.workload in ("online", "grpo"):
         reply, samples = [0] * round(result["reply_length"]), GROUP if job.workload == "grpo" else 2
-        examples = [Example((Sequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
+        examples = [Example((TokenSequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
     if job.workload != "generate":
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
         return _PASSES[job.workload] * statistics.mean(_forward(shape, step) for step in steps)
-    prefill = _forward(shape, [Example((Sequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
+    prefill = _forward(shape, [Example((TokenSequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
     return prefill / result["tokens"] + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
 
 
-def _forward(shape: Shape, examples: list[Example]) -> float:
+def _forward(shape: ModelSpec, examples: list[Example]) -> float:
     batch = pack(examples, torch.device("cpu"))
     return _flops(shape, len(batch.tokens), len(batch.rows), int((batch.positions + 1).sum()))
 
 
-def _flops(shape: Shape, tokens: int, targets: int, attended: float) -> float:
+def _flops(shape: ModelSpec, tokens: int, targets: int, attended: float) -> float:
     qkv = shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
     rest = shape.layer_work - qkv
     attention = 2 * attended * shape.heads * shape.head_dim

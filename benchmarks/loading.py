@@ -14,9 +14,9 @@ from importlib import import_module
 from itertools import cycle, islice
 from pathlib import Path
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.loading import load_config
-from drivetrain.config.model import Model
+from drivetrain.config.model import ModelConfig
 from drivetrain.recipes.registry import RECIPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +73,7 @@ def start(recipe: str, model: str, small: str, data: str) -> None:
             seen.append(anonymous())
 
     logging.getLogger("drivetrain").setLevel(logging.ERROR)
-    source = Source(Model(source=model))
+    source = ModelSource(ModelConfig(source=model))
     read(small)
     seen, done, wall, cpu = [anonymous()], threading.Event(), time.perf_counter(), time.process_time()
     threading.Thread(target=watch, daemon=True).start()

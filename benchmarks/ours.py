@@ -11,14 +11,14 @@ import torch
 import drivetrain
 from drivetrain.activity import current
 from drivetrain.commands.config import GenerateConfig, TranslateConfig
-from drivetrain.commands.generate import Generator
-from drivetrain.commands.translate import Interpreter
+from drivetrain.commands.generate import GenerateCommand
+from drivetrain.commands.translate import TranslateCommand
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.translation.languages import direction
-from drivetrain.recipes.selfplay.translation.prompts import Ask
+from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training.start import train as train_rank
 from job import (
@@ -111,14 +111,14 @@ def train_on_mesh(config: SftConfig, mesh: Mesh) -> int:
 def generate(job: Job) -> dict:
     began = time.perf_counter()
     sampling = {"samples": SAMPLES, "temperature": TEMPERATURE, "max_new_tokens": job.reply}
-    generator = Generator(load_config(GenerateConfig, {"model": job.model_settings, "sampling": sampling}))
+    generator = GenerateCommand(load_config(GenerateConfig, {"model": job.model_settings, "sampling": sampling}))
     engine, rows = generator.load(Mesh(choose_device("auto"))), job.read()
     start = time.perf_counter()
     requests = [generator.request(row, index) for index, row in enumerate(rows)]
     if job.long:  # kernels are built for each size of batch and cache
         generator.complete(engine, requests)
     else:
-        engine.generate(requests[:1], Sampling(samples=SAMPLES, max_new_tokens=2))
+        engine.generate(requests[:1], SamplingConfig(samples=SAMPLES, max_new_tokens=2))
     first, profiler = time.perf_counter(), Profiler()
     if job.profile:
         profiler.start()
@@ -132,9 +132,9 @@ def generate(job: Job) -> dict:
 
 def search(job: Job) -> dict:
     began = time.perf_counter()
-    asks = [Ask(row["text"], direction(row["source"], row["target"])) for row in job.read()]
+    asks = [TranslationRequest(row["text"], direction(row["source"], row["target"])) for row in job.read()]
     config = load_config(TranslateConfig, SEARCH, {"model.source": job.model})
-    translate = Interpreter(config, True, [ask.direction for ask in asks]).load(Mesh(choose_device("auto")))
+    translate = TranslateCommand(config, True, [ask.direction for ask in asks]).load(Mesh(choose_device("auto")))
     start = time.perf_counter()
     assert len(translate(asks).trees) == len(asks)
     return {"start": start - began, "first": 0, "seconds": (time.perf_counter() - start) / len(asks)}

@@ -148,25 +148,25 @@ def generate(job: Job) -> dict:
 
 
 def search(job: Job) -> dict:
-    from drivetrain.checkpoints.source import Source
+    from drivetrain.checkpoints.source import ModelSource
     from drivetrain.commands.config import TranslateConfig
     from drivetrain.config.loading import load_config
-    from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+    from drivetrain.recipes.selfplay.scorers.embedding import EmbeddingMetric
     from drivetrain.recipes.selfplay.search_config import SCORERS
     from drivetrain.recipes.selfplay.translation.languages import direction
-    from drivetrain.recipes.selfplay.translation.prompts import Ask, Wording
+    from drivetrain.recipes.selfplay.translation.prompts import PromptFormat, TranslationRequest
     from drivetrain.recipes.selfplay.translation.tree import Tree
     from serial_search import SerialSearch
 
     began, config = now(), load_config(TranslateConfig, SEARCH, {"model.source": job.model})
     model, tokenizer = load(job, job.bf16), AutoTokenizer.from_pretrained(job.model, padding_side="left")
-    scorer = Embedding(SCORERS["embedding"], model.device, model.dtype)
+    scorer = EmbeddingMetric(SCORERS["embedding"], model.device, model.dtype)
     searcher = SerialSearch(
-        model, tokenizer, scorer, Wording.chosen(config.translation, Source(config.model), False), config
+        model, tokenizer, scorer, PromptFormat.chosen(config.translation, ModelSource(config.model), False), config
     )
     trees = [Tree(row["text"], direction(row["source"], row["target"]), 0) for row in job.read()[:PEER_TREES]]
     start = now()
-    searcher.generate([Ask(trees[0].text, trees[0].direction)])
+    searcher.generate([TranslationRequest(trees[0].text, trees[0].direction)])
     first = now()
     torch.manual_seed(0)
     for tree in trees:

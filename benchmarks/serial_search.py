@@ -6,21 +6,23 @@ from statistics import fmean
 import torch
 
 from drivetrain.commands.config import TranslateConfig
-from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.embedding import EmbeddingMetric
 from drivetrain.recipes.selfplay.scorers.metric import Triple
 from drivetrain.recipes.selfplay.translation.languages import Direction, languages
-from drivetrain.recipes.selfplay.translation.prompts import Ask, Wording
+from drivetrain.recipes.selfplay.translation.prompts import PromptFormat, TranslationRequest
 from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 
 
 class SerialSearch:
-    def __init__(self, model, tokenizer, scorer: Embedding, wording: Wording, config: TranslateConfig) -> None:
+    def __init__(
+        self, model, tokenizer, scorer: EmbeddingMetric, wording: PromptFormat, config: TranslateConfig
+    ) -> None:
         self.model, self.tokenizer, self.scorer, self.wording = model, tokenizer, scorer, wording
         self.settings, self.sampling = config.search, config.sampling
         self.languages, self.rng = languages(config.translation.languages), random.Random(0)
         self.calls = 0
 
-    def generate(self, asks: list[Ask], samples: int = 0) -> list[str]:
+    def generate(self, asks: list[TranslationRequest], samples: int = 0) -> list[str]:
         chats = [self.wording.start(ask).messages for ask in asks]
         inputs = self.tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
@@ -47,29 +49,34 @@ class SerialSearch:
     @torch.no_grad()
     def grow(self, tree: Tree) -> None:
         way, width = tree.direction, self.sampling.samples
-        for text in self.generate([Ask(tree.text, way, self.rng.randrange(99))], width):
-            (recon,) = self.generate([Ask(text, way.back)])
+        for text in self.generate([TranslationRequest(tree.text, way, self.rng.randrange(99))], width):
+            (recon,) = self.generate([TranslationRequest(text, way.back)])
             tree.add(Node(text, recon=recon)).back_propagate(self.score(tree.text, [recon])[0])
         for expansion in range(self.settings.expansions):
             leaf, best = tree.select("leaf"), tree.best(tree.nodes)
             if leaf is best or not expansion:
-                text = self.generate([Ask(leaf.recon, way, self.rng.randrange(99))], width)[0]
+                text = self.generate([TranslationRequest(leaf.recon, way, self.rng.randrange(99))], width)[0]
             else:  # which of the two is kept does not change the cost
                 examples = (leaf.recon, leaf.text), (best.recon, best.text)
-                text = self.generate([Ask(tree.text, way, None, examples), Ask(tree.text, way)])[0]
-            self.generate([Ask(text, way.back)])
+                text = self.generate(
+                    [TranslationRequest(tree.text, way, None, examples), TranslationRequest(tree.text, way)]
+                )[0]
+            self.generate([TranslationRequest(text, way.back)])
             reward, recon = self.simulate(tree, text)
             tree.add(Node(text, parent=leaf, recon=recon)).back_propagate(reward)
 
     def simulate(self, tree: Tree, text: str) -> tuple[float, str]:
         (source, start), texts = tree.direction, [text]
-        (direct,) = self.generate([Ask(text, tree.direction.back)])
+        (direct,) = self.generate([TranslationRequest(text, tree.direction.back)])
         for _ in range(self.settings.depth):
             drawn = self.rng.choices(
                 [each for each in self.languages if each not in tree.direction], k=self.settings.width
             )
-            out = [Ask(each, Direction(start, bridge)) for each in texts for bridge in drawn]
+            out = [TranslationRequest(each, Direction(start, bridge)) for each in texts for bridge in drawn]
             halfway = zip(self.generate(out), out, strict=True)
-            texts, start = self.generate([Ask(t, Direction(a.direction.target, source)) for t, a in halfway]), source
+            texts, start = (
+                self.generate([TranslationRequest(t, Direction(a.direction.target, source)) for t, a in halfway]),
+                source,
+            )
         literal, free = ([s * (s >= self.settings.floor) for s in self.score(a, texts)] for a in (tree.text, direct))
         return max(fmean(literal), fmean(free)), texts[max(range(len(texts)), key=lambda at: literal[at] + free[at])]

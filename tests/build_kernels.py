@@ -8,13 +8,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from drivetrain.kernels.cases import CASES, Inputs, Sizes
+from drivetrain.kernels.cases import CASES, KernelSizes, SeededInputs
 from drivetrain.kernels.dispatch import using
 
 SHARED_MEMORY = 99 * 2**10  # bytes: the least that a program may have on any GPU since Ampere
 MODELS = [
-    (Sizes(2048, 32, 4, 128, 151_936, False, 8, True), torch.bfloat16),
-    (Sizes(577, 9, 3, 256, 301, True, 3), torch.float32),
+    (KernelSizes(2048, 32, 4, 128, 151_936, False, 8, True), torch.bfloat16),
+    (KernelSizes(577, 9, 3, 256, 301, True, 3), torch.float32),
 ]
 
 
@@ -33,7 +33,7 @@ def main(capability):
             for name in (name for name in CASES if name.startswith("triton")):
                 own = torch.bfloat16 if name == "triton" else dtype  # a GPU runs it in nothing else
                 with using((name,)):
-                    CASES[name](sizes, Inputs(torch.device("cpu"), own, own))
+                    CASES[name](sizes, SeededInputs(torch.device("cpu"), own, own))
     for name, shared in sorted(built):
         print(name, shared)
 

@@ -16,7 +16,7 @@ import torch
 import tiny
 from drivetrain.cli.main import main
 from drivetrain.engine import kernel_selection
-from drivetrain.kernels.cases import Sizes
+from drivetrain.kernels.cases import KernelSizes
 from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
 
@@ -59,7 +59,7 @@ def kernels(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(kernel_selection, "available_kernels", lambda *arguments: [])
     device = torch.device(request.getfixturevalue("device") if "device" in request.fixturenames else "cpu")
-    with using(kernel_selection.available_kernels(Sizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
+    with using(kernel_selection.available_kernels(KernelSizes(8, 1, 1, 8, 8, False, 1), device, torch.float32)):
         yield
 
 

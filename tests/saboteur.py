@@ -16,11 +16,11 @@ import torch
 from drivetrain import storage
 from drivetrain.activity import SAVING_THREAD
 from drivetrain.cli.main import main
-from drivetrain.model.layers import Norm
+from drivetrain.model.layers import RMSNorm
 from drivetrain.training import start
 from drivetrain.training.run import Run
 
-_TRAIN, _NEXT_BATCH, _NORM, _WRITE = start.train, Run._next_batch, Norm.forward, storage.write_tensors
+_TRAIN, _NEXT_BATCH, _NORM, _WRITE = start.train, Run._next_batch, RMSNorm.forward, storage.write_tensors
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM, "crash": signal.SIGSEGV}
 
 
@@ -47,12 +47,12 @@ def happened(folder):
 def _train(folder, config, mesh):
     saboteur = _Saboteur(folder, mesh.world.rank)
     Run._next_batch = lambda run: saboteur.next_batch(run)
-    Norm.forward = lambda norm, x: saboteur.spoilt(_NORM(norm, x))
+    RMSNorm.forward = lambda norm, x: saboteur.spoilt(_NORM(norm, x))
     storage.write_tensors = saboteur.write
     try:
         return _TRAIN(config, mesh)
     finally:
-        Run._next_batch, Norm.forward, storage.write_tensors = _NEXT_BATCH, _NORM, _WRITE
+        Run._next_batch, RMSNorm.forward, storage.write_tensors = _NEXT_BATCH, _NORM, _WRITE
 
 
 class _Saboteur:

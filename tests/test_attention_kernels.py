@@ -12,10 +12,10 @@ import torch
 
 import drivetrain
 import tiny
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.engine import kernel_selection
-from drivetrain.engine.losses import Likelihood
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.kernels import attention, check
 from drivetrain.model.attention import PackedAttention
 from drivetrain.parallel.mesh import Mesh
@@ -69,7 +69,7 @@ def stand_ins(monkeypatch, model):  # making a model imports modules that need t
 
 def equally_long(count):
     tokens = torch.randint(tiny.VOCAB, (count, 25), generator=torch.Generator().manual_seed(0)).tolist()
-    return [Example((Sequence.completing(each[:1], each[1:]),)) for each in tokens]
+    return [Example((TokenSequence.completing(each[:1], each[1:]),)) for each in tokens]
 
 
 @pytest.mark.parametrize("variant", ["llama", "mistral"])
@@ -77,7 +77,7 @@ def equally_long(count):
 def test_training_with_shared_prefixes_and_windows(model_of, variant, name, stand_ins):
     examples, engine = tiny.random_examples(6, replies=2), tiny.make_engine(model_of(variant), kernels=(name,))
     stand_ins.calls.clear()
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
     assert stand_ins.calls == [name] * engine.model.shape.layers
 
@@ -86,7 +86,7 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
     engine = tiny.make_engine(model, kernels=("cudnn", "flash"))
     for examples, name in ((equally_long(3), "cudnn"), (tiny.random_examples(3), "flash")):
         stand_ins.calls.clear()
-        engine.forward_backward(examples, Likelihood())
+        engine.forward_backward(examples, CrossEntropyLoss())
         tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), examples)[1])
         assert set(stand_ins.calls) == {name}
     cpu = torch.device("cpu")

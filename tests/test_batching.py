@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.microbatches import plan_step
 from drivetrain.data.packing import pack
-from drivetrain.data.sampler import Order, apportion, permutation
+from drivetrain.data.sampler import BatchSampler, apportion, permutation
 
 # Prompts made of a few blocks share starts of every depth.
 blocks = st.sampled_from([[1], [2, 2, 2], [256] * 9, [1] * 8, [3] * 20])
 prompts = st.lists(blocks, min_size=1, max_size=4).map(lambda parts: [token for part in parts for token in part])
-sequences = st.builds(Sequence.completing, prompts, st.lists(st.integers(1, 3), min_size=1, max_size=4))
+sequences = st.builds(TokenSequence.completing, prompts, st.lists(st.integers(1, 3), min_size=1, max_size=4))
 
 
 @given(st.lists(sequences, min_size=1, max_size=10))
@@ -31,7 +31,7 @@ def test_every_target_sees_exactly_its_own_context(given_sequences):
 
 def test_a_system_prompt_and_each_pair_s_prompt_are_computed_once():
     system = [9] * 30
-    pairs = [Example(tuple(Sequence.completing(system + [n] * 11, [r] * 5) for r in (1, 2))) for n in (3, 4, 5)]
+    pairs = [Example(tuple(TokenSequence.completing(system + [n] * 11, [r] * 5) for r in (1, 2))) for n in (3, 4, 5)]
     assert [pair.size for pair in pairs] == [30 + 10 + 2 * 5] * 3
     assert len(pack(pairs, torch.device("cpu")).tokens) == 30 + 3 * (10 + 2 * 5)
 
@@ -59,17 +59,17 @@ def test_a_long_example_counts_for_its_attention_too(model):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(1, 7), st.none() | st.integers(0, 9))
 def test_an_epoch_has_each_example_once_whatever_step_it_is_asked_from(lengths, batch_size, seed):
     sources = [[(source, row) for row in range(length)] for source, length in enumerate(lengths)]
-    order, everything = Order(sources, None, batch_size, seed), [row for source in sources for row in source]
+    order, everything = BatchSampler(sources, None, batch_size, seed), [row for source in sources for row in source]
     batches = [order.batch(step + 1) for step in range(3 * order.steps_per_epoch)]
     for epoch in range(3):
         seen = [row for batch in batches[epoch * order.steps_per_epoch :][: order.steps_per_epoch] for row in batch]
         assert (seen if seed is None else sorted(seen)) == everything
-    assert batches == [Order(sources, None, batch_size, seed).batch(step + 1) for step in range(len(batches))]
+    assert batches == [BatchSampler(sources, None, batch_size, seed).batch(step + 1) for step in range(len(batches))]
 
 
 def test_the_order_is_fixed_by_the_seed_and_the_epoch():
     def epoch(seed, number):
-        return Order([list(range(8))], None, 8, seed).batch(number)
+        return BatchSampler([list(range(8))], None, 8, seed).batch(number)
 
     assert len({tuple(epoch(seed, number)) for seed in range(3) for number in (1, 2, 3)}) == 9
     # Saved runs resume into this order, so it must never change.
@@ -78,7 +78,7 @@ def test_the_order_is_fixed_by_the_seed_and_the_epoch():
 
 @given(st.none() | st.integers(0, 9))
 def test_weights_share_an_epoch_and_repeat_rows_evenly(seed):
-    order = Order([list("ab"), list("ABCDEFGHIJ"), list("xyz")], (2, 1, 0), 12, seed)
+    order = BatchSampler([list("ab"), list("ABCDEFGHIJ"), list("xyz")], (2, 1, 0), 12, seed)
     seen = Counter(row for step in range(1, 6) for row in order.batch(step))
     assert seen == dict.fromkeys("ab", 20) | dict.fromkeys("ABCDEFGHIJ", 2)
 

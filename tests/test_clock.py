@@ -7,7 +7,7 @@ import pytest
 
 import drivetrain
 import tiny
-from drivetrain.model.layers import Norm
+from drivetrain.model.layers import RMSNorm
 from drivetrain.training import start
 from drivetrain.training.monitoring import stragglers
 from test_guard import incidents
@@ -18,8 +18,8 @@ TRAIN = start.train
 def dragging(config, mesh):
     stragglers._SECONDS = 0
     if mesh.world.rank == 1:
-        forward = Norm.forward
-        Norm.forward = lambda norm, x: time.sleep(0.03) or forward(norm, x)
+        forward = RMSNorm.forward
+        RMSNorm.forward = lambda norm, x: time.sleep(0.03) or forward(norm, x)
     return TRAIN(config, mesh)
 
 

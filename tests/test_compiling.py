@@ -15,12 +15,12 @@ from torch._dynamo.utils import counters
 import tiny
 from drivetrain.config.hardware import HARDWARE
 from drivetrain.engine import compilation
-from drivetrain.engine.hardware import Compute
-from drivetrain.engine.losses import Likelihood
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.dims import Grid
+from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.choice import choose, repays_compiling
-from drivetrain.planning.workload import Examples, Workload
+from drivetrain.planning.workload import BatchStats, Workload
 from ranks import command, losses, on_ranks
 from test_generation import decode, requests
 from test_parity import plain_sft
@@ -36,10 +36,10 @@ def nothing_compiled():
 
 def uneven_steps(engine, count):
     """The graphs after the first batch and after all, and the graph breaks."""
-    engine.forward_backward(tiny.random_examples(6), Likelihood())
+    engine.forward_backward(tiny.random_examples(6), CrossEntropyLoss())
     first = counters["stats"]["unique_graphs"]
     for seed in range(1, count):
-        engine.forward_backward(tiny.random_examples(1 + seed % 7, seed, replies=1 + seed % 2), Likelihood())
+        engine.forward_backward(tiny.random_examples(1 + seed % 7, seed, replies=1 + seed % 2), CrossEntropyLoss())
         engine.step()
     assert not tiny.fell_back(engine)
     return first, counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
@@ -82,7 +82,7 @@ def test_the_axes_bring_no_graph_break_and_no_recompilation(model_of, layout):
 def test_gradients_equal_transformers(model_of, variant, recompute, device):
     examples = tiny.random_examples(7)
     engine = tiny.make_engine(model_of(variant), device, 90, compile=True, recompute=recompute)
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
     assert not tiny.fell_back(engine)
 
@@ -91,7 +91,7 @@ def switch_adapters(model, mesh):
     examples = tiny.random_examples(3)
     engine = tiny.make_engine(model, mesh=mesh, compile=True, lora={"rank": 4}, offload=True)
     before = torch.cat(engine.logprobs(examples))
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     engine.step()
     with engine.as_base():
         assert torch.allclose(torch.cat(engine.logprobs(examples)), before, atol=1e-5)
@@ -140,9 +140,9 @@ def test_a_graph_that_fails_is_done_without(config, cli, tmp_path, monkeypatch, 
 
 
 def test_only_a_gpu_run_that_is_long_enough_compiles():
-    shape = Shape(151_936, 1024, 3072, 16, 8, 128, (None,) * 28, {}, 4096, 1e-6, 0.02, True)
-    work, compute = Workload(shape, Examples(128, 190, 400, 200)), Compute(torch.device("cuda"), "bf16", 0)
-    estimate = choose(work, Grid(), compute, None, HARDWARE["h100"])
+    shape = ModelSpec(151_936, 1024, 3072, 16, 8, 128, (None,) * 28, {}, 4096, 1e-6, 0.02, True)
+    work, compute = Workload(shape, BatchStats(128, 190, 400, 200)), ComputeSettings(torch.device("cuda"), "bf16", 0)
+    estimate = choose(work, ParallelDims(), compute, None, HARDWARE["h100"])
     assert [repays_compiling(estimate, steps) for steps in (20, 2000)] == [False, True]
     assert not repays_compiling(replace(estimate, hardware=HARDWARE["cpu"]), 10**6)
 

@@ -28,7 +28,7 @@ from drivetrain.recipes.selfplay.translation.languages import (
     language,
     languages,
 )
-from drivetrain.recipes.selfplay.translation.prompts import Ask, Draft, Wording, one_line
+from drivetrain.recipes.selfplay.translation.prompts import Draft, PromptFormat, TranslationRequest, one_line
 
 pytest.importorskip("lingua")  # `make gpu-check` collects this file on machines without it
 THREE = languages(["en", "de", "fr"])
@@ -164,10 +164,10 @@ def test_named_languages_leave_other_files_alone(tmp_path):
 
 def test_a_text_is_never_read_as_a_template():
     text, way = r"{target} {0} \1 %s", direction("de", "fr")
-    assert Wording(("{source}|{text}|{target}:",), True).prompt(text, way) == f"German|{text}|French:"
-    ask = Ask("c", way, None, (("a", "A"), ("b", "B")))
-    assert Wording(("{text} {target}:",), True).start(ask).prompt == "a French: A\n\nb French: B\n\nc French:"
-    said = [message["content"] for message in Wording(("{text} {target}:",), False).start(ask).messages]
+    assert PromptFormat(("{source}|{text}|{target}:",), True).prompt(text, way) == f"German|{text}|French:"
+    ask = TranslationRequest("c", way, None, (("a", "A"), ("b", "B")))
+    assert PromptFormat(("{text} {target}:",), True).start(ask).prompt == "a French: A\n\nb French: B\n\nc French:"
+    said = [message["content"] for message in PromptFormat(("{text} {target}:",), False).start(ask).messages]
     assert said == ["a French:", "A", "b French:", "B", "c French:"]
     assert one_line("a\u00a0! \r\n\n b\u2028c\x85") == "a\u00a0! b c"
 
@@ -213,7 +213,7 @@ def test_human_translations_in_fourteen_languages_are_rarely_faulted():
 
 def test_scores_and_intervals_are_sacrebleu_s():
     rng, among = random.Random(0), languages(["en", "de", "zh"])
-    rows = [corpus.Parallel("", {each: tiny.sentence(rng, 4, 9) + " 猫坐" for each in among}) for _ in range(12)]
+    rows = [corpus.ParallelRow("", {each: tiny.sentence(rng, 4, 9) + " 猫坐" for each in among}) for _ in range(12)]
     held = cases(rows, directions(["en-x", "de-zh"], among), "")
     ours, theirs = (
         [" ".join(w for w in c.reference.split() if rng.random() < kept) for c in held] for kept in (0.9, 0.6)

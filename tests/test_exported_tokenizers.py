@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import drivetrain
 import tiny
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
 
 OLDER = Path(sys.prefix, "transformers4")
 TEXTS = ["the cat  12 runs", " a\n\nb", "<|im_start|>user\nthe <new> cat<|im_end|>\n", "</s>the cat<s> a"]
@@ -97,8 +97,8 @@ def exports(tmp_path_factory):
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         backend.add_tokens(["<new>"] * bool(flags))
         expected = [backend.encode(text).ids for text in TEXTS]
-        trained = Source(
-            Model(source=str(folder / "source"), chat_template="chatml", add_tokens=["<new>"] * bool(flags))
+        trained = ModelSource(
+            ModelConfig(source=str(folder / "source"), chat_template="chatml", add_tokens=["<new>"] * bool(flags))
         )
         assert [trained.tokenizer.encode(text) for text in TEXTS] == expected
         found |= {run / each: expected for each in ("model", "adapter") if (run / each).exists()}

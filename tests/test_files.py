@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import corpora
 import drivetrain
 from drivetrain import InputError
-from drivetrain.config.corpus import Corpora
+from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.loading import load_config
 from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.readers import files, folders
@@ -190,7 +190,7 @@ def test_a_config_file_s_fault_is_named(tmp_path, content, message):
 def test_a_json_blend_is_never_read_as_prefixes(tmp_path, start):
     (tmp_path / "blend").write_text(start + '{"train": "web"}')
     with pytest.raises(InputError, match="not valid JSON"):
-        with_listed(Corpora(blend=str(tmp_path / "blend")))
+        with_listed(CorpusConfig(blend=str(tmp_path / "blend")))
 
 
 def test_settings_for_text_are_not_ignored_in_silence(tmp_path, cli):

@@ -14,9 +14,9 @@ import drivetrain
 import tiny
 from drivetrain import InputError
 from drivetrain.checkpoints import export
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
-from drivetrain.engine.losses import Likelihood
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical
 from drivetrain.model.rope import frequencies
 
@@ -30,7 +30,7 @@ def assert_same_logits(engine, folder):
 
 def trained(folder, **model):
     engine = tiny.make_engine(folder, model=model)
-    engine.forward_backward(tiny.random_examples(3), Likelihood())
+    engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
     engine.step()
     return engine
 
@@ -126,7 +126,7 @@ def test_rope_overrides_reach_the_export(model_of, tmp_path):
     ],
 )
 def test_the_context_follows_from_the_unscaled_one_and_the_final_factor(model_of, variant, rope, context):
-    assert Source(Model(source=str(model_of(variant)), rope=rope)).shape.context_length == context
+    assert ModelSource(ModelConfig(source=str(model_of(variant)), rope=rope)).shape.context_length == context
 
 
 @pytest.mark.parametrize("gate", ["absent", "zero"])
@@ -151,7 +151,7 @@ def test_an_ungated_shared_expert(copy_of, tmp_path, gate):
     edit_weights(folder, ungate)
     tiny.edit_json(folder / "config.json", shared_expert_gated=False)
     engine = tiny.make_engine(folder)
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), expected)
     (engine := trained(folder)).export(tmp_path / "out")
     assert_same_logits(engine, tmp_path / "out")
@@ -201,18 +201,21 @@ def test_a_template_comes_from_text_a_file_or_a_model(model, tmp_path):
     base = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(None))
     (tmp_path / "chat.jinja").write_text("\ufeff" + tiny.TEMPLATE, "utf-8", newline="\r\n")
     for given in (tiny.TEMPLATE, tmp_path / "chat.jinja", model):
-        assert Source(Model(source=str(base), chat_template=str(given))).tokenizer.chat_template == tiny.TEMPLATE
+        assert (
+            ModelSource(ModelConfig(source=str(base), chat_template=str(given))).tokenizer.chat_template
+            == tiny.TEMPLATE
+        )
 
 
 def test_a_borrowed_template_brings_its_tokens(model, tmp_path):
     base = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(None, ()), eos_token_id=0)
-    source = Source(Model(source=str(base), chat_template=str(model)))
+    source = ModelSource(ModelConfig(source=str(base), chat_template=str(model)))
     assert source.tokenizer.convert_ids_to_tokens(source.stop_tokens) == ["<|endoftext|>", "<|im_end|>"]
 
 
 def test_another_vocabulary_brings_its_own_special_ids(model, tmp_path):
     tiny.make_tokenizer(None, (), sentencepiece=True).save_pretrained(tmp_path)
-    source = Source(Model(source=str(model), init="random", tokenizer=str(tmp_path)))
+    source = ModelSource(ModelConfig(source=str(model), init="random", tokenizer=str(tmp_path)))
     assert (source.stop_tokens, source.shape.padding_id, source.config["bos_token_id"]) == ([0], None, 1)
 
 
@@ -223,7 +226,7 @@ def test_random_weights_follow_the_seed_and_need_no_weight_files(copy_of):
     tiny.assert_identical(first, again)
     assert first[EMBEDDING].std().item() == pytest.approx(0.1, rel=0.05)
     assert not torch.equal(first[EMBEDDING], first[HEAD])
-    other = Source(Model(source=str(folder), init="random"), seed=1).reader()(HEAD, first[HEAD].shape)
+    other = ModelSource(ModelConfig(source=str(folder), init="random"), seed=1).reader()(HEAD, first[HEAD].shape)
     assert not torch.equal(other, first[HEAD])
 
 
@@ -244,7 +247,7 @@ def test_random_weights_follow_the_seed_and_need_no_weight_files(copy_of):
 def test_other_architectures_and_settings_are_refused_by_name(copy_of, changes, named):
     tiny.edit_json((folder := copy_of("llama")) / "config.json", **changes)
     with pytest.raises(InputError, match=f"{named}.* is not supported; the supported families are llama, mistral"):
-        Source(Model(source=str(folder)))
+        ModelSource(ModelConfig(source=str(folder)))
 
 
 @pytest.mark.parametrize(
@@ -253,7 +256,7 @@ def test_other_architectures_and_settings_are_refused_by_name(copy_of, changes, 
 )
 def test_incomplete_rope_overrides_are_refused(model, rope, message):
     with pytest.raises(InputError, match=message):
-        Source(Model(source=str(model), rope=rope))
+        ModelSource(ModelConfig(source=str(model), rope=rope))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from drivetrain.engine.losses import Likelihood
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.model.fp8 import Fp8Linear
 from ranks import losses
 from test_compiling import counters, uneven_steps
@@ -61,7 +61,7 @@ def test_lora_learns_through_fp8_matrices(model, device):
     found = []
     for precision in ("fp8", "fp32"):
         engine = tiny.make_engine(model, device, precision=precision, lora={"rank": 4}, recompute=True)
-        engine.forward_backward(tiny.random_examples(9), Likelihood())
+        engine.forward_backward(tiny.random_examples(9), CrossEntropyLoss())
         found.append(torch.cat([grad.flatten() for grad in tiny.gradients(engine).values()]))
     assert torch.cosine_similarity(*found, 0) > 0.9
 

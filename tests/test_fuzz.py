@@ -25,15 +25,15 @@ import tiny
 from drivetrain import InputError
 from drivetrain.checkpoints.megatron.pickles import read_archive, read_pickle
 from drivetrain.cli.arguments import parse
-from drivetrain.config.corpus import Corpora
-from drivetrain.config.data import Data
+from drivetrain.config.corpus import CorpusConfig
+from drivetrain.config.data import DataConfig
 from drivetrain.config.loading import flag_value, keys, load_config
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.corpus.cache import Cache
 from drivetrain.data.corpus.documents import pieces
-from drivetrain.data.corpus.indexed import Indexed
+from drivetrain.data.corpus.indexed import IndexedDataset
 from drivetrain.data.corpus.listing import with_listed
-from drivetrain.data.dataset import Reader
+from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.readers import files, json_values
 from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.data.spool import Spool
@@ -205,13 +205,16 @@ def test_rows_of_any_shape_give_an_example_or_a_message():
         return {**item, name: changed(rng, item.get(name))}
 
     tokenizer, spool, used = tiny.make_tokenizer(), Spool(), 0
-    readers = [Reader(Renderer(tokenizer, len(tokenizer), {}), Data(train="-", raw=raw), 2048) for raw in (False, True)]
+    readers = [
+        RowEncoder(Renderer(tokenizer, len(tokenizer), {}), DataConfig(train="-", raw=raw), 2048)
+        for raw in (False, True)
+    ]
     for rng in seeded(1000):
         row, reader = rng.choice(valid), rng.choice(readers)
         for name in rng.choices([*row, *row, *row, rng.choice(names)], k=rng.randint(1, 2)):
             row = row | {name: changed(rng, row.get(name))}
         for convert in (reader.supervised, reader.rated_pair, reader.prompt):
-            if example := outcome(convert, files.Record(row, row), set(), refusal=(InputError, Dropped)):
+            if example := outcome(convert, files.FileRow(row, row), set(), refusal=(InputError, Dropped)):
                 (again,) = spool.add([example])
                 assert again.extras() == example.extras()
                 assert again.as_given if convert == reader.prompt else min(again.lengths) > 0
@@ -249,7 +252,7 @@ def test_command_lines_give_arguments_or_a_message():
 
 
 def test_blends_give_their_words_or_a_message(tmp_path):
-    settings, found = Corpora(blend=str(path := tmp_path / "blend")), []
+    settings, found = CorpusConfig(blend=str(path := tmp_path / "blend")), []
     for rng in seeded(300):
         weights, names = [rng.randint(1, 99) / 10 for _ in range(3)], ["web", "a/b#c", "é{1}"]
         words = [word for pair in zip(weights, names, strict=True) for word in pair]
@@ -269,7 +272,7 @@ def test_a_damaged_index_is_refused_or_still_covers_its_tokens(tmp_path):
     content = (index := tmp_path / "c.idx").read_bytes()
     for number, rng in enumerate(seeded(200)):
         index.write_bytes(rng.choice([damaged, overwritten, overwritten])(rng, content))
-        if corpus := outcome(Indexed, prefix, Cache(tmp_path / str(number))):
+        if corpus := outcome(IndexedDataset, prefix, Cache(tmp_path / str(number))):
             runs = [(corpus.offset(at), int(length)) for at, length in enumerate(corpus.lengths)]
             assert corpus.read(runs).tobytes() == (tmp_path / "c.bin").read_bytes()
         refused += not corpus

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 import drivetrain
 import tiny
-from drivetrain.config.sections import Sampling
-from drivetrain.engine.losses import Likelihood
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation import scheduler
-from drivetrain.generation.scheduler import Limits, Request, Scheduler
+from drivetrain.generation.scheduler import Request, Scheduler, SchedulerLimits
 from drivetrain.kernels.dispatch import using
 from drivetrain.kernels.sampling import sample, uniforms
 
@@ -30,8 +30,8 @@ def requests(count, seed=0):
 
 
 def decode(engine, asked, slots=64, cache_tokens=2**20, **settings):
-    limits = Limits(slots, cache_tokens, 60)
-    runner = Scheduler(engine._new_view(), Sampling(**{"max_new_tokens": 20} | settings), STOPS, limits)
+    limits = SchedulerLimits(slots, cache_tokens, 60)
+    runner = Scheduler(engine._new_view(), SamplingConfig(**{"max_new_tokens": 20} | settings), STOPS, limits)
     with using(engine.compute.kernels):
         return {(asked[r.request].seed, r.sample): r.tokens for r in runner.run(asked) if r.done}
 
@@ -93,11 +93,11 @@ def test_a_free_slot_is_taken_at_once(model, monkeypatch):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_generation_follows_each_update(model, tmp_path, precision, device):
     def replies(engine):
-        return [r.tokens for (r,) in engine.generate(requests(4), Sampling(temperature=0, max_new_tokens=9))]
+        return [r.tokens for (r,) in engine.generate(requests(4), SamplingConfig(temperature=0, max_new_tokens=9))]
 
     engine, seen = tiny.make_engine(model, device, precision=precision, recompute=True), []
     for step in range(3):
-        engine.forward_backward(tiny.random_examples(4, step), Likelihood())
+        engine.forward_backward(tiny.random_examples(4, step), CrossEntropyLoss())
         engine.step()
         engine.export(tmp_path / "model")
         seen.append(replies(engine))
@@ -116,7 +116,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
     expected = (TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores).softmax(1)[0]
     draws = (torch.arange(count, dtype=torch.float64, device=device) + 0.5) / count
     tokens, logprobs = sample(
-        logits.to(device).expand(count, -1), draws, Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+        logits.to(device).expand(count, -1), draws, SamplingConfig(temperature=temperature, top_k=top_k, top_p=top_p)
     )
     shares = tokens.cpu().bincount(minlength=300) / count
     assert (shares - expected).abs().max() < 1.5 / count
@@ -127,7 +127,9 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
 @given(st.integers(0, 2**31), st.sampled_from([0.0, 1e-17, 0.5, 1 - 1e-16, 1.0]), st.floats(1e-9, 10))
 def test_a_filtered_token_is_never_drawn(seed, draw, temperature):
     logits = 30 * torch.randn(1, 700, generator=torch.Generator().manual_seed(seed))
-    token, _ = sample(logits, torch.tensor([draw], dtype=torch.float64), Sampling(temperature=temperature, top_k=3))
+    token, _ = sample(
+        logits, torch.tensor([draw], dtype=torch.float64), SamplingConfig(temperature=temperature, top_k=3)
+    )
     assert token in logits.topk(3).indices
 
 

@@ -8,17 +8,17 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from drivetrain import InputError
-from drivetrain.config.sections import Parallel
+from drivetrain.config.sections import ParallelConfig
 from drivetrain.launch.ray_cluster import block_size
-from drivetrain.model.spec import Mixture, Shape
-from drivetrain.parallel.dims import Grid, choose_grid
+from drivetrain.model.spec import ModelSpec, MoeSpec
+from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.parallel.pipeline import Pass, stage_layers, timetable
 
-DENSE = Shape(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
-SPARSE = replace(DENSE, mixture=Mixture(frozenset([1]), 6, 2, 32, True))
+DENSE = ModelSpec(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
+SPARSE = replace(DENSE, mixture=MoeSpec(frozenset([1]), 6, 2, 32, True))
 sizes = st.integers(1, 6)
 layouts = st.builds(
-    Parallel,
+    ParallelConfig,
     workers=st.none() | st.integers(1, 48),
     tp=sizes,
     pp=sizes,
@@ -32,10 +32,10 @@ layouts = st.builds(
 @given(layouts, st.sampled_from([DENSE, SPARSE]))
 def test_a_layout_is_accepted_or_its_suggestions_are(settings, shape):
     try:
-        grids = [choose_grid(settings, [shape])]
+        grids = [choose_dims(settings, [shape])]
     except InputError as error:
         changes = [re.findall(r"--parallel\.(\w+) (\d+)", line) for line in str(error).splitlines()[1:]]
-        grids = [choose_grid(Parallel(**settings.model_dump() | dict(flags)), [shape]) for flags in changes]
+        grids = [choose_dims(ParallelConfig(**settings.model_dump() | dict(flags)), [shape]) for flags in changes]
     assert grids
     for grid in grids:
         groups = grid.groups()
@@ -63,23 +63,23 @@ def test_a_layout_is_accepted_or_its_suggestions_are(settings, shape):
 )
 def test_a_refusal_names_the_cause_and_the_nearest_layout(settings, problem, nearest):
     with pytest.raises(InputError, match=problem) as error:
-        choose_grid(Parallel(**settings), [DENSE])
+        choose_dims(ParallelConfig(**settings), [DENSE])
     assert str(error.value).splitlines()[1].strip() == nearest
 
 
 def test_started_processes_fix_the_number_of_workers():
-    assert choose_grid(Parallel(tp=2), [DENSE], started=6) == Grid(6, tp=2, shards=3)
+    assert choose_dims(ParallelConfig(tp=2), [DENSE], started=6) == ParallelDims(6, tp=2, shards=3)
     with pytest.raises(InputError, match="but 6 processes were started"):
-        choose_grid(Parallel(workers=4), [DENSE], started=6)
+        choose_dims(ParallelConfig(workers=4), [DENSE], started=6)
     with pytest.raises(InputError) as error:
-        choose_grid(Parallel(tp=4), [DENSE], started=6)
+        choose_dims(ParallelConfig(tp=4), [DENSE], started=6)
     assert set(re.findall(r"--parallel.workers (\d+)", str(error.value))) == {"6"}
 
 
 def test_the_reference_must_suit_the_layout_too():
-    assert choose_grid(Parallel(ep=2), [SPARSE, DENSE]).ep == 2
+    assert choose_dims(ParallelConfig(ep=2), [SPARSE, DENSE]).ep == 2
     with pytest.raises(InputError, match="2 layers"):
-        choose_grid(Parallel(pp=3), [DENSE, replace(DENSE, windows=(None, None))])
+        choose_dims(ParallelConfig(pp=3), [DENSE, replace(DENSE, windows=(None, None))])
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(10, 10**5))
@@ -116,4 +116,4 @@ def test_a_timetable_keeps_order_and_memory_and_has_the_known_bubble(ranks, inte
 @pytest.mark.parametrize(("gpus", "block"), [([8, 8], 8), ([4, 4, 4, 4], 2), ([7, 9], 1), ([1], 2)])
 def test_ray_keeps_groups_on_a_node_where_they_fit(gpus, block):
     nodes = [{"CPU": 64, "GPU": count} for count in gpus] + [{"CPU": 64}]
-    assert block_size(Grid(16, tp=2, ep=4), {"CPU": 2, "GPU": 1}, nodes) == block
+    assert block_size(ParallelDims(16, tp=2, ep=4), {"CPU": 2, "GPU": 1}, nodes) == block

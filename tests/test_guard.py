@@ -11,7 +11,7 @@ import saboteur
 import tiny
 from drivetrain import RunError
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.losses import Likelihood
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.parallel.comm_stats import first_to_differ
 from drivetrain.training import start
 from ranks import losses
@@ -35,14 +35,14 @@ def with_rows(config, rows, name="rows"):
 @pytest.fixture
 def poisoned(config, monkeypatch):
     """Six steps. The loss has no gradient but NaN where it meets `~`, as in lines 10 and 19."""
-    sums, (poison,) = Likelihood.sums, tiny.make_tokenizer().encode("~", add_special_tokens=False)
+    sums, (poison,) = CrossEntropyLoss.sums, tiny.make_tokenizer().encode("~", add_special_tokens=False)
 
     def spoilt(loss, logprobs, batch):
         if (batch.labels == poison).any():
             logprobs.register_hook(lambda grad: grad * torch.nan)
         return sums(loss, logprobs, batch)
 
-    monkeypatch.setattr(Likelihood, "sums", spoilt)
+    monkeypatch.setattr(CrossEntropyLoss, "sums", spoilt)
     rows = tiny.chat_rows(24)
     rows[9] = rows[18] = SAME | {"completion": "~"}
     return with_rows(config, rows), with_rows(config, rows[:8] + rows[12:16] + rows[20:], "clean")

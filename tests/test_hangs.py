@@ -15,7 +15,7 @@ import drivetrain
 import tiny
 from drivetrain import RunError
 from drivetrain.config.loading import load_config
-from drivetrain.generation.inference_model import View
+from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.launch.start import launch
 from drivetrain.launch.supervision.watchdog import guarded
 from drivetrain.recipes.sft.config import SftConfig
@@ -34,7 +34,7 @@ def timed(job, model, **parallel):
 
 def leaving_early(config, mesh):
     """Without idle passes, a rank stops generating when its own replies have ended."""
-    View.serve_others = lambda self: None
+    InferenceModel.serve_others = lambda self: None
     return TRAIN(config, mesh)
 
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from drivetrain.config.sections import Preference
+from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data.example import with_column
-from drivetrain.engine.losses import Likelihood, Pairwise
+from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
 from drivetrain.model import head
 from ranks import on_ranks
 from test_parity import plain_sft
@@ -23,7 +23,7 @@ from test_parity import plain_sft
 )
 def test_values_and_gradients(positions, chunk, kind, seed):
     torch.manual_seed(seed)
-    module = head.Head(8, range(37))
+    module = head.LMHead(8, range(37))
     module.chunk_logits, grad = chunk * 37, {"known": -0.3, "zero": 0.0}.get(kind)
     module.weight = torch.nn.Parameter(2 * torch.randn(37, 8), kind != "frozen")
     hidden, ids = torch.randn(positions, 8, requires_grad=True), torch.randint(37, (positions, 1))
@@ -44,15 +44,15 @@ def rows_computed(engine, examples, loss):
 def test_no_chunk_is_computed_twice_for_a_likelihood_or_under_a_frozen_head(model, device):
     pairs = tiny.random_examples(4, replies=2)
     targets, engine = sum(pair.target_count for pair in pairs), tiny.make_engine(model, device)
-    assert rows_computed(engine, pairs, Likelihood()) == targets
+    assert rows_computed(engine, pairs, CrossEntropyLoss()) == targets
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), pairs)[1])
-    scored, loss = with_column(pairs, "reference", engine.logprobs(pairs)), Pairwise(Preference())
+    scored, loss = with_column(pairs, "reference", engine.logprobs(pairs)), PairwiseLoss(PreferenceConfig())
     assert rows_computed(tiny.make_engine(model, device, lora={"rank": 2}), scored, loss) == targets
     assert rows_computed(engine, scored, loss) == 2 * targets - 13
 
 
 def test_a_subclass_that_weighs_its_targets_gets_its_own_gradient(model):
-    class Weighted(Likelihood):
+    class Weighted(CrossEntropyLoss):
         def sums(self, logprobs, batch):
             return {"loss": -(logprobs * (batch.labels % 3)).sum()}
 
@@ -67,7 +67,7 @@ def test_the_triton_kernels_give_the_references_gradients(model_of, triton_devic
     examples, found = tiny.random_examples(2), []
     for kernels in (("triton_softmax", "triton_permute"), ()):
         engine = tiny.make_engine(model_of("qwen3-moe"), triton_device, precision=precision, kernels=kernels)
-        rows_computed(engine, examples, Likelihood())
+        rows_computed(engine, examples, CrossEntropyLoss())
         found.append(torch.cat([grad.flatten() for grad in tiny.gradients(engine).values()]))
         assert engine.compute.kernels == kernels
     assert (found[0] - found[1]).norm() < {"fp32": 1e-5, "bf16": 0.05}[precision] * found[1].norm()
@@ -76,7 +76,7 @@ def test_the_triton_kernels_give_the_references_gradients(model_of, triton_devic
 def in_chunks(folder, mesh):
     engine = tiny.make_engine(folder, mesh=mesh)
     engine.weights.stages[-1].lm_head.chunk_logits = 13 * (tiny.VOCAB // 3)
-    engine.forward_backward(tiny.random_examples(5), Likelihood())
+    engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss())
     return {name: gradient.numpy() for name, gradient in tiny.gradients(engine).items()}
 
 

@@ -14,8 +14,8 @@ import pytest
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
 from drivetrain.data.readers import hub
 from drivetrain.data.readers.files import read_rows
 
@@ -149,10 +149,10 @@ def test_a_hub_model_trains_on_a_hub_dataset_and_inspect_fetches_no_weights(serv
 def test_the_weights_come_from_the_config_s_commit_when_the_branch_moves(server, model):
     files = {file.name: file.read_bytes() for file in model.iterdir()}
     server.repos["org/model"] = files
-    source = Source(Model(source="org/model"))
+    source = ModelSource(ModelConfig(source="org/model"))
     server.main = "b" * 40
     server.repos[f"org/model@{server.main}"] = files | {"model.safetensors": b"something else"}
-    assert source.fingerprint == Source(Model(source=str(model))).fingerprint
+    assert source.fingerprint == ModelSource(ModelConfig(source=str(model))).fingerprint
 
 
 def test_a_repository_that_is_no_model_is_named(server, config):
@@ -176,4 +176,4 @@ def test_a_card_s_star_stays_in_its_folder_and_finds_compressed_files(server):
 
 def test_a_gated_model_says_to_accept_its_licence_and_log_in(server):
     with pytest.raises(InputError, match=r"org/gated is gated: accept its licence .* log in"):
-        Source(Model(source="org/gated"))
+        ModelSource(ModelConfig(source="org/gated"))

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 import tiny
-from drivetrain.config.sections import Sampling
-from drivetrain.engine.losses import Likelihood
-from drivetrain.kernels.cases import CASES, Sizes
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.kernels.cases import CASES, KernelSizes
 from drivetrain.kernels.check import available_kernels, check
 from ranks import losses, on_ranks
 from test_generation import requests
 from test_parity import plain_sft
 
-SIZES = Sizes(width=40, heads=6, kv_heads=2, head_dim=24, vocab=301, windowed=True, active=3, qk_norm=True)
+SIZES = KernelSizes(width=40, heads=6, kv_heads=2, head_dim=24, vocab=301, windowed=True, active=3, qk_norm=True)
 FUNCTIONS = [  # each kernel's forward and backward passes
     ("cpp_norm", "cpu.rows.norm"),
     ("cpp_norm", "cpu.rows.norm_backward"),
@@ -105,7 +105,9 @@ def test_the_run_says_why_and_ends_right(config, cli, tmp_path, triton_device, c
 
 def test_a_wrong_sampler_never_draws_a_token(model, triton_device, caplog):
     def replies(**compute):
-        groups = tiny.make_engine(model, triton_device, **compute).generate(requests(2), Sampling(max_new_tokens=4))
+        groups = tiny.make_engine(model, triton_device, **compute).generate(
+            requests(2), SamplingConfig(max_new_tokens=4)
+        )
         return [reply.tokens for (reply,) in groups]
 
     with planted("gpu.sampling.sample"):
@@ -120,7 +122,7 @@ class WrongOnOneRank:
     def __call__(self, mesh):
         with planted("cpu.rows.swiglu_backward", lambda x: x * (1 + mesh.world.rank)):
             engine = tiny.make_engine(self.folder, mesh=mesh)
-            engine.forward_backward(tiny.random_examples(6), Likelihood())
+            engine.forward_backward(tiny.random_examples(6), CrossEntropyLoss())
         return mesh.world.collect(engine.compute.kernels), {n: g.numpy() for n, g in tiny.gradients(engine).items()}
 
 

@@ -15,14 +15,14 @@ import pytest
 
 import drivetrain
 import tiny
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.loading import load_config
 from drivetrain.data import spool
 from drivetrain.data.readers import files
 from drivetrain.recipes.online import train as online
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.recipes.selfplay import train as selfplay
-from drivetrain.recipes.selfplay.translation.prompts import Ask
+from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 from drivetrain.recipes.sft import train as sft
 
 
@@ -52,7 +52,7 @@ def test_more_rows_take_only_a_few_bytes_each(recipe, model, tmp_path, monkeypat
             settings = {"model.source": model, "data.raw": True, "data.train": folder, "cold.data": folder}
             settings |= {"cold.directions": "de-en", "selfplay.sentences": 2}
         config = load_config(kind, settings, {"reward.function": "exact_answer"} if recipe is online else {})
-        sources[:] = sources or [Source(config.model)]
+        sources[:] = sources or [ModelSource(config.model)]
         tracemalloc.start()
         try:
             feed = recipe.read(config, sources[0])
@@ -71,8 +71,8 @@ def test_more_rows_take_only_a_few_bytes_each(recipe, model, tmp_path, monkeypat
 def test_the_fingerprint_of_sentences_is_that_of_saved_runs(model, tmp_path):
     lines = ["it's", 'a "b"', "é\\🙂"]
     config = load_config(RECIPES["selfplay"], {"model.source": model, "data.train": write_texts(tmp_path, lines)})
-    feed = selfplay.read(config, source := Source(config.model))
-    first = source.renderer.prompt(feed.wording.start(Ask("?", feed.directions[0])))
+    feed = selfplay.read(config, source := ModelSource(config.model))
+    first = source.renderer.prompt(feed.wording.start(TranslationRequest("?", feed.directions[0])))
     parts = dict.fromkeys(("deu_Latn", "eng_Latn", "fra_Latn"), lines), [], first, feed.wording.instructions, None
     assert feed.fingerprint() == hashlib.sha256(ascii(parts).encode()).hexdigest()
 
@@ -83,7 +83,7 @@ def test_a_prompt_keeps_the_types_of_its_columns(online_config, tmp_path):
     config = load_config(
         RECIPES["online"], online_config, {"data.train": tmp_path / "a.parquet", "data.ignore": "image"}
     )
-    (prompt,), ((_, read),) = online.read(config, Source(config.model)), files.read_rows(tmp_path / "a.parquet")
+    (prompt,), ((_, read),) = online.read(config, ModelSource(config.model)), files.read_rows(tmp_path / "a.parquet")
     assert prompt.row == row and prompt.extras() == repr(read)
 
 

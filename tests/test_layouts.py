@@ -13,13 +13,13 @@ import torch
 
 import tiny
 from drivetrain import InputError
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
-from drivetrain.config.sections import Parallel, Preference
-from drivetrain.data.example import Example, Sequence, with_column
-from drivetrain.engine.losses import Likelihood, Pairwise
-from drivetrain.model.spec import Mixture, Shape
-from drivetrain.parallel.dims import choose_grid
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.sections import ParallelConfig, PreferenceConfig
+from drivetrain.data.example import Example, TokenSequence, with_column
+from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
+from drivetrain.model.spec import ModelSpec, MoeSpec
+from drivetrain.parallel.dims import choose_dims
 from ranks import on_ranks
 
 # Nothing here divides evenly: 5 layers, 9 heads on 3 key-value heads, 5 experts, 401 ids and odd widths.
@@ -31,7 +31,9 @@ MODELS = {
     "moe-tied": ("qwen2-moe-mixed", {"num_experts": 5, "tie_word_embeddings": True, "qkv_bias": True}),
     "moe-untied": ("mixtral", {"num_local_experts": 5}),
 }
-SHAPE = Shape(401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, mixture=Mixture(frozenset([0]), 5, 2, 16, True))
+SHAPE = ModelSpec(
+    401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, mixture=MoeSpec(frozenset([0]), 5, 2, 16, True)
+)
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,12 @@ def one_step(folders, case, mesh=None):
         tiny.make_engine, device=device, micro_tokens=case.micro_tokens, precision=case.precision, mesh=mesh
     )
     policy = engine(folders[case.model][0], recompute=case.recompute, offload=case.offload, compile=case.compile)
-    examples, loss = tiny.random_examples(case.examples, replies=1 + (case.recipe == "dpo")), Likelihood()
+    examples, loss = tiny.random_examples(case.examples, replies=1 + (case.recipe == "dpo")), CrossEntropyLoss()
     if case.recipe == "dpo":
         reference = engine(folders[case.model][1], offload=case.offload, frozen=True)
         examples, loss = (
             with_column(examples, "reference", reference.logprobs(examples)),
-            Pairwise(Preference(nll_weight=0.5)),
+            PairwiseLoss(PreferenceConfig(nll_weight=0.5)),
         )
 
     evaluated = policy.evaluate(examples, loss)["loss"]
@@ -98,7 +100,7 @@ def in_two_calls(folder, mesh=None):
     """Also counts the sums that had started before the gradients were asked for."""
     engine, examples = tiny.make_engine(folder, micro_tokens=60, mesh=mesh), tiny.random_examples(9)
     for part in (examples[:5], examples[5:]):
-        engine.forward_backward(part, Likelihood())
+        engine.forward_backward(part, CrossEntropyLoss())
     early = len(engine.weights.early_sums._started) / len(engine.weights.masters)
     return early, {name: tensor.numpy() for name, tensor in engine.weights.gathered(engine.weights.gradients())}
 
@@ -146,7 +148,7 @@ def random_layout(rng):
         layout = {key: rng.choice([1, 1, 2, 2, 3, 4]) for key in ("tp", "pp", "cp", "ep", "interleave")}
         layout |= {"workers": rng.randint(2, 8), "shards": rng.choice([None, None, 1, 2, 3])}
         try:
-            choose_grid(Parallel(**layout), [SHAPE])
+            choose_dims(ParallelConfig(**layout), [SHAPE])
         except InputError:
             continue
         if layout["workers"] > 3:
@@ -211,11 +213,14 @@ def test_random_weights_are_the_same_under_any_layout_and_held_once(folders):
 def long_step(folder, length, mesh=None):
     """The loss, the norm, and how far the step raised the ranks' peak memory."""
     engine = tiny.make_engine(folder, mesh=mesh)
-    engine.forward_backward(tiny.random_examples(1), Likelihood())
+    engine.forward_backward(tiny.random_examples(1), CrossEntropyLoss())
     engine.step()
     ids = np.random.default_rng(0).integers(0, tiny.VOCAB, length + 1).tolist()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    metrics = engine.forward_backward([Example((Sequence.completing(ids[:9], ids[9:]),))], Likelihood()) | engine.step()
+    metrics = (
+        engine.forward_backward([Example((TokenSequence.completing(ids[:9], ids[9:]),))], CrossEntropyLoss())
+        | engine.step()
+    )
     growth = engine.mesh.world.collect(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     return [metrics["loss"].item(), metrics["grad_norm"].item()], max(growth) / 1024
 
@@ -234,5 +239,5 @@ def test_32768_tokens_train_in_memory_linear_in_length(tmp_path):
 
 def test_the_models_have_the_shape_that_layouts_are_drawn_for(folders):
     for policy, _ in folders.values():
-        shape = Source(Model(source=str(policy))).shape
+        shape = ModelSource(ModelConfig(source=str(policy))).shape
         assert (shape.layers, shape.heads, shape.kv_heads) == (SHAPE.layers, SHAPE.heads, SHAPE.kv_heads)

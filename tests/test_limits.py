@@ -18,11 +18,11 @@ import tiny
 from drivetrain import InputError
 from drivetrain.checkpoints.megatron.pickles import read_pickle
 from drivetrain.config import limits
-from drivetrain.config.corpus import Corpora
+from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.loading import flag_value, load_config
 from drivetrain.data.corpus.cache import Cache
 from drivetrain.data.corpus.documents import pieces
-from drivetrain.data.corpus.indexed import Indexed
+from drivetrain.data.corpus.indexed import IndexedDataset
 from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.readers import files
 from drivetrain.recipes.sft.config import SftConfig
@@ -179,7 +179,7 @@ def test_files_that_are_read_whole(model, tmp_path):
     with refused("more than 8,388,608 characters", mib=32):
         load_config(SftConfig, path)
     with refused("more than 8,388,608 characters", mib=32):
-        with_listed(Corpora(blend=str(path)))
+        with_listed(CorpusConfig(blend=str(path)))
     path.write_text(f'{{"a": {nested(64)}}}')
     with refused("nested too deeply"):
         read_json(path)
@@ -200,7 +200,7 @@ def test_binary_headers_are_not_believed(tmp_path):
     prefix = corpora.write(tmp_path / "c", [[1]])
     (tmp_path / "c.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 2**60, 2**60))
     with refused("its header promises"):
-        Indexed(prefix, Cache(tmp_path))
+        IndexedDataset(prefix, Cache(tmp_path))
     for claim in (
         pickle.NONE + pickle.LONG_BINPUT + struct.pack("<I", 2**24),
         pickle.BYTEARRAY8 + struct.pack("<Q", 2**28),

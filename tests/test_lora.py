@@ -14,14 +14,14 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import Model
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig
 from drivetrain.data.packing import pack
-from drivetrain.engine.engine import Base, Engine
-from drivetrain.engine.losses import Likelihood
+from drivetrain.engine.engine import BaseModelReference, Engine
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.model.layers import Linear
-from drivetrain.model.lora import Adapter
+from drivetrain.model.lora import LoraAdapter
 from ranks import losses, on_ranks
 
 LORA = {"lora.rank": 4, "lora.alpha": 6}
@@ -56,17 +56,17 @@ def test_peft_loads_the_adapter_and_gives_the_merged_logits(config, model_of, tm
 
     before, after = tiny.stored_weights(base), tiny.stored_weights(run.model)
     changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
-    assert changed == set(Lora(rank=1, **{"targets": targets} if targets else {}).targets)
+    assert changed == set(LoraConfig(rank=1, **{"targets": targets} if targets else {}).targets)
     for folder in (run.folder / "adapter", run.model):
         found = tiny.logits(tiny.make_engine(folder), TOKENS[0].tolist())
         torch.testing.assert_close(found, merged(TOKENS).logits[0].detach(), rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("targets", [Lora().targets, ["k_proj", "gate_proj"]])
+@pytest.mark.parametrize("targets", [LoraConfig().targets, ["k_proj", "gate_proj"]])
 def test_gradients_equal_peft_s(model, tmp_path, device, targets):
     engine = tiny.make_engine(model, device, 90, lora={"rank": 3, "alpha": 5, "targets": targets})
     examples = tiny.random_examples(5)
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     engine.step()
     engine.export(tmp_path / "model")
     peft = PeftModel.from_pretrained(tiny.oracle(model), tmp_path / "adapter", is_trainable=True)
@@ -77,10 +77,10 @@ def test_gradients_equal_peft_s(model, tmp_path, device, targets):
         for name, parameter in peft.named_parameters()
         if parameter.requires_grad
     }
-    assert engine.forward_backward(examples, Likelihood())["loss"].item() == pytest.approx(loss.item(), rel=1e-5)
+    assert engine.forward_backward(examples, CrossEntropyLoss())["loss"].item() == pytest.approx(loss.item(), rel=1e-5)
     tiny.assert_gradients_match(tiny.gradients(engine), expected)
     base = torch.cat([tiny.plain_logprobs(tiny.oracle(model), example.sequences[0]) for example in examples])
-    torch.testing.assert_close(torch.cat(Base(engine).logprobs(examples)).cpu(), base.detach())
+    torch.testing.assert_close(torch.cat(BaseModelReference(engine).logprobs(examples)).cpu(), base.detach())
 
 
 def second_step(folder, lora, tuning, mesh=None):
@@ -94,7 +94,7 @@ def second_step(folder, lora, tuning, mesh=None):
     engine.weights.fill(lambda name, size: values[name] if name in values else read(name, size))
     engine.weights_changed()
     evaluated, loss = (
-        call(examples, Likelihood())["loss"].item() for call in (engine.evaluate, engine.forward_backward)
+        call(examples, CrossEntropyLoss())["loss"].item() for call in (engine.evaluate, engine.forward_backward)
     )
     return evaluated, loss, {name: grad.numpy() for name, grad in tiny.gradients(engine).items()}
 
@@ -120,7 +120,7 @@ def test_a_layout_equals_one_process_even_with_dropout(model_of, variant, layout
 
 def test_dropout_is_even_and_unrelated_between_tokens_columns_and_steps():
     layout = pack(tiny.random_examples(80), torch.device("cpu")).layout
-    adapter = Adapter(Linear(500, 4), [""], Lora(rank=1, dropout=0.25), "name", torch.device("cpu"))
+    adapter = LoraAdapter(Linear(500, 4), [""], LoraConfig(rank=1, dropout=0.25), "name", torch.device("cpu"))
     mask, later = (adapter.dropped(torch.from_numpy(layout.keys(seed))).numpy() for seed in (0, 1))
     assert mask.mean() == pytest.approx(0.25, abs=0.002)
     assert np.abs(mask.mean(0) - 0.25).max() < 0.05 and np.abs(mask.mean(1) - 0.25).max() < 0.09
@@ -232,7 +232,7 @@ def test_on_random_weights_it_exports_the_merged_model_and_no_adapter(config, cl
     cli("sft", config, {"run.stop_at": 1})
     code, _, messages = cli("sft", config)
     assert (code, "no adapter is exported" in messages, (config["run.dir"] / "adapter").exists()) == (0, True, False)
-    start = dict(Source(Model(source=str(config["model.source"]), init="random")).tensors())
-    merged = dict(Source(Model(source=str(config["run.dir"] / "model"))).tensors())
+    start = dict(ModelSource(ModelConfig(source=str(config["model.source"]), init="random")).tensors())
+    merged = dict(ModelSource(ModelConfig(source=str(config["run.dir"] / "model"))).tensors())
     changed = {name.split(".")[-2] for name in start if not torch.equal(start[name], merged[name])}
     assert changed == {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}

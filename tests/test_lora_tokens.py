@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import drivetrain
 import tiny
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied weights
 
@@ -98,7 +98,7 @@ def test_the_sampler_sees_the_trained_rows(online_config):
 @pytest.mark.parametrize(("stops", "untrained"), [(0, ["<|im_start|>", "<|im_end|>"]), (2, [])])
 def test_a_model_that_stops_at_the_end_of_a_turn_has_learned_its_template(model, tmp_path, stops, untrained):
     tiny.edit_json(shutil.copytree(model, tmp_path / "model") / "config.json", eos_token_id=stops)
-    source = Source(Model(source=str(tmp_path / "model")))
+    source = ModelSource(ModelConfig(source=str(tmp_path / "model")))
     source.renderer.has_turns = True
     assert source.tokenizer.convert_ids_to_tokens(source.untrained_tokens()) == untrained
 
@@ -130,7 +130,10 @@ def test_an_adapter_keeps_its_rope_through_a_second_run(config, tmp_path):
     first = drivetrain.sft(config, {"lora.rank": 2, "model.rope": {"rope_type": "linear", "factor": 2}}).folder
     second = drivetrain.sft(config, {"lora.rank": 2, "model.source": first, "run.dir": tmp_path / "second"}).folder
     for run in (first, second):
-        assert Source(Model(source=str(run / "adapter"))).shape == Source(Model(source=str(run))).shape
+        assert (
+            ModelSource(ModelConfig(source=str(run / "adapter"))).shape
+            == ModelSource(ModelConfig(source=str(run))).shape
+        )
 
 
 def test_plan_takes_a_preset_with_lora():

@@ -16,7 +16,7 @@ import drivetrain
 import megatron
 import tiny
 from drivetrain.data.example import with_column
-from drivetrain.engine.losses import Likelihood, Loss
+from drivetrain.engine.losses import CrossEntropyLoss, Loss
 from drivetrain.recipes.registry import RECIPES
 from test_migrate import LLAMA
 
@@ -116,7 +116,7 @@ def test_the_example_of_a_loss_is_cross_entropy_where_its_weights_are_one(model)
     exec(blocks(ROOT / "docs/extending.md", ["python"])[0], names := {"Loss": Loss})
     examples, engine = tiny.random_examples(4), tiny.make_engine(model, micro_tokens=50)
     weighted = with_column(examples, "weight", [torch.ones(example.target_count) for example in examples])
-    expected = engine.evaluate(examples, Likelihood())["loss"].item()
+    expected = engine.evaluate(examples, CrossEntropyLoss())["loss"].item()
     assert engine.forward_backward(weighted, names["Weighted"]())["loss"].item() == pytest.approx(expected)
 
 

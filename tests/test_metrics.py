@@ -14,14 +14,14 @@ from drivetrain import InputError
 from drivetrain.recipes.selfplay.scorers import encoder
 from drivetrain.recipes.selfplay.scorers.bleurt import Bleurt
 from drivetrain.recipes.selfplay.scorers.comet import Comet
-from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.embedding import EmbeddingMetric
 from drivetrain.recipes.selfplay.scorers.metric import Triple
 from test_hub import server  # noqa: F401 - a fixture
 
 RECORDED = Path(__file__).parent / "metrics" / "recorded"
 SCORES = json.loads((RECORDED / "scores.json").read_text("utf-8"))
 TRIPLES = [Triple(*texts) for texts in SCORES["triples"]]
-KINDS = {"bleurt": Bleurt, "comet": Comet, "embedding": Embedding}
+KINDS = {"bleurt": Bleurt, "comet": Comet, "embedding": EmbeddingMetric}
 CKPT = "checkpoints/model.ckpt"
 PICKLES = [("bleurt", "pytorch_model.bin"), ("comet", CKPT), ("embedding-dense", "2_Dense/pytorch_model.bin")]
 
@@ -65,7 +65,7 @@ def test_scores_equal_the_original_package_s(variant, device, monkeypatch):
     metric = load(variant, device=device)
     assert metric(TRIPLES) == recorded(variant)
     assert metric([]) == []
-    if isinstance(metric, Embedding):
+    if isinstance(metric, EmbeddingMetric):
         metric.forget()
     for budget in ("_CPU_BATCH_TOKENS", "_GPU_BATCH_TOKENS"):
         monkeypatch.setattr(encoder, budget, 40)  # less than the longest texts

@@ -19,8 +19,8 @@ import megatron
 import tiny
 from drivetrain.commands.migrate import llama_factory, megatron_flags, transzero, trl
 from drivetrain.config.loading import load_config
-from drivetrain.config.sections import Optim
-from drivetrain.engine.schedule import Schedule
+from drivetrain.config.sections import OptimConfig
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.recipes.registry import RECIPES
 
 PHRASES = Path(__file__).parents[1] / "examples" / "phrases"
@@ -190,7 +190,7 @@ def test_schedules_are_those_of_transformers(name, options):
     flags = f"--learning_rate 1e-3 --warmup_steps 0.12 --lr_scheduler_type {name} "
     flags += f"--lr_scheduler_kwargs '{json.dumps(options)}'"
     result = drivetrain.migrate(command=f"trl sft {TRL} {flags}")
-    ours, optimizer = Schedule(loaded(result).optim, 20), torch.optim.SGD([torch.zeros(1)], 1e-3)
+    ours, optimizer = LrSchedule(loaded(result).optim, 20), torch.optim.SGD([torch.zeros(1)], 1e-3)
     theirs = transformers.get_scheduler(name, optimizer, 3, 20, options)
     assert [ours(step + 1) for step in range(20)] == pytest.approx([1e-3 * theirs.lr_lambdas[0](n) for n in range(20)])
     assert not named(result, "unsupported")
@@ -355,7 +355,7 @@ def test_llama_factory_s_wsd_decays_over_two_thirds_or_is_left_to_do():
     result = drivetrain.migrate(command=f"llamafactory-cli train {flags} --max_steps 101", devices=1)
     optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
     theirs = transformers.get_wsd_schedule(optimizer, 10, 61, num_stable_steps=30, decay_type="linear").lr_lambdas[0]
-    ours = Schedule(load_config(Optim, tomllib.loads(result.toml)["optim"]), 101)
+    ours = LrSchedule(load_config(OptimConfig, tomllib.loads(result.toml)["optim"]), 101)
     assert [ours(step + 1) for step in range(101)] == pytest.approx([1e-3 * theirs(step) for step in range(101)])
     assert "--lr_scheduler_type" not in named(result, "unsupported")
     assert "--lr_scheduler_type" in named(drivetrain.migrate(command=f"llamafactory-cli train {flags}"), "unsupported")

@@ -11,34 +11,34 @@ import torch.nn.functional as F
 
 import corpora
 import tiny
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.corpus import Corpora
-from drivetrain.config.model import Model
-from drivetrain.config.objective import Moe, Mtp
-from drivetrain.config.sections import Optim
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.corpus import CorpusConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.objective import MoeLossConfig, MtpConfig
+from drivetrain.config.sections import OptimConfig
 from drivetrain.data.corpus.sample import sample_of
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import Compute
-from drivetrain.engine.losses import Likelihood
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.recipes.distill.teacher import with_teacher
 from ranks import on_ranks
 from test_layouts import AXES, folders, layout_of, random_layout  # noqa: F401
 
-MOE = Moe(balance=0.3, z_loss=0.05)
+MOE = MoeLossConfig(balance=0.3, z_loss=0.05)
 
 
 def samples(count, length=24, **masks):
     stream = np.array([token for each in corpora.documents(10 * count, longest=16, vocab=tiny.VOCAB) for token in each])
-    settings = Corpora(train="unused", **masks)
+    settings = CorpusConfig(train="unused", **masks)
     return [sample_of(stream[n * length :][: length + 1], "", settings, 0) for n in range(count)]
 
 
 def engine_with(folder, depth=0, mesh=None, optim=None, micro_tokens=60, **tuning):
-    source = Source(Model(source=str(folder)))
+    source = ModelSource(ModelConfig(source=str(folder)))
     source.predict_ahead(depth)
-    compute = Compute(torch.device("cpu"), "fp32", micro_tokens, **tuning)
-    return tiny.traced(Engine(source, compute, Schedule(optim or Optim(lr=1e-2), 10), mesh=mesh))
+    compute = ComputeSettings(torch.device("cpu"), "fp32", micro_tokens, **tuning)
+    return tiny.traced(Engine(source, compute, LrSchedule(optim or OptimConfig(lr=1e-2), 10), mesh=mesh))
 
 
 def ids_of(sequence):
@@ -69,7 +69,7 @@ def test_document_masks_equal_a_dense_mask_with_positions(model, masks):
         logits = oracle(tokens[None], attention_mask=mask, position_ids=positions[None]).logits[0]
         losses.append(F.cross_entropy(logits, labels, reduction="none")[(tokens != 0) | ("mask_eod" not in masks)])
     loss = torch.cat(losses).mean()
-    metrics = engine.forward_backward(examples, Likelihood())
+    metrics = engine.forward_backward(examples, CrossEntropyLoss())
     assert_same(engine, metrics, {"loss": loss}, loss, partial(tiny.oracle_gradients, oracle))
 
 
@@ -96,9 +96,9 @@ def test_the_routers_losses_follow_megatrons_formulas(model_of, variant, over):
         loads, mass = loads + counts, mass + logits.softmax(-1).sum(1)
     expected = {"loss": -torch.cat(logprobs).mean(), "balance": torch.stack(balance).mean()}
     expected |= {"z_loss": torch.cat(squares).mean(), "expert_load_max": (4 * loads / loads.sum(1, True)).max()}
-    loss = Likelihood(MOE.model_copy(update={"balance_over": over}))
+    loss = CrossEntropyLoss(MOE.model_copy(update={"balance_over": over}))
     if over == "step":  # a step without any change leaves the counts that the same examples give again
-        engine = engine_with(model_of(variant), optim=Optim(lr=0))
+        engine = engine_with(model_of(variant), optim=OptimConfig(lr=0))
         assert (engine.forward_backward(examples, loss) | engine.step())["balance"].item() == pytest.approx(3)
         expected["balance"] = 4 / (2 * len(torch.cat(squares)) ** 2) * (mass * loads).sum()
     objective = expected["loss"] + 0.3 * expected["balance"] + 0.05 * expected["z_loss"]
@@ -134,7 +134,7 @@ def test_multi_token_prediction_equals_rolling_the_tokens(model_of, variant, dep
         state = norm(state, f"{at}norm.weight")
         expected[f"mtp_{number + 1}"] = F.cross_entropy(oracle.lm_head(state).mT, labels, ignore_index=-1)
     objective = expected["loss"] + 0.7 * sum(expected[f"mtp_{n + 1}"] for n in range(depth)) / depth
-    metrics = engine.forward_backward(examples, Likelihood(mtp=Mtp(depth=depth, weight=0.7)))
+    metrics = engine.forward_backward(examples, CrossEntropyLoss(mtp=MtpConfig(depth=depth, weight=0.7)))
     assert_same(
         engine,
         metrics,
@@ -156,7 +156,7 @@ def test_distillation_is_the_divergence_over_the_top_and_the_rest(model, model_o
         logprobs.append(tiny.plain_logprobs(oracle, sequence))
     expected = {"loss": -torch.cat(logprobs).mean(), "distill": torch.cat(divergences).mean()}
     top = tiny.make_engine(model_of("qwen3", 1), frozen=True).top(examples, count, 390)
-    metrics = engine.forward_backward(with_teacher(examples, top), Likelihood(distill=alpha))
+    metrics = engine.forward_backward(with_teacher(examples, top), CrossEntropyLoss(distill=alpha))
     objective = (1 - alpha) * expected["loss"] + alpha * expected["distill"]
     assert_same(engine, metrics, expected, objective, partial(tiny.oracle_gradients, oracle))
 
@@ -171,7 +171,7 @@ def plain_orthogonal(matrix):
 
 def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     engine = engine_with(
-        model_of("qwen2-moe"), optim=Optim(name="muon", lr=1e-2, weight_decay=0.3, clip=0.5, schedule="constant")
+        model_of("qwen2-moe"), optim=OptimConfig(name="muon", lr=1e-2, weight_decay=0.3, clip=0.5, schedule="constant")
     )
     start = {name: value.clone() for name, value in engine.weights.gathered(engine.weights.masters)}
     plain, theirs = ({name: value.clone() for name, value in start.items()} for _ in range(2))
@@ -180,7 +180,7 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     adam = torch.optim.AdamW(rest, 1e-2)
     muon = torch.optim.Muon([theirs[name] for name in momenta], 1e-2, 0.3, adjust_lr_fn="match_rms_adamw")
     for step in range(3):
-        engine.forward_backward(tiny.random_examples(9, step), Likelihood())
+        engine.forward_backward(tiny.random_examples(9, step), CrossEntropyLoss())
         gradients = engine.weights.gradients()
         for name, gradient in engine.weights.gathered(gradients):
             plain[name].grad = theirs[name].grad = gradient.clone()
@@ -196,11 +196,11 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
 
 
 def test_muon_changes_nothing_on_a_gradient_that_is_not_finite(model):
-    engine = engine_with(model, optim=Optim(name="muon", lr=1e-2, weight_decay=0.1))
+    engine = engine_with(model, optim=OptimConfig(name="muon", lr=1e-2, weight_decay=0.1))
     for poisoned in (False, True):
         state = [*engine.weights.masters.values(), *engine.optimizer.moments["exp_avg"].values()]
         before = [tensor.clone() for tensor in state]
-        engine.forward_backward(tiny.random_examples(3), Likelihood())
+        engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
         gradients = engine.weights.gradients()
         gradients["layers.1.mlp.down_proj.weight"][0, 0] += torch.nan if poisoned else 0
         engine._update(gradients)
@@ -209,10 +209,10 @@ def test_muon_changes_nothing_on_a_gradient_that_is_not_finite(model):
 
 def everything(pair, count, tuning, mesh=None):
     """All the terms at once, and then Muon on gradients that are the same for every layout."""
-    engine = engine_with(pair[0], 2, mesh, Optim(name="muon", lr=1e-2, weight_decay=0.1), **tuning)
+    engine = engine_with(pair[0], 2, mesh, OptimConfig(name="muon", lr=1e-2, weight_decay=0.1), **tuning)
     examples = samples(count, isolate=count % 2, mask_eod=True, reset_positions=True)
     top = tiny.make_engine(pair[1], mesh=mesh, frozen=True, micro_tokens=50).top(examples, 200, 390)
-    loss = Likelihood(MOE if engine.source.shape.mixture else None, 0.5, Mtp(depth=2, weight=0.7))
+    loss = CrossEntropyLoss(MOE if engine.source.shape.mixture else None, 0.5, MtpConfig(depth=2, weight=0.7))
     metrics = engine.forward_backward(with_teacher(examples, top), loss)
     assert not tiny.fell_back(engine)
     weights, gradients = engine.weights, engine.weights.gradients()

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 import drivetrain
 import tiny
 from drivetrain import RunError
-from drivetrain.config.sections import Preference, Sampling
-from drivetrain.data.example import Example, Sequence, with_column
+from drivetrain.config.sections import PreferenceConfig, SamplingConfig
+from drivetrain.data.example import Example, TokenSequence, with_column
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.losses import Pairwise
+from drivetrain.engine.losses import PairwiseLoss
 from ranks import training, wait_until
 from test_generation import requests
 
@@ -31,7 +31,7 @@ def rollouts(folder, model, step=1):
             [{"role": "user", "content": line["prompt"]}], add_generation_prompt=True
         )
         groups.append(
-            [(Sequence.completing(prompt["input_ids"], c["tokens"]), c["reward"]) for c in line["completions"]]
+            [(TokenSequence.completing(prompt["input_ids"], c["tokens"]), c["reward"]) for c in line["completions"]]
         )
     return groups
 
@@ -161,10 +161,10 @@ def test_nothing_is_computed_twice(online_config, monkeypatch):
 def test_identical_replies_give_no_margin_and_a_first_token_gives_a_gradient(model, model_of):
     policy, reference = tiny.make_engine(model), tiny.make_engine(model_of("llama", 1), frozen=True)
     for rejected, alike in (([7, 8, 9], True), ([6, 8, 9], False)):
-        sides = Sequence.completing([*range(20)], [7, 8, 9]), Sequence.completing([*range(20)], rejected)
-        pairs = [Example((sides[0], Sequence(sides[1].tokens, sides[1].targets, 1)))]
+        sides = TokenSequence.completing([*range(20)], [7, 8, 9]), TokenSequence.completing([*range(20)], rejected)
+        pairs = [Example((sides[0], TokenSequence(sides[1].tokens, sides[1].targets, 1)))]
         pairs = with_column(pairs, "reference", reference.logprobs(pairs))
-        margin = policy.forward_backward(pairs, Pairwise(Preference()))["reward_margin"].abs()
+        margin = policy.forward_backward(pairs, PairwiseLoss(PreferenceConfig()))["reward_margin"].abs()
         assert (margin < 1e-6, policy.weights.norm(policy.weights.gradients()) < 1e-6) == (alike, alike)
 
 
@@ -249,7 +249,7 @@ def test_the_budget_of_the_cache_makes_replies_wait_or_is_refused(model, monkeyp
     monkeypatch.setattr(
         scheduler, "SharedCache", lambda m, s, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, s, slots, *n)
     )
-    settings, per_token = partial(Sampling, samples=4, max_new_tokens=9), 2 * 3 * 2 * 8 * 4
+    settings, per_token = partial(SamplingConfig, samples=4, max_new_tokens=9), 2 * 3 * 2 * 8 * 4
 
     def tokens(sampling):
         return [[reply.tokens for reply in group] for group in engine.generate(requests(9), sampling)]

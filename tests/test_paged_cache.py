@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from drivetrain.config.sections import Sampling
-from drivetrain.errors import Fault
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.errors import RetryableError
 from drivetrain.generation import paged_cache, scheduler
 from drivetrain.generation.paged_cache import PagedCache
 from drivetrain.generation.scheduler import Request
@@ -57,7 +57,7 @@ def test_greedy_equals_transformers_while_pages_are_reused(model_of, variant, de
 
 
 def test_the_kernels_draw_what_the_references_draw(model_of, triton_device):
-    asked, sampling = requests(2), Sampling(samples=2, max_new_tokens=3, temperature=0.8, top_k=30)
+    asked, sampling = requests(2), SamplingConfig(samples=2, max_new_tokens=3, temperature=0.8, top_k=30)
     fast, plain = (tiny.make_engine(model_of("mistral"), triton_device, kernels=kernels) for kernels in (None, ()))
     found, expected = ([reply for group in e.generate(asked, sampling) for reply in group] for e in (fast, plain))
     assert fast._view.paged and not plain._view.paged and not tiny.fell_back(fast)
@@ -106,7 +106,7 @@ def test_the_host_queues_a_step_before_it_reads_the_last(model, device, monkeypa
 def test_scores_that_are_not_finite_are_named(model, device):
     engine = paged(tiny.make_engine(model, device))
     engine.model.norm.weight.data.fill_(torch.nan)
-    with pytest.raises(Fault, match="scores are not finite"):
+    with pytest.raises(RetryableError, match="scores are not finite"):
         decode(engine, requests(3))
 
 
@@ -116,7 +116,7 @@ def test_the_cache_s_memory_is_free_as_soon_as_the_replies_are_done(model, devic
     engine = paged(tiny.make_engine(model, device))
     gc.disable()
     try:
-        assert engine.generate(requests(2), Sampling(max_new_tokens=3)) and not alive
+        assert engine.generate(requests(2), SamplingConfig(max_new_tokens=3)) and not alive
     finally:
         gc.enable()
 
@@ -127,7 +127,7 @@ class Sampled:
 
     def __call__(self, mesh=None):
         engine = tiny.make_engine(self.folder, mesh=mesh)
-        groups = (paged(engine) if mesh else engine).generate(requests(5), Sampling(samples=2, max_new_tokens=30))
+        groups = (paged(engine) if mesh else engine).generate(requests(5), SamplingConfig(samples=2, max_new_tokens=30))
         return [reply.tokens for group in groups for reply in group]
 
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from drivetrain.config.sections import Optim, Preference
-from drivetrain.data.example import Example, Sequence, with_column
+from drivetrain.config.sections import OptimConfig, PreferenceConfig
+from drivetrain.data.example import Example, TokenSequence, with_column
 from drivetrain.data.packing import pack
-from drivetrain.engine.losses import Likelihood, Pairwise
+from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
 from drivetrain.kernels import attention, softmax
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.head import Head
+from drivetrain.model.head import LMHead
 
 
 def plain_sft(model, examples):
@@ -61,7 +61,7 @@ def test_sft_loss_and_gradients_however_the_batch_is_split(model_of, variant, de
     loss, gradients = plain_sft(tiny.oracle(model_of(variant)), examples)
     for micro_tokens in (1, 90, 4096):
         engine = tiny.make_engine(model_of(variant), device, micro_tokens)
-        assert engine.forward_backward(examples, Likelihood())["loss"].item() == pytest.approx(loss, abs=1e-5)
+        assert engine.forward_backward(examples, CrossEntropyLoss())["loss"].item() == pytest.approx(loss, abs=1e-5)
         tiny.assert_gradients_match(tiny.gradients(engine), gradients)
 
 
@@ -71,12 +71,12 @@ def test_sft_loss_and_gradients_however_the_batch_is_split(model_of, variant, de
     + [(variant, name, 0.3) for variant in ("llama", "qwen2-moe") for name in ("sigmoid", "ipo", "sppo", "sppo_hard")],
 )
 def test_dpo_loss_and_gradients_however_the_batch_is_split(model_of, variant, name, nll_weight, device):
-    settings = Preference(loss=name, beta=0.2, nll_weight=nll_weight)
+    settings = PreferenceConfig(loss=name, beta=0.2, nll_weight=nll_weight)
     pairs = with_column(tiny.random_examples(5, replies=2), "win_rate", list(torch.linspace(0.4, 1, 5).split(1)))
     loss, gradients = plain_dpo(tiny.oracle(model_of(variant)), tiny.oracle(model_of(variant, 1)), pairs, settings)
     for micro_tokens in (1, 130, 4096):
         engine, reference = (tiny.make_engine(model_of(variant, seed), device, micro_tokens) for seed in (0, 1))
-        found = engine.forward_backward(scored(pairs, reference), Pairwise(settings))
+        found = engine.forward_backward(scored(pairs, reference), PairwiseLoss(settings))
         assert found["loss"].item() == pytest.approx(loss, rel=1e-5)
         tiny.assert_gradients_match(tiny.gradients(engine), gradients)
 
@@ -89,14 +89,14 @@ def test_long_segments_in_tiles_and_chunks(model_of, variant, device, monkeypatc
     examples = tiny.random_examples(4, replies=3)
     engine = tiny.make_engine(model_of(variant), device)
     engine.model.lm_head.chunk_logits = 13 * tiny.VOCAB
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
 
 
 @pytest.mark.parametrize("variant", ["qwen3", "qwen2-moe"])
 def test_recomputation_changes_nothing(model_of, variant, device):
     examples, engine = tiny.random_examples(7), tiny.make_engine(model_of(variant), device, 90, recompute=True)
-    engine.forward_backward(examples, Likelihood())
+    engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
 
 
@@ -104,7 +104,7 @@ def test_recomputation_keeps_fewer_activations(model):
     def kept(recompute):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            tiny.make_engine(model, recompute=recompute).forward_backward(tiny.random_examples(30), Likelihood())
+            tiny.make_engine(model, recompute=recompute).forward_backward(tiny.random_examples(30), CrossEntropyLoss())
         return sum(sizes)
 
     assert kept(True) < kept(False) / 4
@@ -123,17 +123,17 @@ def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(tmp_path, variant, devi
     loss, exact = plain_sft(tiny.oracle(folder), examples)
     peer = plain_sft(tiny.oracle(folder, dtype=torch.bfloat16), examples)[1]
     engine = tiny.make_engine(folder, device, 300, "bf16")
-    assert engine.forward_backward(examples, Likelihood())["loss"].item() == pytest.approx(loss, rel=2e-3)
+    assert engine.forward_backward(examples, CrossEntropyLoss())["loss"].item() == pytest.approx(loss, rel=2e-3)
     gradients = tiny.gradients(engine)
     assert {grad.dtype for grad in gradients.values()} == {torch.float32}
     assert error(gradients) < 1.5 * error(peer)
 
 
 def test_master_weights_keep_updates_that_bf16_would_lose(model, device):
-    engine = tiny.make_engine(model, device, precision="bf16", optim=Optim(lr=1e-5, schedule="constant"))
+    engine = tiny.make_engine(model, device, precision="bf16", optim=OptimConfig(lr=1e-5, schedule="constant"))
     master = engine.weights.masters["norm.weight"]
     before = master.clone()
-    engine.forward_backward(tiny.random_examples(4), Likelihood())
+    engine.forward_backward(tiny.random_examples(4), CrossEntropyLoss())
     engine.step()
     assert (master - before).abs().median().item() == pytest.approx(1e-5, rel=0.02)
     assert all(torch.equal(p, engine.weights.masters[name].bfloat16()) for name, p in engine.model.named_parameters())
@@ -146,7 +146,7 @@ def test_changing_an_example_leaves_its_neighbours_alone(model_of, variant, prec
     tokens, targets = examples[2].sequences[0].tokens.copy(), examples[2].sequences[0].targets
     tokens[14:] = (tokens[14:] + 1) % tiny.VOCAB  # after the shared system prompt, so the layout stays
     before = engine.logprobs(examples)
-    after = engine.logprobs([*examples[:2], Example((Sequence(tokens, targets),)), *examples[3:]])
+    after = engine.logprobs([*examples[:2], Example((TokenSequence(tokens, targets),)), *examples[3:]])
     assert [torch.allclose(a, b, rtol=0, atol=1e-6) for a, b in zip(before, after, strict=True)] == [
         index != 2 for index in range(6)
     ]
@@ -155,7 +155,7 @@ def test_changing_an_example_leaves_its_neighbours_alone(model_of, variant, prec
 @pytest.mark.usefixtures("kernels")
 def test_head_scores_several_ids_a_position():
     torch.manual_seed(0)
-    head, hidden, weights = Head(8, range(50)), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
+    head, hidden, weights = LMHead(8, range(50)), torch.randn(11, 8, requires_grad=True), torch.randn(11, 3)
     torch.nn.init.normal_(head.weight)
     head.chunk_logits, ids = 4 * 50, torch.rand(11, 50).argsort(1)[:, :3]
     weights[0], weights[1], ids[2, 2] = 0, torch.tensor([1.0, -1.0, 0.0]), ids[2, 0]
@@ -167,15 +167,19 @@ def test_head_scores_several_ids_a_position():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_dpo_starts_at_ln_2(model, precision, device):
     policy, reference = (tiny.make_engine(model, device, 130, precision) for _ in range(2))
-    found = policy.forward_backward(scored(tiny.random_examples(6, replies=2), reference), Pairwise(Preference()))
+    found = policy.forward_backward(
+        scored(tiny.random_examples(6, replies=2), reference), PairwiseLoss(PreferenceConfig())
+    )
     assert found["loss"].item() == pytest.approx(np.log(2), abs=1e-7)
 
 
 def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model_of):
     def run(rejected):
         prompt = list(range(20))
-        pair = Example((Sequence.completing(prompt, [5, 6]), replace(Sequence.completing(prompt, rejected), reply=1)))
-        found = policy.forward_backward(scored([pair], reference), Pairwise(Preference()))
+        pair = Example(
+            (TokenSequence.completing(prompt, [5, 6]), replace(TokenSequence.completing(prompt, rejected), reply=1))
+        )
+        found = policy.forward_backward(scored([pair], reference), PairwiseLoss(PreferenceConfig()))
         return abs(found["reward_margin"].item()), policy.step()["grad_norm"].item()
 
     policy, reference = tiny.make_engine(model_of("llama")), tiny.make_engine(model_of("llama", 1))
@@ -188,7 +192,7 @@ def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model
 def test_attention_of_any_length_equals_a_dense_mask(model_of, variant, length):
     """Short, halved and long segments each take a path of their own on a CPU."""
     shape, tokens = tiny.make_engine(model_of(variant)).model.shape, list(range(length))
-    layout = pack([Example((Sequence.completing(tokens[:1], [*tokens[1:], 0]),))], torch.device("cpu")).layout
+    layout = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], torch.device("cpu")).layout
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(length, heads, 16).bfloat16().float() for heads in (4, 2, 2, 4))
     q, k, v = (x.requires_grad_().transpose(0, 1).repeat_interleave(4 // x.shape[1], 0) for x in inputs)

@@ -16,26 +16,26 @@ import drivetrain
 import tiny
 from drivetrain.checkpoints.architecture import source_shape
 from drivetrain.checkpoints.locate import model_folder
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.hardware import known_gpu
 from drivetrain.config.loading import load_config
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import Model
-from drivetrain.config.sections import Parallel
-from drivetrain.data.example import Example, Sequence
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.sections import ParallelConfig
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.microbatches import plan_step
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import Compute
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.kernel_selection import sizes_of
-from drivetrain.engine.losses import Likelihood
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.kernels.check import available_kernels
 from drivetrain.model.canonical import canonical_shapes, parameter_count
 from drivetrain.model.lora import is_adapter
-from drivetrain.parallel.dims import Grid, choose_grid
+from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.planning import local
-from drivetrain.planning.stage_sizes import portions
-from drivetrain.planning.workload import Examples, microbatches
+from drivetrain.planning.stage_sizes import stage_sizes
+from drivetrain.planning.workload import BatchStats, microbatches
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from fakes import fake_rank
 
@@ -60,15 +60,15 @@ def only_layout(*layers, **machine):
 
 def fake_peak(layers, rank):
     config = load_config(PretrainConfig, *layers)
-    source, train = Source(config.model), config.train
+    source, train = ModelSource(config.model), config.train
     rows = np.random.default_rng(0).integers(0, 999, (train.batch_size, config.data.max_length + 1))
-    examples = [Example((Sequence.completing([], row.tolist()),)) for row in rows]
-    with fake_rank(choose_grid(config.parallel, [source.shape]), rank) as (mesh, ledger):
-        compute = Compute(mesh.device, train.precision, train.micro_tokens, train.recompute)
+    examples = [Example((TokenSequence.completing([], row.tolist()),)) for row in rows]
+    with fake_rank(choose_dims(config.parallel, [source.shape]), rank) as (mesh, ledger):
+        compute = ComputeSettings(mesh.device, train.precision, train.micro_tokens, train.recompute)
         kernels = tuple(available_kernels(sizes_of(source.shape), mesh.device, compute.dtype))
         with mock.patch("drivetrain.engine.engine.checked", return_value=replace(compute, kernels=kernels)):
-            engine = Engine(source, compute, Schedule(config.optim, 10), mesh=mesh)  # a check would read values
-        metrics = engine.forward_backward(examples, Likelihood()) | engine.step()
+            engine = Engine(source, compute, LrSchedule(config.optim, 10), mesh=mesh)  # a check would read values
+        metrics = engine.forward_backward(examples, CrossEntropyLoss()) | engine.step()
         assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
     return ledger.peak / 2**30
 
@@ -145,8 +145,8 @@ def test_the_time_estimate_is_near_a_published_one(name):
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_parameters_are_counted_as_the_model_has_them(model_of, variant):
     """Biases and the norms of heads are left out."""
-    shape, lora = source_shape(Model(source=str(model_of(variant)))), Lora(rank=3)
-    (portion,) = portions(shape, Grid(), lora)
+    shape, lora = source_shape(ModelConfig(source=str(model_of(variant)))), LoraConfig(rank=3)
+    (portion,) = stage_sizes(shape, ParallelDims(), lora)
     assert portion.whole == pytest.approx(parameter_count(shape), rel=0.02)
     adapters = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
     assert portion.adapters == pytest.approx(adapters, rel=0.15 if shape.mixture else 1e-9)
@@ -157,7 +157,7 @@ def test_microbatches_are_foreseen_as_the_engine_makes_them():
     for _ in range(200):
         count, size, budget, dp, pp = (rng.randint(1, most) for most in (90, 700, 3000, 5, 3))
         plan = plan_step([size] * count, [size] * count, dp, budget, 2 * pp if pp > 1 else 1)
-        foreseen = microbatches(Examples(count, size, size, size), Grid(dp * pp, pp=pp), budget)
+        foreseen = microbatches(BatchStats(count, size, size, size), ParallelDims(dp * pp, pp=pp), budget)
         assert (foreseen.number, foreseen.most) == (len(plan[0]), size * max(map(len, chain(*plan))))
 
 
@@ -170,14 +170,17 @@ def test_every_layout_fits_is_legal_and_comes_in_order():
         assert bool(plan.layouts) != bool(plan.remedies)
         for layout, later in zip(plan.layouts, plan.layouts[1:], strict=False):
             sizes = {key.removeprefix("parallel."): v for key, v in layout.settings.items() if "parallel" in key}
-            assert choose_grid(Parallel(**sizes), [source_shape(Model(source=f"preset:{preset}"))]).workers == devices
+            assert (
+                choose_dims(ParallelConfig(**sizes), [source_shape(ModelConfig(source=f"preset:{preset}"))]).workers
+                == devices
+            )
             assert layout.peak < 80 and layout.seconds < 1.05 * later.seconds
             assert 0 < layout.mfu < 1 - layout.bubble - layout.communication
 
 
 def test_each_remedy_makes_a_layout_fit(tmp_path):
     """A model's config is enough."""
-    shutil.copy(model_folder(Model(source="preset:8b")) / "config.json", tmp_path)
+    shutil.copy(model_folder(ModelConfig(source="preset:8b")) / "config.json", tmp_path)
     given = {"model.source": tmp_path, "data.max_length": 4096}
     plan = drivetrain.plan("sft", given, devices=2, memory=24)
     memory, devices, offload, lora = plan.remedies

@@ -15,8 +15,8 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import PretrainModel
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import PretrainModelConfig
 from drivetrain.data.chat.tokenizer import token_bytes
 from drivetrain.data.corpus import indexed
 from drivetrain.model.canonical import parameter_count
@@ -122,12 +122,14 @@ def test_a_shape_from_the_config_trains_on_a_corpus_without_any_tokenizer(base, 
 
 def test_each_preset_has_the_size_in_its_name():
     with pytest.raises(InputError, match="there is no preset:2m") as refusal:
-        Source(PretrainModel(source="preset:2m"))
+        ModelSource(PretrainModelConfig(source="preset:2m"))
     names = [name for name in str(refusal.value).partition("are ")[2].split(", ") if "blank" not in name]
     assert {"preset:5m", "preset:8b", "preset:moe-7b"} < set(names)
     for name in names:
         size = float(name.replace("moe-", "")[7:-1]) * {"m": 1e6, "b": 1e9}[name[-1]]
-        assert parameter_count(Source(PretrainModel(source=name)).shape) == pytest.approx(size, rel=0.25), name
+        assert parameter_count(ModelSource(PretrainModelConfig(source=name)).shape) == pytest.approx(size, rel=0.25), (
+            name
+        )
 
 
 def test_one_text_file_is_enough_for_a_preset_and_a_split(base, model, tmp_path):

@@ -10,12 +10,12 @@ from transformers import AutoTokenizer
 
 import tiny
 from drivetrain import InputError
-from drivetrain.config.data import Data
+from drivetrain.config.data import DataConfig
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.chat.tokenizer import use_chatml
-from drivetrain.data.dataset import Reader
+from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.readers import row_formats
-from drivetrain.data.readers.files import Record
+from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import Dropped
 
 
@@ -35,7 +35,9 @@ TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."
 
 def reader(tokenizer=None, arguments=None, **settings):
     tokenizer = tokenizer or tiny.make_tokenizer()
-    return Reader(Renderer(tokenizer, len(tokenizer), arguments or {}), Data(train="unused", **settings), 2**20)
+    return RowEncoder(
+        Renderer(tokenizer, len(tokenizer), arguments or {}), DataConfig(train="unused", **settings), 2**20
+    )
 
 
 def shown(reader, example):
@@ -52,7 +54,7 @@ def shown(reader, example):
 
 def show(row, kind="supervised", **settings):
     made = reader(**settings)
-    return shown(made, getattr(made, kind)(Record(row, row), set()))
+    return shown(made, getattr(made, kind)(FileRow(row, row), set()))
 
 
 def published(name):
@@ -126,7 +128,7 @@ def test_replies_in_a_prompt_or_with_no_weight_are_context():
 def test_each_reply_is_trained_after_the_prompt_that_would_generate_it(name, end):
     tokenizer = published(name)
     made = reader(tokenizer, {"enable_thinking": False})
-    sequences = made.supervised(Record({"messages": TURNS}, {}), set()).sequences
+    sequences = made.supervised(FileRow({"messages": TURNS}, {}), set()).sequences
     trained = []
     for sequence in sequences:
         at = sequence.target_positions.tolist()
@@ -137,7 +139,7 @@ def test_each_reply_is_trained_after_the_prompt_that_would_generate_it(name, end
         ]
     for turn, (context, reply) in zip((2, 4), trained, strict=True):
         served = tokenizer.apply_chat_template(TURNS[:turn], add_generation_prompt=True, enable_thinking=False)
-        assert context == served["input_ids"] == made.renderer.prompt(row_formats.Chat(TURNS[:turn]))
+        assert context == served["input_ids"] == made.renderer.prompt(row_formats.ChatRow(TURNS[:turn]))
         closing = "</think>\n\n" * tokenizer.decode(context).rstrip().endswith("<think>")
         assert tokenizer.decode(reply).strip() == closing + TURNS[turn]["content"] + end
 
@@ -178,7 +180,7 @@ def test_tool_calls_are_targets_and_their_results_are_not(name):
     tokenizer = published(name)
     messages = [user("sum"), bot(None, tool_calls=[CALL]), {"role": "tool", "content": "RESULT"}, bot("three")]
     made = reader(tokenizer)
-    example = made.supervised(Record({"messages": messages, "tools": json.dumps(TOOLS)}, {}), set())
+    example = made.supervised(FileRow({"messages": messages, "tools": json.dumps(TOOLS)}, {}), set())
     targets = re.findall("⟦(.*?)⟧", "".join(shown(made, example)), re.DOTALL)
     assert ['{"a": 1, "b": "2"}' in targets[0], "three" in targets[1], "RESULT" in "".join(targets)] == [
         True,
@@ -192,7 +194,7 @@ def test_tool_calls_are_targets_and_their_results_are_not(name):
 def test_a_tool_call_that_the_template_hides_is_reported_and_not_trained():
     made, remarks = reader(published("llama3")), set()
     example = made.supervised(
-        Record({"messages": [user("a"), bot("c"), user("b"), bot(None, tool_calls=[CALL]), user("d"), bot("e")]}, {}),
+        FileRow({"messages": [user("a"), bot("c"), user("b"), bot(None, tool_calls=[CALL]), user("d"), bot("e")]}, {}),
         remarks,
     )
     assert re.findall("⟦(.*?)⟧", "".join(shown(made, example))) == ["c<|eot_id|>"]
@@ -218,7 +220,7 @@ def test_a_template_without_an_end_token_gets_the_tokenizer_s():
 def test_a_prompt_keeps_its_own_tokens_whatever_follows(sentencepiece, prompt, completion):
     tokenizer = tiny.make_tokenizer(None, sentencepiece=sentencepiece)
     (sequence,) = (
-        reader(tokenizer).supervised(Record({"prompt": prompt, "completion": completion}, {}), set()).sequences
+        reader(tokenizer).supervised(FileRow({"prompt": prompt, "completion": completion}, {}), set()).sequences
     )
     assert sequence.tokens[: sequence.target_positions[0] + 1].tolist() == tokenizer.encode(prompt)
     assert tokenizer.decode(sequence.tokens, skip_special_tokens=True).lstrip() == prompt + completion
@@ -227,9 +229,9 @@ def test_a_prompt_keeps_its_own_tokens_whatever_follows(sentencepiece, prompt, c
 def test_a_start_token_is_never_doubled():
     tokenizer = tiny.make_tokenizer(None, sentencepiece=True)
     made, start, end = reader(tokenizer), tokenizer.bos_token_id, tokenizer.eos_token_id
-    examples = [made.supervised(Record({"text": text}, {}), set()) for text in ("the cat", "<s>the cat<|endoftext|>")]
+    examples = [made.supervised(FileRow({"text": text}, {}), set()) for text in ("the cat", "<s>the cat<|endoftext|>")]
     use_chatml(tokenizer)
-    examples.append(reader(tokenizer).supervised(Record({"messages": TURNS}, {}), set()))
+    examples.append(reader(tokenizer).supervised(FileRow({"messages": TURNS}, {}), set()))
     for index, example in enumerate(examples):
         tokens = example.sequences[0].tokens.tolist()
         assert (tokens[0], tokens.count(start), tokens.count(end)) == (start, 1, index < 2)
@@ -243,18 +245,18 @@ def test_plain_text_and_raw_prompts():
 def test_a_template_s_date_can_be_held_still():
     tokenizer = published("llama3_2")
     renderer = Renderer(tokenizer, len(tokenizer), {}, datetime(2031, 2, 3))
-    assert "03 Feb 2031" in tokenizer.decode(renderer.prompt(row_formats.Chat([user("a")])))
+    assert "03 Feb 2031" in tokenizer.decode(renderer.prompt(row_formats.ChatRow([user("a")])))
 
 
 @pytest.mark.parametrize("limit", range(2, 60, 3))
 def test_a_long_example_loses_its_end_and_never_its_prompt(limit):
-    (whole,) = reader().supervised(Record({"messages": TURNS}, {}), set()).sequences
+    (whole,) = reader().supervised(FileRow({"messages": TURNS}, {}), set()).sequences
     kept = [position for position in whole.target_positions if position + 1 < limit]
     if not kept:
         with pytest.raises(Dropped, match="the prompt fills"):
-            reader(max_length=limit).supervised(Record({"messages": TURNS}, {}), set())
+            reader(max_length=limit).supervised(FileRow({"messages": TURNS}, {}), set())
         return
-    (cut,) = reader(max_length=limit).supervised(Record({"messages": TURNS}, {}), remarks := set()).sequences
+    (cut,) = reader(max_length=limit).supervised(FileRow({"messages": TURNS}, {}), remarks := set()).sequences
     assert cut.target_positions.tolist() == kept
     assert cut.tokens.tolist() == whole.tokens[: kept[-1] + 2].tolist()
     assert remarks == ({f"cut to data.max_length ({limit})"} if limit < len(whole.tokens) else set())
@@ -302,7 +304,7 @@ def test_a_common_start_is_context():
 )
 def test_bad_rows_say_what_is_wrong(kind, row, message):
     with pytest.raises(InputError, match=message):
-        getattr(reader(), kind)(Record(row, row), set())
+        getattr(reader(), kind)(FileRow(row, row), set())
 
 
 def test_template_failures_are_input_errors():
@@ -318,7 +320,7 @@ def test_gsm8k_equals_smollm_s_template(gsm8k):
     made = reader(tokenizer)
     for line in (gsm8k / "sft.jsonl").read_text("utf-8").split("\n")[:200]:
         row = json.loads(line)
-        (sequence,) = made.supervised(Record(row, {}), set()).sequences
+        (sequence,) = made.supervised(FileRow(row, {}), set()).sequences
         assert (
             sequence.tokens.tolist()
             == tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:-1]

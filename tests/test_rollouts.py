@@ -11,9 +11,9 @@ import torch
 
 import drivetrain
 import tiny
-from drivetrain.config.sections import Sampling
-from drivetrain.data.example import Example, Sequence
-from drivetrain.engine.losses import Likelihood
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.data.example import Example, TokenSequence
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation import scheduler
 from drivetrain.generation.scheduler import Request
 from drivetrain.kernels.sampling import uniforms
@@ -46,7 +46,7 @@ def assert_same_replies(found, expected, asked, folder, temperature):
 
 
 def sampled(asked, groups):
-    return [Example((Sequence.completing(asked[r.request].prompt, r.tokens),)) for group in groups for r in group]
+    return [Example((TokenSequence.completing(asked[r.request].prompt, r.tokens),)) for group in groups for r in group]
 
 
 def three_updates(folder, asked, sampling, lora, out, mesh):
@@ -56,7 +56,7 @@ def three_updates(folder, asked, sampling, lora, out, mesh):
         groups = engine.generate(asked, sampling)
         examples = sampled(asked, groups)
         trainer = torch.cat(engine.logprobs(examples, sampling.temperature)).tolist()
-        engine.forward_backward(examples, Likelihood())
+        engine.forward_backward(examples, CrossEntropyLoss())
         gradients = engine.weights.gradients()
         rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.weights.gathered(gradients)}))
         engine._update(gradients)
@@ -72,7 +72,7 @@ def check(folder, layout, asked, sampling, out, lora=None, device="cpu"):
         expected = fresh.generate(asked, sampling.model_copy(update={"batch_size": None}))
         assert_same_replies(groups, expected, asked, out / str(update), sampling.temperature)
         if not lora:
-            fresh.forward_backward(sampled(asked, groups), Likelihood())
+            fresh.forward_backward(sampled(asked, groups), CrossEntropyLoss())
             tiny.assert_gradients_match({n: torch.from_numpy(g) for n, g in gradients.items()}, tiny.gradients(fresh))
     assert len({tuple(trainer) for _, trainer, _ in rounds}) == 4
 
@@ -93,7 +93,7 @@ def check(folder, layout, asked, sampling, out, lora=None, device="cpu"):
     ],
 )
 def test_after_each_update_a_layout_samples_as_its_export_does(folders, tmp_path, layout, lora):
-    sampling = Sampling(samples=2, temperature=0.8, max_new_tokens=8, batch_size=3)
+    sampling = SamplingConfig(samples=2, temperature=0.8, max_new_tokens=8, batch_size=3)
     check(folders["moe-tied"], layout, requests(4), sampling, tmp_path, lora)
 
 
@@ -102,7 +102,9 @@ def test_after_each_update_a_layout_samples_as_its_export_does(folders, tmp_path
 def test_a_layout_on_gpus_samples_as_its_export_does(folders, tmp_path, layout):
     if torch.cuda.device_count() < layout.get("workers", 1):
         pytest.skip("there is only one GPU")
-    check(folders["moe-tied"], layout, requests(4), Sampling(samples=2, max_new_tokens=8), tmp_path, device="cuda")
+    check(
+        folders["moe-tied"], layout, requests(4), SamplingConfig(samples=2, max_new_tokens=8), tmp_path, device="cuda"
+    )
 
 
 def uneven(folder, asked, mesh=None):
@@ -117,7 +119,9 @@ def uneven(folder, asked, mesh=None):
         patch.setattr(MixtureOfExperts, "forward", lopsided)
         engine = tiny.make_engine(folder, mesh=mesh)
         engine.source.stop_tokens = []
-        return [[[r.tokens for r in g] for g in engine.generate(each, Sampling(max_new_tokens=30))] for each in asked]
+        return [
+            [[r.tokens for r in g] for g in engine.generate(each, SamplingConfig(max_new_tokens=30))] for each in asked
+        ]
 
 
 def test_ranks_agree_when_one_ends_early_has_no_prompt_or_gets_no_token(folders):
@@ -136,7 +140,7 @@ def held_in_decoding(folder, mesh=None):
         patch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
         patch.setattr(scheduler, "SharedCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
         view = engine.only_generate()
-        engine.generate([Request([1, 2, 3], 0)], Sampling(max_new_tokens=4))
+        engine.generate([Request([1, 2, 3], 0)], SamplingConfig(max_new_tokens=4))
     tensors = [*engine.weights.masters.values(), *(p for stage in view.stages for p in stage.parameters())]
     weights = sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
     return engine.mesh.world.collect((weights, caches[0].reply_entries.numel()))

@@ -14,13 +14,13 @@ import corpora
 import drivetrain
 import tiny
 from drivetrain import InputError
-from drivetrain.config.corpus import Fim
+from drivetrain.config.corpus import FimConfig
 from drivetrain.config.loading import load_config
 from drivetrain.data.corpus.blend import choose, normalized
 from drivetrain.data.corpus.fim import Infilling
 from drivetrain.data.corpus.indexed import write_index
-from drivetrain.recipes.pretrain.batch_schedule import Batches
-from drivetrain.recipes.pretrain.config import PretrainConfig, PretrainTrain
+from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
+from drivetrain.recipes.pretrain.config import PretrainConfig, PretrainTrainConfig
 from drivetrain.training.batch_source import total_steps
 from drivetrain.training.start import read_inputs
 
@@ -102,7 +102,9 @@ class Characters:
 def test_with_megatrons_generator_infilling_gives_its_samples(base, megatron):
     golden = json.loads((megatron / "golden_fim.json").read_text())
     samples, generator = feed(golden_config(base, megatron, golden)).samples, np.random.RandomState(golden["seed"])
-    infilling = Infilling(Fim(rate=golden["fim"]["fim_rate"], spm_rate=golden["fim"]["fim_spm_rate"]), Characters(), 0)
+    infilling = Infilling(
+        FimConfig(rate=golden["fim"]["fim_rate"], spm_rate=golden["fim"]["fim_spm_rate"]), Characters(), 0
+    )
     for index, theirs in enumerate(golden["splits"]["train"]["samples"]):
         ours = infilling(samples[index].tokens, generator, golden["seq_length"] + 1, False)
         assert ours.tolist() == [theirs["tokens"][0], *theirs["labels"]]
@@ -110,7 +112,7 @@ def test_with_megatrons_generator_infilling_gives_its_samples(base, megatron):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_fragments_are_rearranged_apart_and_can_be_put_back(seed):
-    settings = Fim(rate=1, fragment_rate=1, spm_rate=0, split="|", no_prefix="#")
+    settings = FimConfig(rate=1, fragment_rate=1, spm_rate=0, split="|", no_prefix="#")
     text = "first file|# left alone|third\0whole document\0"
     changed = Infilling(settings, Characters(), 0)(
         np.array(list(map(ord, text))), np.random.RandomState(seed), 99, True
@@ -207,10 +209,10 @@ def test_a_listed_blend_equals_the_same_in_the_config(base, tmp_path):
 
 
 def test_the_batch_grows_as_megatrons_does():
-    batches = Batches(PretrainTrain(batch_size=8, ramp=(2, 2, 18), steps=9), 0)
+    batches = BatchSchedule(PretrainTrainConfig(batch_size=8, ramp=(2, 2, 18), steps=9), 0)
     assert [len(batches.of(step)) for step in range(1, 10)] == [2, 2, 2, 4, 4, 6, 8, 8, 8]
     for samples in range(1, 60):
-        batches = Batches(PretrainTrain(batch_size=8, ramp=(2, 2, 18)), samples)
+        batches = BatchSchedule(PretrainTrainConfig(batch_size=8, ramp=(2, 2, 18)), samples)
         steps = [batches.of(step) for step in range(1, batches.steps + 1)]
         assert all(steps) and [index for step in steps for index in step] == list(range(samples))
 

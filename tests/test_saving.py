@@ -13,7 +13,7 @@ import tiny
 from drivetrain import InputError, RunError, storage
 from drivetrain.activity import current
 from drivetrain.config.loading import load_config
-from drivetrain.config.run import Run
+from drivetrain.config.run import RunConfig
 from drivetrain.engine import hardware
 from drivetrain.engine.engine import Engine
 from drivetrain.recipes.sft.config import SftConfig
@@ -105,7 +105,7 @@ def test_saves_by_time_do_not_crowd_out_those_by_step_and_go_at_the_end(config, 
 )  # fmt: skip
 def test_saves_come_sooner_if_they_are_cheap_or_faults_are_common(monkeypatch, settings, work, restarts, seconds):
     monkeypatch.setattr(current, "restarts", restarts)
-    assert save_interval(Run(**settings), SaveCost(work, work), 600) == seconds
+    assert save_interval(RunConfig(**settings), SaveCost(work, work), 600) == seconds
 
 
 def test_a_copy_of_a_gpu_s_state_must_fit_the_container(tmp_path, monkeypatch):

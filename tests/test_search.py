@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from drivetrain.commands.config import TranslateConfig
 from drivetrain.config.loading import load_config
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.selfplay.config import Selfplay, SelfplayConfig, SelfplayPreference
-from drivetrain.recipes.selfplay.loss import Role, Translating
+from drivetrain.recipes.selfplay.config import SelfplayConfig, SelfplayPreferenceConfig, SelfplayRoundConfig
+from drivetrain.recipes.selfplay.loss import Role, SelfplayLoss
 from drivetrain.recipes.selfplay.scorers.lexical import chrf
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
-from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.languages import direction, find_language, languages
 from drivetrain.recipes.selfplay.translation.pairs import best_text, pairs
 from drivetrain.recipes.selfplay.translation.prompts import Draft
@@ -109,15 +109,17 @@ def test_a_source_without_a_language_halves_nothing():
 
 def test_by_default_the_best_is_paired_with_the_worst():
     tree = tree_of(("a", 0.5), ("b", 0.7), ("c", 0.3), ("d", 0.9, 2))
-    assert listed(pairs(tree, Search())) == [("d", "c", sigmoid(0.6))]
-    assert pairs(tree_of(("a", 0.5), ("a", 0.5), ("b", 0.5)), Search()) == []
-    assert listed(pairs(tree_of(("a", -0.1), ("b", 0, None, "chatty")), Search())) == [("a", "b", sigmoid(-0.1))]
+    assert listed(pairs(tree, TreeSearchConfig())) == [("d", "c", sigmoid(0.6))]
+    assert pairs(tree_of(("a", 0.5), ("a", 0.5), ("b", 0.5)), TreeSearchConfig()) == []
+    assert listed(pairs(tree_of(("a", -0.1), ("b", 0, None, "chatty")), TreeSearchConfig())) == [
+        ("a", "b", sigmoid(-0.1))
+    ]
 
 
 @pytest.mark.parametrize("rule", ["best", "sort", "scan"])
 @pytest.mark.parametrize("rank_by", ["reward", "utility"])
 def test_a_faulty_candidate_never_wins(rule, rank_by):
-    rng, settings, count = random.Random(0), Search(pairs=rule, rank_by=rank_by), 0
+    rng, settings, count = random.Random(0), TreeSearchConfig(pairs=rule, rank_by=rank_by), 0
     for _ in range(200):
         texts = [rng.choice(["a", "b", "c", "bad", "bad too"]) for _ in range(rng.randint(1, 8))]
         parents = [rng.choice([None, *range(at)]) for at in range(len(texts))]
@@ -191,7 +193,7 @@ def test_a_bridge_finds_what_direct_samples_cannot():
         "x de>en sampled": ["e2"], "e1 en>fr": "yab", "e2 en>fr": "yac", "yab fr>de": "r1", "yac fr>de": "r2",
     }  # fmt: skip
     script = Script(lines, {"x r1": 0.8, "x r2": 0.5, "x yab": 0.6, "x yac": 0.7})
-    settings = Search(bridged=2, expansions=0, depth=0, round_trip=1, direct=2, agreement=1)
+    settings = TreeSearchConfig(bridged=2, expansions=0, depth=0, round_trip=1, direct=2, agreement=1)
     tree = script.grow(settings, samples=1)
     assert [node.fault for node in tree.nodes] == ["wrong language", "cut off", None, None]
     agreement = (2 / 3 + 1 / 2 + 0) / 3  # they share two of three letters, one of two pairs, and no triple
@@ -203,7 +205,7 @@ def test_a_bridge_finds_what_direct_samples_cannot():
 def test_equal_round_trips_are_made_once_and_counted_each_time():
     lines = {"x de>fr": "y", "y fr>en": "e", "e en>de": "good", "y fr>it": "i", "i it>de": "poor"}
     script, settings = Script(lines, {"x good": 0.9, "x poor": 0.4}), {"bridged": 0, "expansions": 0, "direct": 0}
-    tree = script.grow(Search(**settings, agreement=0, width=7, depth=1), 0, ("de", "fr", "en", "it"))
+    tree = script.grow(TreeSearchConfig(**settings, agreement=0, width=7, depth=1), 0, ("de", "fr", "en", "it"))
     assert sum(map(len, script.calls)) == 5 and tree.nodes[0].recon == "good"
     assert any(tree.nodes[0].reward == pytest.approx((0.9 * n + 0.4 * (7 - n)) / 7) for n in range(1, 7))
 
@@ -247,9 +249,9 @@ def test_a_preset_gives_way_to_the_user_s_settings():
 )
 def test_the_loss_by_hand(name, first, second):
     def example(roles, sizes, reference, win_rate=1.0):
-        sequences = tuple(Sequence.completing([1, reply], [2] * size) for reply, size in enumerate(sizes))
+        sequences = tuple(TokenSequence.completing([1, reply], [2] * size) for reply, size in enumerate(sizes))
         columns = {"role": torch.tensor(roles), "win_rate": torch.full([len(roles)], win_rate)}
-        numbered = tuple(Sequence(s.tokens, s.targets, reply) for reply, s in enumerate(sequences))
+        numbered = tuple(TokenSequence(s.tokens, s.targets, reply) for reply, s in enumerate(sequences))
         return Example(numbered, "", columns | {"reference": torch.tensor(reference)})
 
     both = [Role.CHOSEN, Role.REJECTED]
@@ -260,8 +262,8 @@ def test_the_loss_by_hand(name, first, second):
         example(both, [1, 2], [-2.5, -0.25, -2.0], 0.7),
     ]
     logprobs = torch.tensor([-1.0, -3.0, -1.0, -2.0, -2.0, -5.0, -3.0, -1.0, -1.0])
-    settings = SelfplayPreference(loss=name, beta=0.1, nll_weight=0.5, weight=2)
-    loss = Translating(settings, Selfplay(back_translation=3, replay=4))
+    settings = SelfplayPreferenceConfig(loss=name, beta=0.1, nll_weight=0.5, weight=2)
+    loss = SelfplayLoss(settings, SelfplayRoundConfig(back_translation=3, replay=4))
     sums, counts = loss.sums(logprobs, pack(examples, torch.device("cpu"))), loss.counts(examples)
     total = sum(weight * sums[key].item() / counts[key] for key, weight in loss.weights.items())
     assert total == pytest.approx(2 * (first + second) / 2 + 0.5 * 6 / 3 + 3 * 4 / 2 + 4 * 5 / 1)

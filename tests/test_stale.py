@@ -17,7 +17,7 @@ import tiny
 from drivetrain import InputError, RunError
 from drivetrain.checkpoints.sharded import Snapshot
 from drivetrain.launch.supervision import supervisor
-from drivetrain.recipes.online.config import Reward
+from drivetrain.recipes.online.config import RewardConfig
 from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
 from ranks import losses
 
@@ -122,7 +122,7 @@ def test_the_fingerprint_of_a_function_follows_its_constants_and_not_its_state(m
         return reward
 
     def of(**settings):
-        return reward_fingerprint(Reward(**settings))
+        return reward_fingerprint(RewardConfig(**settings))
 
     calls, before = [], of(function=made(1))
     made(1)([])
@@ -150,7 +150,7 @@ def test_the_fingerprint_follows_the_user_s_own_code(tmp_path, monkeypatch, file
     def fingerprints():
         with mock.patch.dict(sys.modules):
             given = ("judges.scores:score", f"{package}/scores.py:score", import_module("judges.scores").score)
-            return [reward_fingerprint(Reward(function=each)) for each in given]
+            return [reward_fingerprint(RewardConfig(function=each)) for each in given]
 
     before = fingerprints()
     assert fingerprints() == before

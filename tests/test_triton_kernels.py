@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.kernels.attention import Segments, attention
 from drivetrain.kernels.cases import CASES
 from drivetrain.kernels.dispatch import using
@@ -123,7 +123,7 @@ def test_the_sampler_inverts_the_distribution_that_transformers_gives(normal, vo
     scores = TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores
     least = scores.where(scores.isfinite(), torch.inf).amin(1, keepdim=True)  # ties at the edge all stay
     expected = (exact.where(exact >= least, -torch.inf).softmax(1).cumsum(1) < draws.unsqueeze(1)).sum(1)
-    settings = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+    settings = SamplingConfig(temperature=temperature, top_k=top_k, top_p=top_p)
     tokens, logprobs = sample(logits, draws, settings)
     assert tokens.tolist() == expected.tolist()
     assert_rounded(logprobs, exact.log_softmax(1)[range(4), tokens], atol=1e-5)
@@ -136,7 +136,7 @@ def test_the_sampler_at_its_edges(normal):
     logits[0, 5], logits[1, 36], logits[2] = torch.nan, torch.inf, -torch.inf
     logits[3:], logits[3:, [4, 9, 30]] = -torch.inf, torch.tensor([0.0, -0.0, 0.0]).to(logits)
     draws = torch.tensor([0.5, 0.5, 0.5, 2**-53, 0.5, 1 - 2**-53], dtype=torch.float64, device=logits.device)
-    for settings in (Sampling(), Sampling(top_k=9, top_p=1e-9), Sampling(temperature=1e-40, top_k=2)):
+    for settings in (SamplingConfig(), SamplingConfig(top_k=9, top_p=1e-9), SamplingConfig(temperature=1e-40, top_k=2)):
         assert sample(logits, draws, settings)[0].tolist() == [-1, -1, -1, 4, 9, 30]
 
 

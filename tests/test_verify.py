@@ -8,15 +8,15 @@ import torch
 import drivetrain
 import tiny
 from drivetrain import RunError
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.cli.main import main
 from drivetrain.commands import verify
 from drivetrain.config.loading import load_config
-from drivetrain.config.model import Model
+from drivetrain.config.model import ModelConfig
 from drivetrain.launch import start
 from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.parallel import group, weights
-from drivetrain.parallel.replicas import EarlySums
+from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.recipes.registry import RECIPES
 
 
@@ -29,8 +29,8 @@ def test_a_sound_layout_passes_and_nothing_is_written(pair_config, model_of, cli
 
 def dropping(kind):
     weights._COPIES = tuple(other for other in weights._COPIES if other != kind)
-    watch = EarlySums.watch
-    EarlySums.watch = lambda self, name, *rest: weights._replicas(name) == kind or watch(self, name, *rest)
+    watch = OverlappedGradReducer.watch
+    OverlappedGradReducer.watch = lambda self, name, *rest: weights._replicas(name) == kind or watch(self, name, *rest)
 
 
 def doubled_total():
@@ -96,7 +96,7 @@ def test_a_model_that_is_too_large_is_shrunk(pair_config, tmp_path, capsys):
         kinds = {(window, layer in shape.mixture.layers) for layer, window in enumerate(shape.windows)}
         return kinds, shape.heads, shape.kv_heads, shape.mixture.experts, shape.vocab_size
 
-    large = Source(Model(source=str(source))).shape
+    large = ModelSource(ModelConfig(source=str(source))).shape
     assert structure(small := verify.shrink(large, 2)) == structure(large)
     assert (small.layers < 8, small.width) == (True, 64)
 

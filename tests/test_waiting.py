@@ -5,9 +5,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tiny
-from drivetrain.config.sections import Preference
+from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data.example import with_column
-from drivetrain.engine.losses import Likelihood, Pairwise
+from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -15,7 +15,7 @@ def test_a_dense_step_reads_no_tensor_s_value(model, precision):
     tiny.make_engine(model, precision=precision)  # the kernels' checks do read values, once
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = tiny.make_engine(model, micro_tokens=90, precision=precision, model={"init": "random"})
-        metrics = engine.forward_backward(tiny.random_examples(5), Likelihood()) | engine.step()
+        metrics = engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss()) | engine.step()
     assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
 
 
@@ -27,7 +27,7 @@ def test_a_step_never_waits_for_the_gpu(model_of, variant):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             scored = with_column(pairs, "reference", engine.logprobs(pairs))
-            metrics = engine.forward_backward(scored, Pairwise(Preference())) | engine.step()
+            metrics = engine.forward_backward(scored, PairwiseLoss(PreferenceConfig())) | engine.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert metrics["grad_norm"].item() > 0

@@ -11,16 +11,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from drivetrain.checkpoints.hf import FolderWeights
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import Model
-from drivetrain.config.sections import Optim
-from drivetrain.data.example import NO_TARGET, Example, Sequence
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.sections import OptimConfig
+from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.engine import kernel_selection
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import Compute, choose_device
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.hardware import ComputeSettings, choose_device
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.kernels.attention import TIMED
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
@@ -140,14 +140,14 @@ def make_engine(
     lora=None,
     **tuning,
 ):
-    source = Source(Model(source=str(folder), **model or {}))
-    compute = Compute(choose_device(device), precision, micro_tokens, **tuning)
+    source = ModelSource(ModelConfig(source=str(folder), **model or {}))
+    compute = ComputeSettings(choose_device(device), precision, micro_tokens, **tuning)
     engine = Engine(
         source,
         compute,
-        None if frozen else Schedule(optim or Optim(lr=1e-2), 10),
+        None if frozen else LrSchedule(optim or OptimConfig(lr=1e-2), 10),
         mesh=mesh,
-        lora=lora and Lora(**lora),
+        lora=lora and LoraConfig(**lora),
     )
     return traced(engine)
 
@@ -213,11 +213,11 @@ def random_examples(count, seed=0, replies=1):
     for index in range(count):
         prompt, sequences = system * (index % 3 > 0) + ids(1, 20), []
         for reply in range(replies):
-            sequence = Sequence.completing([*prompt, 2], ids(1, 25))
+            sequence = TokenSequence.completing([*prompt, 2], ids(1, 25))
             sequence.targets[sequence.target_positions[1:][rng.random(len(sequence.target_positions) - 1) < 0.2]] = (
                 NO_TARGET
             )
-            sequences.append(Sequence(sequence.tokens, sequence.targets, reply))
+            sequences.append(TokenSequence(sequence.tokens, sequence.targets, reply))
         examples.append(Example(tuple(sequences)))
     return examples
 
@@ -231,7 +231,7 @@ def plain_logprobs(model, sequence):
 
 @torch.no_grad()
 def logits(engine, tokens):
-    batch = pack([Example((Sequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
+    batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
     attend = PackedAttention(batch.layout, engine.model.shape, engine.model.device)
     return engine.model.lm_head.logits(engine.model(batch.tokens, batch.positions, attend)).cpu()
 
@@ -256,7 +256,7 @@ def oracle_gradients(model):
 
 
 def stored_weights(folder):
-    source = Source(Model(source=str(folder)))
+    source = ModelSource(ModelConfig(source=str(folder)))
     weights = FolderWeights(source.folder, source.family, source.shape)
     return {name: weights.read(name) for name in weights.places}
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from drivetrain.errors import InputError
-from drivetrain.recipes.selfplay.translation.corpus import Parallel, references
+from drivetrain.recipes.selfplay.translation.corpus import ParallelRow, references
 from drivetrain.recipes.selfplay.translation.languages import Direction, directions, languages
-from drivetrain.recipes.selfplay.translation.prompts import Wording
+from drivetrain.recipes.selfplay.translation.prompts import PromptFormat
 from drivetrain.storage import publish
 
 PARALLEL_LINES = 14_000
@@ -38,10 +38,10 @@ def write_shape(folder: Path, texts: list[str]) -> None:
     ).save_pretrained(folder)
 
 
-def write_rows(path: Path, parallel: list[Parallel], ways: list[Direction]) -> None:
+def write_rows(path: Path, parallel: list[ParallelRow], ways: list[Direction]) -> None:
     """The cold start's examples, for `sft` to go on with."""
     settings = tomllib.loads(Path(__file__).with_name("selfplay.toml").read_text("utf-8"))
-    wording = Wording((settings["translation"]["instructions"],), raw=True)
+    wording = PromptFormat((settings["translation"]["instructions"],), raw=True)
     rows = (
         wording.row(r.texts[way.source], way, None, completion=r.texts[way.target]) for r in parallel for way in ways
     )

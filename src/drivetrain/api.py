@@ -11,12 +11,12 @@ from drivetrain.commands.config import (
     Dtype,
     EvaluateConfig,
     GenerateConfig,
-    Preparation,
+    PrepareConfig,
     TranslateConfig,
 )
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
-from drivetrain.config.loading import Layer, load_config
+from drivetrain.config.loading import ConfigSource, load_config
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.dpo.config import DpoConfig
 from drivetrain.recipes.online.config import OnlineConfig
@@ -26,13 +26,13 @@ from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.results import Completion, Evaluation, Migration, Plan, Prepared, RunResult, Verification
 
-Recipe = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
-Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
+RecipeName = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
+PromptLike = str | list[dict[str, Any]] | Mapping[str, Any]
 
 _UNPLANNED = {"online": {"reward.function": "exact_answer"}}  # a run needs these, and its plan does not
 
 
-def sft(*configs: Layer) -> RunResult:
+def sft(*configs: ConfigSource) -> RunResult:
     """Fine-tunes a model on conversations or text, or resumes the run in `run.dir`.
 
     Each config is a TOML file, or a mapping with nested or dotted keys. Later ones win.
@@ -44,7 +44,7 @@ def sft(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def pretrain(*configs: Layer) -> RunResult:
+def pretrain(*configs: ConfigSource) -> RunResult:
     """Trains a model on text or Megatron's corpora, from scratch or onward. It is called like `sft`."""
     config = load_config(PretrainConfig, *configs)
     from drivetrain.launch.start import train
@@ -69,13 +69,13 @@ def prepare(
     """
     given = {"files": [files] if isinstance(files, str | os.PathLike) else list(files), "tokenizer": tokenizer}
     choices = {"output": output, "column": column, "documents": documents, "eod": eod, "overwrite": overwrite}
-    config = load_config(Preparation, given, choices)
+    config = load_config(PrepareConfig, given, choices)
     from drivetrain.commands.prepare import prepare
 
     return prepare(config)
 
 
-def teach(recipe: Literal["pretrain", "sft"], *configs: Layer) -> Path:
+def teach(recipe: Literal["pretrain", "sft"], *configs: ConfigSource) -> Path:
     """Stores the predictions of `distill.teacher` for each step of a run, in `distill.cache`, which it returns.
 
     It takes the run's own config, and goes on where an earlier call stopped.
@@ -90,7 +90,7 @@ def teach(recipe: Literal["pretrain", "sft"], *configs: Layer) -> Path:
     return teach(config)
 
 
-def dpo(*configs: Layer) -> RunResult:
+def dpo(*configs: ConfigSource) -> RunResult:
     """Trains a model on pairs of a chosen and a rejected reply. It is called like `sft`."""
     config = load_config(DpoConfig, *configs)
     from drivetrain.launch.start import train
@@ -98,7 +98,7 @@ def dpo(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def online(*configs: Layer) -> RunResult:
+def online(*configs: ConfigSource) -> RunResult:
     """Trains a model on its own replies, as rewards rank them, with online DPO or GRPO. It is called like `sft`.
 
     In a mapping, `reward.function` may also be the function itself, or a list with some.
@@ -109,7 +109,7 @@ def online(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def selfplay(*configs: Layer) -> RunResult:
+def selfplay(*configs: ConfigSource) -> RunResult:
     """Teaches a model to translate from monolingual text, by searching for its own best translations.
 
     It is called like `sft`.
@@ -120,7 +120,7 @@ def selfplay(*configs: Layer) -> RunResult:
     return train(config)
 
 
-def inspect(recipe: Recipe, *configs: Layer, count: int = 3) -> list[dict[str, Any]]:
+def inspect(recipe: RecipeName, *configs: ConfigSource, count: int = 3) -> list[dict[str, Any]]:
     """The first examples that a recipe would train on, in order, without loading weights.
 
     Each has `tokens`, and `targets` with the id to predict at each position or None. A pair has `chosen` and
@@ -135,7 +135,7 @@ def inspect(recipe: Recipe, *configs: Layer, count: int = 3) -> list[dict[str, A
     return [record for example in first_examples(config, count)[1] for record in records(example)]
 
 
-def verify(recipe: Recipe, *configs: Layer, steps: int = 2) -> Verification:
+def verify(recipe: RecipeName, *configs: ConfigSource, steps: int = 2) -> Verification:
     """Runs the first steps in fp32, under the config's layout and in one process, and writes nothing.
 
     Raises `RunError`, naming what differs first, unless the losses, norms and all gradients agree.
@@ -149,8 +149,8 @@ def verify(recipe: Recipe, *configs: Layer, steps: int = 2) -> Verification:
 
 
 def plan(
-    recipe: Recipe,
-    *configs: Layer,
+    recipe: RecipeName,
+    *configs: ConfigSource,
     devices: int,
     memory: float | None = None,
     hardware: str | None = None,
@@ -177,7 +177,7 @@ def plan(
 
 def generate(
     model: str | os.PathLike[str],
-    prompts: Iterable[Prompt],
+    prompts: Iterable[PromptLike],
     *,
     samples: int | None = None,
     temperature: float | None = None,
@@ -202,10 +202,10 @@ def generate(
     }
     given |= {"seed": seed, "precision": precision, "model.source": model}
     config = load_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None})
-    from drivetrain.commands.generate import Generator
+    from drivetrain.commands.generate import GenerateCommand
     from drivetrain.launch import start
 
-    generator, requests = Generator(config), []
+    generator, requests = GenerateCommand(config), []
     for index, prompt in enumerate(prompts):
         with blame(f"prompt {index}"):
             requests.append(
@@ -231,11 +231,11 @@ def translate(
     if isinstance(texts, str):
         raise InputError("texts must be a list of texts")
     config = load_config(TranslateConfig, settings or {}, {"model.source": model})
-    from drivetrain.commands.translate import Interpreter
+    from drivetrain.commands.translate import TranslateCommand
     from drivetrain.launch import start
     from drivetrain.recipes.selfplay.translation.languages import direction
 
-    interpreter = Interpreter(config, search, [direction(source, target)])
+    interpreter = TranslateCommand(config, search, [direction(source, target)])
     asks = interpreter.asks((f"text {index}", text) for index, text in enumerate(texts))
     return start.decode(partial(interpreter.job, asks), config).texts
 
@@ -254,11 +254,11 @@ def evaluate(
     measure what `search` gains. `settings` takes the command's other flags, as in `{"translation.directions": "x-x"}`.
     """
     config = load_config(EvaluateConfig, settings or {}, {"model.source": model})
-    from drivetrain.commands.evaluate import Evaluator
+    from drivetrain.commands.evaluate import EvaluateCommand
     from drivetrain.launch import start
 
     other = None if against is None else os.fspath(against)
-    return start.decode(Evaluator(config, os.fspath(data), other, search).job, config)
+    return start.decode(EvaluateCommand(config, os.fspath(data), other, search).job, config)
 
 
 def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[str, Any]]:
@@ -307,7 +307,7 @@ def convert(
 def migrate(
     *files: str | os.PathLike[str],
     command: str | None = None,
-    recipe: Recipe | None = None,
+    recipe: RecipeName | None = None,
     devices: int | None = None,
     variables: Mapping[str, str] | None = None,
     launch: int = 1,

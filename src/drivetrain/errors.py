@@ -34,41 +34,41 @@ class RunError(DrivetrainError):
     """The run started, and could not go on."""
 
 
-class Fault(RunError):
+class RetryableError(RunError):
     """A restart may get past it. If the next attempt meets the very same, it is taken to recur."""
 
     kind = "crash"
 
 
-class Hang(Fault):
+class Hang(RetryableError):
     """Whatever was stuck may still be, in a thread that Python would wait for as it exits."""
 
     kind = "hang"
 
 
-class Lost(Fault):
+class RankLost(RetryableError):
     """A process was ended from outside, so that even the very same again is chance."""
 
 
-class Frozen(Hang, Lost):
+class RankUnresponsive(Hang, RankLost):
     """A process was stopped or cut off from outside."""
 
 
-class Halt(RunError):
+class SaveAndAbort(RunError):
     """All ranks raise it together, between updates, so the run can save before it ends."""
 
 
-class Diverged(Halt):
+class Diverged(SaveAndAbort):
     """The weights may be to blame, so saving them deletes no earlier checkpoint."""
 
 
-class InputHalt(Halt, InputError):
+class LateInputError(SaveAndAbort, InputError):
     """Bad input that shows only once the run reaches it."""
 
     exit_code = 2
 
 
-class Stop(Exception):
+class StopRequested(Exception):
     """All ranks raise it together, between updates, on a signal or at the time limit."""
 
     def __init__(self, signal: int) -> None:

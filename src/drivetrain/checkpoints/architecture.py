@@ -5,18 +5,18 @@ from typing import Any
 
 from drivetrain.checkpoints import peft
 from drivetrain.checkpoints.locate import base_of, model_folder
-from drivetrain.checkpoints.megatron.checkpoint import Checkpoint, find_iteration
+from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint, find_iteration
 from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
 from drivetrain.checkpoints.run_record import is_checkpoint
-from drivetrain.config.model import Model
+from drivetrain.config.model import ModelConfig
 from drivetrain.data.chat.tokenizer import has_tokenizer
 from drivetrain.errors import InputError, blame
 from drivetrain.model.families import read_shape, standard_config
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import read_json
 
 
-def source_shape(settings: Model) -> Shape:
+def source_shape(settings: ModelConfig) -> ModelSpec:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
     if is_checkpoint(own := model_folder(settings)):
         return source_shape(RunCheckpoint(own).origin)
@@ -25,8 +25,8 @@ def source_shape(settings: Model) -> Shape:
 
 
 def read_architecture(
-    folder: Path, settings: Model, name: str, own: Path
-) -> tuple[Checkpoint | None, dict[str, Any], Shape]:
+    folder: Path, settings: ModelConfig, name: str, own: Path
+) -> tuple[MegatronCheckpoint | None, dict[str, Any], ModelSpec]:
     """The config and shape in `folder`, with any Megatron checkpoint. `own` differs from it for an adapter."""
     megatron = open_megatron(folder)
     with blame(name):
@@ -37,13 +37,13 @@ def read_architecture(
         return megatron, config, read_shape(config)
 
 
-def open_megatron(folder: Path) -> Checkpoint | None:
+def open_megatron(folder: Path) -> MegatronCheckpoint | None:
     if not (iteration := find_iteration(folder)):
         return None
     with blame(iteration):
-        return Checkpoint(iteration)
+        return MegatronCheckpoint(iteration)
 
 
-def own_tokenizer(own: Path, base: Path, megatron: Checkpoint | None) -> tuple[Path, Path | None]:
+def own_tokenizer(own: Path, base: Path, megatron: MegatronCheckpoint | None) -> tuple[Path, Path | None]:
     """The path at which a source's own tokenizer would be, with any file of merges."""
     return (own, None) if has_tokenizer(own) else (megatron and megatron.tokenizer()) or (base, None)

@@ -3,30 +3,30 @@
 from drivetrain.checkpoints.architecture import open_megatron, own_tokenizer
 from drivetrain.checkpoints.locate import base_of, model_folder
 from drivetrain.checkpoints.run_record import is_checkpoint
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig
 from drivetrain.data.chat.tokenizer import has_tokenizer
 from drivetrain.errors import InputError
 
 
-def compatible_source(policy: Source, name: str | None, every_id: bool = False) -> Source:
+def compatible_source(policy: ModelSource, name: str | None, every_id: bool = False) -> ModelSource:
     """The named model, or with no name the policy. With `every_id`, it must cover the policy's spare rows too."""
     if name is None:
         return policy
     settings = policy.settings
     if not policy.has_tokenizer:
-        other = Source(type(settings)(source=name))
+        other = ModelSource(type(settings)(source=name))
         if other.shape.vocab_size != policy.shape.vocab_size:
             raise InputError(f"{name} has another vocabulary size than {policy.name}, which has no tokenizer to check")
         return other
     # A folder without a tokenizer is taken to share the policy's.
-    _, folder = base_of(Model(source=name), own := model_folder(Model(source=name)))
+    _, folder = base_of(ModelConfig(source=name), own := model_folder(ModelConfig(source=name)))
     words, _ = own_tokenizer(own, folder, open_megatron(folder))
     tokenizer = (
         None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(policy.own_tokenizer_path)
     )
     shared = settings.model_dump(include={"add_tokens", "chat_template"})
-    other = Source(Model(source=name, tokenizer=tokenizer, **shared))
+    other = ModelSource(ModelConfig(source=name, tokenizer=tokenizer, **shared))
     fits = other.shape.vocab_size >= min(policy.shape.vocab_size, len(policy.tokenizer))
     if not fits or other.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise InputError(f"{name} has another vocabulary than {policy.name}, so it cannot score its tokens")

@@ -15,10 +15,10 @@ from drivetrain.checkpoints import remote_code_tokenizer
 from drivetrain.checkpoints.hf import INDEX, stored_tensors
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.peft import CONFIG, write_adapter, write_rope
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import Rope
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
@@ -28,7 +28,9 @@ from drivetrain.storage import publish, write_json, write_tensors
 SHARD_BYTES = 2**30
 
 
-def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+def export_model(
+    destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None
+) -> None:
     """The canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
 
     With no dtype, each tensor keeps the one that it has in the source.
@@ -42,7 +44,7 @@ def export_model(destination: Path, source: Source, tensors: Iterable[tuple[str,
         _write_weights(folder, planned, stored_tensors(tensors, source.family, source.shape))
 
 
-def check_tokenizer(source: Source) -> None:
+def check_tokenizer(source: ModelSource) -> None:
     """Before training: that the export will give the ids that are trained on. Where it may not, each text is tried."""
     with tempfile.TemporaryDirectory() as name:
         write_json(Path(name, "config.json"), exported_config(source.config))
@@ -58,7 +60,9 @@ def check_tokenizer(source: Source) -> None:
         source.renderer.check = check
 
 
-def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor], dtype: str) -> None:
+def export_adapted(
+    destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], dtype: str
+) -> None:
     """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy.
 
     Random weights are stored nowhere that an adapter could name, so with those there is only the merged model.
@@ -83,7 +87,7 @@ def export_adapted(destination: Path, source: Source, lora: Lora, trained: dict[
     export_model(destination, result, merged(), dtype)
 
 
-def _export_adapter(destination: Path, source: Source, lora: Lora, trained: dict[str, Tensor]) -> None:
+def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor]) -> None:
     under = _as_adapter(source) or source
     assert under.weights and lora.rank
     changes, local = under.changes(trained, lora), Path(under.base.source).expanduser().exists()
@@ -97,18 +101,18 @@ def _export_adapter(destination: Path, source: Source, lora: Lora, trained: dict
         folder.mkdir()
         stack = [*under.adapters, changes]
         write_adapter(folder, stack, before, under.weights, settings | own | {"lora_dropout": lora.dropout})
-        if source.settings.rope != Rope() or under.has_own_rope:
+        if source.settings.rope != RopeConfig() or under.has_own_rope:
             write_rope(folder, source.config)
         _write_tokenizer(folder, source)
 
 
-def _as_adapter(source: Source) -> Source | None:
+def _as_adapter(source: ModelSource) -> ModelSource | None:
     """A LoRA run's merged model, as the adapter beside it, if that and its base still give the same weights."""
     beside = adapter_beside(source.folder.absolute())
     if source.base is not source.settings or not (beside / CONFIG).exists():
         return None
     with suppress(InputError):
-        under = Source(source.settings.model_copy(update={"source": str(beside)}), source.seed)
+        under = ModelSource(source.settings.model_copy(update={"source": str(beside)}), source.seed)
         under.train_tokens(list(source.shape.trained_ids))
         theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.shape, ahead=0))
         name = next(iter(under.adapters[0].factors))
@@ -118,7 +122,7 @@ def _as_adapter(source: Source) -> Source | None:
     return None
 
 
-def _config(source: Source) -> dict[str, Any]:
+def _config(source: ModelSource) -> dict[str, Any]:
     config, end = exported_config(source.config), source.end_token
     listed = config.get("eos_token_id")
     if end is None or end == listed or (isinstance(listed, list) and end in listed):
@@ -126,7 +130,7 @@ def _config(source: Source) -> dict[str, Any]:
     return config | {"eos_token_id": [end, *listed] if isinstance(listed, list) else end}
 
 
-def _write_tokenizer(folder: Path, source: Source, generation: bool = True) -> Tokenizer | None:
+def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True) -> Tokenizer | None:
     """With the generation config, which names the stop tokens too."""
     if generation:
         stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
@@ -145,7 +149,7 @@ def _write_tokenizer(folder: Path, source: Source, generation: bool = True) -> T
     return None
 
 
-def outline(source: Source, dtype: str | None) -> dict[str, Tensor]:
+def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
     """The tensors that an export will hold, without their values."""
 
     def empty(name: str, size: tuple[int, ...]) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import checksum, open_tensors, read_json
 
 INDEX = "model.safetensors.index.json"
@@ -24,7 +24,7 @@ _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_ga
 
 class StoredWeights(Protocol):
     family: str
-    shape: Shape
+    shape: ModelSpec
 
     @property
     def read(self) -> Callable[[str], Tensor]: ...
@@ -43,7 +43,7 @@ class FolderWeights:
     As in transformers, a stored head that differs from the embedding is kept, and its `shape` is then not tied.
     """
 
-    def __init__(self, folder: Path, family: str, shape: Shape) -> None:
+    def __init__(self, folder: Path, family: str, shape: ModelSpec) -> None:
         self.folder, self.family, self.shape = folder, family, shape
         self.files = _weight_files(folder)
         self.stored: dict[str, tuple[Path, list[int]]] = {}
@@ -109,7 +109,9 @@ class FolderWeights:
             raise InputError(f"the weights hold {name}, which has no place in this config's {self.family} model")
 
 
-def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, shape: Shape) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(
+    tensors: Iterable[tuple[str, Tensor]], family: str, shape: ModelSpec
+) -> Iterator[tuple[str, Tensor]]:
     """Canonical tensors as transformers expects them.
 
     Its Qwen2-MoE always has a gated shared expert. A gate of zeros lets half through, so doubling the expert's output
@@ -128,7 +130,7 @@ def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, shape: Sh
                 )
 
 
-def _ungated(shape: Shape) -> bool:
+def _ungated(shape: ModelSpec) -> bool:
     return shape.mixture is not None and not shape.mixture.shared_gate
 
 

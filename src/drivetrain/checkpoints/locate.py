@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drivetrain.checkpoints import peft, tokenizer_files
 from drivetrain.checkpoints.run_record import is_run, saved_checkpoints
-from drivetrain.config.model import PRESET, Model
+from drivetrain.config.model import PRESET, ModelConfig
 from drivetrain.config.text import read_text
 from drivetrain.data.chat.tokenizer import Tokenizer, borrow_template, load_tokenizer
 from drivetrain.data.readers import hub
@@ -16,7 +16,7 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
 
 
-def model_folder(settings: Model) -> Path:
+def model_folder(settings: ModelConfig) -> Path:
     name = settings.source
     if name.startswith(PRESET):
         presets = {PRESET + folder.name: folder for folder in sorted(_PRESETS.iterdir())}
@@ -26,7 +26,7 @@ def model_folder(settings: Model) -> Path:
     return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
 
 
-def base_of(settings: Model, folder: Path) -> tuple[Model, Path]:
+def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
     if not (folder / peft.CONFIG).exists():
         return settings, folder
     with blame(f"the adapter {settings.source}"):
@@ -37,7 +37,7 @@ def base_of(settings: Model, folder: Path) -> tuple[Model, Path]:
         if not (name and isinstance(name, str) and isinstance(revision, str | None)):
             raise InputError(f"{peft.CONFIG} names no model under base_model_name_or_path")
         with blame(f"base_model_name_or_path in {peft.CONFIG}"):
-            base_folder = model_folder(base := Model(source=name, revision=revision))
+            base_folder = model_folder(base := ModelConfig(source=name, revision=revision))
             if (base_folder / peft.CONFIG).exists():
                 raise InputError(f"{name} is an adapter too")
     return base, base_folder

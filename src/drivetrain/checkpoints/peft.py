@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.checkpoints.hf import StoredWeights, stored_name
-from drivetrain.config.lora import Lora
+from drivetrain.config.lora import LoraConfig
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
 from drivetrain.storage import open_tensors, read_json, read_versioned, write_json, write_tensors
@@ -73,7 +73,7 @@ class AdapterWeights:
 
 
 def trained_changes(
-    trained: dict[str, Tensor], lora: Lora, ids: list[int], before: Callable[[str], Tensor]
+    trained: dict[str, Tensor], lora: LoraConfig, ids: list[int], before: Callable[[str], Tensor]
 ) -> AdapterWeights:
     """From a run's tensors. `before` gives the embedding or the head as the run found it, apart from any factors."""
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]

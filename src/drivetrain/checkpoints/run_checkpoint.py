@@ -9,11 +9,11 @@ from torch import Tensor
 
 from drivetrain.checkpoints.run_record import FORMAT_VERSION, recorded_config, working_directory
 from drivetrain.checkpoints.sharded import checkpoint_reader
-from drivetrain.config.model import Model
+from drivetrain.config.model import ModelConfig
 from drivetrain.errors import blame
 from drivetrain.model.canonical import HEAD, canonical_shapes
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import checksum, read_json, read_versioned
 
 
@@ -29,7 +29,7 @@ class RunCheckpoint:
         self.started = datetime.fromisoformat(self.record["started"])
 
     @cached_property
-    def exported(self) -> Model | None:
+    def exported(self) -> ModelConfig | None:
         """A model that the run has exported says it all, wherever its source has gone. Adapters need their own base."""
         names = ["cold"] * (self.run / "cold-start").exists() if self.lora else ["model", "best", "cold"]
         folder = next((self.run / name for name in names if (self.run / name).is_dir()), None)
@@ -37,10 +37,10 @@ class RunCheckpoint:
         return type(model)(source=str(folder), template_args=model.template_args) if folder else None
 
     @property
-    def origin(self) -> Model:
+    def origin(self) -> ModelConfig:
         return self.exported or self.config.model
 
-    def trained(self, shape: Shape) -> dict[str, Tensor]:
+    def trained(self, shape: ModelSpec) -> dict[str, Tensor]:
         """The adapters' tensors."""
         sizes = {name: size for name, size in canonical_shapes(shape, self.lora).items() if is_adapter(name)}
         read = checkpoint_reader(self.checkpoint, sizes)
@@ -50,7 +50,7 @@ class RunCheckpoint:
 class CheckpointWeights:
     """The weights of a run's checkpoint, read one canonical tensor at a time."""
 
-    def __init__(self, folder: Path, family: str, shape: Shape) -> None:
+    def __init__(self, folder: Path, family: str, shape: ModelSpec) -> None:
         self.folder, self.family, self.shape = folder, family, shape
         self.read = checkpoint_reader(folder, canonical_shapes(shape))
 

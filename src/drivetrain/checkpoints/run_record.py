@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drivetrain.config.loading import load_config
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.storage import read_json
@@ -49,7 +49,7 @@ def find_step(folder: Path, step: int | None) -> Path | None:
     return saved.get(max(saved, default=0) if step is None else step)
 
 
-def recorded_config(record: dict[str, Any], base: Path | None = None) -> TrainingConfig:
+def recorded_config(record: dict[str, Any], base: Path | None = None) -> RecipeConfig:
     """Loading it fills in the keys of later releases. With a `base`, its paths are made to hold from anywhere."""
     if not (kind := RECIPES.get(str(record.get("recipe")))):
         raise InputError("its config.json names no recipe")
@@ -82,7 +82,7 @@ def with_absolute_paths(sections: dict[str, Any], base: Path) -> dict[str, Any]:
     return sections
 
 
-def local_inputs(config: TrainingConfig) -> list[tuple[str, Path]]:
+def local_inputs(config: RecipeConfig) -> list[tuple[str, Path]]:
     """Each file or folder that the config reads, with its key."""
     sections, found = with_absolute_paths(config.model_dump(mode="json"), Path.cwd()), []
     for section, key in (each.split(".") for each in _PATHS):

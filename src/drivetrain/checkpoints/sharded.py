@@ -19,19 +19,19 @@ from torch import Tensor
 
 from drivetrain import storage
 from drivetrain.errors import InputError, RunError
-from drivetrain.model.canonical import Piece, overlap, whole, within
+from drivetrain.model.canonical import TensorShard, overlap, whole, within
 from drivetrain.training.rounds import ROUND_FILE, Round
 
 FORMAT_VERSION = 2
 """Version 1 has each file's `sha256`, which took longer than writing it, and no checksum of the manifest."""
 _OWN = "manifest_crc32"
 
-State = dict[str, dict[str, Piece]]
+State = dict[str, dict[str, TensorShard]]
 """Groups such as `model` and `exp_avg`, each with all or some of the same pieces, by canonical name."""
-Sizes = dict[str, tuple[int, ...]]
+TensorSizes = dict[str, tuple[int, ...]]
 
 
-class Counts(NamedTuple):
+class StepCounts(NamedTuple):
     step: int
     skipped: int  # the steps among them that made no update
     expert_load: list[list[int]] | None = None  # the last step's tokens by layer and expert, if they are needed
@@ -53,9 +53,9 @@ class Ranks(Protocol):
 class Snapshot:
     """This rank's part of a checkpoint."""
 
-    counts: Counts
+    counts: StepCounts
     state: State
-    sizes: Sizes
+    sizes: TensorSizes
     unfinished: Round | None
     released: threading.Event
     """Until it is set, the state must not change."""
@@ -116,23 +116,23 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
     return next(filter(None, ranks.collect(found)), None)
 
 
-def load_checkpoint(folder: Path, state: State, sizes: Sizes) -> Counts:
+def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCounts:
     """Fills the state's pieces, from files that have no `damage`."""
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
         for group, pieces in state.items():
             for name, piece in pieces.items():
                 _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
-        return Counts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
+        return StepCounts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
 
 
-def checkpoint_reader(folder: Path, sizes: Sizes) -> Callable[[str], Tensor]:
+def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tensor]:
     """A function that gives a trained tensor by its name. The optimizer's files need not be there."""
     with _opened(folder, sizes, "choose another step") as manifest:
         if found := _damage(folder, manifest, lambda files: [file for file in files if file.startswith("model-")]):
             raise InputError(f"{found}; choose another step")
 
     def read(name: str) -> Tensor:
-        piece = Piece(whole(sizes[name]), torch.empty(sizes[name]))
+        piece = TensorShard(whole(sizes[name]), torch.empty(sizes[name]))
         try:
             _read_piece(folder, "model", name, piece, manifest["tensors"][name]["pieces"])
         except (LookupError, TypeError, ValueError) as error:
@@ -183,7 +183,7 @@ def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]]
 
 
 @contextmanager
-def _opened(folder: Path, sizes: Sizes, advice: str) -> Iterator[dict[str, Any]]:
+def _opened(folder: Path, sizes: TensorSizes, advice: str) -> Iterator[dict[str, Any]]:
     manifest = storage.read_versioned(path := folder / "manifest.json", FORMAT_VERSION)
     try:
         stored = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
@@ -199,7 +199,7 @@ def _file(group: str, part: int) -> str:
     return f"{group}-{part:05}.safetensors"
 
 
-def _read_piece(folder: Path, group: str, name: str, piece: Piece, stored: list[dict[str, Any]]) -> None:
+def _read_piece(folder: Path, group: str, name: str, piece: TensorShard, stored: list[dict[str, Any]]) -> None:
     missing = piece.view.numel()
     for entry in stored:
         box = tuple(range(start, stop) for start, stop in entry["box"])

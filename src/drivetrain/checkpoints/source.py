@@ -27,30 +27,30 @@ from drivetrain.checkpoints.locate import (
     use_template,
     with_files,
 )
-from drivetrain.checkpoints.megatron.checkpoint import Checkpoint
+from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint
 from drivetrain.checkpoints.megatron.weights import MegatronWeights
 from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
 from drivetrain.checkpoints.run_record import is_checkpoint
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import PRESET, Model, Rope
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import PRESET, ModelConfig, RopeConfig
 from drivetrain.console import plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
 from drivetrain.errors import InputError, blame
-from drivetrain.model.canonical import AHEAD, EMBEDDING, HEAD, canonical_shapes, initial_value, parameter_count
+from drivetrain.model.canonical import EMBEDDING, HEAD, MTP_PREFIX, canonical_shapes, initial_value, parameter_count
 from drivetrain.model.families import read_shape, standard_config
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.storage import checksum, read_json
 
 _UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
 
 
-class Source:
+class ModelSource:
     """A model to load: a Hugging Face folder, an adapter, a preset, or Megatron's or a run's checkpoint."""
 
-    def __init__(self, settings: Model, seed: int = 0, now: datetime | None = None) -> None:
+    def __init__(self, settings: ModelConfig, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
         self._own_folder = model_folder(settings)
@@ -88,7 +88,7 @@ class Source:
             self._fit_tokenizer()
         self.shape = read_shape(self.config)
 
-    def _follow(self, origin: "Source") -> None:
+    def _follow(self, origin: "ModelSource") -> None:
         assert self.saved
         if self.settings.tokenizer:
             raise InputError("a run's checkpoint keeps the run's own tokenizer")
@@ -119,13 +119,15 @@ class Source:
     @property
     def has_own_rope(self) -> bool:
         """Whether it is an adapter whose rope is not its base's."""
-        return (self._own_folder / peft.ROPE).exists() or bool(self.saved and self.saved.config.model.rope != Rope())
+        return (self._own_folder / peft.ROPE).exists() or bool(
+            self.saved and self.saved.config.model.rope != RopeConfig()
+        )
 
     @property
     def has_new_template(self) -> bool:
         return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
 
-    def _trim_vocabulary(self, megatron: Checkpoint, loaded: bool) -> None:
+    def _trim_vocabulary(self, megatron: MegatronCheckpoint, loaded: bool) -> None:
         """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
         name = self.settings.tokenizer
         if not loaded and remote_code_tokenizer.has_own_code(
@@ -218,7 +220,7 @@ class Source:
         with blame(self.name):
             return [peft.read_changes(with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
 
-    def changes(self, trained: dict[str, Tensor], lora: Lora) -> peft.AdapterWeights:
+    def changes(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""
         return peft.trained_changes(trained, lora, list(self.shape.trained_ids), self.unmerged)
 
@@ -317,7 +319,7 @@ class Source:
         )
 
     def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
-        if is_adapter(name) or name.startswith(AHEAD):
+        if is_adapter(name) or name.startswith(MTP_PREFIX):
             return self._random(name, size)
         return self.merged(name, self.unmerged(name))
 
@@ -336,7 +338,7 @@ class Source:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
         self.shape = replace(self.shape, ahead=depth)
 
-    def stand_in(self, shape: Shape) -> "Source":
+    def stand_in(self, shape: ModelSpec) -> "ModelSource":
         """A random model of another shape, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
@@ -368,11 +370,11 @@ class Source:
         return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
 
-def _started_from(saved: RunCheckpoint) -> Source:
+def _started_from(saved: RunCheckpoint) -> ModelSource:
     """With the architecture and the tokenizer that the run gave it."""
     config, known = saved.config, saved.record.get("fingerprints", {})
     with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
-        source = Source(saved.origin, config.train.seed, saved.started)
+        source = ModelSource(saved.origin, config.train.seed, saved.started)
         changed = not saved.exported and known.get("config") != source.config_fingerprint()
         if changed or (saved.lora and not saved.exported and known.get("base") != source.fingerprint):
             raise InputError(f"{source.name} has changed since the run began")

@@ -7,11 +7,11 @@ from typing import Any, NoReturn, get_args
 from drivetrain import __version__
 from drivetrain.cli.reference import help_text
 from drivetrain.commands.config import ConvertConfig, Dtype, EvaluateConfig, GenerateConfig, TranslateConfig
-from drivetrain.config.base import Section
+from drivetrain.config.base import ConfigSection
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import flag_value, keys
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES
 
@@ -34,12 +34,12 @@ _SUMMARIES = {
     "convert": "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
     "migrate": "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
 }
-_DECODING: dict[str, type[Section]] = {
+_DECODING: dict[str, type[ConfigSection]] = {
     "generate": GenerateConfig,
     "translate": TranslateConfig,
     "evaluate": EvaluateConfig,
 }
-_SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in Sampling.model_fields}
+_SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in SamplingConfig.model_fields}
 _SHORT_FLAGS |= {name: f"translation.{name}" for name in ("languages", "directions")}
 
 
@@ -61,8 +61,8 @@ def parse(words: list[str]) -> argparse.Namespace:
         command.error(f"unrecognized argument: --{flags[0][0]}; another trainer's command line goes after --")
     if words[0] in ("trees", "report", "prepare") and flags:
         command.error(f"unrecognized argument: --{flags[0][0]}")
-    kinds: dict[str, type[Section]] = {**RECIPES, **_DECODING, "convert": ConvertConfig}
-    kind = kinds.get(getattr(arguments, "recipe", words[0]), Section)
+    kinds: dict[str, type[ConfigSection]] = {**RECIPES, **_DECODING, "convert": ConvertConfig}
+    kind = kinds.get(getattr(arguments, "recipe", words[0]), ConfigSection)
     overrides: dict[str, Any] = {}
     for flag, text in flags:
         key = _SHORT_FLAGS.get(flag, flag) if words[0] in _DECODING else flag
@@ -92,7 +92,7 @@ def _separate(words: list[str], command: argparse.ArgumentParser) -> tuple[list[
     return own, flags
 
 
-def _value(kind: type[Section], key: str, text: str | None) -> str:
+def _value(kind: type[ConfigSection], key: str, text: str | None) -> str:
     """A switch needs no value. Nor does an unknown key, which has a better error coming."""
     field = dict(keys(kind)).get(key)
     if text is None and field and field.annotation not in (bool, bool | None):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from drivetrain.cli.output import shown, writable, write
 from drivetrain.commands.config import GenerateConfig
-from drivetrain.commands.generate import Generator
+from drivetrain.commands.generate import GenerateCommand
 from drivetrain.console import log
 from drivetrain.data.chat.messages import Message
 from drivetrain.data.readers.files import Row, read_rows
@@ -27,7 +27,7 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
     if not rows:
         raise InputError(f"{source} has no rows")
     path = writable("--output", destination, source) if destination else None
-    generator, requests = Generator(config), []
+    generator, requests = GenerateCommand(config), []
     for index, (place, row) in enumerate(rows):
         with blame(place):
             requests.append(generator.request(row, index))
@@ -53,7 +53,7 @@ def _rows(name: str) -> list[tuple[str, Row]]:
 def chat(config: GenerateConfig) -> None:
     if not start.runs_here(config):
         raise InputError("a chat runs in one process; with several workers, give --prompt or --input")
-    generator, history = Generator(config), list[Message]()
+    generator, history = GenerateCommand(config), list[Message]()
     engine = generator.load(Mesh(choose_device(config.device)))
     if interactive := sys.stdin.isatty():
         import readline  # noqa: F401 - importing it gives `input` line editing
@@ -75,7 +75,7 @@ def chat(config: GenerateConfig) -> None:
                 log.warning(f"{error}; /clear starts a new conversation")
 
 
-def _answer(generator: Generator, engine: Engine, messages: list[Message], turn: int) -> list[Message]:
+def _answer(generator: GenerateCommand, engine: Engine, messages: list[Message], turn: int) -> list[Message]:
     """Prints the reply as it grows. Ctrl-C ends the reply, not the chat. A base model continues each line alone."""
     request = generator.request({"prompt": messages[-1]["content"] if generator.raw else messages}, turn)
     printed = ""

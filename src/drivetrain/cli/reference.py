@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from drivetrain.config.base import Section
+from drivetrain.config.base import ConfigSection
 from drivetrain.config.loading import keys
 from drivetrain.recipes.registry import RECIPES
 
@@ -27,7 +27,7 @@ relative to the current folder. `train.steps` and `train.epochs` are alternative
 """
 
 
-def help_text(kind: type[Section]) -> str:
+def help_text(kind: type[ConfigSection]) -> str:
     lines = ["settings:"]
     for key, field in keys(kind):
         lines.append(f"  --{key}" + (f"  ({default})" if (default := _default(field)) else ""))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from drivetrain.cli.output import shown, writable, write
 from drivetrain.commands.config import TranslateConfig
-from drivetrain.commands.translate import Interpreter
+from drivetrain.commands.translate import TranslateCommand
 from drivetrain.console import log
 from drivetrain.data.readers.files import plain_lines, read_lines
 from drivetrain.engine.hardware import choose_device
@@ -26,7 +26,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
     if name is None and torchrun.world_size():
         raise InputError("under torchrun the workers cannot share standard input; give --input")
     if name is None and sys.stdin.isatty() and not (arguments.output or arguments.trees):
-        return _converse(Interpreter(config, arguments.search, [way]))
+        return _converse(TranslateCommand(config, arguments.search, [way]))
 
     lines = list(
         plain_lines(sys.stdin.buffer, "standard input") if name is None else read_lines(Path(name).expanduser())
@@ -35,7 +35,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
     trees = arguments.trees and writable("--trees", arguments.trees, name)
     if output and trees and output.resolve() == trees.resolve():
         raise InputError("--output and --trees name the same file")
-    interpreter = Interpreter(config, arguments.search, [way])
+    interpreter = TranslateCommand(config, arguments.search, [way])
     asks = interpreter.asks((f"{name or 'standard input'}:{number}", line) for number, line in enumerate(lines, 1))
     result = start.decode(partial(interpreter.job, asks), config)
     if torchrun.follows():
@@ -49,7 +49,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
         write(trees, as_lines(result.trees))
 
 
-def _converse(interpreter: Interpreter) -> None:
+def _converse(interpreter: TranslateCommand) -> None:
     if not start.runs_here(interpreter.config):
         raise InputError("typed lines are translated in one process; with several workers, give --input")
     translated = interpreter.load(Mesh(choose_device(interpreter.config.device)))

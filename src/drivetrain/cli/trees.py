@@ -5,7 +5,7 @@ from itertools import islice
 
 from drivetrain.console import output, printable
 from drivetrain.errors import InputError
-from drivetrain.recipes.selfplay.translation.pairs import Record
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.recipes.selfplay.tree_file import read_trees
 
 
@@ -20,7 +20,7 @@ def show_trees(name: str, number: int | None, first: int, count: int) -> None:
         output.print("\n".join(printable(line).replace("\n", "\\n") for line in lines))
 
 
-def _drawn(tree: Record) -> Iterator[str]:
+def _drawn(tree: TreeRecord) -> Iterator[str]:
     yield f"utility reward visits  {tree['text']}"
     yield from _branches(tree, None, "")
     for pair in tree["pairs"]:
@@ -30,7 +30,7 @@ def _drawn(tree: Record) -> Iterator[str]:
         yield "no pairs"
 
 
-def _branches(tree: Record, parent: int | None, indent: str) -> Iterator[str]:
+def _branches(tree: TreeRecord, parent: int | None, indent: str) -> Iterator[str]:
     children = [(place, node) for place, node in enumerate(tree["nodes"]) if node["parent"] == parent]
     for place, node in children:
         last = place == children[-1][0]

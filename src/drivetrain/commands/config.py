@@ -4,21 +4,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from drivetrain.config.base import Name, OneOrMore, Section
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
 from drivetrain.config.corpus import Documents
 from drivetrain.config.data import Sources
-from drivetrain.config.model import PretrainModel
+from drivetrain.config.model import PretrainModelConfig
 from drivetrain.config.recipe import DecodingConfig
-from drivetrain.config.sections import Sampling
-from drivetrain.recipes.selfplay.search_config import ScorerName, SearchConfig
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.recipes.selfplay.search_config import ScorerName, SearchCommandConfig
 
 Dtype = Literal["float32", "bfloat16"]
 
 
-class ConvertConfig(Section):
+class ConvertConfig(ConfigSection):
     """The config of `convert`."""
 
-    model: PretrainModel
+    model: PretrainModelConfig
     destination: Name
     dtype: Dtype | None = None
     iteration: NonNegativeInt | None = None
@@ -30,7 +30,7 @@ class ConvertConfig(Section):
         return self
 
 
-class Preparation(Section):
+class PrepareConfig(ConfigSection):
     """The settings of `prepare`."""
 
     files: Annotated[Sources, Field(min_length=1)]
@@ -56,12 +56,12 @@ class Preparation(Section):
 class GenerateConfig(DecodingConfig):
     """The config of `generate`."""
 
-    sampling: Sampling = Sampling()
+    sampling: SamplingConfig = SamplingConfig()
     system: str | None = None
     """A system message for prompts that have none."""
 
 
-class TranslateConfig(SearchConfig, DecodingConfig):
+class TranslateConfig(SearchCommandConfig, DecodingConfig):
     """The config of `translate`."""
 
     seed: NonNegativeInt = 0

@@ -11,7 +11,7 @@ from drivetrain.checkpoints.export import export_adapted, export_model, outline
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.megatron.checkpoint import find_iteration
 from drivetrain.checkpoints.run_record import find_step
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import ConvertConfig
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
@@ -32,7 +32,7 @@ def convert(config: ConvertConfig) -> Path:
             raise InputError(
                 f"{config.model.source} is neither a Megatron checkpoint nor a run, so it has no iterations"
             )
-        source = Source(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
+        source = ModelSource(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
         source.open()
         _settle_tokens(source)
         dtype = config.dtype or ("float32" if source.adapters else None)
@@ -42,7 +42,7 @@ def convert(config: ConvertConfig) -> Path:
     return destination
 
 
-def _settle_tokens(source: Source) -> None:
+def _settle_tokens(source: ModelSource) -> None:
     """A new template brings its end of a turn, and an adapter the end token that it was trained with."""
     end = None
     if source.settings.chat_template:
@@ -57,7 +57,7 @@ def _settle_tokens(source: Source) -> None:
 def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) -> None:
     if config.model != type(config.model)(source=config.model.source):
         raise InputError("a run's checkpoint keeps the run's own tokenizer and model settings")
-    source, dtype = Source(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
+    source, dtype = ModelSource(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
     assert source.saved and source.origin
     _announce(source.origin, str(checkpoint))
     if lora := source.saved.lora:
@@ -85,7 +85,7 @@ def _check_free(destination: Path) -> None:
         raise InputError(f"{destination} is in use as a mount point or the current folder; name a new folder inside it")
 
 
-def _write(destination: Path, source: Source, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
     planned, destination = outline(source, dtype), destination.resolve()
     needed = sum(tensor.nbytes for tensor in planned.values())
     if needed > (free := shutil.disk_usage(next(filter(Path.exists, destination.parents))).free):
@@ -103,7 +103,7 @@ def _write(destination: Path, source: Source, tensors: Iterable[tuple[str, Tenso
         export_model(destination, source, counted(), dtype)
 
 
-def _announce(source: Source, name: str) -> None:
+def _announce(source: ModelSource, name: str) -> None:
     shape, megatron = source.shape, source.megatron if source.name == name else None
     parts = [
         f"width {shape.width:,}",
@@ -122,7 +122,7 @@ def _announce(source: Source, name: str) -> None:
             log.warning(caution)
 
 
-def _announce_vocabulary(source: Source, padded: int, unpadded: int) -> None:
+def _announce_vocabulary(source: ModelSource, padded: int, unpadded: int) -> None:
     size, name = source.shape.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
     if source.foreign:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")

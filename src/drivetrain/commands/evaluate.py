@@ -3,21 +3,21 @@
 from drivetrain.checkpoints.digest import bit_sum, digest
 from drivetrain.commands.config import EvaluateConfig
 from drivetrain.commands.generate import decoding_compute
-from drivetrain.commands.translate import Interpreter
-from drivetrain.config.model import Model
+from drivetrain.commands.translate import TranslateCommand
+from drivetrain.config.model import ModelConfig
 from drivetrain.errors import InputError, blame
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.scorers.metric import Metric
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
-from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.corpus import references
 from drivetrain.recipes.selfplay.translation.evaluation import Scores, cases
 from drivetrain.recipes.selfplay.translation.languages import Detector, directions, languages
-from drivetrain.recipes.selfplay.translation.prompts import Ask
+from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 from drivetrain.results import Evaluation
 
 
-class Evaluator:
+class EvaluateCommand:
     """It reads the data and opens the models at once, so that bad input is refused before any work."""
 
     def __init__(self, config: EvaluateConfig, data: str, against: str | None, searches: bool) -> None:
@@ -34,20 +34,20 @@ class Evaluator:
             chosen := [each for each in chosen if settings.directions or wanted or any(row.has(each) for row in rows)]
         ):
             raise InputError(f"{data} has no sentence in two languages")
-        self.cases, self.models = cases(rows, chosen, data), [Interpreter(config, searches, chosen)]
+        self.cases, self.models = cases(rows, chosen, data), [TranslateCommand(config, searches, chosen)]
         if against is not None:
             if not against:
                 raise InputError("--against needs a model")
-            other = config.model_copy(update={"model": Model(source=against), "search": Search()})
-            self.models.append(Interpreter(other, False, chosen))
+            other = config.model_copy(update={"model": ModelConfig(source=against), "search": TreeSearchConfig()})
+            self.models.append(TranslateCommand(other, False, chosen))
         for model in self.models:
             for case in self.cases:
                 with blame(rows[case.row].origin):
-                    model.wording.check(Ask(case.source, case.direction), model.source)
+                    model.wording.check(TranslationRequest(case.source, case.direction), model.source)
 
     def job(self, mesh: Mesh) -> Evaluation:
         """What each rank runs. One model is in memory at a time."""
-        first, asks = self.models[0], [Ask(case.source, case.direction) for case in self.cases]
+        first, asks = self.models[0], [TranslationRequest(case.source, case.direction) for case in self.cases]
         dtype, detect = decoding_compute(self.config, first.source, mesh).dtype, Detector(first.languages)
         scorers: dict[str, Metric] = {name: Scorer(name, mesh, dtype) for name in self.config.scorers}
         ours, *others = (Scores(self.cases, model.job(asks, mesh).texts, detect, scorers) for model in self.models)

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import GenerateConfig
 from drivetrain.config.recipe import DecodingConfig
-from drivetrain.config.sections import Train
+from drivetrain.config.sections import TrainConfig
 from drivetrain.console import log
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import Row
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import Compute, explain_failures
+from drivetrain.engine.hardware import ComputeSettings, explain_failures
 from drivetrain.errors import InputError
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.parallel.mesh import Mesh
@@ -22,12 +22,12 @@ from drivetrain.seeds import derive_seed
 from drivetrain.training.monitoring.progress import display
 
 
-def decoding_compute(config: DecodingConfig, source: Source, mesh: Mesh) -> Compute:
-    settings = Train(device=config.device, precision=config.precision)
+def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> ComputeSettings:
+    settings = TrainConfig(device=config.device, precision=config.precision)
     return frozen_compute(settings, source.shape, mesh)
 
 
-def load_decoder(config: DecodingConfig, source: Source, mesh: Mesh) -> Engine:
+def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
     compute = decoding_compute(config, source, mesh)
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
@@ -38,17 +38,17 @@ def load_decoder(config: DecodingConfig, source: Source, mesh: Mesh) -> Engine:
     return engine
 
 
-class Generator:
+class GenerateCommand:
     """The weights load only in `load`, so a bad prompt is refused before that."""
 
     def __init__(self, config: GenerateConfig) -> None:
         self.config = config
-        self.source = Source(config.model, config.seed)
+        self.source = ModelSource(config.model, config.seed)
         self.raw = config.raw or not self.source.renderer.has_template
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens the source for itself."""
-        return Generator, (self.config,)
+        return GenerateCommand, (self.config,)
 
     def request(self, row: Row, place: int) -> Request:
         start = row_formats.prompt(

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import plural, printable
 from drivetrain.data.corpus.sample import Sample
-from drivetrain.data.example import NO_TARGET, Example, Sequence
+from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 
 _SIDES = ("chosen", "rejected")
 
@@ -28,7 +28,7 @@ def records(example: Example) -> Iterator[dict[str, Any]]:
         yield {name: side[index] if index < len(side) else {"tokens": [], "targets": []} for name, side in sides}
 
 
-def marked(example: Example, source: Source) -> Text:
+def marked(example: Example, source: ModelSource) -> Text:
     """The example's text, with its targets between ⟦ and ⟧. Without a tokenizer, it has the ids."""
     text, decode = Text(), source.renderer.decode_after if source.has_tokenizer else _ids
     for sequence in example.sequences:
@@ -49,6 +49,6 @@ def _ids(before: list[int], tokens: list[int]) -> str:
     return "".join(f" {token}" for token in tokens)
 
 
-def _record(sequence: Sequence) -> dict[str, Any]:
+def _record(sequence: TokenSequence) -> dict[str, Any]:
     targets = [None if target == NO_TARGET else target for target in sequence.targets.tolist()]
     return {"tokens": sequence.tokens.tolist(), "targets": targets}

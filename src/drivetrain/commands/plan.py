@@ -8,21 +8,21 @@ from typing import Any
 import torch
 
 from drivetrain.checkpoints.architecture import source_shape
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.hardware import Hardware
-from drivetrain.config.lora import Lora
-from drivetrain.config.model import Model
-from drivetrain.config.recipe import LikelihoodConfig, TrainingConfig
-from drivetrain.config.sections import Parallel
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.recipe import RecipeConfig, SupervisedRecipeConfig
+from drivetrain.config.sections import ParallelConfig
 from drivetrain.console import plural, quiet
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import local_path
-from drivetrain.engine.hardware import Compute, fast_at_bf16
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.dims import Grid, choose_grid
+from drivetrain.engine.hardware import ComputeSettings, fast_at_bf16
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.planning.choice import Estimate
-from drivetrain.planning.search import Search
-from drivetrain.planning.stage_sizes import portions
+from drivetrain.planning.search import LayoutSearch
+from drivetrain.planning.stage_sizes import stage_sizes
 from drivetrain.planning.workload import workload_of
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.pretrain.config import PretrainConfig
@@ -33,31 +33,31 @@ _SAMPLE = 512  # rows
 _MOST_DEVICES = 2**16
 
 
-def plan(config: TrainingConfig, devices: int, hardware: Hardware) -> Plan:
+def plan(config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
     shape, sample = _shape(config), _sample(config)
-    other = source_shape(Model(source=config.counterpart)) if config.counterpart else None
+    other = source_shape(ModelConfig(source=config.counterpart)) if config.counterpart else None
     device, settings = torch.device(hardware.device), config.train
     slow = device.type == "cpu" and not fast_at_bf16(device)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
     compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
-    compute = Compute(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
+    compute = ComputeSettings(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
     work = workload_of(config, shape, other, sample)
-    search = Search(work, devices, config.parallel, compute, settings.recompute, hardware)
+    search = LayoutSearch(work, devices, config.parallel, compute, settings.recompute, hardware)
     if not any(search.grids()):  # this says why
-        choose_grid(config.parallel.model_copy(update={"workers": devices}), [shape, other or shape])
+        choose_dims(config.parallel.model_copy(update={"workers": devices}), [shape, other or shape])
     layouts = [_layout(each) for each in search.fitting()]
     remedies = [] if layouts else list(_remedies(search, config, sample))
     return Plan(list(_assumptions(search, config, len(sample))), layouts, remedies)
 
 
-def _shape(config: TrainingConfig) -> Shape:
+def _shape(config: RecipeConfig) -> ModelSpec:
     """A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
-    shape = Source(config.model).shape if config.model.init == "random" and config.model.tokenizer else None
+    shape = ModelSource(config.model).shape if config.model.init == "random" and config.model.tokenizer else None
     shape = shape or source_shape(config.model)
     return replace(shape, ahead=config.mtp.depth) if isinstance(config, PretrainConfig) else shape
 
 
-def _sample(config: TrainingConfig) -> list[Example]:
+def _sample(config: RecipeConfig) -> list[Example]:
     """The first rows, if they are on this machine and their lengths matter."""
     sources = config.data.train
     if isinstance(config, PretrainConfig | SelfplayConfig) or not all(local_path(s.path).exists() for s in sources):
@@ -93,7 +93,7 @@ def _layout(estimate: Estimate) -> Layout:
     )
 
 
-def _assumptions(search: Search, config: TrainingConfig, rows: int) -> Iterator[str]:
+def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Iterator[str]:
     work, hardware, examples = search.work, search.hardware, search.work.examples
     tflops, precision = (
         (hardware.fp32_tflops, "fp32") if search.compute.precision == "fp32" else (hardware.tflops, "bf16")
@@ -118,11 +118,11 @@ def _assumptions(search: Search, config: TrainingConfig, rows: int) -> Iterator[
         yield "Every reply runs to its limit. The time and memory of rewards are left out."
     if isinstance(config, SelfplayConfig):
         yield "This is a step on pairs. The time and memory of the search and its scorer are left out."
-    if isinstance(config, LikelihoodConfig | OnlineConfig) and work.shape.mixture:
+    if isinstance(config, SupervisedRecipeConfig | OnlineConfig) and work.shape.mixture:
         yield "The experts get equally many tokens."
 
 
-def _remedies(search: Search, config: TrainingConfig, sample: list[Example]) -> Iterator[str]:
+def _remedies(search: LayoutSearch, config: RecipeConfig, sample: list[Example]) -> Iterator[str]:
     """Each of them is enough by itself."""
     if least := search.smallest():
         yield f"{math.ceil(least.needs):,} GiB on each device"
@@ -131,7 +131,7 @@ def _remedies(search: Search, config: TrainingConfig, sample: list[Example]) -> 
         if replace(search, devices=devices).any_fits():
             yield f"{devices:,} devices"
             break
-    free = Parallel(offload=config.parallel.offload)
+    free = ParallelConfig(offload=config.parallel.offload)
     opened = replace(search, settings=free, recompute=None, compute=replace(search.compute, micro_tokens=0))
     if opened != search and opened.any_fits():
         yield "leaving the parallel sizes, train.micro_tokens and train.recompute unset"
@@ -144,7 +144,7 @@ def _remedies(search: Search, config: TrainingConfig, sample: list[Example]) -> 
         changed = workload_of(config.model_copy(update=sections), search.work.shape, other, sample)
         return replace(search, work=changed).any_fits()
 
-    if config.model.init == "pretrained" and not config.lora.rank and fits(lora=Lora(rank=16)):
+    if config.model.init == "pretrained" and not config.lora.rank and fits(lora=LoraConfig(rank=16)):
         yield "--lora.rank 16"
     length = config.data.max_length
     while not sample and (length := length // 2) >= 128:
@@ -153,10 +153,10 @@ def _remedies(search: Search, config: TrainingConfig, sample: list[Example]) -> 
             break
 
 
-def _host_gib(search: Search) -> float:
-    return portions(search.work.shape, Grid())[0].whole * (2 if search.work.lora else 16) / 2**30
+def _host_gib(search: LayoutSearch) -> float:
+    return stage_sizes(search.work.shape, ParallelDims())[0].whole * (2 if search.work.lora else 16) / 2**30
 
 
-def _parameters(shape: Shape) -> str:
-    count = portions(shape, Grid())[0].whole
+def _parameters(shape: ModelSpec) -> str:
+    count = stage_sizes(shape, ParallelDims())[0].whole
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from drivetrain.checkpoints.locate import named_tokenizer
-from drivetrain.commands.config import Preparation
-from drivetrain.config.data import Sourced
+from drivetrain.commands.config import PrepareConfig
+from drivetrain.config.data import BaseDataConfig
 from drivetrain.console import log
 from drivetrain.data.corpus.indexed import files_of
 from drivetrain.data.corpus.prepare import Text, end_of_document
@@ -14,7 +14,7 @@ from drivetrain.recipes.pretrain.corpora import text_files, tokenise
 from drivetrain.results import Prepared
 
 
-def prepare(config: Preparation) -> Prepared:
+def prepare(config: PrepareConfig) -> Prepared:
     tokens, index = files_of(config.output)
     if (taken := [path for path in (index, tokens) if path.exists()]) and not config.overwrite:
         raise InputError(f"{taken[0]} exists; choose another --output, or add --overwrite")
@@ -22,7 +22,9 @@ def prepare(config: Preparation) -> Prepared:
         raise InputError(f"--output {config.output} would replace a folder")
     if any(is_mock(source.path) for source in config.files):
         raise InputError("the file or folder mock does not exist")
-    files = tuple(file for source in config.files for file in text_files(source, Sourced(train=config.files), "train"))
+    files = tuple(
+        file for source in config.files for file in text_files(source, BaseDataConfig(train=config.files), "train")
+    )
     tokenizer = named_tokenizer(config.tokenizer)
     if (eod := end_of_document(config.eod, tokenizer, "--eod")) >= len(tokenizer):
         raise InputError(f"--eod is {eod:,}, but the tokenizer has {len(tokenizer):,} ids")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drivetrain.checkpoints.compatible import compatible_source
-from drivetrain.config.recipe import LikelihoodConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
@@ -17,7 +17,7 @@ from drivetrain.training.monitoring.progress import display
 from drivetrain.training.start import read_inputs
 
 
-def teach(config: LikelihoodConfig, mesh: Mesh) -> Path:
+def teach(config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
     student, data = read_inputs(config, None)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import TranslateConfig
 from drivetrain.commands.generate import load_decoder
 from drivetrain.console import log, plural
@@ -11,10 +11,10 @@ from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, blame
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
-from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.languages import Direction, languages
-from drivetrain.recipes.selfplay.translation.pairs import Record
-from drivetrain.recipes.selfplay.translation.prompts import Ask, Wording, one_line, recorded
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
+from drivetrain.recipes.selfplay.translation.prompts import PromptFormat, TranslationRequest, one_line, recorded
 from drivetrain.recipes.selfplay.translation.translator import Translator, TreeSearch
 from drivetrain.recipes.selfplay.translation.tree import Tree
 from drivetrain.seeds import derive_seed
@@ -26,18 +26,18 @@ _GREEDY_GROUP = 2048  # lines between reports of progress
 
 class Translated(NamedTuple):
     texts: list[str]
-    trees: list[Record]
+    trees: list[TreeRecord]
 
 
-class Interpreter:
+class TranslateCommand:
     """The weights load only in `load`, so bad input is refused before that."""
 
     def __init__(self, config: TranslateConfig, searches: bool, directions: list[Direction]) -> None:
         self.config, self.searches, self.directions = config, searches, directions
-        if not searches and config.search != Search():
+        if not searches and config.search != TreeSearchConfig():
             raise InputError("the search settings have no effect without --search")
-        self.source = Source(config.model, config.seed)
-        self.wording = Wording.chosen(config.translation, self.source, config.raw)
+        self.source = ModelSource(config.model, config.seed)
+        self.wording = PromptFormat.chosen(config.translation, self.source, config.raw)
         with blame("translation.languages"):
             known = languages(config.translation.languages or recorded(self.source).get("languages") or _USUAL_BRIDGES)
         self.languages = sorted({*known, *(side for each in directions for side in each)})
@@ -46,32 +46,32 @@ class Interpreter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker opens the source for itself."""
-        return Interpreter, (self.config, self.searches, self.directions)
+        return TranslateCommand, (self.config, self.searches, self.directions)
 
-    def asks(self, lines: Iterable[tuple[str, str]]) -> list[Ask]:
+    def asks(self, lines: Iterable[tuple[str, str]]) -> list[TranslationRequest]:
         """In its one direction, for texts that each come with their place."""
         asks = []
         for place, text in lines:
             with blame(place):
                 if not isinstance(text, str):
                     raise InputError(f"expected a string, not {text!r:.60}")
-                asks.append(Ask(text.strip(), self.directions[0]))
+                asks.append(TranslationRequest(text.strip(), self.directions[0]))
                 self.wording.check(asks[-1], self.source)
         return asks
 
-    def load(self, mesh: Mesh) -> Callable[[list[Ask]], Translated]:
+    def load(self, mesh: Mesh) -> Callable[[list[TranslationRequest]], Translated]:
         config, engine, search = self.config, load_decoder(self.config, self.source, mesh), None
         if self.searches:
             scorer = Scorer(config.search.scorer, mesh, engine.compute.dtype)
             search = TreeSearch(config.search, config.sampling, self.wording, self.languages, scorer)
 
-        def translate(asks: list[Ask]) -> Translated:
+        def translate(asks: list[TranslationRequest]) -> Translated:
             """A line whose tree has no sound candidate gets its greedy translation."""
             wanted, size = (
                 [ask for ask in dict.fromkeys(asks) if ask.text],
                 config.search.trees if search else _GREEDY_GROUP,
             )
-            texts, trees, cut = dict[Ask, str](), dict[Ask, Record](), 0
+            texts, trees, cut = dict[TranslationRequest, str](), dict[TranslationRequest, TreeRecord](), 0
             with display.get()("line", 0, len(wanted), True) as progress:
                 for start in range(0, len(wanted), size):
                     group, greedy, tokens = (
@@ -95,6 +95,6 @@ class Interpreter:
 
         return translate
 
-    def job(self, asks: list[Ask], mesh: Mesh) -> Translated:
+    def job(self, asks: list[TranslationRequest], mesh: Mesh) -> Translated:
         """What each rank runs."""
         return self.load(mesh)(asks)

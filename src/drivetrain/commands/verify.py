@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine
-from drivetrain.engine.hardware import Compute, free_memory
-from drivetrain.engine.verifying import Twin
+from drivetrain.engine.hardware import ComputeSettings, free_memory
+from drivetrain.engine.verifying import VerifyingEngine
 from drivetrain.errors import RunError
 from drivetrain.model.canonical import parameter_count
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Verification
 from drivetrain.training.folder import RunFolder
@@ -26,7 +26,7 @@ from drivetrain.training.start import follow, read_inputs
 _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
 
 
-def verify(config: TrainingConfig, steps: int, mesh: Mesh) -> Verification:
+def verify(config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
     with tempfile.TemporaryDirectory() as unused:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
         trial = _Trial(config.model_copy(update={"train": train, "run": run}), steps, mesh)
@@ -40,10 +40,10 @@ def verify(config: TrainingConfig, steps: int, mesh: Mesh) -> Verification:
 class _Trial(Run):
     """A run that writes nothing, and whose engines check themselves."""
 
-    def __init__(self, config: TrainingConfig, steps: int, mesh: Mesh) -> None:
+    def __init__(self, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
         self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
         self.room = mesh.world.agree(free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.grid.dp))
-        self.twins: list[Twin] = []
+        self.twins: list[VerifyingEngine] = []
         folder = RunFolder(config)
         source, data = read_inputs(config, mesh.world.agree(folder.started))
         super().__init__(config, folder, self._fitting(source), data, mesh)
@@ -74,13 +74,15 @@ class _Trial(Run):
     def salvage(self, prune: bool = True) -> str:
         return "The layout was not checked to the end"
 
-    def _engine(self, source: Source, compute: Compute, trained: bool, checkpoint: Path | None = None) -> Engine:
+    def _engine(
+        self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
+    ) -> Engine:
         schedule, lora = (self.schedule, self.lora) if trained else (None, None)
         source = source if source is self.source else self._fitting(source)
-        self.twins.append(Twin(source, compute, schedule, self.mesh, lora))
+        self.twins.append(VerifyingEngine(source, compute, schedule, self.mesh, lora))
         return self.twins[-1]
 
-    def _fitting(self, source: Source) -> Source:
+    def _fitting(self, source: ModelSource) -> ModelSource:
         if not self.shrunk and parameter_count(source.shape) * _BYTES_PER_PARAMETER <= self.room:
             return source
         small, self.shrunk = shrink(source.shape, self.mesh.grid.stages), True
@@ -91,7 +93,7 @@ class _Trial(Run):
         return source.stand_in(small)
 
 
-def shrink(shape: Shape, stages: int) -> Shape:
+def shrink(shape: ModelSpec, stages: int) -> ModelSpec:
     """Keeps everything that a layout divides, but for the widths and the depth."""
     sparse = shape.mixture.layers if shape.mixture else frozenset()
     kinds = {(shape.windows[layer], layer in sparse): layer for layer in reversed(range(shape.layers))}

@@ -15,7 +15,7 @@ def as_list(value: Any) -> Any:
 OneOrMore = BeforeValidator(as_list)
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     """The base of every table in a config. It is immutable, and refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)

@@ -11,15 +11,15 @@ from pydantic import (
     model_validator,
 )
 
-from drivetrain.config.base import Name, Section
-from drivetrain.config.data import Sourced, Sources
+from drivetrain.config.base import ConfigSection, Name
+from drivetrain.config.data import BaseDataConfig, Sources
 
 Rate = Annotated[float, Field(ge=0, le=1)]
 Documents = Literal["file", "paragraph", "line"]
-Weights = tuple[NonNegativeFloat, ...] | None
+BlendWeights = tuple[NonNegativeFloat, ...] | None
 
 
-class Corpora(Sourced):
+class CorpusConfig(BaseDataConfig):
     """The `data` section of `pretrain`."""
 
     train: Sources = ()
@@ -28,11 +28,11 @@ class Corpora(Sourced):
     """Validation data, given like `train`. Each entry is reported on its own, unless `valid_weights` blends them."""
     test: Sources = ()
     """Test data, given like `valid`, and scored after the last step."""
-    weights: Weights = None
+    weights: BlendWeights = None
     """Each training source's share of the samples; by default that follows from its size."""
-    valid_weights: Weights = None
+    valid_weights: BlendWeights = None
     """Blends the validation sources into one set."""
-    test_weights: Weights = None
+    test_weights: BlendWeights = None
     """Blends the test sources into one set."""
     blend: Name | None = None
     """A file that lists the sources and weights, as for Megatron's `--data-args-path` or, if it is JSON, its
@@ -86,7 +86,7 @@ class Corpora(Sourced):
         return bool(self.valid or self.shares[1] or self.blend)
 
 
-class Fim(Section):
+class FimConfig(ConfigSection):
     """The `fim` section: fill-in-the-middle training."""
 
     rate: Rate = 0.0
@@ -108,6 +108,6 @@ class Fim(Section):
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
-        if not self.rate and self != Fim.model_construct():
+        if not self.rate and self != FimConfig.model_construct():
             raise ValueError("set fim.rate too; without it nothing is rearranged")
         return self

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from drivetrain.config.base import Name, OneOrMore, Section, as_list
+from drivetrain.config.base import ConfigSection, Name, OneOrMore, as_list
 
 Column = Literal[
     "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
@@ -31,7 +31,7 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
-class DataSource(Section):
+class DataSource(ConfigSection):
     """One file, folder or hub dataset in a list of them."""
 
     path: Name
@@ -48,7 +48,7 @@ def _as_sources(value: Any) -> list[Any]:
 Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
 
 
-class Sourced(Section):
+class BaseDataConfig(ConfigSection):
     """The keys that rows and corpora have in common."""
 
     train: Sources
@@ -85,7 +85,7 @@ class Sourced(Section):
         return bool(self.valid or self.shares[1])
 
 
-class Data(Sourced):
+class DataConfig(BaseDataConfig):
     """The `data` section of the recipes that read rows."""
 
     train: Annotated[Sources, Field(min_length=1)]

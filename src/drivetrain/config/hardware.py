@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from drivetrain.config.base import Section
+from drivetrain.config.base import ConfigSection
 
 
-class Hardware(Section):
+class Hardware(ConfigSection):
     """A kind of device, with the figures that `plan` estimates from."""
 
     name: str

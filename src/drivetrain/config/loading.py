@@ -11,23 +11,23 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from drivetrain.config.base import Section
+from drivetrain.config.base import ConfigSection
 from drivetrain.config.data import DataSource
 from drivetrain.config.limits import MAX_DEPTH, TOO_DEEP
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError, blame, first_line
 
-Layer = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 """A TOML file, or a mapping whose keys may be nested or dotted."""
 
-Config = TypeVar("Config", bound=Section)
+Config = TypeVar("Config", bound=ConfigSection)
 
 _MOST_PROBLEMS = 20
 # tomllib's time and memory grow with the square of the parts of a key.
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
 
 
-def load_config(kind: type[Config], *layers: Layer, fallback: Mapping[str, Any] | None = None) -> Config:
+def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str, Any] | None = None) -> Config:
     """Merges the layers, later ones winning, and reports everything wrong with the result in one message.
 
     A dotted key of `fallback` is used only if the result is not valid without it.
@@ -46,7 +46,7 @@ def load_config(kind: type[Config], *layers: Layer, fallback: Mapping[str, Any] 
         raise InputError("; ".join(problems + [f"and {more:,} more"] * bool(more))) from None
 
 
-def keys(kind: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def keys(kind: type[ConfigSection], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key of a config class."""
     for name, field in kind.model_fields.items():
         if section := _section(kind, name):
@@ -55,7 +55,7 @@ def keys(kind: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo
             yield prefix + name, field
 
 
-def flag_value(kind: type[Section], key: str, text: str) -> Any:
+def flag_value(kind: type[ConfigSection], key: str, text: str) -> Any:
     """Reads a flag's value as TOML, else as a string. `--run.dir 2026` names a folder, so it stays a string."""
     try:
         (value,) = _toml(f"value = {text.lower() if text in ('True', 'False') else text}").values()
@@ -108,9 +108,9 @@ def _culprit(text: str, problem: str) -> str:
     return f", in: {line:.80}" + "; a path with backslashes goes in single quotes" * bool(escapes)
 
 
-def _section(kind: type[Section] | None, name: str) -> type[Section] | None:
+def _section(kind: type[ConfigSection] | None, name: str) -> type[ConfigSection] | None:
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
-    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+    return annotation if isinstance(annotation, type) and issubclass(annotation, ConfigSection) else None
 
 
 def _nest(value: Any, depth: int = 0) -> Any:
@@ -128,7 +128,7 @@ def _nest(value: Any, depth: int = 0) -> Any:
     return table
 
 
-def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[Section] | None) -> None:
+def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[ConfigSection] | None) -> None:
     rivals = [key.rpartition(".")[::2] for key in kind.alternatives] if kind else []
     if any(_table(layer, section).get(key) is not None for section, key in rivals):
         for section, key in rivals:
@@ -145,7 +145,7 @@ def _table(tables: dict[str, Any], section: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _explain(kind: type[Section], problem: Any) -> str:
+def _explain(kind: type[ConfigSection], problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     value = problem["input"]
     if problem["type"] == "missing":
@@ -166,7 +166,7 @@ def _explain(kind: type[Section], problem: Any) -> str:
 _SYNONYMS = {"learning_rate": "optim.lr", "output_dir": "run.dir", "model_name_or_path": "model.source"}
 
 
-def _suggestion(kind: type[Section], key: str) -> str:
+def _suggestion(kind: type[ConfigSection], key: str) -> str:
     table, _, name = key.rpartition(".")
     known = [known for known, _ in keys(kind)]
     if table.rpartition(".")[2].isdigit():

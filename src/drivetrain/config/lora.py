@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from drivetrain.config.base import OneOrMore, Section
+from drivetrain.config.base import ConfigSection, OneOrMore
 
 Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
 IN_LAYERS: tuple[Matrix, ...] = get_args(Matrix)[:-1]
@@ -14,7 +14,7 @@ TOKEN_RATE_FACTOR = 50
 """The rate of a token's own rows, as a multiple of the adapters'. At theirs, a new end token is hardly learned."""
 
 
-class Lora(Section):
+class LoraConfig(ConfigSection):
     """The `lora` section: which matrices get adapters, and of what size."""
 
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None

@@ -1,14 +1,14 @@
 """Which settings would let a run fit in memory."""
 
-from drivetrain.config.recipe import LaunchedConfig, LikelihoodConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.recipe import LaunchedConfig, RecipeConfig, ReferenceRecipeConfig, SupervisedRecipeConfig
 
 
 def out_of_memory(config: LaunchedConfig, what: str) -> str:
-    advice = memory_advice(config) if isinstance(config, TrainingConfig) else "lower --batch-size or --cache-gib"
+    advice = memory_advice(config) if isinstance(config, RecipeConfig) else "lower --batch-size or --cache-gib"
     return f"out of memory, so {what}; {advice}"
 
 
-def memory_advice(config: TrainingConfig, micro_tokens: int | None = None, recompute: bool = False) -> str:
+def memory_advice(config: RecipeConfig, micro_tokens: int | None = None, recompute: bool = False) -> str:
     """It leaves out those that the run has used already. The arguments are its automatic choices, once made."""
     layout, budget = config.parallel, config.train.micro_tokens or micro_tokens
     activations = [f"lower train.micro_tokens{f' from {budget}' if budget else ''}"]
@@ -17,13 +17,13 @@ def memory_advice(config: TrainingConfig, micro_tokens: int | None = None, recom
         activations.append(f"lower data.max_length from {config.data.max_length}, or raise parallel.cp")
     if hasattr(config, "sampling"):
         activations.append("lower sampling.batch_size or sampling.cache_gib")
-    if isinstance(config, LikelihoodConfig) and config.counterpart:
+    if isinstance(config, SupervisedRecipeConfig) and config.counterpart:
         activations.append("store the teacher's predictions in distill.cache")
 
     state = ["raise parallel.workers" if layout.shards is None else "raise or remove parallel.shards"]
     state += ["set lora.rank"] * (not config.lora.rank and config.model.init == "pretrained")
     if config.device != "cpu":
         state += ["on a GPU, set parallel.offload"] * (not layout.offload)
-        if isinstance(config, ReferencedConfig) and not (config.reference.offload or config.lora.rank):
+        if isinstance(config, ReferenceRecipeConfig) and not (config.reference.offload or config.lora.rank):
             state.append("on a GPU, set reference.offload")
     return f"these would help:\n  for a step: {'; '.join(activations)}\n  for the weights: {'; '.join(state)}"

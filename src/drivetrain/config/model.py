@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from drivetrain.config.base import Name, OneOrMore, Section
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
 
 PRESET = "preset:"
 
 
-class Rope(Section):
+class RopeConfig(ConfigSection):
     """The `model.rope` section: rotary position settings that replace the source's."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] | None = None
@@ -32,7 +32,7 @@ class Rope(Section):
     """`yarn`: the scale of queries and keys; by default it follows from `factor`."""
 
 
-class Sizes(Section):
+class ShapeConfig(ConfigSection):
     """The `model.shape` section: the architecture of a model with random weights."""
 
     model_type: Name | None = None
@@ -55,7 +55,7 @@ class Sizes(Section):
     norm_topk_prob: bool | None = None
 
 
-class Model(Section):
+class ModelConfig(ConfigSection):
     """The `model` section: the model to start from, with its tokenizer and chat template."""
 
     pretrains: ClassVar[bool] = False
@@ -78,8 +78,8 @@ class Model(Section):
     """Passed to the chat template, as in `--model.template_args.enable_thinking false`."""
     context_length: PositiveInt | None = None
     """The exported `max_position_embeddings`; by default the source's, raised to suit `rope.factor`."""
-    rope: Rope = Rope()
-    shape: Sizes = Sizes()
+    rope: RopeConfig = RopeConfig()
+    shape: ShapeConfig = ShapeConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -91,7 +91,7 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _has_weights_of_its_shape(self) -> Self:
-        if self.init == "pretrained" and (self.shape != Sizes() or self.source.startswith(PRESET)):
+        if self.init == "pretrained" and (self.shape != ShapeConfig() or self.source.startswith(PRESET)):
             raise ValueError('a preset or a changed shape has no pretrained weights; set init to "random"')
         needed = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
         if self.source == f"{PRESET}blank" and (missing := [key for key in needed if not getattr(self.shape, key)]):
@@ -99,13 +99,13 @@ class Model(Section):
         return self
 
 
-class PretrainModel(Model):
+class PretrainModelConfig(ModelConfig):
     """The `model` section of `pretrain` and `convert`, where a model may lack a tokenizer."""
 
     pretrains = True
 
 
-class Reference(Section):
+class ReferenceConfig(ConfigSection):
     """The `reference` section: the frozen model that the policy is held to."""
 
     source: Name | None = None

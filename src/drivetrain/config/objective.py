@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from drivetrain.config.base import Name, Section
+from drivetrain.config.base import ConfigSection, Name
 from drivetrain.config.model import PRESET
 
 
-class Moe(Section):
+class MoeLossConfig(ConfigSection):
     """The `moe` section: the routers' auxiliary losses."""
 
     balance: NonNegativeFloat = 0.0
@@ -25,7 +25,7 @@ class Moe(Section):
         return self
 
 
-class Distill(Section):
+class DistillConfig(ConfigSection):
     """The `distill` section: a teacher, and how its predictions are learned."""
 
     teacher: Name | None = None
@@ -40,7 +40,7 @@ class Distill(Section):
 
     @model_validator(mode="after")
     def _has_teacher(self) -> Self:
-        if not self.wanted and self != Distill.model_construct():
+        if not self.wanted and self != DistillConfig.model_construct():
             raise ValueError("set distill.teacher or distill.cache too")
         if self.teacher and self.teacher.startswith(PRESET):
             raise ValueError(f"{self.teacher} has random weights, and nothing to teach")
@@ -51,7 +51,7 @@ class Distill(Section):
         return bool(self.teacher or self.cache)
 
 
-class Mtp(Section):
+class MtpConfig(ConfigSection):
     """The `mtp` section: multi-token prediction."""
 
     depth: Annotated[int, Field(ge=0, le=64)] = 0
@@ -61,6 +61,6 @@ class Mtp(Section):
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
-        if not self.depth and self != Mtp.model_construct():
+        if not self.depth and self != MtpConfig.model_construct():
             raise ValueError("set mtp.depth too; without it there is no multi-token prediction")
         return self

@@ -4,28 +4,36 @@ from typing import ClassVar, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
-from drivetrain.config.base import Section
-from drivetrain.config.data import Data
-from drivetrain.config.lora import RATE_FACTOR, Lora
-from drivetrain.config.model import Model, Reference
-from drivetrain.config.objective import Distill, Moe
-from drivetrain.config.run import Run
-from drivetrain.config.sections import Device, Launch, Optim, Parallel, Precision, PreferenceOptim, Train
+from drivetrain.config.base import ConfigSection
+from drivetrain.config.data import DataConfig
+from drivetrain.config.lora import RATE_FACTOR, LoraConfig
+from drivetrain.config.model import ModelConfig, ReferenceConfig
+from drivetrain.config.objective import DistillConfig, MoeLossConfig
+from drivetrain.config.run import RunConfig
+from drivetrain.config.sections import (
+    Device,
+    LaunchConfig,
+    OptimConfig,
+    ParallelConfig,
+    Precision,
+    PreferenceOptimConfig,
+    TrainConfig,
+)
 
 
-class TrainingConfig(Section):
+class RecipeConfig(ConfigSection):
     """The sections that every training recipe has."""
 
     recipe: ClassVar[str]
 
-    model: Model
-    data: Data
-    train: Train = Train()
-    optim: Optim = Optim()
-    lora: Lora = Lora()
-    parallel: Parallel = Parallel()
-    launch: Launch = Launch()
-    run: Run = Run()
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    launch: LaunchConfig = LaunchConfig()
+    run: RunConfig = RunConfig()
 
     @model_validator(mode="after")
     def _has_validation_data(self) -> Self:
@@ -66,22 +74,22 @@ class TrainingConfig(Section):
         return None
 
 
-class LikelihoodConfig(TrainingConfig):
+class SupervisedRecipeConfig(RecipeConfig):
     """The config of a recipe that learns to predict its data."""
 
-    moe: Moe = Moe()
-    distill: Distill = Distill()
+    moe: MoeLossConfig = MoeLossConfig()
+    distill: DistillConfig = DistillConfig()
 
     @property
     def counterpart(self) -> str | None:
         return None if self.distill.cache else self.distill.teacher
 
 
-class ReferencedConfig(TrainingConfig):
+class ReferenceRecipeConfig(RecipeConfig):
     """The config of a recipe that holds the policy to a reference."""
 
-    optim: PreferenceOptim = PreferenceOptim()
-    reference: Reference = Reference()
+    optim: PreferenceOptimConfig = PreferenceOptimConfig()
+    reference: ReferenceConfig = ReferenceConfig()
 
     @model_validator(mode="after")
     def _has_weights_to_offload(self) -> Self:
@@ -94,10 +102,10 @@ class ReferencedConfig(TrainingConfig):
         return self.reference.source
 
 
-class DecodingConfig(Section):
+class DecodingConfig(ConfigSection):
     """The config of a command that runs a finished model."""
 
-    model: Model
+    model: ModelConfig
     seed: NonNegativeInt = 0
     """Each prompt's seed follows from this and its place, unless its row has a `seed`."""
     precision: Precision = "auto"
@@ -108,8 +116,8 @@ class DecodingConfig(Section):
     """Continues text prompts as they are, instead of putting them in the chat template."""
     timeout: NonNegativeFloat = 600
     """Seconds without progress on any worker that count as a hang; 0 waits forever."""
-    parallel: Parallel = Parallel()
-    launch: Launch = Launch()
+    parallel: ParallelConfig = ParallelConfig()
+    launch: LaunchConfig = LaunchConfig()
 
 
-LaunchedConfig = TrainingConfig | DecodingConfig
+LaunchedConfig = RecipeConfig | DecodingConfig

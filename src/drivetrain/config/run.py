@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from drivetrain.config.base import Name, Section
+from drivetrain.config.base import ConfigSection, Name
 
 
-class Run(Section):
+class RunConfig(ConfigSection):
     """The `run` section: the run folder, saving, evaluation and the handling of faults."""
 
     dir: Name | None = None

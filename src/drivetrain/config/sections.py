@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from drivetrain.config.base import Name, Section
+from drivetrain.config.base import ConfigSection, Name
 
 Ranks = Annotated[int, Field(ge=1, le=2**16)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -19,7 +19,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 Device = Literal["auto", "cpu", "cuda"]
 
 
-class Train(Section):
+class TrainConfig(ConfigSection):
     """The `train` section: the run's length, batch, precision and device."""
 
     alternatives: ClassVar[tuple[str, ...]] = ("steps", "epochs")
@@ -56,7 +56,7 @@ class Train(Section):
         return self
 
 
-class Optim(Section):
+class OptimConfig(ConfigSection):
     """The `optim` section: the optimizer and its learning rate schedule."""
 
     alternatives = ("warmup_steps", "warmup_ratio")
@@ -91,19 +91,19 @@ class Optim(Section):
     def _falls(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
-        if self.name != "muon" and self.momentum != Optim.model_fields["momentum"].default:
+        if self.name != "muon" and self.momentum != OptimConfig.model_fields["momentum"].default:
             raise ValueError("momentum is Muon's; AdamW has betas")
         return self
 
 
-class PreferenceOptim(Optim):
+class PreferenceOptimConfig(OptimConfig):
     """The `optim` section with preference training's lower default rate."""
 
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate. With LoRA, the default is ten times as high."""
 
 
-class Preference(Section):
+class PreferenceConfig(ConfigSection):
     """The `preference` section: the pairwise loss."""
 
     loss: Literal["sigmoid", "ipo", "sppo", "sppo_hard"] = "sigmoid"
@@ -114,7 +114,7 @@ class Preference(Section):
     """Adds this much of the chosen replies' negative log-likelihood per token."""
 
 
-class Parallel(Section):
+class ParallelConfig(ConfigSection):
     """The `parallel` section: the number of workers, and the size of each axis."""
 
     workers: Ranks | None = None
@@ -137,7 +137,7 @@ class Parallel(Section):
     """Keeps the weights, gradients and optimizer state in CPU memory, and updates them there."""
 
 
-class Launch(Section):
+class LaunchConfig(ConfigSection):
     """The `launch` section: where the workers are started."""
 
     ray: Name | None = None
@@ -148,7 +148,7 @@ class Launch(Section):
     """Seconds to wait for a Ray cluster to have room for the workers."""
 
 
-class Sampling(Section):
+class SamplingConfig(ConfigSection):
     """The `sampling` section: how replies are decoded."""
 
     samples: PositiveInt = 1

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from drivetrain.config.data import Column, Data, DataSource, Sourced
+from drivetrain.config.data import BaseDataConfig, Column, DataConfig, DataSource
 from drivetrain.console import log, plural
 from drivetrain.data.chat.render import Renderer
-from drivetrain.data.example import Example, Sequence, join_turns
+from drivetrain.data.example import Example, TokenSequence, join_turns
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
-from drivetrain.data.readers.files import ReadOptions, Record, column_name, local_path, read_rows
+from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, local_path, read_rows
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.data.sampler import apportion, permutation
@@ -26,10 +26,10 @@ from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError
 
 
-class Reader:
+class RowEncoder:
     """Turns one row into one example. `remarks` collects what the user should know about that row."""
 
-    def __init__(self, renderer: Renderer, settings: Data, context: int) -> None:
+    def __init__(self, renderer: Renderer, settings: DataConfig, context: int) -> None:
         """By default an example stays within the model's `context`. Nothing is ever generated beyond it."""
         self.renderer, self.settings, self.context = renderer, settings, context
         self.raw = settings.raw or not renderer.has_template
@@ -37,23 +37,23 @@ class Reader:
         self.max_length = settings.max_length if given else min(settings.max_length, context)
         self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
 
-    def supervised(self, row: Record, remarks: set[str]) -> Example:
+    def supervised(self, row: FileRow, remarks: set[str]) -> Example:
         row_formats.check_wanted(row, "label" in self._named)
         return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
-    def pair(self, row: Record, remarks: set[str]) -> Example:
+    def pair(self, row: FileRow, remarks: set[str]) -> Example:
         row_formats.check_weight(row)
         chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
             raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
-    def rated_pair(self, row: Record, remarks: set[str]) -> Example:
+    def rated_pair(self, row: FileRow, remarks: set[str]) -> Example:
         if (rate := row_formats.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
-    def prompt(self, row: Record, remarks: set[str]) -> Example:
+    def prompt(self, row: FileRow, remarks: set[str]) -> Example:
         for name in (
             name for name in row_formats.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
         ):
@@ -64,24 +64,26 @@ class Reader:
                 )
         start = row_formats.any_prompt(row, self.raw)
         row.read |= row.keys()  # the rewards get them all
-        said = start.prompt if isinstance(start, row_formats.Text) else "".join(m["content"] for m in start.messages)
+        said = start.prompt if isinstance(start, row_formats.TextRow) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
-        if isinstance(start, row_formats.Chat) and start.messages[-1]["role"] == "assistant":
+        if isinstance(start, row_formats.ChatRow) and start.messages[-1]["role"] == "assistant":
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
         tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
         if len(tokens) >= length:
             what = "data.max_length" if length == self.settings.max_length else "the model's context"
             raise Dropped(f"the prompt fills {what} ({length})")
-        sequence = Sequence.completing(tokens, [])
+        sequence = TokenSequence.completing(tokens, [])
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
-    def _sequences(self, item: row_formats.Chat | row_formats.Text, row: Record, remarks: set[str]) -> list[Sequence]:
+    def _sequences(
+        self, item: row_formats.ChatRow | row_formats.TextRow, row: FileRow, remarks: set[str]
+    ) -> list[TokenSequence]:
         limit, train_on = self.max_length, self.settings.train_on
-        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, row_formats.Chat) else set()
+        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, row_formats.ChatRow) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
-            turns.append(Sequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
+            turns.append(TokenSequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
             if len(turn.tokens) > limit and turn.target_positions[0] >= limit:
                 break  # later turns start later still
         if too_long := any(len(turn.tokens) > limit for turn in turns):
@@ -95,7 +97,7 @@ class Reader:
         return kept
 
 
-Convert = Callable[[Record, set[str]], Example]
+Convert = Callable[[FileRow, set[str]], Example]
 _CUT = "cut to data.max_length"
 _REPORT_SECONDS = 20
 
@@ -126,7 +128,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def load_dataset(settings: Data, convert: Convert, seed: int) -> Dataset:
+def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
     # Find every source before reading any: a mistyped name should not wait for a large file.
     train_files = [locate(source, settings, settings.hub_split) for source in settings.train]
     valid_files = [locate(source, settings, "validation") for source in settings.valid]
@@ -174,7 +176,9 @@ def _with_overlap_counted(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def locate(source: DataSource, settings: Sourced, default_split: str, other_kinds: tuple[str, ...] = ()) -> list[Path]:
+def locate(
+    source: DataSource, settings: BaseDataConfig, default_split: str, other_kinds: tuple[str, ...] = ()
+) -> list[Path]:
     path, trains = local_path(source.path), default_split == settings.hub_split
     if is_mock(source.path):
         return []
@@ -188,24 +192,24 @@ def locate(source: DataSource, settings: Sourced, default_split: str, other_kind
 
 
 def _read(
-    source: DataSource, files: list[Path], settings: Data, convert: Convert, found: set[str]
+    source: DataSource, files: list[Path], settings: DataConfig, convert: Convert, found: set[str]
 ) -> Iterator[Example]:
     columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
     options = ReadOptions(settings.encoding, tuple(columns.values()))
 
-    def renamed() -> Iterator[tuple[str, Record]]:
+    def renamed() -> Iterator[tuple[str, FileRow]]:
         found = chain.from_iterable(read_rows(file, options) for file in files)
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
-            yield place, Record(row_formats.rename(row, columns, settings.ignore), written)
+            yield place, FileRow(row_formats.rename(row, columns, settings.ignore), written)
 
     yield from examples_of(source.path, renamed(), convert)
     _check_columns(source.columns, own)
     found |= own
 
 
-def examples_of(name: str, records: Iterator[tuple[str, Record]], convert: Convert) -> Iterator[Example]:
+def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Convert) -> Iterator[Example]:
     """Converts one source's rows, and then says what became of them."""
     used, dropped, remarked = 0, Counter[str](), Counter[str]()
     filled, read, keys = set[str](), set[str](), set[str]()  # columns, and the keys of messages

@@ -12,7 +12,7 @@ NO_TARGET = -1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Sequence:
+class TokenSequence:
     """Tokens that attend to one another."""
 
     tokens: np.ndarray  # [length]
@@ -21,7 +21,7 @@ class Sequence:
     positions: np.ndarray | None = None  # by default they count from 0; a sequence with its own shares no prefix
 
     @classmethod
-    def completing(cls, prompt: list[int], completion: list[int]) -> "Sequence":
+    def completing(cls, prompt: list[int], completion: list[int]) -> "TokenSequence":
         """A sequence whose targets are the completion's tokens."""
         tokens = np.array(prompt + completion, np.int32)
         targets = np.full_like(tokens, NO_TARGET)
@@ -39,7 +39,7 @@ class Sequence:
         at = self.target_positions
         return self.tokens, at if self.positions is None else np.array([0, at[-1]])
 
-    def cut(self, length: int) -> "Sequence":
+    def cut(self, length: int) -> "TokenSequence":
         if len(self.tokens) <= length:
             return self
         targets = self.targets[:length].copy()
@@ -51,7 +51,7 @@ class Sequence:
 class Example:
     """Sequences that always share a microbatch. Each has at least one target."""
 
-    sequences: tuple[Sequence, ...]
+    sequences: tuple[TokenSequence, ...]
     origin: str = ""  # the file and line
     columns: dict[str, Tensor] = field(default_factory=dict)  # for the loss; a batch joins them end to end
 
@@ -90,9 +90,9 @@ def with_column(examples: list[Example], name: str, values: list[Tensor]) -> lis
     return [replace(example, columns={**example.columns, name: value}) for example, value in pairs]
 
 
-def join_turns(turns: list[Sequence]) -> list[Sequence]:
+def join_turns(turns: list[TokenSequence]) -> list[TokenSequence]:
     """Folds each turn into the next where it is that turn's start, as it is unless the template rewrites history."""
-    joined: list[Sequence] = []
+    joined: list[TokenSequence] = []
     for turn in turns:
         if joined and np.array_equal(turn.tokens[: len(joined[-1].tokens)], joined[-1].tokens):
             earlier, targets = joined.pop(), turn.targets.copy()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from drivetrain.data.readers.files import Record
+from drivetrain.data.readers.files import FileRow
 from drivetrain.seeds import derive_seed, random_bits
 
 MOCK_ROWS = 1024
@@ -25,9 +25,9 @@ def mock_text(words: int, *keys: int | str) -> str:
     return " ".join(_WORDS[index] for index in mock_ids(words, len(_WORDS), *keys))
 
 
-def mock_rows(length: int) -> Iterator[tuple[str, Record]]:
+def mock_rows(length: int) -> Iterator[tuple[str, FileRow]]:
     """Each suits every recipe, and fills the length, an eighth of it with the prompt."""
     for number in range(1, MOCK_ROWS + 1):
         prompt, chosen, rejected = (mock_text(n, number, i) for i, n in enumerate((length // 8 + 1, length, length)))
         row = {"prompt": prompt, "completion": chosen, "chosen": chosen, "rejected": rejected}
-        yield f"mock:{number}", Record(row, row)
+        yield f"mock:{number}", FileRow(row, row)

@@ -13,7 +13,7 @@ from drivetrain.seeds import random_bits
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackingLayout:
     """Where each segment lies in a batch. It stays on the host."""
 
     segments: list[Segment]
@@ -50,7 +50,7 @@ class Layout:
 class Batch:
     """Targets come in the order of the examples and their sequences, wherever their tokens lie."""
 
-    layout: Layout
+    layout: PackingLayout
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     rows: Tensor  # [targets]: the token that predicts each target
@@ -85,7 +85,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
     shifts = [offsets[leaf] - segments[leaf].position for leaf in leaves]
     rows = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
     return Batch(
-        layout=Layout(segments, leaves, offsets, rows),
+        layout=PackingLayout(segments, leaves, offsets, rows),
         tokens=join([segment.tokens for segment in segments]),
         positions=join(positions),
         rows=to_device(rows, device),

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from drivetrain.data.chat.messages import Message
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import Row
-from drivetrain.data.readers.row_formats import Chat, Text
+from drivetrain.data.readers.row_formats import ChatRow, TextRow
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prompt(Example):
     """It is ordered and inspected as any example is, but its one sequence has no target."""
 
-    start: Chat | Text
+    start: ChatRow | TextRow
     row: Row  # all of its columns, for the rewards
     limit: int  # the longest reply that fits after it
 
@@ -23,7 +23,7 @@ class Prompt(Example):
     @property
     def as_given(self) -> str | list[Message]:
         """A string if the row gave it as one, and otherwise its messages."""
-        if isinstance(self.start, Text):
+        if isinstance(self.start, TextRow):
             return self.start.prompt
         given = next(
             (name for name in ("prompt", "messages", "conversations", "instruction") if self.row.get(name)), ""

@@ -9,7 +9,7 @@ from drivetrain.data.example import Example
 from drivetrain.seeds import derive_seed
 
 
-class Order:
+class BatchSampler:
     """An epoch has as many examples as the sources together, shared among them by weight."""
 
     def __init__(

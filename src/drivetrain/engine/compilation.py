@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from drivetrain.activity import phase
-from drivetrain.engine.kernel_selection import report
+from drivetrain.engine.kernel_selection import report_fallback
 from drivetrain.kernels.check import disagreement, failure
-from drivetrain.model.decoder import Decoder, Layer
+from drivetrain.model.decoder import Decoder, TransformerBlock
 from drivetrain.model.layers import Mlp
-from drivetrain.model.lora import Adapter
+from drivetrain.model.lora import LoraAdapter
 from drivetrain.model.moe import Experts
 from drivetrain.parallel.mesh import Mesh
 
@@ -47,7 +47,7 @@ class Compiler:
             for owner, name in _regions(layer, self.mesh.grid.tp > 1):
                 method = getattr(type(owner), name)
                 widths = tuple(parameter.shape for parameter in owner.parameters())
-                adapter = next((module for module in owner.modules() if isinstance(module, Adapter)), None)
+                adapter = next((module for module in owner.modules() if isinstance(module, LoraAdapter)), None)
                 # A weak reference, so that a model's memory is freed as soon as it is dropped.
                 setattr(owner, name, partial(self._call, method, weakref.ref(owner), widths, adapter))
 
@@ -56,9 +56,9 @@ class Compiler:
         if self.enabled and kind not in self._agreed:
             self._agreed.add(kind)
             fault = next(filter(None, self._faults.values()), None)
-            self.enabled = not report("the compiled layer", self.mesh.world.collect(fault))
+            self.enabled = not report_fallback("the compiled layer", self.mesh.world.collect(fault))
 
-    def _call(self, method: Any, module: Any, widths: Hashable, adapter: Adapter | None, *arguments: Any) -> Any:
+    def _call(self, method: Any, module: Any, widths: Hashable, adapter: LoraAdapter | None, *arguments: Any) -> Any:
         owner = module()
         if not self.enabled or len(arguments[0]) < 2:  # sizes of 0 and 1 would each be compiled anew
             return method(owner, *arguments)
@@ -100,7 +100,7 @@ def _compile(method: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     return torch.compile(method, backend=backend, fullgraph=True, dynamic=False, options=options)
 
 
-def _regions(layer: Layer, split: bool) -> Iterator[tuple[nn.Module, str]]:
+def _regions(layer: TransformerBlock, split: bool) -> Iterator[tuple[nn.Module, str]]:
     """The methods to compile. Where tensors are `split`, the collectives are hooks around these modules."""
     if split:
         yield from ((layer.input_layernorm, "forward"), (layer.self_attn, "forward"))

@@ -15,38 +15,38 @@ from drivetrain.activity import phase
 from drivetrain.checkpoints.digest import bit_sum, digest
 from drivetrain.checkpoints.export import export_adapted, export_model
 from drivetrain.checkpoints.run_checkpoint import has_own_head
-from drivetrain.checkpoints.sharded import Counts, Snapshot, State, load_checkpoint
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.lora import Lora
-from drivetrain.config.sections import Sampling
+from drivetrain.checkpoints.sharded import Snapshot, State, StepCounts, load_checkpoint
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example
 from drivetrain.data.microbatches import plan_step
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.allocator import forget_old_matmuls, keep_freed_memory
 from drivetrain.engine.compilation import Compiler
-from drivetrain.engine.hardware import Compute, free_share, usual_slots, worth_copying
+from drivetrain.engine.hardware import ComputeSettings, free_share, usual_slots, worth_copying
 from drivetrain.engine.head_outputs import Reading, read_targets, read_top, unpacked
-from drivetrain.engine.kernel_selection import checked
-from drivetrain.engine.losses import Likelihood, Loss
-from drivetrain.engine.model_setup import tune
+from drivetrain.engine.kernel_selection import with_checked_kernels
+from drivetrain.engine.losses import CrossEntropyLoss, Loss
+from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
-from drivetrain.engine.router_losses import Routing
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.router_losses import RouterLosses
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.errors import InputError, RunError
-from drivetrain.generation.inference_model import View
-from drivetrain.generation.scheduler import Limits, Reply, Request, Scheduler
+from drivetrain.generation.inference_model import InferenceModel
+from drivetrain.generation.scheduler import Reply, Request, Scheduler, SchedulerLimits
 from drivetrain.kernels.dispatch import using
 from drivetrain.kernels.gpu.graphs import EarlyValues
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.canonical import Piece
+from drivetrain.model.canonical import TensorShard
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import without_adapters
-from drivetrain.parallel.comm_stats import traffic
-from drivetrain.parallel.context import Span
+from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.context import ContextShard
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import run_pipeline
-from drivetrain.parallel.weights import Weights
+from drivetrain.parallel.weights import ParallelModel
 from drivetrain.seeds import derive_seed
 from drivetrain.training.rounds import Round
 
@@ -58,12 +58,12 @@ class Engine:
     @phase("loading")
     def __init__(
         self,
-        source: Source,
-        compute: Compute,
-        schedule: Schedule | None = None,
+        source: ModelSource,
+        compute: ComputeSettings,
+        schedule: LrSchedule | None = None,
         checkpoint: Path | None = None,
         mesh: Mesh | None = None,
-        lora: Lora | None = None,
+        lora: LoraConfig | None = None,
     ) -> None:
         """Without a schedule the engine is frozen. A checkpoint replaces the weights that are trained."""
         if compute.device.type == "cpu":
@@ -73,13 +73,15 @@ class Engine:
         if checkpoint and has_own_head(checkpoint):
             source.untie()
         self.source, self.mesh = source, mesh or Mesh(compute.device)
-        self.compute = checked(compute, source.shape, self.mesh)
+        self.compute = with_checked_kernels(compute, source.shape, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         self._adapted, self._decodes = True, False
-        self.weights = Weights(source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
+        self.weights = ParallelModel(
+            source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora
+        )
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
         self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
-        self._view: View | None = None
+        self._view: InferenceModel | None = None
         self.expert_load: Tensor | None = None
         """That of the last update, where the next is balanced by it."""
         self._next_load: Tensor | None = None
@@ -92,7 +94,7 @@ class Engine:
         self._earlier_load: Tensor | None = None
         self._lent: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
-            tune(stage, compute, self.mesh.tensor)
+            set_up_model(stage, compute, self.mesh.tensor)
             if self.compiler:
                 self.compiler.apply(stage)
         if read:
@@ -113,7 +115,7 @@ class Engine:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
-        routing = Routing(self.source.shape, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
+        routing = RouterLosses(self.source.shape, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
         own = [name for name in counts if not (routing and name in routing.names)]
         means = torch.zeros(len(own), dtype=torch.float64, device=self.mesh.device)
 
@@ -125,8 +127,8 @@ class Engine:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
             return torch.stack([weight * shares[name] for name, weight in weights.items() if name in own]).sum()
 
-        grads = loss.logprob_grads(counts) if isinstance(loss, Likelihood) else None
-        with traffic.passes(self.mesh.device):
+        grads = loss.logprob_grads(counts) if isinstance(loss, CrossEntropyLoss) else None
+        with comm_stats.passes(self.mesh.device):
             self._run(examples, partial(read_targets, loss.temperature, grads), objective, loss.ahead, routing)
             named = dict(zip(own, self.mesh.world.sum(means), strict=True)) | (routing.metrics() if routing else {})
         if routing and routing.settings.balance_over == "step":
@@ -195,7 +197,7 @@ class Engine:
 
     @phase("generation")
     def generate(
-        self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
+        self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
         """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
         done, scheduler = [], self._scheduler(requests, sampling)
@@ -210,7 +212,7 @@ class Engine:
             groups[reply.request].append(reply)
         return groups
 
-    def only_generate(self) -> View:
+    def only_generate(self) -> InferenceModel:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
         self._view = self._new_view(consume=True)
         return self._view
@@ -222,13 +224,13 @@ class Engine:
         state, released = self._state(self.weights.owned), threading.Event()
         if worth_copying([piece.view for pieces in state.values() for piece in pieces.values()]):
             state = {
-                group: {name: Piece(piece.box, piece.view.to("cpu", copy=True)) for name, piece in pieces.items()}
+                group: {name: TensorShard(piece.box, piece.view.to("cpu", copy=True)) for name, piece in pieces.items()}
                 for group, pieces in state.items()
             }
         else:
             self._lent = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
-        counts = Counts(self.optimizer.steps, self.optimizer.skipped, load)
+        counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load)
         return Snapshot(counts, state, self.weights.trained(self.weights.sizes), unfinished, released)
 
     def load(self, folder: Path) -> None:
@@ -264,7 +266,7 @@ class Engine:
 
     def _update(self, gradients: dict[str, Tensor]) -> Metrics:
         assert self.optimizer, "this engine is frozen"
-        with traffic.passes(self.mesh.device):
+        with comm_stats.passes(self.mesh.device):
             norm = self.weights.norm(gradients)
         metrics, gated = {"grad_norm": norm.to(self.mesh.device)}, norm
         if self.ceiling is not None:
@@ -291,7 +293,7 @@ class Engine:
                 places = [flat[starts[index] : starts[index + 1]] for index in members]
                 torch._foreach_copy_(places, values.split([counts[index] for index in members]))
 
-        with traffic.passes(self.mesh.device):
+        with comm_stats.passes(self.mesh.device):
             self._run(examples, read, record)
             return list(self.mesh.world.sum(flat).split(counts))
 
@@ -301,7 +303,7 @@ class Engine:
         read: Reading,
         finish: Callable[[list[int], Batch, Tensor], Tensor | None],
         ahead: int = 0,
-        routing: Routing | None = None,
+        routing: RouterLosses | None = None,
     ) -> None:
         """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and what was read."""
         mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
@@ -310,7 +312,7 @@ class Engine:
         costs = [shape.work(example.size, example.target_count) for example in examples]
         wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
         plan = plan_step(sizes, costs, grid.dp, self.compute.micro_tokens, wanted)[mesh.data_rank]
-        traffic.work += self.weights.work([examples[index] for index in chain(*plan)])
+        comm_stats.work += self.weights.work([examples[index] for index in chain(*plan)])
         lora, dropout = self.weights.lora, None
         if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
             dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
@@ -321,7 +323,7 @@ class Engine:
 
         def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
             batch, stage = packed(microbatch), self.weights.stages[index]
-            span, *deeper = (Span(batch, mesh.context, depth) for depth in range(1 + ahead * stage.last))
+            span, *deeper = (ContextShard(batch, mesh.context, depth) for depth in range(1 + ahead * stage.last))
             out = stage(
                 span.tokens if x is None else x,
                 span.positions,
@@ -350,21 +352,24 @@ class Engine:
         if self.compiler:
             self.compiler.agree((kind, self._adapted))
 
-    def _new_view(self, consume: bool = False) -> View:
+    def _new_view(self, consume: bool = False) -> InferenceModel:
         if not self._decodes:
-            self.compute, self._decodes = checked(self.compute, self.source.shape, self.mesh, decoding=True), True
-        view = View(self.weights, self.compute.kernels or (), consume)
+            self.compute, self._decodes = (
+                with_checked_kernels(self.compute, self.source.shape, self.mesh, decoding=True),
+                True,
+            )
+        view = InferenceModel(self.weights, self.compute.kernels or (), consume)
         if self.compiler and not view.packed:
             for stage in view.stages:
                 self.compiler.apply(stage)
         return view
 
-    def _scheduler(self, requests: list[Request], sampling: Sampling) -> Scheduler:
+    def _scheduler(self, requests: list[Request], sampling: SamplingConfig) -> Scheduler:
         view = self._view = self._view or self._new_view()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
         room = min(self.mesh.world.collect(int(budget / view.bytes_per_token)))
         slots = sampling.batch_size or usual_slots(view.device.type)
-        limits = Limits(slots, room, min(room, self.compute.micro_tokens // self.mesh.grid.cp))
+        limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.grid.cp))
         scheduler = Scheduler(view, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
         if sampling.cache_gib and longest > room:
@@ -386,7 +391,7 @@ class Engine:
             raise RunError("the weights are no longer finite, so they were not saved; try a lower optim.lr")
 
 
-class Base:
+class BaseModelReference:
     """A policy as it was before its adapters, to serve as the reference without a second copy."""
 
     def __init__(self, policy: Engine) -> None:

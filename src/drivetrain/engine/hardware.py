@@ -18,7 +18,7 @@ from drivetrain.console import log
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.kernels.cpu.library import available
 from drivetrain.model.moe import has_grouped_matmul
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 
 _CGROUPS = "/sys/fs/cgroup"
@@ -33,7 +33,7 @@ _ATTENTION = {  # in the order in which they take a batch
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeSettings:
     """How a step is computed. It changes the result only by rounding."""
 
     device: torch.device
@@ -54,11 +54,11 @@ class Compute:
         """The GPU's attention kernel, once the kernels are checked."""
         return next((name for name in _ATTENTION if name in (self.kernels or ())), None)
 
-    def agreed(self, mesh: Mesh) -> "Compute":
+    def agreed(self, mesh: Mesh) -> "ComputeSettings":
         """The first rank's choices, on this rank's device."""
         return replace(mesh.world.agree(self), device=mesh.device)
 
-    def describe(self, shape: Shape) -> str:
+    def describe(self, shape: ModelSpec) -> str:
         names = self.kernels or ()
         kernels = [] if "cpp_attention" in names else [_ATTENTION.get(self.attention or "", "SDPA per segment")]
         kernels += ["fused CPU kernels"] * any(name.startswith("cpp_") for name in names)

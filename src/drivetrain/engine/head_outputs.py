@@ -7,15 +7,20 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.packing import Batch
-from drivetrain.model.head import Head
-from drivetrain.parallel.context import Span
+from drivetrain.model.head import LMHead
+from drivetrain.parallel.context import ContextShard
 
-Reading = Callable[[Batch, list[Span], Head, list[Tensor]], Tensor]
+Reading = Callable[[Batch, list[ContextShard], LMHead, list[Tensor]], Tensor]
 """There are a span and final states for the targets, and for each depth of multi-token prediction."""
 
 
 def read_targets(
-    temperature: float, grads: list[float] | None, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]
+    temperature: float,
+    grads: list[float] | None,
+    batch: Batch,
+    spans: list[ContextShard],
+    head: LMHead,
+    states: list[Tensor],
 ) -> Tensor:
     """The log-probabilities of the label, of any ids of a teacher's, and of the label at each depth.
 
@@ -36,5 +41,7 @@ def unpacked(scores: Tensor, batch: Batch, ahead: int) -> tuple[Tensor, Batch]:
     return own.squeeze(1), replace(batch, columns=batch.columns | {"student": student, "ahead": deeper})
 
 
-def read_top(count: int, below: int, batch: Batch, spans: list[Span], head: Head, states: list[Tensor]) -> Tensor:
+def read_top(
+    count: int, below: int, batch: Batch, spans: list[ContextShard], head: LMHead, states: list[Tensor]
+) -> Tensor:
     return spans[0].joined(head.top(states[0], count, below))

@@ -10,21 +10,23 @@ from drivetrain.activity import phase
 from drivetrain.console import log
 from drivetrain.data.example import Example
 from drivetrain.data.packing import pack
-from drivetrain.engine.hardware import Compute
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.errors import InputError
 from drivetrain.kernels.attention import TIMED, VARLEN
-from drivetrain.kernels.cases import Inputs, Sizes
+from drivetrain.kernels.cases import KernelSizes, SeededInputs
 from drivetrain.kernels.check import DECODING, available_kernels, check
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 
 _GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom changes the choice
 
 
 @phase("checking the kernels")
-def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) -> Compute:
+def with_checked_kernels(
+    compute: ComputeSettings, shape: ModelSpec, mesh: Mesh, decoding: bool = False
+) -> ComputeSettings:
     """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
     sizes = sizes_of(shape)
     names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
@@ -33,16 +35,18 @@ def checked(compute: Compute, shape: Shape, mesh: Mesh, decoding: bool = False) 
     faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}
     everyone = mesh.world.collect(faults)
     names = [name for name in names if all(name in theirs for theirs in everyone)]
-    passed = [name for name in names if not report(f"the kernel {name}", [theirs[name] for theirs in everyone])]
+    passed = [
+        name for name in names if not report_fallback(f"the kernel {name}", [theirs[name] for theirs in everyone])
+    ]
     return replace(compute, kernels=tuple(passed))
 
 
-def sizes_of(shape: Shape) -> Sizes:
+def sizes_of(shape: ModelSpec) -> KernelSizes:
     heads, active = (shape.heads, shape.kv_heads, shape.head_dim), shape.mixture.active if shape.mixture else 0
-    return Sizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active, shape.qk_norm)
+    return KernelSizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active, shape.qk_norm)
 
 
-def report(what: str, faults: list[str | None]) -> bool:
+def report_fallback(what: str, faults: list[str | None]) -> bool:
     """Takes each rank's fault, and says whether there is any. The first goes to the log."""
     for rank, fault in enumerate(faults):
         if fault:
@@ -52,7 +56,7 @@ def report(what: str, faults: list[str | None]) -> bool:
     return False
 
 
-def with_attention(compute: Compute, name: str) -> Compute:
+def with_attention(compute: ComputeSettings, name: str) -> ComputeSettings:
     """Drops the other attention kernels. cuDNN's keeps one behind it, for batches of uneven lengths."""
     kernels = compute.kernels or ()
     if name not in kernels:
@@ -62,7 +66,9 @@ def with_attention(compute: Compute, name: str) -> Compute:
 
 
 @phase("timing the attention kernels")
-def fastest_attention(compute: Compute, shape: Shape, examples: list[Example], mesh: Mesh) -> Compute:
+def fastest_attention(
+    compute: ComputeSettings, shape: ModelSpec, examples: list[Example], mesh: Mesh
+) -> ComputeSettings:
     """Times each of the checked candidates on a microbatch of these examples. The slowest rank's time counts."""
     candidates = [name for name in (*reversed(VARLEN), "cudnn") if name in (compute.kernels or ())]
     if len(candidates) < 2 or not examples:
@@ -79,9 +85,9 @@ def fastest_attention(compute: Compute, shape: Shape, examples: list[Example], m
 
 
 @torch.enable_grad()
-def _seconds(compute: Compute, shape: Shape, attend: PackedAttention) -> float:
+def _seconds(compute: ComputeSettings, shape: ModelSpec, attend: PackedAttention) -> float:
     """The best of a few forward and backward passes through a layer of each kind."""
-    tokens, normal = sum(attend.segments.queries), Inputs(compute.device, compute.dtype, compute.dtype).normal
+    tokens, normal = sum(attend.segments.queries), SeededInputs(compute.device, compute.dtype, compute.dtype).normal
     sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
     qkv = [normal(1, heads, shape.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
     layers, times = {window: partial(attend, layer) for layer, window in enumerate(shape.windows)}, []

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drivetrain.config.objective import Moe, Mtp
-from drivetrain.config.sections import Preference
+from drivetrain.config.objective import MoeLossConfig, MtpConfig
+from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data.example import NO_TARGET, Example
 from drivetrain.data.packing import Batch
 
@@ -27,7 +27,7 @@ class Loss(Protocol):
     """The logits are divided by this before they become log-probabilities."""
     ahead: int = 0
     """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
-    moe: Moe | None = None
+    moe: MoeLossConfig | None = None
     """With these settings, the layers with experts add the sums `balance` and `z_loss`."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
@@ -37,13 +37,13 @@ class Loss(Protocol):
         """`logprobs` holds one value for each of the batch's targets."""
 
 
-class Likelihood(Loss):
+class CrossEntropyLoss(Loss):
     """Cross-entropy per target, which is reported as the loss, and any further terms.
 
     For a teacher's, examples carry the columns `teacher_ids` and `teacher`, and the batch gets `student` to match.
     """
 
-    def __init__(self, moe: Moe | None = None, distill: float = 0, mtp: Mtp | None = None) -> None:
+    def __init__(self, moe: MoeLossConfig | None = None, distill: float = 0, mtp: MtpConfig | None = None) -> None:
         self.weights, self.moe, self.ahead = {"loss": 1 - distill}, moe, mtp.depth if mtp else 0
         self.weights |= {"distill": distill} if distill else {}
         self.weights |= {"balance": moe.balance, "z_loss": moe.z_loss} if moe else {}
@@ -69,7 +69,7 @@ class Likelihood(Loss):
 
     def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
         """The loss's gradient for a target's log-probability, and then for each depth's, if all targets share them."""
-        if "distill" in self.weights or getattr(self.sums, "__func__", None) is not Likelihood.sums:
+        if "distill" in self.weights or getattr(self.sums, "__func__", None) is not CrossEntropyLoss.sums:
             return None  # a subclass with sums of its own may weigh targets unequally
         names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.ahead))]
         return [-self.weights.get(name, 0) / counts[name] if counts.get(name) else 0 for name in names]
@@ -80,10 +80,10 @@ def _with_rest(logprobs: Tensor) -> Tensor:
     return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=1e-8).log()], 1)
 
 
-class Pairwise(Loss):
+class PairwiseLoss(Loss):
     """A preference loss per pair. Examples carry the column `reference`, and for `sppo` also `win_rate`."""
 
-    def __init__(self, settings: Preference) -> None:
+    def __init__(self, settings: PreferenceConfig) -> None:
         self.settings = settings
         self.weights = {"preference_loss": 1.0, "chosen_nll": settings.nll_weight}
 
@@ -111,7 +111,7 @@ def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
     return logprobs.new_zeros(len(batch.reply_sizes)).index_add(0, batch.replies, logprobs - batch.columns["reference"])
 
 
-def pair_metrics(pairs: Pairs, settings: Preference) -> dict[str, Tensor]:
+def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
     chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
     values = _PAIRWISE[settings.loss](pairs, settings.beta), chosen - rejected, chosen > rejected, chosen, rejected
     return dict(zip(PAIR_METRICS, values, strict=True))

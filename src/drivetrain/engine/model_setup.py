@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
-from drivetrain.engine.hardware import Compute, logit_bytes, total_memory
+from drivetrain.engine.hardware import ComputeSettings, logit_bytes, total_memory
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.fp8 import use_fp8
 from drivetrain.parallel.group import Group
 
 
-def tune(model: Decoder, compute: Compute, tensor: Group) -> None:
+def set_up_model(model: Decoder, compute: ComputeSettings, tensor: Group) -> None:
     if model.last:
         room = logit_bytes(compute.device.type, total_memory(compute.device))
         room = room if compute.device.type == "cpu" else min(tensor.collect(room))  # GPUs may differ

@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Optim
+from drivetrain.config.sections import OptimConfig
 from drivetrain.model.lora import TOKEN_ROWS
 from drivetrain.parallel.matrices import Matrices
-from drivetrain.parallel.weights import Weights
+from drivetrain.parallel.weights import ParallelModel
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _LEFT_TO_ADAM = (TOKEN_ROWS, "embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "shared_expert_gate.weight")
 
 
 class Muon:
-    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+    def __init__(self, weights: ParallelModel, dtype: torch.dtype) -> None:
         trained = weights.trained(weights.masters).items()
         self.names = {name for name, master in trained if master.ndim > 1 and not name.endswith(_LEFT_TO_ADAM)}
         self.matrices, self.dtype = Matrices(weights, self.names), dtype
@@ -25,7 +25,7 @@ class Muon:
         weights: dict[str, Tensor],
         gradients: dict[str, Tensor],
         momenta: dict[str, Tensor],
-        settings: Optim,
+        settings: OptimConfig,
         lr: Tensor,
         divisor: Tensor | None,
         finite: Tensor,

@@ -5,16 +5,16 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from drivetrain.config.lora import TOKEN_RATE_FACTOR
-from drivetrain.config.sections import Optim
+from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.muon import Muon
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.model.lora import TOKEN_ROWS
 
 
 class Optimizer:
-    def __init__(self, weights: dict[str, Tensor], schedule: Schedule, muon: Muon | None = None) -> None:
+    def __init__(self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None) -> None:
         self.schedule, self.muon = schedule, muon
-        self.settings: Optim = schedule.settings
+        self.settings: OptimConfig = schedule.settings
         self.steps = schedule.done
         self.skipped = schedule.done  # steps that count for the schedule and not for Adam, as it made no update
         self._adam = [name for name in weights if not (muon and name in muon.names)]

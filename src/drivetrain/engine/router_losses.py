@@ -10,19 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.config.objective import Moe
+from drivetrain.config.objective import MoeLossConfig
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Layout, to_device
-from drivetrain.model.decoder import Watch
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.dims import share
+from drivetrain.data.packing import PackingLayout, to_device
+from drivetrain.model.decoder import RouterHook
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.mesh import Mesh
 
 
-class Routing:
+class RouterLosses:
     names = ("balance", "z_loss")
 
-    def __init__(self, shape: Shape, mesh: Mesh, settings: Moe, counts: dict[str, int], before: Tensor | None) -> None:
+    def __init__(
+        self, shape: ModelSpec, mesh: Mesh, settings: MoeLossConfig, counts: dict[str, int], before: Tensor | None
+    ) -> None:
         """`counts` has the loss's divisors, and `before` the `load` of the last step if there was one."""
         assert shape.mixture
         self.mixture, self.mesh, self.settings, self.counts = shape.mixture, mesh, settings, counts
@@ -34,11 +36,11 @@ class Routing:
         """Each expert's tokens, by layer. They are this rank's until `metrics` sums them."""
         self._before = _relative(torch.ones_like(self.load) if before is None else before).float()
 
-    def watch(self, examples: list[Example], layout: Layout) -> Watch:
+    def watch(self, examples: list[Example], layout: PackingLayout) -> RouterHook:
         mesh, experts, active = self.mesh, self.mixture.experts, self.mixture.active
         visible, sizes = layout.visible(), np.array([sum(example.lengths) for example in examples], np.int64)
         every = np.concatenate([np.zeros(0, np.int64), *(visible[leaf] for leaf in layout.leaves)])
-        held = share(
+        held = shard_range(
             layout.offsets[-1], mesh.grid.cp * mesh.grid.tp, mesh.context.rank * mesh.grid.tp + mesh.tensor.rank
         )
         mine = (held.start <= every) & (every < held.stop)

@@ -2,14 +2,14 @@
 
 import math
 
-from drivetrain.config.sections import Optim
+from drivetrain.config.sections import OptimConfig
 from drivetrain.errors import InputError
 
 
-class Schedule:
+class LrSchedule:
     """As in transformers and Megatron, a step's rate follows from the steps before it: a warm-up starts at zero."""
 
-    def __init__(self, settings: Optim, steps: int, done: int = 0) -> None:
+    def __init__(self, settings: OptimConfig, steps: int, done: int = 0) -> None:
         """`done` counts the steps that were taken elsewhere."""
         self.settings, self.done = settings, done
         self.warmup = settings.warmup_steps or math.ceil(steps * (settings.warmup_ratio or 0))

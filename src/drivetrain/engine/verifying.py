@@ -8,18 +8,18 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.lora import Lora
-from drivetrain.config.sections import Sampling
-from drivetrain.data.example import Example, Sequence
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.engine.engine import Engine, Metrics
-from drivetrain.engine.hardware import Compute
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
-from drivetrain.engine.schedule import Schedule
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.errors import RunError
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.online.losses import Grpo
+from drivetrain.recipes.online.losses import GrpoLoss
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
 _FLOOR = 1e-2  # a gradient counts as at least this share of the whole, since some are zero but for rounding
@@ -29,11 +29,16 @@ Result = TypeVar("Result")
 Errors = dict[str, float]
 
 
-class Twin(Engine):
+class VerifyingEngine(Engine):
     """The leading rank holds the lone engine. It gets this one's weights after each step, so errors cannot grow."""
 
     def __init__(
-        self, source: Source, compute: Compute, schedule: Schedule | None, mesh: Mesh, lora: Lora | None
+        self,
+        source: ModelSource,
+        compute: ComputeSettings,
+        schedule: LrSchedule | None,
+        mesh: Mesh,
+        lora: LoraConfig | None,
     ) -> None:
         super().__init__(source, compute, schedule, mesh=mesh, lora=lora)
         plain = replace(compute, compile=False, offload=False)
@@ -60,7 +65,7 @@ class Twin(Engine):
         return self._checked(attempt)
 
     def generate(
-        self, requests: list[Request], sampling: Sampling, watch: Callable[[Reply], None] | None = None
+        self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
         """A draw near a boundary may fall either way, so the lone engine scores the replies instead of drawing any."""
         if not sampling.temperature:  # there are no log-probabilities to compare
@@ -69,7 +74,7 @@ class Twin(Engine):
         def attempt() -> tuple[list[list[Reply]], Errors]:
             groups = Engine.generate(self, requests, sampling, watch)
             replies = [reply for group in groups for reply in group]
-            examples = [Example((Sequence.completing(requests[r.request].prompt, r.tokens),)) for r in replies]
+            examples = [Example((TokenSequence.completing(requests[r.request].prompt, r.tokens),)) for r in replies]
             values = [torch.tensor(reply.logprobs) for reply in replies]
             return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
 
@@ -87,7 +92,7 @@ class Twin(Engine):
             self.lone.optimizer.steps = self.optimizer.steps  # dropout follows from it
             self.lone.expert_load = self.expert_load
             # GRPO's loss is a sum of terms of about 1, which may cancel.
-            alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, Grpo) else 1e-12
+            alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, GrpoLoss) else 1e-12
             errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
             gradients = self.lone.weights.gradients()
             total, expected = self.lone.weights.norm(gradients), self.lone.weights.pieces(gradients)

@@ -10,20 +10,20 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.generation.prepacked import pack_matrices, packs_weights
 from drivetrain.kernels.sampling import sample
-from drivetrain.model.attention import Attend
+from drivetrain.model.attention import AttentionFn
 from drivetrain.model.decoder import Attention
 from drivetrain.model.moe import has_grouped_matmul
 from drivetrain.parallel.tensor import joined_logits
-from drivetrain.parallel.weights import Weights
+from drivetrain.parallel.weights import ParallelModel
 
 
-class View:
+class InferenceModel:
     """It is valid until the weights change."""
 
-    def __init__(self, weights: Weights, kernels: Collection[str], consume: bool = False) -> None:
+    def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
         """With `consume`, the weights give up each matrix that the view has its own form of."""
         self.shape, self.mesh, self.stages = weights.shape, weights.mesh, weights.decoding_stages()
         self.device, self.dtype = self.mesh.device, self.stages[0].dtype
@@ -50,12 +50,12 @@ class View:
             + ", CUDA graphs" * self.uses_graphs
         )
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None = None) -> Tensor:
         """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
         self._anyone_works(True)
         return self._pass(tokens, positions, attend, rows)
 
-    def choose(self, hidden: Tensor, draws: Tensor, settings: Sampling) -> Tensor:
+    def choose(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
         """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
         mesh, last = self.mesh, self.stages[-1]
         chosen = torch.zeros(2, len(hidden), dtype=torch.float64, device=self.device)
@@ -83,7 +83,7 @@ class View:
     def _anyone_works(self, working: bool) -> bool:
         return bool(self.mesh.expert.sum(torch.tensor([float(working)]))) if self.mesh.expert.size > 1 else working
 
-    def _pass(self, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+    def _pass(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None) -> Tensor:
         pipeline, x = self.mesh.pipeline, tokens
         for stage in self.stages:
             if not stage.first:

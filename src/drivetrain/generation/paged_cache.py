@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.packing import to_device
-from drivetrain.generation.inference_model import View
+from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.prefill import Prefilled
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
@@ -34,7 +34,9 @@ class PagedCache:
 
     ahead = 1
 
-    def __init__(self, model: View, settings: Sampling, slots: int, sizes: list[tuple[int, int]], room: int) -> None:
+    def __init__(
+        self, model: InferenceModel, settings: SamplingConfig, slots: int, sizes: list[tuple[int, int]], room: int
+    ) -> None:
         """`sizes` has each request's prompt length and reply limit. It takes `room` tokens, or what one reply needs."""
         self.model, self.settings, self.slots = model, settings, slots
         prompts, replies = [_pages(prompt - 1) for prompt, _ in sizes], [_pages(limit) for _, limit in sizes]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack, to_device
-from drivetrain.generation.inference_model import View
+from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.model.attention import PackedAttention
 
 
@@ -25,9 +25,9 @@ class Prefilled:
         return self.pack_entries.index_select(2, self.rows[tokens])
 
 
-def prefill(model: View, prompts: dict[int, list[int]]) -> list[Prefilled]:
+def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefilled]:
     """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
-    examples = [Example((Sequence.completing(prompt, [0]),)) for prompt in prompts.values()]
+    examples = [Example((TokenSequence.completing(prompt, [0]),)) for prompt in prompts.values()]
     batch, shape = pack(examples, model.device), model.shape
     attention = PackedAttention(batch.layout, shape, model.device)
     size = (len(model.places), 2, len(batch.tokens), model.kv_heads, shape.head_dim)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.head import Head
+from drivetrain.model.head import LMHead
 from drivetrain.model.layers import Linear
 from drivetrain.model.lora import is_adapter
 
@@ -25,11 +25,11 @@ def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
 def pack_matrices(model: Decoder, donor: Decoder | None) -> None:
     """A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use."""
     for name, module in model.named_modules():
-        if isinstance(module, Linear | Head) and module.weight.ndim == 2 and not is_adapter(f"{name}.weight"):
+        if isinstance(module, Linear | LMHead) and module.weight.ndim == 2 and not is_adapter(f"{name}.weight"):
             dtype = module.weight.dtype
             packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _USUAL_ROWS)
             product = _PackedProduct(packed, getattr(module, "bias", None))
-            setattr(module, "logits" if isinstance(module, Head) else "product", product)
+            setattr(module, "logits" if isinstance(module, LMHead) else "product", product)
             del module.weight
             if donor:
                 donor.get_parameter(f"{name}.weight").data = torch.empty(0, dtype=dtype)

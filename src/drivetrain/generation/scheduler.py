@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.prefixes import MIN_SHARED, common_length
-from drivetrain.errors import Fault
+from drivetrain.errors import RetryableError
 from drivetrain.generation.cache import KvCache
-from drivetrain.generation.inference_model import View
+from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.paged_cache import PagedCache
 from drivetrain.generation.prefill import Prefilled, prefill
-from drivetrain.generation.shared_cache import SharedCache
+from drivetrain.generation.shared_cache import SharedPrefixCache
 from drivetrain.kernels.gpu.graphs import read_later
 from drivetrain.kernels.sampling import uniforms
 from drivetrain.seeds import derive_seed
@@ -45,7 +45,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     """They must be the same on all ranks."""
 
     slots: int
@@ -54,7 +54,9 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, model: View, settings: Sampling, stop_tokens: Collection[int], limits: Limits) -> None:
+    def __init__(
+        self, model: InferenceModel, settings: SamplingConfig, stop_tokens: Collection[int], limits: SchedulerLimits
+    ) -> None:
         self.model, self.settings, self.stop_tokens, self.limits = model, settings, frozenset(stop_tokens), limits
 
     @torch.inference_mode()
@@ -94,7 +96,7 @@ class Scheduler:
             slots, count, reply = 1, 1, self.limit(waiting[0][1])
         alike = sorted((request for _, request in waiting[:count]), key=lambda request: request.prompt)
         common = _common(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
-        return count, SharedCache(self.model, self.settings, slots, longest, reply, common)
+        return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
         ready: deque[tuple[Reply, Prefilled]] = deque()
@@ -145,7 +147,9 @@ class Scheduler:
             if reply.stopped:
                 continue
             if token < 0:
-                raise Fault("the model's scores are not finite; its weights are damaged, or its training diverged")
+                raise RetryableError(
+                    "the model's scores are not finite; its weights are damaged, or its training diverged"
+                )
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens

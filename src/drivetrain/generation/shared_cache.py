@@ -9,22 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.packing import to_device
-from drivetrain.generation.inference_model import View
+from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.prefill import Prefilled
 from drivetrain.kernels.cpu.attention import decode
 from drivetrain.kernels.dispatch import enabled
-from drivetrain.model.attention import Attend
+from drivetrain.model.attention import AttentionFn
 
 _HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
 
 
-class SharedCache:
+class SharedPrefixCache:
     ahead = 0  # on a CPU, a step for a reply that has ended would only cost time
 
     def __init__(
-        self, model: View, settings: Sampling, slots: int, prompt_tokens: int, reply_tokens: int, common: int
+        self,
+        model: InferenceModel,
+        settings: SamplingConfig,
+        slots: int,
+        prompt_tokens: int,
+        reply_tokens: int,
+        common: int,
     ) -> None:
         """With `common` first tokens, those are the one stored prompt, and the rest of each goes before its reply."""
         self.model, self.settings, self.slots, self.common = model, settings, slots, common
@@ -87,7 +93,7 @@ class SharedCache:
         at = self.model.places[layer]
         return decode(q, k, v, table, self.prompt_entries[at], self.reply_entries[at], self.model.shape.windows[layer])
 
-    def _blended(self, owner: Tensor, prompt_length: Tensor, length: Tensor) -> Attend:
+    def _blended(self, owner: Tensor, prompt_length: Tensor, length: Tensor) -> AttentionFn:
         """A token attends to its prompt and to its reply separately, and the results are blended by their weight."""
         shape, device = self.model.shape, self.model.device
         # Against the prompts, queries are laid out as [prompt, lane], with a lane for each of a prompt's replies.
@@ -128,7 +134,7 @@ class SharedCache:
         return attend
 
 
-def _zeros(model: View, slots: int, tokens: int) -> Tensor:
+def _zeros(model: InferenceModel, slots: int, tokens: int) -> Tensor:
     """Zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
     size = (len(model.places), 2, slots, model.kv_heads, tokens, model.shape.head_dim)
     if model.device.type != "cpu":

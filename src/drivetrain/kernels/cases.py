@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.kernels import elementwise
 from drivetrain.kernels.attention import VARLEN, Segments, attention
 from drivetrain.kernels.cpu.attention import decode
@@ -23,7 +23,7 @@ from drivetrain.kernels.softmax import logsumexp
 
 
 @dataclass(frozen=True)
-class Sizes:
+class KernelSizes:
     """The dimensions of a model at which a kernel is checked."""
 
     width: int
@@ -40,7 +40,7 @@ class Sizes:
         return (None, 21) if self.windowed else (None,)
 
 
-class Inputs:
+class SeededInputs:
     """Seeded random tensors. They hold the same values in `dtype` as in the precision that is checked."""
 
     def __init__(self, device: torch.device, checked: torch.dtype, dtype: torch.dtype) -> None:
@@ -56,18 +56,18 @@ class Inputs:
         return [out.detach(), *torch.autograd.grad(out, tensors, self.normal(*out.shape))]
 
 
-def _norm(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _norm(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     x, weight = inputs.normal(67, sizes.width), inputs.normal(sizes.width)
     return inputs.both_passes(partial(elementwise.rms_norm, eps=1e-5), x, weight)
 
 
-def _rotate(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _rotate(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     cos, sin = inputs.normal(2, 7, 1, sizes.head_dim // 2)
     rotate = partial(elementwise.rotate, cos=cos.repeat(1, 1, 2), sin=sin)
     return inputs.both_passes(rotate, inputs.normal(7, sizes.heads, sizes.head_dim))
 
 
-def _heads(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _heads(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     cos, sin = inputs.normal(2, 11, 1, sizes.head_dim // 2)
 
     def split(qkv: Tensor, *weights: Tensor) -> Tensor:
@@ -78,20 +78,20 @@ def _heads(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
     return inputs.both_passes(split, inputs.normal(11, sizes.heads + 2 * sizes.kv_heads, sizes.head_dim), *weights)
 
 
-def _swiglu(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _swiglu(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     return inputs.both_passes(elementwise.swiglu, inputs.normal(7, 2 * (sizes.width + 3)))
 
 
-def _accumulate(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _accumulate(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     return [elementwise.accumulate(inputs.normal(7, sizes.width + 3).float(), inputs.normal(7, sizes.width + 3))]
 
 
-def _softmax(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _softmax(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     logits = inputs.normal(3, sizes.vocab, std=2)
     return [logsumexp(logits).exp(), logsumexp(logits, overwrite=True).exp(), logits]
 
 
-def _permute(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _permute(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     experts, tokens = 2 * sizes.active + 1, 7
     chosen = torch.rand(tokens, experts, generator=inputs.generator).topk(sizes.active).indices
     permutation = Permutation(chosen.to(inputs.device), experts)
@@ -100,7 +100,7 @@ def _permute(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
     return there + inputs.both_passes(permutation.unpermute, rows, weights)
 
 
-def _attention(queries: list[int], keys: list[int], sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _attention(queries: list[int], keys: list[int], sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     results, segments = [], Segments(queries, keys, inputs.device)
     for window in sizes.windows:
         q = inputs.normal(sum(queries), sizes.heads, sizes.head_dim)
@@ -109,20 +109,20 @@ def _attention(queries: list[int], keys: list[int], sizes: Sizes, inputs: Inputs
     return results
 
 
-def _sampler(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _sampler(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     results: list[Tensor] = []
     draws = torch.tensor([0.13, 0.58, 0.99], dtype=torch.float64, device=inputs.device)
-    for settings in (Sampling(temperature=1.3), Sampling(temperature=1.7, top_k=11, top_p=0.8)):
+    for settings in (SamplingConfig(temperature=1.3), SamplingConfig(temperature=1.7, top_k=11, top_p=0.8)):
         tokens, logprobs = sample(inputs.normal(3, sizes.vocab, std=4), draws, settings)
         results += [tokens, logprobs.exp()]
     return results
 
 
-def _new_tokens(sizes: Sizes, inputs: Inputs, replies: int) -> list[Tensor]:
+def _new_tokens(sizes: KernelSizes, inputs: SeededInputs, replies: int) -> list[Tensor]:
     return [inputs.normal(replies, heads, sizes.head_dim) for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
 
 
-def _paged_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _paged_attention(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     """Two samples of one prompt, and a reply without one. A wide table makes the kernel split the keys."""
     table = torch.zeros(3, 40, dtype=torch.int32)
     table[:, :7] = torch.tensor([[4, 1, 9, 2, 7, 11, 5], [3, 0, 0, 0, 0, 0, 0], [4, 1, 9, 8, 6, 0, 0]])
@@ -137,7 +137,7 @@ def _paged_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
     return results
 
 
-def _shared_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
+def _shared_attention(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     """The reference is plain attention over each reply's stored prompt and its own entries."""
     table, results = torch.tensor([[1, 0, 1], [37, 5, 37], [0, 9, 18]]), []
     for window in sizes.windows:
@@ -156,7 +156,7 @@ def _shared_attention(sizes: Sizes, inputs: Inputs) -> list[Tensor]:
     return results
 
 
-CASES: dict[str, Callable[[Sizes, Inputs], list[Tensor]]] = {
+CASES: dict[str, Callable[[KernelSizes, SeededInputs], list[Tensor]]] = {
     "cpp_norm": _norm,
     "cpp_rotate": _rotate,
     "cpp_swiglu": _swiglu,

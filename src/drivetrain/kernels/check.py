@@ -10,7 +10,7 @@ from torch import Tensor
 
 from drivetrain.errors import first_line
 from drivetrain.kernels.attention import FLASH_PACKAGES
-from drivetrain.kernels.cases import CASES, Inputs, Sizes
+from drivetrain.kernels.cases import CASES, KernelSizes, SeededInputs
 from drivetrain.kernels.cpu.library import available
 from drivetrain.kernels.dispatch import using
 
@@ -25,7 +25,7 @@ def has_triton(device: torch.device) -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and _installed("triton")
 
 
-def available_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> list[str]:
+def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dtype) -> list[str]:
     kernels = [name for name in CASES if name.startswith("cpp_")] if available(device, dtype) else []
     if has_triton(device):
         kernels += ["triton_heads", "triton_swiglu", "triton_softmax", "triton_sampler", "triton_paged_attention"]
@@ -46,13 +46,13 @@ def available_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) ->
 @functools.cache
 @torch.inference_mode(False)
 @torch.enable_grad()
-def check(kernel: str, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
+def check(kernel: str, sizes: KernelSizes, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with a kernel, or None."""
     with using(()):
-        expected = CASES[kernel](sizes, Inputs(device, dtype, torch.float32))
+        expected = CASES[kernel](sizes, SeededInputs(device, dtype, torch.float32))
     try:
         with using((kernel,)):
-            return disagreement(CASES[kernel](sizes, Inputs(device, dtype, dtype)), expected, _TOLERANCE[dtype])
+            return disagreement(CASES[kernel](sizes, SeededInputs(device, dtype, dtype)), expected, _TOLERANCE[dtype])
     except Exception as error:  # a compiler, a driver or another project's package can raise anything
         return failure(error)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drivetrain.config.sections import Sampling
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.kernels.cpu.rows import softmax
 from drivetrain.kernels.dispatch import enabled
 from drivetrain.seeds import random_bits
@@ -18,7 +18,7 @@ def uniforms(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return ((random_bits(seeds, positions) >> np.uint64(12)) + 0.5) / 2.0**52
 
 
-def sample(logits: Tensor, draws: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, draws: Tensor, settings: SamplingConfig) -> tuple[Tensor, Tensor]:
     """Applies the temperature, then top-k, then top-p. A row whose logits are not finite gives -1.
 
     Also gives each token's log-probability at that temperature, before the filters.

@@ -14,7 +14,7 @@ import torch
 from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
-from drivetrain.launch.rank import PRELOADED, Assignment, Event, Job
+from drivetrain.launch.rank import PRELOADED, Event, Job, RankTask
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
@@ -32,13 +32,13 @@ def can_fork(modules: list[str] = PRELOADED) -> bool:
     return not os.waitpid(pid, 0)[1]
 
 
-class Child:
+class ForkedWorker:
     def __init__(self, job: Job, config: LaunchedConfig, rank: int, mesh: Callable[[], Mesh], alone: bool) -> None:
         """One that is `alone` exits as any program does, so that a reward function's files are closed."""
         ours, self._theirs = multiprocessing.Pipe()
         if not (pid := os.fork()):
             ours.close()
-            if work(Assignment(job, config.timeout, speaker=rank), rank, mesh, self._theirs) and alone:
+            if work(RankTask(job, config.timeout, speaker=rank), rank, mesh, self._theirs) and alone:
                 sys.exit()
             stay()
         self.rank, self.alone, self._process, self._pipes = rank, alone, psutil.Process(pid), Pipes([ours], config)

@@ -21,27 +21,27 @@ from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
-from drivetrain.launch.rank import PRELOADED, Assignment, Crew, Event, Job, Result
-from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.launch.rank import PRELOADED, Event, Job, ProcessGroupSpec, RankTask, Result
+from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import descendants, kill
-from drivetrain.parallel.dims import Grid
+from drivetrain.parallel.dims import ParallelDims
 
 MOST_WORKERS = 64  # or one per core, if that is more
 SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
 """With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
-def run(job: Job[Result], grid: Grid, config: LaunchedConfig, tries: Once) -> Result:
+def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     cuda = wants_cuda(config.device)
-    crew = Crew(grid, cuda, cores_each(grid, config, cuda))
+    crew = ProcessGroupSpec(grid, cuda, cores_each(grid, config, cuda))
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(tries, Restarts) and can_fork(modules)  # that saves importing everything a second time
-    return tries.run(lambda: _attempt(Assignment(job, config.timeout), crew, config, forks))
+    return tries.run(lambda: _attempt(RankTask(job, config.timeout), crew, config, forks))
 
 
-def _attempt(task: Assignment, crew: Crew, config: LaunchedConfig, forks: bool) -> Any:
+def _attempt(task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, forks: bool) -> Any:
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -69,7 +69,7 @@ def _attempt(task: Assignment, crew: Crew, config: LaunchedConfig, forks: bool) 
         return supervise(len(ranks), config.timeout, poll)
 
 
-def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
+def cores_each(grid: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
     """Refuses more workers than this machine can take."""
     if cuda and grid.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
         flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
@@ -83,8 +83,8 @@ def cores_each(grid: Grid, config: LaunchedConfig, cuda: bool) -> int:
 
 
 def _main(
-    task: Assignment,
-    crew: Crew,
+    task: RankTask,
+    crew: ProcessGroupSpec,
     rank: int,
     store: Path,
     pipe: Connection,

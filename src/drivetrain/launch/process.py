@@ -15,8 +15,8 @@ import psutil
 from drivetrain.activity import NVML_CHECK, current
 from drivetrain.config.memory import out_of_memory
 from drivetrain.config.recipe import LaunchedConfig
-from drivetrain.errors import Fault, Lost, RunError
-from drivetrain.launch.rank import Assignment, Event, serve
+from drivetrain.errors import RankLost, RetryableError, RunError
+from drivetrain.launch.rank import Event, RankTask, serve
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
@@ -24,7 +24,7 @@ DYING_SECONDS = 30  # a large process takes a while to go, and one that is stuck
 _LOOK_SECONDS = 2
 
 
-def work(task: Assignment, rank: int, mesh: Callable[[], Mesh], pipe: Connection) -> bool:
+def work(task: RankTask, rank: int, mesh: Callable[[], Mesh], pipe: Connection) -> bool:
     """Returns whether the job was done. The process exits by itself once the launcher has gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(current, "stop", number))
@@ -77,12 +77,12 @@ class Pipes:
     def death(self, rank: int, code: int) -> Event:
         self._count_kills()
         if code >= 0:
-            return "died", rank, Fault(f"rank {rank} exited with code {code}")
+            return "died", rank, RetryableError(f"rank {rank} exited with code {code}")
         if -code != signal.SIGKILL:
-            return "died", rank, Fault(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
+            return "died", rank, RetryableError(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
         if time.monotonic() - self._killed < DYING_SECONDS:
             return "died", rank, RunError(out_of_memory(self.config, f"the system ended rank {rank}"))
-        return "died", rank, Lost(f"rank {rank} was ended by SIGKILL")
+        return "died", rank, RankLost(f"rank {rank} was ended by SIGKILL")
 
 
 def _kills_for_memory() -> list[str]:

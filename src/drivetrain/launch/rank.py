@@ -16,10 +16,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from drivetrain.activity import current
 from drivetrain.console import log
-from drivetrain.errors import DrivetrainError, Fault, Lost, RunError, first_line
+from drivetrain.errors import DrivetrainError, RankLost, RetryableError, RunError, first_line
 from drivetrain.launch.supervision.status import observed
-from drivetrain.parallel.dims import Grid
-from drivetrain.parallel.mesh import PATIENCE, Mesh
+from drivetrain.parallel.dims import ParallelDims
+from drivetrain.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh
 from drivetrain.training.monitoring.progress import display
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RankTask:
     """What a launcher tells the ranks of one attempt."""
 
     job: Job[Any]
@@ -51,8 +51,8 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Crew:
-    grid: Grid
+class ProcessGroupSpec:
+    grid: ParallelDims
     cuda: bool
     threads: int
 
@@ -62,7 +62,9 @@ class Crew:
             torch.cuda.set_device(gpu)
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=self.grid.workers, timeout=PATIENCE)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=self.grid.workers, timeout=COLLECTIVE_TIMEOUT
+            )
         return Mesh.of_process_group(torch.device("cuda", gpu) if self.cuda else torch.device("cpu"), self.grid)
 
 
@@ -79,7 +81,7 @@ def silence() -> Iterator[None]:
         logging.disable(before)
 
 
-def serve(task: Assignment, rank: int, mesh: Callable[[], Mesh], send: Callable[[Event], None]) -> bool:
+def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[Event], None]) -> bool:
     """Ends with a `done` or `failed` event. The process should then stay, or its peers would fail for losing it."""
     log.handlers = [_LogRelay(send)]
     log.setLevel(task.log_level)
@@ -98,11 +100,11 @@ def serve(task: Assignment, rank: int, mesh: Callable[[], Mesh], send: Callable[
     return ending[0] == "done"
 
 
-def lost_peer(rank: int, error: BaseException) -> Lost | None:
+def lost_peer(rank: int, error: BaseException) -> RankLost | None:
     if not isinstance(error, dist.DistNetworkError | dist.DistStoreError) and "gloo/transport" not in str(error):
         return None
     cause = first_line(error).rpartition("] ")[2].partition(". ")[0]
-    return Lost(f"rank {rank} lost another rank, whose own error says why ({cause})")
+    return RankLost(f"rank {rank} lost another rank, whose own error says why ({cause})")
 
 
 def _failure(rank: int, error: BaseException) -> Failure:
@@ -110,7 +112,7 @@ def _failure(rank: int, error: BaseException) -> Failure:
     if isinstance(error, DrivetrainError):
         return Failure(rank, host, error.saying(str(error)), True)
     # A device or the network fails with one of these. Any other is a bug, and would come again.
-    kind = Fault if isinstance(error, RuntimeError | OSError) else RunError
+    kind = RetryableError if isinstance(error, RuntimeError | OSError) else RunError
     told = kind(f"rank {rank} on {host} failed:\n{traceback.format_exc().rstrip()}")
     return Failure(rank, host, lost_peer(rank, error) or told, False)
 

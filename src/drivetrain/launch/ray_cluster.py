@@ -17,29 +17,29 @@ from huggingface_hub.constants import HF_HOME
 from drivetrain.activity import current
 from drivetrain.config.memory import out_of_memory
 from drivetrain.config.recipe import LaunchedConfig
-from drivetrain.config.sections import Launch
+from drivetrain.config.sections import LaunchConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import wants_cuda
-from drivetrain.errors import InputError, Lost, RunError, first_line
+from drivetrain.errors import InputError, RankLost, RunError, first_line
 from drivetrain.launch.local import cores_each
-from drivetrain.launch.rank import Assignment, Crew, Event, Job, Result, serve
-from drivetrain.launch.supervision.restarts import Once
+from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result, serve
+from drivetrain.launch.supervision.restarts import SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
-from drivetrain.parallel.dims import Grid
+from drivetrain.parallel.dims import ParallelDims
 
 Resources = dict[str, float]
 
 
-def run(job: Job[Result], grid: Grid, config: LaunchedConfig, tries: Once) -> Result:
+def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     settings, device = config.launch, config.device
     cpus = cores_each(grid, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
     home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
     with _connected(settings, cpus * grid.workers) as ray:
-        crew = Crew(grid, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus)
-        return tries.run(lambda: _attempt(ray, Assignment(job, config.timeout), crew, config, home))
+        crew = ProcessGroupSpec(grid, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus)
+        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), crew, config, home))
 
 
-def _attempt(ray: Any, task: Assignment, crew: Crew, config: LaunchedConfig, home: dict[str, str]) -> Any:
+def _attempt(ray: Any, task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]) -> Any:
     """Each has a placement of its own, on the nodes that there are by then."""
 
     def get(call: Any, rank: int) -> Any:
@@ -52,7 +52,7 @@ def _attempt(ray: Any, task: Assignment, crew: Crew, config: LaunchedConfig, hom
             cause = (
                 "its process or its node is gone" if isinstance(error, ray.exceptions.ActorUnavailableError) else cause
             )
-            raise Lost(f"Ray lost rank {rank}: {cause}") from error
+            raise RankLost(f"Ray lost rank {rank}: {cause}") from error
 
     with ExitStack() as cleanup:
         each: Resources = {"CPU": crew.threads} | ({"GPU": 1} if crew.cuda else {})
@@ -81,14 +81,14 @@ def _attempt(ray: Any, task: Assignment, crew: Crew, config: LaunchedConfig, hom
         return supervise(len(actors), config.timeout, poll)
 
 
-def block_size(grid: Grid, each: Resources, nodes: list[Resources]) -> int:
+def block_size(grid: ParallelDims, each: Resources, nodes: list[Resources]) -> int:
     """How many neighbouring ranks must share a node: whole expert groups if they fit, else tensor groups."""
     slots = [min(node.get(kind, 0) // amount for kind, amount in each.items()) for node in nodes]
     fitting = (n for n in (grid.tp * grid.ep, grid.tp, 1) if sum(count // n * n for count in slots) >= grid.workers)
     return next(fitting, grid.tp)  # nodes may yet join
 
 
-def _place(ray: Any, grid: Grid, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
+def _place(ray: Any, grid: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     block = block_size(grid, each, _nodes(ray))
@@ -122,7 +122,7 @@ def _shortage(ray: Any, workers: int, each: Resources, block: int, timeout: floa
 
 
 @contextmanager
-def _connected(settings: Launch, local_cpus: int) -> Iterator[Any]:
+def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
     """A program that is connected to Ray already keeps its connection."""
     with ExitStack() as stack:
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -143,7 +143,7 @@ def _connected(settings: Launch, local_cpus: int) -> Iterator[Any]:
         yield ray
 
 
-def _knock(settings: Launch) -> None:
+def _knock(settings: LaunchConfig) -> None:
     """Ray itself would retry a dead address for many minutes."""
     host, _, port = str(settings.ray).rpartition("://")[2].rpartition(":")
     if port.isdecimal():
@@ -198,7 +198,7 @@ class _Worker:
         self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         return address
 
-    def work(self, task: Assignment, crew: Crew, rank: int, address: tuple[str, int]) -> None:
+    def work(self, task: RankTask, crew: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
         serve(task, rank, lambda: crew.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
 
     def events(self, stop: int) -> list[Event]:

@@ -9,26 +9,32 @@ from drivetrain.activity import current
 from drivetrain.checkpoints.architecture import source_shape
 from drivetrain.commands import teach as teaching
 from drivetrain.commands import verify as verifying
-from drivetrain.config.model import Model
-from drivetrain.config.recipe import DecodingConfig, LaunchedConfig, LikelihoodConfig, ReferencedConfig, TrainingConfig
-from drivetrain.config.sections import Parallel
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.recipe import (
+    DecodingConfig,
+    LaunchedConfig,
+    RecipeConfig,
+    ReferenceRecipeConfig,
+    SupervisedRecipeConfig,
+)
+from drivetrain.config.sections import ParallelConfig
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
 from drivetrain.launch import torchrun
-from drivetrain.launch.forked_worker import Child, can_fork
+from drivetrain.launch.forked_worker import ForkedWorker, can_fork
 from drivetrain.launch.rank import Job, Result, silence
-from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.signals import leaving
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import guarded
-from drivetrain.parallel.dims import choose_grid
+from drivetrain.parallel.dims import choose_dims
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.online.config import OnlineConfig, Reward, function_name
+from drivetrain.recipes.online.config import OnlineConfig, RewardConfig, function_name
 from drivetrain.results import RunResult, Verification
 from drivetrain.training import start
 
 
-def train(config: TrainingConfig) -> RunResult:
+def train(config: RecipeConfig) -> RunResult:
     with silence() if torchrun.follows() else nullcontext():
         if result := start.settled(config):
             return result
@@ -39,14 +45,14 @@ def train(config: TrainingConfig) -> RunResult:
     return ending.result
 
 
-def verify(config: TrainingConfig, steps: int) -> Verification:
+def verify(config: RecipeConfig, steps: int) -> Verification:
     with silence() if torchrun.follows() else nullcontext():
         return launch(partial(verifying.verify, config, steps), config)
 
 
-def teach(config: LikelihoodConfig) -> Path:
+def teach(config: SupervisedRecipeConfig) -> Path:
     """The layout is the teacher's, and need not suit the student."""
-    alone = config.model_copy(update={"model": Model(source=config.distill.teacher or "")})
+    alone = config.model_copy(update={"model": ModelConfig(source=config.distill.teacher or "")})
     with silence() if torchrun.follows() else nullcontext():
         return launch(partial(teaching.teach, config), alone)
 
@@ -61,21 +67,21 @@ def decode(job: Job[Result], config: DecodingConfig) -> Result:
 
 def runs_here(config: LaunchedConfig) -> bool:
     """Offloading is FSDP's work, which needs a process group even for one rank."""
-    offload = isinstance(config, ReferencedConfig) and config.reference.offload
-    alone = config.parallel in (Parallel(), Parallel(workers=1))
+    offload = isinstance(config, ReferenceRecipeConfig) and config.reference.offload
+    alone = config.parallel in (ParallelConfig(), ParallelConfig(workers=1))
     return alone and not (offload or torchrun.world_size() or config.launch.ray)
 
 
-def launch(job: Job[Result], config: LaunchedConfig, tries: Once | None = None) -> Result:
+def launch(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt | None = None) -> Result:
     """Runs the job on every rank, and returns the first rank's result."""
-    tries = tries or Once()
+    tries = tries or SingleAttempt()
     if runs_here(config):
         return tries.run(partial(_alone, job, config, tries))
 
     started, models = torchrun.world_size(), [config.model]
-    if isinstance(config, TrainingConfig) and config.counterpart:
-        models.append(Model(source=config.counterpart))
-    grid = choose_grid(config.parallel, [source_shape(model) for model in models], started)
+    if isinstance(config, RecipeConfig) and config.counterpart:
+        models.append(ModelConfig(source=config.counterpart))
+    grid = choose_dims(config.parallel, [source_shape(model) for model in models], started)
     if started:
         return torchrun.run(job, grid, config, tries)
     if isinstance(config, OnlineConfig):
@@ -89,18 +95,18 @@ def launch(job: Job[Result], config: LaunchedConfig, tries: Once | None = None) 
     return local.run(job, grid, config, tries)
 
 
-def _alone(job: Job[Result], config: LaunchedConfig, tries: Once) -> Result:
+def _alone(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt) -> Result:
     def mesh() -> Mesh:
         return Mesh(choose_device(config.device))
 
     if isinstance(tries, Restarts) and can_fork():
-        with Child(job, config, 0, mesh, alone=True) as child:
+        with ForkedWorker(job, config, 0, mesh, alone=True) as child:
             return supervise(1, config.timeout, child.poll)
     with guarded(0, 1, config.timeout, tries.record):
         return job(mesh())
 
 
-def _check_importable(settings: Reward) -> None:
+def _check_importable(settings: RewardConfig) -> None:
     """Workers get a function by its name, and never run the caller's script."""
     for function in settings.function:
         name = function_name(function)

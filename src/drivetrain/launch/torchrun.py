@@ -15,14 +15,14 @@ from drivetrain import errors
 from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.engine.hardware import available_cores, wants_cuda
-from drivetrain.errors import DrivetrainError, Fault, InputError, RunError
-from drivetrain.launch.forked_worker import Child, can_fork
-from drivetrain.launch.rank import Crew, Event, Job, Result, lost_peer
-from drivetrain.launch.supervision.restarts import Once, Restarts
+from drivetrain.errors import DrivetrainError, InputError, RetryableError, RunError
+from drivetrain.launch.forked_worker import ForkedWorker, can_fork
+from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, Result, lost_peer
+from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.status import Status, interval
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import guarded
-from drivetrain.parallel.dims import Grid
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.mesh import Mesh
 
 _VARIABLES = "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
@@ -40,7 +40,7 @@ def follows() -> bool:
     return bool(world_size() and int(os.environ["RANK"]))
 
 
-def run(job: Job[Result], grid: Grid, config: LaunchedConfig, tries: Once) -> Result:
+def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
     try:
@@ -62,17 +62,19 @@ def run(job: Job[Result], grid: Grid, config: LaunchedConfig, tries: Once) -> Re
         raise lost_peer(int(os.environ["RANK"]), error) or error from error.__cause__
 
 
-def _mesh(grid: Grid, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
+def _mesh(grid: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
     local_rank, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if (cuda := wants_cuda(config.device)) and neighbours > (gpus := torch.cuda.device_count()):
         raise InputError(f"torchrun started {neighbours} processes on this node, which has {gpus} GPUs")
-    return Crew(grid, cuda, config.launch.cpus or max(1, available_cores() // neighbours)).join(store, rank, local_rank)
+    return ProcessGroupSpec(grid, cuda, config.launch.cpus or max(1, available_cores() // neighbours)).join(
+        store, rank, local_rank
+    )
 
 
 class _Keeper:
     """Each of torchrun's processes keeps one rank. The first to see a failure posts it, and all act on that."""
 
-    def __init__(self, job: Job, grid: Grid, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
+    def __init__(self, job: Job, grid: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
         self.job, self.grid, self.config, self.rank, self._root = job, grid, config, rank, store
         self.spoke = False
         """Whether the last failure was this one's to post."""
@@ -85,18 +87,18 @@ class _Keeper:
         def mesh() -> Mesh:
             return _mesh(self.grid, self.config, store.clone(), self.rank)  # type: ignore[attr-defined]
 
-        with Child(self.job, self.config, self.rank, mesh, alone=False) as child:
+        with ForkedWorker(self.job, self.config, self.rank, mesh, alone=False) as child:
             try:
                 return supervise(self.grid.workers, self.config.timeout, partial(self._poll, child), self.rank)
             except DrivetrainError as error:
                 own = json.dumps([self.rank, type(error).__name__, str(error), error.step])
                 speaker, kind, message, step = json.loads(store.compare_set("failure", "", own))
         self.spoke, failure = speaker == self.rank, getattr(errors, kind)(message, step=step)
-        if not self._mustered() and isinstance(failure, Fault):
+        if not self._mustered() and isinstance(failure, RetryableError):
             raise RunError(f"{failure}\nOne of torchrun's processes does not answer, so only it can restart", step=step)
         raise failure
 
-    def _poll(self, child: Child) -> list[Event]:
+    def _poll(self, child: ForkedWorker) -> list[Event]:
         events = child.poll()
         for kind, *arguments in events:
             if kind == "status":

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.data.packing import Layout, to_device
+from drivetrain.data.packing import PackingLayout, to_device
 from drivetrain.kernels.attention import Segments, attention
 from drivetrain.kernels.elementwise import Gather
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 
 
-class Attend(Protocol):
+class AttentionFn(Protocol):
     """Decides what each token sees. It is made once per batch, and called by every layer."""
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ class Attend(Protocol):
 class PackedAttention:
     """Gathers each segment's keys into one run, so that its mask is plain causal, aligned at the bottom right."""
 
-    def __init__(self, layout: Layout, shape: Shape, device: torch.device) -> None:
+    def __init__(self, layout: PackingLayout, shape: ModelSpec, device: torch.device) -> None:
         visible = layout.visible()
         queries, keys = [len(segment.tokens) for segment in layout.segments], [len(rows) for rows in visible]
         self.windows, self.segments = shape.windows, Segments(queries, keys, device)

@@ -6,31 +6,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from drivetrain.config.lora import Lora
+from drivetrain.config.lora import LoraConfig
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.layers import Linear, Table
+from drivetrain.model.layers import Linear, VocabMatrix
 from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.seeds import derive_seed
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-AHEAD = "model.ahead."
+MTP_PREFIX = "model.ahead."
 
 
-Box = tuple[range, ...]
+Region = tuple[range, ...]
 """A block of a tensor, as a range of each dimension."""
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorShard:
     """A view of the part of a canonical tensor that this process holds."""
 
-    box: Box
+    box: Region
     view: Tensor
 
 
-def pieces(model: Decoder, name: str, tensor: Tensor, held: Box | None = None) -> Iterator[tuple[str, Piece]]:
+def pieces(model: Decoder, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
     """Those of a tensor that mirrors a parameter, as its gradient does, or that mirrors the `held` block of one."""
     held = held or whole(tensor.shape)
     for part, place, box in _parts(model, name):
@@ -38,7 +38,7 @@ def pieces(model: Decoder, name: str, tensor: Tensor, held: Box | None = None) -
             view, own = tensor.detach()[within(common, held)], within(common, place)
             if len(place) > len(box):  # the dimension of the experts
                 view, own = view[0], own[1:]
-            yield part, Piece(tuple(side[cut] for side, cut in zip(box, own, strict=True)), view)
+            yield part, TensorShard(tuple(side[cut] for side, cut in zip(box, own, strict=True)), view)
 
 
 def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -46,28 +46,28 @@ def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return {part: piece.view for name, tensor in tensors.items() for part, piece in pieces(model, name, tensor)}
 
 
-def whole(size: tuple[int, ...]) -> Box:
+def whole(size: tuple[int, ...]) -> Region:
     return tuple(map(range, size))
 
 
-def overlap(one: Box, other: Box) -> Box | None:
+def overlap(one: Region, other: Region) -> Region | None:
     common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
     return common if all(common) else None
 
 
-def within(inner: Box, outer: Box | None = None) -> tuple[slice, ...]:
+def within(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
     """The index of a block in a tensor that holds the outer block, or everything."""
     starts = [side.start for side in outer] if outer else [0] * len(inner)
     return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
 
 
-def canonical_shapes(shape: Shape, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
+def canonical_shapes(shape: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         add_adapters(model := Decoder(shape), lora, torch.device("meta"))
     return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
 
 
-def parameter_count(shape: Shape) -> int:
+def parameter_count(shape: ModelSpec) -> int:
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in Decoder(shape).parameters())
 
@@ -82,12 +82,12 @@ def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Te
     return torch.ones(size) if len(size) == 1 else torch.empty(size).normal_(0, std, generator=generator)
 
 
-def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Box, Box]]:
+def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
     """The canonical tensors in a parameter: each one's name, its place in the parameter, and which block is there."""
     path, _, kind = name.rpartition(".")
     module = model.get_submodule(path)
     place = whole(getattr(module, kind).shape)
-    if isinstance(module, Table):
+    if isinstance(module, VocabMatrix):
         yield HEAD if name == HEAD and not model.shape.tied else EMBEDDING, place, (module.ids, place[1])
     elif isinstance(module, ReplicatedWeight):
         yield module.name, place, place

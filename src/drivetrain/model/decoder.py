@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels import elementwise
-from drivetrain.model.attention import Attend
-from drivetrain.model.head import Head
-from drivetrain.model.layers import Embedding, Linear, Mlp, Norm
+from drivetrain.model.attention import AttentionFn
+from drivetrain.model.head import LMHead
+from drivetrain.model.layers import Embedding, Linear, Mlp, RMSNorm
 from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.model.rope import frequencies
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 
-Read = Callable[[Head, list[Tensor]], Tensor]
+HeadFn = Callable[[LMHead, list[Tensor]], Tensor]
 """Gets the final states of the chosen rows, and then those of each depth of multi-token prediction."""
-Watch = Callable[[int, Tensor, Tensor], Tensor]
+RouterHook = Callable[[int, Tensor, Tensor], Tensor]
 """Gets a layer's number, its output and its router's logits. It returns the output, perhaps with a loss tied to it."""
 
 
@@ -27,19 +27,19 @@ class AttentionCore(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn) -> Tensor:
         return attend(self.layer, q, k, v)
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, layer: int) -> None:
+    def __init__(self, shape: ModelSpec, layer: int) -> None:
         super().__init__()
         self.head_dim, self.group = shape.head_dim, shape.heads // shape.kv_heads
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         self.qkv_proj = Linear(shape.width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, shape.qkv_bias)
         self.normed, self.eps = shape.qk_norm, shape.norm_eps
         if self.normed:
-            self.q_norm, self.k_norm = Norm(shape.head_dim, self.eps), Norm(shape.head_dim, self.eps)
+            self.q_norm, self.k_norm = RMSNorm(shape.head_dim, self.eps), RMSNorm(shape.head_dim, self.eps)
         self.core = AttentionCore(layer)
         self.o_proj = Linear(queries, shape.width, shape.out_bias)
 
@@ -53,14 +53,14 @@ class Attention(nn.Module):
         return elementwise.split_heads(qkv, qkv.shape[1] // (self.group + 2), cos, sin, norms, self.eps)
 
 
-class Layer(nn.Module):
+class TransformerBlock(nn.Module):
     """The two halves around attention treat each token alone, so they compile once for batches of any layout."""
 
-    def __init__(self, shape: Shape, index: int) -> None:
+    def __init__(self, shape: ModelSpec, index: int) -> None:
         super().__init__()
-        self.input_layernorm = Norm(shape.width, shape.norm_eps)
+        self.input_layernorm = RMSNorm(shape.width, shape.norm_eps)
         self.self_attn = Attention(shape, index)
-        self.post_attention_layernorm = Norm(shape.width, shape.norm_eps)
+        self.post_attention_layernorm = RMSNorm(shape.width, shape.norm_eps)
         self.mlp: nn.Module
         if shape.mixture and index in shape.mixture.layers:
             self.mlp = MixtureOfExperts(shape.width, shape.mixture)
@@ -72,7 +72,7 @@ class Layer(nn.Module):
         x: Tensor,
         cos: Tensor,
         sin: Tensor,
-        attend: Attend,
+        attend: AttentionFn,
         rows: Tensor | None,
         keys: Tensor | None,
         watched: bool,
@@ -99,23 +99,23 @@ class Layer(nn.Module):
         return x, self.post_attention_layernorm(x)
 
 
-class Ahead(nn.Module):
+class MtpBlock(nn.Module):
     """One depth of multi-token prediction, built as Megatron's is."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ModelSpec) -> None:
         super().__init__()
-        self.token_norm, self.state_norm = Norm(shape.width, shape.norm_eps), Norm(shape.width, shape.norm_eps)
+        self.token_norm, self.state_norm = RMSNorm(shape.width, shape.norm_eps), RMSNorm(shape.width, shape.norm_eps)
         self.join_proj = Linear(2 * shape.width, shape.width)
-        self.layer = Layer(shape, shape.layers - 1)
-        self.norm = Norm(shape.width, shape.norm_eps)
+        self.layer = TransformerBlock(shape, shape.layers - 1)
+        self.norm = RMSNorm(shape.width, shape.norm_eps)
 
-    def forward(self, embedded: Tensor, state: Tensor, run: Callable[[Layer, Tensor], Tensor]) -> Tensor:
+    def forward(self, embedded: Tensor, state: Tensor, run: Callable[[TransformerBlock, Tensor], Tensor]) -> Tensor:
         joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(state)], 1))
         return self.norm(run(self.layer, joined))
 
 
 class Decoder(nn.Module):
-    def __init__(self, shape: Shape, layers: range | None = None) -> None:
+    def __init__(self, shape: ModelSpec, layers: range | None = None) -> None:
         """With only some layers, it has the embedding if it has the first, and the head if it has the last."""
         super().__init__()
         self.shape, layers, ids = shape, layers or range(shape.layers), range(shape.vocab_size)
@@ -123,12 +123,12 @@ class Decoder(nn.Module):
         self.embeds = self.first or (self.last and shape.ahead > 0)
         if self.embeds:
             self.embed_tokens = Embedding(shape.width, ids, shape.padding_id)
-        self.layers = nn.ModuleDict({str(index): Layer(shape, index) for index in layers})
+        self.layers = nn.ModuleDict({str(index): TransformerBlock(shape, index) for index in layers})
         if self.last:
-            self.norm = Norm(shape.width, shape.norm_eps)
-            self.lm_head = Head(shape.width, ids)
+            self.norm = RMSNorm(shape.width, shape.norm_eps)
+            self.lm_head = LMHead(shape.width, ids)
             self.before_head = nn.Identity()  # a place for hooks
-        self.ahead = nn.ModuleList(Ahead(shape) for _ in range(shape.ahead * self.last))
+        self.ahead = nn.ModuleList(MtpBlock(shape) for _ in range(shape.ahead * self.last))
         self.tie()
         self.selects_early = True
         """Whether the last layer's MLP runs only on the rows that are asked for."""
@@ -147,9 +147,9 @@ class Decoder(nn.Module):
         self.tie()
 
     @property
-    def blocks(self) -> list[Layer]:
+    def blocks(self) -> list[TransformerBlock]:
         """Its layers, with those of multi-token prediction."""
-        return [module for module in self.modules() if isinstance(module, Layer)]
+        return [module for module in self.modules() if isinstance(module, TransformerBlock)]
 
     @property
     def device(self) -> torch.device:
@@ -163,12 +163,12 @@ class Decoder(nn.Module):
         self,
         x: Tensor,
         positions: Tensor,
-        attend: Attend,
+        attend: AttentionFn,
         rows: Tensor | None = None,
         keys: Tensor | None = None,
-        read: Read | None = None,
+        read: HeadFn | None = None,
         ahead: Sequence[tuple[Tensor, Tensor]] = (),
-        watch: Watch | None = None,
+        watch: RouterHook | None = None,
     ) -> Tensor:
         """From tokens to the final hidden states of the given rows, or of all; or to what `read` makes of those.
 

@@ -1,13 +1,13 @@
-"""Reads a Hugging Face config as a `Shape`, and refuses what the decoder would get wrong."""
+"""Reads a Hugging Face config as a `ModelSpec`, and refuses what the decoder would get wrong."""
 
 import copy
 from dataclasses import replace
 from typing import Any
 
-from drivetrain.config.model import Model
+from drivetrain.config.model import ModelConfig
 from drivetrain.errors import InputError
 from drivetrain.model.rope import SCALINGS
-from drivetrain.model.spec import Mixture, Shape
+from drivetrain.model.spec import ModelSpec, MoeSpec
 
 FAMILIES = {
     "llama": "Llama",
@@ -38,7 +38,7 @@ _ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "l
 Config = dict[str, Any]
 
 
-def standard_config(config: Config, settings: Model) -> Config:
+def standard_config(config: Config, settings: ModelConfig) -> Config:
     """The config with its family's defaults, today's spellings and the user's overrides."""
     sizes = settings.shape.model_dump(exclude_none=True)
     config = _resized(config, sizes) if sizes else config
@@ -76,7 +76,7 @@ def standard_config(config: Config, settings: Model) -> Config:
     return config
 
 
-def read_shape(config: Config) -> Shape:
+def read_shape(config: Config) -> ModelSpec:
     """Takes the result of `standard_config`."""
     family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
@@ -86,7 +86,7 @@ def read_shape(config: Config) -> Shape:
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads"):
         if config[key] < 1:
             raise InputError(f"{key} is {config[key]}")
-    shape = Shape(
+    shape = ModelSpec(
         vocab_size=config["vocab_size"],
         width=width,
         mlp_width=config["intermediate_size"],
@@ -188,14 +188,14 @@ def _windows(config: Config) -> tuple[int | None, ...]:
     return windows
 
 
-def _mixture(config: Config) -> Mixture | None:
+def _mixture(config: Config) -> MoeSpec | None:
     family, layers = config["model_type"], range(config["num_hidden_layers"])
     experts = config.get("num_local_experts") or config.get("num_experts")
     if family not in ("mixtral", "qwen2_moe", "qwen3_moe") or not experts:
         return None
     if not 1 <= config["num_experts_per_tok"] <= experts:
         raise InputError(f"num_experts_per_tok is {config['num_experts_per_tok']}, with {experts} experts")
-    mixture = Mixture(frozenset(layers), experts, config["num_experts_per_tok"], config["intermediate_size"], True)
+    mixture = MoeSpec(frozenset(layers), experts, config["num_experts_per_tok"], config["intermediate_size"], True)
     if family == "mixtral":
         return mixture
     sparse = {layer for layer in layers if (layer + 1) % config["decoder_sparse_step"] == 0}

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.kernels.softmax import logsumexp
-from drivetrain.model.layers import Table
+from drivetrain.model.layers import VocabMatrix
 
 
-class Head(Table):
+class LMHead(VocabMatrix):
     def __init__(self, width: int, ids: range) -> None:
         super().__init__(width, ids)
         self.chunk_logits = 2**25  # logits per matmul
@@ -75,7 +75,7 @@ class _LogProbs(torch.autograd.Function):
     narrow side of each matmul, so the backward pass need not go over the logits."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, trained: bool) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: LMHead, trained: bool) -> Tensor:
         normalizers, picked = [], []
         for chunk in head.chunks(len(hidden)):
             ctx.kept = None  # frees the previous chunk first
@@ -114,7 +114,7 @@ class _OnePass(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: Head, grad: float | None) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: LMHead, grad: float | None) -> Tensor:
         hidden_grad, logprobs, scales, ctx.weight_grad = torch.empty_like(hidden), [], [], None
         for chunk in head.chunks(len(hidden)):
             rows = F.linear(hidden[chunk], weight)

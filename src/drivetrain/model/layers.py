@@ -51,7 +51,7 @@ class Linear(nn.Module):
         return self.linear(x, self.weight, self.bias)
 
 
-class Table(nn.Module):
+class VocabMatrix(nn.Module):
     """A row for each of a range of token ids."""
 
     def __init__(self, width: int, ids: range) -> None:
@@ -61,7 +61,7 @@ class Table(nn.Module):
         self.adapter: Any = None
 
 
-class Embedding(Table):
+class Embedding(VocabMatrix):
     def __init__(self, width: int, ids: range, padding_id: int | None) -> None:
         super().__init__(width, ids)
         self.padding_row = ids.index(padding_id) if padding_id is not None and padding_id in ids else None
@@ -71,7 +71,7 @@ class Embedding(Table):
         return x if self.adapter is None else self.adapter.embedded(x, tokens + self.ids.start)
 
 
-class Norm(nn.Module):
+class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.config.lora import Lora
+from drivetrain.config.lora import LoraConfig
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear
 from drivetrain.seeds import derive_seed, random_bits
@@ -16,8 +16,8 @@ from drivetrain.seeds import derive_seed, random_bits
 TOKEN_ROWS = ".token_rows.weight"
 
 
-class Adapter(nn.Module):
-    def __init__(self, matrix: Linear, parts: list[str], settings: Lora, name: str, device: torch.device) -> None:
+class LoraAdapter(nn.Module):
+    def __init__(self, matrix: Linear, parts: list[str], settings: LoraConfig, name: str, device: torch.device) -> None:
         super().__init__()
         assert settings.rank
         self.rank, self.scale, self.dropout, self.enabled = settings.rank, settings.scale, settings.dropout, True
@@ -77,7 +77,7 @@ class ReplicatedWeight(nn.Module):
         self.name, self.weight = name, nn.Parameter(torch.empty(rows, columns))
 
 
-class TableAdapter(nn.Module):
+class VocabAdapter(nn.Module):
     """What is added to the embedding or the head: a row for each of some tokens, and for the head a low-rank term."""
 
     def __init__(self, ids: tuple[int, ...], token_rows: ReplicatedWeight | None, device: torch.device) -> None:
@@ -102,22 +102,22 @@ class TableAdapter(nn.Module):
         return weight
 
 
-def add_adapters(model: Decoder, settings: Lora | None, device: torch.device) -> None:
+def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.device) -> None:
     """`device` is where the model will run."""
     if not (settings and settings.rank):
         return
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
             parts = [part for part in module.rows if (part or name.rpartition(".")[2]) in settings.targets]
-            module.adapter = Adapter(module, parts, settings, name, device) if parts else None
+            module.adapter = LoraAdapter(module, parts, settings, name, device) if parts else None
 
     shape, ids = model.shape, model.shape.trained_ids
     rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), shape.width) if ids else None
     if model.embeds and rows:
-        model.embed_tokens.adapter = TableAdapter(ids, rows, device)
+        model.embed_tokens.adapter = VocabAdapter(ids, rows, device)
     if model.last and (rows or "lm_head" in settings.targets):
         rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), shape.width) if rows and not shape.tied else rows
-        model.lm_head.adapter = head = TableAdapter(ids, rows, device)
+        model.lm_head.adapter = head = VocabAdapter(ids, rows, device)
         if "lm_head" in settings.targets:
             head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, shape.width)
             head.lora_B, head.scale = (
@@ -133,7 +133,9 @@ def is_adapter(name: str) -> bool:
 
 @contextmanager
 def without_adapters(models: Iterable[nn.Module]) -> Iterator[None]:
-    adapters = [module for model in models for module in model.modules() if isinstance(module, Adapter | TableAdapter)]
+    adapters = [
+        module for model in models for module in model.modules() if isinstance(module, LoraAdapter | VocabAdapter)
+    ]
     for adapter in adapters:
         adapter.enabled = False
     try:

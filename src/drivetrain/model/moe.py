@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from drivetrain.kernels.elementwise import swiglu
 from drivetrain.kernels.permute import Permutation
 from drivetrain.model.layers import Linear, Mlp
-from drivetrain.model.spec import Mixture
+from drivetrain.model.spec import MoeSpec
 
 
 def has_grouped_matmul(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
@@ -28,7 +28,7 @@ def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 class Experts(nn.Module):
     """Takes tokens to their experts and back. This is the module to replace when experts live on other ranks."""
 
-    def __init__(self, width: int, mixture: Mixture) -> None:
+    def __init__(self, width: int, mixture: MoeSpec) -> None:
         super().__init__()
         self.width, self.mixture = width, mixture
         self.gate_up_proj = Linear(
@@ -57,7 +57,7 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, width: int, mixture: Mixture) -> None:
+    def __init__(self, width: int, mixture: MoeSpec) -> None:
         super().__init__()
         self.mixture = mixture
         self.gate = Linear(width, mixture.experts)

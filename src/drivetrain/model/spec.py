@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeSpec:
     layers: frozenset[int]  # the others are dense
     experts: int
     active: int  # experts per token
@@ -16,7 +16,7 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSpec:
     vocab_size: int
     width: int
     mlp_width: int
@@ -34,7 +34,7 @@ class Shape:
     out_bias: bool = False
     mlp_bias: bool = False
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
-    mixture: Mixture | None = None
+    mixture: MoeSpec | None = None
     ahead: int = 0  # extra layers like the last, each of which predicts one token further
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
 

@@ -39,7 +39,7 @@ class _Stopwatch:
         return seconds
 
 
-class Traffic:
+class CommStats:
     def __init__(self) -> None:
         self.measured = False
         """Only a run takes the measurements, which would otherwise pile up."""
@@ -97,7 +97,7 @@ class Traffic:
             self._given = None
 
 
-traffic = Traffic()
+comm_stats = CommStats()
 
 
 def read_trace(given: list[tuple[Hashable, Tensor | None]]) -> Trace:

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from drivetrain.data.packing import Batch, to_device
 from drivetrain.kernels.elementwise import Gather
-from drivetrain.model.attention import Attend
+from drivetrain.model.attention import AttentionFn
 from drivetrain.model.decoder import Attention, AttentionCore, Decoder
-from drivetrain.parallel.dims import share
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
-def split_context(model: Decoder, group: Group, device: torch.device) -> None:
+def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
     for module in list(model.modules()):
         if isinstance(module, Attention):
             heads = len(module.o_proj.columns) // module.head_dim
             module.core = _SplitAttention(module.core.layer, heads, module.group, group, device)
 
 
-class Span:
+class ContextShard:
     """This rank's tokens of a batch, and the targets among them.
 
     At a depth of multi-token prediction, each row gets the token that far ahead, and predicts that token's target.
@@ -58,7 +58,7 @@ class _SplitAttention(AttentionCore):
     def __init__(self, layer: int, heads: int, per_key: int, group: Group, device: torch.device) -> None:
         """`per_key` query heads share a key-value head."""
         super().__init__(layer)
-        self.group, self.queries = group, [share(heads, group.size, rank) for rank in range(group.size)]
+        self.group, self.queries = group, [shard_range(heads, group.size, rank) for rank in range(group.size)]
         # Heads are numbered as q, k and v lie side by side.
         sent = [
             [*queries, *(first + key for first in (heads, heads + heads // per_key) for key in _keys(queries, per_key))]
@@ -67,7 +67,7 @@ class _SplitAttention(AttentionCore):
         self.gather = Gather(to_device(np.concatenate(sent), device), heads + 2 * (heads // per_key))
         self.sent = [len(part) for part in sent]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: Attend) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
         by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
         mine = _swap(self.group.exchange(by_head, self.sent, [heads] * size), size)

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels.elementwise import accumulate
-from drivetrain.model.canonical import Box, whole
+from drivetrain.model.canonical import Region, whole
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.group import Group, reduce_scatter
 from drivetrain.parallel.mesh import Mesh
 
 
-class Store(Protocol):
+class ParameterStore(Protocol):
     """Gives memory to a model on the meta device. The master of a frozen parameter is in the compute precision."""
 
-    held: dict[str, Box]
+    held: dict[str, Region]
     """Which block of each parameter this rank's master is."""
 
     @property
@@ -130,7 +130,7 @@ class _NotedReduceScatter:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> None:
-        traffic.note(self.members, input_tensor)
+        comm_stats.note(self.members, input_tensor)
         reduce_scatter(output_tensor, input_tensor, group)
 
 
@@ -139,7 +139,7 @@ def _observe(unit: Any, group: Group) -> None:
     unit.set_custom_reduce_scatter(_NotedReduceScatter(group.members))
     if parameters := unit._get_fsdp_state()._fsdp_param_group:
         for name in ("unshard", "wait_for_unshard", "post_backward"):
-            setattr(parameters, name, traffic.waiting(group.members)(getattr(parameters, name)))
+            setattr(parameters, name, comm_stats.waiting(group.members)(getattr(parameters, name)))
 
 
 def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
@@ -147,7 +147,7 @@ def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
     return shard(int(parameter.ndim == 3 and len(parameter) % ranks > 0 and parameter.shape[1] % ranks == 0))
 
 
-def _held(parameter: Any) -> Box:
+def _held(parameter: Any) -> Region:
     """FSDP splits as `torch.chunk` does, so the last ranks may hold less, or nothing."""
     box, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
     chunk = -(-len(box[dim]) // mesh.size())

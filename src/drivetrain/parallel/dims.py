@@ -7,14 +7,14 @@ from itertools import product
 
 import numpy as np
 
-from drivetrain.config.sections import Parallel
+from drivetrain.config.sections import ParallelConfig
 from drivetrain.console import plural
 from drivetrain.errors import InputError
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParallelDims:
     """Ranks are numbered by pipeline, data, context and tensor index, so that those who talk most are neighbours."""
 
     workers: int = 1
@@ -73,7 +73,7 @@ class Grid:
         return f"{plural(self.workers, 'worker')}: {', '.join(parts)}"
 
 
-def share(total: int, parts: int, index: int) -> range:
+def shard_range(total: int, parts: int, index: int) -> range:
     """One of the nearly equal runs that `range(total)` divides into."""
     return range(total * index // parts, total * (index + 1) // parts)
 
@@ -82,12 +82,12 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def choose_grid(settings: Parallel, shapes: list[Shape], started: int | None = None) -> Grid:
+def choose_dims(settings: ParallelConfig, shapes: list[ModelSpec], started: int | None = None) -> ParallelDims:
     """`started` is the number of ranks that someone else has launched. The grid must suit all the shapes."""
     if started and settings.workers not in (None, started):
         raise InputError(f"parallel.workers is {settings.workers}, but {started} processes were started")
     sizes = settings.model_dump(include={"tp", "pp", "cp", "ep", "interleave"})
-    wish = Grid(shards=settings.shards or 1, **sizes)
+    wish = ParallelDims(shards=settings.shards or 1, **sizes)
     wish = replace(wish, workers=started or settings.workers or _fewest_workers(wish))
     if problem := next(problems(wish, shapes), None):
         nearest = _nearest(wish, shapes, fixed=bool(started))
@@ -96,11 +96,11 @@ def choose_grid(settings: Parallel, shapes: list[Shape], started: int | None = N
     return replace(wish, shards=settings.shards or wish.dp * wish.cp)
 
 
-def _fewest_workers(grid: Grid) -> int:
+def _fewest_workers(grid: ParallelDims) -> int:
     return grid.tp * grid.pp * math.lcm(grid.cp, grid.ep, grid.shards)
 
 
-def problems(grid: Grid, shapes: list[Shape]) -> Iterator[str]:
+def problems(grid: ParallelDims, shapes: list[ModelSpec]) -> Iterator[str]:
     for shape in shapes:
         mixture = shape.mixture
         widths = [shape.mlp_width, *([mixture.width, mixture.shared_width or mixture.width] if mixture else [])]
@@ -124,8 +124,8 @@ def problems(grid: Grid, shapes: list[Shape]) -> Iterator[str]:
             yield f"parallel.{key} must divide workers / (tp * pp), which is {grid.dp * grid.cp}"
 
 
-def _nearest(wish: Grid, shapes: list[Shape], fixed: bool) -> list[Grid]:
-    def distance(grid: Grid) -> tuple[float, int]:
+def _nearest(wish: ParallelDims, shapes: list[ModelSpec], fixed: bool) -> list[ParallelDims]:
+    def distance(grid: ParallelDims) -> tuple[float, int]:
         """Of two that are equally near, the one that splits the model more is likelier to fit."""
         ratios = [size / getattr(wish, key) for key, size in asdict(grid).items()]
         return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), grid.dp
@@ -138,11 +138,11 @@ def _nearest(wish: Grid, shapes: list[Shape], fixed: bool) -> list[Grid]:
     for tp, pp, cp, ep in product(*([size for size in factors if size <= limit] for limit in limits)):
         interleave = min(wish.interleave, shape.layers // pp) if pp > 1 else 1
         candidates.append(
-            Grid(wish.workers, tp, pp, cp, ep, interleave, math.gcd(wish.shards, wish.workers // (tp * pp)))
+            ParallelDims(wish.workers, tp, pp, cp, ep, interleave, math.gcd(wish.shards, wish.workers // (tp * pp)))
         )
     return sorted((grid for grid in dict.fromkeys(candidates) if not any(problems(grid, shapes))), key=distance)[:3]
 
 
-def _flags(grid: Grid, wish: Grid) -> str:
+def _flags(grid: ParallelDims, wish: ParallelDims) -> str:
     changes = {key: size for key, size in asdict(grid).items() if size != getattr(wish, key)}
     return " ".join(f"--parallel.{key} {size}" for key, size in ({"workers": grid.workers} | changes).items())

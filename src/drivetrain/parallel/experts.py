@@ -5,12 +5,12 @@ from torch import Tensor
 
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts, MixtureOfExperts
-from drivetrain.parallel.comm_stats import traffic
-from drivetrain.parallel.dims import share
+from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
-def split_experts(model: Decoder, group: Group) -> None:
+def apply_ep(model: Decoder, group: Group) -> None:
     for module in list(model.modules()):
         if isinstance(module, MixtureOfExperts):
             module.experts = _SplitExperts(module.experts, group)
@@ -20,7 +20,7 @@ class _SplitExperts(Experts):
     def __init__(self, whole: Experts, group: Group) -> None:
         super().__init__(whole.width, whole.mixture)
         self.group = group
-        self.shares = [share(whole.mixture.experts, group.size, rank) for rank in range(group.size)]
+        self.shares = [shard_range(whole.mixture.experts, group.size, rank) for rank in range(group.size)]
         for matrix in (self.gate_up_proj, self.down_proj):
             matrix.experts = self.shares[group.rank]
             matrix.allocate()
@@ -32,7 +32,7 @@ class _SplitExperts(Experts):
         arriving = group.exchange(leaving, held, [mine] * group.size)  # by sender, and then by expert
         totals = [part.sum() for part in (*leaving.split(held), *arriving.split(mine))]
         sent, received = torch.stack(totals).view(2, -1).tolist()
-        traffic.work += (sum(received) - sum(sent)) * 3 * self.width * len(self.down_proj.columns)
+        comm_stats.work += (sum(received) - sum(sent)) * 3 * self.width * len(self.down_proj.columns)
 
         x = group.exchange(x, sent, received)
         experts = torch.arange(mine, device=x.device).repeat(group.size).repeat_interleave(arriving, output_size=len(x))

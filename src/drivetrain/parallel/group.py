@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.comm_stats import comm_stats
 
 Value = TypeVar("Value")
 
@@ -80,11 +80,11 @@ class Group:
         return self.collect(value)[0]
 
     def send(self, x: Tensor, member: int) -> None:
-        with traffic.waiting((self.members[member],)):
+        with comm_stats.waiting((self.members[member],)):
             dist.send(x.contiguous(), self.members[member], self.handle)
 
     def receive(self, buffer: Tensor, member: int) -> Tensor:
-        with traffic.waiting((self.members[member],)):
+        with comm_stats.waiting((self.members[member],)):
             dist.recv(buffer, self.members[member], self.handle)
         return buffer
 
@@ -125,11 +125,11 @@ class Group:
         return out
 
     def _meeting(self, given: Tensor) -> AbstractContextManager[None]:
-        traffic.note(self.members, given)
+        comm_stats.note(self.members, given)
         return self._waiting()
 
     def _waiting(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.background else traffic.waiting(self.members)
+        return nullcontext() if self.background else comm_stats.waiting(self.members)
 
 
 class _Collective(torch.autograd.Function):

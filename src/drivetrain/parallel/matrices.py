@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from drivetrain.model.canonical import Box, within
-from drivetrain.parallel.weights import Weights
+from drivetrain.model.canonical import Region, within
+from drivetrain.parallel.weights import ParallelModel
 
 _ROUND = 2**25  # about the most values that a rank puts together at once
 
@@ -16,7 +16,7 @@ _ROUND = 2**25  # about the most values that a rank puts together at once
 class Matrices:
     """Each matrix goes to one of the ranks that hold some of it, and the result goes back to all of them."""
 
-    def __init__(self, weights: Weights, names: set[str]) -> None:
+    def __init__(self, weights: ParallelModel, names: set[str]) -> None:
         self.weights, self.world = weights, weights.mesh.world
         masters = {name: master for name, master in weights.masters.items() if name in names}
         boxes = [{n: p.box for n, p in weights.pieces(each).items()} for each in (masters, weights.owned(masters))]
@@ -52,9 +52,9 @@ class Matrices:
             place.copy_(value.view(place.shape))
 
 
-def _at_home(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, Box]) -> list[list[Tensor]]:
+def _at_home(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, Region]) -> list[list[Tensor]]:
     return [[views[name] for name in names if name in mine] for names in roots]
 
 
-def _at_root(whole: dict[str, Tensor], everyone: tuple[dict[str, Box], ...]) -> list[list[Tensor]]:
+def _at_root(whole: dict[str, Tensor], everyone: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
     return [[matrix[within(boxes[name])] for name, matrix in whole.items() if name in boxes] for boxes in everyone]

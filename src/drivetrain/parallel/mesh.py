@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from drivetrain.parallel.dims import Grid
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.group import Group
 
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 """That of torch, with any collective. The watchdog ends a hang long before, and can tell it from a long export."""
 _ALONE = Group()
 
@@ -18,7 +18,7 @@ _ALONE = Group()
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
-    grid: Grid = field(default_factory=Grid)
+    grid: ParallelDims = field(default_factory=ParallelDims)
     world: Group = _ALONE
     tensor: Group = _ALONE
     context: Group = _ALONE
@@ -32,20 +32,20 @@ class Mesh:
     saving: Group = _ALONE  # all ranks, for the threads that write checkpoints
 
     @classmethod
-    def of_process_group(cls, device: torch.device, grid: Grid) -> "Mesh":
+    def of_process_group(cls, device: torch.device, grid: ParallelDims) -> "Mesh":
         rank, groups = dist.get_rank(), {}
         handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
         for kind, lists in grid.groups().items():
             # FSDP wants a process group even for one rank.
             if (len(lists[0]) > 1 or kind.endswith("shard")) and str(lists) not in handles:
-                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, PATIENCE, group_desc=kind)[0]
+                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, group_desc=kind)[0]
             members = next((members for members in lists if rank in members), [rank])
             handle = handles.get(str(lists))
             for_fsdp = DeviceMesh.from_group(handle, device.type) if handle and kind.endswith("shard") else None
             groups[kind] = Group(tuple(members), members.index(rank), handle, for_fsdp)
         # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.
         groups["pipeline"].sum(torch.zeros(1, device=device))
-        everyone, saving = tuple(range(grid.workers)), dist.new_group(timeout=PATIENCE, group_desc="saving")
+        everyone, saving = tuple(range(grid.workers)), dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc="saving")
         groups["saving"] = Group(everyone, rank, saving, background=True)
         return cls(device, grid, Group(everyone, rank, dist.group.WORLD), **groups)
 

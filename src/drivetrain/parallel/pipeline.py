@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.comm_stats import traffic
-from drivetrain.parallel.dims import share
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
@@ -30,12 +30,12 @@ class Pass(NamedTuple):
         return self._replace(stage=self.stage + 1) if self.stage < stages - 1 else self._replace(backward=True)
 
 
-def stage_layers(shape: Shape, stages: int) -> list[range]:
+def stage_layers(shape: ModelSpec, stages: int) -> list[range]:
     """The last stage has fewer layers, to make up for the head."""
     head = shape.ahead + (1 + shape.ahead) * shape.width * shape.vocab_size / shape.layer_work
     last = round((shape.layers + head) / stages - head)
     rest = shape.layers - min(max(last, 1), shape.layers - stages + 1)
-    return [*(share(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, shape.layers)]
+    return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, shape.layers)]
 
 
 def most_held(ranks: int, interleave: int, rank: int) -> int:
@@ -109,12 +109,12 @@ def run_pipeline(
 
     def message(call: Callable[..., Any], tensor: Tensor, peer: int) -> dist.P2POp:
         sends, ends = call is dist.isend, (group.members[group.rank], group.members[peer])
-        traffic.note(("message", *(ends if sends else ends[::-1])), tensor if sends else None)
+        comm_stats.note(("message", *(ends if sends else ends[::-1])), tensor if sends else None)
         return dist.P2POp(call, tensor, group.members[peer], group.handle)
 
     def settle() -> None:
         while travelling:
-            with traffic.waiting(tuple(sorted({each.peer for each in messages.values()}))):
+            with comm_stats.waiting(tuple(sorted({each.peer for each in messages.values()}))):
                 travelling.pop().wait()
 
     for tick in timetable(group.size, interleave, microbatches, training):

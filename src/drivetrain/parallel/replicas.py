@@ -18,7 +18,7 @@ class _Weight:
     passes: int = 0  # backward passes that have yet to reach it
 
 
-class EarlySums:
+class OverlappedGradReducer:
     """Sums start in a fixed order, the reverse of the model's, so replicas agree on it whatever autograd does."""
 
     def __init__(self) -> None:

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.model.decoder import Attention, Decoder
-from drivetrain.model.head import Head
-from drivetrain.model.layers import Embedding, Linear, Mlp, Table
+from drivetrain.model.head import LMHead
+from drivetrain.model.layers import Embedding, Linear, Mlp, VocabMatrix
 from drivetrain.model.moe import Experts
-from drivetrain.parallel.dims import share
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
-def split_tensors(model: Decoder, group: Group, decoding: bool) -> set[str]:
+def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
     """Returns the names of the parameters that were split."""
     shape, before = model.shape, set(model.parameters())
-    ids = share(shape.vocab_size, group.size, group.rank)
+    ids = shard_range(shape.vocab_size, group.size, group.rank)
     add_up = group.sum if decoding else group.scatter
     if model.embeds:
         adapter, model.embed_tokens = model.embed_tokens.adapter, _SplitEmbedding(shape.width, ids, shape.padding_id)
@@ -52,14 +52,14 @@ def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | Non
     """The whole vocabulary's, on the group's first rank only."""
     if group.size == 1:
         return logits
-    sizes = [0 if group.rank else len(share(vocab_size, group.size, rank)) for rank in range(group.size)]
+    sizes = [0 if group.rank else len(shard_range(vocab_size, group.size, rank)) for rank in range(group.size)]
     joined = group.exchange(logits.T, [logits.shape[1], *[0] * (group.size - 1)], sizes)
     return None if group.rank else joined.T.contiguous()
 
 
 def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None:
     """Keeps the same units, such as heads, of one matrix's outputs and of the next one's inputs."""
-    mine = share(units, group.size, group.rank)
+    mine = shard_range(units, group.size, group.rank)
 
     def cut(side: range) -> range:
         return side[mine.start * len(side) // units : mine.stop * len(side) // units]
@@ -76,7 +76,7 @@ def _after(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_hook(lambda module, inputs, x: change(x))
 
 
-def _local(table: Table, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _local(table: VocabMatrix, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's row, which is arbitrary for another rank's id, and whether it is another's."""
     rows = (ids - table.ids.start).clamp(0, len(table.ids) - 1)
     return rows, rows != ids - table.ids.start
@@ -88,7 +88,7 @@ class _SplitEmbedding(Embedding):
         return super().forward(rows).masked_fill(foreign.unsqueeze(1), 0)
 
 
-class _SplitHead(Head):
+class _SplitHead(LMHead):
     def __init__(self, width: int, ids: range, group: Group) -> None:
         super().__init__(width, ids)
         self.group = group

@@ -6,41 +6,47 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor, nn
 
-from drivetrain.config.lora import Lora
+from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
-from drivetrain.model.canonical import Box, Piece, canonical_shapes, pieces, whole, within
+from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, pieces, whole, within
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import add_adapters, is_adapter
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.comm_stats import traffic
-from drivetrain.parallel.context import split_context
-from drivetrain.parallel.data import Replicated, Sharded, Store
-from drivetrain.parallel.dims import share
-from drivetrain.parallel.experts import split_experts
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.context import apply_cp
+from drivetrain.parallel.data import ParameterStore, Replicated, Sharded
+from drivetrain.parallel.dims import shard_range
+from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.pipeline import stage_layers
-from drivetrain.parallel.replicas import EarlySums
-from drivetrain.parallel.tensor import split_tensors
+from drivetrain.parallel.replicas import OverlappedGradReducer
+from drivetrain.parallel.tensor import apply_tp
 
 _COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose members may hold the same weights
 
 
-class Weights:
+class ParallelModel:
     def __init__(
-        self, shape: Shape, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool, lora: Lora | None = None
+        self,
+        shape: ModelSpec,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        trained: bool,
+        offload: bool,
+        lora: LoraConfig | None = None,
     ) -> None:
         """With `lora`, only the adapters are trained."""
         self.shape, self.mesh, self.lora, self.sizes = shape, mesh, lora, canonical_shapes(shape, lora)
         self._trained = trained
         self.stages: list[Decoder] = []
-        self._stores: list[Store] = []
-        self.early_sums = EarlySums()
+        self._stores: list[ParameterStore] = []
+        self.early_sums = OverlappedGradReducer()
         self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
         for stage, split in self._empty_stages(decoding=False):
             self.stages.append(stage)
             if mesh.context.size > 1:
-                split_context(stage, mesh.context, mesh.device)
+                apply_cp(stage, mesh.context, mesh.device)
             for name, parameter in stage.named_parameters():
                 parameter.requires_grad_(self.trains(name))
                 self._copies[name] = copies = {_replicas(name)}
@@ -72,7 +78,7 @@ class Weights:
         layers = sum(len(stage.layers) + len(stage.ahead) for stage in self.stages)
         body = sum(shape.work(example.size, 0) for example in examples)
         head = shape.work(0, sum(example.target_count for example in examples)) * self.stages[-1].last
-        part = max(len(share(shape.kv_heads, grid.tp, self.mesh.tensor.rank)) / shape.kv_heads, 1 / grid.tp)
+        part = max(len(shard_range(shape.kv_heads, grid.tp, self.mesh.tensor.rank)) / shape.kv_heads, 1 / grid.tp)
         return (body * layers / (shape.layers + shape.ahead) + head) * part / grid.cp
 
     def refresh(self) -> None:
@@ -92,7 +98,7 @@ class Weights:
     def fill(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
         """`read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time."""
 
-        def fill_one(name: str, piece: Piece) -> None:
+        def fill_one(name: str, piece: TensorShard) -> None:
             piece.view.copy_(read(name, self.sizes[name])[within(piece.box)])
 
         pieces = self.pieces(self.masters)
@@ -102,14 +108,14 @@ class Weights:
     def gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
         masters = self.masters
-        with traffic.passes(self.mesh.device):
+        with comm_stats.passes(self.mesh.device):
             summed = {(name, _replicas(name)) for name in self.early_sums.finish()}
         taken = (item for store in self._stores for item in self.trained(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
         for kind in _COPIES:
             names = (name for name in gradients if kind in self._copies[name] and (name, kind) not in summed)
             shared = (gradients[name] for name in names if gradients[name].numel())
-            with traffic.passes(self.mesh.device):
+            with comm_stats.passes(self.mesh.device):
                 getattr(self.mesh, kind).sum_each(shared)
         return gradients
 
@@ -127,7 +133,7 @@ class Weights:
         squares = square_sum([next(iter(self.masters.values())).new_zeros(1), *self.owned(tensors).values()])
         return self.mesh.world.sum(squares).sqrt().float()
 
-    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, Piece]:
+    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, TensorShard]:
         """By canonical name, of tensors that mirror the masters."""
         return {
             part: piece
@@ -140,7 +146,7 @@ class Weights:
     def gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields each whole canonical tensor in turn, on the leading rank only. Every rank must run it to its end."""
         world, mine = self.mesh.world, self.pieces(self.owned(tensors))
-        boxes: list[dict[str, Box]] = world.collect({name: piece.box for name, piece in mine.items()})
+        boxes: list[dict[str, Region]] = world.collect({name: piece.box for name, piece in mine.items()})
         for name, size in self.sizes.items():
             if not any(name in held for held in boxes):
                 continue
@@ -163,9 +169,9 @@ class Weights:
             with torch.device("meta"):
                 stage = Decoder(self.shape, layers)
                 if mesh.expert.size > 1:
-                    split_experts(stage, mesh.expert)
+                    apply_ep(stage, mesh.expert)
                 add_adapters(stage, self.lora, mesh.device)
-                split = split_tensors(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
+                split = apply_tp(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
             yield stage, split
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.engine.hardware import Compute
-from drivetrain.parallel.dims import Grid
+from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.memory import Memory, peak_memory
-from drivetrain.planning.stage_sizes import Portion, portions
+from drivetrain.planning.stage_sizes import StageSize, stage_sizes
 from drivetrain.planning.timing import Timing, step_time
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
 
@@ -19,10 +19,10 @@ _COMPILING = 30  # seconds, with nothing in the cache
 @dataclass(frozen=True)
 class Estimate:
     work: Workload
-    grid: Grid
-    compute: Compute
+    grid: ParallelDims
+    compute: ComputeSettings
     hardware: Hardware
-    ranks: list[tuple[Portion, Portion | None]]  # of a pipeline, those that may be the fullest or the slowest
+    ranks: list[tuple[StageSize, StageSize | None]]  # of a pipeline, those that may be the fullest or the slowest
 
     @cached_property
     def micro(self) -> Microbatches:
@@ -53,7 +53,9 @@ class Estimate:
         return self.needs <= self.hardware.memory
 
 
-def choose(work: Workload, grid: Grid, base: Compute, recompute: bool | None, hardware: Hardware) -> Estimate:
+def choose(
+    work: Workload, grid: ParallelDims, base: ComputeSettings, recompute: bool | None, hardware: Hardware
+) -> Estimate:
     """Fills in `recompute` if it is None, and the budget if `base` has none. If nothing fits, it gives the smallest."""
     ranks, fitting = _ranks(work, grid), list[Estimate]()
     budgets = [base.micro_tokens] if base.micro_tokens else list(_budgets(work, grid, base))
@@ -80,7 +82,7 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
     return estimate.compute.precision == "fp8" or steps * (eager.timing.seconds - compiled.timing.seconds) > _COMPILING
 
 
-def _budgets(work: Workload, grid: Grid, compute: Compute) -> Iterator[int]:
+def _budgets(work: Workload, grid: ParallelDims, compute: ComputeSettings) -> Iterator[int]:
     """Largest first, and none that divides a step as the one before does.
 
     A CPU's matmuls are at full speed by a thousand tokens.
@@ -95,9 +97,9 @@ def _budgets(work: Workload, grid: Grid, compute: Compute) -> Iterator[int]:
         budget //= 2
 
 
-def _ranks(work: Workload, grid: Grid) -> list[tuple[Portion, Portion | None]]:
+def _ranks(work: Workload, grid: ParallelDims) -> list[tuple[StageSize, StageSize | None]]:
     """A later rank holds fewer microbatches, so it matters only if it has more layers, or the head."""
-    own = portions(work.shape, grid, work.lora)
-    scorer = portions(work.scorer, grid) if work.scorer else None
+    own = stage_sizes(work.shape, grid, work.lora)
+    scorer = stage_sizes(work.scorer, grid) if work.scorer else None
     fullest = max(range(grid.pp), key=lambda rank: own[rank].layers)
     return [(own[rank], scorer[rank] if scorer else None) for rank in sorted({0, fullest, grid.pp - 1})]

@@ -3,18 +3,27 @@
 from dataclasses import replace
 
 from drivetrain.config.hardware import HARDWARE, known_gpu
-from drivetrain.config.sections import Train
+from drivetrain.config.sections import TrainConfig
 from drivetrain.console import log
-from drivetrain.engine.hardware import Compute, check_fp8, choose_device, fast_at_bf16, hardware_name, total_share
-from drivetrain.engine.kernel_selection import checked
+from drivetrain.engine.hardware import (
+    ComputeSettings,
+    check_fp8,
+    choose_device,
+    fast_at_bf16,
+    hardware_name,
+    total_share,
+)
+from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.kernels.check import has_triton
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.choice import Estimate, choose, repays_compiling
-from drivetrain.planning.workload import Examples, Workload
+from drivetrain.planning.workload import BatchStats, Workload
 
 
-def estimate_here(settings: Train, work: Workload, mesh: Mesh, offload: bool = False, steps: int = 0) -> Estimate:
+def estimate_locally(
+    settings: TrainConfig, work: Workload, mesh: Mesh, offload: bool = False, steps: int = 0
+) -> Estimate:
     """All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory."""
     device = choose_device(settings.device)
     precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
@@ -24,7 +33,7 @@ def estimate_here(settings: Train, work: Workload, mesh: Mesh, offload: bool = F
         check_fp8(device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
     hardware = hardware.model_copy(update={"memory": min(mesh.world.collect(total_share(mesh))) / 2**30})
-    base = Compute(
+    base = ComputeSettings(
         device, precision, settings.micro_tokens or 0, offload=offload, kernels=None if settings.fast_kernels else ()
     )
     estimate = choose(work, mesh.grid, base, settings.recompute, hardware)
@@ -35,9 +44,9 @@ def estimate_here(settings: Train, work: Workload, mesh: Mesh, offload: bool = F
     return replace(estimate, compute=estimate.compute.agreed(mesh))
 
 
-def frozen_compute(settings: Train, shape: Shape, mesh: Mesh, offload: bool = False) -> Compute:
+def frozen_compute(settings: TrainConfig, shape: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:
     """For a model that only scores or decodes, and whose input may be of any amount."""
-    endless = Workload(shape, Examples(2**20, 512, 512, 512), trained=False)
+    endless = Workload(shape, BatchStats(2**20, 512, 512, 512), trained=False)
     if settings.precision == "fp8":  # that is for training alone
         settings = settings.model_copy(update={"precision": "bf16"})
-    return checked(estimate_here(settings, endless, mesh, offload).compute, shape, mesh)
+    return with_checked_kernels(estimate_locally(settings, endless, mesh, offload).compute, shape, mesh)

@@ -3,9 +3,9 @@
 import math
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.engine.hardware import Compute, logit_bytes, usual_slots
+from drivetrain.engine.hardware import ComputeSettings, logit_bytes, usual_slots
 from drivetrain.kernels.cpu.attention import is_fused
-from drivetrain.planning.stage_sizes import Portion
+from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload
 
 Memory = dict[str, float]
@@ -17,7 +17,12 @@ _HOLES = 8  # bytes a parameter that the buffers of sharded layers leave unused 
 
 
 def peak_memory(
-    work: Workload, own: Portion, scorer: Portion | None, micro: Microbatches, compute: Compute, hardware: Hardware
+    work: Workload,
+    own: StageSize,
+    scorer: StageSize | None,
+    micro: Microbatches,
+    compute: ComputeSettings,
+    hardware: Hardware,
 ) -> Memory:
     """The peak comes as a backward pass starts, as it ends, or while replies are sampled."""
     size, on_device = compute.dtype.itemsize, not (compute.offload and hardware.device == "cuda")
@@ -43,11 +48,13 @@ def peak_memory(
     return state | passing | {"runtime": runtime}
 
 
-def _gathers(own: Portion, compute: Compute) -> bool:
+def _gathers(own: StageSize, compute: ComputeSettings) -> bool:
     return own.grid.shards > 1 or compute.offload
 
 
-def _backward_starts(work: Workload, own: Portion, micro: Microbatches, compute: Compute, hardware: Hardware) -> Memory:
+def _backward_starts(
+    work: Workload, own: StageSize, micro: Microbatches, compute: ComputeSettings, hardware: Hardware
+) -> Memory:
     """All activations are there, and beside them either the head's logits or the gradients of one layer."""
     shape, block, size, tokens = own.shape, own.block, compute.dtype.itemsize, micro.most / own.grid.cp
     learns, gathers = work.trained and not work.lora, _gathers(own, compute)
@@ -70,7 +77,7 @@ def _backward_starts(work: Workload, own: Portion, micro: Microbatches, compute:
     return {"activations": activations, "buffers": max(in_head, in_layer) + gathers * size * (own.tables + 2 * layer)}
 
 
-def _backward_ends(work: Workload, own: Portion, micro: Microbatches, compute: Compute) -> Memory:
+def _backward_ends(work: Workload, own: StageSize, micro: Microbatches, compute: ComputeSettings) -> Memory:
     """The embedding's gradient is dense. FSDP copies it and the head's to fp32, and CPU ranks trade all of that."""
     size, learns = compute.dtype.itemsize, work.trained and not work.lora
     if _gathers(own, compute):
@@ -82,14 +89,14 @@ def _backward_ends(work: Workload, own: Portion, micro: Microbatches, compute: C
     return {"activations": _waiting(work, own, micro, compute, others), "buffers": buffers}
 
 
-def _waiting(work: Workload, own: Portion, micro: Microbatches, compute: Compute, passes: int) -> float:
+def _waiting(work: Workload, own: StageSize, micro: Microbatches, compute: ComputeSettings, passes: int) -> float:
     """What that many forward passes of a stage keep for their backward passes."""
     state = own.shape.width / own.grid.tp * compute.dtype.itemsize
     each = own.layers / own.grid.interleave * (state if compute.recompute else _kept(work, own, compute))
     return passes * micro.most / own.grid.cp * (each * work.trained + state)
 
 
-def _kept(work: Workload, own: Portion, compute: Compute) -> float:
+def _kept(work: Workload, own: StageSize, compute: ComputeSettings) -> float:
     """Bytes that a layer keeps for a token. A tensor rank keeps all tokens' inputs to its two first matrices."""
     shape, grid, block, examples = own.shape, own.grid, own.block, work.examples
     inputs: dict[str, tuple[str, float]] = dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("attention", shape.width))
@@ -104,7 +111,7 @@ def _kept(work: Workload, own: Portion, compute: Compute) -> float:
     return values * compute.dtype.itemsize
 
 
-def _sampling(work: Workload, own: Portion, compute: Compute, hardware: Hardware, free: float) -> Memory:
+def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware: Hardware, free: float) -> Memory:
     """Decoding gathers sharded weights, and on a CPU packs them. The cache takes at most half of what is free."""
     rollouts, size = work.rollouts, compute.dtype.itemsize
     assert rollouts

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.config.sections import Parallel
-from drivetrain.engine.hardware import Compute
-from drivetrain.parallel.dims import Grid, divisors, problems
+from drivetrain.config.sections import ParallelConfig
+from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.parallel.dims import ParallelDims, divisors, problems
 from drivetrain.planning.choice import Estimate, choose
 from drivetrain.planning.workload import Workload
 
@@ -16,11 +16,11 @@ _INTERLEAVES = (1, 2, 4)
 
 
 @dataclass(frozen=True)
-class Search:
+class LayoutSearch:
     work: Workload
     devices: int
-    settings: Parallel  # the sizes that it gives are kept
-    compute: Compute
+    settings: ParallelConfig  # the sizes that it gives are kept
+    compute: ComputeSettings
     recompute: bool | None
     hardware: Hardware
 
@@ -43,7 +43,7 @@ class Search:
         for grid in self.grids(sharded):
             yield choose(self.work, grid, self.compute, self.recompute, self.hardware)
 
-    def grids(self, sharded: bool = False) -> Iterator[Grid]:
+    def grids(self, sharded: bool = False) -> Iterator[ParallelDims]:
         shape, given = self.work.shape, self.settings.model_dump(exclude_unset=True, exclude_none=True)
         shapes, factors = [shape, self.work.scorer or shape], divisors(self.devices)
 
@@ -59,7 +59,7 @@ class Search:
             shards = {data} if sharded else {1, math.gcd(data, max(1, self.hardware.node // tp)), data}
             stages = [1] if sharded else list(_INTERLEAVES)
             for interleave, shard in product(sizes("interleave", stages), sizes("shards", sorted(shards))):
-                grid = Grid(self.devices, tp, pp, cp, ep, interleave, shard)
+                grid = ParallelDims(self.devices, tp, pp, cp, ep, interleave, shard)
                 if not any(problems(grid, shapes)):
                     yield grid
 

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from drivetrain.config.lora import Lora
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.dims import Grid
+from drivetrain.config.lora import LoraConfig
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.pipeline import most_held, stage_layers
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockSize:
     """An average layer, on the tensor and expert rank that has the most of it. The sides are numbers of values."""
 
     queries: float
@@ -26,7 +26,7 @@ class Block:
     expert_adapters: float
 
 
-def block_of(shape: Shape, grid: Grid, lora: Lora | None) -> Block:
+def block_of(shape: ModelSpec, grid: ParallelDims, lora: LoraConfig | None) -> BlockSize:
     width, mixture = shape.width, shape.mixture
     keys = math.ceil(shape.kv_heads / grid.tp) * shape.head_dim
     queries, sparse = keys * shape.heads // shape.kv_heads, len(mixture.layers) / shape.layers if mixture else 0
@@ -41,7 +41,7 @@ def block_of(shape: Shape, grid: Grid, lora: Lora | None) -> Block:
         wanted = [side for name, side in sides.items() if side and lora and f"{name}_proj" in lora.targets]
         return sum(width + side for side in wanted) * ((lora and lora.rank) or 0)
 
-    return Block(
+    return BlockSize(
         queries=queries,
         keys=keys,
         inner=dense + visits * narrow,
@@ -56,10 +56,10 @@ def block_of(shape: Shape, grid: Grid, lora: Lora | None) -> Block:
 
 
 @dataclass(frozen=True)
-class Portion:
-    shape: Shape
-    grid: Grid
-    block: Block
+class StageSize:
+    shape: ModelSpec
+    grid: ParallelDims
+    block: BlockSize
     layers: int
     first: bool
     last: bool
@@ -93,11 +93,11 @@ class Portion:
         return common / self.grid.shards + experts / self.grid.expert_shards
 
 
-def portions(shape: Shape, grid: Grid, lora: Lora | None = None) -> list[Portion]:
+def stage_sizes(shape: ModelSpec, grid: ParallelDims, lora: LoraConfig | None = None) -> list[StageSize]:
     """One for each rank of a pipeline, in order."""
     stages, block = stage_layers(shape, grid.stages), block_of(shape, grid, lora)
     return [
-        Portion(
+        StageSize(
             shape,
             grid,
             block,

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.engine.hardware import Compute, usual_slots
-from drivetrain.planning.stage_sizes import Portion
+from drivetrain.engine.hardware import ComputeSettings, usual_slots
+from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload
 
 _LINK = 0.75  # the share of a link's peak that a collective reaches
@@ -25,7 +25,12 @@ class Timing:
 
 
 def step_time(
-    work: Workload, own: Portion, scorer: Portion | None, micro: Microbatches, compute: Compute, hardware: Hardware
+    work: Workload,
+    own: StageSize,
+    scorer: StageSize | None,
+    micro: Microbatches,
+    compute: ComputeSettings,
+    hardware: Hardware,
 ) -> Timing:
     """As if every rank of the pipeline were as slow as this one."""
     grid, size = own.grid, compute.dtype.itemsize
@@ -49,7 +54,9 @@ def step_time(
     return Timing(seconds, micro.number * sum(timing.waiting for timing in rounds) + summing, bubble, sent)
 
 
-def _microbatch(work: Workload, own: Portion, total: float, compute: Compute, hardware: Hardware, back: int) -> Timing:
+def _microbatch(
+    work: Workload, own: StageSize, total: float, compute: ComputeSettings, hardware: Hardware, back: int
+) -> Timing:
     """`back` is the backward pass's matmuls for each of the forward pass's."""
     shape, grid, block, size = own.shape, own.grid, own.block, compute.dtype.itemsize
     tokens, again = total / grid.cp, compute.recompute and back > 0
@@ -100,7 +107,7 @@ def _microbatch(work: Workload, own: Portion, total: float, compute: Compute, ha
     return Timing(working + waiting, waiting, 0, sent)
 
 
-def _sampling(work: Workload, own: Portion, compute: Compute, hardware: Hardware) -> float:
+def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware: Hardware) -> float:
     """A token passes the stages one after another, and each reads all its weights."""
     if not (rollouts := work.rollouts):
         return 0
@@ -117,7 +124,7 @@ def _sampling(work: Workload, own: Portion, compute: Compute, hardware: Hardware
     return grid.pp * (prefill + prompts * rollouts.samples / slots * rollouts.reply * token)
 
 
-def _rate(hardware: Hardware, compute: Compute) -> float:
+def _rate(hardware: Hardware, compute: ComputeSettings) -> float:
     return 1e12 * (hardware.fp32_tflops if compute.precision == "fp32" else hardware.tflops)
 
 

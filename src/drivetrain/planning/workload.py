@@ -5,19 +5,19 @@ import statistics
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from drivetrain.config.lora import Lora
-from drivetrain.config.recipe import LikelihoodConfig, ReferencedConfig, TrainingConfig
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.recipe import RecipeConfig, ReferenceRecipeConfig, SupervisedRecipeConfig
 from drivetrain.data.example import Example
 from drivetrain.data.prefixes import share_prefixes
-from drivetrain.model.spec import Shape
-from drivetrain.parallel.dims import Grid
+from drivetrain.model.spec import ModelSpec
+from drivetrain.parallel.dims import ParallelDims
 from drivetrain.recipes.dpo.config import DpoConfig
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 
 
 @dataclass(frozen=True)
-class Examples:
+class BatchStats:
     count: int  # in a step
     size: float  # the mean, in tokens
     longest: int
@@ -28,7 +28,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutStats:
     prompts: int
     samples: int
     prompt: float  # tokens
@@ -39,14 +39,14 @@ class Rollouts:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    shape: Shape
-    examples: Examples
-    lora: Lora | None = None
+    shape: ModelSpec
+    examples: BatchStats
+    lora: LoraConfig | None = None
     trained: bool = True
     muon: bool = False
-    scorer: Shape | None = None  # that of a reference or a teacher, which runs over each step's examples
+    scorer: ModelSpec | None = None  # that of a reference or a teacher, which runs over each step's examples
     resident: bool = False  # whether the scorer has weights of its own on the device
-    rollouts: Rollouts | None = None
+    rollouts: RolloutStats | None = None
 
 
 class Microbatches(NamedTuple):
@@ -55,7 +55,7 @@ class Microbatches(NamedTuple):
     most: float  # in the largest
 
 
-def microbatches(examples: Examples, grid: Grid, budget: int) -> Microbatches:
+def microbatches(examples: BatchStats, grid: ParallelDims, budget: int) -> Microbatches:
     """As `plan_step` will divide a step."""
     each = math.ceil(examples.count / grid.dp)
     room = budget / examples.size if examples.spread else budget // examples.size
@@ -66,13 +66,13 @@ def microbatches(examples: Examples, grid: Grid, budget: int) -> Microbatches:
     return Microbatches(count, tokens * examples.distinct, max(most * examples.distinct, examples.longest))
 
 
-def workload_of(config: TrainingConfig, shape: Shape, other: Shape | None, sample: list[Example]) -> Workload:
+def workload_of(config: RecipeConfig, shape: ModelSpec, other: ModelSpec | None, sample: list[Example]) -> Workload:
     """`other` is the counterpart's shape. Without a sample of the data, every example is as long as it may be."""
     lora = config.lora if config.lora.rank else None
     workload = Workload(shape, _examples(config, sample), lora, muon=config.optim.name == "muon")
-    if isinstance(config, LikelihoodConfig):
+    if isinstance(config, SupervisedRecipeConfig):
         return replace(workload, scorer=other, resident=bool(other))
-    assert isinstance(config, ReferencedConfig)
+    assert isinstance(config, ReferenceRecipeConfig)
     held = not config.reference.offload and (bool(other) or not lora)
     if isinstance(config, SelfplayConfig):
         return replace(workload, scorer=other or shape, resident=held and config.has_fixed_reference)
@@ -83,21 +83,21 @@ def workload_of(config: TrainingConfig, shape: Shape, other: Shape | None, sampl
     return replace(workload, scorer=other or shape, resident=held)
 
 
-def _examples(config: TrainingConfig, sample: list[Example]) -> Examples:
+def _examples(config: RecipeConfig, sample: list[Example]) -> BatchStats:
     count, length = config.train.batch_size, config.data.max_length
     if isinstance(config, SelfplayConfig):
         length = min(length, 2 * config.sampling.max_new_tokens)  # a sentence and its translation
-        return Examples(count, 2 * length, 2 * length, length)
+        return BatchStats(count, 2 * length, 2 * length, length)
     if not sample:
         sides = 2 if isinstance(config, DpoConfig) else 1
-        return Examples(count, sides * length, sides * length, length)
+        return BatchStats(count, sides * length, sides * length, length)
     lengths = [len(sequence.tokens) for example in sample for sequence in example.sequences]
     if isinstance(config, OnlineConfig):  # these are only prompts
-        return Examples(count, statistics.fmean(lengths), max(lengths), 0, spread=statistics.pstdev(lengths))
+        return BatchStats(count, statistics.fmean(lengths), max(lengths), 0, spread=statistics.pstdev(lengths))
     sizes, few = [example.size for example in sample], sample[: min(count, 8)]
     segments, _ = share_prefixes([sequence.outline for example in few for sequence in example.sequences])
     distinct = sum(len(segment.tokens) for segment in segments) / sum(sizes[: len(few)])
-    return Examples(
+    return BatchStats(
         count=count,
         size=statistics.fmean(sizes),
         longest=max(sizes),
@@ -115,8 +115,8 @@ def _sampled(workload: Workload, config: OnlineConfig, measured: bool) -> Worklo
     prompt, longest = (prompts.size, prompts.longest) if measured else (config.data.max_length - reply,) * 2
     replies = sampling.samples if grouped else 2
     size, count = prompt + replies * reply, prompts.count
-    examples = Examples(count, size, longest + 2 * reply, prompt + reply, replies * reply / size, prompts.spread)
+    examples = BatchStats(count, size, longest + 2 * reply, prompt + reply, replies * reply / size, prompts.spread)
     if grouped:
         examples = replace(examples, count=count * replies, size=size / replies, longest=longest + reply)
-    rollouts = Rollouts(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)
+    rollouts = RolloutStats(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)
     return replace(workload, examples=examples, rollouts=rollouts)

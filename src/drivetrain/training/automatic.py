@@ -5,27 +5,27 @@ from typing import Any
 
 from drivetrain.checkpoints.architecture import source_shape
 from drivetrain.config.memory import memory_advice
-from drivetrain.config.model import Model
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
-from drivetrain.data.example import Example, Sequence
-from drivetrain.engine.hardware import Compute, hardware_name
-from drivetrain.engine.kernel_selection import checked, fastest_attention, with_attention
+from drivetrain.data.example import Example, TokenSequence
+from drivetrain.engine.hardware import ComputeSettings, hardware_name
+from drivetrain.engine.kernel_selection import fastest_attention, with_attention, with_checked_kernels
 from drivetrain.kernels.attention import TIMED
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.planning.local import estimate_here
+from drivetrain.planning.local import estimate_locally
 from drivetrain.planning.workload import workload_of
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.training.batch_source import Feed, Rows
+from drivetrain.training.batch_source import BatchSource, RowDataset
 
 _KEYS = ("precision", "micro_tokens", "recompute", "compile")
 
 
 def choose_compute(
-    config: TrainingConfig, shape: Shape, data: Feed, steps: int, mesh: Mesh, record: dict[str, Any]
-) -> Compute:
+    config: RecipeConfig, shape: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+) -> ComputeSettings:
     """The same on all ranks. A record counts only if it was made on such hardware, in this layout."""
     if record and not _setting(config, mesh).items() <= record["automatic"].items():
         record = {}
@@ -33,11 +33,13 @@ def choose_compute(
     return _with_kernels(config, compute, shape, data, mesh, mesh.world.agree(record.get("automatic", {})))
 
 
-def _sized(config: TrainingConfig, shape: Shape, data: Feed, steps: int, mesh: Mesh, record: dict[str, Any]) -> Compute:
+def _sized(
+    config: RecipeConfig, shape: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+) -> ComputeSettings:
     """It warns of a run that is estimated not to fit, and lets it try."""
-    other = source_shape(Model(source=config.counterpart)) if config.counterpart else None
-    work = workload_of(config, shape, other, data.sample() if isinstance(data, Rows) else [])
-    estimate = estimate_here(config.train, work, mesh, config.parallel.offload, steps)
+    other = source_shape(ModelConfig(source=config.counterpart)) if config.counterpart else None
+    work = workload_of(config, shape, other, data.sample() if isinstance(data, RowDataset) else [])
+    estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
     compute = estimate.compute
     if estimate.gib > (memory := estimate.hardware.memory):
         advice = memory_advice(config, compute.micro_tokens, compute.recompute)
@@ -57,37 +59,42 @@ def _sized(config: TrainingConfig, shape: Shape, data: Feed, steps: int, mesh: M
 
 
 def _with_kernels(
-    config: TrainingConfig, compute: Compute, shape: Shape, data: Feed, mesh: Mesh, earlier: dict[str, Any]
-) -> Compute:
+    config: RecipeConfig,
+    compute: ComputeSettings,
+    shape: ModelSpec,
+    data: BatchSource,
+    mesh: Mesh,
+    earlier: dict[str, Any],
+) -> ComputeSettings:
     """cuDNN's attention plans anew for each shape, so it is tried only where all sequences have one length."""
-    name, compute = config.train.attention, checked(compute, shape, mesh)
+    name, compute = config.train.attention, with_checked_kernels(compute, shape, mesh)
     examples = _typical(config, data) if compute.attention and name == "auto" else []
     lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
     candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
     if candidates:
-        compute = checked(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), shape, mesh)
+        compute = with_checked_kernels(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), shape, mesh)
     if name == "auto" and earlier.get("attention") in (compute.kernels or ()):
         name = earlier["attention"]
     return fastest_attention(compute, shape, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
-def _typical(config: TrainingConfig, data: Feed) -> list[Example]:
+def _typical(config: RecipeConfig, data: BatchSource) -> list[Example]:
     """Examples like those that the run trains on. Where it samples its own, prompts with replies of two lengths."""
     if not isinstance(config, OnlineConfig | SelfplayConfig):
-        return data.sample() if isinstance(data, Rows) else data.batch(data.done + 1)
+        return data.sample() if isinstance(data, RowDataset) else data.batch(data.done + 1)
     reply = min(config.sampling.max_new_tokens, config.data.max_length)
-    return [Example((Sequence.completing([first] * 64, [0] * (reply // first + 1)),)) for first in (1, 2)]
+    return [Example((TokenSequence.completing([first] * 64, [0] * (reply // first + 1)),)) for first in (1, 2)]
 
 
-def recorded(config: TrainingConfig, compute: Compute, mesh: Mesh) -> dict[str, Any]:
+def recorded(config: RecipeConfig, compute: ComputeSettings, mesh: Mesh) -> dict[str, Any]:
     keys = _open(config) + ["attention"] * (config.train.attention == "auto" and bool(compute.attention))
     return _setting(config, mesh) | {key: getattr(compute, key) for key in keys}
 
 
-def _open(config: TrainingConfig) -> list[str]:
+def _open(config: RecipeConfig) -> list[str]:
     return [key for key in _KEYS if getattr(config.train, key) in ("auto", None)]
 
 
-def _setting(config: TrainingConfig, mesh: Mesh) -> dict[str, Any]:
+def _setting(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
     """What the choices hold for."""
     return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.grid) | {"offload": config.parallel.offload}}

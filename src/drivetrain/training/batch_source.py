@@ -6,16 +6,16 @@ from functools import cached_property
 from itertools import chain
 from typing import Protocol
 
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.dataset import Convert, Dataset, load_dataset
 from drivetrain.data.example import Example
-from drivetrain.data.sampler import Order
+from drivetrain.data.sampler import BatchSampler
 
 _SAMPLE = 256
 
 
-class Feed(Protocol):
+class BatchSource(Protocol):
     epoch_size: int
     batches_per_epoch: float
     done: int
@@ -37,24 +37,24 @@ class Feed(Protocol):
         """Says what the user should know before the first step, given the model's context."""
 
 
-def total_steps(config: TrainingConfig, data: Feed) -> int:
+def total_steps(config: RecipeConfig, data: BatchSource) -> int:
     batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 6))
     return config.train.steps or batches * config.steps_per_batch
 
 
-class Rows:
+class RowDataset:
     """Rows that were all read and tokenised at the start, and wait in a spool."""
 
     done = 0
 
-    def __init__(self, config: TrainingConfig, data: Dataset) -> None:
+    def __init__(self, config: RecipeConfig, data: Dataset) -> None:
         self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test
         seed = config.train.seed if config.data.shuffle else None
-        self.order = Order(data.train, config.data.weights, config.train.batch_size, seed)
+        self.order = BatchSampler(data.train, config.data.weights, config.train.batch_size, seed)
         self.epoch_size, self.batches_per_epoch = sum(self.order.counts), float(self.order.steps_per_epoch)
 
     @classmethod
-    def read(cls, config: TrainingConfig, convert: Convert) -> "Rows":
+    def read(cls, config: RecipeConfig, convert: Convert) -> "RowDataset":
         return cls(config, load_dataset(config.data, convert, config.train.seed))
 
     def __iter__(self) -> Iterator[Example]:

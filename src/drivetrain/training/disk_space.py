@@ -7,11 +7,11 @@ from pathlib import Path
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 from drivetrain.training.folder import RunFolder
 
 
-def check_disk_space(folder: RunFolder, shape: Shape, step: int, total: int) -> None:
+def check_disk_space(folder: RunFolder, shape: ModelSpec, step: int, total: int) -> None:
     """A checkpoint is written before an older one is deleted. Those saved only as time passes are left out."""
     config, settings = folder.config, folder.config.run
     sizes = {name: math.prod(size) for name, size in canonical_shapes(shape, config.lora).items()}

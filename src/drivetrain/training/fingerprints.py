@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from drivetrain.checkpoints.compatible import compatible_source
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.recipe import LikelihoodConfig, ReferencedConfig
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.recipe import ReferenceRecipeConfig, SupervisedRecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError
 from drivetrain.parallel.group import Group
@@ -14,7 +14,7 @@ from drivetrain.recipes.distill.teacher import StoredTeacher
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
 from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.training.batch_source import Feed, total_steps
+from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.folder import ADVICE, RunFolder
 
 # By the key among the recorded fingerprints.
@@ -36,7 +36,7 @@ _SHARED_SECTIONS = {
 class Fingerprints:
     """All ranks make the same calls, and raise `InputChanged` together."""
 
-    def __init__(self, folder: RunFolder, source: Source, data: Feed, world: Group) -> None:
+    def __init__(self, folder: RunFolder, source: ModelSource, data: BatchSource, world: Group) -> None:
         self.folder, self.source, self.data, self.world = folder, source, data, world
         self._recorded = (
             folder.record["fingerprints"] if folder.record and (folder.has_saved_work or folder.finished) else {}
@@ -51,7 +51,7 @@ class Fingerprints:
         self.found |= self.world.agree(self._outside() if self.world.rank == 0 else {})
         self._compare()
 
-    def add(self, what: str, source: Source) -> None:
+    def add(self, what: str, source: ModelSource) -> None:
         if what not in self.found:
             self.found[what] = self.world.agree(source.fingerprint if self.world.rank == 0 else "")
             self._compare()
@@ -68,9 +68,9 @@ class Fingerprints:
         else:
             if not isinstance(config, SelfplayConfig):  # there these are the result of the cold start
                 found |= {key: found["source"] for key in ("base", "reference") if key in self._recorded}
-        if isinstance(config, ReferencedConfig) and config.reference.source:
+        if isinstance(config, ReferenceRecipeConfig) and config.reference.source:
             found["reference"] = compatible_source(source, config.reference.source).fingerprint
-        if isinstance(config, LikelihoodConfig) and config.distill.wanted:
+        if isinstance(config, SupervisedRecipeConfig) and config.distill.wanted:
             settings, steps = config.distill, total_steps(config, self.data)
             teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
             stored = StoredTeacher(settings, source, self.data, steps, teacher) if settings.cache else None

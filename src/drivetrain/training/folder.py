@@ -21,7 +21,7 @@ from drivetrain.checkpoints.run_record import (
     working_directory,
 )
 from drivetrain.config.loading import keys
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.storage import discard, publish, read_versioned, write_json
@@ -48,7 +48,7 @@ _LOCKED: set["RunFolder"] = set()
 class RunFolder:
     """Nothing is written before `begin`, so bad input leaves no folder that would refuse the corrected config."""
 
-    def __init__(self, config: TrainingConfig) -> None:
+    def __init__(self, config: RecipeConfig) -> None:
         self.config = config
         self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
         self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
@@ -96,7 +96,7 @@ class RunFolder:
     def may_change_reward(self) -> bool:
         return not self.finished and (self.config.run.on_change == "refuse" or is_restart())
 
-    def inner(self, config: TrainingConfig) -> "RunFolder":
+    def inner(self, config: RecipeConfig) -> "RunFolder":
         """That of the cold start, whose model is this one's `cold/`."""
         run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
         folder = RunFolder(config.model_copy(update={"run": run}))

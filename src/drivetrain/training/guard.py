@@ -11,12 +11,12 @@ from itertools import count
 from typing import Any
 
 from drivetrain.activity import written_off
-from drivetrain.config.run import Run
+from drivetrain.config.run import RunConfig
 from drivetrain.console import plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine, Metrics
 from drivetrain.errors import Diverged
-from drivetrain.parallel.comm_stats import first_to_differ, read_trace, traffic
+from drivetrain.parallel.comm_stats import comm_stats, first_to_differ, read_trace
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import not_finite, read_values
@@ -40,7 +40,9 @@ class _Try:
 class Guard:
     """All that it knows follows from the logged steps, so a resumed run decides as an unbroken one does."""
 
-    def __init__(self, settings: Run, prefix: str, mesh: Mesh, steps: list[Metrics], incidents: Incidents) -> None:
+    def __init__(
+        self, settings: RunConfig, prefix: str, mesh: Mesh, steps: list[Metrics], incidents: Incidents
+    ) -> None:
         """`prefix` is that of the optimizer's keys."""
         self.settings, self.prefix, self.mesh, self.incidents = settings, prefix, mesh, incidents
         losses = [line["loss"] for line in steps if line["loss"] is not None][-_WINDOW:]
@@ -62,7 +64,7 @@ class Guard:
 
         def attempt(ceiling: float) -> Generator[list[Example], None, _Try]:
             policy.ceiling = ceiling
-            with traffic.tracing() as given:
+            with comm_stats.tracing() as given:
                 yield examples
             values = read_values(policy.read_early(logged()))
             return _Try(values, bool(values.pop("held", False)), given)

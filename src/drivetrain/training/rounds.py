@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.storage import open_tensors
 
 ROUND_FILE = "round.safetensors"
@@ -35,7 +35,9 @@ class Round:
             outline, examples = json.loads(file.metadata()["round"]), []
             for index, (origin, replies, names) in enumerate(outline["examples"]):
                 ids = [file.get_tensor(f"{index}.{number}").clone().numpy() for number in range(len(replies))]
-                sequences = tuple(Sequence(pair[0], pair[1], reply) for pair, reply in zip(ids, replies, strict=True))
+                sequences = tuple(
+                    TokenSequence(pair[0], pair[1], reply) for pair, reply in zip(ids, replies, strict=True)
+                )
                 columns = {name: file.get_tensor(f"{index}.{name}").clone() for name in names}
                 examples.append(Example(sequences, origin, columns))
         return cls(examples, outline["metrics"])

@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 from drivetrain.activity import current, phase
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.export import export_model
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Model, Reference
-from drivetrain.config.objective import Distill
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import ModelConfig, ReferenceConfig
+from drivetrain.config.objective import DistillConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
-from drivetrain.engine.engine import Base, Engine, Metrics
-from drivetrain.engine.hardware import Compute
-from drivetrain.engine.schedule import Schedule
-from drivetrain.errors import Fault, Halt, InputError, RunError
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.engine.engine import BaseModelReference, Engine, Metrics
+from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.schedule import LrSchedule
+from drivetrain.errors import InputError, RetryableError, RunError, SaveAndAbort
+from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.distill.teacher import StoredTeacher, top_size, with_teacher
 from drivetrain.storage import discard
 from drivetrain.training.automatic import choose_compute, recorded
-from drivetrain.training.batch_source import Feed, total_steps
+from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.checkpoints import Checkpoints
 from drivetrain.training.disk_space import check_disk_space
 from drivetrain.training.fingerprints import Fingerprints
@@ -37,12 +37,12 @@ from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, badness, not_finite, read_values
 from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
-from drivetrain.training.monitoring.summary import announce, log_summary
+from drivetrain.training.monitoring.summary import log_start, log_summary
 from drivetrain.training.rounds import ROUND_FILE, Round
 
 _CHOICES = 10  # evaluations for `keep_best`, where no period is given
 
-Config = TypeVar("Config", bound=TrainingConfig)
+Config = TypeVar("Config", bound=RecipeConfig)
 Evaluate = Callable[[Any], Metrics]
 """It takes the feed's `valid` or `test`."""
 
@@ -54,17 +54,17 @@ def sizes(examples: list[Example]) -> Metrics:
 def _finite(values: Metrics, where: str = "") -> Metrics:
     """For numbers that no replay covers."""
     if fault := not_finite(values):
-        raise Fault(fault + where)
+        raise RetryableError(fault + where)
     return values
 
 
 class Run:
     def __init__(
         self,
-        config: TrainingConfig,
+        config: RecipeConfig,
         folder: RunFolder,
-        source: Source,
-        data: Feed,
+        source: ModelSource,
+        data: BatchSource,
         mesh: Mesh,
         fingerprints: Fingerprints | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class Run:
         else:
             source.open()
         self.total = total_steps(config, data)
-        self.schedule = Schedule(config.optim, self.total, data.done)
+        self.schedule = LrSchedule(config.optim, self.total, data.done)
         self.step = max(folder.saved_steps(), default=data.done)
         self.compute = choose_compute(config, source.shape, data, self.total, mesh, folder.record)
         self.writes = mesh.leads
@@ -94,9 +94,9 @@ class Run:
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
         self.step = self._completed = current.step = self._checkpoints.last_intact(self.step)
         self._score: Evaluate | None = None
-        announce(config, source, data, self.compute, mesh.grid, self.step, self.total)
+        log_start(config, source, data, self.compute, mesh.grid, self.step, self.total)
 
-    def start_with(self, config: Config, data: Feed, train: Callable[[Config, "Run"], None]) -> None:
+    def start_with(self, config: Config, data: BatchSource, train: Callable[[Config, "Run"], None]) -> None:
         """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
         if not self.step:  # this also clears away what a start with another config left
             self._begin()
@@ -114,8 +114,8 @@ class Run:
         if self.writes:
             discard(folder.path / "checkpoints")
         self.folder.check_shared(folder.model)
-        result = Model(source=str(folder.model), template_args=config.model.template_args)
-        end, self.source = self.source.end_token, Source(result, self.source.seed, self.folder.started)
+        result = ModelConfig(source=str(folder.model), template_args=config.model.template_args)
+        end, self.source = self.source.end_token, ModelSource(result, self.source.seed, self.folder.started)
         if end is not None:
             self.source.end_with(end)
 
@@ -137,14 +137,14 @@ class Run:
                 self.unfinished = Round.read(checkpoint / ROUND_FILE)
         return self._policy
 
-    def reference(self, settings: Reference, sampled: bool = False) -> Engine | Base:
+    def reference(self, settings: ReferenceConfig, sampled: bool = False) -> Engine | BaseModelReference:
         """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
         if self.lora and not settings.source:
-            return Base(self.policy())
+            return BaseModelReference(self.policy())
         self._fingerprints.add("reference", source := compatible_source(self.source, settings.source, every_id=sampled))
         return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
 
-    def teacher(self, settings: Distill) -> Callable[[list[Example]], list[Example]]:
+    def teacher(self, settings: DistillConfig) -> Callable[[list[Example]], list[Example]]:
         """A function that gives the step's examples the teacher's columns, if there is a teacher."""
         source = compatible_source(self.source, settings.teacher) if settings.teacher else None
         if settings.cache:
@@ -175,7 +175,7 @@ class Run:
         with sinks(self.folder, self.step, leads) as others:
             self.metrics = MetricsLog(self.folder.metrics if leads else None, self.step, others)
             self.samples.rewind(self.step)
-            current.stoppable = traffic.measured = True
+            current.stoppable = comm_stats.measured = True
             yield from self._steps(policy, evaluate, self.config.steps_per_batch * each_round, clock)
         self._close(policy, clock)
 
@@ -194,7 +194,7 @@ class Run:
                 values = yield from guard.take(policy, self.step, examples, self._logged, self._undo())
                 line = {"step": self.step, **_finite(values), **({} if "tokens" in values else sizes(examples))}
                 if guard.skips and self.step == self.total and not policy.updates:
-                    raise Halt("nothing was learned, as every step with examples was skipped")
+                    raise SaveAndAbort("nothing was learned, as every step with examples was skipped")
                 line["seconds"], before = (now := time.perf_counter()) - before, now
                 metrics.append(line | self.rates(examples, line["seconds"]))
                 self._completed = self.step
@@ -226,7 +226,7 @@ class Run:
             self._clock.check()
 
     def salvage(self, prune: bool = True) -> str:
-        """After a `Halt` or a `Stop`, saves the last whole step, and says what there is to resume from."""
+        """After a `SaveAndAbort` or a `Stop`, saves the last whole step, and says what there is to resume from."""
         if self._inner:
             return f"In the cold start: {self._inner.salvage(prune)}"
         self.step = self._completed
@@ -241,11 +241,13 @@ class Run:
 
     def settle(self) -> None:
         """Call last, however the run has ended."""
-        traffic.measured = False
+        comm_stats.measured = False
         for run in filter(None, (self._inner, self)):
             run._checkpoints.settle()
 
-    def _engine(self, source: Source, compute: Compute, trained: bool, checkpoint: Path | None = None) -> Engine:
+    def _engine(
+        self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
+    ) -> Engine:
         schedule, lora = (self.schedule, self.lora) if trained else (None, None)
         return Engine(source, compute, schedule, checkpoint, self.mesh, lora)
 

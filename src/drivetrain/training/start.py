@@ -12,26 +12,26 @@ from drivetrain.checkpoints.export import check_tokenizer
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.peft import TENSORS, read_settings
 from drivetrain.checkpoints.run_record import local_inputs
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.memory import memory_advice
-from drivetrain.config.model import Model
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
 from drivetrain.engine.hardware import explain_failures
-from drivetrain.errors import Diverged, Fault, Halt, InputChanged, InputError, RunError, Stop
+from drivetrain.errors import Diverged, InputChanged, InputError, RetryableError, RunError, SaveAndAbort, StopRequested
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.dpo import train as dpo
 from drivetrain.recipes.online import train as online
 from drivetrain.recipes.pretrain import train as pretrain
-from drivetrain.recipes.pretrain.dataset import Tokens
+from drivetrain.recipes.pretrain.dataset import PretrainDataset
 from drivetrain.recipes.selfplay import train as selfplay
-from drivetrain.recipes.selfplay.dataset import Sentences
+from drivetrain.recipes.selfplay.dataset import SelfplayDataset
 from drivetrain.recipes.sft import train as sft
 from drivetrain.results import RunResult
 from drivetrain.storage import open_tensors
-from drivetrain.training.batch_source import Feed, Rows, total_steps
+from drivetrain.training.batch_source import BatchSource, RowDataset, total_steps
 from drivetrain.training.fingerprints import Fingerprints, set_aside
 from drivetrain.training.folder import ADVICE, RunFolder, is_restart
 from drivetrain.training.run import Run
@@ -49,7 +49,7 @@ class Ending:
     signal: int = 0  # the one that stopped the run
 
 
-def settled(config: TrainingConfig) -> RunResult | None:
+def settled(config: RecipeConfig) -> RunResult | None:
     """The result of a run that has nothing left to do, if it is still the result of these inputs."""
     folder = RunFolder(config)
     total, step = folder.record.get("total_steps", 0), max(folder.saved_steps(), default=0)
@@ -72,7 +72,7 @@ def settled(config: TrainingConfig) -> RunResult | None:
     return RunResult(folder.path, total, folder.model)
 
 
-def train(config: TrainingConfig, mesh: Mesh) -> Ending:
+def train(config: RecipeConfig, mesh: Mesh) -> Ending:
     folder = RunFolder(config)
     try:
         with explain_failures(memory_advice(config)):
@@ -92,7 +92,7 @@ def train(config: TrainingConfig, mesh: Mesh) -> Ending:
             run = Run(folder.config, folder, source, data, mesh, fingerprints)
         number = follow(run)
     except OSError as error:
-        kind = RunError if error.errno in _LASTING else Fault
+        kind = RunError if error.errno in _LASTING else RetryableError
         raise kind(f"the run in {folder.path} failed: {error}") from error
     finally:
         folder.unlock()
@@ -109,7 +109,7 @@ def _check_new_start(folder: RunFolder) -> None:
         source.open()
 
 
-def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[Source, Feed, Fingerprints]:
+def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[ModelSource, BatchSource, Fingerprints]:
     if mesh.leads:
         folder.lock(_LOCK_SECONDS * bool(current.restarts))
     folder.started = mesh.world.agree(folder.started)
@@ -117,7 +117,7 @@ def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[Source, Feed, Fingerp
     return _inputs(folder, mesh.world)
 
 
-def _inputs(folder: RunFolder, world: Group) -> tuple[Source, Feed, Fingerprints]:
+def _inputs(folder: RunFolder, world: Group) -> tuple[ModelSource, BatchSource, Fingerprints]:
     """They are compared with the folder's."""
     source, data = read_inputs(folder.config, folder.started, exported=not folder.finished)
     fingerprints = Fingerprints(folder, source, data, world)
@@ -127,9 +127,9 @@ def _inputs(folder: RunFolder, world: Group) -> tuple[Source, Feed, Fingerprints
     return source, data, fingerprints
 
 
-def _check_model(folder: RunFolder, source: Source) -> None:
+def _check_model(folder: RunFolder, source: ModelSource) -> None:
     try:
-        result = Source(Model(source=str(folder.model)))
+        result = ModelSource(ModelConfig(source=str(folder.model)))
         result.open()
         if source.has_tokenizer and source.tokenizer.chat_template and not result.renderer.has_template:
             raise InputError("its chat template is missing")
@@ -147,14 +147,14 @@ def follow(run: Run) -> int:
     try:
         with explain_failures(memory_advice(run.config, run.compute.micro_tokens, run.compute.recompute)):
             _RECIPES[run.config.recipe].train(run.config, run)
-    except Stop as stop:
+    except StopRequested as stop:
         why = f"was interrupted by {signal.Signals(stop.signal).name}" if stop.signal else "has reached run.time_limit"
         run.incidents.record("stopped", current.step, f"The run {why}")
         log.info(f"The run {why}. {run.salvage()}.")
         return stop.signal
-    except Fault as error:
+    except RetryableError as error:
         raise error.saying(f"step {error.step}: {error}") from None
-    except Halt as error:
+    except SaveAndAbort as error:
         try:
             saved = run.salvage(prune=not isinstance(error, Diverged))
         except RunError as second:
@@ -166,27 +166,27 @@ def follow(run: Run) -> int:
     return 0
 
 
-def first_examples(config: TrainingConfig, number: int) -> tuple[Source, Iterator[Example]]:
+def first_examples(config: RecipeConfig, number: int) -> tuple[ModelSource, Iterator[Example]]:
     """In training order. Rows come from the first epoch only. No weights are needed."""
     source, data = read_inputs(config, None)
-    if isinstance(data, Tokens):
+    if isinstance(data, PretrainDataset):
         return source, islice(data, number)
-    if isinstance(data, Sentences) and data.cold and data.config.cold.trains:
+    if isinstance(data, SelfplayDataset) and data.cold and data.config.cold.trains:
         data = data.cold
     return source, islice(chain.from_iterable(map(data.batch, count(1))), min(number, data.epoch_size))
 
 
-def read_inputs(config: TrainingConfig, now: datetime | None, exported: bool = False) -> tuple[Source, Feed]:
+def read_inputs(config: RecipeConfig, now: datetime | None, exported: bool = False) -> tuple[ModelSource, BatchSource]:
     """For a model that will be `exported`, it first makes sure that the export's tokenizer will give these ids."""
-    source = Source(config.model, config.train.seed, now)
+    source = ModelSource(config.model, config.train.seed, now)
     if exported and source.has_tokenizer:
         check_tokenizer(source)
     data = _RECIPES[config.recipe].read(config, source)
     if source.has_tokenizer and source.renderer.has_turns and (end := source.renderer.end_of_turn) is not None:
         source.end_with(end)
         source.add_stop_tokens(source.renderer.endings)
-    if exported and isinstance(data, Rows | Tokens):
-        source.trained_up_to(data.longest if isinstance(data, Rows) else data.settings.max_length)
+    if exported and isinstance(data, RowDataset | PretrainDataset):
+        source.trained_up_to(data.longest if isinstance(data, RowDataset) else data.settings.max_length)
     if config.lora.rank:
         source.train_tokens(source.untrained_tokens())
     return source, data

@@ -50,7 +50,7 @@ def _latest(folder: Path, highest: int) -> int | str:
     return highest
 
 
-class Checkpoint:
+class MegatronCheckpoint:
     def __init__(self, folder: Path) -> None:
         """It reads the index and the arguments, but no weight."""
         self.folder, self.is_legacy = folder, any(folder.glob(legacy.RANKS))

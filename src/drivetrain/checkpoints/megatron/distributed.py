@@ -11,7 +11,7 @@ import torch
 from drivetrain.checkpoints.megatron.pickles import Stored, read_archive, read_pickle, reading
 from drivetrain.checkpoints.megatron.pieces import Pieces, stacked, standard_name
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import Box
+from drivetrain.model.canonical import Region
 
 INDEX = ".metadata"
 
@@ -91,7 +91,7 @@ class Distributed:
         return path, end
 
 
-def _piece(path: Path, end: int, sizes: tuple[int, ...], front: Box) -> Stored:
+def _piece(path: Path, end: int, sizes: tuple[int, ...], front: Region) -> Stored:
     stored = read_archive(path, end)
     if not isinstance(stored, Stored) or stored.size != sizes:
         raise InputError(f"{path} does not hold the tensor that {INDEX} puts before byte {end:,}")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drivetrain.checkpoints.megatron.pickles import Stored
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import Box, overlap, whole, within
+from drivetrain.model.canonical import Region, overlap, whole, within
 
 _READERS = 4
 
@@ -37,7 +37,7 @@ def standard_name(key: str) -> str:
 class Pieces:
     size: tuple[int, ...]
     dtype: torch.dtype
-    places: dict[Box, Callable[[], Stored]] = field(default_factory=dict)
+    places: dict[Region, Callable[[], Stored]] = field(default_factory=dict)
     """A piece may have more axes than its place, in front, each of length one."""
 
     def check(self, name: str) -> None:
@@ -50,7 +50,7 @@ class Pieces:
         wanted = (rows or range(self.size[0]), *whole(self.size[1:]))
         tensor = torch.empty(list(map(len, wanted)), dtype=self.dtype)
 
-        def paste(box: Box) -> None:
+        def paste(box: Region) -> None:
             if common := overlap(box, wanted):
                 stored, own = self.places[box](), tuple(range(s.start, s.stop) for s in within(common, box))
                 front = len(stored.size) - len(box)

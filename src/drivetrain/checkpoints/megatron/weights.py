@@ -12,7 +12,7 @@ from drivetrain.checkpoints.megatron.arguments import Arguments
 from drivetrain.checkpoints.megatron.pieces import Pieces
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
-from drivetrain.model.spec import Shape
+from drivetrain.model.spec import ModelSpec
 
 AHEAD = "mtp."
 _HEAD = "output_layer.weight"
@@ -38,7 +38,7 @@ _NAMES = [
 class MegatronWeights:
     """Accounts for every tensor from the checkpoint's index, before any is read."""
 
-    def __init__(self, tensors: dict[str, Pieces], args: Arguments, family: str, shape: Shape) -> None:
+    def __init__(self, tensors: dict[str, Pieces], args: Arguments, family: str, shape: ModelSpec) -> None:
         """The shape may leave out the last rows of the vocabulary."""
         self.tensors, self.args, self.family, self.shape = tensors, args, family, shape
         self._sizes = canonical_shapes(replace(shape, vocab_size=tensors[architecture.EMBEDDING].size[0]))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, Sheet, Tables
+from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, SettingMap, Tables
 
 TRAINER_TWINS: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),
@@ -52,7 +52,7 @@ _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR
 _TOTAL, _MICRO, _STEPS = (DEEPSPEED + key for key in ("train_batch_size", *list(TRAINER_TWINS)[:2]))
 
 
-def reconcile(sheet: Sheet, twins: Mapping[str, tuple[str, type]]) -> None:
+def reconcile(sheet: SettingMap, twins: Mapping[str, tuple[str, type]]) -> None:
     """`auto` takes the argument's value. A value of its own stands in for a missing argument, or must equal it."""
     if betas := sheet.entries.get(name := DEEPSPEED + "optimizer.params.betas"):
         pair = ["auto"] * 2 if betas.value == "auto" else sheet.items(name, float)
@@ -68,7 +68,7 @@ def reconcile(sheet: Sheet, twins: Mapping[str, tuple[str, type]]) -> None:
             sheet.skip("it is off", *sheet.matching(name.replace(".enabled", ".*")))
 
 
-def _reconcile(sheet: Sheet, name: str, argument: str, kind: type) -> None:
+def _reconcile(sheet: SettingMap, name: str, argument: str, kind: type) -> None:
     if not sheet.has(name):
         return
     is_ratio = argument == "warmup_steps" and (sheet.has("warmup_ratio") or 0 < sheet.get(argument, float) < 1)
@@ -88,7 +88,7 @@ def _reconcile(sheet: Sheet, name: str, argument: str, kind: type) -> None:
         sheet.actions.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {clash}, which was taken.")
 
 
-def complete_batch(sheet: Sheet, micro: str, steps: str) -> None:
+def complete_batch(sheet: SettingMap, micro: str, steps: str) -> None:
     """DeepSpeed derives whichever of its three batch settings is missing. All three give the number of devices."""
     if sheet.raw(_TOTAL) in (None, "auto"):
         return
@@ -102,7 +102,7 @@ def complete_batch(sheet: Sheet, micro: str, steps: str) -> None:
         sheet.defaults[missing] = total // divisor
 
 
-def check_batch(sheet: Sheet, size: int, formula: str) -> None:
+def check_batch(sheet: SettingMap, size: int, formula: str) -> None:
     if sheet.raw(_TOTAL) == "auto":
         sheet.carried(f"resolved to {size}", _TOTAL)
     elif sheet.count(_TOTAL) in (None, size):
@@ -114,7 +114,7 @@ def check_batch(sheet: Sheet, size: int, formula: str) -> None:
         )
 
 
-def check_accumulation(sheet: Sheet, steps: int | None) -> None:
+def check_accumulation(sheet: SettingMap, steps: int | None) -> None:
     """For Megatron, which has no setting for it."""
     if steps is None or sheet.raw(_STEPS) in (None, "auto") or sheet.count(_STEPS) == steps:
         sheet.skip("accumulation follows from train.batch_size", _STEPS)
@@ -125,7 +125,7 @@ def check_accumulation(sheet: Sheet, steps: int | None) -> None:
         )
 
 
-def optimizer(sheet: Sheet) -> None:
+def optimizer(sheet: SettingMap) -> None:
     name, mode = DEEPSPEED + "optimizer.type", DEEPSPEED + "optimizer.params.adam_w_mode"
     kind = (sheet.get(name, str) or "adamw").lower()
     if kind not in ("adam", "adamw"):
@@ -142,7 +142,7 @@ def optimizer(sheet: Sheet) -> None:
         )
 
 
-def schedule(sheet: Sheet, section: str) -> str | None:
+def schedule(sheet: SettingMap, section: str) -> str | None:
     """Ours for DeepSpeed's scheduler, which replaces the trainer's."""
     name, shape, floor = (
         f"{DEEPSPEED}scheduler.{key}" for key in ("type", "params.warmup_type", "params.cos_min_ratio")
@@ -164,7 +164,7 @@ def schedule(sheet: Sheet, section: str) -> str | None:
     return ours
 
 
-def sharding(sheet: Sheet, switches: Mapping[str, bool]) -> None:
+def sharding(sheet: SettingMap, switches: Mapping[str, bool]) -> None:
     """`switches` are the trainer's own ways to shard, and whether each is on."""
     stages = [f"{DEEPSPEED}zero_optimization.stage", LAUNCH + "zero_stage", "zero_stage"]
     ways = {name: sheet.get(name, str) not in ("0", None) for name in stages}

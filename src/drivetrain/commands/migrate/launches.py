@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from drivetrain.commands.migrate.documents import is_document
-from drivetrain.commands.migrate.setting_map import LAUNCH, Sheet
+from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap
 from drivetrain.commands.migrate.shell.reader import Call
 from drivetrain.commands.migrate.unknown import is_unknown, is_wholly_unknown, spelled
 
@@ -87,7 +87,7 @@ def flags(words: list[str]) -> Iterator[tuple[str, Any]]:
         yield flag, values if values[1:] else values[0] if values else True
 
 
-def add_launcher(sheet: Sheet, words: list[str]) -> None:
+def add_launcher(sheet: SettingMap, words: list[str]) -> None:
     for at, word in enumerate(words):
         if _FLAG.fullmatch(word) and word != "-m":
             flag, equals, value = word.partition("=")
@@ -96,7 +96,7 @@ def add_launcher(sheet: Sheet, words: list[str]) -> None:
             sheet.add(LAUNCH + name_of(flag), flag, value if equals else is_switch or after)
 
 
-def count_devices(sheet: Sheet, launcher: str, call: Call | None) -> int | None:
+def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | None:
     """None where the launcher would take whatever the machine has."""
 
     def number(*names: str, otherwise: int | None) -> int | None:

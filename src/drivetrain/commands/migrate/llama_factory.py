@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from drivetrain.commands.migrate import trainer
 from drivetrain.commands.migrate.documents import Document, parse_document
-from drivetrain.commands.migrate.setting_map import Sheet, Tables
+from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.commands.migrate.trl import held_out
 from drivetrain.errors import InputError
@@ -108,7 +108,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     return "LLaMA-Factory"
 
 
-def _model(sheet: Sheet) -> None:
+def _model(sheet: SettingMap) -> None:
     if len(adapters := sheet.items("adapter_name_or_path", str)) == 1:
         sheet.put("model.source", adapters[0], "adapter_name_or_path", note="merged into its base")
         sheet.skip("the adapter names its base", "model_name_or_path")
@@ -181,7 +181,7 @@ def _data(sources: Sources) -> None:
         sheet.put("data.train_on", targets if sheet.get(name, bool) else None, name)
 
 
-def _source(sheet: Sheet, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
+def _source(sheet: SettingMap, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
     try:
         dataset = _Dataset.model_validate(info[name])
     except ValidationError as error:
@@ -207,7 +207,7 @@ def _source(sheet: Sheet, setting: str, name: str, info: Document, folder: str) 
     return source if len(source) > 1 else str(source["path"])
 
 
-def _preference(sheet: Sheet) -> None:
+def _preference(sheet: SettingMap) -> None:
     if sheet.get("pref_loss", str) in ("sigmoid", "ipo"):
         sheet.copy({"pref_loss": ("preference.loss", str)})
     else:

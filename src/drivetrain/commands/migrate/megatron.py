@@ -9,12 +9,12 @@ from drivetrain.commands.migrate import deepspeed
 from drivetrain.commands.migrate.launches import stem
 from drivetrain.commands.migrate.megatron_flags import DEFAULTS, SWITCHES, UNNEEDED, UNSUPPORTED
 from drivetrain.commands.migrate.megatron_model import architecture
-from drivetrain.commands.migrate.setting_map import Sheet
+from drivetrain.commands.migrate.setting_map import SettingMap
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.commands.migrate.trainer import folder
 from drivetrain.errors import InputError
-from drivetrain.recipes.pretrain.batch_schedule import Batches
-from drivetrain.recipes.pretrain.config import PretrainTrain
+from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
+from drivetrain.recipes.pretrain.config import PretrainTrainConfig
 
 SIGNS = "train_iters train_samples num_attention_heads *_model_parallel_size lr_decay_style"
 _OLD_NAMES = {
@@ -54,7 +54,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     return "Megatron"
 
 
-def _checkpoints(sheet: Sheet) -> bool:
+def _checkpoints(sheet: SettingMap) -> bool:
     """Whether the run starts from one. Scripts name one folder for `--load` and `--save` before it has any."""
     load, save = sheet.get("load", str), sheet.get("save", str)
     folder(sheet, save, "save")
@@ -76,7 +76,7 @@ def _checkpoints(sheet: Sheet) -> bool:
     return sheet.has("pretrained_checkpoint")
 
 
-def _layout(sheet: Sheet) -> None:
+def _layout(sheet: SettingMap) -> None:
     for key, name in (_AXES | {"ep": "expert_model_parallel_size"}).items():
         sheet.put(f"parallel.{key}", sheet.count(name), name)
     if (sheet.devices or 1) > 1:
@@ -104,7 +104,7 @@ def _layout(sheet: Sheet) -> None:
         sheet.put("train.recompute", True, *given)
 
 
-def _batch(sheet: Sheet) -> None:
+def _batch(sheet: SettingMap) -> None:
     micro, size, length = map(sheet.count, ("micro_batch_size", "global_batch_size", "seq_length"))
     sizes = [sheet.count(name) for name in _AXES.values()]
     replicas = None
@@ -135,7 +135,7 @@ def _batch(sheet: Sheet) -> None:
     sheet.put("train.ramp", sheet.items("rampup_batch_size", int) or None, "rampup_batch_size")
 
 
-def _optimizer(sheet: Sheet) -> None:
+def _optimizer(sheet: SettingMap) -> None:
     names = {"lr": "lr", "min_lr": "min_lr", "weight_decay": "weight_decay", "clip_grad": "clip", "adam_eps": "eps"}
     sheet.copy({name: (f"optim.{key}", float) for name, key in names.items()})
     betas = ("adam_beta1", "adam_beta2")
@@ -151,7 +151,7 @@ def _optimizer(sheet: Sheet) -> None:
         )
 
 
-def _schedule(sheet: Sheet) -> None:
+def _schedule(sheet: SettingMap) -> None:
     def steps(part: str) -> tuple[int | None, str]:
         """Megatron has each length in iterations or in samples."""
         if sheet.has(name := f"{part}_samples"):
@@ -184,7 +184,7 @@ def _schedule(sheet: Sheet) -> None:
         sheet.actions.append("While the batch grows, the learning rate follows the steps, and not the samples.")
 
 
-def _steps_of(sheet: Sheet, samples: int | None) -> int | None:
+def _steps_of(sheet: SettingMap, samples: int | None) -> int | None:
     size, ramp = sheet.config.get("train.batch_size"), sheet.config.get("train.ramp")
     if not samples or not size or size < 1:
         return None
@@ -195,10 +195,10 @@ def _steps_of(sheet: Sheet, samples: int | None) -> int | None:
             )
         if min(ramp[2], samples) > _MAX_RAMP * (ramp[0] + size) // 2:
             raise sheet.wrong("rampup_batch_size", f"over within {_MAX_RAMP:,} steps")
-    return Batches(PretrainTrain.model_construct(batch_size=size, ramp=ramp, samples=samples), 0).steps
+    return BatchSchedule(PretrainTrainConfig.model_construct(batch_size=size, ramp=ramp, samples=samples), 0).steps
 
 
-def _data(sheet: Sheet) -> None:
+def _data(sheet: SettingMap) -> None:
     if sheet.has("mock_data"):
         sheet.put("data.train", "mock", "mock_data")
         sheet.skip("the data is mock", *sheet.matching("*data_path *data_args_path"))
@@ -215,7 +215,7 @@ def _data(sheet: Sheet) -> None:
     sheet.copy({name: (f"data.{key}", bool) for name, key in switches.items()})
 
 
-def _blend(sheet: Sheet, name: str, key: str) -> None:
+def _blend(sheet: SettingMap, name: str, key: str) -> None:
     paths, weights = sheet.items(name, str, separator=None), None
     if paths and not len(paths) % 2 and all(map(_WEIGHT.fullmatch, paths[::2])):
         paths, weights = paths[1::2], [float(word) for word in paths[::2]]
@@ -224,7 +224,7 @@ def _blend(sheet: Sheet, name: str, key: str) -> None:
         sheet.put("data.weights" if key == "train" else f"data.{key}_weights", weights, name)
 
 
-def _terms(sheet: Sheet) -> None:
+def _terms(sheet: SettingMap) -> None:
     kinds, name = sheet.items("moe_router_load_balancing_type", str), "moe_router_load_balancing_type"
     if (sheet.get("num_experts", int) or 1) > 1:
         weight, kind = next(iter(sheet.items("moe_aux_loss_coeff", float)), None), next(iter(kinds), "none")
@@ -249,7 +249,7 @@ def _terms(sheet: Sheet) -> None:
     sheet.skip("data.eod ends a document", "fim_eod_token")
 
 
-def _run(sheet: Sheet) -> None:
+def _run(sheet: SettingMap) -> None:
     kept = "only the last run.keep checkpoints stay"
     sheet.put("run.save_every", sheet.get("save_interval", int), "save_interval", note=kept)
     sheet.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from drivetrain.checkpoints.megatron.architecture import rope_factor
-from drivetrain.checkpoints.megatron.checkpoint import Checkpoint, find_iteration
-from drivetrain.commands.migrate.setting_map import Sheet
+from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint, find_iteration
+from drivetrain.commands.migrate.setting_map import SettingMap
 from drivetrain.errors import InputError
 
 _SIZES = {"num_layers": "num_hidden_layers", "hidden_size": "hidden_size", "num_attention_heads": "num_attention_heads"}
@@ -24,7 +24,7 @@ _PARTS = {
 _TOKENIZERS = ("HuggingFaceTokenizer", "Llama2Tokenizer", "SentencePieceTokenizer", "GPTSentencePieceTokenizer")
 
 
-def architecture(sheet: Sheet, has_checkpoint: bool) -> None:
+def architecture(sheet: SettingMap, has_checkpoint: bool) -> None:
     if has_checkpoint and sheet.has("use_checkpoint_args"):
         sheet.skip(
             "the checkpoint has the model's architecture", *sheet.matching(f"{' '.join(_PARTS)} *rope* rotary_*")
@@ -40,7 +40,7 @@ def architecture(sheet: Sheet, has_checkpoint: bool) -> None:
     _tokenizer(sheet, has_checkpoint)
 
 
-def _parts(sheet: Sheet) -> None:
+def _parts(sheet: SettingMap) -> None:
     """Ours is a Llama, and Megatron's by default a GPT-2."""
     if sheet.has("use_rotary_position_embeddings"):
         sheet.defaults["position_embedding_type"] = "rope"
@@ -57,7 +57,7 @@ def _parts(sheet: Sheet) -> None:
         sheet.actions.append(f"This config trains another architecture than the original: {'; '.join(changed)}.")
 
 
-def _shape(sheet: Sheet) -> None:
+def _shape(sheet: SettingMap) -> None:
     def put(key: str, value: object, *names: str) -> None:
         sheet.put(f"model.shape.{key}", value, *names)
 
@@ -108,20 +108,20 @@ def _shape(sheet: Sheet) -> None:
         sheet.refuse("a shared expert that model.shape makes has a gate", "moe_shared_expert_gate")
 
 
-def _experts(sheet: Sheet) -> int | None:
+def _experts(sheet: SettingMap) -> int | None:
     """Megatron-DeepSpeed says 1 for a dense model."""
     experts = sheet.get("num_experts", int)
     return experts if experts and experts > 1 else None
 
 
-def _factor(sheet: Sheet, has_checkpoint: bool) -> float | None:
+def _factor(sheet: SettingMap, has_checkpoint: bool) -> float | None:
     """Megatron once recorded the flag's factor and trained with 8. A checkpoint shows whether it is of that time."""
     factor, source = sheet.get("rope_scaling_factor", float), sheet.config.get("model.source")
     if not has_checkpoint or factor == 8:
         return factor
     with suppress(InputError, OSError, ValueError):
         if source and (iteration := find_iteration(Path(source).expanduser())):
-            args = Checkpoint(iteration).args
+            args = MegatronCheckpoint(iteration).args
             return rope_factor(args) if args.use_rope_scaling and args.rope_scaling_factor == factor else factor
     sheet.open["model.rope.factor"] = (
         f"only the checkpoint can tell whether it was trained with {factor:g}, or with 8 as in older Megatron"
@@ -129,7 +129,7 @@ def _factor(sheet: Sheet, has_checkpoint: bool) -> float | None:
     return None
 
 
-def _rope(sheet: Sheet, has_checkpoint: bool) -> None:
+def _rope(sheet: SettingMap, has_checkpoint: bool) -> None:
     sheet.copy({"rotary_base": ("model.rope.rope_theta", int)})
     rope: dict[str, object] = {}
     if sheet.has("use_rope_scaling"):
@@ -143,7 +143,7 @@ def _rope(sheet: Sheet, has_checkpoint: bool) -> None:
     sheet.consider("rope_scaling_factor")
 
 
-def _tokenizer(sheet: Sheet, has_checkpoint: bool) -> None:
+def _tokenizer(sheet: SettingMap, has_checkpoint: bool) -> None:
     kind, size = sheet.get("tokenizer_type", str), sheet.count("vocab_size")
     if sheet.has("vocab_file") and kind in (None, "GPT2BPETokenizer"):
         names = ("vocab_file", "merge_file")

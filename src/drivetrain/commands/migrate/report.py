@@ -7,7 +7,7 @@ from typing import Any
 
 import tomlkit
 
-from drivetrain.commands.migrate.setting_map import Sheet
+from drivetrain.commands.migrate.setting_map import SettingMap
 from drivetrain.commands.migrate.unknown import causes, spelled
 from drivetrain.config.loading import keys, load_config
 from drivetrain.console import printable
@@ -26,7 +26,7 @@ _STAND_INS = {"model.source": "model.shape.hidden_size", "data.train": "data.ble
 _SPELLED_OUT = re.compile("[\n\u2028\u2029]")
 
 
-def finish(sheet: Sheet, origin: str) -> Migration:
+def finish(sheet: SettingMap, origin: str) -> Migration:
     for key, what in _REQUIRED.items():
         if not (sheet.config.keys() | sheet.open.keys()) & {key, _STAND_INS[key]}:
             sheet.open[key] = what
@@ -74,7 +74,7 @@ def _unknowns(values: list[Any]) -> Iterator[str]:
         yield f"{', '.join(names)}: {why}.{advice}"
 
 
-def _faults(sheet: Sheet) -> Iterator[str]:
+def _faults(sheet: SettingMap) -> Iterator[str]:
     """What our own loader says, once the required keys that are still open have stand-ins."""
     config = dict.fromkeys(sheet.open.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | sheet.config
     try:
@@ -83,7 +83,7 @@ def _faults(sheet: Sheet) -> Iterator[str]:
         yield f"The config is refused as it stands: {error}."
 
 
-def _tables(sheet: Sheet) -> Iterator[str]:
+def _tables(sheet: SettingMap) -> Iterator[str]:
     tables: dict[str, Any] = {}
     for key in dict(keys(RECIPES[sheet.recipe])):
         section, _, name = key.rpartition(".")

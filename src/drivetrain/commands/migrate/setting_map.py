@@ -42,7 +42,7 @@ class Entry:
     notes: dict[Outcome, list[str]] = field(default_factory=dict)
 
 
-class Sheet:
+class SettingMap:
     """A value that could not be read counts as not given, and keeps whatever depends on it out of the config."""
 
     def __init__(self) -> None:

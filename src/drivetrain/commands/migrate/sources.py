@@ -16,7 +16,7 @@ from drivetrain.commands.migrate.launches import (
     split,
     trains,
 )
-from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, Sheet
+from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, SettingMap
 from drivetrain.commands.migrate.shell.paths import find
 from drivetrain.commands.migrate.shell.reader import Call, Reader
 from drivetrain.commands.migrate.unknown import causes, is_unknown, spelled
@@ -41,7 +41,7 @@ _FOR_LAUNCHER = (
 
 class Sources:
     def __init__(self, files: list[Path], command: str | None, variables: Mapping[str, str], launch: int) -> None:
-        self.sheet, self.launcher, self.program = Sheet(), "", ""
+        self.sheet, self.launcher, self.program = SettingMap(), "", ""
         self.documents: dict[str, list[Document]] = {"arguments": [], "deepspeed": [], "accelerate": [], "datasets": []}
         self._folders = [folder for file in files for folder in (file.parent, *list(file.absolute().parents)[1:4])]
         reader = Reader(variables, trains)

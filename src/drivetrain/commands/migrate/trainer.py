@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from drivetrain.commands.migrate import deepspeed
-from drivetrain.commands.migrate.setting_map import LAUNCH, Sheet, Tables
+from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap, Tables
 from drivetrain.config.lora import Matrix
 
 DEFAULTS: dict[str, Any] = {
@@ -77,7 +77,7 @@ _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
-def begin(sheet: Sheet, defaults: dict[str, Any]) -> None:
+def begin(sheet: SettingMap, defaults: dict[str, Any]) -> None:
     """Settles names, defaults and DeepSpeed's values, for the rules that follow."""
     sheet.defaults |= DEFAULTS | defaults
     for old, new in _OLD_NAMES.items():
@@ -99,7 +99,7 @@ def begin(sheet: Sheet, defaults: dict[str, Any]) -> None:
     deepspeed.complete_batch(sheet, *BATCH)
 
 
-def batch_size(sheet: Sheet) -> int:
+def batch_size(sheet: SettingMap) -> int:
     """The rows of an optimizer step, over all devices."""
     each, steps, devices = *map(sheet.count, BATCH), sheet.devices or 1
     if not sheet.devices:
@@ -109,12 +109,12 @@ def batch_size(sheet: Sheet) -> int:
     return each * steps * devices
 
 
-def formula(sheet: Sheet) -> str:
+def formula(sheet: SettingMap) -> str:
     each, steps = map(sheet.count, BATCH)
     return f"{each} a device x {steps} accumulated x {sheet.devices or 1} devices".replace("x 1 devices", "x 1 device")
 
 
-def update(sheet: Sheet, section: str = "optim", train: str = "train") -> None:
+def update(sheet: SettingMap, section: str = "optim", train: str = "train") -> None:
     """The optimizer, its schedule and the run's length."""
     if (steps := sheet.get("max_steps", int)) > 0 or sheet.is_unread("max_steps"):
         sheet.put(f"{train}.steps", steps, "max_steps")
@@ -142,7 +142,7 @@ def update(sheet: Sheet, section: str = "optim", train: str = "train") -> None:
         sheet.put(f"{section}.warmup_{'ratio' if is_share else 'steps'}", warmup if is_share else int(warmup), name)
 
 
-def _schedule(sheet: Sheet, section: str) -> None:
+def _schedule(sheet: SettingMap, section: str) -> None:
     name, extra = "lr_scheduler_type", "lr_scheduler_kwargs"
     if not (ours := _SCHEDULES.get(kind := sheet.get(name, str))):
         sheet.refuse("the schedules are constant, linear, cosine and wsd; linear is used", name, extra)
@@ -175,7 +175,7 @@ def _schedule(sheet: Sheet, section: str) -> None:
         sheet.refuse(f"the schedule has no {', '.join(left)}", extra)
 
 
-def _wsd_lengths(sheet: Sheet, section: str, stable: int, decay: int) -> None:
+def _wsd_lengths(sheet: SettingMap, section: str, stable: int, decay: int) -> None:
     """A length that is not given is -1. LLaMA-Factory then holds the rate for a third of what follows the warm-up."""
     steps, warmup = sheet.get("max_steps", int), _warmup(sheet)
     rest = steps - (math.ceil(steps * warmup) if warmup < 1 else int(warmup)) if steps > 0 else None
@@ -195,12 +195,12 @@ def _wsd_lengths(sheet: Sheet, section: str, stable: int, decay: int) -> None:
         )
 
 
-def _warmup(sheet: Sheet) -> float:
+def _warmup(sheet: SettingMap) -> float:
     """In steps, or below 1 as a share."""
     return sheet.get("warmup_steps", float) or sheet.get("warmup_ratio", float) or 0
 
 
-def machine(sheet: Sheet) -> None:
+def machine(sheet: SettingMap) -> None:
     sheet.put("train.seed", sheet.get("seed", int), "seed")
     halves = [name for name in ("bf16", "fp16") if sheet.get(name, bool) or sheet.is_unread(name)]
     loaded = [name for name in ("dtype", "torch_dtype") if sheet.get(name, str) in ("bfloat16", "float16")]
@@ -226,7 +226,7 @@ def machine(sheet: Sheet) -> None:
         sheet.put("parallel.offload", True, "fsdp")
 
 
-def folder(sheet: Sheet, path: str | None, name: str) -> None:
+def folder(sheet: SettingMap, path: str | None, name: str) -> None:
     """Our run folder must be empty, and theirs may hold their checkpoints."""
     try:
         is_taken = bool(path) and any(Path(str(path)).expanduser().iterdir())
@@ -236,7 +236,7 @@ def folder(sheet: Sheet, path: str | None, name: str) -> None:
     sheet.put("run.dir", beside if is_taken else path, name, note="beside it, since it holds files" * is_taken)
 
 
-def run(sheet: Sheet) -> None:
+def run(sheet: SettingMap) -> None:
     """Saving, evaluating and reporting. It comes after the data."""
     strategy = sheet.get("save_strategy", str)
     if strategy == "steps":
@@ -275,7 +275,7 @@ def run(sheet: Sheet) -> None:
         )
 
 
-def lora(sheet: Sheet, rank: str, targets: str, *switches: str) -> None:
+def lora(sheet: SettingMap, rank: str, targets: str, *switches: str) -> None:
     size, alpha = sheet.count(rank), sheet.get("lora_alpha", float)
     sheet.put("lora.rank", size, rank, *switches)
     if sheet.get("use_rslora", bool):
@@ -291,7 +291,7 @@ def lora(sheet: Sheet, rank: str, targets: str, *switches: str) -> None:
         sheet.refuse(f"there are no adapters for {', '.join(others)}; see lora.targets", targets)
 
 
-def _interval(sheet: Sheet, name: str) -> int | None:
+def _interval(sheet: SettingMap, name: str) -> int | None:
     if not 0 < (every := sheet.get(name, float) or 0) < 1:
         return int(every)
     if steps := sheet.config.get("train.steps"):

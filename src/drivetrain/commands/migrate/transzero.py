@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from drivetrain.commands.migrate import trainer
-from drivetrain.commands.migrate.setting_map import Sheet, Tables
+from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.errors import InputError
 
@@ -65,7 +65,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     return "Trans-Zero"
 
 
-def _sft(sheet: Sheet) -> None:
+def _sft(sheet: SettingMap) -> None:
     sheet.skip("only self-play uses it", *sheet.matching(_SELFPLAY_ONLY))
     sheet.actions.append(
         "sft reads rows with an instruction and an output. Rows with a translation column need selfplay's cold "
@@ -75,7 +75,7 @@ def _sft(sheet: Sheet) -> None:
         _adapters(sheet, 0.05, ["q_proj", "v_proj", "o_proj"])
 
 
-def _selfplay(sheet: Sheet, scorer: str | None) -> None:
+def _selfplay(sheet: SettingMap, scorer: str | None) -> None:
     folder = Path(sheet.get("nas_base_path", str), "dataset", "monolingual")
     sheet.put("data.train", str(folder), "nas_base_path")
     sheet.put("translation.languages", sheet.items("self_play_languages", str), "self_play_languages")
@@ -109,6 +109,6 @@ def _selfplay(sheet: Sheet, scorer: str | None) -> None:
         )
 
 
-def _adapters(sheet: Sheet, dropout: float, targets: list[str] | None) -> None:
+def _adapters(sheet: SettingMap, dropout: float, targets: list[str] | None) -> None:
     for key, value in {"rank": 64, "alpha": 128, "dropout": dropout, "targets": targets}.items():
         sheet.put(f"lora.{key}", value, "use_lora")

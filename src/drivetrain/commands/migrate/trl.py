@@ -9,7 +9,7 @@ from typing import Any
 from drivetrain.commands.migrate import trainer
 from drivetrain.commands.migrate.deepspeed import rounded
 from drivetrain.commands.migrate.launches import stem
-from drivetrain.commands.migrate.setting_map import Sheet, Tables
+from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.data.readers.files import read_rows
 from drivetrain.data.readers.folders import data_files
@@ -106,7 +106,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     return "transformers' Trainer" if kind == "Trainer" else f"TRL's {kind}"
 
 
-def _trainer(sheet: Sheet, program: str, recipe: str | None) -> str:
+def _trainer(sheet: SettingMap, program: str, recipe: str | None) -> str:
     """Also sets the recipe."""
     if not recipe and (other := re.search(rf"(?<![a-z])({_OTHER_TRAINERS})(?![a-z])", program)):
         raise InputError(f"there is no recipe for {other[1]}; give another recipe to migrate the rest of its settings")
@@ -123,7 +123,7 @@ def _trainer(sheet: Sheet, program: str, recipe: str | None) -> str:
     return kind
 
 
-def _model(sheet: Sheet) -> None:
+def _model(sheet: SettingMap) -> None:
     sheet.copy({"model_name_or_path": ("model.source", str), "tokenizer_name_or_path": ("model.tokenizer", str)})
     if sheet.get("model_revision", str) != "main":
         sheet.copy({"model_revision": ("model.revision", str)})
@@ -135,7 +135,7 @@ def _model(sheet: Sheet) -> None:
         sheet.skip("use_peft is off", *sheet.matching("lora_* use_rslora use_dora"))
 
 
-def _data(sheet: Sheet) -> None:
+def _data(sheet: SettingMap) -> None:
     evaluates = sheet.get("eval_strategy", str) != "no"
     name, subset = sheet.get("dataset_name", str), sheet.get("dataset_config", str)
     if isinstance(listed := sheet.raw("datasets"), list) and listed:
@@ -161,7 +161,7 @@ def _data(sheet: Sheet) -> None:
     sheet.consider("dataset_train_split", "dataset_test_split", "test_split_size")
 
 
-def _mixed(sheet: Sheet, entry: Any) -> dict[str, Any]:
+def _mixed(sheet: SettingMap, entry: Any) -> dict[str, Any]:
     if not (isinstance(entry, dict) and isinstance(entry.get("path"), str)):
         raise sheet.wrong("datasets", "a list of datasets, each with a path")
     if isinstance(entry.get("data_files"), str):
@@ -174,14 +174,14 @@ def _mixed(sheet: Sheet, entry: Any) -> dict[str, Any]:
     return {key: value for key, value in source.items() if value}
 
 
-def held_out(sheet: Sheet, name: str) -> None:
+def held_out(sheet: SettingMap, name: str) -> None:
     if (share := sheet.get(name, float) or 0) >= 1:
         sheet.refuse("data.split takes shares, not a number of rows", name)
     else:
         sheet.put("data.split", f"{rounded(100 - 100 * share):g},{rounded(100 * share):g}" if share else None, name)
 
 
-def _sft(sheet: Sheet) -> None:
+def _sft(sheet: SettingMap) -> None:
     """By default TRL trains on the whole of a conversation, but only on the completion of a prompt."""
     names = ("assistant_only_loss", "completion_only_loss")
     only_replies, only_completion = (sheet.get(name, bool) for name in names)
@@ -204,7 +204,7 @@ def _has_prompts(source: Any) -> bool | None:
     return None
 
 
-def _dpo(sheet: Sheet) -> None:
+def _dpo(sheet: SettingMap) -> None:
     kinds = sheet.items("loss_type", str)
     if len(weights := sheet.items("loss_weights", float) or [1.0] * len(kinds)) != len(kinds):
         raise sheet.wrong("loss_weights", "one number for each loss_type")
@@ -221,7 +221,7 @@ def _dpo(sheet: Sheet) -> None:
     sheet.put("preference.nll_weight", share, "rpo_alpha", "loss_weights", note="relative to the pairwise loss")
 
 
-def _grpo(sheet: Sheet, replies: int) -> None:
+def _grpo(sheet: SettingMap, replies: int) -> None:
     """TRL's batch counts replies, and ours prompts."""
     samples = sheet.count("num_generations")
     if replies % samples:
@@ -249,7 +249,7 @@ def _grpo(sheet: Sheet, replies: int) -> None:
     _rollouts(sheet)
 
 
-def _online_dpo(sheet: Sheet) -> None:
+def _online_dpo(sheet: SettingMap) -> None:
     betas, loss = sheet.items("beta", float), sheet.get("loss_type", str)
     sheet.put("preference.beta", next(iter(betas), None), "beta")
     if betas[1:]:
@@ -262,7 +262,7 @@ def _online_dpo(sheet: Sheet) -> None:
     _rollouts(sheet)
 
 
-def _rollouts(sheet: Sheet) -> None:
+def _rollouts(sheet: SettingMap) -> None:
     sheet.copy({"temperature": ("sampling.temperature", float), "top_p": ("sampling.top_p", float)})
     sheet.put("sampling.top_k", max(sheet.get("top_k", int), 0), "top_k")
     model, names = sheet.get("reward_model_name_or_path", str), sheet.items("reward_funcs", str)

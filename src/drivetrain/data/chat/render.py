@@ -13,9 +13,9 @@ from drivetrain.config import limits
 from drivetrain.data.chat.messages import Message
 from drivetrain.data.chat.template import MARK, Template, reasoning_of
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
-from drivetrain.data.example import Sequence
+from drivetrain.data.example import TokenSequence
 from drivetrain.data.prefixes import common_length
-from drivetrain.data.readers.row_formats import Chat, Dropped, Text
+from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
 from drivetrain.errors import InputError
 
 _CONTROL = re.compile(r"\s*(<\|[^\s|]+\|>|<start_of_turn>|(<s>\s*)?\[/?INST\])")  # the marks of the usual templates
@@ -42,17 +42,17 @@ class Renderer:
             index for index, token in tokenizer.added_tokens_decoder.items() if token.special and token.content.strip()
         }
 
-    def prompt(self, item: Chat | Text) -> list[int]:
-        if isinstance(item := self.as_written(item), Text):
+    def prompt(self, item: ChatRow | TextRow) -> list[int]:
+        if isinstance(item := self.as_written(item), TextRow):
             return self._started(self._encode(item.prompt))
         chat, self.has_turns = self.template.adapted(item), True
         if missing := self._missing(chat.messages, chat.template_args):
             raise Dropped(f"the chat template leaves out {missing}; model.chat_template sets another")
         return self._encode(self.template.render(chat.messages, chat.template_args, generate=True))
 
-    def replies(self, item: Chat | Text, last_only: bool, remarks: set[str]) -> Iterator[Sequence]:
+    def replies(self, item: ChatRow | TextRow, last_only: bool, remarks: set[str]) -> Iterator[TokenSequence]:
         """One sequence per reply, whose targets are the reply and the token that ends it."""
-        if isinstance(item := self.as_written(item), Text):
+        if isinstance(item := self.as_written(item), TextRow):
             if (item.prompt + item.completion).strip():
                 yield self._plain(item)
             return
@@ -72,11 +72,11 @@ class Renderer:
             tokens = self._ended(self._continuation(context, prompt, reply))
             if "tool_calls" in chat.messages[index]:
                 self.endings.add(tokens[-1])
-            yield Sequence.completing(prompt, tokens)
+            yield TokenSequence.completing(prompt, tokens)
 
-    def as_written(self, item: Chat | Text) -> Chat | Text:
+    def as_written(self, item: ChatRow | TextRow) -> ChatRow | TextRow:
         """A lone prompt that is in the template already, and its reply, are used as they are."""
-        if isinstance(item, Text):
+        if isinstance(item, TextRow):
             return replace(item, templated=self._is_templated(item.prompt or item.completion))
         system = "".join(message["content"] for message in item.messages if message["role"] == "system")
         turns = [message for message in item.messages if message["role"] != "system"]
@@ -91,7 +91,7 @@ class Renderer:
                 )
             if turns[1:] and not reply.strip():
                 raise Dropped("the reply is empty")
-            return Text(prompt, reply, templated=True)
+            return TextRow(prompt, reply, templated=True)
         if (control := _CONTROL.match(prompt)) and self.has_template and len(_CONTROL.findall(prompt)) > 1:
             raise InputError(
                 f"the prompt starts with {control[1]}, as if it were in another model's chat template; take that out, "
@@ -124,7 +124,7 @@ class Renderer:
                     return found[0]
         return self.tokenizer.eos_token_id
 
-    def _plain(self, item: Text) -> Sequence:
+    def _plain(self, item: TextRow) -> TokenSequence:
         prompt = self._encode(item.prompt)
         completion = self._continuation(item.prompt, prompt, item.completion)
         self.has_turns |= item.templated
@@ -136,8 +136,8 @@ class Renderer:
         else:
             completion.append(_required(end))
         if not prompt:
-            return Sequence.completing([], self._started(completion))
-        return Sequence.completing(self._started(prompt), completion)
+            return TokenSequence.completing([], self._started(completion))
+        return TokenSequence.completing(self._started(prompt), completion)
 
     def _is_templated(self, text: str) -> bool:
         start, end = self._frame

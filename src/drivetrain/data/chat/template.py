@@ -8,7 +8,7 @@ from typing import Any
 
 from drivetrain.data.chat.messages import KNOWN_KEYS, REASONING, Message
 from drivetrain.data.chat.tokenizer import Tokenizer
-from drivetrain.data.readers.row_formats import Chat, Dropped, tools_of
+from drivetrain.data.readers.row_formats import ChatRow, Dropped, tools_of
 from drivetrain.errors import InputError, first_line
 
 MARK = "\ue000mark\ue001"  # private-use characters, which no template touches
@@ -37,7 +37,7 @@ class Template:
         except Exception as error:  # a template can fail in any way that Python can
             raise InputError(f"the chat template failed: {first_line(error)}") from error
 
-    def adapted(self, chat: Chat) -> Chat:
+    def adapted(self, chat: ChatRow) -> ChatRow:
         """With the roles, keys and form of tool arguments that this template knows."""
         messages, first_reply = list[Message](), chat.first_reply
         arguments = chat.template_args
@@ -66,9 +66,9 @@ class Template:
                 first_reply -= index < chat.first_reply
             else:
                 messages.append(message)
-        return Chat(messages, first_reply, arguments)
+        return ChatRow(messages, first_reply, arguments)
 
-    def unread_keys(self, chat: Chat) -> set[str]:
+    def unread_keys(self, chat: ChatRow) -> set[str]:
         return {key for message in chat.messages for key in message} - KNOWN_KEYS - self._words
 
     def lost(self, messages: list[Message], arguments: dict[str, Any], generate: bool) -> set[tuple[str, int]]:

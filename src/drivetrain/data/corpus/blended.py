@@ -25,7 +25,7 @@ class Selection:
         return (Packed if self.packed else Windows)(part, self.length, wanted, self.seed, self.cache)
 
 
-class Mixture:
+class BlendedDataset:
     def __init__(self, parts: list[Part], weights: list[float] | None, selection: Selection) -> None:
         self.parts, self.weights, self.selection = parts, weights and normalized(weights), selection
 

@@ -27,13 +27,13 @@ _SEAM = re.compile(r"(?<=[^\W\d_])(?=[ 。])")  # no usual tokenizer joins a wor
 _LINE_END = re.compile(r"\r\n?")
 
 
-class Piece(NamedTuple):
+class DocumentChunk(NamedTuple):
     text: str
     first: bool
     last: bool
 
 
-def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[Piece]:
+def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[DocumentChunk]:
     """A document that is only white space comes as one empty piece."""
     if not is_data_file(path) and is_data_file(path.with_suffix("")):
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
@@ -80,7 +80,7 @@ def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
     yield previous.removesuffix("\n")
 
 
-def _cut(lines: Iterator[str], path: Path) -> Iterator[Piece]:
+def _cut(lines: Iterator[str], path: Path) -> Iterator[DocumentChunk]:
     held: list[str] = []
     size, first, enough = 0, True, 2 * PIECE
     for line in lines:
@@ -88,7 +88,7 @@ def _cut(lines: Iterator[str], path: Path) -> Iterator[Piece]:
         if (size := size + len(line)) > enough:
             text, start = "".join(held), 0
             while seam := _SEAM.search(text, start + PIECE):
-                yield Piece(text[start : seam.start()], first, False)
+                yield DocumentChunk(text[start : seam.start()], first, False)
                 start, first = seam.start(), False
             held, size = [text[start:]], len(text) - start
             if size > limits.MAX_RECORD:
@@ -98,4 +98,4 @@ def _cut(lines: Iterator[str], path: Path) -> Iterator[Piece]:
                 )
             enough = min(2 * max(size, PIECE), limits.MAX_RECORD)
     text = "".join(held)
-    yield Piece(text if text.strip() or not first else "", first, True)
+    yield DocumentChunk(text if text.strip() or not first else "", first, True)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from drivetrain.config.corpus import Fim
+from drivetrain.config.corpus import FimConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.errors import InputError
 
@@ -15,7 +15,7 @@ Ids = list[int]
 class Infilling:
     """It draws from its generator in the order that Megatron does."""
 
-    def __init__(self, settings: Fim, tokenizer: Tokenizer, eod: int) -> None:
+    def __init__(self, settings: FimConfig, tokenizer: Tokenizer, eod: int) -> None:
         self.settings, self.tokenizer, self.eod = settings, tokenizer, eod
         names = {key: getattr(settings, key) for key in ("prefix", "middle", "suffix", "pad", "split")}
         vocabulary = tokenizer.get_vocab()

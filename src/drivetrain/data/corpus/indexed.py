@@ -41,7 +41,7 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents:
         file.write(np.ascontiguousarray(array, kind).data)
 
 
-class Indexed:
+class IndexedDataset:
     """Opening one reads only its header, once the cache has the result of checking it."""
 
     def __init__(self, prefix: str | Path, cache: Cache) -> None:
@@ -130,12 +130,12 @@ class Part:
     """Some sequences of a corpus. Only a text with too few of them for its split is cut inside one."""
 
     name: str
-    corpus: Indexed
+    corpus: IndexedDataset
     sequences: range
     tokens: range
 
     @classmethod
-    def split(cls, name: str, corpus: Indexed, shares: tuple[float, ...], is_text: bool) -> list["Part"]:
+    def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["Part"]:
         """Megatron's rule, with Python's rounding of halves to even."""
         count, ends = len(corpus.lengths), list(pairwise([0.0, *accumulate(shares)]))
         spans = [range(round(low * count), round(high * count)) for low, high in ends]

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from drivetrain.config.corpus import Corpora
+from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.text import read_text
 from drivetrain.data.readers.files import local_path
@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"(?<![^\s\ufeff])#.*|\ufeff")
 _JSON = re.compile(r'(?<!\S)\{(?!\w)|\{"')  # wherever it starts, since a comment or a fence may come first
 
 
-def with_listed(settings: Corpora) -> Corpora:
+def with_listed(settings: CorpusConfig) -> CorpusConfig:
     """The settings with the content of `data.blend` in its place."""
     if not settings.blend:
         return settings
@@ -39,7 +39,7 @@ def with_listed(settings: Corpora) -> Corpora:
                 listed[_WEIGHTS[split]] = None  # there Megatron ignores a lone weight, which would change the order
         if not listed.get("train"):
             raise InputError("it lists no sources to train on")
-        return load_config(Corpora, settings.model_dump(), listed)
+        return load_config(CorpusConfig, settings.model_dump(), listed)
 
 
 def _sources(words: list[Any]) -> tuple[list[str], list[float] | None]:

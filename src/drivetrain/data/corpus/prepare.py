@@ -11,7 +11,7 @@ import numpy as np
 
 from drivetrain.config.corpus import Documents
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
-from drivetrain.data.corpus.documents import Piece, pieces
+from drivetrain.data.corpus.documents import DocumentChunk, pieces
 from drivetrain.data.corpus.indexed import files_of, token_type, write_index
 from drivetrain.data.readers.files import opened
 from drivetrain.errors import InputError
@@ -63,9 +63,9 @@ def prepare(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path, report: Re
     return Prepared(tokens.with_suffix(""), len(writer.documents) - 1, int(lengths.sum(dtype=np.int64)), writer.empty)
 
 
-def _batches(text: Text) -> Iterator[tuple[list[Piece], int]]:
+def _batches(text: Text) -> Iterator[tuple[list[DocumentChunk], int]]:
     """Each with the bytes read by then. There is always a last one."""
-    batch: list[Piece] = []
+    batch: list[DocumentChunk] = []
     handles: list[BinaryIO] = []
     size = done = documents = 0
     previous = opened.set(handles.append)
@@ -93,7 +93,7 @@ class _Writer:
         self.lengths, self.documents, self.empty = array("i"), array("q", [0]), 0
         self._anchor = self._encode([_ANCHOR])[0]
 
-    def add(self, batch: list[Piece]) -> int:
+    def add(self, batch: list[DocumentChunk]) -> int:
         kept, tokens = [piece for piece in batch if piece.text], array("i")
         self.empty += len(batch) - len(kept)
         encoded = self._encode([piece.text if piece.first else _ANCHOR + piece.text for piece in kept]) if kept else []
@@ -108,7 +108,7 @@ class _Writer:
         self.file.write(np.frombuffer(tokens, np.int32).astype(self.dtype).data)
         return len(tokens)
 
-    def _unanchored(self, piece: Piece, ids: list[int]) -> list[int]:
+    def _unanchored(self, piece: DocumentChunk, ids: list[int]) -> list[int]:
         size = len(self._anchor)
         return ids[size:] if ids[:size] == self._anchor else self._encode([piece.text])[0]
 

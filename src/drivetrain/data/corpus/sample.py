@@ -5,18 +5,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from drivetrain.config.corpus import Corpora
-from drivetrain.data.example import NO_TARGET, Example, Sequence
+from drivetrain.config.corpus import CorpusConfig
+from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample(Example):
     """Its sequences are the parts of `whole` that see each other and have a target."""
 
-    whole: Sequence
+    whole: TokenSequence
 
 
-def sample_of(window: np.ndarray, origin: str, settings: Corpora, eod: int | None) -> Sample:
+def sample_of(window: np.ndarray, origin: str, settings: CorpusConfig, eod: int | None) -> Sample:
     tokens, targets = window[:-1].astype(np.int32), window[1:].astype(np.int32)
     if settings.mask_eod:
         targets[tokens == eod] = NO_TARGET
@@ -25,6 +25,6 @@ def sample_of(window: np.ndarray, origin: str, settings: Corpora, eod: int | Non
     if settings.reset_positions or settings.isolate:
         places -= np.repeat(bounds[:-1], np.diff(bounds))
     spans = [slice(*ends) for ends in pairwise(bounds)] if settings.isolate else [slice(None)]
-    parts = (Sequence(tokens[span], targets[span], positions=places[span]) for span in spans)
+    parts = (TokenSequence(tokens[span], targets[span], positions=places[span]) for span in spans)
     kept = tuple(part for part in parts if len(part.target_positions))
-    return Sample(kept, origin, whole=Sequence(tokens, targets, positions=places))
+    return Sample(kept, origin, whole=TokenSequence(tokens, targets, positions=places))

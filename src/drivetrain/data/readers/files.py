@@ -30,7 +30,7 @@ opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=la
 """It is given each file that is opened for reading, so that a progress bar can follow its position."""
 
 
-class Record(Row):
+class FileRow(Row):
     """A row under its plain column names, which remembers the file's own, and what has been taken from it."""
 
     def __init__(self, columns: Row, written: Row) -> None:
@@ -90,7 +90,7 @@ def open_bytes(path: Path) -> BinaryIO:
     return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
-def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, Record]]:
+def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, FileRow]]:
     """Column names lose their case and surrounding spaces, and blank rows are passed over."""
     if path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
@@ -105,7 +105,7 @@ def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, R
             if len(named) < len(row):
                 raise InputError(f"{place}: some of the columns {', '.join(row):.300} have the same name")
             if any(value is not None for value in row.values()):
-                yield place, Record(named, row)
+                yield place, FileRow(named, row)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 

@@ -29,14 +29,14 @@ class Dropped(InputError):
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatRow:
     messages: list[Message]
     first_reply: int = 0  # messages before this one are context only
     template_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Text:
+class TextRow:
     """Text that goes through no template."""
 
     prompt: str
@@ -53,11 +53,11 @@ def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) 
     return {name: value for name, value in row.items() if name not in gone} | found
 
 
-def supervised(row: Row, raw: bool) -> Chat | Text:
+def supervised(row: Row, raw: bool) -> ChatRow | TextRow:
     """`raw` keeps string prompts and replies out of the chat template."""
     if column := _first(row, "messages", "conversations"):
         start = _start(row, raw, column)
-        answered = isinstance(start, Chat) and start.messages and start.messages[-1]["role"] == "assistant"
+        answered = isinstance(start, ChatRow) and start.messages and start.messages[-1]["role"] == "assistant"
         return start if answered or not (answer := _first(row, *_ANSWERS)) else _answered(row, column, answer, raw)
     for question, own in (("prompt", "completion"), ("instruction", "output")):
         if _has(row, question) and _has(row, own):
@@ -67,7 +67,7 @@ def supervised(row: Row, raw: bool) -> Chat | Text:
     if _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS)):
         _check_media(row)
         _check_question(row, "text")
-        return Text("", text_of(row["text"], "text"))
+        return TextRow("", text_of(row["text"], "text"))
     raise _unknown(row, "messages, conversations, prompt and completion, instruction and output, or only text")
 
 
@@ -105,7 +105,7 @@ def check_weight(row: Row) -> None:
             raise Dropped(f"its {name} marks the reply as bad")
 
 
-def pair(row: Row, raw: bool) -> tuple[Chat | Text, Chat | Text]:
+def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
     if not (_has(row, "chosen") and _has(row, "rejected")):
         raise _unknown(row, "chosen and rejected")
     sides = row["chosen"], row["rejected"]
@@ -126,7 +126,7 @@ def pair(row: Row, raw: bool) -> tuple[Chat | Text, Chat | Text]:
     if not start or row.keys() & set(_QUESTIONS):
         raise _unknown(row, "a prompt, or chosen and rejected with a common start")
     _check_media(row)
-    return Text(start, sides[0][len(start) :]), Text(start, sides[1][len(start) :])
+    return TextRow(start, sides[0][len(start) :]), TextRow(start, sides[1][len(start) :])
 
 
 def win_rate(row: Row) -> float | None:
@@ -140,33 +140,40 @@ def win_rate(row: Row) -> float | None:
     raise InputError(f"win_rate must be a number from 0 to 1, not {given!r:.60}")
 
 
-def prompt(row: Row, raw: bool) -> Chat | Text:
+def prompt(row: Row, raw: bool) -> ChatRow | TextRow:
     """What to generate from. A whole conversation loses its last reply."""
     if (column := _prompt_column(row)) is None:
         wanted = "a prompt, messages or an instruction"
         raise InputError(f"the row has {', '.join(row):.300}, but needs {wanted}; {HEADER_ADVICE}")
     start = _start(row, raw, column)
-    if column != "prompt" and isinstance(start, Chat) and start.messages and start.messages[-1]["role"] == "assistant":
+    if (
+        column != "prompt"
+        and isinstance(start, ChatRow)
+        and start.messages
+        and start.messages[-1]["role"] == "assistant"
+    ):
         return replace(start, messages=start.messages[:-1])
     return start
 
 
-def any_prompt(row: Row, raw: bool) -> Chat | Text:
+def any_prompt(row: Row, raw: bool) -> ChatRow | TextRow:
     """What to generate from, in a row of any format. A pair gives what its sides share, and plain text is continued."""
     if _has(row, "chosen") and _has(row, "rejected"):
         side = pair(row, raw)[0]
         return (
-            Text(side.prompt) if isinstance(side, Text) else replace(side, messages=side.messages[: side.first_reply])
+            TextRow(side.prompt)
+            if isinstance(side, TextRow)
+            else replace(side, messages=side.messages[: side.first_reply])
         )
     if _prompt_column(row):
         return prompt(row, raw)
     if _has(row, "text"):
         _check_media(row)
-        return Text(text_of(row["text"], "text"))
+        return TextRow(text_of(row["text"], "text"))
     raise _unknown(row, "a prompt, messages, conversations, an instruction, chosen and rejected, or text")
 
 
-def _start(row: Row, raw: bool, column: str) -> Chat | Text:
+def _start(row: Row, raw: bool, column: str) -> ChatRow | TextRow:
     """A column's text or messages, with the row's system message, further input and tools."""
     _check_media(row)
     if column in ("messages", "conversations") or isinstance(row[column], list | dict):
@@ -184,7 +191,7 @@ def _start(row: Row, raw: bool, column: str) -> Chat | Text:
         system, text = _system(row), text + "\n\n" * (column == "instruction")
         if _first(row, "tools", "functions") and tools_of(row):
             raise Dropped("it has tools, which only a chat template can show")
-        return Text(f"{system}\n\n{text}" if system else text)
+        return TextRow(f"{system}\n\n{text}" if system else text)
     return _chat(row, [*history, {"role": "user", "content": text}])
 
 
@@ -207,7 +214,7 @@ def _check_question(row: Row, column: str) -> None:
             )
 
 
-def _chat(row: Row, messages: list[Message]) -> Chat:
+def _chat(row: Row, messages: list[Message]) -> ChatRow:
     if (system := _system(row)) and not (messages and messages[0]["role"] in ("system", "developer")):
         messages = [{"role": "system", "content": system}, *messages]
     for name in (name for name in EXTRAS if _has(row, name) and row[name] != ""):
@@ -216,7 +223,7 @@ def _chat(row: Row, messages: list[Message]) -> Chat:
     arguments = decoded(row["chat_template_kwargs"], "chat_template_kwargs") if "chat_template_kwargs" in row else {}
     if not isinstance(arguments := arguments or {}, dict):
         raise InputError("chat_template_kwargs must be an object")
-    return Chat(messages, template_args={**arguments, "tools": tools} if (tools := tools_of(row)) else arguments)
+    return ChatRow(messages, template_args={**arguments, "tools": tools} if (tools := tools_of(row)) else arguments)
 
 
 def _system(row: Row) -> str:
@@ -249,15 +256,15 @@ def _prompt_column(row: Row) -> str | None:
     return _first(row, "prompt", "messages", "conversations", "instruction")
 
 
-def _answered(row: Row, question: str, answer: str, raw: bool) -> Chat | Text:
+def _answered(row: Row, question: str, answer: str, raw: bool) -> ChatRow | TextRow:
     structured = isinstance(row[answer], list | dict)
     if question == "prompt":
         _check_question(row, question)
     start = _start(row, raw and not structured, question)
-    if isinstance(start, Text):
+    if isinstance(start, TextRow):
         if not (completion := text_of(row[answer], answer)).strip():
             raise Dropped("the reply is empty")
-        return Text(start.prompt, completion)
+        return TextRow(start.prompt, completion)
     if structured:
         reply = messages_of(row[answer], answer)
     else:
@@ -270,7 +277,7 @@ def _answered(row: Row, question: str, answer: str, raw: bool) -> Chat | Text:
 
 def _whole_conversations(
     row: Row, chosen: list[Message], rejected: list[Message], error: type[InputError]
-) -> tuple[Chat, Chat]:
+) -> tuple[ChatRow, ChatRow]:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1

@@ -8,16 +8,16 @@ from itertools import count
 import psutil
 
 from drivetrain.activity import current
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
-from drivetrain.errors import DrivetrainError, Fault, InputError, Lost
+from drivetrain.errors import DrivetrainError, InputError, RankLost, RetryableError
 from drivetrain.launch.rank import Result
 from drivetrain.launch.supervision.signals import heeding
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.incidents import Incidents
 
 
-class Once:
+class SingleAttempt:
     """For a job that has nothing to resume from."""
 
     limit = 0
@@ -31,8 +31,8 @@ class Once:
         pass
 
 
-class Restarts(Once):
-    def __init__(self, config: TrainingConfig) -> None:
+class Restarts(SingleAttempt):
+    def __init__(self, config: RecipeConfig) -> None:
         self.folder, self.limit = RunFolder(config), config.run.max_restarts
         current.began = psutil.Process().create_time() if current.command else time.time()
 
@@ -47,9 +47,9 @@ class Restarts(Once):
                     current.stoppable = False
                     if records():
                         self.record(error)
-                    if not isinstance(error, Fault) or current.stop or not self.limit:
+                    if not isinstance(error, RetryableError) or current.stop or not self.limit:
                         raise
-                    if (type(error), error.step) == before and not isinstance(error, Lost):
+                    if (type(error), error.step) == before and not isinstance(error, RankLost):
                         raise error.saying(
                             f"{error}\nThis came again after a restart, so it would only recur."
                         ) from None
@@ -64,6 +64,6 @@ class Restarts(Once):
     def record(self, error: DrivetrainError) -> None:
         """Bad input leaves the folder as it was."""
         begun = (self.folder.path / "config.json").exists()
-        if isinstance(error, Fault) or (begun and not isinstance(error, InputError)):
+        if isinstance(error, RetryableError) or (begun and not isinstance(error, InputError)):
             Incidents(self.folder.path).record(getattr(error, "kind", "failure"), error.step, str(error))
             self.folder.report()

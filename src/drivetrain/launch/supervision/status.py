@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from drivetrain.activity import SAVING_THREAD, current
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.parallel.comm_stats import comm_stats
 
 _PACKAGE, _TORCH = Path(__file__).parents[2], str(Path(torch.__file__).parent)
 _LIBRARIES = sys.prefix, sys.base_prefix, "<"
@@ -123,4 +123,4 @@ def _operation(saving: bool) -> tuple[str, list[int]]:
                 among = "all ranks" if kind in ("default_pg", "saving") else f"its {kind} group"
                 handle = dist.distributed_c10d._resolve_process_group(group)
                 return f"{name} among {among}", dist.get_process_group_ranks(handle)
-    return ("a message to or from another rank" if traffic.peers else ""), list(traffic.peers)
+    return ("a message to or from another rank" if comm_stats.peers else ""), list(comm_stats.peers)

@@ -8,7 +8,7 @@ from typing import Any
 
 from drivetrain.activity import current
 from drivetrain.console import log
-from drivetrain.errors import DrivetrainError, InputError, Lost
+from drivetrain.errors import DrivetrainError, InputError, RankLost
 from drivetrain.launch.rank import Event, Failure
 from drivetrain.launch.supervision.signals import leaving
 from drivetrain.launch.supervision.watchdog import Watchdog
@@ -60,7 +60,7 @@ def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], spe
 
 
 def _explained(failures: list[Failure]) -> DrivetrainError:
-    first = min(failures, key=lambda failure: isinstance(failure.error, Lost))
+    first = min(failures, key=lambda failure: isinstance(failure.error, RankLost))
     if not first.ours:
         return first.error
     everywhere = any(other.rank == 0 and str(other.error) == str(first.error) for other in failures)

@@ -11,7 +11,7 @@ import psutil
 
 from drivetrain.activity import current
 from drivetrain.console import console, printable
-from drivetrain.errors import DrivetrainError, Fault, Frozen, Hang
+from drivetrain.errors import DrivetrainError, Hang, RankUnresponsive, RetryableError
 from drivetrain.launch.supervision.status import Status, interval, observed
 
 _START_SECONDS = 120  # added to the timeout until every rank has been heard from
@@ -52,13 +52,13 @@ class Watchdog:
         lines = [f"  {self._named(ranks)} {state}{self._absent(ranks)}" for state, ranks in alike.items()]
         frozen = any(not (self.answers(rank) or rank in self.finished) for rank in self.latest)
         text = "\n".join([f"nothing has progressed for {self.timeout:g} s, which is the timeout:", *lines[:12]])
-        return (Frozen if frozen else Hang)(text, step=self._step)
+        return (RankUnresponsive if frozen else Hang)(text, step=self._step)
 
     def answers(self, rank: int) -> bool:
         return rank in self._heard and self._awake - self._heard[rank] < self.timeout / 2
 
     def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
-        seen = self._last_seen(rank) if isinstance(death, Fault) else ""
+        seen = self._last_seen(rank) if isinstance(death, RetryableError) else ""
         return type(death)(f"{death}{seen}", step=self.steps.get(rank, self._step))
 
     @property

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.objective import Distill
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.objective import DistillConfig
 from drivetrain.data.corpus.cache import name_of
 from drivetrain.data.example import Example, with_column
-from drivetrain.errors import InputError, InputHalt
+from drivetrain.errors import InputError, LateInputError
 from drivetrain.recipes.distill.predictions import Manifest, Predictions, Top
-from drivetrain.recipes.pretrain.dataset import Tokens
-from drivetrain.training.batch_source import Feed, Rows
+from drivetrain.recipes.pretrain.dataset import PretrainDataset
+from drivetrain.training.batch_source import BatchSource, RowDataset
 
 _USUAL_TOP_K = 32
 _ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
@@ -20,28 +20,32 @@ def with_teacher(examples: list[Example], top: Top) -> list[Example]:
     return with_column(with_column(examples, "teacher_ids", ids), "teacher", logprobs)
 
 
-def real_ids(student: Source) -> int:
+def real_ids(student: ModelSource) -> int:
     """Rows beyond the tokenizer are padding, which two models with the same vocabulary need not share."""
     return min(student.shape.vocab_size, len(student.tokenizer)) if student.has_tokenizer else student.shape.vocab_size
 
 
-def top_size(settings: Distill, student: Source, teacher: Source) -> tuple[int, int]:
+def top_size(settings: DistillConfig, student: ModelSource, teacher: ModelSource) -> tuple[int, int]:
     """How many ids count at each target, and the limit that they are below."""
     below = min(real_ids(student), teacher.shape.vocab_size)
     return min(settings.top_k or _USUAL_TOP_K, below), below
 
 
-def vocabulary_of(student: Source) -> str:
+def vocabulary_of(student: ModelSource) -> str:
     return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
 
 
-def trained_data(data: Feed) -> str:
+def trained_data(data: BatchSource) -> str:
     """A fingerprint that leaves out the held-out sets, which no teacher sees."""
-    assert isinstance(data, Rows | Tokens)
-    return data.trained_fingerprint if isinstance(data, Tokens) else replace(data.data, valid=[], test=[]).fingerprint()
+    assert isinstance(data, RowDataset | PretrainDataset)
+    return (
+        data.trained_fingerprint
+        if isinstance(data, PretrainDataset)
+        else replace(data.data, valid=[], test=[]).fingerprint()
+    )
 
 
-def check_manifest(stored: Predictions, manifest: Manifest, student: Source, data: Feed) -> None:
+def check_manifest(stored: Predictions, manifest: Manifest, student: ModelSource, data: BatchSource) -> None:
     if manifest.vocabulary != vocabulary_of(student):
         raise InputError(f"{stored.folder} was written for another vocabulary than that of {student.name}")
     if manifest.data != trained_data(data):
@@ -58,7 +62,9 @@ def read_step(stored: Predictions, step: int, examples: list[Example], count: in
 
 
 class StoredTeacher:
-    def __init__(self, settings: Distill, student: Source, data: Feed, steps: int, teacher: str | None) -> None:
+    def __init__(
+        self, settings: DistillConfig, student: ModelSource, data: BatchSource, steps: int, teacher: str | None
+    ) -> None:
         """`teacher` is the fingerprint of the one that the settings name."""
         self.stored = stored = Predictions(settings.cache or "")
         advice = "run `drivetrain teach` with this config and distill.teacher"
@@ -79,4 +85,4 @@ class StoredTeacher:
         try:
             return read_step(self.stored, step, examples, self.count)
         except InputError as error:
-            raise InputHalt(str(error)) from None
+            raise LateInputError(str(error)) from None

@@ -4,16 +4,16 @@ from typing import Self
 
 from pydantic import model_validator
 
-from drivetrain.config.recipe import ReferencedConfig
-from drivetrain.config.sections import Preference
+from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.config.sections import PreferenceConfig
 
 
-class DpoConfig(ReferencedConfig):
+class DpoConfig(ReferenceRecipeConfig):
     """The config of `dpo`."""
 
     recipe = "dpo"
 
-    preference: Preference = Preference()
+    preference: PreferenceConfig = PreferenceConfig()
 
     @model_validator(mode="after")
     def _replies_only(self) -> Self:

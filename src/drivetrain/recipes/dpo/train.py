@@ -1,23 +1,23 @@
 """Direct preference optimisation on fixed pairs."""
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.data.dataset import Reader
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, with_column
 from drivetrain.engine.engine import Metrics
-from drivetrain.engine.losses import Pairwise
+from drivetrain.engine.losses import PairwiseLoss
 from drivetrain.recipes.dpo.config import DpoConfig
-from drivetrain.training.batch_source import Rows
+from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
 
-def read(config: DpoConfig, source: Source) -> Rows:
-    reader = Reader(source.renderer, config.data, source.shape.context_length)
-    return Rows.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
+def read(config: DpoConfig, source: ModelSource) -> RowDataset:
+    reader = RowEncoder(source.renderer, config.data, source.shape.context_length)
+    return RowDataset.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
 
 
 def train(config: DpoConfig, run: Run) -> None:
     reference = run.reference(config.reference)
-    policy, loss = run.policy(), Pairwise(config.preference)
+    policy, loss = run.policy(), PairwiseLoss(config.preference)
 
     def scored(pairs: list[Example]) -> list[Example]:
         return with_column(pairs, "reference", reference.logprobs(pairs))

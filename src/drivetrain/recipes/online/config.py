@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
 
-from drivetrain.config.base import Name, OneOrMore, Section
-from drivetrain.config.model import Reference
-from drivetrain.config.recipe import ReferencedConfig
-from drivetrain.config.sections import Preference, Sampling
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.model import ReferenceConfig
+from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.config.sections import PreferenceConfig, SamplingConfig
 
 _GRPO_BETA = 0.04
 
@@ -21,10 +21,10 @@ def function_name(function: str | Callable[..., Any]) -> str:
     return f"{function.__module__}:{getattr(function, '__name__', type(function).__name__)}"
 
 
-Function = Annotated[Name | Callable[..., Any], PlainSerializer(function_name)]
+RewardFunctionSetting = Annotated[Name | Callable[..., Any], PlainSerializer(function_name)]
 
 
-class Rollouts(Sampling):
+class RolloutConfig(SamplingConfig):
     """The `sampling` section of `online`."""
 
     samples: Annotated[int, Field(ge=2)] = 4
@@ -39,10 +39,10 @@ class Rollouts(Sampling):
         return self
 
 
-class Reward(Section):
+class RewardConfig(ConfigSection):
     """The `reward` section: the functions and models that score replies."""
 
-    function: Annotated[tuple[Function, ...], OneOrMore] = ()
+    function: Annotated[tuple[RewardFunctionSetting, ...], OneOrMore] = ()
     """`file.py:name`, `module:name`, `exact_answer` or `no_stop_penalty`, or a list of them."""
     model: Annotated[tuple[Name, ...], OneOrMore] = ()
     """A sequence classifier's hub id or folder, or a list of them."""
@@ -62,7 +62,7 @@ class Reward(Section):
         return self
 
 
-class OnlinePreference(Preference):
+class OnlinePreferenceConfig(PreferenceConfig):
     """The `preference` section of `online`, which adds GRPO to the pairwise losses."""
 
     loss: Literal["sigmoid", "ipo", "sppo", "sppo_hard", "grpo"] = "sigmoid"  # type: ignore[assignment]
@@ -88,7 +88,7 @@ class OnlinePreference(Preference):
         return self
 
 
-class Online(Section):
+class OnlineRoundConfig(ConfigSection):
     """The `online` section: what is done with each round of rollouts."""
 
     updates: PositiveInt = 1
@@ -99,21 +99,21 @@ class Online(Section):
     """How many prompts of each round and evaluation go to `samples.jsonl`, with their replies and rewards."""
 
 
-class OnlineConfig(ReferencedConfig):
+class OnlineConfig(ReferenceRecipeConfig):
     """The config of `online`."""
 
     recipe = "online"
 
-    preference: OnlinePreference = OnlinePreference()
-    sampling: Rollouts = Rollouts()
-    reward: Reward
-    online: Online = Online()
+    preference: OnlinePreferenceConfig = OnlinePreferenceConfig()
+    sampling: RolloutConfig = RolloutConfig()
+    reward: RewardConfig
+    online: OnlineRoundConfig = OnlineRoundConfig()
 
     @model_validator(mode="after")
     def _all_has_effect(self) -> Self:
         if self.data.train_on == "all":
             raise ValueError('data.train_on = "all" has no meaning for online, which trains on its own replies')
-        if self.reference != Reference() and not self.preference.beta:
+        if self.reference != ReferenceConfig() and not self.preference.beta:
             raise ValueError("the reference settings have no effect while preference.beta is 0")
         return self
 

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch
-from drivetrain.engine.losses import Loss, Pairwise
-from drivetrain.recipes.online.config import OnlinePreference
+from drivetrain.engine.losses import Loss, PairwiseLoss
+from drivetrain.recipes.online.config import OnlinePreferenceConfig
 
 
-class OnlinePairwise(Pairwise):
+class OnlinePairwiseLoss(PairwiseLoss):
     """Replies that the policy drew itself also tell how far it has moved from the reference."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
@@ -18,10 +18,10 @@ class OnlinePairwise(Pairwise):
         return super().sums(logprobs, batch) | {"kl": _kl(logprobs.detach(), batch).sum()}
 
 
-class Grpo(Loss):
+class GrpoLoss(Loss):
     """The clipped surrogate, per token. Examples carry `advantage`, `sampled`, and with a KL term `reference`."""
 
-    def __init__(self, settings: OnlinePreference, temperature: float) -> None:
+    def __init__(self, settings: OnlinePreferenceConfig, temperature: float) -> None:
         self.settings, self.temperature = settings, temperature
         self.weights = {"policy_loss": 1.0} | ({"kl": settings.beta} if settings.beta else {})
 

@@ -12,15 +12,15 @@ import torch
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.data.prompt import Prompt
-from drivetrain.data.readers.row_formats import Text
+from drivetrain.data.readers.row_formats import TextRow
 from drivetrain.engine.engine import Engine, Metrics
-from drivetrain.errors import Halt
+from drivetrain.errors import SaveAndAbort
 from drivetrain.generation.scheduler import Request
 from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.online.rewards.groups import Group, Rollout, describe, record
+from drivetrain.recipes.online.rewards.groups import Rollout, RolloutGroup, describe, record
 from drivetrain.recipes.online.rewards.scoring import Rewards
 from drivetrain.seeds import derive_seed
-from drivetrain.training.batch_source import Rows
+from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run, sizes
 
@@ -32,7 +32,7 @@ class Rounds:
 
     def __init__(self, config: OnlineConfig, run: Run) -> None:
         self.config, self.run = config, run
-        self.rewards = Rewards(config.reward, cast(Rows, run.data), run.mesh, run.compute.dtype)
+        self.rewards = Rewards(config.reward, cast(RowDataset, run.data), run.mesh, run.compute.dtype)
         self._seconds: dict[str, float] = {}
         self._warned = False
 
@@ -40,7 +40,7 @@ class Rounds:
     def number(self) -> int:
         return math.ceil(self.run.step / self.config.online.updates)
 
-    def steps(self, policy: Engine, learn: Callable[[list[Group]], list[Example]]) -> Iterator[list[Example]]:
+    def steps(self, policy: Engine, learn: Callable[[list[RolloutGroup]], list[Example]]) -> Iterator[list[Example]]:
         """Yields the examples for each step that has any. Once a round, `learn` makes them from new rollouts."""
         run = self.run
         for prompts in run.steps(policy, lambda prompts: self._roll_out(policy, prompts, None)[1]):
@@ -59,15 +59,19 @@ class Rounds:
             run.log(sizes(current.examples))
             run.unfinished = current if run.step % self.config.online.updates else None
 
-    def _roll_out(self, policy: Engine, examples: list[Example], number: int | None) -> tuple[list[Group], Metrics]:
+    def _roll_out(
+        self, policy: Engine, examples: list[Example], number: int | None
+    ) -> tuple[list[RolloutGroup], Metrics]:
         """Without a round's number it is an evaluation. Those all have the same seeds, so that they compare well."""
-        run, prompts, groups = self.run, cast(list[Prompt], examples), list[Group]()
+        run, prompts, groups = self.run, cast(list[Prompt], examples), list[RolloutGroup]()
         seeds = (derive_seed(self.config.train.seed, "rollout", number or 0, place) for place in range(len(prompts)))
         requests = [Request(prompt.tokens, seed, prompt.limit) for prompt, seed in zip(prompts, seeds, strict=True)]
         with self._timed("generate"):
             for prompt, replies in zip(prompts, policy.generate(requests, self.config.sampling), strict=True):
                 said = (reply.tokens[: len(reply.tokens) - reply.stopped] for reply in replies)
-                texts = (run.source.renderer.reply_text(prompt.tokens, s, isinstance(prompt.start, Text)) for s in said)
+                texts = (
+                    run.source.renderer.reply_text(prompt.tokens, s, isinstance(prompt.start, TextRow)) for s in said
+                )
                 groups.append([Rollout(prompt, *each) for each in zip(replies, texts, strict=True)])
         with self._timed("reward"):
             done = run.step - (number is not None)
@@ -82,7 +86,7 @@ class Rounds:
         lately = "none at all" if reward is None else f"{reward:.4g} on average"
         if not policy.updates and (run.step == run.total or self.number >= self.config.online.patience):
             shown = f"{run.samples.path} shows some. " if run.samples.path and self.config.online.saved_prompts else ""
-            raise Halt(
+            raise SaveAndAbort(
                 f"nothing was learned: in {plural(self.number, 'round')}, the replies to each prompt had tied rewards "
                 f"(lately {lately}), so none ever ranked above another. {shown}"
                 "Check the reward, or try easier prompts, more sampling.samples or more sampling.max_new_tokens"

@@ -1,27 +1,27 @@
 """Online DPO and GRPO: the policy samples replies, rewards rank them, and the policy learns from that ranking."""
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.data.dataset import Reader
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, with_column
 from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.online.losses import Grpo, OnlinePairwise
-from drivetrain.recipes.online.rewards.groups import Group, best_and_worst, with_advantages
+from drivetrain.recipes.online.losses import GrpoLoss, OnlinePairwiseLoss
+from drivetrain.recipes.online.rewards.groups import RolloutGroup, best_and_worst, with_advantages
 from drivetrain.recipes.online.rollouts import Rounds
-from drivetrain.training.batch_source import Rows
+from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
 
-def read(config: OnlineConfig, source: Source) -> Rows:
-    return Rows.read(config, Reader(source.renderer, config.data, source.shape.context_length).prompt)
+def read(config: OnlineConfig, source: ModelSource) -> RowDataset:
+    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.shape.context_length).prompt)
 
 
 def train(config: OnlineConfig, run: Run) -> None:
     settings, rounds = config.preference, Rounds(config, run)
     reference = run.reference(config.reference, sampled=True) if settings.beta else None
     policy = run.policy()
-    loss = Grpo(settings, config.sampling.temperature) if settings.loss == "grpo" else OnlinePairwise(settings)
+    loss = GrpoLoss(settings, config.sampling.temperature) if settings.loss == "grpo" else OnlinePairwiseLoss(settings)
 
-    def learn(groups: list[Group]) -> list[Example]:
+    def learn(groups: list[RolloutGroup]) -> list[Example]:
         if settings.loss == "grpo":
             examples = with_advantages(groups, keep_tied=bool(reference), budget=run.compute.micro_tokens)
         else:

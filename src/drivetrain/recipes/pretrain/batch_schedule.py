@@ -4,13 +4,13 @@ from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from drivetrain.recipes.pretrain.config import PretrainTrain
+    from drivetrain.recipes.pretrain.config import PretrainTrainConfig
 
 
-class Batches:
+class BatchSchedule:
     """The batch size schedule of `pretrain`: the range of samples for each step."""
 
-    def __init__(self, settings: "PretrainTrain", samples: int) -> None:
+    def __init__(self, settings: "PretrainTrainConfig", samples: int) -> None:
         """`samples` are those of the epochs, whose last batch may be short. The settings can replace that number."""
         samples = settings.samples or samples
         self.size, self._starts = settings.batch_size, [0]

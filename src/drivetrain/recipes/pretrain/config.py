@@ -4,16 +4,16 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from drivetrain.config.corpus import Corpora, Fim
-from drivetrain.config.model import PretrainModel
-from drivetrain.config.objective import Mtp
-from drivetrain.config.recipe import LikelihoodConfig
-from drivetrain.config.run import Run
-from drivetrain.config.sections import Optim, Train
-from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.config.corpus import CorpusConfig, FimConfig
+from drivetrain.config.model import PretrainModelConfig
+from drivetrain.config.objective import MtpConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
+from drivetrain.config.run import RunConfig
+from drivetrain.config.sections import OptimConfig, TrainConfig
+from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 
 
-class PretrainTrain(Train):
+class PretrainTrainConfig(TrainConfig):
     """The `train` section of `pretrain`."""
 
     alternatives = ("steps", "epochs", "samples")
@@ -40,32 +40,32 @@ class PretrainTrain(Train):
         return self
 
 
-class PretrainOptim(Optim):
+class PretrainOptimConfig(OptimConfig):
     """The `optim` section of `pretrain`."""
 
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
 
 
-class PretrainRun(Run):
+class PretrainRunConfig(RunConfig):
     """The `run` section of `pretrain`."""
 
     peak_tflops: PositiveFloat | None = None
     """A worker's peak, for `mfu`. By default it is known for common GPUs, and measured elsewhere."""
 
 
-class PretrainConfig(LikelihoodConfig):
+class PretrainConfig(SupervisedRecipeConfig):
     """The config of `pretrain`."""
 
     recipe = "pretrain"
 
-    model: PretrainModel
-    data: Corpora  # type: ignore[assignment]
-    train: PretrainTrain = PretrainTrain()
-    optim: PretrainOptim = PretrainOptim()
-    run: PretrainRun = PretrainRun()
-    fim: Fim = Fim()
-    mtp: Mtp = Mtp()
+    model: PretrainModelConfig
+    data: CorpusConfig  # type: ignore[assignment]
+    train: PretrainTrainConfig = PretrainTrainConfig()
+    optim: PretrainOptimConfig = PretrainOptimConfig()
+    run: PretrainRunConfig = PretrainRunConfig()
+    fim: FimConfig = FimConfig()
+    mtp: MtpConfig = MtpConfig()
 
     @model_validator(mode="after")
     def _all_can_learn(self) -> Self:
@@ -77,4 +77,4 @@ class PretrainConfig(LikelihoodConfig):
 
     @property
     def batches(self) -> int | None:
-        return self.train.samples and Batches(self.train, 0).steps
+        return self.train.samples and BatchSchedule(self.train, 0).steps

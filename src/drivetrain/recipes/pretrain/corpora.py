@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.corpus import Corpora
-from drivetrain.config.data import DataSource, Sourced
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.corpus import CorpusConfig
+from drivetrain.config.data import BaseDataConfig, DataSource
 from drivetrain.console import log, plural
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.corpus.cache import Cache, name_of, stamp
 from drivetrain.data.corpus.documents import TEXT_KINDS
-from drivetrain.data.corpus.indexed import Indexed, Part, files_of
+from drivetrain.data.corpus.indexed import IndexedDataset, Part, files_of
 from drivetrain.data.corpus.prepare import Text, end_of_document, prepare
 from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
@@ -27,7 +27,7 @@ from drivetrain.training.monitoring.progress import display
 _ENDINGS = 256  # documents that are looked at for their separator
 
 
-def text_files(entry: DataSource, settings: Sourced, hub_split: str) -> list[Path]:
+def text_files(entry: DataSource, settings: BaseDataConfig, hub_split: str) -> list[Path]:
     return locate(entry, settings, hub_split, TEXT_KINDS)
 
 
@@ -41,8 +41,8 @@ def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepar
     return made
 
 
-class Library:
-    def __init__(self, settings: Corpora, source: Source, separates: bool) -> None:
+class CorpusLoader:
+    def __init__(self, settings: CorpusConfig, source: ModelSource, separates: bool) -> None:
         """`separates` says that the run tells documents apart by `eod`."""
         self.separates = separates
         self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
@@ -80,14 +80,16 @@ class Library:
         )
         if prefixes and ignored:
             log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
-        corpora = {name: Indexed(name, self.cache) for name in prefixes} or {entry.path: self._text(entry, hub_split)}
+        corpora = {name: IndexedDataset(name, self.cache) for name in prefixes} or {
+            entry.path: self._text(entry, hub_split)
+        }
         for name, corpus in corpora.items():
             if prefixes and self.separates and corpus.size:
                 self.check_separator(corpus, name)
             self.check_ids(corpus.extremes, corpus.bin if prefixes else entry.path)
         return [Part.split(name, corpus, shares, not prefixes) for name, corpus in corpora.items()]
 
-    def check_separator(self, corpus: Indexed, name: str) -> None:
+    def check_separator(self, corpus: IndexedDataset, name: str) -> None:
         """A corpus from elsewhere may end its documents in another id than this model's tokenizer would."""
         ids = np.unique(corpus.endings(_ENDINGS))
         if self.settings.eod is None and self.eod not in ids:
@@ -116,7 +118,7 @@ class Library:
             raise InputError(f"{entry.path} has no files to train on that data.valid or data.test does not name")
         return kept
 
-    def _text(self, entry: DataSource, hub_split: str) -> Indexed:
+    def _text(self, entry: DataSource, hub_split: str) -> IndexedDataset:
         settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
         column = (settings.columns | entry.columns).get("text", "text")
         text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows, settings.encoding)
@@ -134,4 +136,4 @@ class Library:
         folder = self.cache.folder(
             "text", (inputs, name_of(rules)), lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus")
         )
-        return Indexed(folder / "corpus", self.cache)
+        return IndexedDataset(folder / "corpus", self.cache)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.data import DataSource
 from drivetrain.console import log, plural
-from drivetrain.data.corpus.blended import Mixture, Selection
+from drivetrain.data.corpus.blended import BlendedDataset, Selection
 from drivetrain.data.corpus.cache import name_of
 from drivetrain.data.corpus.fim import Infilling
 from drivetrain.data.corpus.indexed import Part
@@ -19,10 +19,10 @@ from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.corpus.sample import sample_of
 from drivetrain.data.corpus.samples import Mock, Samples
 from drivetrain.data.example import Example
-from drivetrain.errors import InputError, InputHalt
-from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.errors import InputError, LateInputError
+from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig
-from drivetrain.recipes.pretrain.corpora import Library
+from drivetrain.recipes.pretrain.corpora import CorpusLoader
 from drivetrain.recipes.pretrain.megatron_resume import announce_onward, steps_done
 from drivetrain.seeds import derive_seed
 
@@ -31,14 +31,14 @@ _MOCK = 1024  # samples in an epoch
 _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
 
-class Tokens:
-    def __init__(self, config: PretrainConfig, source: Source) -> None:
+class PretrainDataset:
+    def __init__(self, config: PretrainConfig, source: ModelSource) -> None:
         self.config, self.settings = config, with_listed(config.data)
         if "max_length" not in config.data.model_fields_set and source.shape.context_length < self.settings.max_length:
             self.settings = self.settings.model_copy(update={"max_length": source.shape.context_length})
         settings = self.settings
         needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
-        self.library = Library(settings, source, needs_eod or bool(config.fim.rate))
+        self.library = CorpusLoader(settings, source, needs_eod or bool(config.fim.rate))
         self.eod = self.library.eod if needs_eod else None
         self.infilling = Infilling(config.fim, source.tokenizer, self.library.eod) if config.fim.rate else None
         self._keys: list[object] = [self.eod, self.infilling and self.infilling.marks]
@@ -47,7 +47,7 @@ class Tokens:
         self.mixture = self._mixture("train", found, 0, settings.weights)
         self.epoch_size = self.mixture.epoch_size if self.mixture else _MOCK
         epochs = config.train.epochs or 1
-        self.batches = Batches(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
+        self.batches = BatchSchedule(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
         self.done = steps_done(config, source, self.batches)
         self._keys += [self.done] * config.train.resume_source
         self.samples = self._draw(self.mixture, self.batches.samples, "train")
@@ -68,7 +68,7 @@ class Tokens:
     def batch(self, number: int) -> list[Example]:
         """A sample whose inputs are all masked has nothing to learn, and is left out."""
         if not (samples := [each for each in map(self._trained, self.batches.of(number)) if each.sequences]):
-            raise InputHalt("all of this step's tokens are data.eod, which data.mask_eod leaves out")
+            raise LateInputError("all of this step's tokens are data.eod, which data.mask_eod leaves out")
         return samples
 
     def fingerprint(self) -> str:
@@ -91,7 +91,7 @@ class Tokens:
             drawn = samples[index]
             self.library.check_ids(tokens := drawn.tokens, f"the sample at {drawn.origin},")
         except InputError as error:
-            raise InputHalt(str(error)) from None
+            raise LateInputError(str(error)) from None
         if infilling:
             generator = np.random.RandomState(np.random.PCG64(derive_seed(self.config.train.seed, "fim", index)))
             tokens = infilling(
@@ -104,7 +104,7 @@ class Tokens:
 
     def _mixture(
         self, split: str, found: list[list[list[Part]]], share: int, weights: Sequence[float] | None
-    ) -> Mixture | None:
+    ) -> BlendedDataset | None:
         """None for mock data. The corpora in a folder divide its weight by their sizes."""
         if not all(found):
             if len(found) > 1:
@@ -122,9 +122,9 @@ class Tokens:
         self._keys.append((split, [part.key for part in parts], weights and shares))
         seed = self.config.train.seed if self.settings.shuffle else None
         selection = Selection(self.settings.max_length, self.settings.pack_documents, seed, self.library.cache)
-        return Mixture(parts, shares if weights else None, selection)
+        return BlendedDataset(parts, shares if weights else None, selection)
 
-    def _draw(self, mixture: Mixture | None, count: int, split: str) -> Samples:
+    def _draw(self, mixture: BlendedDataset | None, count: int, split: str) -> Samples:
         if mixture:
             return mixture.draw(count)
         vocabulary = self.library.source.shape.vocab_size
@@ -136,7 +136,7 @@ class Tokens:
         trained: list[list[list[Part]]],
         entries: tuple[DataSource, ...],
         weights: Sequence[float] | None,
-    ) -> "Held":
+    ) -> "HeldOutSets":
         share, limit = list(_SPLITS).index(split), self.settings.eval_samples
         found = {e.path: self.library.parts(e, "validation" if split == "valid" else "test") for e in entries}
         if len(found) < len(entries):
@@ -157,14 +157,14 @@ class Tokens:
             else:
                 count = limit if isinstance(limit, int) else min(size, _USUAL_EVAL)
                 sets[name] = [(self._draw(mixture, count, split), count)]
-        return Held(self, sets, self.settings.max_length)
+        return HeldOutSets(self, sets, self.settings.max_length)
 
 
 @dataclass(frozen=True, eq=False)
-class Held(Sequence[Example]):
+class HeldOutSets(Sequence[Example]):
     """Sets of held-out samples, which are read only as they are scored."""
 
-    feed: Tokens
+    feed: PretrainDataset
     sets: dict[str, list[tuple[Samples, int]]]
     length: int
 

@@ -1,13 +1,13 @@
 """Where pretraining goes on from a Megatron run."""
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
-from drivetrain.recipes.pretrain.batch_schedule import Batches
+from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig
 
 
-def steps_done(config: PretrainConfig, source: Source, batches: Batches) -> int:
+def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedule) -> int:
     """Megatron's schedule counts samples, so with another batch size this is still its place there."""
     if not config.train.resume_source:
         return 0
@@ -39,7 +39,7 @@ def steps_done(config: PretrainConfig, source: Source, batches: Batches) -> int:
     return steps
 
 
-def announce_onward(config: PretrainConfig, source: Source, batches: Batches, done: int) -> None:
+def announce_onward(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
     assert source.megatron
     args = source.megatron.args
     log.info(

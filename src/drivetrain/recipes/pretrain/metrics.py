@@ -10,14 +10,14 @@ from drivetrain.data.chat.tokenizer import token_bytes
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine, Metrics
 from drivetrain.engine.hardware import peak_flops
-from drivetrain.engine.losses import Likelihood
-from drivetrain.errors import InputHalt
-from drivetrain.recipes.pretrain.dataset import Held
+from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.errors import LateInputError
+from drivetrain.recipes.pretrain.dataset import HeldOutSets
 
 _TOKENS_AT_ONCE = 2**20
 
 
-class Speed:
+class Throughput:
     def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
         own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
         self.shape, self.peak = policy.source.shape, sum(policy.mesh.world.collect(own))
@@ -31,27 +31,27 @@ class Speed:
         return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
 
 
-class Perplexities:
+class PerplexityEvaluator:
     def __init__(self, policy: Engine) -> None:
         self.policy = policy
 
-    def __call__(self, held: Held) -> Metrics:
+    def __call__(self, held: HeldOutSets) -> Metrics:
         """Over all the sets' targets together, and with several sets also for each."""
         sums = {name: self._sums(held, name) for name in held.sets}
         each = {"sets": {name: _figures(*own) for name, own in sums.items()}} if len(sums) > 1 else {}
         return _figures(*np.sum(list(sums.values()), 0).tolist()) | each
 
-    def _sums(self, held: Held, name: str) -> list[float]:
+    def _sums(self, held: HeldOutSets, name: str) -> list[float]:
         samples, total = held.examples(name), np.zeros(3)
         while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.grid.dp))):
             ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
             total += (
-                self.policy.evaluate(chunk, Likelihood())["loss"].item() * len(ids),
+                self.policy.evaluate(chunk, CrossEntropyLoss())["loss"].item() * len(ids),
                 len(ids),
                 self._bytes[ids].sum(),
             )
         if not total[1]:
-            raise InputHalt(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
+            raise LateInputError(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
         return total.tolist()
 
     @cached_property

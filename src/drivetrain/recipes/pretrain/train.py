@@ -2,23 +2,23 @@
 
 from functools import partial
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.engine.losses import Likelihood
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.recipes.pretrain.config import PretrainConfig
-from drivetrain.recipes.pretrain.dataset import Tokens
-from drivetrain.recipes.pretrain.metrics import Perplexities, Speed
+from drivetrain.recipes.pretrain.dataset import PretrainDataset
+from drivetrain.recipes.pretrain.metrics import PerplexityEvaluator, Throughput
 from drivetrain.recipes.sft.train import objective
 from drivetrain.training.run import Run
 
 
-def read(config: PretrainConfig, source: Source) -> Tokens:
+def read(config: PretrainConfig, source: ModelSource) -> PretrainDataset:
     source.predict_ahead(config.mtp.depth)
-    return Tokens(config, source)
+    return PretrainDataset(config, source)
 
 
 def train(config: PretrainConfig, run: Run) -> None:
     loss, taught = objective(config, run.source, config.mtp, watched=True), run.teacher(config.distill)
     policy = run.policy()
-    run.rates = Speed(policy, config.run.peak_tflops)
-    for samples in run.steps(policy, Perplexities(policy), partial(policy.evaluate, loss=Likelihood())):
+    run.rates = Throughput(policy, config.run.peak_tflops)
+    for samples in run.steps(policy, PerplexityEvaluator(policy), partial(policy.evaluate, loss=CrossEntropyLoss())):
         run.log(policy.forward_backward(taught(samples), loss), policy.step())

@@ -5,19 +5,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from drivetrain.config.base import Name, OneOrMore, Section
-from drivetrain.config.data import Data, Encoding
-from drivetrain.config.model import Reference
-from drivetrain.config.recipe import ReferencedConfig
-from drivetrain.config.run import Run
-from drivetrain.config.sections import Optim, Preference
-from drivetrain.recipes.selfplay.search_config import Codes, SearchConfig
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.data import DataConfig, Encoding
+from drivetrain.config.model import ReferenceConfig
+from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.config.run import RunConfig
+from drivetrain.config.sections import OptimConfig, PreferenceConfig
+from drivetrain.recipes.selfplay.search_config import Codes, SearchCommandConfig
 from drivetrain.recipes.sft.config import SftConfig
 
 Paths = Annotated[tuple[Name, ...], OneOrMore]
 
 
-class Texts(Section):
+class SelfplayDataConfig(ConfigSection):
     """The `data` section of `selfplay`."""
 
     train: Annotated[Paths, Field(min_length=1)]
@@ -36,7 +36,7 @@ class Texts(Section):
     """Whether each epoch has its own seeded order."""
 
 
-class Cold(Section):
+class ColdStartConfig(ConfigSection):
     """The `cold` section: the supervised training before self-play."""
 
     alternatives = ("steps", "epochs")
@@ -54,11 +54,11 @@ class Cold(Section):
     """Its passes over the data, in place of `steps`; one by default. With 0 the data is only replayed."""
     batch_size: PositiveInt = 16
     """Its examples per step."""
-    optim: Optim = Optim()
+    optim: OptimConfig = OptimConfig()
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
-        if not self.data and self != Cold.model_construct():
+        if not self.data and self != ColdStartConfig.model_construct():
             raise ValueError("set cold.data too; without it there is no cold start")
         return self
 
@@ -67,7 +67,7 @@ class Cold(Section):
         return bool(self.data) and self.epochs != 0
 
 
-class Selfplay(Section):
+class SelfplayRoundConfig(ConfigSection):
     """The `selfplay` section: the rounds, and what is trained on in each."""
 
     rounds: PositiveInt | None = None
@@ -84,7 +84,7 @@ class Selfplay(Section):
     """The reference is the policy as each round starts, which needs no second model; or as the first round did."""
 
 
-class SelfplayPreference(Preference):
+class SelfplayPreferenceConfig(PreferenceConfig):
     """The `preference` section of `selfplay`."""
 
     nll_weight: NonNegativeFloat = 1.0
@@ -93,7 +93,7 @@ class SelfplayPreference(Preference):
     """The weight of the pairwise loss. With 0, rejected replies are not computed."""
 
 
-class SelfplayRun(Run):
+class SelfplayRunConfig(RunConfig):
     """The `run` section of `selfplay`."""
 
     keep_best: bool = True
@@ -104,17 +104,17 @@ _OUTER_RUN = {"dir", "eval_every", "keep_best", "stop_at", "export_dtype", "tens
 """The keys of `run` that self-play's cold start does not share."""
 
 
-class SelfplayConfig(SearchConfig, ReferencedConfig):
+class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
     """The config of `selfplay`."""
 
     recipe = "selfplay"
     alternatives = ("selfplay.rounds", "train.steps", "train.epochs")
 
-    data: Texts  # type: ignore[assignment]
-    preference: SelfplayPreference = SelfplayPreference()
-    selfplay: Selfplay = Selfplay()
-    cold: Cold = Cold()
-    run: SelfplayRun = SelfplayRun()
+    data: SelfplayDataConfig  # type: ignore[assignment]
+    preference: SelfplayPreferenceConfig = SelfplayPreferenceConfig()
+    selfplay: SelfplayRoundConfig = SelfplayRoundConfig()
+    cold: ColdStartConfig = ColdStartConfig()
+    run: SelfplayRunConfig = SelfplayRunConfig()
 
     @model_validator(mode="after")
     def _has_validation_data(self) -> Self:
@@ -126,7 +126,7 @@ class SelfplayConfig(SearchConfig, ReferencedConfig):
     def _all_has_effect(self) -> Self:
         if not (self.preference.weight or self.preference.nll_weight or self.selfplay.back_translation):
             raise ValueError("preference.weight, preference.nll_weight and selfplay.back_translation are all 0")
-        if self.reference != Reference() and not self.has_fixed_reference:
+        if self.reference != ReferenceConfig() and not self.has_fixed_reference:
             raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
         return self
 
@@ -148,11 +148,11 @@ class SelfplayConfig(SearchConfig, ReferencedConfig):
         length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
         return SftConfig(
             model=self.model,
-            data=Data.model_validate({"train": cold.data or self.data.train, "overlong": "drop", **shared}),
+            data=DataConfig.model_validate({"train": cold.data or self.data.train, "overlong": "drop", **shared}),
             train=self.train.model_copy(update=length),
             optim=cold.optim,
             lora=self.lora,
             parallel=self.parallel,
             launch=self.launch,
-            run=Run(**self.run.model_dump(exclude=_OUTER_RUN)),
+            run=RunConfig(**self.run.model_dump(exclude=_OUTER_RUN)),
         )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
-from drivetrain.data.dataset import Dataset, Reader, examples_of
-from drivetrain.data.example import Example, Sequence
-from drivetrain.data.readers.files import Record
+from drivetrain.data.dataset import Dataset, RowEncoder, examples_of
+from drivetrain.data.example import Example, TokenSequence
+from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import rename
 from drivetrain.data.sampler import permutation
 from drivetrain.data.spool import Spool
@@ -19,9 +19,9 @@ from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.translation import corpus
 from drivetrain.recipes.selfplay.translation.evaluation import cases
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language, directions, languages
-from drivetrain.recipes.selfplay.translation.prompts import RECORD, Ask, Wording
+from drivetrain.recipes.selfplay.translation.prompts import RECORD, PromptFormat, TranslationRequest
 from drivetrain.seeds import derive_seed
-from drivetrain.training.batch_source import Rows
+from drivetrain.training.batch_source import RowDataset
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,12 +33,12 @@ class Sentence(Example):
     seed: int
 
 
-class Sentences:
+class SelfplayDataset:
     """The directions take turns, and each language's sentences come in a seeded order, lap after lap."""
 
     done = 0
 
-    def __init__(self, config: SelfplayConfig, source: Source) -> None:
+    def __init__(self, config: SelfplayConfig, source: ModelSource) -> None:
         self.config, settings, data = config, config.translation, config.data
         with blame("translation.languages"):
             wanted = languages(settings.languages)
@@ -54,8 +54,8 @@ class Sentences:
         if missing := [each.source for each in self.directions if each.source not in self.texts]:
             raise InputError(f"data.train has no text in {missing[0]}; add some, or set translation.directions")
 
-        self.reader = Reader(source.renderer, config.sft().data, source.shape.context_length)
-        self.wording = Wording.chosen(settings, source, data.raw)
+        self.reader = RowEncoder(source.renderer, config.sft().data, source.shape.context_length)
+        self.wording = PromptFormat.chosen(settings, source, data.raw)
         self.reader.raw = self.wording.raw
         source.renderer.has_turns |= not self.wording.raw
         source.config[RECORD] = self.wording.record(self.languages)
@@ -66,7 +66,7 @@ class Sentences:
         self.cases = cases(held, sorted(trained), "data.valid") if data.valid else []
         for case in self.cases:
             with blame(held[case.row].origin):
-                self.wording.check(Ask(case.source, case.direction), source)
+                self.wording.check(TranslationRequest(case.source, case.direction), source)
         self.valid, self.test = [Example((), name) for name in data.valid], list[Example]()
 
         self.epoch_size = sum(len(self.texts[each]) for each in {each.source for each in self.directions})
@@ -81,7 +81,7 @@ class Sentences:
         return self._cached[1]
 
     def fingerprint(self) -> str:
-        first = self.reader.renderer.prompt(self.wording.start(Ask("?", self.directions[0])))
+        first = self.reader.renderer.prompt(self.wording.start(TranslationRequest("?", self.directions[0])))
         held = [(str(case.direction), case.source, case.reference) for case in self.cases]
         rest = held, first, self.wording.instructions, self.cold and self.cold.fingerprint()
         # Saved runs have the hash of `ascii(({code: [text, ...], ...}, *rest))`, which would not fit in memory.
@@ -113,36 +113,38 @@ class Sentences:
             at = self._orders[language][1][at]
         origin, text = lines[at]
         with blame(origin):
-            prompt = Sequence.completing(self.reader.renderer.prompt(self.wording.start(Ask(text, direction))), [])
+            prompt = TokenSequence.completing(
+                self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction))), []
+            )
         return Sentence((prompt,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
 
-    def _cold_start(self, trained: list[Direction]) -> Rows:
+    def _cold_start(self, trained: list[Direction]) -> RowDataset:
         """Adds the directions that it has examples of to those that are trained."""
         settings = self.config.cold
         with blame("cold.directions"):
             wanted = list(dict.fromkeys(directions(settings.directions, self.languages)))
         found: set[Direction] = set()
 
-        def rows(name: str) -> Iterator[tuple[str, Record]]:
+        def rows(name: str) -> Iterator[tuple[str, FileRow]]:
             for number, row in enumerate(
                 corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
             ):
-                if not isinstance(row, corpus.Parallel):
+                if not isinstance(row, corpus.ParallelRow):
                     yield row[0], _for_sft(*row)
                     continue
                 for each in filter(row.has, wanted):
                     found.add(each)
                     seed = derive_seed(self.config.train.seed, "cold", number, str(each))
                     worded = self.wording.row(row.texts[each.source], each, seed, completion=row.texts[each.target])
-                    yield row.origin, Record(worded, {})
+                    yield row.origin, FileRow(worded, {})
 
         config, convert, spool = self.config.sft(), self.reader.supervised, Spool[Example]()
         examples = [spool.add(examples_of(name, rows(name), convert)) for name in settings.data]
         trained += found
-        return Rows(config, Dataset(examples))
+        return RowDataset(config, Dataset(examples))
 
 
-def _for_sft(place: str, row: Record) -> Record:
+def _for_sft(place: str, row: FileRow) -> FileRow:
     """Trans-Zero's files may say context for instruction."""
     if not row.keys() & {"messages", "conversations", "prompt", "instruction", "context", "text"}:
         raise InputError(
@@ -150,5 +152,5 @@ def _for_sft(place: str, row: Record) -> Record:
             '{"translation": {"de": ..., "fr": ...}}, or the columns of a row for sft'
         )
     return (
-        row if row.keys() & {"instruction", "prompt"} else Record(rename(row, {"instruction": "context"}), row.written)
+        row if row.keys() & {"instruction", "prompt"} else FileRow(rename(row, {"instruction": "context"}), row.written)
     )

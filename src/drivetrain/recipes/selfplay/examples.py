@@ -14,39 +14,39 @@ from drivetrain.data.example import Example
 from drivetrain.data.readers import files
 from drivetrain.data.readers.files import Row
 from drivetrain.data.readers.row_formats import Dropped
-from drivetrain.data.sampler import Order, permutation
-from drivetrain.errors import Fault
+from drivetrain.data.sampler import BatchSampler, permutation
+from drivetrain.errors import RetryableError
 from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.recipes.selfplay.dataset import Sentence, Sentences
+from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
 from drivetrain.recipes.selfplay.loss import Role
-from drivetrain.recipes.selfplay.translation.pairs import Record
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.seeds import derive_seed
 
 Logprobs = Callable[[list[Example]], list[Tensor]]
 
 
-class Lessons:
-    def __init__(self, config: SelfplayConfig, data: Sentences) -> None:
+class ExampleBuilder:
+    def __init__(self, config: SelfplayConfig, data: SelfplayDataset) -> None:
         self.config, self.data, self.replay = config, data, None
         if data.cold and config.selfplay.replay:
             size, seed = math.ceil(config.selfplay.replay * config.train.batch_size), config.train.seed
-            self.replay = Order(data.cold.data.train, None, size, derive_seed(seed, "replay"))
+            self.replay = BatchSampler(data.cold.data.train, None, size, derive_seed(seed, "replay"))
 
-    def pair_rows(self, sentence: Sentence, tree: Record) -> Iterator[Row]:
+    def pair_rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[Row]:
         """As `dpo` reads them."""
         for number, pair in enumerate(tree["pairs"]):
             seed, replies = derive_seed(sentence.seed, number), {side: pair[side] for side in ("chosen", "rejected")}
             row = self.data.wording.row(sentence.text, sentence.direction, seed, **replies)
             yield row | {"win_rate": pair["win_rate"], "direction": str(sentence.direction)}
 
-    def of_round(self, sentences: list[Sentence], trees: list[Record], reference: Logprobs) -> list[Example]:
+    def of_round(self, sentences: list[Sentence], trees: list[TreeRecord], reference: Logprobs) -> list[Example]:
         """The reference scores the pairs before any update, so it may be the policy itself."""
         examples, dropped = [], Counter[str]()
         for number, (sentence, tree) in enumerate(zip(sentences, trees, strict=True)):
             for row, roles in self._rows(sentence, tree):
                 convert = self.data.reader.pair if len(roles) == 2 else self.data.reader.supervised
                 try:
-                    example = replace(convert(files.Record(row, {}), set()), origin=sentence.origin)
+                    example = replace(convert(files.FileRow(row, {}), set()), origin=sentence.origin)
                     examples.append(_labelled(example, roles, number, row.get("win_rate", 1.0)))
                 except Dropped as reason:
                     dropped[str(reason)] += 1
@@ -56,7 +56,7 @@ class Lessons:
         for pair, values in zip(pairs, reference(pairs), strict=True):
             pair.columns["reference"] = values.cpu()
             if not pair.columns["reference"].isfinite().all():  # a replay of a later step would not compute it again
-                raise Fault(f"the reference's scores are not finite, for a pair from {pair.origin}")
+                raise RetryableError(f"the reference's scores are not finite, for a pair from {pair.origin}")
         return examples
 
     def of_step(self, examples: list[Example], step: int) -> list[Example]:
@@ -69,7 +69,7 @@ class Lessons:
         replayed = self.replay.batch(step) if self.replay and own else []
         return list(chain(own, (_labelled(example, [Role.REPLAY], -1) for example in replayed)))
 
-    def _rows(self, sentence: Sentence, tree: Record) -> Iterator[tuple[Row, list[Role]]]:
+    def _rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[tuple[Row, list[Role]]]:
         preference = self.config.preference
         for row in self.pair_rows(sentence, tree):
             if preference.weight:

@@ -9,7 +9,7 @@ from torch import Tensor
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch
 from drivetrain.engine.losses import PAIR_METRICS, Loss, Pairs, log_ratios, pair_metrics
-from drivetrain.recipes.selfplay.config import Selfplay, SelfplayPreference
+from drivetrain.recipes.selfplay.config import SelfplayPreferenceConfig, SelfplayRoundConfig
 
 
 class Role(IntEnum):
@@ -21,12 +21,12 @@ class Role(IntEnum):
     REPLAY = 3
 
 
-class Translating(Loss):
+class SelfplayLoss(Loss):
     """Pairs and plain examples in one batch. They carry `reference`, and for each reply `role` and `win_rate`."""
 
     _LIKELIHOODS: ClassVar = {"chosen_nll": Role.CHOSEN, "back_nll": Role.BACK, "replay_nll": Role.REPLAY}
 
-    def __init__(self, settings: SelfplayPreference, play: Selfplay) -> None:
+    def __init__(self, settings: SelfplayPreferenceConfig, play: SelfplayRoundConfig) -> None:
         self.settings = settings
         self.weights = {"preference_loss": settings.weight, "chosen_nll": settings.nll_weight}
         self.weights |= {"back_nll": play.back_translation, "replay_nll": play.replay}

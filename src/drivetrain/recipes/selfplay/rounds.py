@@ -10,14 +10,14 @@ from typing import cast
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine, Metrics
-from drivetrain.errors import Halt
+from drivetrain.errors import SaveAndAbort
 from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.recipes.selfplay.dataset import Sentence, Sentences
-from drivetrain.recipes.selfplay.examples import Lessons, Logprobs
+from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
+from drivetrain.recipes.selfplay.examples import ExampleBuilder, Logprobs
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.translation.evaluation import GROUPS, Scores
-from drivetrain.recipes.selfplay.translation.pairs import Record
-from drivetrain.recipes.selfplay.translation.prompts import Ask, one_line
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
+from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest, one_line
 from drivetrain.recipes.selfplay.translation.translator import Translator, TreeSearch
 from drivetrain.recipes.selfplay.translation.tree import Tree
 from drivetrain.recipes.selfplay.tree_file import TreeFile, as_lines
@@ -30,12 +30,12 @@ from drivetrain.training.run import Run, sizes
 _USUALLY_CUT = 0.02  # greedy decoding repeats itself now and then, whatever the limit
 
 
-class Selfplay:
+class SelfplayRounds:
     def __init__(self, config: SelfplayConfig, run: Run) -> None:
-        self.config, self.run, self.data = config, run, cast(Sentences, run.data)
+        self.config, self.run, self.data = config, run, cast(SelfplayDataset, run.data)
         scorer = Scorer(config.search.scorer, run.mesh, run.compute.dtype)
         self.search = TreeSearch(config.search, config.sampling, self.data.wording, self.data.languages, scorer)
-        self.lessons = Lessons(config, self.data)
+        self.lessons = ExampleBuilder(config, self.data)
 
     @property
     def number(self) -> int:
@@ -57,13 +57,13 @@ class Selfplay:
             run.log(current.metrics, sizes(examples))
             run.unfinished = current if run.step % self.config.steps_per_batch else None
             if run.step == run.total and not policy.updates and not self.config.cold.trains:
-                raise Halt(
+                raise SaveAndAbort(
                     f"nothing was learned: in {plural(self.number, 'round')}, no tree gave an example. `drivetrain "
                     f"trees {run.folder.path}` shows them. If all candidates are faulty, the model needs a cold start "
                     "or more sampling.max_new_tokens, in a new run.dir"
                 )
 
-    def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[Record]:
+    def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[TreeRecord]:
         run, size, weights = self.run, self.config.search.trees, policy.digest()
         file = TreeFile(run.folder.of_round("trees", self.number) if run.writes else None)
         trees = run.mesh.world.agree(file.resume(weights, len(sentences), size))
@@ -82,7 +82,7 @@ class Selfplay:
                 progress.update(len(trees), tokens)
         return trees
 
-    def _account(self, sentences: list[Sentence], trees: list[Record]) -> Metrics:
+    def _account(self, sentences: list[Sentence], trees: list[TreeRecord]) -> Metrics:
         """Saves the round's pairs, and says what the search found."""
         rows = [row for each in zip(sentences, trees, strict=True) for row in self.lessons.pair_rows(*each)]
         if self.run.writes:
@@ -99,7 +99,7 @@ class Selfplay:
 
     def _evaluate(self, policy: Engine) -> Metrics:
         held = self.data.cases
-        asks = [Ask(case.source, case.direction) for case in held]
+        asks = [TranslationRequest(case.source, case.direction) for case in held]
         drafts = Translator(policy, self.data.wording, self.config.sampling)(asks)
         texts = [one_line(drafts[ask].text) for ask in asks]
         table = Scores(held, texts, self.search.detect, {}).table()

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from drivetrain.config.base import Name, OneOrMore, Section
-from drivetrain.config.sections import Sampling
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.sections import SamplingConfig
 from drivetrain.recipes.selfplay.presets import with_preset
 
 SCORERS = {
@@ -40,7 +40,7 @@ Count = Annotated[int, Field(ge=0, le=1000)]
 Codes = Annotated[tuple[Name, ...], OneOrMore]
 
 
-class Translation(Section):
+class TranslationConfig(ConfigSection):
     """The `translation` section: the languages, and how a translation is asked for."""
 
     languages: Codes = ()
@@ -56,7 +56,7 @@ class Translation(Section):
     """Where the built-in instruction is used, adds five rewordings of it."""
 
 
-class Drafts(Sampling):
+class SearchSamplingConfig(SamplingConfig):
     """The `sampling` section of a search for translations."""
 
     samples: Count = 2
@@ -65,7 +65,7 @@ class Drafts(Sampling):
     """That of samples and mutations."""
 
 
-class Search(Section):
+class TreeSearchConfig(ConfigSection):
     """The `search` section: the tree search over translations."""
 
     preset: Literal["default", "paper", "original"] = "default"
@@ -130,12 +130,12 @@ class Search(Section):
         return self.round_trip, usual if self.direct is None else self.direct, self.agreement
 
 
-class SearchConfig(Section):
+class SearchCommandConfig(ConfigSection):
     """The config of a command that can search for translations."""
 
-    translation: Translation = Translation()
-    search: Search = Search()
-    sampling: Drafts = Drafts()
+    translation: TranslationConfig = TranslationConfig()
+    search: TreeSearchConfig = TreeSearchConfig()
+    sampling: SearchSamplingConfig = SearchSamplingConfig()
 
     @model_validator(mode="before")
     @classmethod

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from drivetrain.data.readers.files import read_rows
 from drivetrain.errors import InputError
-from drivetrain.recipes.selfplay.translation.pairs import Record
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.storage import publish, sync, writing
 
 _ROUND = re.compile(r"round-(\d+)\.jsonl")
 
 
-def as_lines(records: list[Record]) -> str:
+def as_lines(records: list[TreeRecord]) -> str:
     return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
 
 
@@ -23,11 +23,11 @@ class TreeFile:
     def __init__(self, path: Path | None) -> None:
         self.path = path
 
-    def resume(self, weights: str, total: int, group: int) -> list[Record]:
+    def resume(self, weights: str, total: int, group: int) -> list[TreeRecord]:
         """Keeps the whole groups of trees that these weights grew."""
         if not self.path:
             return []
-        trees: list[Record] = []
+        trees: list[TreeRecord] = []
         for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
             try:
                 if (tree := json.loads(line))["weights"] != weights:
@@ -40,7 +40,7 @@ class TreeFile:
             path.write_text(as_lines(trees), "utf-8")
         return trees
 
-    def extend(self, trees: list[Record]) -> None:
+    def extend(self, trees: list[TreeRecord]) -> None:
         if self.path:
             with writing(self.path):
                 with self.path.open("a", encoding="utf-8") as file:
@@ -48,7 +48,7 @@ class TreeFile:
                 sync(self.path)
 
 
-def read_trees(name: str, number: int | None) -> Iterator[tuple[str, Record]]:
+def read_trees(name: str, number: int | None) -> Iterator[tuple[str, TreeRecord]]:
     """Those of a file, or of a run's round; by default of its last."""
     path = Path(name).expanduser()
     if path.is_dir():

@@ -1,9 +1,9 @@
 """The config of `sft`."""
 
-from drivetrain.config.recipe import LikelihoodConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
 
 
-class SftConfig(LikelihoodConfig):
+class SftConfig(SupervisedRecipeConfig):
     """The config of `sft`."""
 
     recipe = "sft"

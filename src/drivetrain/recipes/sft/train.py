@@ -2,33 +2,35 @@
 
 from functools import partial
 
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.objective import Moe, Mtp
-from drivetrain.config.recipe import LikelihoodConfig
-from drivetrain.data.dataset import Reader
-from drivetrain.engine.losses import Likelihood
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.objective import MoeLossConfig, MtpConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
+from drivetrain.data.dataset import RowEncoder
+from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.errors import InputError
 from drivetrain.recipes.sft.config import SftConfig
-from drivetrain.training.batch_source import Rows
+from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
 
-def read(config: SftConfig, source: Source) -> Rows:
-    return Rows.read(config, Reader(source.renderer, config.data, source.shape.context_length).supervised)
+def read(config: SftConfig, source: ModelSource) -> RowDataset:
+    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.shape.context_length).supervised)
 
 
 def train(config: SftConfig, run: Run) -> None:
     loss, taught = objective(config, run.source), run.teacher(config.distill)
     policy = run.policy()
-    score = partial(policy.evaluate, loss=Likelihood())
+    score = partial(policy.evaluate, loss=CrossEntropyLoss())
     for examples in run.steps(policy, score, score):
         run.log(policy.forward_backward(taught(examples), loss), policy.step())
 
 
-def objective(config: LikelihoodConfig, source: Source, mtp: Mtp | None = None, watched: bool = False) -> Likelihood:
+def objective(
+    config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, watched: bool = False
+) -> CrossEntropyLoss:
     """The experts' load is reported if they are `watched`, or have a loss."""
     has_experts = bool(source.shape.mixture and source.shape.mixture.layers)
-    if config.moe != Moe() and not has_experts:
+    if config.moe != MoeLossConfig() and not has_experts:
         raise InputError(f"the moe settings have no effect: {source.name} has no experts")
-    moe = config.moe if has_experts and (watched or config.moe != Moe()) else None
-    return Likelihood(moe, config.distill.alpha * config.distill.wanted, mtp)
+    moe = config.moe if has_experts and (watched or config.moe != MoeLossConfig()) else None
+    return CrossEntropyLoss(moe, config.distill.alpha * config.distill.wanted, mtp)

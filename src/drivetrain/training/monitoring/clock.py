@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from drivetrain.activity import current
-from drivetrain.config.run import Run
-from drivetrain.errors import Stop
-from drivetrain.parallel.comm_stats import traffic
+from drivetrain.config.run import RunConfig
+from drivetrain.errors import StopRequested
+from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.training.checkpoints import SaveCost
 from drivetrain.training.monitoring.incidents import Incidents
@@ -21,13 +21,15 @@ from drivetrain.training.monitoring.stragglers import Stragglers
 
 class Due(NamedTuple):
     save: bool
-    stop: Stop | None
+    stop: StopRequested | None
 
 
 class Clock:
     """Clocks and signals differ between ranks, so they settle these things together, in one exchange a step."""
 
-    def __init__(self, settings: Run, mesh: Mesh, log: StepLog, step: int, since: float, incidents: Incidents) -> None:
+    def __init__(
+        self, settings: RunConfig, mesh: Mesh, log: StepLog, step: int, since: float, incidents: Incidents
+    ) -> None:
         """Time counts from `since`, or from the end of the step resumed from if that is later."""
         self.settings, self.mesh, self.log, self.incidents = settings, mesh, log, incidents
         self.totals, self.waited = defaultdict[str, float](float), 0.0
@@ -40,13 +42,13 @@ class Clock:
         # Of an attempt that failed, only the steps that it saved are worth anything.
         self._ended, kind = min(since, self._ticked), "restarts" if current.restarts else "start-up"
         current.spent = defaultdict(float, {kind: self._ticked - self._ended})
-        traffic.take()
+        comm_stats.take()
 
     def tick(self, step: int, cost: SaveCost) -> Due:
         """Call after each step."""
         now, ahead = time.time(), time.time() - self._ticked + cost.duration
         unsaved = now - self._saved + (now - self._ticked) / 2  # so that the nearest step is saved
-        shared = self._shared(*self._reasons(ahead), unsaved, now - current.began, *cost, *traffic.take())
+        shared = self._shared(*self._reasons(ahead), unsaved, now - current.began, *cost, *comm_stats.take())
         signals, late, due, age, costs, durations, work, busy, waited = shared
         save = due[0] >= save_interval(self.settings, SaveCost(max(costs), max(durations)), age[0])
         spent, current.spent = current.spent, defaultdict(float)
@@ -84,7 +86,7 @@ class Clock:
         self.waited += line["waiting"]
 
 
-def save_interval(settings: Run, cost: SaveCost, age: float) -> float:
+def save_interval(settings: RunConfig, cost: SaveCost, age: float) -> float:
     """By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work."""
     if settings.save_seconds is not None or not settings.save_every:
         return settings.save_seconds or math.inf
@@ -94,5 +96,5 @@ def save_interval(settings: Run, cost: SaveCost, age: float) -> float:
     return max(seconds, 2 * cost.duration)
 
 
-def _stop(signals: list[float], late: list[float]) -> Stop | None:
-    return Stop(int(max(signals))) if any(signals) or any(late) else None
+def _stop(signals: list[float], late: list[float]) -> StopRequested | None:
+    return StopRequested(int(max(signals))) if any(signals) or any(late) else None

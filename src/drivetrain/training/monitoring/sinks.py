@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from drivetrain.config.run import Run
-from drivetrain.errors import InputError, Stop, first_line
+from drivetrain.config.run import RunConfig
+from drivetrain.errors import InputError, StopRequested, first_line
 from drivetrain.training.folder import RunFolder
 
 Sink = Callable[[int, dict[str, float]], None]
 
 
-def check_sinks(settings: Run) -> None:
+def check_sinks(settings: RunConfig) -> None:
     for name in ("tensorboard", "wandb"):
         if getattr(settings, name) and not importlib.util.find_spec(name):
             raise InputError(f"run.{name} needs a package that is not installed: pip install {name}")
@@ -69,6 +69,6 @@ def _wandb(folder: RunFolder, step: int) -> Iterator[Sink]:
         run.define_metric("*", step_metric="step")
         yield lambda step, values: run.log(values | {"step": step})
     except BaseException as error:
-        run.finish(exit_code=int(not isinstance(error, Stop)))
+        run.finish(exit_code=int(not isinstance(error, StopRequested)))
         raise
     run.finish()

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from drivetrain.checkpoints.locate import adapter_beside
-from drivetrain.checkpoints.source import Source
-from drivetrain.config.model import Rope
-from drivetrain.config.recipe import TrainingConfig
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.model import RopeConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, plural
-from drivetrain.engine.hardware import Compute
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.lora import is_adapter
-from drivetrain.parallel.dims import Grid
-from drivetrain.training.batch_source import Feed
+from drivetrain.parallel.dims import ParallelDims
+from drivetrain.training.batch_source import BatchSource
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import INCIDENTS
@@ -21,8 +21,14 @@ from drivetrain.training.monitoring.progress import duration
 _DIVERGED = 1.25  # times its first value, for a loss that training is meant to lower
 
 
-def announce(
-    config: TrainingConfig, source: Source, data: Feed, compute: Compute, grid: Grid, step: int, total: int
+def log_start(
+    config: RecipeConfig,
+    source: ModelSource,
+    data: BatchSource,
+    compute: ComputeSettings,
+    grid: ParallelDims,
+    step: int,
+    total: int,
 ) -> None:
     shape, lora, epochs = source.shape, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
     data.announce(epochs, shape.context_length)
@@ -38,7 +44,7 @@ def announce(
             log.info(f"It also trains the rows of {' '.join(source.tokenizer.convert_ids_to_tokens(ids)):.200}")
         if not source.weights:
             log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
-        elif config.model.rope != Rope():
+        elif config.model.rope != RopeConfig():
             log.warning("PEFT does not read an adapter's rope settings, so load its base with the same, or use model/")
     log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
     if grid.workers > 1:

@@ -10,8 +10,8 @@ from drivetrain.checkpoints.locate import local_folder
 from drivetrain.console import log
 from drivetrain.data.chat.tokenizer import load_tokenizer
 from drivetrain.data.readers import hub
-from drivetrain.data.readers.row_formats import Chat
-from drivetrain.errors import Halt, InputError, blame, first_line
+from drivetrain.data.readers.row_formats import ChatRow
+from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.online.rewards.groups import Rollout
 
@@ -26,7 +26,7 @@ def classifier_folder(name: str) -> Path:
     return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
 
 
-class Classifier:
+class RewardModel:
     def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.mesh = name, mesh
         with blame(f"reward.model {name}"):
@@ -62,13 +62,13 @@ class Classifier:
         scores = {encoding: score for theirs in world.collect(scores) for encoding, score in theirs.items()}
         for rollout, score in zip(rollouts, map(scores.__getitem__, encodings), strict=True):
             if isinstance(score, str) or not abs(score) < 1e30:
-                raise Halt(f"the reward model {self.name} gave {score} for a reply to {rollout.prompt.origin}")
+                raise SaveAndAbort(f"the reward model {self.name} gave {score} for a reply to {rollout.prompt.origin}")
         return [scores[encoding] for encoding in encodings]
 
     def _encode(self, rollout: Rollout) -> Encoding:
         start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
         options = {"truncation": True, "max_length": self.longest}
-        if not isinstance(start, Chat):
+        if not isinstance(start, ChatRow):
             encoded = tokenizer(start.prompt + reply, **options)
         elif tokenizer.chat_template:
             messages = [*start.messages, {"role": "assistant", "content": reply}]
@@ -76,7 +76,9 @@ class Classifier:
                 text = tokenizer.apply_chat_template(messages, tokenize=False, **start.template_args)
             except Exception as error:  # a template can fail in any way that Python can
                 place = rollout.prompt.origin
-                raise Halt(f"the chat template of {self.name} failed on {place}: {first_line(error)}") from error
+                raise SaveAndAbort(
+                    f"the chat template of {self.name} failed on {place}: {first_line(error)}"
+                ) from error
             encoded = tokenizer(text, add_special_tokens=False, **options)
         else:
             asked = "\n\n".join(message["content"] for message in start.messages)

@@ -13,12 +13,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from drivetrain.recipes.online.config import Reward
+from drivetrain.recipes.online.config import RewardConfig
 from drivetrain.recipes.online.rewards.classifier import FILES, classifier_folder
 from drivetrain.storage import checksum
 
 
-def reward_fingerprint(settings: Reward) -> str:
+def reward_fingerprint(settings: RewardConfig) -> str:
     parts = [repr((settings.weights, settings.label))]
     for function in settings.function:
         parts += _named(function) if isinstance(function, str) else _callable(function, set())

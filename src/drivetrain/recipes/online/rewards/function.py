@@ -19,7 +19,7 @@ from typing import Any
 
 from drivetrain.activity import phase
 from drivetrain.data.prompt import Prompt
-from drivetrain.errors import Halt, InputError, blame, first_line
+from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
 from drivetrain.recipes.online.config import function_name
 from drivetrain.recipes.online.rewards.groups import Rollout
 from drivetrain.recipes.online.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
@@ -35,7 +35,7 @@ class _Fault(Exception):
         self.index = index  # of the reply, if that is known
 
 
-class Function:
+class RewardFunction:
     def __init__(
         self, given: str | Callable[..., Any], prompts: Iterable[Prompt], run_file: Callable[[Path], Any]
     ) -> None:
@@ -58,7 +58,9 @@ class Function:
         try:
             return self._scores(rollouts, state)
         except _Fault as fault:
-            raise Halt(f"the reward function {self.name} {self._located(fault, rollouts, state)}") from fault.__cause__
+            raise SaveAndAbort(
+                f"the reward function {self.name} {self._located(fault, rollouts, state)}"
+            ) from fault.__cause__
 
     def _located(self, fault: _Fault, rollouts: list[Rollout], state: Any) -> str:
         """A call has many rows, so each row is tried alone until one fails too."""
@@ -110,10 +112,10 @@ class Function:
         return {name: (own | columns)[name] for name in self.arguments}
 
 
-def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[Function]:
+def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[RewardFunction]:
     """A file that holds several of them runs once."""
     run_file = functools.cache(_run_file)
-    return [Function(each, prompts, run_file) for each in given]
+    return [RewardFunction(each, prompts, run_file) for each in given]
 
 
 @functools.cache

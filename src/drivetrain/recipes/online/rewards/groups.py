@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drivetrain.data.example import Example, Sequence
+from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.prompt import Prompt
 from drivetrain.generation.scheduler import Reply
 
@@ -23,24 +23,24 @@ class Rollout:
     parts: dict[str, float | None] = field(default_factory=dict)  # each scorer's, before its weight
     notes: dict[str, Any] = field(default_factory=dict)  # what a reward function logged about it
 
-    def sequence(self, number: int) -> Sequence:
-        return replace(Sequence.completing(self.prompt.tokens, self.reply.tokens), reply=number)
+    def sequence(self, number: int) -> TokenSequence:
+        return replace(TokenSequence.completing(self.prompt.tokens, self.reply.tokens), reply=number)
 
 
-Group = list[Rollout]
+RolloutGroup = list[Rollout]
 
 
-def scores(group: Group) -> list[float]:
+def scores(group: RolloutGroup) -> list[float]:
     return [rollout.reward for rollout in group if rollout.reward is not None]
 
 
-def ranks(group: Group) -> bool:
+def ranks(group: RolloutGroup) -> bool:
     """Weighted sums that differ only by rounding are tied too."""
     rewards = scores(group) or [0]
     return not math.isclose(max(rewards), min(rewards), rel_tol=1e-12, abs_tol=1e-12)
 
 
-def best_and_worst(groups: list[Group]) -> list[Example]:
+def best_and_worst(groups: list[RolloutGroup]) -> list[Example]:
     pairs = []
     for group in filter(ranks, groups):
         high, low = max(scores(group)), min(scores(group))
@@ -50,7 +50,7 @@ def best_and_worst(groups: list[Group]) -> list[Example]:
     return pairs
 
 
-def with_advantages(groups: list[Group], keep_tied: bool, budget: int) -> list[Example]:
+def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) -> list[Example]:
     """A group is one example, so that its prompt is computed once, or as few as keep within the token budget.
 
     Tied groups matter only to a KL term. If they are left out, the advantages shrink so that the mean over the
@@ -77,7 +77,7 @@ def with_advantages(groups: list[Group], keep_tied: bool, budget: int) -> list[E
     return examples
 
 
-def describe(groups: list[Group]) -> dict[str, float | None]:
+def describe(groups: list[RolloutGroup]) -> dict[str, float | None]:
     rollouts = [rollout for group in groups for rollout in group]
     values: dict[str, list[float]] = {
         "reward": scores(rollouts),
@@ -92,7 +92,7 @@ def describe(groups: list[Group]) -> dict[str, float | None]:
     return {name: float(statistics.mean(each)) if each else None for name, each in values.items()}
 
 
-def record(group: Group) -> dict[str, Any]:
+def record(group: RolloutGroup) -> dict[str, Any]:
     """For people to read."""
     prompt, replies = group[0].prompt, []
     for rollout in group:
@@ -103,14 +103,14 @@ def record(group: Group) -> dict[str, Any]:
     return {"row": prompt.origin, "prompt": given, "completions": replies}
 
 
-def _reply_tokens(groups: list[Group]) -> int:
+def _reply_tokens(groups: list[RolloutGroup]) -> int:
     return sum(len(rollout.reply.tokens) for group in groups for rollout in group)
 
 
-def _within(group: Group, budget: int) -> list[Group]:
+def _within(group: RolloutGroup, budget: int) -> list[RolloutGroup]:
     """A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size."""
     prompt = len(group[0].prompt.tokens)
-    parts: list[Group] = [[]]
+    parts: list[RolloutGroup] = [[]]
     for rollout in group:
         if parts[-1] and _reply_tokens([parts[-1], [rollout]]) > max(budget - prompt, prompt):
             parts.append([])

@@ -9,15 +9,15 @@ import torch
 from drivetrain.activity import phase
 from drivetrain.data.example import Example
 from drivetrain.data.prompt import Prompt
-from drivetrain.errors import Halt
+from drivetrain.errors import SaveAndAbort
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.online.config import Reward, function_name
-from drivetrain.recipes.online.rewards.classifier import Classifier
-from drivetrain.recipes.online.rewards.function import Function, load_functions
-from drivetrain.recipes.online.rewards.groups import Group, Rollout
+from drivetrain.recipes.online.config import RewardConfig, function_name
+from drivetrain.recipes.online.rewards.classifier import RewardModel
+from drivetrain.recipes.online.rewards.function import RewardFunction, load_functions
+from drivetrain.recipes.online.rewards.groups import Rollout, RolloutGroup
 
 
-class Scorer(Protocol):
+class RewardScorer(Protocol):
     metrics: dict[str, float]
     """Those that it logged in its last call."""
 
@@ -25,18 +25,21 @@ class Scorer(Protocol):
 
 
 class Rewards:
-    def __init__(self, settings: Reward, data: Iterable[Example], mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, settings: RewardConfig, data: Iterable[Example], mesh: Mesh, dtype: torch.dtype) -> None:
         """The data, all of it prompts, is gone through several times and not kept."""
         prompts = cast(Iterable[Prompt], data)
         loaded = load_functions(settings.function, prompts) if mesh.leads else [None] * len(settings.function)
         functions = [_OnFirstRank(function, mesh) for function in loaded]
-        self.scorers: list[Scorer] = [*functions, *(Classifier(m, settings.label, mesh, dtype) for m in settings.model)]
+        self.scorers: list[RewardScorer] = [
+            *functions,
+            *(RewardModel(m, settings.label, mesh, dtype) for m in settings.model),
+        ]
         self.weights = settings.weights or (1.0,) * len(self.scorers)
         names = [*(function_name(function).rpartition(":")[2] for function in settings.function), *settings.model]
         self.names = [name if names.count(name) == 1 else f"{name} {number}" for number, name in enumerate(names, 1)]
 
     @phase("the rewards")
-    def score(self, groups: list[Group], state: Any) -> dict[str, float]:
+    def score(self, groups: list[RolloutGroup], state: Any) -> dict[str, float]:
         """Gives each rollout its reward, and returns what the functions logged. `state` is their `trainer_state`."""
         rollouts = [rollout for group in groups for rollout in group]
         columns = [scorer(rollouts, state) for scorer in self.scorers]
@@ -50,7 +53,7 @@ class Rewards:
 class _OnFirstRank:
     """One call with the whole batch, so that a function with state, or with chance, does not notice the layout."""
 
-    def __init__(self, function: Function | None, mesh: Mesh) -> None:
+    def __init__(self, function: RewardFunction | None, mesh: Mesh) -> None:
         self.function, self.world, self.metrics = function, mesh.world, dict[str, float]()
 
     def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
@@ -58,10 +61,10 @@ class _OnFirstRank:
         try:
             if self.function:
                 result = self.function(rollouts, state), self.function.metrics
-        except Halt as error:
+        except SaveAndAbort as error:
             self.world.agree(str(error))
             raise
         if isinstance(result := self.world.agree(result), str):
-            raise Halt(result)
+            raise SaveAndAbort(result)
         scores, self.metrics = result
         return scores

@@ -21,7 +21,7 @@ _GENERAL = "config_sentence_transformers.json"
 _POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 
 
-class Embedding:
+class EmbeddingMetric:
     """Reads a sentence-transformers model: a Transformer, its Pooling, then any Dense and Normalize modules."""
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from drivetrain.activity import phase
-from drivetrain.errors import Halt, InputError, blame
+from drivetrain.errors import InputError, SaveAndAbort, blame
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.scorers.bleurt import Bleurt
 from drivetrain.recipes.selfplay.scorers.comet import Comet
-from drivetrain.recipes.selfplay.scorers.embedding import Embedding
+from drivetrain.recipes.selfplay.scorers.embedding import EmbeddingMetric
 from drivetrain.recipes.selfplay.scorers.lexical import sentence_bleu, sentence_chrf
 from drivetrain.recipes.selfplay.scorers.metric import Metric, Triple
 from drivetrain.recipes.selfplay.search_config import SCORERS
@@ -34,7 +34,7 @@ class Scorer:
         scores = [score for theirs in self.world.collect(self.metric(mine)) for score in theirs]
         for triple, score in zip(new, scores, strict=True):
             if not math.isfinite(score):
-                raise Halt(f"the scorer {self.name} gave {score} for {triple.translation!r:.80}")
+                raise SaveAndAbort(f"the scorer {self.name} gave {score} for {triple.translation!r:.80}")
             self._known[triple] = score
         return [self._known[triple] for triple in triples]
 
@@ -51,7 +51,7 @@ class Scorer:
 
     def forget(self) -> None:
         self._known = {}
-        if isinstance(self.metric, Embedding):
+        if isinstance(self.metric, EmbeddingMetric):
             self.metric.forget()
 
 
@@ -60,7 +60,7 @@ def _load(name: str, device: torch.device, dtype: torch.dtype) -> Metric:
     if not (model := model or SCORERS[kind] or ""):
         return sentence_chrf if kind == "chrf" else sentence_bleu
     if kind in ("embedding", "bleurt"):
-        return (Embedding if kind == "embedding" else Bleurt)(model, device, dtype)
+        return (EmbeddingMetric if kind == "embedding" else Bleurt)(model, device, dtype)
     metric = Comet(model, device, dtype)
     if metric.needs_reference != (kind == "comet"):
         raise InputError(f"this checkpoint is of the kind {'comet' if metric.needs_reference else 'cometkiwi'}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from drivetrain.console import plural
 from drivetrain.data.mock import MOCK_ROWS, is_mock, mock_text
-from drivetrain.data.readers.files import ReadOptions, Record, local_path, read_lines, read_rows
+from drivetrain.data.readers.files import FileRow, ReadOptions, local_path, read_lines, read_rows
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError, blame
@@ -26,7 +26,7 @@ class Line(NamedTuple):
     text: str
 
 
-class Parallel(NamedTuple):
+class ParallelRow(NamedTuple):
     """One sentence in several languages."""
 
     origin: str
@@ -62,7 +62,7 @@ def monolingual(
 
 def parallel(
     name: str, wanted: list[Language], limit: int | None, encoding: str | None = None, split: str = "train"
-) -> Iterator[Parallel | tuple[str, Record]]:
+) -> Iterator[ParallelRow | tuple[str, FileRow]]:
     """A row without a column of translations comes as it is, with its place."""
     path = _existing(name)
     if path.is_dir() and (files := _language_files(path, wanted)):
@@ -76,17 +76,17 @@ def parallel(
         texts = row.get("translation", next(iter(row.values())) if len(row) == 1 else None)
         if isinstance(texts, dict):
             with blame(place):
-                yield Parallel(place, _by_language(texts, wanted))
+                yield ParallelRow(place, _by_language(texts, wanted))
         else:
             yield place, row
 
 
 def references(
     names: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
-) -> list[Parallel]:
+) -> list[ParallelRow]:
     found = []
     for row in chain.from_iterable(parallel(name, wanted, limit, encoding, "validation") for name in names):
-        if not isinstance(row, Parallel):
+        if not isinstance(row, ParallelRow):
             raise InputError(
                 f'{row[0]}: expected a translation column, as in {{"translation": {{"de": ..., "fr": ...}}}}'
             )
@@ -137,7 +137,7 @@ def _is_weights(path: Path) -> bool:
     return False
 
 
-def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[Parallel]:
+def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[ParallelRow]:
     """Blank lines at the end do not count."""
     counts = {
         each: max((at for at, text in enumerate(read_lines(path, encoding), 1) if text), default=0)
@@ -148,7 +148,7 @@ def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) ->
         raise InputError(f"the files in {folder} are not aligned: {sizes:.600}")
     for number, row in enumerate(zip(*(read_lines(path, encoding) for path in files.values()), strict=False), 1):
         if any(row):
-            yield Parallel(f"{folder}:{number}", {each: text for each, text in zip(files, row, strict=True) if text})
+            yield ParallelRow(f"{folder}:{number}", {each: text for each, text in zip(files, row, strict=True) if text})
 
 
 def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Language, str]:

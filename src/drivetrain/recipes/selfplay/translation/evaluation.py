@@ -13,7 +13,7 @@ from drivetrain.errors import InputError
 from drivetrain.recipes.selfplay.scorers.lexical import bleu_tokenizer
 from drivetrain.recipes.selfplay.scorers.metric import Metric as Scorer
 from drivetrain.recipes.selfplay.scorers.metric import Triple
-from drivetrain.recipes.selfplay.translation.corpus import Parallel
+from drivetrain.recipes.selfplay.translation.corpus import ParallelRow
 from drivetrain.recipes.selfplay.translation.faults import Detect, off_target
 from drivetrain.recipes.selfplay.translation.languages import Direction
 
@@ -33,7 +33,7 @@ class Case(NamedTuple):
     reference: str
 
 
-def cases(rows: list[Parallel], directions: list[Direction], name: str) -> list[Case]:
+def cases(rows: list[ParallelRow], directions: list[Direction], name: str) -> list[Case]:
     found: list[Case] = []
     for each in dict.fromkeys(directions):
         held = [

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 
-Record = dict[str, Any]
+TreeRecord = dict[str, Any]
 """A tree as it is saved and shown."""
 
 
@@ -24,13 +24,13 @@ class Pair(NamedTuple):
     win_rate: float
 
 
-def best_text(tree: Tree, settings: Search) -> str | None:
+def best_text(tree: Tree, settings: TreeSearchConfig) -> str | None:
     """None if every candidate is ruled out. Of equals, the first."""
     found = [each for each in _merged(tree.nodes, settings, halved=False) if _may_win(each, settings)]
     return max(found, key=lambda each: each.value).text if found else None
 
 
-def pairs(tree: Tree, settings: Search) -> list[Pair]:
+def pairs(tree: Tree, settings: TreeSearchConfig) -> list[Pair]:
     nodes = tree.depth_first(last_child_first=True) if settings.pairs == "scan" else tree.level_order()
     listed = _merged(nodes, settings, halved=settings.faults == "halve" and tree.has_language)
     if settings.pairs == "best":
@@ -41,7 +41,7 @@ def pairs(tree: Tree, settings: Search) -> list[Pair]:
     return list(dict.fromkeys(rated))
 
 
-def record(tree: Tree, settings: Search) -> Record:
+def record(tree: Tree, settings: TreeSearchConfig) -> TreeRecord:
     places = {node: place for place, node in enumerate(tree.nodes)}
     kept = ("text", "how", "fault", "recon", "reward", "utility", "visits")
     return {
@@ -62,11 +62,11 @@ def _win_rate(lead: float) -> float:
     return round(1 / (1 + math.exp(-lead)), 4)
 
 
-def _may_win(candidate: Candidate, settings: Search) -> bool:
+def _may_win(candidate: Candidate, settings: TreeSearchConfig) -> bool:
     return not candidate.faulty or settings.faults == "halve"
 
 
-def _merged(nodes: Iterable[Node], settings: Search, halved: bool) -> list[Candidate]:
+def _merged(nodes: Iterable[Node], settings: TreeSearchConfig, halved: bool) -> list[Candidate]:
     """Equal texts count as one, in the place of the first. A rejected one is worth nothing, whatever grew from it."""
     values: dict[str, list[float]] = {}
     faulty: dict[str, bool] = {}
@@ -79,7 +79,7 @@ def _merged(nodes: Iterable[Node], settings: Search, halved: bool) -> list[Candi
     return [Candidate(text, merge(each), faulty[text]) for text, each in values.items()]
 
 
-def _best_and_worst(listed: list[Candidate], settings: Search) -> Iterator[tuple[Candidate, Candidate]]:
+def _best_and_worst(listed: list[Candidate], settings: TreeSearchConfig) -> Iterator[tuple[Candidate, Candidate]]:
     def rank(each: Candidate) -> tuple[bool, float]:
         return _may_win(each, settings), each.value
 

@@ -3,12 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
-from drivetrain.checkpoints.source import Source
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.loading import load_config
 from drivetrain.data.readers.files import Row
-from drivetrain.data.readers.row_formats import Chat, Text
+from drivetrain.data.readers.row_formats import ChatRow, TextRow
 from drivetrain.errors import InputError, blame
-from drivetrain.recipes.selfplay.search_config import Translation
+from drivetrain.recipes.selfplay.search_config import TranslationConfig
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language
 
 RECORD = "translation"
@@ -25,7 +25,7 @@ _BUILT_IN = (
 _PLACE = re.compile(r"\{(source|target|text)\}")
 
 
-class Ask(NamedTuple):
+class TranslationRequest(NamedTuple):
     text: str
     direction: Direction
     seed: int | None = None  # with one it is sampled, and without it is translated plainly
@@ -38,12 +38,12 @@ class Draft(NamedTuple):
     logprob: float = 0.0  # the mean over its tokens
 
 
-class Wording:
+class PromptFormat:
     def __init__(self, instructions: tuple[str, ...], raw: bool) -> None:
         self.instructions, self.raw = instructions, raw
 
     @classmethod
-    def chosen(cls, settings: Translation, source: Source, raw: bool) -> "Wording":
+    def chosen(cls, settings: TranslationConfig, source: ModelSource, raw: bool) -> "PromptFormat":
         record, built_in = recorded(source), _BUILT_IN if settings.varied else _BUILT_IN[:1]
         instructions = settings.instructions or record.get("instructions") or built_in
         return cls(tuple(instructions), raw or bool(record.get("raw")) or not source.renderer.has_template)
@@ -62,25 +62,25 @@ class Wording:
         gap = " " * (self.raw and not prompt[-1].isspace())
         return {"prompt": prompt} | {name: gap + reply if reply else "" for name, reply in replies.items()}
 
-    def start(self, ask: Ask) -> Chat | Text:
+    def start(self, ask: TranslationRequest) -> ChatRow | TextRow:
         shown = [self.row(text, ask.direction, ask.seed, reply=reply) for text, reply in ask.examples]
         prompt = self.prompt(ask.text, ask.direction, ask.seed)
         if self.raw:
-            return Text("".join(f"{row['prompt']}{row['reply']}\n\n" for row in shown) + prompt)
+            return TextRow("".join(f"{row['prompt']}{row['reply']}\n\n" for row in shown) + prompt)
         turns = [turn for row in shown for turn in (("user", row["prompt"]), ("assistant", row["reply"]))]
-        return Chat([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
+        return ChatRow([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
 
-    def check(self, ask: Ask, source: Source) -> None:
+    def check(self, ask: TranslationRequest, source: ModelSource) -> None:
         length, context = len(source.renderer.prompt(self.start(ask))), source.shape.context_length
         if length >= context:
             raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 
 
-def recorded(source: Source) -> dict[str, Any]:
+def recorded(source: ModelSource) -> dict[str, Any]:
     if not isinstance(record := source.config.get(RECORD), dict):
         return {}
     with blame(f"{RECORD} in the config.json of {source.name}"):
-        load_config(Translation, {key: record[key] for key in ("instructions", "languages") if key in record})
+        load_config(TranslationConfig, {key: record[key] for key in ("instructions", "languages") if key in record})
     return record
 
 

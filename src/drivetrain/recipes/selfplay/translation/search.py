@@ -7,33 +7,33 @@ from statistics import fmean
 from typing import NamedTuple
 
 from drivetrain.recipes.selfplay.scorers.lexical import chrf
-from drivetrain.recipes.selfplay.search_config import Search
+from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.faults import WRONG_LANGUAGE, Detect, fault
 from drivetrain.recipes.selfplay.translation.languages import ENGLISH, Direction, Language
-from drivetrain.recipes.selfplay.translation.prompts import Ask, Draft
+from drivetrain.recipes.selfplay.translation.prompts import Draft, TranslationRequest
 from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 from drivetrain.seeds import derive_seed
 
-Translate = Callable[[Iterable[Ask]], dict[Ask, Draft]]
+Translate = Callable[[Iterable[TranslationRequest]], dict[TranslationRequest, Draft]]
 Compare = Callable[[Iterable[tuple[str, str]]], dict[tuple[str, str], float]]
 Grown = list[tuple[Tree, Node]]
 
 _GRID = 2**26  # rewards on it add up exactly, so that rounding never breaks a tie between utilities
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     """How a new node gets its text."""
 
     tree: Tree
     how: str
     parent: Node
-    ask: Ask  # if it is into a bridge language, its result is translated onward
-    rival: Ask | None = None  # replaces it if the result is likelier
+    ask: TranslationRequest  # if it is into a bridge language, its result is translated onward
+    rival: TranslationRequest | None = None  # replaces it if the result is likelier
 
 
 @dataclass(frozen=True)
 class Searcher:
-    settings: Search
+    settings: TreeSearchConfig
     samples: int
     languages: list[Language]
     translate: Translate
@@ -55,38 +55,44 @@ class Searcher:
             for node in tree.nodes:
                 node.reward = self._reward(tree, node)
 
-    def _first(self, tree: Tree) -> list[Plan]:
-        plans = [Plan(tree, "greedy", tree.root, Ask(tree.text, tree.direction))] * self.settings.greedy
+    def _first(self, tree: Tree) -> list[SearchPlan]:
+        plans = [
+            SearchPlan(tree, "greedy", tree.root, TranslationRequest(tree.text, tree.direction))
+        ] * self.settings.greedy
         for number in range(self.samples):
-            ask = Ask(tree.text, tree.direction, derive_seed(tree.seed, "sample", number))
-            plans.append(Plan(tree, "sample", tree.root, ask))
+            ask = TranslationRequest(tree.text, tree.direction, derive_seed(tree.seed, "sample", number))
+            plans.append(SearchPlan(tree, "sample", tree.root, ask))
         return plans + [self._bridged(tree, tree.root, number) for number in range(self.settings.bridged)]
 
-    def _expansion(self, tree: Tree, expansion: int) -> Plan:
+    def _expansion(self, tree: Tree, expansion: int) -> SearchPlan:
         node, seed = tree.select(self.settings.selection), derive_seed(tree.seed, "expansion", expansion)
         if not self._usable(node):
             if self.settings.bridged:
                 return self._bridged(tree, node, self.settings.bridged + expansion)
-            return Plan(tree, "sample", node, Ask(tree.text, tree.direction, seed))
+            return SearchPlan(tree, "sample", node, TranslationRequest(tree.text, tree.direction, seed))
         best = tree.best([each for each in tree.nodes if self._usable(each)])
         if node is best or not expansion:
-            return Plan(tree, "mutate", node, Ask(node.recon or tree.text, tree.direction, seed))
-        ask = Ask(tree.text, tree.direction, None, ((node.recon, node.text), (best.recon, best.text)))
-        return Plan(tree, "merge", node, ask, ask._replace(examples=()) if self.settings.merge == "likelier" else None)
+            return SearchPlan(tree, "mutate", node, TranslationRequest(node.recon or tree.text, tree.direction, seed))
+        ask = TranslationRequest(tree.text, tree.direction, None, ((node.recon, node.text), (best.recon, best.text)))
+        return SearchPlan(
+            tree, "merge", node, ask, ask._replace(examples=()) if self.settings.merge == "likelier" else None
+        )
 
-    def _bridged(self, tree: Tree, parent: Node, number: int) -> Plan:
+    def _bridged(self, tree: Tree, parent: Node, number: int) -> SearchPlan:
         """Every other one goes through English, which models know best. The first through each bridge is plain."""
         others = sorted(self._bridges(tree), key=lambda each: (each != ENGLISH, derive_seed(tree.seed, each.code)))
         route = [
             others[1 + at // 2 % (len(others) - 1)] if at % 2 and others[1:] else others[0] for at in range(number + 1)
         ]
         seed = derive_seed(tree.seed, "bridge", number) if route[-1] in route[:-1] else None
-        return Plan(tree, "bridge", parent, Ask(tree.text, Direction(tree.direction.source, route[-1]), seed))
+        return SearchPlan(
+            tree, "bridge", parent, TranslationRequest(tree.text, Direction(tree.direction.source, route[-1]), seed)
+        )
 
     def _bridges(self, tree: Tree) -> list[Language]:
         return [each for each in self.languages if each not in tree.direction]
 
-    def _add(self, plans: list[Plan], depth: int) -> None:
+    def _add(self, plans: list[SearchPlan], depth: int) -> None:
         grown = [(plan.tree, plan.tree.add(node)) for plan, node in zip(plans, self._written(plans), strict=True)]
         usable = [(tree, node) for tree, node in grown if self._usable(node)]
         round_trip, direct, _ = self.settings.weights
@@ -100,13 +106,15 @@ class Searcher:
         for tree, node in grown:
             node.back_propagate(self._reward(tree, node))
 
-    def _written(self, plans: list[Plan]) -> list[Node]:
+    def _written(self, plans: list[SearchPlan]) -> list[Node]:
         drafts = self.translate(ask for plan in plans for ask in (plan.ask, plan.rival) if ask)
 
-        def onward(plan: Plan) -> Ask:
+        def onward(plan: SearchPlan) -> TranslationRequest:
             if plan.how != "bridge" or not drafts[plan.ask].stopped:
                 return max(filter(None, (plan.ask, plan.rival)), key=lambda ask: drafts[ask].logprob)
-            return Ask(drafts[plan.ask].text, Direction(plan.ask.direction.target, plan.tree.direction.target))
+            return TranslationRequest(
+                drafts[plan.ask].text, Direction(plan.ask.direction.target, plan.tree.direction.target)
+            )
 
         asks = [onward(plan) for plan in plans]
         final = self.translate(asks)
@@ -133,7 +141,7 @@ class Searcher:
 
     def _simulate(self, grown: Grown, depth: int) -> list[tuple[float, str]]:
         """How well each node's meaning survives its round trips, and the best text that came back."""
-        backs = [Ask(node.text, tree.direction.back) for tree, node in grown]
+        backs = [TranslationRequest(node.text, tree.direction.back) for tree, node in grown]
         if not depth:
             drafts = self.translate(backs)
             scores = self.consistency(
@@ -163,7 +171,7 @@ class Searcher:
         ]
 
     def _round_trips(
-        self, grown: Grown, starts: list[Counter[str]], level: int, along: list[Ask]
+        self, grown: Grown, starts: list[Counter[str]], level: int, along: list[TranslationRequest]
     ) -> list[Counter[str]]:
         """Takes each text through the drawn bridges to the source language. Equal trips are made once, and counted.
 
@@ -175,10 +183,10 @@ class Searcher:
             draws = (derive_seed(tree.seed, node.text, level, draw) for draw in range(self.settings.width))
             for bridge, times in Counter(bridges[draw % len(bridges)] for draw in draws).items():
                 out, home = Direction(source if level else target, bridge), Direction(bridge, source)
-                trips += [(index, Ask(text, out), home, times * count) for text, count in texts.items()]
+                trips += [(index, TranslationRequest(text, out), home, times * count) for text, count in texts.items()]
         halfway = self.translate([*(ask for _, ask, _, _ in trips), *along])
-        back = self.translate(Ask(halfway[ask].text, home) for _, ask, home, _ in trips)
+        back = self.translate(TranslationRequest(halfway[ask].text, home) for _, ask, home, _ in trips)
         ends = [Counter[str]() for _ in grown]
         for index, ask, home, count in trips:
-            ends[index][back[Ask(halfway[ask].text, home)].text] += count
+            ends[index][back[TranslationRequest(halfway[ask].text, home)].text] += count
         return ends

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from drivetrain.engine.engine import Engine
 from drivetrain.generation.scheduler import Request
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
-from drivetrain.recipes.selfplay.search_config import Drafts, Search
+from drivetrain.recipes.selfplay.search_config import SearchSamplingConfig, TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.languages import Detector, Language
-from drivetrain.recipes.selfplay.translation.pairs import Record, record
-from drivetrain.recipes.selfplay.translation.prompts import Ask, Draft, Wording
+from drivetrain.recipes.selfplay.translation.pairs import TreeRecord, record
+from drivetrain.recipes.selfplay.translation.prompts import Draft, PromptFormat, TranslationRequest
 from drivetrain.recipes.selfplay.translation.search import Searcher
 from drivetrain.recipes.selfplay.translation.tree import Tree
 from drivetrain.seeds import derive_seed
@@ -18,24 +18,29 @@ class Translator:
     """It remembers what it has translated, so it must not outlive the engine's weights."""
 
     def __init__(
-        self, engine: Engine, wording: Wording, sampling: Drafts, plain_temperature: float = 0, seed: int = 0
+        self,
+        engine: Engine,
+        wording: PromptFormat,
+        sampling: SearchSamplingConfig,
+        plain_temperature: float = 0,
+        seed: int = 0,
     ) -> None:
         self.engine, self.wording, self.seed = engine, wording, seed
         self._sampled = sampling.model_copy(update={"samples": 1})
         self._plain = self._sampled.model_copy(update={"temperature": plain_temperature})
-        self._known: dict[Ask, Draft] = {}
+        self._known: dict[TranslationRequest, Draft] = {}
         self.tokens = 0
         """How many it has generated."""
 
-    def __call__(self, asks: Iterable[Ask]) -> dict[Ask, Draft]:
+    def __call__(self, asks: Iterable[TranslationRequest]) -> dict[TranslationRequest, Draft]:
         wanted = list(dict.fromkeys(asks))
         new = [ask for ask in wanted if ask not in self._known]
         self._decode([ask for ask in new if ask.seed is None], self._plain)
         self._decode([ask for ask in new if ask.seed is not None], self._sampled)
         return {ask: self._known[ask] for ask in wanted}
 
-    def _decode(self, asks: list[Ask], sampling: Drafts) -> None:
-        source, requests = self.engine.source, dict[Ask, Request]()
+    def _decode(self, asks: list[TranslationRequest], sampling: SearchSamplingConfig) -> None:
+        source, requests = self.engine.source, dict[TranslationRequest, Request]()
         for ask in asks:
             if not ask.text:
                 self._known[ask] = Draft("")
@@ -55,12 +60,17 @@ class TreeSearch:
     """All that a search keeps in memory from one group of trees to the next."""
 
     def __init__(
-        self, settings: Search, sampling: Drafts, wording: Wording, languages: list[Language], scorer: Scorer
+        self,
+        settings: TreeSearchConfig,
+        sampling: SearchSamplingConfig,
+        wording: PromptFormat,
+        languages: list[Language],
+        scorer: Scorer,
     ) -> None:
         self.settings, self.sampling, self.wording, self.languages = settings, sampling, wording, languages
         self.scorer, self.detect = scorer, Detector(languages)
 
-    def __call__(self, engine: Engine, trees: list[Tree], seed: int) -> tuple[list[Record], int]:
+    def __call__(self, engine: Engine, trees: list[Tree], seed: int) -> tuple[list[TreeRecord], int]:
         """The grown trees, and the tokens that they took. Nothing cached is left, so a resumed search is the same."""
         translate = Translator(engine, self.wording, self.sampling, self.settings.plain_temperature, seed)
         compare = self.scorer.consistency, self.scorer.adequacy
