@@ -49,11 +49,11 @@ def paired_steps(config: PretrainConfig, pairs: int, mesh: Mesh) -> tuple[list[f
         if len(marks) > pairs + 1:
             break
         for guarded in (False, True) if run.step % 2 else (True, False):
-            began, ceiling = time.perf_counter(), policy.ceiling
-            comm_stats.measured, policy.ceiling = guarded, ceiling if guarded else None
+            began, max_loss = time.perf_counter(), policy.max_loss
+            comm_stats.measured, policy.max_loss = guarded, max_loss if guarded else None
             metrics = policy.forward_backward(examples, loss) | policy.step()
             read_values(metrics)
-            comm_stats.measured, policy.ceiling = True, ceiling
+            comm_stats.measured, policy.max_loss = True, max_loss
             if guarded:
                 run.log(metrics)
             else:

@@ -44,30 +44,30 @@ def useful_flops(job: Job, result: dict) -> float:
     if job.length:
         sample = Example((TokenSequence.completing([], [0] * (job.length + 1)),))
         return (
-            (3 - bool(job.lora)) * job.batch * _forward(ModelSource(ModelConfig(**job.model_settings)).shape, [sample])
+            (3 - bool(job.lora)) * job.batch * _forward(ModelSource(ModelConfig(**job.model_settings)).spec, [sample])
         )
     settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
     config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
-    shape, examples = ModelSource(config.model).shape, list(first_examples(config, len(job.read()))[1])
+    spec, examples = ModelSource(config.model).spec, list(first_examples(config, len(job.read()))[1])
     prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
     if job.workload in ("online", "grpo"):
         reply, samples = [0] * round(result["reply_length"]), GROUP if job.workload == "grpo" else 2
         examples = [Example((TokenSequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
     if job.workload != "generate":
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
-        return _PASSES[job.workload] * statistics.mean(_forward(shape, step) for step in steps)
-    prefill = _forward(shape, [Example((TokenSequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
-    return prefill / result["tokens"] + _flops(shape, 1, 1, statistics.mean(map(len, prompts)))
+        return _PASSES[job.workload] * statistics.mean(_forward(spec, step) for step in steps)
+    prefill = _forward(spec, [Example((TokenSequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
+    return prefill / result["tokens"] + _flops(spec, 1, 1, statistics.mean(map(len, prompts)))
 
 
-def _forward(shape: ModelSpec, examples: list[Example]) -> float:
+def _forward(spec: ModelSpec, examples: list[Example]) -> float:
     batch = pack(examples, torch.device("cpu"))
-    return _flops(shape, len(batch.tokens), len(batch.rows), int((batch.positions + 1).sum()))
+    return _flops(spec, len(batch.tokens), len(batch.target_indices), int((batch.positions + 1).sum()))
 
 
-def _flops(shape: ModelSpec, tokens: int, targets: int, attended: float) -> float:
-    qkv = shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    rest = shape.layer_work - qkv
-    attention = 2 * attended * shape.heads * shape.head_dim
-    body = shape.layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
-    return 2 * (body + targets * shape.width * shape.vocab_size)
+def _flops(spec: ModelSpec, tokens: int, targets: int, attended: float) -> float:
+    qkv = spec.hidden_size * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+    rest = spec.layer_macs - qkv
+    attention = 2 * attended * spec.num_heads * spec.head_dim
+    body = spec.num_layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
+    return 2 * (body + targets * spec.hidden_size * spec.vocab_size)

@@ -64,7 +64,7 @@ def start(recipe: str, model: str, small: str, data: str) -> None:
         settings = {"model.source": model, "data.train": path, "data.max_length": 512} | own.get(recipe, {})
         feed = import_module(f"drivetrain.recipes.{recipe}").read(load_config(RECIPES[recipe], settings), source)
         feed.fingerprint()
-        feed.announce(1, source.shape.context_length)
+        feed.announce(1, source.spec.context_length)
         feed.batch(1)
         return feed
 

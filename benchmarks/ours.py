@@ -105,7 +105,7 @@ class Profiler:
 def train_on_mesh(config: SftConfig, mesh: Mesh) -> int:
     """The largest peak memory among the ranks, over loading, training, saving and exporting."""
     train_rank(config, mesh)
-    return max(mesh.world.collect(peak_memory()))
+    return max(mesh.world.all_gather_object(peak_memory()))
 
 
 def generate(job: Job) -> dict:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ours
 import workloads
-from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.config.loading import load_config
 from drivetrain.engine.hardware import choose_device, hardware_name
 from drivetrain.launch import local
@@ -39,8 +39,8 @@ def main() -> None:
             settings = ours.settings(arguments.model, rows, workload.batch, scratch)
             sizes = {key: size for key, size in layout.items() if key != "cpus"}
             config = load_config(SftConfig, settings, {"parallel": sizes, "launch.cpus": layout.get("cpus")})
-            grid = choose_dims(config.parallel, [source_shape(config.model)])
-            peak = local.run(partial(ours.train_on_mesh, config), grid, config, SingleAttempt())
+            dims = choose_dims(config.parallel, [source_spec(config.model)])
+            peak = local.run(partial(ours.train_on_mesh, config), dims, config, SingleAttempt())
             seconds = ours.step_times(Path(scratch, "run"))["seconds"]
         name = ", ".join(f"`{key} = {size}`" for key, size in layout.items())
         print(f"| {name} | {peak / 2**30:.1f} GiB | {seconds:.3g} s |", flush=True)

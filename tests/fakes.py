@@ -42,7 +42,7 @@ class Ledger(TorchDispatchMode):
 
 
 @contextmanager
-def fake_rank(grid, rank=0):
+def fake_rank(dims, rank=0):
     """Yields its mesh and its ledger. FSDP frees a layer by resizing its storage, which is no operator."""
     ledger, resize = Ledger(), torch.UntypedStorage.resize_
 
@@ -50,9 +50,9 @@ def fake_rank(grid, rank=0):
         resize(storage, size)
         ledger.enter(storage)
 
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.workers)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=dims.workers)
     try:
-        mesh = Mesh.of_process_group(torch.device("cpu"), grid)
+        mesh = Mesh.of_process_group(torch.device("cpu"), dims)
         fake = FakeTensorMode(allow_non_fake_inputs=True)
         with mock.patch.object(torch.UntypedStorage, "resize_", resized), fake, ledger:
             yield mesh, ledger

@@ -79,7 +79,7 @@ def test_training_with_shared_prefixes_and_windows(model_of, variant, name, stan
     stand_ins.calls.clear()
     engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
-    assert stand_ins.calls == [name] * engine.model.shape.layers
+    assert stand_ins.calls == [name] * engine.model.spec.num_layers
 
 
 def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
@@ -90,7 +90,7 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
         tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), examples)[1])
         assert set(stand_ins.calls) == {name}
     cpu = torch.device("cpu")
-    assert not PackedAttention(pack([], cpu).layout, engine.model.shape, cpu).segments.dense
+    assert not PackedAttention(pack([], cpu).layout, engine.model.spec, cpu).segments.dense
 
 
 @pytest.mark.parametrize("fastest", NAMES)
@@ -98,7 +98,7 @@ def test_the_fastest_is_chosen(model, stand_ins, fastest):
     engine = tiny.make_engine(model, micro_tokens=100, kernels=tuple(NAMES))
     stand_ins.seconds |= {name: 0.03 for name in NAMES if name != fastest}
     chosen = kernel_selection.fastest_attention(
-        engine.compute, engine.source.shape, equally_long(2), Mesh(torch.device("cpu"))
+        engine.compute, engine.source.spec, equally_long(2), Mesh(torch.device("cpu"))
     )
     assert (chosen.attention, set(chosen.kernels)) == (fastest, {fastest, "flash" if fastest == "cudnn" else fastest})
 

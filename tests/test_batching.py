@@ -25,7 +25,9 @@ def test_every_target_sees_exactly_its_own_context(given_sequences):
     for index, (sequence, leaf) in enumerate(zip(given_sequences, batch.layout.leaves, strict=True)):
         assert batch.tokens[visible[leaf]].tolist() == sequence.tokens[:-1].tolist()
         assert batch.positions[visible[leaf]].tolist() == list(range(len(sequence.tokens) - 1))
-        assert batch.rows[batch.replies == index].tolist() == visible[leaf][sequence.target_positions].tolist()
+        assert (
+            batch.target_indices[batch.replies == index].tolist() == visible[leaf][sequence.target_positions].tolist()
+        )
         assert batch.labels[batch.replies == index].tolist() == sequence.tokens[sequence.target_positions + 1].tolist()
 
 
@@ -51,8 +53,8 @@ def test_a_plan_is_complete_even_and_within_the_budget(sizes, ranks, budget, wan
 
 
 def test_a_long_example_counts_for_its_attention_too(model):
-    shape, sizes = tiny.make_engine(model).source.shape, [4000, *[100] * 80]
-    plan = plan_step(sizes, [shape.work(size, size) for size in sizes], 2, 10_000)
+    spec, sizes = tiny.make_engine(model).source.spec, [4000, *[100] * 80]
+    plan = plan_step(sizes, [spec.forward_macs(size, size) for size in sizes], 2, 10_000)
     assert plan == [[[0]], [list(range(1, 81))]]
 
 

@@ -65,7 +65,7 @@ class OnRanks:
 
     def __call__(self, mesh):
         engine = tiny.make_engine(self.folder, micro_tokens=120, mesh=mesh, compile=True, lora=LORA, recompute=True)
-        return mesh.world.collect(uneven_steps(engine, 8))
+        return mesh.world.all_gather_object(uneven_steps(engine, 8))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_compiled_decoding_draws_the_same_and_lets_go_of_its_weights(model, devi
     assert counters["stats"]["unique_graphs"] == 2 and not tiny.fell_back(engine)
     gc.disable()
     try:
-        layer = weakref.ref(engine._new_view().stages[0].blocks[0])
+        layer = weakref.ref(engine._new_inference_model().stages[0].blocks[0])
         assert layer() is None
     finally:
         gc.enable()
@@ -140,8 +140,8 @@ def test_a_graph_that_fails_is_done_without(config, cli, tmp_path, monkeypatch, 
 
 
 def test_only_a_gpu_run_that_is_long_enough_compiles():
-    shape = ModelSpec(151_936, 1024, 3072, 16, 8, 128, (None,) * 28, {}, 4096, 1e-6, 0.02, True)
-    work, compute = Workload(shape, BatchStats(128, 190, 400, 200)), ComputeSettings(torch.device("cuda"), "bf16", 0)
+    spec = ModelSpec(151_936, 1024, 3072, 16, 8, 128, (None,) * 28, {}, 4096, 1e-6, 0.02, True)
+    work, compute = Workload(spec, BatchStats(128, 190, 400, 200)), ComputeSettings(torch.device("cuda"), "bf16", 0)
     estimate = choose(work, ParallelDims(), compute, None, HARDWARE["h100"])
     assert [repays_compiling(estimate, steps) for steps in (20, 2000)] == [False, True]
     assert not repays_compiling(replace(estimate, hardware=HARDWARE["cpu"]), 10**6)

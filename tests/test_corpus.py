@@ -234,9 +234,9 @@ def test_scores_and_intervals_are_sacrebleu_s():
     assert [re.search(r"tok:(\w+)|chrF", each)[0] for each in one.signatures] == ["chrF", "tok:13a", "tok:zh"]
 
     draws = ([rng.randrange(12) for _ in range(12)] for _ in range(150))
-    leads = [plain(ours, ways[0], drawn)["chrf"] - plain(theirs, ways[0], drawn)["chrf"] for drawn in draws]
+    is_rank0 = [plain(ours, ways[0], drawn)["chrf"] - plain(theirs, ways[0], drawn)["chrf"] for drawn in draws]
     low, high = one.intervals(other, 0)[ways[0]]["chrf"]
-    assert (low, high) == pytest.approx(np.percentile(leads, [2.5, 97.5]), abs=0.15 * (high - low))
+    assert (low, high) == pytest.approx(np.percentile(is_rank0, [2.5, 97.5]), abs=0.15 * (high - low))
     assert json.dumps(one.intervals(one, 0)["all"]["chrf"]) == "[0.0, 0.0]"
 
 

@@ -75,7 +75,7 @@ def test_old_config_spellings_are_read_and_written(copy_of, variant, tmp_path):
     old = {"rope_theta": 777.0, "rope_scaling": None if variant == "qwen2" else scaling, "torch_dtype": "float32"}
     tiny.edit_json(folder / "config.json", rope_parameters=..., dtype=..., layer_types=..., **old)
     engine = tiny.make_engine(folder)
-    assert engine.model.shape.rope == rope | {"rope_theta": 777.0}
+    assert engine.model.spec.rope == rope | {"rope_theta": 777.0}
     assert_same_logits(engine, folder)
     engine.export(tmp_path / "out")
     tiny.edit_json(tmp_path / "out" / "config.json", rope_parameters=...)  # what an old reader sees
@@ -126,7 +126,7 @@ def test_rope_overrides_reach_the_export(model_of, tmp_path):
     ],
 )
 def test_the_context_follows_from_the_unscaled_one_and_the_final_factor(model_of, variant, rope, context):
-    assert ModelSource(ModelConfig(source=str(model_of(variant)), rope=rope)).shape.context_length == context
+    assert ModelSource(ModelConfig(source=str(model_of(variant)), rope=rope)).spec.context_length == context
 
 
 @pytest.mark.parametrize("gate", ["absent", "zero"])
@@ -216,7 +216,7 @@ def test_a_borrowed_template_brings_its_tokens(model, tmp_path):
 def test_another_vocabulary_brings_its_own_special_ids(model, tmp_path):
     tiny.make_tokenizer(None, (), sentencepiece=True).save_pretrained(tmp_path)
     source = ModelSource(ModelConfig(source=str(model), init="random", tokenizer=str(tmp_path)))
-    assert (source.stop_tokens, source.shape.padding_id, source.config["bos_token_id"]) == ([0], None, 1)
+    assert (source.stop_tokens, source.spec.padding_id, source.config["bos_token_id"]) == ([0], None, 1)
 
 
 def test_random_weights_follow_the_seed_and_need_no_weight_files(copy_of):

@@ -31,7 +31,9 @@ def requests(count, seed=0):
 
 def decode(engine, asked, slots=64, cache_tokens=2**20, **settings):
     limits = SchedulerLimits(slots, cache_tokens, 60)
-    runner = Scheduler(engine._new_view(), SamplingConfig(**{"max_new_tokens": 20} | settings), STOPS, limits)
+    runner = Scheduler(
+        engine._new_inference_model(), SamplingConfig(**{"max_new_tokens": 20} | settings), STOPS, limits
+    )
     with using(engine.compute.kernels):
         return {(asked[r.request].seed, r.sample): r.tokens for r in runner.run(asked) if r.done}
 

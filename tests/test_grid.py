@@ -15,7 +15,7 @@ from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.parallel.pipeline import Pass, stage_layers, timetable
 
 DENSE = ModelSpec(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
-SPARSE = replace(DENSE, mixture=MoeSpec(frozenset([1]), 6, 2, 32, True))
+SPARSE = replace(DENSE, moe=MoeSpec(frozenset([1]), 6, 2, 32, True))
 sizes = st.integers(1, 6)
 layouts = st.builds(
     ParallelConfig,
@@ -37,12 +37,15 @@ def test_a_layout_is_accepted_or_its_suggestions_are(settings, shape):
         changes = [re.findall(r"--parallel\.(\w+) (\d+)", line) for line in str(error).splitlines()[1:]]
         grids = [choose_dims(ParallelConfig(**settings.model_dump() | dict(flags)), [shape]) for flags in changes]
     assert grids
-    for grid in grids:
-        groups = grid.groups()
-        for kind in groups.keys() - {"ends"}:
-            assert sorted(rank for members in groups[kind] for rank in members) == list(range(grid.workers))
+    for dims in grids:
+        groups = dims.groups()
+        for kind in groups.keys() - {"embedding_group"}:
+            assert sorted(rank for members in groups[kind] for rank in members) == list(range(dims.workers))
         size = {kind: len(lists[0]) for kind, lists in groups.items()}
-        assert size["shard"] * size["replica"] == grid.ep * size["expert_shard"] * size["expert_replica"]
+        assert (
+            size["shard_group"] * size["replica_group"]
+            == dims.ep * size["expert_shard_group"] * size["expert_replica_group"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -79,13 +82,13 @@ def test_started_processes_fix_the_number_of_workers():
 def test_the_reference_must_suit_the_layout_too():
     assert choose_dims(ParallelConfig(ep=2), [SPARSE, DENSE]).ep == 2
     with pytest.raises(InputError, match="2 layers"):
-        choose_dims(ParallelConfig(pp=3), [DENSE, replace(DENSE, windows=(None, None))])
+        choose_dims(ParallelConfig(pp=3), [DENSE, replace(DENSE, sliding_windows=(None, None))])
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(10, 10**5))
 def test_stages_cover_the_layers(layers, stages, vocab_size):
     assume(stages <= layers)
-    ranges = stage_layers(replace(DENSE, windows=(None,) * layers, vocab_size=vocab_size), stages)
+    ranges = stage_layers(replace(DENSE, sliding_windows=(None,) * layers, vocab_size=vocab_size), stages)
     assert (len(ranges), all(ranges), [i for run in ranges for i in run]) == (stages, True, list(range(layers)))
 
 

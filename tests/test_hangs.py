@@ -57,8 +57,8 @@ def test_without_the_agreement_on_stopping_the_deadlock_is_diagnosed(online_conf
 
 
 def unanswered(mesh):
-    if mesh.leads:
-        mesh.world.receive(torch.zeros(1), 1)
+    if mesh.is_rank0:
+        mesh.world.recv(torch.zeros(1), 1)
 
 
 def test_a_rank_that_waits_for_a_message_is_placed_too(model):
@@ -69,7 +69,7 @@ def test_a_rank_that_waits_for_a_message_is_placed_too(model):
 
 
 def slow_but_moving(mesh):
-    for _ in range(40 * mesh.leads):
+    for _ in range(40 * mesh.is_rank0):
         time.sleep(0.1)
         time.sleep(0.11)
     mesh.world.barrier()

@@ -123,7 +123,9 @@ class WrongOnOneRank:
         with planted("cpu.rows.swiglu_backward", lambda x: x * (1 + mesh.world.rank)):
             engine = tiny.make_engine(self.folder, mesh=mesh)
             engine.forward_backward(tiny.random_examples(6), CrossEntropyLoss())
-        return mesh.world.collect(engine.compute.kernels), {n: g.numpy() for n, g in tiny.gradients(engine).items()}
+        return mesh.world.all_gather_object(engine.compute.kernels), {
+            n: g.numpy() for n, g in tiny.gradients(engine).items()
+        }
 
 
 def test_all_ranks_do_without_a_kernel_that_is_wrong_on_one(model, capfd):

@@ -31,9 +31,7 @@ MODELS = {
     "moe-tied": ("qwen2-moe-mixed", {"num_experts": 5, "tie_word_embeddings": True, "qkv_bias": True}),
     "moe-untied": ("mixtral", {"num_local_experts": 5}),
 }
-SHAPE = ModelSpec(
-    401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, mixture=MoeSpec(frozenset([0]), 5, 2, 16, True)
-)
+SHAPE = ModelSpec(401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, moe=MoeSpec(frozenset([0]), 5, 2, 16, True))
 
 
 @dataclass(frozen=True)
@@ -76,10 +74,10 @@ def one_step(folders, case, mesh=None):
     assert not tiny.fell_back(policy)
     gradients = policy.weights.gradients()
     metrics["norm"] = policy.weights.norm(gradients)
-    mine = {(name, p.box): p.view.cpu().numpy().tobytes() for name, p in policy.weights.pieces(gradients).items()}
-    for theirs in policy.mesh.world.collect(mine):  # or the ranks' copies of a weight would drift apart
+    mine = {(name, p.region): p.view.cpu().numpy().tobytes() for name, p in policy.weights.shards(gradients).items()}
+    for theirs in policy.mesh.world.all_gather_object(mine):  # or the ranks' copies of a weight would drift apart
         assert all(theirs[place] == mine[place] for place in theirs.keys() & mine.keys())
-    whole = {name: tensor.numpy() for name, tensor in policy.weights.gathered(gradients)}
+    whole = {name: tensor.numpy() for name, tensor in policy.weights.gather_to_rank0(gradients)}
     return {name: value.item() for name, value in metrics.items()}, whole
 
 
@@ -101,8 +99,8 @@ def in_two_calls(folder, mesh=None):
     engine, examples = tiny.make_engine(folder, micro_tokens=60, mesh=mesh), tiny.random_examples(9)
     for part in (examples[:5], examples[5:]):
         engine.forward_backward(part, CrossEntropyLoss())
-    early = len(engine.weights.early_sums._started) / len(engine.weights.masters)
-    return early, {name: tensor.numpy() for name, tensor in engine.weights.gathered(engine.weights.gradients())}
+    early = len(engine.weights.grad_reducer._started) / len(engine.weights.masters)
+    return early, {name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.gradients())}
 
 
 def test_replicas_sum_during_the_backward_pass_and_count_each_call_once(folders):
@@ -197,8 +195,8 @@ def test_a_layout_on_gpus_equals_one_process(folders, layout):
 
 def initial_weights(folder, mesh=None):
     engine = tiny.make_engine(folder, mesh=mesh, model={"init": "random", "add_tokens": [f"<{n}>" for n in range(99)]})
-    held = engine.mesh.world.collect(sum(master.numel() for master in engine.weights.masters.values()))
-    return {name: tensor.numpy() for name, tensor in engine.weights.gathered(engine.weights.masters)}, held
+    held = engine.mesh.world.all_gather_object(sum(master.numel() for master in engine.weights.masters.values()))
+    return {name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.masters)}, held
 
 
 def test_random_weights_are_the_same_under_any_layout_and_held_once(folders):
@@ -221,7 +219,7 @@ def long_step(folder, length, mesh=None):
         engine.forward_backward([Example((TokenSequence.completing(ids[:9], ids[9:]),))], CrossEntropyLoss())
         | engine.step()
     )
-    growth = engine.mesh.world.collect(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    growth = engine.mesh.world.all_gather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     return [metrics["loss"].item(), metrics["grad_norm"].item()], max(growth) / 1024
 
 
@@ -239,5 +237,9 @@ def test_32768_tokens_train_in_memory_linear_in_length(tmp_path):
 
 def test_the_models_have_the_shape_that_layouts_are_drawn_for(folders):
     for policy, _ in folders.values():
-        shape = ModelSource(ModelConfig(source=str(policy))).shape
-        assert (shape.layers, shape.heads, shape.kv_heads) == (SHAPE.layers, SHAPE.heads, SHAPE.kv_heads)
+        spec = ModelSource(ModelConfig(source=str(policy))).spec
+        assert (spec.num_layers, spec.num_heads, spec.num_kv_heads) == (
+            SHAPE.num_layers,
+            SHAPE.num_heads,
+            SHAPE.num_kv_heads,
+        )

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig as PeftLoraConfig
+from peft import PeftModel, get_peft_model
 
 import drivetrain
 import tiny
@@ -121,7 +122,7 @@ def test_a_layout_equals_one_process_even_with_dropout(model_of, variant, layout
 def test_dropout_is_even_and_unrelated_between_tokens_columns_and_steps():
     layout = pack(tiny.random_examples(80), torch.device("cpu")).layout
     adapter = LoraAdapter(Linear(500, 4), [""], LoraConfig(rank=1, dropout=0.25), "name", torch.device("cpu"))
-    mask, later = (adapter.dropped(torch.from_numpy(layout.keys(seed))).numpy() for seed in (0, 1))
+    mask, later = (adapter.dropped(torch.from_numpy(layout.dropout_seeds(seed))).numpy() for seed in (0, 1))
     assert mask.mean() == pytest.approx(0.25, abs=0.002)
     assert np.abs(mask.mean(0) - 0.25).max() < 0.05 and np.abs(mask.mean(1) - 0.25).max() < 0.09
     for other in (later, np.roll(mask, 1, 0), np.roll(mask, 1, 1)):
@@ -166,7 +167,7 @@ def test_bf16_under_sharding_stays_close(config, tmp_path):
 
 def peft_adapter(base, folder, **settings):
     torch.manual_seed(0)
-    model = get_peft_model(tiny.oracle(base), LoraConfig(**{"r": 3, "task_type": "CAUSAL_LM"} | settings))
+    model = get_peft_model(tiny.oracle(base), PeftLoraConfig(**{"r": 3, "task_type": "CAUSAL_LM"} | settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter += 0.05 * torch.randn_like(parameter) * ("lora_" in name or "modules_to_save" in name)

@@ -131,8 +131,7 @@ def test_an_adapter_keeps_its_rope_through_a_second_run(config, tmp_path):
     second = drivetrain.sft(config, {"lora.rank": 2, "model.source": first, "run.dir": tmp_path / "second"}).folder
     for run in (first, second):
         assert (
-            ModelSource(ModelConfig(source=str(run / "adapter"))).shape
-            == ModelSource(ModelConfig(source=str(run))).shape
+            ModelSource(ModelConfig(source=str(run / "adapter"))).spec == ModelSource(ModelConfig(source=str(run))).spec
         )
 
 

@@ -36,7 +36,7 @@ def samples(count, length=24, **masks):
 
 def engine_with(folder, depth=0, mesh=None, optim=None, micro_tokens=60, **tuning):
     source = ModelSource(ModelConfig(source=str(folder)))
-    source.predict_ahead(depth)
+    source.add_mtp_layers(depth)
     compute = ComputeSettings(torch.device("cpu"), "fp32", micro_tokens, **tuning)
     return tiny.traced(Engine(source, compute, LrSchedule(optim or OptimConfig(lr=1e-2), 10), mesh=mesh))
 
@@ -109,7 +109,7 @@ def test_the_routers_losses_follow_megatrons_formulas(model_of, variant, over):
 @pytest.mark.parametrize(("variant", "depth"), [("qwen3", 1), ("llama-biased", 3)])
 def test_multi_token_prediction_equals_rolling_the_tokens(model_of, variant, depth):
     engine, oracle = engine_with(model_of(variant), depth), tiny.oracle(model_of(variant))
-    start, examples = dict(engine.weights.gathered(engine.weights.masters)), samples(3, mask_eod=True)
+    start, examples = dict(engine.weights.gather_to_rank0(engine.weights.masters)), samples(3, mask_eod=True)
     own = {name: value.clone().requires_grad_() for name, value in start.items() if ".ahead." in name}
 
     def norm(x, name):
@@ -155,7 +155,7 @@ def test_distillation_is_the_divergence_over_the_top_and_the_rest(model, model_o
         divergences.append((p * (p / q).log()).sum(1))
         logprobs.append(tiny.plain_logprobs(oracle, sequence))
     expected = {"loss": -torch.cat(logprobs).mean(), "distill": torch.cat(divergences).mean()}
-    top = tiny.make_engine(model_of("qwen3", 1), frozen=True).top(examples, count, 390)
+    top = tiny.make_engine(model_of("qwen3", 1), frozen=True).topk_logprobs(examples, count, 390)
     metrics = engine.forward_backward(with_teacher(examples, top), CrossEntropyLoss(distill=alpha))
     objective = (1 - alpha) * expected["loss"] + alpha * expected["distill"]
     assert_same(engine, metrics, expected, objective, partial(tiny.oracle_gradients, oracle))
@@ -173,7 +173,7 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     engine = engine_with(
         model_of("qwen2-moe"), optim=OptimConfig(name="muon", lr=1e-2, weight_decay=0.3, clip=0.5, schedule="constant")
     )
-    start = {name: value.clone() for name, value in engine.weights.gathered(engine.weights.masters)}
+    start = {name: value.clone() for name, value in engine.weights.gather_to_rank0(engine.weights.masters)}
     plain, theirs = ({name: value.clone() for name, value in start.items()} for _ in range(2))
     momenta = {name: torch.zeros_like(value) for name, value in start.items() if name.endswith("_proj.weight")}
     rest = [{"params": [v], "weight_decay": 0.3 * (v.ndim > 1)} for name, v in plain.items() if name not in momenta]
@@ -182,14 +182,14 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     for step in range(3):
         engine.forward_backward(tiny.random_examples(9, step), CrossEntropyLoss())
         gradients = engine.weights.gradients()
-        for name, gradient in engine.weights.gathered(gradients):
+        for name, gradient in engine.weights.gather_to_rank0(gradients):
             plain[name].grad = theirs[name].grad = gradient.clone()
         assert torch.nn.utils.clip_grad_norm_(plain.values(), 0.5) > 0.5
         for name, momentum in momenta.items():
             update = plain[name].grad + 0.95 * momentum.mul_(0.95).add_(plain[name].grad)
             plain[name].mul_(1 - 0.3e-2).sub_(1e-2 * plain_orthogonal(update))
         adam.step(), muon.step(), engine._update(gradients)
-    moved = {name: value - start[name] for name, value in engine.weights.gathered(engine.weights.masters)}
+    moved = {name: value - start[name] for name, value in engine.weights.gather_to_rank0(engine.weights.masters)}
     tiny.assert_gradients_match(moved, {name: value - start[name] for name, value in plain.items()}, 1e-4)
     for name in momenta:  # torch's works in bf16
         assert (moved[name] - (theirs[name] - start[name])).norm() < 0.1 * moved[name].norm()
@@ -211,18 +211,18 @@ def everything(pair, count, tuning, mesh=None):
     """All the terms at once, and then Muon on gradients that are the same for every layout."""
     engine = engine_with(pair[0], 2, mesh, OptimConfig(name="muon", lr=1e-2, weight_decay=0.1), **tuning)
     examples = samples(count, isolate=count % 2, mask_eod=True, reset_positions=True)
-    top = tiny.make_engine(pair[1], mesh=mesh, frozen=True, micro_tokens=50).top(examples, 200, 390)
-    loss = CrossEntropyLoss(MOE if engine.source.shape.mixture else None, 0.5, MtpConfig(depth=2, weight=0.7))
+    top = tiny.make_engine(pair[1], mesh=mesh, frozen=True, micro_tokens=50).topk_logprobs(examples, 200, 390)
+    loss = CrossEntropyLoss(MOE if engine.source.spec.moe else None, 0.5, MtpConfig(depth=2, weight=0.7))
     metrics = engine.forward_backward(with_teacher(examples, top), loss)
     assert not tiny.fell_back(engine)
     weights, gradients = engine.weights, engine.weights.gradients()
-    found = [{name: tensor.numpy().copy() for name, tensor in weights.gathered(gradients)}]
+    found = [{name: tensor.numpy().copy() for name, tensor in weights.gather_to_rank0(gradients)}]
     with torch.no_grad():
         engine._update({name: (50 * master).sin() for name, master in weights.masters.items()})
-    mine = {(name, p.box): p.view.numpy().tobytes() for name, p in weights.pieces(weights.masters).items()}
-    for theirs in engine.mesh.world.collect(mine):
+    mine = {(name, p.region): p.view.numpy().tobytes() for name, p in weights.shards(weights.masters).items()}
+    for theirs in engine.mesh.world.all_gather_object(mine):
         assert all(theirs[place] == mine[place] for place in theirs.keys() & mine.keys())
-    found.append({name: tensor.numpy() for name, tensor in weights.gathered(weights.masters)})
+    found.append({name: tensor.numpy() for name, tensor in weights.gather_to_rank0(weights.masters)})
     return {name: value.item() for name, value in metrics.items()}, found
 
 

@@ -42,7 +42,7 @@ def gradients(monkeypatch):
     found, update = [], Engine._update
 
     def recording(self, gradients):
-        found.append({name: grad.clone() for name, grad in self.weights.gathered(gradients)})
+        found.append({name: grad.clone() for name, grad in self.weights.gather_to_rank0(gradients)})
         return update(self, gradients)
 
     monkeypatch.setattr(Engine, "_update", recording)
@@ -247,7 +247,9 @@ def test_the_budget_of_the_cache_makes_replies_wait_or_is_refused(model, monkeyp
 
     engine, sizes, make = tiny.make_engine(model), [], scheduler.SharedCache
     monkeypatch.setattr(
-        scheduler, "SharedCache", lambda m, s, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, s, slots, *n)
+        scheduler,
+        "SharedPrefixCache",
+        lambda m, s, slots, *n: sizes.append(slots * sum(n[:2])) or make(m, s, slots, *n),
     )
     settings, per_token = partial(SamplingConfig, samples=4, max_new_tokens=9), 2 * 3 * 2 * 8 * 4
 

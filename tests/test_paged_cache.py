@@ -22,7 +22,7 @@ from test_generation import STOPS, decode, greedy, requests
 
 def paged(engine):
     """On a CPU, it also fills steps up to a graph's size, as a GPU does."""
-    new_view = engine._new_view
+    new_view = engine._new_inference_model
 
     def view():
         made = new_view()
@@ -30,7 +30,7 @@ def paged(engine):
         made.uses_graphs |= made.device.type == "cpu" and engine.mesh.world.size == 1
         return made
 
-    engine._new_view = view
+    engine._new_inference_model = view
     return engine
 
 
@@ -60,8 +60,8 @@ def test_the_kernels_draw_what_the_references_draw(model_of, triton_device):
     asked, sampling = requests(2), SamplingConfig(samples=2, max_new_tokens=3, temperature=0.8, top_k=30)
     fast, plain = (tiny.make_engine(model_of("mistral"), triton_device, kernels=kernels) for kernels in (None, ()))
     found, expected = ([reply for group in e.generate(asked, sampling) for reply in group] for e in (fast, plain))
-    assert fast._view.paged and not plain._view.paged and not tiny.fell_back(fast)
-    assert fast._view.uses_graphs == (triton_device == "cuda")
+    assert fast._inference_model.paged and not plain._inference_model.paged and not tiny.fell_back(fast)
+    assert fast._inference_model.uses_graphs == (triton_device == "cuda")
     for one, other in zip(found, expected, strict=True):
         assert (one.tokens, one.logprobs) == (other.tokens, pytest.approx(other.logprobs, abs=1e-4))
 

@@ -191,16 +191,16 @@ def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model
 @pytest.mark.usefixtures("kernels")
 def test_attention_of_any_length_equals_a_dense_mask(model_of, variant, length):
     """Short, halved and long segments each take a path of their own on a CPU."""
-    shape, tokens = tiny.make_engine(model_of(variant)).model.shape, list(range(length))
+    spec, tokens = tiny.make_engine(model_of(variant)).model.spec, list(range(length))
     layout = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], torch.device("cpu")).layout
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(length, heads, 16).bfloat16().float() for heads in (4, 2, 2, 4))
     q, k, v = (x.requires_grad_().transpose(0, 1).repeat_interleave(4 // x.shape[1], 0) for x in inputs)
     distance = torch.arange(length)[:, None] - torch.arange(length)
-    hidden = (distance < 0) | (distance >= (shape.windows[-1] or length))
+    hidden = (distance < 0) | (distance >= (spec.sliding_windows[-1] or length))
     plain = ((q @ k.mT / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1)
     expected = plain, *torch.autograd.grad(plain, inputs, grad)
     for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2**-7)):
-        out = PackedAttention(layout, shape, torch.device("cpu"))(-1, *(x.to(dtype) for x in inputs))
+        out = PackedAttention(layout, spec, torch.device("cpu"))(-1, *(x.to(dtype) for x in inputs))
         for found, wanted in zip((out, *torch.autograd.grad(out, inputs, grad.to(dtype))), expected, strict=True):
             assert (found - wanted).norm() < tolerance * wanted.norm()

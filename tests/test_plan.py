@@ -14,7 +14,7 @@ import torch
 
 import drivetrain
 import tiny
-from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.checkpoints.locate import model_folder
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.hardware import known_gpu
@@ -63,10 +63,12 @@ def fake_peak(layers, rank):
     source, train = ModelSource(config.model), config.train
     rows = np.random.default_rng(0).integers(0, 999, (train.batch_size, config.data.max_length + 1))
     examples = [Example((TokenSequence.completing([], row.tolist()),)) for row in rows]
-    with fake_rank(choose_dims(config.parallel, [source.shape]), rank) as (mesh, ledger):
+    with fake_rank(choose_dims(config.parallel, [source.spec]), rank) as (mesh, ledger):
         compute = ComputeSettings(mesh.device, train.precision, train.micro_tokens, train.recompute)
-        kernels = tuple(available_kernels(sizes_of(source.shape), mesh.device, compute.dtype))
-        with mock.patch("drivetrain.engine.engine.checked", return_value=replace(compute, kernels=kernels)):
+        kernels = tuple(available_kernels(sizes_of(source.spec), mesh.device, compute.dtype))
+        with mock.patch(
+            "drivetrain.engine.engine.with_checked_kernels", return_value=replace(compute, kernels=kernels)
+        ):
             engine = Engine(source, compute, LrSchedule(config.optim, 10), mesh=mesh)  # a check would read values
         metrics = engine.forward_backward(examples, CrossEntropyLoss()) | engine.step()
         assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
@@ -108,10 +110,10 @@ def megatron(layers, width, heads, workers, batch, micro, tflops, **parallel):
         "intermediate_size": 8 * width // 3,
         "vocab_size": 51200,
     }
-    shape = {"model.shape": sizes | {"num_attention_heads": heads, "num_key_value_heads": heads}}
+    spec = {"model.shape": sizes | {"num_attention_heads": heads, "num_key_value_heads": heads}}
     flops = 96 * batch * 2048 * layers * width**2 * (1 + 2048 / 6 / width + 51200 / 16 / layers / width)
     given = settings("8b", workers, 2048, batch, micro * 2048, True, shards=1, **parallel)
-    return [given, shape, {"train.compile": False}], {"hardware": "a100"}, flops / workers / tflops / 1e12
+    return [given, spec, {"train.compile": False}], {"hardware": "a100"}, flops / workers / tflops / 1e12
 
 
 def titan(preset, workers, batch, rate, machine, recompute=False, compiled=False):
@@ -145,11 +147,11 @@ def test_the_time_estimate_is_near_a_published_one(name):
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_parameters_are_counted_as_the_model_has_them(model_of, variant):
     """Biases and the norms of heads are left out."""
-    shape, lora = source_shape(ModelConfig(source=str(model_of(variant)))), LoraConfig(rank=3)
-    (portion,) = stage_sizes(shape, ParallelDims(), lora)
-    assert portion.whole == pytest.approx(parameter_count(shape), rel=0.02)
-    adapters = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
-    assert portion.adapters == pytest.approx(adapters, rel=0.15 if shape.mixture else 1e-9)
+    spec, lora = source_spec(ModelConfig(source=str(model_of(variant)))), LoraConfig(rank=3)
+    (portion,) = stage_sizes(spec, ParallelDims(), lora)
+    assert portion.whole == pytest.approx(parameter_count(spec), rel=0.02)
+    adapters = sum(math.prod(size) for name, size in canonical_shapes(spec, lora).items() if is_adapter(name))
+    assert portion.adapters == pytest.approx(adapters, rel=0.15 if spec.moe else 1e-9)
 
 
 def test_microbatches_are_foreseen_as_the_engine_makes_them():
@@ -171,7 +173,7 @@ def test_every_layout_fits_is_legal_and_comes_in_order():
         for layout, later in zip(plan.layouts, plan.layouts[1:], strict=False):
             sizes = {key.removeprefix("parallel."): v for key, v in layout.settings.items() if "parallel" in key}
             assert (
-                choose_dims(ParallelConfig(**sizes), [source_shape(ModelConfig(source=f"preset:{preset}"))]).workers
+                choose_dims(ParallelConfig(**sizes), [source_spec(ModelConfig(source=f"preset:{preset}"))]).workers
                 == devices
             )
             assert layout.peak < 80 and layout.seconds < 1.05 * later.seconds

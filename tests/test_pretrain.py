@@ -127,7 +127,7 @@ def test_each_preset_has_the_size_in_its_name():
     assert {"preset:5m", "preset:8b", "preset:moe-7b"} < set(names)
     for name in names:
         size = float(name.replace("moe-", "")[7:-1]) * {"m": 1e6, "b": 1e9}[name[-1]]
-        assert parameter_count(ModelSource(PretrainModelConfig(source=name)).shape) == pytest.approx(size, rel=0.25), (
+        assert parameter_count(ModelSource(PretrainModelConfig(source=name)).spec) == pytest.approx(size, rel=0.25), (
             name
         )
 

@@ -58,7 +58,7 @@ def three_updates(folder, asked, sampling, lora, out, mesh):
         trainer = torch.cat(engine.logprobs(examples, sampling.temperature)).tolist()
         engine.forward_backward(examples, CrossEntropyLoss())
         gradients = engine.weights.gradients()
-        rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.weights.gathered(gradients)}))
+        rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.weights.gather_to_rank0(gradients)}))
         engine._update(gradients)
     return rounds
 
@@ -138,12 +138,12 @@ def held_in_decoding(folder, mesh=None):
     engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.SharedCache
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
-        patch.setattr(scheduler, "SharedCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
+        patch.setattr(scheduler, "SharedPrefixCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
         view = engine.only_generate()
         engine.generate([Request([1, 2, 3], 0)], SamplingConfig(max_new_tokens=4))
     tensors = [*engine.weights.masters.values(), *(p for stage in view.stages for p in stage.parameters())]
     weights = sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
-    return engine.mesh.world.collect((weights, caches[0].reply_entries.numel()))
+    return engine.mesh.world.all_gather_object((weights, caches[0].reply_entries.numel()))
 
 
 def test_a_pipeline_s_rank_holds_only_its_own_layers_and_their_cache(folders):

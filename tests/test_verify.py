@@ -34,7 +34,9 @@ def dropping(kind):
 
 
 def doubled_total():
-    group.Group.total = lambda self, x: group._Collective.apply(x, lambda x: self.sum(x.clone()), lambda grad: 2 * grad)
+    group.Group.all_reduce_forward = lambda self, x: group._Collective.apply(
+        x, lambda x: self.all_reduce(x.clone()), lambda grad: 2 * grad
+    )
 
 
 def no_room():
@@ -93,12 +95,12 @@ def test_a_model_that_is_too_large_is_shrunk(pair_config, tmp_path, capsys):
     assert (result.shrunk, result.error < 1e-5, "too large" in capsys.readouterr().err) == (True, True, True)
 
     def structure(shape):
-        kinds = {(window, layer in shape.mixture.layers) for layer, window in enumerate(shape.windows)}
-        return kinds, shape.heads, shape.kv_heads, shape.mixture.experts, shape.vocab_size
+        kinds = {(window, layer in shape.moe.layers) for layer, window in enumerate(shape.sliding_windows)}
+        return kinds, shape.num_heads, shape.num_kv_heads, shape.moe.num_experts, shape.vocab_size
 
-    large = ModelSource(ModelConfig(source=str(source))).shape
+    large = ModelSource(ModelConfig(source=str(source))).spec
     assert structure(small := verify.shrink(large, 2)) == structure(large)
-    assert (small.layers < 8, small.width) == (True, 64)
+    assert (small.num_layers < 8, small.hidden_size) == (True, 64)
 
 
 def test_one_process_can_be_verified_too(config):

@@ -163,9 +163,7 @@ def fell_back(engine):
     """Whether a kernel or a compiled graph failed its check. The results would then be right, and prove nothing."""
     compute, compiler = engine.compute, engine.compiler
     wanted = set(
-        kernel_selection.available_kernels(
-            kernel_selection.sizes_of(engine.source.shape), compute.device, compute.dtype
-        )
+        kernel_selection.available_kernels(kernel_selection.sizes_of(engine.source.spec), compute.device, compute.dtype)
     ) - set(TIMED)
     return Graphs.failed or not wanted <= set(compute.kernels) or bool(compiler and any(compiler._faults.values()))
 
@@ -232,12 +230,12 @@ def plain_logprobs(model, sequence):
 @torch.no_grad()
 def logits(engine, tokens):
     batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
-    attend = PackedAttention(batch.layout, engine.model.shape, engine.model.device)
+    attend = PackedAttention(batch.layout, engine.model.spec, engine.model.device)
     return engine.model.lm_head.logits(engine.model(batch.tokens, batch.positions, attend)).cpu()
 
 
 def gradients(engine):
-    return dict(engine.weights.gathered(engine.weights.gradients()))
+    return dict(engine.weights.gather_to_rank0(engine.weights.gradients()))
 
 
 def oracle_gradients(model):
@@ -257,7 +255,7 @@ def oracle_gradients(model):
 
 def stored_weights(folder):
     source = ModelSource(ModelConfig(source=str(folder)))
-    weights = FolderWeights(source.folder, source.family, source.shape)
+    weights = FolderWeights(source.folder, source.family, source.spec)
     return {name: weights.read(name) for name in weights.places}
 
 

@@ -11,15 +11,15 @@ from drivetrain.checkpoints.run_record import is_checkpoint
 from drivetrain.config.model import ModelConfig
 from drivetrain.data.chat.tokenizer import has_tokenizer
 from drivetrain.errors import InputError, blame
-from drivetrain.model.families import read_shape, standard_config
+from drivetrain.model.families import read_spec, standard_config
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import read_json
 
 
-def source_shape(settings: ModelConfig) -> ModelSpec:
+def source_spec(settings: ModelConfig) -> ModelSpec:
     """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
     if is_checkpoint(own := model_folder(settings)):
-        return source_shape(RunCheckpoint(own).origin)
+        return source_spec(RunCheckpoint(own).origin)
     base, folder = base_of(settings, own)
     return read_architecture(folder, settings, base.source, own)[2]
 
@@ -34,7 +34,7 @@ def read_architecture(
             raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
         stored = megatron.config if megatron else read_json(folder / "config.json")
         config = standard_config(peft.with_rope(stored, own), settings)
-        return megatron, config, read_shape(config)
+        return megatron, config, read_spec(config)
 
 
 def open_megatron(folder: Path) -> MegatronCheckpoint | None:

@@ -16,7 +16,7 @@ def compatible_source(policy: ModelSource, name: str | None, every_id: bool = Fa
     settings = policy.settings
     if not policy.has_tokenizer:
         other = ModelSource(type(settings)(source=name))
-        if other.shape.vocab_size != policy.shape.vocab_size:
+        if other.spec.vocab_size != policy.spec.vocab_size:
             raise InputError(f"{name} has another vocabulary size than {policy.name}, which has no tokenizer to check")
         return other
     # A folder without a tokenizer is taken to share the policy's.
@@ -27,12 +27,12 @@ def compatible_source(policy: ModelSource, name: str | None, every_id: bool = Fa
     )
     shared = settings.model_dump(include={"add_tokens", "chat_template"})
     other = ModelSource(ModelConfig(source=name, tokenizer=tokenizer, **shared))
-    fits = other.shape.vocab_size >= min(policy.shape.vocab_size, len(policy.tokenizer))
+    fits = other.spec.vocab_size >= min(policy.spec.vocab_size, len(policy.tokenizer))
     if not fits or other.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise InputError(f"{name} has another vocabulary than {policy.name}, so it cannot score its tokens")
-    if every_id and other.shape.vocab_size < policy.shape.vocab_size:
+    if every_id and other.spec.vocab_size < policy.spec.vocab_size:
         raise InputError(
-            f"{name} has {other.shape.vocab_size:,} rows of vocabulary, and {policy.name} can sample any of "
-            f"{policy.shape.vocab_size:,}, so it cannot score all replies"
+            f"{name} has {other.spec.vocab_size:,} rows of vocabulary, and {policy.name} can sample any of "
+            f"{policy.spec.vocab_size:,}, so it cannot score all replies"
         )
     return other

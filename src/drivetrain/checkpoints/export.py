@@ -41,7 +41,7 @@ def export_model(
         folder.mkdir()
         write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
         _write_tokenizer(folder, source)
-        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.shape))
+        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.spec))
 
 
 def check_tokenizer(source: ModelSource) -> None:
@@ -77,7 +77,7 @@ def export_adapted(
 
     def merged() -> Iterator[tuple[str, Tensor]]:
         read = source.reader()
-        for name, size in canonical_shapes(replace(result.shape, ahead=0)).items():
+        for name, size in canonical_shapes(replace(result.spec, mtp_depth=0)).items():
             is_table = name in (EMBEDDING, HEAD)
             tensor = (
                 source.merged(name, changes.replaced(name, source.unmerged(name))) if is_table else read(name, size)
@@ -113,10 +113,10 @@ def _as_adapter(source: ModelSource) -> ModelSource | None:
         return None
     with suppress(InputError):
         under = ModelSource(source.settings.model_copy(update={"source": str(beside)}), source.seed)
-        under.train_tokens(list(source.shape.trained_ids))
-        theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.shape, ahead=0))
+        under.train_tokens(list(source.spec.trained_ids))
+        theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.spec, mtp_depth=0))
         name = next(iter(under.adapters[0].factors))
-        same = canonical_shapes(under.shape) == sizes
+        same = canonical_shapes(under.spec) == sizes
         if same and torch.allclose(theirs(name, sizes[name]), ours(name, sizes[name]).float(), rtol=2**-7, atol=1e-6):
             return under
     return None
@@ -144,8 +144,8 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
         return write_tokenizer(
             folder, source.tokenizer, source.tokenizer_files, source.has_new_template, source.end_token
         )
-    if source.foreign:
-        remote_code_tokenizer.copy(source.foreign, folder)
+    if source.remote_code_tokenizer:
+        remote_code_tokenizer.copy(source.remote_code_tokenizer, folder)
     return None
 
 
@@ -153,12 +153,12 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
     """The tensors that an export will hold, without their values."""
 
     def empty(name: str, size: tuple[int, ...]) -> Tensor:
-        name = EMBEDDING if name == HEAD and source.weights and source.weights.shape.tied else name
+        name = EMBEDDING if name == HEAD and source.weights and source.weights.spec.tied_embeddings else name
         kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
         return torch.empty(size, dtype=kind, device="meta")
 
-    kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.shape, ahead=0)).items()}
-    stored = stored_tensors(kept.items(), source.family, source.shape)
+    kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.spec, mtp_depth=0)).items()}
+    stored = stored_tensors(kept.items(), source.family, source.spec)
     return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
 
 

@@ -24,7 +24,7 @@ _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_ga
 
 class StoredWeights(Protocol):
     family: str
-    shape: ModelSpec
+    spec: ModelSpec
 
     @property
     def read(self) -> Callable[[str], Tensor]: ...
@@ -40,11 +40,11 @@ class StoredWeights(Protocol):
 class FolderWeights:
     """Accounts for every tensor from the files' headers, before any is read.
 
-    As in transformers, a stored head that differs from the embedding is kept, and its `shape` is then not tied.
+    As in transformers, a stored head that differs from the embedding is kept, and its `spec` is then not tied.
     """
 
-    def __init__(self, folder: Path, family: str, shape: ModelSpec) -> None:
-        self.folder, self.family, self.shape = folder, family, shape
+    def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
+        self.folder, self.family, self.spec = folder, family, spec
         self.files = _weight_files(folder)
         self.stored: dict[str, tuple[Path, list[int]]] = {}
         for path in self.files:
@@ -54,9 +54,9 @@ class FolderWeights:
                     if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                         raise InputError(f"{name} is stored as {header.get_dtype()}; quantised weights are not read")
                     self.stored[name] = path, header.get_shape()
-        if shape.tied and {HEAD, EMBEDDING} <= self.stored.keys():
-            self.shape = replace(shape, tied=torch.equal(self._read(HEAD), self._read(EMBEDDING)))
-        self.places = {name: self._find(name, size) for name, size in canonical_shapes(self.shape).items()}
+        if spec.tied_embeddings and {HEAD, EMBEDDING} <= self.stored.keys():
+            self.spec = replace(spec, tied_embeddings=torch.equal(self._read(HEAD), self._read(EMBEDDING)))
+        self.places = {name: self._find(name, size) for name, size in canonical_shapes(self.spec).items()}
         for name in sorted(self.stored.keys() - {stored for stored, _ in self.places.values()}):
             self._check_spare(name)
 
@@ -71,7 +71,7 @@ class FolderWeights:
     def stored_factor(self, name: str) -> int:
         """An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it."""
         gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored
-        return 2 if gated and _ungated(self.shape) else 1
+        return 2 if gated and _ungated(self.spec) else 1
 
     def fingerprint(self) -> str:
         return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
@@ -83,16 +83,20 @@ class FolderWeights:
 
     def _find(self, name: str, size: tuple[int, ...]) -> tuple[str, tuple[int | slice, ...]]:
         """The stored tensor that holds a canonical one, and where in it."""
-        spellings = [stored_name(name, self.family), name, *([HEAD] if self.shape.tied and name == EMBEDDING else [])]
+        spellings = [
+            stored_name(name, self.family),
+            name,
+            *([HEAD] if self.spec.tied_embeddings and name == EMBEDDING else []),
+        ]
         stored, expected = next((s for s in spellings if s in self.stored), spellings[0]), list(size)
         index: tuple[int | slice, ...] = ()
-        if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.shape.mixture:
+        if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.spec.moe:
             # transformers 5 can also save its experts stacked and fused.
             fused = match["part"] != "down_proj"
             if (stack := f"{match['stack']}.{'gate_up_proj' if fused else 'down_proj'}") in self.stored:
                 first = size[0] if match["part"] == "up_proj" else 0
                 stored, index = stack, (int(match["expert"]), slice(first, first + size[0]))
-                expected = [self.shape.mixture.experts, size[0] * (1 + fused), size[1]]
+                expected = [self.spec.moe.num_experts, size[0] * (1 + fused), size[1]]
         if stored not in self.stored:
             raise InputError(f"the weights lack {stored}")
         if self.stored[stored][1] != expected:
@@ -100,38 +104,36 @@ class FolderWeights:
         return stored, index
 
     def _check_spare(self, name: str) -> None:
-        if name == HEAD and self.shape.tied:
+        if name == HEAD and self.spec.tied_embeddings:
             return
-        if name.endswith(_SHARED_GATE) and self.shape.mixture:
-            if self.shape.mixture.shared_width and self._read(name).any():
+        if name.endswith(_SHARED_GATE) and self.spec.moe:
+            if self.spec.moe.shared_intermediate_size and self._read(name).any():
                 raise InputError(f"{name} is not zero, so remove shared_expert_gated from config.json")
         elif not name.endswith("rotary_emb.inv_freq") and 0 not in self.stored[name][1]:
             raise InputError(f"the weights hold {name}, which has no place in this config's {self.family} model")
 
 
-def stored_tensors(
-    tensors: Iterable[tuple[str, Tensor]], family: str, shape: ModelSpec
-) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """Canonical tensors as transformers expects them.
 
     Its Qwen2-MoE always has a gated shared expert. A gate of zeros lets half through, so doubling the expert's output
     gives an ungated one exactly; a missing expert has no rows.
     """
     for name, tensor in tensors:
-        yield stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(shape) else tensor
-    if family == "qwen2_moe" and shape.mixture:
-        for prefix in (f"model.layers.{layer}.mlp." for layer in sorted(shape.mixture.layers)):
-            if not (shape.mixture.shared_width and shape.mixture.shared_gate):
-                yield prefix + _SHARED_GATE, torch.zeros(1, shape.width)
-            if not shape.mixture.shared_width:
-                yield prefix + _SHARED_DOWN, torch.zeros(shape.width, 0)
+        yield stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(spec) else tensor
+    if family == "qwen2_moe" and spec.moe:
+        for prefix in (f"model.layers.{layer}.mlp." for layer in sorted(spec.moe.layers)):
+            if not (spec.moe.shared_intermediate_size and spec.moe.shared_gate):
+                yield prefix + _SHARED_GATE, torch.zeros(1, spec.hidden_size)
+            if not spec.moe.shared_intermediate_size:
+                yield prefix + _SHARED_DOWN, torch.zeros(spec.hidden_size, 0)
                 yield from (
-                    (f"{prefix}shared_expert.{p}_proj.weight", torch.zeros(0, shape.width)) for p in ("gate", "up")
+                    (f"{prefix}shared_expert.{p}_proj.weight", torch.zeros(0, spec.hidden_size)) for p in ("gate", "up")
                 )
 
 
-def _ungated(shape: ModelSpec) -> bool:
-    return shape.mixture is not None and not shape.mixture.shared_gate
+def _ungated(spec: ModelSpec) -> bool:
+    return spec.moe is not None and not spec.moe.shared_gate
 
 
 def stored_name(name: str, family: str) -> str:

@@ -112,7 +112,7 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
     """Accounts for every tensor."""
     if not (folder / TENSORS).exists():
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
-    settings, sizes = read_settings(folder), canonical_shapes(base.shape)
+    settings, sizes = read_settings(folder), canonical_shapes(base.spec)
     sizes.setdefault(HEAD, sizes[EMBEDDING])
     names = {name: name for name in sizes} | {stored_name(name, base.family): name for name in sizes}
     with open_tensors(folder / TENSORS) as file:
@@ -137,10 +137,10 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
             raise InputError(f"only plain LoRA is read, and this also holds {key}; {_ADVICE}")
     if not factors:
         raise InputError(f"{TENSORS} holds no LoRA weights")
-    if base.shape.tied:
+    if base.spec.tied_embeddings:
         _follow_tie(changes, settings, base)
     for name in (name for name in _TABLES if name in changes.whole):  # PEFT saves a copy of these if in doubt
-        if torch.equal(changes.whole[name], base.read(EMBEDDING if base.shape.tied else name).float()):
+        if torch.equal(changes.whole[name], base.read(EMBEDDING if base.spec.tied_embeddings else name).float()):
             del changes.whole[name]
     return changes
 
@@ -191,11 +191,11 @@ def write_adapter(
     layers = [changes.factors for changes in stack]
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
     kinds = {_kind(name) for factors in layers for name in factors}
-    if base.shape.mixture and kinds & {"gate_proj", "up_proj"}:
+    if base.spec.moe and kinds & {"gate_proj", "up_proj"}:
         kinds |= {"gate_proj", "up_proj", "down_proj"}
     scale = settings["lora_alpha"] / settings["r"]
     tensors: dict[str, Tensor] = {}
-    sizes = canonical_shapes(base.shape) | {HEAD: tuple(before(HEAD).shape) if "lm_head" in kinds else ()}
+    sizes = canonical_shapes(base.spec) | {HEAD: tuple(before(HEAD).shape) if "lm_head" in kinds else ()}
     for name, size in sizes.items():
         if len(size) == 2 and _kind(name) in kinds:
             pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
@@ -226,7 +226,7 @@ def _replacements(
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
     whole = {name for changes in stack for name in changes.whole}
     if ids and not (whole.intersection(_TABLES) or "lm_head" in kinds or any(each.unties for each in stack)):
-        tables = _TABLES[: 2 - base.shape.tied]
+        tables = _TABLES[: 2 - base.spec.tied_embeddings]
         tensors = {_PREFIX + name.replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
         settings: dict[str, Any] = {"trainable_token_indices": {_kind(name): ids for name in tables}}
     else:
@@ -246,14 +246,14 @@ def _kind(name: str) -> str:
 
 def _unstacked(module: str, a: Tensor, b: Tensor, base: StoredWeights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     """PEFT's name for the target, the matrix's name, and its factors. With transformers 5, PEFT stacks the experts."""
-    mixture = base.shape.mixture
-    if not (module.endswith(".experts") and mixture and len(a) % mixture.experts == 0):
+    moe = base.spec.moe
+    if not (module.endswith(".experts") and moe and len(a) % moe.num_experts == 0):
         yield module, f"{module}.weight", a, b
         return
-    fused = (len(b), a.shape[1]) == (2 * mixture.width, base.shape.width)
+    fused = (len(b), a.shape[1]) == (2 * moe.intermediate_size, base.spec.hidden_size)
     target, parts = ("gate_up_proj", ["gate_proj", "up_proj"]) if fused else ("down_proj", ["down_proj"])
-    for expert, own_a in enumerate(a.chunk(mixture.experts)):
-        for part, own_b in zip(parts, b[:, expert :: mixture.experts].chunk(len(parts)), strict=True):
+    for expert, own_a in enumerate(a.chunk(moe.num_experts)):
+        for part, own_b in zip(parts, b[:, expert :: moe.num_experts].chunk(len(parts)), strict=True):
             yield f"{module}.{target}", f"{module}.{expert}.{part}.weight", own_a, own_b
 
 

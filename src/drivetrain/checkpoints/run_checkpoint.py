@@ -40,9 +40,9 @@ class RunCheckpoint:
     def origin(self) -> ModelConfig:
         return self.exported or self.config.model
 
-    def trained(self, shape: ModelSpec) -> dict[str, Tensor]:
+    def trained(self, spec: ModelSpec) -> dict[str, Tensor]:
         """The adapters' tensors."""
-        sizes = {name: size for name, size in canonical_shapes(shape, self.lora).items() if is_adapter(name)}
+        sizes = {name: size for name, size in canonical_shapes(spec, self.lora).items() if is_adapter(name)}
         read = checkpoint_reader(self.checkpoint, sizes)
         return {name: read(name) for name in sizes}
 
@@ -50,9 +50,9 @@ class RunCheckpoint:
 class CheckpointWeights:
     """The weights of a run's checkpoint, read one canonical tensor at a time."""
 
-    def __init__(self, folder: Path, family: str, shape: ModelSpec) -> None:
-        self.folder, self.family, self.shape = folder, family, shape
-        self.read = checkpoint_reader(folder, canonical_shapes(shape))
+    def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
+        self.folder, self.family, self.spec = folder, family, spec
+        self.read = checkpoint_reader(folder, canonical_shapes(spec))
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.float32

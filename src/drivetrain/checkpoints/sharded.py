@@ -46,7 +46,7 @@ class Ranks(Protocol):
     @property
     def size(self) -> int: ...
 
-    def collect(self, value: Any) -> list[Any]: ...
+    def all_gather_object(self, value: Any) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,18 @@ class Snapshot:
 
     def save(self, destination: Path, ranks: Ranks, log: Path) -> None:
         """It is never on disk ahead of the `log` of its steps. If any rank cannot write, all raise its error."""
-        leads, folder = ranks.rank == 0, storage.partial_path(destination)
-        boxes = {name: [[side.start, side.stop] for side in piece.box] for name, piece in self.state["model"].items()}
+        is_rank0, folder = ranks.rank == 0, storage.partial_path(destination)
+        regions = {
+            name: [[side.start, side.stop] for side in shard.region] for name, shard in self.state["model"].items()
+        }
         with ExitStack() as publishing:
             publishing.callback(self.released.set)
-            _together(ranks, destination, lambda: leads and publishing.enter_context(storage.publish(destination)))
-            parts = _together(ranks, destination, lambda: (self._write(folder, ranks.rank), boxes))
+            _together(ranks, destination, lambda: is_rank0 and publishing.enter_context(storage.publish(destination)))
+            parts = _together(ranks, destination, lambda: (self._write(folder, ranks.rank), regions))
 
             def commit() -> None:
                 with publishing.pop_all():
-                    if leads:
+                    if is_rank0:
                         storage.sync(log)
                         storage.write_json(folder / "manifest.json", self._manifest(parts), indent=None)
 
@@ -79,10 +81,10 @@ class Snapshot:
 
     def _write(self, folder: Path, part: int) -> dict[str, str]:
         folder.mkdir(parents=True, exist_ok=True)
-        files = {_file(group, part): pieces for group, pieces in self.state.items() if pieces}
-        for file, pieces in files.items():
-            storage.write_tensors(folder / file, {name: piece.view for name, piece in pieces.items()})
-        if not all(piece.view.sum().isfinite() for piece in self.state["model"].values()):
+        files = {_file(group, part): shards for group, shards in self.state.items() if shards}
+        for file, shards in files.items():
+            storage.write_tensors(folder / file, {name: shard.view for name, shard in shards.items()})
+        if not all(shard.view.sum().isfinite() for shard in self.state["model"].values()):
             raise RunError("the weights were spoilt while they were being written")
         self.released.set()
         names = list(files)
@@ -96,10 +98,10 @@ class Snapshot:
     def _manifest(self, parts: list[Any]) -> dict[str, Any]:
         tensors: dict[str, Any] = {name: {"shape": size, "pieces": []} for name, size in self.sizes.items()}
         checksums: dict[str, str] = {}
-        for part, (files, boxes) in enumerate(parts):
+        for part, (files, regions) in enumerate(parts):
             checksums |= files
-            for name, box in boxes.items():
-                tensors[name]["pieces"].append({"part": part, "box": box})
+            for name, region in regions.items():
+                tensors[name]["pieces"].append({"part": part, "box": region})
         contents = {"groups": list(self.state), "crc32": checksums, "tensors": tensors}
         manifest = {"format_version": FORMAT_VERSION, **self.counts._asdict(), **contents}
         return manifest | {_OWN: _own_checksum(manifest)}
@@ -113,15 +115,15 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
         found: str | None = str(error)
     else:
         found = _damage(folder, manifest, lambda files: files[ranks.rank :: ranks.size])
-    return next(filter(None, ranks.collect(found)), None)
+    return next(filter(None, ranks.all_gather_object(found)), None)
 
 
 def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCounts:
     """Fills the state's pieces, from files that have no `damage`."""
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
-        for group, pieces in state.items():
-            for name, piece in pieces.items():
-                _read_piece(folder, group, name, piece, manifest["tensors"][name]["pieces"])
+        for group, shards in state.items():
+            for name, shard in shards.items():
+                _read_piece(folder, group, name, shard, manifest["tensors"][name]["pieces"])
         return StepCounts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
 
 
@@ -132,12 +134,12 @@ def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tenso
             raise InputError(f"{found}; choose another step")
 
     def read(name: str) -> Tensor:
-        piece = TensorShard(whole(sizes[name]), torch.empty(sizes[name]))
+        shard = TensorShard(whole(sizes[name]), torch.empty(sizes[name]))
         try:
-            _read_piece(folder, "model", name, piece, manifest["tensors"][name]["pieces"])
+            _read_piece(folder, "model", name, shard, manifest["tensors"][name]["pieces"])
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder / 'manifest.json'} is damaged ({error!r:.80}); choose another step") from None
-        return piece.view
+        return shard.view
 
     return read
 
@@ -149,7 +151,7 @@ def _together(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> lis
             result = action()
     except RunError as error:
         result = RunError(f"rank {ranks.rank} on {socket.gethostname()}: " * (ranks.size > 1) + str(error))
-    results = ranks.collect(result)
+    results = ranks.all_gather_object(result)
     if failures := [each for each in results if isinstance(each, RunError)]:
         raise failures[0]
     return results
@@ -199,16 +201,16 @@ def _file(group: str, part: int) -> str:
     return f"{group}-{part:05}.safetensors"
 
 
-def _read_piece(folder: Path, group: str, name: str, piece: TensorShard, stored: list[dict[str, Any]]) -> None:
-    missing = piece.view.numel()
+def _read_piece(folder: Path, group: str, name: str, shard: TensorShard, stored: list[dict[str, Any]]) -> None:
+    missing = shard.view.numel()
     for entry in stored:
-        box = tuple(range(start, stop) for start, stop in entry["box"])
-        if common := overlap(box, piece.box):
+        region = tuple(range(start, stop) for start, stop in entry["box"])
+        if common := overlap(region, shard.region):
             with storage.open_tensors(folder / _file(group, entry["part"])) as file:
-                values = file.get_slice(name)[within(common, box)]
+                values = file.get_slice(name)[within(common, region)]
             if values.shape != tuple(map(len, common)):
                 raise ValueError(f"a piece of {name} has another shape")
-            piece.view[within(common, piece.box)] = values
+            shard.view[within(common, shard.region)] = values
             missing -= math.prod(values.shape)
     if missing:
         raise ValueError(f"the pieces of {name} do not add up")

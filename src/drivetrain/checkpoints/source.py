@@ -38,7 +38,7 @@ from drivetrain.data.chat.render import Renderer
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
 from drivetrain.errors import InputError, blame
 from drivetrain.model.canonical import EMBEDDING, HEAD, MTP_PREFIX, canonical_shapes, initial_value, parameter_count
-from drivetrain.model.families import read_shape, standard_config
+from drivetrain.model.families import read_spec, standard_config
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.spec import ModelSpec
 from drivetrain.recipes.pretrain.config import PretrainConfig
@@ -65,14 +65,14 @@ class ModelSource:
             self.base, self.folder = base_of(settings, self._own_folder)
             """The model that holds the config and the weights. It is this one, unless this is an adapter."""
             with self._blaming_base():
-                self.megatron, self.config, self._stored_shape = read_architecture(
+                self.megatron, self.config, self._stored_spec = read_architecture(
                     self.folder, settings, self.base.source, self._own_folder
                 )
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
             self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
-        self.foreign: Path | None = None
+        self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
         self._own_template, self._pinned_end = "", False
@@ -81,19 +81,22 @@ class ModelSource:
             raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
         if self.origin:
-            self.foreign, self.has_tokenizer = self.origin.foreign, self.origin.has_tokenizer
+            self.remote_code_tokenizer, self.has_tokenizer = (
+                self.origin.remote_code_tokenizer,
+                self.origin.has_tokenizer,
+            )
         elif self.megatron and (self.has_tokenizer or remote_code_tokenizer.has_own_code(self.own_tokenizer_path)):
             self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
-        self.shape = read_shape(self.config)
+        self.spec = read_spec(self.config)
 
     def _follow(self, origin: "ModelSource") -> None:
         assert self.saved
         if self.settings.tokenizer:
             raise InputError("a run's checkpoint keeps the run's own tokenizer")
         self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
-        self.config, self._stored_shape = standard_config(origin.config, self.settings), origin.shape
+        self.config, self._stored_spec = standard_config(origin.config, self.settings), origin.spec
         self.megatron, self.own_tokenizer_path, self._merges, self.end_token = (
             None,
             origin.tokenizer_files,
@@ -133,18 +136,25 @@ class ModelSource:
         if not loaded and remote_code_tokenizer.has_own_code(
             path := tokenizer_path(name) if name else self.own_tokenizer_path
         ):
-            self.foreign, self.has_tokenizer = with_files(name or str(path), path, remote_code_tokenizer.FILES), False
-        if (tokenizer := remote_code_tokenizer.plain_part(self.foreign) if self.foreign else self.tokenizer) is None:
+            self.remote_code_tokenizer, self.has_tokenizer = (
+                with_files(name or str(path), path, remote_code_tokenizer.FILES),
+                False,
+            )
+        if (
+            tokenizer := remote_code_tokenizer.plain_part(self.remote_code_tokenizer)
+            if self.remote_code_tokenizer
+            else self.tokenizer
+        ) is None:
             return
         size = max(tokenizer.get_vocab().values()) + 1
         if self.settings.init == "pretrained":
             megatron.check_vocabulary(size, f"the tokenizer {name or self.own_tokenizer_path}", self.name)
         self.config |= {"vocab_size": size} | {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
-        self._stored_shape = replace(self._stored_shape, vocab_size=size)
+        self._stored_spec = replace(self._stored_spec, vocab_size=size)
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.shape.vocab_size, self.settings.template_args, self._now)
+        return Renderer(self.tokenizer, self.spec.vocab_size, self.settings.template_args, self._now)
 
     def _fit_tokenizer(self) -> None:
         """Gives the tokenizer its template and added tokens, and the config their ids and number."""
@@ -200,13 +210,13 @@ class ModelSource:
             return (
                 self.origin.weights
                 if self.saved.lora
-                else CheckpointWeights(self.folder, self.family, self._stored_shape)
+                else CheckpointWeights(self.folder, self.family, self._stored_spec)
             )
         with self._blaming_base(), blame(self.base.source):
             if self.megatron:
-                return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_shape)
+                return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_spec)
             return FolderWeights(
-                with_files(self.base.source, self.folder, WEIGHT_FILES), self.family, self._stored_shape
+                with_files(self.base.source, self.folder, WEIGHT_FILES), self.family, self._stored_spec
             )
 
     @cached_property
@@ -214,7 +224,7 @@ class ModelSource:
         """Those of the adapter or LoRA checkpoint that this source is. It counts as its base with them merged in."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
-            return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.shape), self.saved.lora)]
+            return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.spec), self.saved.lora)]
         if self.weights is None or not (self._own_folder / peft.CONFIG).exists():
             return []
         with blame(self.name):
@@ -222,22 +232,22 @@ class ModelSource:
 
     def changes(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""
-        return peft.trained_changes(trained, lora, list(self.shape.trained_ids), self.unmerged)
+        return peft.trained_changes(trained, lora, list(self.spec.trained_ids), self.unmerged)
 
     def open(self) -> None:
         """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
-        if self.weights and (not self.weights.shape.tied or any(changes.unties for changes in self.adapters)):
+        if self.weights and (not self.weights.spec.tied_embeddings or any(changes.unties for changes in self.adapters)):
             self.untie()
-        if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.shape.vocab_size:
-            self.config["vocab_size"], self.shape = rows, replace(self.shape, vocab_size=rows)
+        if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.spec.vocab_size:
+            self.config["vocab_size"], self.spec = rows, replace(self.spec, vocab_size=rows)
 
     def trained_up_to(self, length: int) -> None:
         """Unless the user has set it, the exported context is at least as long as what the model is trained on."""
-        if length > self.shape.context_length and not self.settings.context_length:
+        if length > self.spec.context_length and not self.settings.context_length:
             self.config["max_position_embeddings"] = length
 
     def untie(self) -> None:
-        self.config["tie_word_embeddings"], self.shape = False, replace(self.shape, tied=False)
+        self.config["tie_word_embeddings"], self.spec = False, replace(self.spec, tied_embeddings=False)
 
     def untrained_tokens(self) -> list[int]:
         """The added tokens, and those of the template that the model cannot have learned.
@@ -246,7 +256,7 @@ class ModelSource:
         The generation config does not count, since an export adds that token to it in any case.
         """
         new = set(range(self._known, self._known + self._new))
-        new |= {token for token in self._untrained if 0 <= token < self.shape.vocab_size}
+        new |= {token for token in self._untrained if 0 <= token < self.spec.vocab_size}
         if not (self.has_tokenizer and self.renderer.has_turns):
             return sorted(new)
         template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
@@ -259,7 +269,7 @@ class ModelSource:
         marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
         usual = {self.tokenizer.bos_token_id, *stops}
-        return sorted(new | {index for index in used - usual if index < self.shape.vocab_size})
+        return sorted(new | {index for index in used - usual if index < self.spec.vocab_size})
 
     def record_untrained_tokens(self) -> None:
         """For an export without training, which a later run would otherwise take to have learned its template."""
@@ -268,7 +278,7 @@ class ModelSource:
 
     def train_tokens(self, ids: list[int]) -> None:
         """With LoRA, these tokens' rows of the embedding and head are trained too."""
-        self.shape = replace(self.shape, trained_ids=tuple(ids))
+        self.spec = replace(self.spec, trained_ids=tuple(ids))
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
@@ -280,9 +290,11 @@ class ModelSource:
         is_table = name in (EMBEDDING, HEAD)
         if self.weights is None:
             assert is_table
-            return self._random(EMBEDDING if self.shape.tied else name, (self.shape.vocab_size, self.shape.width))
-        tensor = self.weights.read(EMBEDDING if is_table and self.weights.shape.tied else name)
-        if is_table and (missing := self.shape.vocab_size - len(tensor)) > 0:
+            return self._random(
+                EMBEDDING if self.spec.tied_embeddings else name, (self.spec.vocab_size, self.spec.hidden_size)
+            )
+        tensor = self.weights.read(EMBEDDING if is_table and self.weights.spec.tied_embeddings else name)
+        if is_table and (missing := self.spec.vocab_size - len(tensor)) > 0:
             tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
         for changes in self.adapters:
             tensor = changes.replaced(name, tensor)
@@ -301,7 +313,7 @@ class ModelSource:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each canonical tensor in turn, as training starts."""
         read = self.reader()
-        return ((name, read(name, size)) for name, size in canonical_shapes(self.shape).items())
+        return ((name, read(name, size)) for name, size in canonical_shapes(self.spec).items())
 
     def _shares_ids(self) -> bool:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
@@ -315,7 +327,7 @@ class ModelSource:
         """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
         shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
         return initial_value(
-            name, size, self.shape.init_std / math.sqrt(2 * self.shape.layers if shrunk else 1), self.seed
+            name, size, self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1), self.seed
         )
 
     def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
@@ -334,20 +346,20 @@ class ModelSource:
         """Training ends some replies with these, such as tool calls."""
         self.stop_tokens = [*self.stop_tokens, *sorted(tokens - set(self.stop_tokens))]
 
-    def predict_ahead(self, depth: int) -> None:
+    def add_mtp_layers(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
-        self.shape = replace(self.shape, ahead=depth)
+        self.spec = replace(self.spec, mtp_depth=depth)
 
-    def stand_in(self, shape: ModelSpec) -> "ModelSource":
+    def stand_in(self, spec: ModelSpec) -> "ModelSource":
         """A random model of another shape, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
-        other.settings, other.shape, other.weights = self.settings.model_copy(update={"init": "random"}), shape, None
+        other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None
         other.adapters = []
         return other
 
     def describe(self) -> str:
         weights = "random" if self.settings.init == "random" else "pretrained"
-        size = f"{self.shape.layers} layers, {parameter_count(self.shape):,} {weights} parameters"
+        size = f"{self.spec.num_layers} layers, {parameter_count(self.spec):,} {weights} parameters"
         added = f", {plural(self._new, 'token')} added" if self._new else ""
         added += f", merged into {self.base.source}" * (self.base is not self.settings)
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
@@ -383,7 +395,7 @@ def _started_from(saved: RunCheckpoint) -> ModelSource:
         source.untie()
     end = saved.record.get("end_token")
     if isinstance(config, PretrainConfig):
-        source.predict_ahead(config.mtp.depth)
+        source.add_mtp_layers(config.mtp.depth)
         end = config.data.eod
     elif "end_token" not in saved.record and source.renderer.has_template and not config.data.raw:
         end = source.renderer.end_of_turn

@@ -63,7 +63,7 @@ def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) ->
     if lora := source.saved.lora:
         _check_free(adapter := adapter_beside(destination.resolve()))
         source.origin.open()
-        export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.shape), dtype)
+        export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.spec), dtype)
         if adapter.exists():
             log.info(f"The adapter is in {adapter}")
     else:
@@ -104,15 +104,15 @@ def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, 
 
 
 def _announce(source: ModelSource, name: str) -> None:
-    shape, megatron = source.shape, source.megatron if source.name == name else None
+    spec, megatron = source.spec, source.megatron if source.name == name else None
     parts = [
-        f"width {shape.width:,}",
-        f"{shape.heads} heads of {shape.head_dim} in {plural(shape.kv_heads, 'key-value group')}",
-        *[f"MLP {shape.mlp_width:,}"] * (not shape.mixture or len(shape.mixture.layers) < shape.layers),
-        *([f"{m.active} of {m.experts} experts of {m.width:,}"] if (m := shape.mixture) else []),
-        "tied" if shape.tied else "untied",
-        f"{shape.rope['rope_type']} rope with base {shape.rope['rope_theta']:,.0f}",
-        f"{shape.context_length:,} positions",
+        f"width {spec.hidden_size:,}",
+        f"{spec.num_heads} heads of {spec.head_dim} in {plural(spec.num_kv_heads, 'key-value group')}",
+        *[f"MLP {spec.intermediate_size:,}"] * (not spec.moe or len(spec.moe.layers) < spec.num_layers),
+        *([f"{m.top_k} of {m.num_experts} experts of {m.intermediate_size:,}"] if (m := spec.moe) else []),
+        "tied" if spec.tied_embeddings else "untied",
+        f"{spec.rope['rope_type']} rope with base {spec.rope['rope_theta']:,.0f}",
+        f"{spec.context_length:,} positions",
     ]
     log.info(f"{name}: {megatron.describe()}" if megatron else name)
     log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(parts)}")
@@ -123,10 +123,10 @@ def _announce(source: ModelSource, name: str) -> None:
 
 
 def _announce_vocabulary(source: ModelSource, padded: int, unpadded: int) -> None:
-    size, name = source.shape.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
-    if source.foreign:
+    size, name = source.spec.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
+    if source.remote_code_tokenizer:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")
-    if not (source.has_tokenizer or source.foreign):
+    if not (source.has_tokenizer or source.remote_code_tokenizer):
         log.warning(f"there is no tokenizer, so the vocabulary keeps its padding, at {size:,} rows; add --tokenizer")
     elif size == padded:
         log.info(f"The tokenizer is {name}, and the vocabulary keeps all of its {padded:,} rows, with any padding")

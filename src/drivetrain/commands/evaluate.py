@@ -51,7 +51,7 @@ class EvaluateCommand:
         dtype, detect = decoding_compute(self.config, first.source, mesh).dtype, Detector(first.languages)
         scorers: dict[str, Metric] = {name: Scorer(name, mesh, dtype) for name in self.config.scorers}
         ours, *others = (Scores(self.cases, model.job(asks, mesh).texts, detect, scorers) for model in self.models)
-        names = [digest(bit_sum(model.source.tensors())) if mesh.leads else "" for model in self.models]
+        names = [digest(bit_sum(model.source.tensors())) if mesh.is_rank0 else "" for model in self.models]
         if not others:
             return Evaluation(names[0], ours.table(), ours.signatures)
         against = Evaluation(names[1], others[0].table(), others[0].signatures)

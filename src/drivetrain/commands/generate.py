@@ -24,7 +24,7 @@ from drivetrain.training.monitoring.progress import display
 
 def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> ComputeSettings:
     settings = TrainConfig(device=config.device, precision=config.precision)
-    return frozen_compute(settings, source.shape, mesh)
+    return frozen_compute(settings, source.spec, mesh)
 
 
 def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
@@ -32,9 +32,9 @@ def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Eng
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
         view = engine.only_generate()
-    log.info(f"{engine.compute.describe(source.shape)}{view.describe()}")
+    log.info(f"{engine.compute.describe(source.spec)}{view.describe()}")
     if mesh.world.size > 1:
-        log.info(mesh.grid.describe())
+        log.info(mesh.dims.describe())
     return engine
 
 
@@ -54,7 +54,7 @@ class GenerateCommand:
         start = row_formats.prompt(
             row | {"system": row.get("system") or row.get("system_prompt") or self.config.system}, self.raw
         )
-        prompt, context = self.source.renderer.prompt(start), self.source.shape.context_length
+        prompt, context = self.source.renderer.prompt(start), self.source.spec.context_length
         if not 0 < len(prompt) < context:
             raise InputError(f"the prompt has {len(prompt):,} tokens; the model takes 1 to {context - 1:,}")
         seed = row.get("seed")
@@ -88,7 +88,7 @@ class GenerateCommand:
             def watch(reply: Reply) -> None:
                 nonlocal done
                 if reply.done:  # the other decoders are taken to be as far as this one
-                    done = min(done + mesh.grid.decoders, total)
-                    progress.update(done, len(reply.tokens) * mesh.grid.decoders)
+                    done = min(done + mesh.dims.decoding_replicas, total)
+                    progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
 
             return self.complete(engine, requests, watch if shown else None), time.perf_counter() - began

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.lora import LoraConfig
@@ -34,17 +34,17 @@ _MOST_DEVICES = 2**16
 
 
 def plan(config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
-    shape, sample = _shape(config), _sample(config)
-    other = source_shape(ModelConfig(source=config.counterpart)) if config.counterpart else None
+    spec, sample = _shape(config), _sample(config)
+    other = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
     device, settings = torch.device(hardware.device), config.train
     slow = device.type == "cpu" and not fast_at_bf16(device)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
     compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
     compute = ComputeSettings(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
-    work = workload_of(config, shape, other, sample)
+    work = workload_of(config, spec, other, sample)
     search = LayoutSearch(work, devices, config.parallel, compute, settings.recompute, hardware)
-    if not any(search.grids()):  # this says why
-        choose_dims(config.parallel.model_copy(update={"workers": devices}), [shape, other or shape])
+    if not any(search.candidates()):  # this says why
+        choose_dims(config.parallel.model_copy(update={"workers": devices}), [spec, other or spec])
     layouts = [_layout(each) for each in search.fitting()]
     remedies = [] if layouts else list(_remedies(search, config, sample))
     return Plan(list(_assumptions(search, config, len(sample))), layouts, remedies)
@@ -52,9 +52,9 @@ def plan(config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
 
 def _shape(config: RecipeConfig) -> ModelSpec:
     """A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
-    shape = ModelSource(config.model).shape if config.model.init == "random" and config.model.tokenizer else None
-    shape = shape or source_shape(config.model)
-    return replace(shape, ahead=config.mtp.depth) if isinstance(config, PretrainConfig) else shape
+    spec = ModelSource(config.model).spec if config.model.init == "random" and config.model.tokenizer else None
+    spec = spec or source_spec(config.model)
+    return replace(spec, mtp_depth=config.mtp.depth) if isinstance(config, PretrainConfig) else spec
 
 
 def _sample(config: RecipeConfig) -> list[Example]:
@@ -74,12 +74,16 @@ def _sample(config: RecipeConfig) -> list[Example]:
 
 
 def _layout(estimate: Estimate) -> Layout:
-    grid, compute, timing, work = estimate.grid, estimate.compute, estimate.timing, estimate.work
-    settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(grid).items()}
+    dims, compute, timing, work = estimate.dims, estimate.compute, estimate.timing, estimate.work
+    settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(dims).items()}
     settings |= {"train.micro_tokens": compute.micro_tokens, "train.recompute": compute.recompute}
     tokens, length = work.examples.count * work.examples.size, round(work.examples.sequence)
     flops = (
-        2 * (2 if work.lora else 3) * tokens / length * work.shape.work(length, round(length * work.examples.targets))
+        2
+        * (2 if work.lora else 3)
+        * tokens
+        / length
+        * work.spec.forward_macs(length, round(length * work.examples.targets))
     )
     tflops = estimate.hardware.fp32_tflops if compute.precision == "fp32" else estimate.hardware.tflops
     return Layout(
@@ -89,7 +93,7 @@ def _layout(estimate: Estimate) -> Layout:
         seconds=timing.seconds,
         communication=timing.waiting / timing.seconds,
         bubble=timing.bubble / timing.seconds,
-        mfu=flops / timing.seconds / grid.workers / tflops / 1e12,
+        mfu=flops / timing.seconds / dims.workers / tflops / 1e12,
     )
 
 
@@ -103,7 +107,7 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
         f"{precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
         f"{hardware.network:g} GB/s between nodes"
     )
-    yield f"{config.model.source}: {work.shape.layers} layers, {_parameters(work.shape)} parameters"
+    yield f"{config.model.source}: {work.spec.num_layers} layers, {_parameters(work.spec)} parameters"
     step = f"A step has {plural(config.train.batch_size, 'example')} (train.batch_size)"
     if rows:
         yield (
@@ -118,7 +122,7 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
         yield "Every reply runs to its limit. The time and memory of rewards are left out."
     if isinstance(config, SelfplayConfig):
         yield "This is a step on pairs. The time and memory of the search and its scorer are left out."
-    if isinstance(config, SupervisedRecipeConfig | OnlineConfig) and work.shape.mixture:
+    if isinstance(config, SupervisedRecipeConfig | OnlineConfig) and work.spec.moe:
         yield "The experts get equally many tokens."
 
 
@@ -140,8 +144,8 @@ def _remedies(search: LayoutSearch, config: RecipeConfig, sample: list[Example])
         yield f"--parallel.offload, with {_host_gib(search):,.0f} GiB of CPU memory over all nodes"
 
     def fits(**sections: Any) -> bool:
-        other = search.work.scorer if config.counterpart else None
-        changed = workload_of(config.model_copy(update=sections), search.work.shape, other, sample)
+        other = search.work.scorer if config.frozen_source else None
+        changed = workload_of(config.model_copy(update=sections), search.work.spec, other, sample)
         return replace(search, work=changed).any_fits()
 
     if config.model.init == "pretrained" and not config.lora.rank and fits(lora=LoraConfig(rank=16)):
@@ -154,9 +158,9 @@ def _remedies(search: LayoutSearch, config: RecipeConfig, sample: list[Example])
 
 
 def _host_gib(search: LayoutSearch) -> float:
-    return stage_sizes(search.work.shape, ParallelDims())[0].whole * (2 if search.work.lora else 16) / 2**30
+    return stage_sizes(search.work.spec, ParallelDims())[0].whole * (2 if search.work.lora else 16) / 2**30
 
 
-def _parameters(shape: ModelSpec) -> str:
-    count = stage_sizes(shape, ParallelDims())[0].whole
+def _parameters(spec: ModelSpec) -> str:
+    count = stage_sizes(spec, ParallelDims())[0].whole
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

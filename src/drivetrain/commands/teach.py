@@ -21,7 +21,7 @@ def teach(config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
     student, data = read_inputs(config, None)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
-    weights = mesh.world.agree(source.fingerprint if mesh.leads else "")
+    weights = mesh.world.broadcast_object(source.fingerprint if mesh.is_rank0 else "")
     manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)
     if earlier := stored.manifest():
         check_manifest(stored, earlier, student, data)
@@ -29,23 +29,23 @@ def teach(config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
             raise InputError(f"{stored.folder} was written by another teacher, or with another distill.top_k")
     elif stored.folder.is_file() or any(stored.folder.glob("[!.]*")):
         raise InputError(f"distill.cache holds other files: {stored.folder} is not an empty folder")
-    missing = mesh.world.agree(stored.missing(data.done, total))
+    missing = mesh.world.broadcast_object(stored.missing(data.done, total))
     done = sorted(set(range(data.done + 1, total + 1)) - set(missing))
     for step in done[:1] + done[-1:]:
         read_step(stored, step, data.batch(step), count)
 
     if missing:
-        compute = frozen_compute(config.train, source.shape, mesh, config.parallel.offload)
-        log.info(f"{source.name}: {source.describe()}\n{compute.describe(source.shape)}")
+        compute = frozen_compute(config.train, source.spec, mesh, config.parallel.offload)
+        log.info(f"{source.name}: {source.describe()}\n{compute.describe(source.spec)}")
         with explain_failures("lower train.micro_tokens or distill.top_k, or add parallel.workers"):
             teacher = Engine(source, compute, mesh=mesh)
             mesh.world.barrier()  # by now all ranks have looked at the folder
-            if mesh.leads:
+            if mesh.is_rank0:
                 stored.begin(manifest)
             with display.get()("step", len(done), total - data.done) as progress:
                 for number, step in enumerate(missing, len(done) + 1):
-                    top = teacher.top(examples := data.batch(step), count, below)
-                    if mesh.leads:
+                    top = teacher.topk_logprobs(examples := data.batch(step), count, below)
+                    if mesh.is_rank0:
                         stored.write(step, examples, top)
                     progress.update(number, sum(example.size for example in examples))
     steps = plural(total - data.done, "step")

@@ -42,10 +42,12 @@ class _Trial(Run):
 
     def __init__(self, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
         self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
-        self.room = mesh.world.agree(free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.grid.dp))
-        self.twins: list[VerifyingEngine] = []
+        self.room = mesh.world.broadcast_object(
+            free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.dims.dp)
+        )
+        self.engines: list[VerifyingEngine] = []
         folder = RunFolder(config)
-        source, data = read_inputs(config, mesh.world.agree(folder.started))
+        source, data = read_inputs(config, mesh.world.broadcast_object(folder.started))
         super().__init__(config, folder, self._fitting(source), data, mesh)
         self.samples, self.writes = StepLog(None), False
 
@@ -60,7 +62,7 @@ class _Trial(Run):
     ) -> Iterator[list[Example]]:
         while policy.updates < self.limit and self.step < self.total:
             yield self._next_batch()
-            values, errors = read_values(self._pending), [e for twin in self.twins for e in twin.errors.values()]
+            values, errors = read_values(self._pending), [e for twin in self.engines for e in twin.errors.values()]
             if values["loss"] is None:  # there was nothing to learn from
                 continue
             if not values["grad_norm"]:
@@ -79,38 +81,38 @@ class _Trial(Run):
     ) -> Engine:
         schedule, lora = (self.schedule, self.lora) if trained else (None, None)
         source = source if source is self.source else self._fitting(source)
-        self.twins.append(VerifyingEngine(source, compute, schedule, self.mesh, lora))
-        return self.twins[-1]
+        self.engines.append(VerifyingEngine(source, compute, schedule, self.mesh, lora))
+        return self.engines[-1]
 
     def _fitting(self, source: ModelSource) -> ModelSource:
-        if not self.shrunk and parameter_count(source.shape) * _BYTES_PER_PARAMETER <= self.room:
+        if not self.shrunk and parameter_count(source.spec) * _BYTES_PER_PARAMETER <= self.room:
             return source
-        small, self.shrunk = shrink(source.shape, self.mesh.grid.stages), True
+        small, self.shrunk = shrink(source.spec, self.mesh.dims.stages), True
         log.info(
             f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
-            f"experts, vocabulary and kinds of layer, but {small.layers} layers of width {small.width}."
+            f"experts, vocabulary and kinds of layer, but {small.num_layers} layers of width {small.hidden_size}."
         )
         return source.stand_in(small)
 
 
-def shrink(shape: ModelSpec, stages: int) -> ModelSpec:
+def shrink(spec: ModelSpec, stages: int) -> ModelSpec:
     """Keeps everything that a layout divides, but for the widths and the depth."""
-    sparse = shape.mixture.layers if shape.mixture else frozenset()
-    kinds = {(shape.windows[layer], layer in sparse): layer for layer in reversed(range(shape.layers))}
-    kept = sorted({*kinds.values(), *range(min(stages + 2, shape.layers))})
-    inner = max(96, 8 * shape.kv_heads)
-    mixture = shape.mixture and replace(
-        shape.mixture,
+    sparse = spec.moe.layers if spec.moe else frozenset()
+    kinds = {(spec.sliding_windows[layer], layer in sparse): layer for layer in reversed(range(spec.num_layers))}
+    kept = sorted({*kinds.values(), *range(min(stages + 2, spec.num_layers))})
+    inner = max(96, 8 * spec.num_kv_heads)
+    moe = spec.moe and replace(
+        spec.moe,
         layers=frozenset(index for index, layer in enumerate(kept) if layer in sparse),
-        width=min(shape.mixture.width, inner),
-        shared_width=min(shape.mixture.shared_width, inner),
+        intermediate_size=min(spec.moe.intermediate_size, inner),
+        shared_intermediate_size=min(spec.moe.shared_intermediate_size, inner),
     )
     return replace(
-        shape,
-        width=min(shape.width, 64),
-        mlp_width=min(shape.mlp_width, inner),
-        head_dim=min(shape.head_dim, 16),
-        windows=tuple(shape.windows[layer] for layer in kept),
-        mixture=mixture,
+        spec,
+        hidden_size=min(spec.hidden_size, 64),
+        intermediate_size=min(spec.intermediate_size, inner),
+        head_dim=min(spec.head_dim, 16),
+        sliding_windows=tuple(spec.sliding_windows[layer] for layer in kept),
+        moe=moe,
         init_std=0.1,
     )

@@ -17,7 +17,7 @@ def memory_advice(config: RecipeConfig, micro_tokens: int | None = None, recompu
         activations.append(f"lower data.max_length from {config.data.max_length}, or raise parallel.cp")
     if hasattr(config, "sampling"):
         activations.append("lower sampling.batch_size or sampling.cache_gib")
-    if isinstance(config, SupervisedRecipeConfig) and config.counterpart:
+    if isinstance(config, SupervisedRecipeConfig) and config.frozen_source:
         activations.append("store the teacher's predictions in distill.cache")
 
     state = ["raise parallel.workers" if layout.shards is None else "raise or remove parallel.shards"]

@@ -60,7 +60,7 @@ class RecipeConfig(ConfigSection):
         return self.run.timeout
 
     @property
-    def counterpart(self) -> str | None:
+    def frozen_source(self) -> str | None:
         """The name of another model that runs under the same layout."""
         return None
 
@@ -81,7 +81,7 @@ class SupervisedRecipeConfig(RecipeConfig):
     distill: DistillConfig = DistillConfig()
 
     @property
-    def counterpart(self) -> str | None:
+    def frozen_source(self) -> str | None:
         return None if self.distill.cache else self.distill.teacher
 
 
@@ -98,7 +98,7 @@ class ReferenceRecipeConfig(RecipeConfig):
         return self
 
     @property
-    def counterpart(self) -> str | None:
+    def frozen_source(self) -> str | None:
         return self.reference.source
 
 

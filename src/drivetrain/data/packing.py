@@ -19,7 +19,7 @@ class PackingLayout:
     segments: list[Segment]
     leaves: list[int]  # each sequence's last segment, in the order given
     offsets: list[int]  # each segment's first row, and then the total
-    rows: np.ndarray  # as in the batch
+    target_indices: np.ndarray  # as in the batch
 
     def visible(self) -> list[np.ndarray]:
         """For each segment, the rows of its ancestors and its own, in position order."""
@@ -29,14 +29,14 @@ class PackingLayout:
             rows.append(own if segment.parent is None else np.concatenate([rows[segment.parent], own]))
         return rows
 
-    def ahead(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    def mtp_inputs(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
         """The token that many places after each, or 0; and which targets have that many rows before their own."""
         assert all(segment.parent is None for segment in self.segments), "what follows a shared prefix differs"
         later = [np.pad(segment.tokens, (0, depth))[depth:] for segment in self.segments]
-        starts = np.array(self.offsets)[np.searchsorted(self.offsets, self.rows, side="right") - 1]
-        return _joined(later), np.flatnonzero(self.rows - starts >= depth)
+        starts = np.array(self.offsets)[np.searchsorted(self.offsets, self.target_indices, side="right") - 1]
+        return _joined(later), np.flatnonzero(self.target_indices - starts >= depth)
 
-    def keys(self, seed: int) -> np.ndarray:
+    def dropout_seeds(self, seed: int) -> np.ndarray:
         """An odd int32 for each token, hashed from it and those before it. So sharing a prefix does not change it."""
         sums: list[np.ndarray] = []
         for segment in self.segments:
@@ -53,7 +53,7 @@ class Batch:
     layout: PackingLayout
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    rows: Tensor  # [targets]: the token that predicts each target
+    target_indices: Tensor  # [targets]: the token that predicts each target
     labels: Tensor  # [targets]
     replies: Tensor  # [targets]: the reply that each belongs to, counted over the batch
     reply_sizes: Tensor  # [replies]
@@ -88,7 +88,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
         layout=PackingLayout(segments, leaves, offsets, rows),
         tokens=join([segment.tokens for segment in segments]),
         positions=join(positions),
-        rows=to_device(rows, device),
+        target_indices=to_device(rows, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
         replies=join([np.array(replies, np.int64).repeat([len(at) for at in target_positions])]),
         reply_sizes=join([np.array(reply_sizes, np.int64)]),

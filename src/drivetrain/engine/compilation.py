@@ -44,7 +44,7 @@ class Compiler:
 
     def apply(self, model: Decoder) -> None:
         for layer in model.blocks:
-            for owner, name in _regions(layer, self.mesh.grid.tp > 1):
+            for owner, name in _regions(layer, self.mesh.dims.tp > 1):
                 method = getattr(type(owner), name)
                 widths = tuple(parameter.shape for parameter in owner.parameters())
                 adapter = next((module for module in owner.modules() if isinstance(module, LoraAdapter)), None)
@@ -56,7 +56,7 @@ class Compiler:
         if self.enabled and kind not in self._agreed:
             self._agreed.add(kind)
             fault = next(filter(None, self._faults.values()), None)
-            self.enabled = not report_fallback("the compiled layer", self.mesh.world.collect(fault))
+            self.enabled = not report_fallback("the compiled layer", self.mesh.world.all_gather_object(fault))
 
     def _call(self, method: Any, module: Any, widths: Hashable, adapter: LoraAdapter | None, *arguments: Any) -> Any:
         owner = module()

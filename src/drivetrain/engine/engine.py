@@ -73,28 +73,26 @@ class Engine:
         if checkpoint and has_own_head(checkpoint):
             source.untie()
         self.source, self.mesh = source, mesh or Mesh(compute.device)
-        self.compute = with_checked_kernels(compute, source.shape, self.mesh)
+        self.compute = with_checked_kernels(compute, source.spec, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         self._adapted, self._decodes = True, False
-        self.weights = ParallelModel(
-            source.shape, self.mesh, compute.dtype, schedule is not None, compute.offload, lora
-        )
+        self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
         self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
-        self._view: InferenceModel | None = None
+        self._inference_model: InferenceModel | None = None
         self.expert_load: Tensor | None = None
         """That of the last update, where the next is balanced by it."""
         self._next_load: Tensor | None = None
-        self.ceiling: float | None = None
+        self.max_loss: float | None = None
         """If set, an update is `held` back unless all its numbers are finite, and its loss is at most this."""
-        self.taught: tuple[list[Example], Loss] | None = None
+        self.last_batch: tuple[list[Example], Loss] | None = None
         """What the last gradient was of."""
         self._numbers: Metrics = {}  # and the means that came with it
         self._early: EarlyValues | None = None
         self._earlier_load: Tensor | None = None
-        self._lent: threading.Event | None = None  # set once a snapshot has no more use for the state
+        self._snapshot_released: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
-            set_up_model(stage, compute, self.mesh.tensor)
+            set_up_model(stage, compute, self.mesh.tp_group)
             if self.compiler:
                 self.compiler.apply(stage)
         if read:
@@ -107,7 +105,7 @@ class Engine:
 
     @property
     def model(self) -> Decoder:
-        assert self.mesh.world.handle is None, "only a lone process has the whole model"
+        assert self.mesh.world.process_group is None, "only a lone process has the whole model"
         return self.weights.stages[0]
 
     @phase("the forward and backward passes")
@@ -115,35 +113,37 @@ class Engine:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         counts = loss.counts(examples)
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
-        routing = RouterLosses(self.source.shape, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
+        routing = RouterLosses(self.source.spec, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
         own = [name for name in counts if not (routing and name in routing.names)]
         means = torch.zeros(len(own), dtype=torch.float64, device=self.mesh.device)
 
         def objective(members: list[int], batch: Batch, scores: Tensor) -> Tensor:
             # A rank without examples still runs backward, because others may wait on its collectives.
-            sums = loss.sums(*unpacked(scores, batch, loss.ahead)) if members else dict.fromkeys(own, scores.sum())
+            sums = loss.sums(*unpacked(scores, batch, loss.mtp_depth)) if members else dict.fromkeys(own, scores.sum())
             shares = {name: sums[name] / counts[name] for name in own}
-            if self.mesh.reports:
+            if self.mesh.owns_results:
                 means.add_(torch.stack([share.detach() for share in shares.values()]))
             return torch.stack([weight * shares[name] for name, weight in weights.items() if name in own]).sum()
 
         grads = loss.logprob_grads(counts) if isinstance(loss, CrossEntropyLoss) else None
         with comm_stats.passes(self.mesh.device):
-            self._run(examples, partial(read_targets, loss.temperature, grads), objective, loss.ahead, routing)
-            named = dict(zip(own, self.mesh.world.sum(means), strict=True)) | (routing.metrics() if routing else {})
+            self._run(examples, partial(read_targets, loss.temperature, grads), objective, loss.mtp_depth, routing)
+            named = dict(zip(own, self.mesh.world.all_reduce(means), strict=True)) | (
+                routing.metrics() if routing else {}
+            )
         if routing and routing.settings.balance_over == "step":
             self._next_load = routing.load
         metrics = {"loss": sum(weight * named[name] for name, weight in weights.items()), **named}
         if torch.is_grad_enabled():
-            self.taught, self._numbers = (examples, loss), metrics
+            self.last_batch, self._numbers = (examples, loss), metrics
         return metrics
 
     def step(self) -> Metrics:
         """Updates the weights with the gradients added since the last step."""
-        if self._lent:
+        if self._snapshot_released:
             with phase("saving"):
-                self._lent.wait()
-            self._lent = None
+                self._snapshot_released.wait()
+            self._snapshot_released = None
         with phase("the update"):
             return self._update(self.weights.gradients())
 
@@ -180,7 +180,7 @@ class Engine:
         """For each example, the log-probability of each of its targets."""
         return [values.squeeze(1) for values in self._scores(examples, partial(read_targets, temperature, None), 1)]
 
-    def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
+    def topk_logprobs(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
         found = self._scores(examples, partial(read_top, count, below), 2 * count)
         return [(values[:, :count].int(), values[:, count:]) for values in found]
@@ -205,30 +205,32 @@ class Engine:
             for reply in scheduler.run(requests):
                 if watch:
                     watch(reply)
-                if reply.done and self.mesh.tensor.rank == self.mesh.pipeline.rank == 0:
+                if reply.done and self.mesh.tp_group.rank == self.mesh.pp_group.rank == 0:
                     done.append(reply)
         groups: list[list[Reply]] = [[] for _ in requests]
-        for reply in sorted(chain(*self.mesh.world.collect(done)), key=lambda reply: reply.sample):
+        for reply in sorted(chain(*self.mesh.world.all_gather_object(done)), key=lambda reply: reply.sample):
             groups[reply.request].append(reply)
         return groups
 
     def only_generate(self) -> InferenceModel:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
-        self._view = self._new_view(consume=True)
-        return self._view
+        self._inference_model = self._new_inference_model(consume=True)
+        return self._inference_model
 
     def snapshot(self, unfinished: Round | None = None) -> Snapshot:
         """The state, for another thread to write. Unless it is copied, the next update waits for that."""
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
         state, released = self._state(self.weights.owned), threading.Event()
-        if worth_copying([piece.view for pieces in state.values() for piece in pieces.values()]):
+        if worth_copying([shard.view for shards in state.values() for shard in shards.values()]):
             state = {
-                group: {name: TensorShard(piece.box, piece.view.to("cpu", copy=True)) for name, piece in pieces.items()}
-                for group, pieces in state.items()
+                group: {
+                    name: TensorShard(shard.region, shard.view.to("cpu", copy=True)) for name, shard in shards.items()
+                }
+                for group, shards in state.items()
             }
         else:
-            self._lent = released
+            self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
         counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load)
         return Snapshot(counts, state, self.weights.trained(self.weights.sizes), unfinished, released)
@@ -246,32 +248,34 @@ class Engine:
         """With LoRA, the adapter goes beside the merged model."""
         self._check_finite()
         trained = self.weights.trained(self.weights.masters).items()
-        tensors = self.weights.gathered({name: master for name, master in trained if not name.startswith("ahead.")})
-        if self.mesh.leads and (lora := self.weights.lora):
+        tensors = self.weights.gather_to_rank0(
+            {name: master for name, master in trained if not name.startswith("ahead.")}
+        )
+        if self.mesh.is_rank0 and (lora := self.weights.lora):
             export_adapted(destination, self.source, lora, dict(tensors), dtype)
-        elif self.mesh.leads:
+        elif self.mesh.is_rank0:
             export_model(destination, self.source, tensors, dtype)
         next(tensors, None)  # here the other ranks send theirs
         self.mesh.world.barrier()
 
     def digest(self) -> str:
         """Names the weights, whatever the layout and precision: frozen ones may be held in bf16, so count as that."""
-        pieces = self.weights.pieces(self.weights.owned(self.weights.masters)).items()
-        mine = bit_sum((name, p.view if self.weights.trains(name) else p.view.bfloat16()) for name, p in pieces)
-        return digest(sum(self.mesh.world.collect(mine)))
+        shards = self.weights.shards(self.weights.owned(self.weights.masters)).items()
+        mine = bit_sum((name, p.view if self.weights.trains(name) else p.view.bfloat16()) for name, p in shards)
+        return digest(sum(self.mesh.world.all_gather_object(mine)))
 
     def weights_changed(self) -> None:
         self.weights.refresh()
-        self._view = None
+        self._inference_model = None
 
     def _update(self, gradients: dict[str, Tensor]) -> Metrics:
         assert self.optimizer, "this engine is frozen"
         with comm_stats.passes(self.mesh.device):
             norm = self.weights.norm(gradients)
         metrics, gated = {"grad_norm": norm.to(self.mesh.device)}, norm
-        if self.ceiling is not None:
+        if self.max_loss is not None:
             numbers = torch.stack([value.double() for value in (self._numbers | metrics).values()])
-            metrics["held"] = ~numbers.isfinite().all() | (self._numbers["loss"] > self.ceiling)
+            metrics["held"] = ~numbers.isfinite().all() | (self._numbers["loss"] > self.max_loss)
             self._early = EarlyValues([*self._numbers.values(), *metrics.values()])
             gated = norm.masked_fill(metrics["held"].to(norm.device), torch.nan)
         lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, gated)
@@ -289,13 +293,13 @@ class Engine:
         flat = torch.zeros(starts[-1], width, device=self.mesh.device)
 
         def record(members: list[int], batch: Batch, values: Tensor) -> None:
-            if members and self.mesh.reports:
+            if members and self.mesh.owns_results:
                 places = [flat[starts[index] : starts[index + 1]] for index in members]
                 torch._foreach_copy_(places, values.split([counts[index] for index in members]))
 
         with comm_stats.passes(self.mesh.device):
             self._run(examples, read, record)
-            return list(self.mesh.world.sum(flat).split(counts))
+            return list(self.mesh.world.all_reduce(flat).split(counts))
 
     def _run(
         self,
@@ -306,44 +310,46 @@ class Engine:
         routing: RouterLosses | None = None,
     ) -> None:
         """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and what was read."""
-        mesh, grid, shape, dtype = self.mesh, self.mesh.grid, self.source.shape, self.compute.dtype
-        self._view = None  # the activations need its memory
+        mesh, dims, spec, dtype = self.mesh, self.mesh.dims, self.source.spec, self.compute.dtype
+        self._inference_model = None  # the activations need its memory
         sizes = [example.size for example in examples]
-        costs = [shape.work(example.size, example.target_count) for example in examples]
-        wanted = 2 * grid.pp if grid.pp > 1 else 1  # a pipeline idles while it fills and drains
-        plan = plan_step(sizes, costs, grid.dp, self.compute.micro_tokens, wanted)[mesh.data_rank]
-        comm_stats.work += self.weights.work([examples[index] for index in chain(*plan)])
+        costs = [spec.forward_macs(example.size, example.target_count) for example in examples]
+        wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
+        plan = plan_step(sizes, costs, dims.dp, self.compute.micro_tokens, wanted)[mesh.dp_rank]
+        comm_stats.work += self.weights.forward_macs([examples[index] for index in chain(*plan)])
         lora, dropout = self.weights.lora, None
         if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
             dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
 
         @cache
         def packed(microbatch: int) -> Batch:
-            return pack([examples[index] for index in plan[microbatch]], mesh.device, grid.cp * grid.tp)
+            return pack([examples[index] for index in plan[microbatch]], mesh.device, dims.cp * dims.tp)
 
         def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
             batch, stage = packed(microbatch), self.weights.stages[index]
-            span, *deeper = (ContextShard(batch, mesh.context, depth) for depth in range(1 + ahead * stage.last))
+            span, *deeper = (
+                ContextShard(batch, mesh.cp_group, depth) for depth in range(1 + ahead * stage.is_last_stage)
+            )
             out = stage(
                 span.tokens if x is None else x,
                 span.positions,
-                PackedAttention(batch.layout, shape, mesh.device),
-                span.rows,
-                None if dropout is None else to_device(batch.layout.keys(dropout)[span.own], mesh.device),
+                PackedAttention(batch.layout, spec, mesh.device),
+                span.target_indices,
+                None if dropout is None else to_device(batch.layout.dropout_seeds(dropout)[span.own], mesh.device),
                 partial(read, batch, [span, *deeper]),
-                [(each.tokens, each.rows) for each in deeper],
-                routing and routing.watch([examples[index] for index in plan[microbatch]], batch.layout),
+                [(each.tokens, each.target_indices) for each in deeper],
+                routing and routing.hook([examples[index] for index in plan[microbatch]], batch.layout),
             )
-            return finish(plan[microbatch], batch, out) if stage.last else out
+            return finish(plan[microbatch], batch, out) if stage.is_last_stage else out
 
         def buffer(microbatch: int) -> Tensor:
-            tokens = len(packed(microbatch).tokens) // (grid.cp * grid.tp)
-            return torch.empty(tokens, shape.width, dtype=dtype, device=mesh.device)
+            tokens = len(packed(microbatch).tokens) // (dims.cp * dims.tp)
+            return torch.empty(tokens, spec.hidden_size, dtype=dtype, device=mesh.device)
 
         if torch.is_grad_enabled():
-            self.weights.early_sums.expect(len(plan))
+            self.weights.grad_reducer.expect(len(plan))
         with self._fast_path("training" if torch.is_grad_enabled() else "scoring"):
-            run_pipeline(mesh.pipeline, grid.interleave, len(plan), forward, buffer)
+            run_pipeline(mesh.pp_group, dims.interleave, len(plan), forward, buffer)
 
     @contextmanager
     def _fast_path(self, kind: str) -> Iterator[None]:
@@ -352,10 +358,10 @@ class Engine:
         if self.compiler:
             self.compiler.agree((kind, self._adapted))
 
-    def _new_view(self, consume: bool = False) -> InferenceModel:
+    def _new_inference_model(self, consume: bool = False) -> InferenceModel:
         if not self._decodes:
             self.compute, self._decodes = (
-                with_checked_kernels(self.compute, self.source.shape, self.mesh, decoding=True),
+                with_checked_kernels(self.compute, self.source.spec, self.mesh, decoding=True),
                 True,
             )
         view = InferenceModel(self.weights, self.compute.kernels or (), consume)
@@ -365,11 +371,11 @@ class Engine:
         return view
 
     def _scheduler(self, requests: list[Request], sampling: SamplingConfig) -> Scheduler:
-        view = self._view = self._view or self._new_view()
+        view = self._inference_model = self._inference_model or self._new_inference_model()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
-        room = min(self.mesh.world.collect(int(budget / view.bytes_per_token)))
+        room = min(self.mesh.world.all_gather_object(int(budget / view.bytes_per_token)))
         slots = sampling.batch_size or usual_slots(view.device.type)
-        limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.grid.cp))
+        limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
         scheduler = Scheduler(view, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
         if sampling.cache_gib and longest > room:
@@ -384,7 +390,7 @@ class Engine:
             "model": self.weights.trained(self.weights.masters),
             **(self.optimizer.moments if self.optimizer else {}),
         }
-        return {group: self.weights.pieces(select(tensors)) for group, tensors in groups.items()}
+        return {group: self.weights.shards(select(tensors)) for group, tensors in groups.items()}
 
     def _check_finite(self) -> None:
         if not self.weights.norm(self.weights.trained(self.weights.masters)).isfinite():

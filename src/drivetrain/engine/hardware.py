@@ -56,17 +56,17 @@ class ComputeSettings:
 
     def agreed(self, mesh: Mesh) -> "ComputeSettings":
         """The first rank's choices, on this rank's device."""
-        return replace(mesh.world.agree(self), device=mesh.device)
+        return replace(mesh.world.broadcast_object(self), device=mesh.device)
 
-    def describe(self, shape: ModelSpec) -> str:
+    def describe(self, spec: ModelSpec) -> str:
         names = self.kernels or ()
         kernels = [] if "cpp_attention" in names else [_ATTENTION.get(self.attention or "", "SDPA per segment")]
         kernels += ["fused CPU kernels"] * any(name.startswith("cpp_") for name in names)
         kernels += ["Triton kernels"] * any(name.startswith("triton_") for name in names)
         if self.device.type == "cpu" and not available(self.device, self.dtype):
             kernels.append("no fused kernels, which need a C++ compiler with OpenMP")
-        if shape.mixture:
-            grouped = has_grouped_matmul((shape.width, shape.mixture.width), self.device, self.dtype)
+        if spec.moe:
+            grouped = has_grouped_matmul((spec.hidden_size, spec.moe.intermediate_size), self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
         kernels += ["compiled layers"] * self.compile + ["recomputed activations"] * self.recompute
         kernels += ["weights in CPU memory"] * self.offload
@@ -184,7 +184,7 @@ def explain_failures(advice: str) -> Iterator[None]:
 
 def _sharers(mesh: Mesh) -> int:
     """The CPU ranks of one machine all draw on the same memory."""
-    return 1 if mesh.device.type == "cuda" else mesh.world.collect(platform.node()).count(platform.node())
+    return 1 if mesh.device.type == "cuda" else mesh.world.all_gather_object(platform.node()).count(platform.node())
 
 
 def _host_room() -> int:

@@ -30,8 +30,8 @@ def read_targets(
     first = torch.cat([labels, batch.columns["teacher_ids"]], 1) if "teacher_ids" in batch.columns else labels
     columns = []
     for depth, (span, x) in enumerate(zip(spans, states, strict=True)):
-        ids, grad = span.mine(labels if depth else first), grads[depth] if grads else None
-        columns.append(span.joined(head(x if temperature == 1 else x / temperature, ids, grad)))
+        ids, grad = span.local_values(labels if depth else first), grads[depth] if grads else None
+        columns.append(span.all_values(head(x if temperature == 1 else x / temperature, ids, grad)))
     return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
 
@@ -44,4 +44,4 @@ def unpacked(scores: Tensor, batch: Batch, ahead: int) -> tuple[Tensor, Batch]:
 def read_top(
     count: int, below: int, batch: Batch, spans: list[ContextShard], head: LMHead, states: list[Tensor]
 ) -> Tensor:
-    return spans[0].joined(head.top(states[0], count, below))
+    return spans[0].all_values(head.top(states[0], count, below))

@@ -25,15 +25,15 @@ _GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom c
 
 @phase("checking the kernels")
 def with_checked_kernels(
-    compute: ComputeSettings, shape: ModelSpec, mesh: Mesh, decoding: bool = False
+    compute: ComputeSettings, spec: ModelSpec, mesh: Mesh, decoding: bool = False
 ) -> ComputeSettings:
     """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
-    sizes = sizes_of(shape)
+    sizes = sizes_of(spec)
     names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
     names = [name for name in names if (name not in TIMED if compute.kernels is None else name in compute.kernels)]
     due = [name for name in names if decoding or name not in DECODING]
     faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}
-    everyone = mesh.world.collect(faults)
+    everyone = mesh.world.all_gather_object(faults)
     names = [name for name in names if all(name in theirs for theirs in everyone)]
     passed = [
         name for name in names if not report_fallback(f"the kernel {name}", [theirs[name] for theirs in everyone])
@@ -41,9 +41,9 @@ def with_checked_kernels(
     return replace(compute, kernels=tuple(passed))
 
 
-def sizes_of(shape: ModelSpec) -> KernelSizes:
-    heads, active = (shape.heads, shape.kv_heads, shape.head_dim), shape.mixture.active if shape.mixture else 0
-    return KernelSizes(shape.width, *heads, shape.vocab_size, any(shape.windows), active, shape.qk_norm)
+def sizes_of(spec: ModelSpec) -> KernelSizes:
+    heads, active = (spec.num_heads, spec.num_kv_heads, spec.head_dim), spec.moe.top_k if spec.moe else 0
+    return KernelSizes(spec.hidden_size, *heads, spec.vocab_size, any(spec.sliding_windows), active, spec.qk_norm)
 
 
 def report_fallback(what: str, faults: list[str | None]) -> bool:
@@ -67,16 +67,16 @@ def with_attention(compute: ComputeSettings, name: str) -> ComputeSettings:
 
 @phase("timing the attention kernels")
 def fastest_attention(
-    compute: ComputeSettings, shape: ModelSpec, examples: list[Example], mesh: Mesh
+    compute: ComputeSettings, spec: ModelSpec, examples: list[Example], mesh: Mesh
 ) -> ComputeSettings:
     """Times each of the checked candidates on a microbatch of these examples. The slowest rank's time counts."""
     candidates = [name for name in (*reversed(VARLEN), "cudnn") if name in (compute.kernels or ())]
     if len(candidates) < 2 or not examples:
         return compute
     count = max(1, compute.micro_tokens * len(examples) // sum(example.size for example in examples))
-    attend = PackedAttention(pack((examples * count)[:count], compute.device).layout, shape, compute.device)
-    seconds = {name: _seconds(with_attention(compute, name), shape, attend) for name in candidates}
-    everyone, best = mesh.world.collect(seconds), candidates[0]
+    attend = PackedAttention(pack((examples * count)[:count], compute.device).layout, spec, compute.device)
+    seconds = {name: _seconds(with_attention(compute, name), spec, attend) for name in candidates}
+    everyone, best = mesh.world.all_gather_object(seconds), candidates[0]
     for name in candidates[1:]:
         if _GAIN * max(theirs[name] for theirs in everyone) < max(theirs[best] for theirs in everyone):
             best = name
@@ -85,12 +85,12 @@ def fastest_attention(
 
 
 @torch.enable_grad()
-def _seconds(compute: ComputeSettings, shape: ModelSpec, attend: PackedAttention) -> float:
+def _seconds(compute: ComputeSettings, spec: ModelSpec, attend: PackedAttention) -> float:
     """The best of a few forward and backward passes through a layer of each kind."""
     tokens, normal = sum(attend.segments.queries), SeededInputs(compute.device, compute.dtype, compute.dtype).normal
-    sizes = (shape.heads, shape.kv_heads, shape.kv_heads)
-    qkv = [normal(1, heads, shape.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
-    layers, times = {window: partial(attend, layer) for layer, window in enumerate(shape.windows)}, []
+    sizes = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
+    qkv = [normal(1, heads, spec.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
+    layers, times = {window: partial(attend, layer) for layer, window in enumerate(spec.sliding_windows)}, []
     with using(compute.kernels or ()):
         for _ in range(5):
             start = time.perf_counter()

@@ -25,7 +25,7 @@ class Loss(Protocol):
     """The loss is this weighted sum of means. The other means are only reported."""
     temperature: float = 1.0
     """The logits are divided by this before they become log-probabilities."""
-    ahead: int = 0
+    mtp_depth: int = 0
     """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
     moe: MoeLossConfig | None = None
     """With these settings, the layers with experts add the sums `balance` and `z_loss`."""
@@ -44,7 +44,7 @@ class CrossEntropyLoss(Loss):
     """
 
     def __init__(self, moe: MoeLossConfig | None = None, distill: float = 0, mtp: MtpConfig | None = None) -> None:
-        self.weights, self.moe, self.ahead = {"loss": 1 - distill}, moe, mtp.depth if mtp else 0
+        self.weights, self.moe, self.mtp_depth = {"loss": 1 - distill}, moe, mtp.depth if mtp else 0
         self.weights |= {"distill": distill} if distill else {}
         self.weights |= {"balance": moe.balance, "z_loss": moe.z_loss} if moe else {}
         self.weights |= {f"mtp_{depth + 1}": mtp.weight / mtp.depth for depth in range(mtp.depth)} if mtp else {}
@@ -54,14 +54,14 @@ class CrossEntropyLoss(Loss):
         if self.moe:
             tokens = sum(sum(example.lengths) for example in examples)
             counts |= {"balance": len(examples) if self.moe.balance_over == "example" else tokens, "z_loss": tokens}
-        for depth in range(1, self.ahead + 1):
+        for depth in range(1, self.mtp_depth + 1):
             deep = sum(np.count_nonzero(s.targets[depth:] != NO_TARGET) for e in examples for s in e.sequences)
             counts[f"mtp_{depth}"] = max(int(deep), 1)
         return counts
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         sums = {"loss": -logprobs.sum()}
-        sums |= {f"mtp_{depth + 1}": -batch.columns["ahead"][:, depth].sum() for depth in range(self.ahead)}
+        sums |= {f"mtp_{depth + 1}": -batch.columns["ahead"][:, depth].sum() for depth in range(self.mtp_depth)}
         if "distill" in self.weights:
             teacher, student = (_with_rest(batch.columns[name]) for name in ("teacher", "student"))
             sums["distill"] = (teacher.exp() * (teacher - student)).sum()
@@ -71,7 +71,7 @@ class CrossEntropyLoss(Loss):
         """The loss's gradient for a target's log-probability, and then for each depth's, if all targets share them."""
         if "distill" in self.weights or getattr(self.sums, "__func__", None) is not CrossEntropyLoss.sums:
             return None  # a subclass with sums of its own may weigh targets unequally
-        names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.ahead))]
+        names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.mtp_depth))]
         return [-self.weights.get(name, 0) / counts[name] if counts.get(name) else 0 for name in names]
 
 

@@ -12,9 +12,9 @@ from drivetrain.parallel.group import Group
 
 
 def set_up_model(model: Decoder, compute: ComputeSettings, tensor: Group) -> None:
-    if model.last:
+    if model.is_last_stage:
         room = logit_bytes(compute.device.type, total_memory(compute.device))
-        room = room if compute.device.type == "cpu" else min(tensor.collect(room))  # GPUs may differ
+        room = room if compute.device.type == "cpu" else min(tensor.all_gather_object(room))  # GPUs may differ
         model.lm_head.chunk_logits = room // compute.dtype.itemsize
     if compute.precision == "fp8":
         use_fp8(model, compute.device)

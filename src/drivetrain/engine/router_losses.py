@@ -23,25 +23,25 @@ class RouterLosses:
     names = ("balance", "z_loss")
 
     def __init__(
-        self, shape: ModelSpec, mesh: Mesh, settings: MoeLossConfig, counts: dict[str, int], before: Tensor | None
+        self, spec: ModelSpec, mesh: Mesh, settings: MoeLossConfig, counts: dict[str, int], before: Tensor | None
     ) -> None:
         """`counts` has the loss's divisors, and `before` the `load` of the last step if there was one."""
-        assert shape.mixture
-        self.mixture, self.mesh, self.settings, self.counts = shape.mixture, mesh, settings, counts
-        layers = sorted(shape.mixture.layers)
-        layers += range(shape.layers, shape.layers + shape.ahead * (shape.layers - 1 in layers))
+        assert spec.moe
+        self.moe, self.mesh, self.settings, self.counts = spec.moe, mesh, settings, counts
+        layers = sorted(spec.moe.layers)
+        layers += range(spec.num_layers, spec.num_layers + spec.mtp_depth * (spec.num_layers - 1 in layers))
         self._places = {layer: place for place, layer in enumerate(layers)}
         self._means = torch.zeros(len(self.names), dtype=torch.float64, device=mesh.device)
-        self.load = self._means.new_zeros(len(layers), shape.mixture.experts)
+        self.load = self._means.new_zeros(len(layers), spec.moe.num_experts)
         """Each expert's tokens, by layer. They are this rank's until `metrics` sums them."""
         self._before = _relative(torch.ones_like(self.load) if before is None else before).float()
 
-    def watch(self, examples: list[Example], layout: PackingLayout) -> RouterHook:
-        mesh, experts, active = self.mesh, self.mixture.experts, self.mixture.active
+    def hook(self, examples: list[Example], layout: PackingLayout) -> RouterHook:
+        mesh, experts, active = self.mesh, self.moe.num_experts, self.moe.top_k
         visible, sizes = layout.visible(), np.array([sum(example.lengths) for example in examples], np.int64)
         every = np.concatenate([np.zeros(0, np.int64), *(visible[leaf] for leaf in layout.leaves)])
         held = shard_range(
-            layout.offsets[-1], mesh.grid.cp * mesh.grid.tp, mesh.context.rank * mesh.grid.tp + mesh.tensor.rank
+            layout.offsets[-1], mesh.dims.cp * mesh.dims.tp, mesh.cp_group.rank * mesh.dims.tp + mesh.tp_group.rank
         )
         mine = (held.start <= every) & (every < held.stop)
         rows = to_device(every[mine] - held.start, mesh.device)
@@ -57,7 +57,7 @@ class RouterLosses:
             self.load[self._places[layer]] += counts.sum(0)
             crowding = self._before[self._places[layer]]
             if self.settings.balance_over == "example" and examples:
-                crowding = (mesh.context.sum(mesh.tensor.sum(counts)) * scales)[owners]
+                crowding = (mesh.cp_group.all_reduce(mesh.tp_group.all_reduce(counts)) * scales)[owners]
             sums = (probabilities * crowding).sum(), logits.logsumexp(-1).square().sum()
             shares = {name: value / self.counts[name] for name, value in zip(self.names, sums, strict=True)}
             self._means += torch.stack(list(shares.values())).detach()
@@ -66,7 +66,7 @@ class RouterLosses:
         return watch
 
     def metrics(self) -> dict[str, Tensor]:
-        means, load = self.mesh.world.sum(self._means), _relative(self.mesh.world.sum(self.load))
+        means, load = self.mesh.world.all_reduce(self._means), _relative(self.mesh.world.all_reduce(self.load))
         return dict(zip(self.names, means, strict=True)) | {
             "expert_load_max": load.max(),
             "expert_load_min": load.min(),

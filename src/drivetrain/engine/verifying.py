@@ -42,7 +42,7 @@ class VerifyingEngine(Engine):
     ) -> None:
         super().__init__(source, compute, schedule, mesh=mesh, lora=lora)
         plain = replace(compute, compile=False, offload=False)
-        self.lone = Engine(source, plain, schedule, lora=lora) if mesh.leads else None
+        self.single_process = Engine(source, plain, schedule, lora=lora) if mesh.is_rank0 else None
         self.errors: Errors = {}
         """Those of the last call."""
         self._gradients: dict[str, Tensor] = {}
@@ -54,12 +54,15 @@ class VerifyingEngine(Engine):
 
         return self._checked(attempt)
 
-    def top(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
+    def topk_logprobs(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         def attempt() -> tuple[list[tuple[Tensor, Tensor]], Errors]:
-            found = Engine.top(self, examples, count, below)
-            if not self.lone:
+            found = Engine.topk_logprobs(self, examples, count, below)
+            if not self.single_process:
                 return found, {}
-            both = [torch.cat([v for _, v in each]) for each in (found, self.lone.top(examples, count, below))]
+            both = [
+                torch.cat([v for _, v in each])
+                for each in (found, self.single_process.topk_logprobs(examples, count, below))
+            ]
             return found, {"the teacher's log-probabilities": _error(both[0], both[1], floor=1)}
 
         return self._checked(attempt)
@@ -84,18 +87,21 @@ class VerifyingEngine(Engine):
         def attempt() -> tuple[Metrics, Errors]:
             metrics = Engine.forward_backward(self, examples, loss)
             self._gradients = self.weights.gradients()
-            norm, found = self.weights.norm(self._gradients), self.weights.gathered(self._gradients)
-            if not self.lone:
+            norm, found = self.weights.norm(self._gradients), self.weights.gather_to_rank0(self._gradients)
+            if not self.single_process:
                 next(found, None)
                 return metrics, {}
-            assert self.optimizer and self.lone.optimizer
-            self.lone.optimizer.steps = self.optimizer.steps  # dropout follows from it
-            self.lone.expert_load = self.expert_load
+            assert self.optimizer and self.single_process.optimizer
+            self.single_process.optimizer.steps = self.optimizer.steps  # dropout follows from it
+            self.single_process.expert_load = self.expert_load
             # GRPO's loss is a sum of terms of about 1, which may cancel.
-            alone, floor = self.lone.forward_backward(examples, loss), 1.0 if isinstance(loss, GrpoLoss) else 1e-12
+            alone, floor = (
+                self.single_process.forward_backward(examples, loss),
+                1.0 if isinstance(loss, GrpoLoss) else 1e-12,
+            )
             errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
-            gradients = self.lone.weights.gradients()
-            total, expected = self.lone.weights.norm(gradients), self.lone.weights.pieces(gradients)
+            gradients = self.single_process.weights.gradients()
+            total, expected = self.single_process.weights.norm(gradients), self.single_process.weights.shards(gradients)
             # In the order of the backward pass, since a fault spoils every gradient after its own.
             each = [(name, _error(grad, expected[name].view, _FLOOR * total.item())) for name, grad in found]
             errors |= {f"the gradient of {name}": error for name, error in reversed(each)}
@@ -105,7 +111,7 @@ class VerifyingEngine(Engine):
 
     @contextmanager
     def as_base(self) -> Iterator[None]:
-        with super().as_base(), self.lone.as_base() if self.lone else nullcontext():
+        with super().as_base(), self.single_process.as_base() if self.single_process else nullcontext():
             yield
 
     def step(self) -> Metrics:
@@ -115,15 +121,17 @@ class VerifyingEngine(Engine):
         return metrics
 
     def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
-        if not (self.lone and examples):
+        if not (self.single_process and examples):
             return {}
-        return {what: _error(torch.cat(values), torch.cat(self.lone.logprobs(examples, temperature)), floor=1)}
+        return {
+            what: _error(torch.cat(values), torch.cat(self.single_process.logprobs(examples, temperature)), floor=1)
+        }
 
     def _checked(self, attempt: Callable[[], tuple[Result, Errors]]) -> Result:
         """Rounding can tip a router's near tie either way. Unlike a fault, that goes away if the weights move a bit."""
-        for left in reversed(range(_ATTEMPTS if self.source.shape.mixture else 1)):
+        for left in reversed(range(_ATTEMPTS if self.source.spec.moe else 1)):
             result, errors = attempt()
-            self.errors = self.mesh.world.agree(errors)
+            self.errors = self.mesh.world.broadcast_object(errors)
             wrong = [what for what, error in self.errors.items() if not error <= TOLERANCE]
             if not wrong:
                 return result
@@ -140,11 +148,11 @@ class VerifyingEngine(Engine):
         )
 
     def _copy_weights(self) -> None:
-        places = self.lone.weights.pieces(self.lone.weights.masters) if self.lone else {}
-        for name, tensor in self.weights.gathered(self.weights.masters):
+        places = self.single_process.weights.shards(self.single_process.weights.masters) if self.single_process else {}
+        for name, tensor in self.weights.gather_to_rank0(self.weights.masters):
             places[name].view.copy_(tensor)
-        if self.lone:
-            self.lone.weights_changed()
+        if self.single_process:
+            self.single_process.weights_changed()
 
 
 def _error(found: Tensor | float, expected: Tensor | float, floor: float = 1e-12) -> float:

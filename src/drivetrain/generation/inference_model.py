@@ -25,13 +25,13 @@ class InferenceModel:
 
     def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
         """With `consume`, the weights give up each matrix that the view has its own form of."""
-        self.shape, self.mesh, self.stages = weights.shape, weights.mesh, weights.decoding_stages()
+        self.spec, self.mesh, self.stages = weights.spec, weights.mesh, weights.decoding_stages()
         self.device, self.dtype = self.mesh.device, self.stages[0].dtype
         layers = [int(index) for stage in self.stages for index in stage.layers]
         self.places = {layer: place for place, layer in enumerate(layers)}
         """Where a KV cache keeps each of this rank's layers."""
         attention = next(module for module in self.stages[0].modules() if isinstance(module, Attention))
-        self.kv_heads = len(attention.qkv_proj.rows["k_proj"]) // self.shape.head_dim
+        self.kv_heads = len(attention.qkv_proj.out_ranges["k_proj"]) // self.spec.head_dim
         self.paged, self.packed = "triton_paged_attention" in kernels, packs_weights(self.device, self.dtype)
         self.uses_graphs = self.paged and "triton_sampler" in kernels and self._can_capture()
         if self.packed:
@@ -41,7 +41,7 @@ class InferenceModel:
     @property
     def bytes_per_token(self) -> int:
         """In this rank's KV cache."""
-        return 2 * len(self.places) * self.kv_heads * self.shape.head_dim * self.dtype.itemsize
+        return 2 * len(self.places) * self.kv_heads * self.spec.head_dim * self.dtype.itemsize
 
     def describe(self) -> str:
         return (
@@ -55,15 +55,15 @@ class InferenceModel:
         self._anyone_works(True)
         return self._pass(tokens, positions, attend, rows)
 
-    def choose(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
+    def sample_tokens(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
         """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
         mesh, last = self.mesh, self.stages[-1]
         chosen = torch.zeros(2, len(hidden), dtype=torch.float64, device=self.device)
-        if last.last:
-            if (logits := joined_logits(last.lm_head.logits(hidden), self.shape.vocab_size, mesh.tensor)) is not None:
+        if last.is_last_stage:
+            if (logits := joined_logits(last.lm_head.logits(hidden), self.spec.vocab_size, mesh.tp_group)) is not None:
                 chosen[0], chosen[1] = sample(logits, draws, settings)
-            mesh.tensor.sum(chosen)
-        return mesh.pipeline.sum(chosen)
+            mesh.tp_group.all_reduce(chosen)
+        return mesh.pp_group.all_reduce(chosen)
 
     def serve_others(self) -> None:
         """Call after the last pass. This rank's experts stay at work for as long as another rank needs them."""
@@ -73,24 +73,28 @@ class InferenceModel:
 
     def _can_capture(self) -> bool:
         """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
-        grid = self.mesh.grid
-        if self.device.type != "cuda" or grid.tp * grid.pp * grid.ep > 1:
+        dims = self.mesh.dims
+        if self.device.type != "cuda" or dims.tp * dims.pp * dims.ep > 1:
             return False
         hopper = torch.cuda.get_device_capability(self.device)[0] == 9
         stacked = [weight for weight in self.stages[0].parameters() if weight.ndim == 3]
         return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
 
     def _anyone_works(self, working: bool) -> bool:
-        return bool(self.mesh.expert.sum(torch.tensor([float(working)]))) if self.mesh.expert.size > 1 else working
+        return (
+            bool(self.mesh.ep_group.all_reduce(torch.tensor([float(working)])))
+            if self.mesh.ep_group.size > 1
+            else working
+        )
 
     def _pass(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None) -> Tensor:
-        pipeline, x = self.mesh.pipeline, tokens
+        pipeline, x = self.mesh.pp_group, tokens
         for stage in self.stages:
-            if not stage.first:
-                states = torch.empty(len(tokens), self.shape.width, dtype=self.dtype, device=self.device)
-                x = pipeline.receive(states, (pipeline.rank - 1) % pipeline.size)
+            if not stage.is_first_stage:
+                states = torch.empty(len(tokens), self.spec.hidden_size, dtype=self.dtype, device=self.device)
+                x = pipeline.recv(states, (pipeline.rank - 1) % pipeline.size)
             x = stage(x, positions, attend, rows)
-            if stage.last:
+            if stage.is_last_stage:
                 return x
             pipeline.send(x, (pipeline.rank + 1) % pipeline.size)
         return x.new_empty(len(tokens if rows is None else rows), 0)

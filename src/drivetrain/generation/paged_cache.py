@@ -44,7 +44,7 @@ class PagedCache:
         wanted = sum(sorted(prompts)[-slots:]) + slots * max(replies)
         pages = max(min(wanted, room // PAGE), widest)
         # Page 0 and slot 0 are for the rows that fill a step up to a graph's size.
-        size = (len(model.places), 2, (1 + pages) * PAGE, model.kv_heads, model.shape.head_dim)
+        size = (len(model.places), 2, (1 + pages) * PAGE, model.kv_heads, model.spec.head_dim)
         self.entries = torch.empty(size, dtype=model.dtype, device=model.device)
         self.table = torch.zeros(1 + slots, widest, dtype=torch.int32, device=model.device)
         self.latest = torch.zeros(1 + slots, dtype=torch.int64, device=model.device)  # each slot's last token
@@ -101,9 +101,9 @@ class PagedCache:
         pages, model = Pages(self.table, slots, shared, positions), self.model
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return paged_attention(q, k, v, self.entries[model.places[layer]], pages, model.shape.windows[layer])
+            return paged_attention(q, k, v, self.entries[model.places[layer]], pages, model.spec.sliding_windows[layer])
 
-        return model.choose(model(tokens, positions, attend), draws.view(torch.float64), self.settings)
+        return model.sample_tokens(model(tokens, positions, attend), draws.view(torch.float64), self.settings)
 
     def _write_table(self) -> None:
         if self._new_rows:

@@ -28,16 +28,19 @@ class Prefilled:
 def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefilled]:
     """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
     examples = [Example((TokenSequence.completing(prompt, [0]),)) for prompt in prompts.values()]
-    batch, shape = pack(examples, model.device), model.shape
-    attention = PackedAttention(batch.layout, shape, model.device)
-    size = (len(model.places), 2, len(batch.tokens), model.kv_heads, shape.head_dim)
+    batch, spec = pack(examples, model.device), model.spec
+    attention = PackedAttention(batch.layout, spec, model.device)
+    size = (len(model.places), 2, len(batch.tokens), model.kv_heads, spec.head_dim)
     entries = torch.empty(size, dtype=model.dtype, device=model.device)
 
     def recording(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         entries[model.places[layer], 0], entries[model.places[layer], 1] = k, v
         return attention(layer, q, k, v)
 
-    hidden, visible = model(batch.tokens, batch.positions, recording, batch.rows).split(1), batch.layout.visible()
+    hidden, visible = (
+        model(batch.tokens, batch.positions, recording, batch.target_indices).split(1),
+        batch.layout.visible(),
+    )
     rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
     each = zip(prompts.items(), rows, hidden, strict=True)
     return [Prefilled(request, entries, own, prompt[-1], state) for (request, prompt), own, state in each]

@@ -66,7 +66,9 @@ class Scheduler:
         Every rank must run this to its end, with the same requests.
         """
         mesh = self.model.mesh
-        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[mesh.decoder :: mesh.grid.decoders]
+        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[
+            mesh.decoding_rank :: mesh.dims.decoding_replicas
+        ]
         while waiting:
             count, cache = self._paged(waiting) if self.model.paged else self._shared(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
@@ -76,7 +78,7 @@ class Scheduler:
         self.model.serve_others()
 
     def limit(self, request: Request) -> int:
-        room = self.model.shape.context_length - len(request.prompt)
+        room = self.model.spec.context_length - len(request.prompt)
         return min(self.settings.max_new_tokens, room, request.limit or room)
 
     def _paged(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:

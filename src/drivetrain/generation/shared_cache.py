@@ -53,7 +53,7 @@ class SharedPrefixCache:
         for prompt in self._joining:
             self._store(prompt)
             hidden.append(prompt.hidden)
-        chosen = self.model.choose(torch.cat(hidden), to_device(draws, self.model.device), self.settings)
+        chosen = self.model.sample_tokens(torch.cat(hidden), to_device(draws, self.model.device), self.settings)
         self.tokens, self._joining = chosen[0].long().tolist(), []
         return chosen
 
@@ -91,41 +91,43 @@ class SharedPrefixCache:
 
     def _fused(self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         at = self.model.places[layer]
-        return decode(q, k, v, table, self.prompt_entries[at], self.reply_entries[at], self.model.shape.windows[layer])
+        return decode(
+            q, k, v, table, self.prompt_entries[at], self.reply_entries[at], self.model.spec.sliding_windows[layer]
+        )
 
     def _blended(self, owner: Tensor, prompt_length: Tensor, length: Tensor) -> AttentionFn:
         """A token attends to its prompt and to its reply separately, and the results are blended by their weight."""
-        shape, device = self.model.shape, self.model.device
+        spec, device = self.model.spec, self.model.device
         # Against the prompts, queries are laid out as [prompt, lane], with a lane for each of a prompt's replies.
         counters = {request: count() for request, _ in self.prompts}
         lanes = [next(counters[request]) for request in self.requests]
         lane, slot = torch.tensor(lanes, device=device), torch.arange(len(lanes), device=device)
-        grid = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
+        dims = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
         prompt_span, reply_span = max(size for _, size in self.prompts), max(self.lengths) + 1
-        group, masks = shape.heads // shape.kv_heads, {}
-        for window in set(shape.windows):
+        group, masks = spec.num_heads // spec.num_kv_heads, {}
+        for window in set(spec.sliding_windows):
             over_prompt = _mask(prompt_length + length, prompt_length, prompt_span, window, self.model.dtype)
             over_reply = _mask(length, length + 1, reply_span, window, self.model.dtype)
-            masks[window] = over_prompt[grid].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
+            masks[window] = over_prompt[dims].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
 
         # A step is mostly the overhead of small operators, so all that the layers have in common is worked out here.
-        heads, width = self.model.kv_heads, shape.head_dim
+        heads, width = self.model.kv_heads, spec.head_dim
         head = torch.arange(heads, device=device)
         written = ((slot[:, None] * heads + head) * self.reply_entries.shape[4] + length[:, None]).flatten()
-        to_lanes = (grid[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
-        from_lanes = ((owner[:, None] * heads + head) * grid.shape[1] + lane[:, None]).flatten()
+        to_lanes = (dims[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
+        from_lanes = ((owner[:, None] * heads + head) * dims.shape[1] + lane[:, None]).flatten()
         rows = self.reply_entries.flatten(2, 4).flatten(0, 1).unbind()
         replies = self.reply_entries[:, :, : len(lanes), :, :reply_span].flatten(0, 1).unbind()
-        prompts = self.prompt_entries[:, :, : len(grid), :, :prompt_span].flatten(0, 1).unbind()
+        prompts = self.prompt_entries[:, :, : len(dims), :, :prompt_span].flatten(0, 1).unbind()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # A group's heads act as several queries of one key-value head, which is then read once.
             q, at = q.reshape(-1, group, width), 2 * self.model.places[layer]
-            prompt_mask, reply_mask = masks[shape.windows[layer]]
+            prompt_mask, reply_mask = masks[spec.sliding_windows[layer]]
             rows[at].index_copy_(0, written, k.reshape(-1, width))
             rows[at + 1].index_copy_(0, written, v.reshape(-1, width))
             own, own_weight = _attend(q.view(-1, heads, group, width), replies[at], replies[at + 1], reply_mask)
-            in_lanes = q.index_select(0, to_lanes).view(len(grid), heads, -1, width)
+            in_lanes = q.index_select(0, to_lanes).view(len(dims), heads, -1, width)
             shared, weight = _attend(in_lanes, prompts[at], prompts[at + 1], prompt_mask)
             shared = shared.reshape(-1, group, width).index_select(0, from_lanes).view(own.shape)
             weight = weight.reshape(-1, group).index_select(0, from_lanes).view(own_weight.shape)
@@ -136,7 +138,7 @@ class SharedPrefixCache:
 
 def _zeros(model: InferenceModel, slots: int, tokens: int) -> Tensor:
     """Zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
-    size = (len(model.places), 2, slots, model.kv_heads, tokens, model.shape.head_dim)
+    size = (len(model.places), 2, slots, model.kv_heads, tokens, model.spec.head_dim)
     if model.device.type != "cpu":
         return torch.zeros(size, dtype=model.dtype, device=model.device)
     pages = mmap.mmap(-1, math.prod(size) * model.dtype.itemsize, access=mmap.ACCESS_COPY)  # no memory until written

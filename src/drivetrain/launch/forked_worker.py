@@ -38,7 +38,7 @@ class ForkedWorker:
         ours, self._theirs = multiprocessing.Pipe()
         if not (pid := os.fork()):
             ours.close()
-            if work(RankTask(job, config.timeout, speaker=rank), rank, mesh, self._theirs) and alone:
+            if work(RankTask(job, config.timeout, result_rank=rank), rank, mesh, self._theirs) and alone:
                 sys.exit()
             stay()
         self.rank, self.alone, self._process, self._pipes = rank, alone, psutil.Process(pid), Pipes([ours], config)

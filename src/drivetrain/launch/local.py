@@ -32,16 +32,16 @@ SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
 """With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
-def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     cuda = wants_cuda(config.device)
-    crew = ProcessGroupSpec(grid, cuda, cores_each(grid, config, cuda))
+    ranks_spec = ProcessGroupSpec(dims, cuda, cores_each(dims, config, cuda))
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(tries, Restarts) and can_fork(modules)  # that saves importing everything a second time
-    return tries.run(lambda: _attempt(RankTask(job, config.timeout), crew, config, forks))
+    return tries.run(lambda: _attempt(RankTask(job, config.timeout), ranks_spec, config, forks))
 
 
-def _attempt(task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, forks: bool) -> Any:
+def _attempt(task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool) -> Any:
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -57,10 +57,10 @@ def _attempt(task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, for
 
     with ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drivetrain-")), "store")
-        for rank in range(crew.grid.workers):
+        for rank in range(ranks_spec.dims.workers):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
             pipes.ends.append(ours)
-            arguments = task, crew, rank, store, theirs, pipes.ends * forks, environment
+            arguments = task, ranks_spec, rank, store, theirs, pipes.ends * forks, environment
             process = context.Process(target=_main, args=arguments)
             with nullcontext() if forks else _hidden_script():
                 process.start()
@@ -69,22 +69,22 @@ def _attempt(task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, for
         return supervise(len(ranks), config.timeout, poll)
 
 
-def cores_each(grid: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
+def cores_each(dims: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
     """Refuses more workers than this machine can take."""
-    if cuda and grid.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
+    if cuda and dims.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
         flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
         raise InputError(
-            f"this layout needs {grid.workers} GPUs, and this machine has {gpus}; "
+            f"this layout needs {dims.workers} GPUs, and this machine has {gpus}; "
             f"use fewer workers, torchrun or launch.ray, or try the layout with {flag} cpu"
         )
-    if grid.workers > (most := max(MOST_WORKERS, available_cores())):
-        raise InputError(f"this layout has {plural(grid.workers, 'worker')}, and one machine takes at most {most}")
-    return config.launch.cpus or max(1, available_cores() // grid.workers)
+    if dims.workers > (most := max(MOST_WORKERS, available_cores())):
+        raise InputError(f"this layout has {plural(dims.workers, 'worker')}, and one machine takes at most {most}")
+    return config.launch.cpus or max(1, available_cores() // dims.workers)
 
 
 def _main(
     task: RankTask,
-    crew: ProcessGroupSpec,
+    ranks_spec: ProcessGroupSpec,
     rank: int,
     store: Path,
     pipe: Connection,
@@ -94,10 +94,15 @@ def _main(
     for end in inherited:  # or the launcher's exit would not close them
         end.close()
     os.environ.update(environment)
-    gpus = torch.cuda.device_count() if crew.cuda else crew.grid.workers
-    if crew.grid.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+    gpus = torch.cuda.device_count() if ranks_spec.cuda else ranks_spec.dims.workers
+    if ranks_spec.dims.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
-    work(task, rank, lambda: crew.join(dist.FileStore(str(store), crew.grid.workers), rank, rank % gpus), pipe)
+    work(
+        task,
+        rank,
+        lambda: ranks_spec.join(dist.FileStore(str(store), ranks_spec.dims.workers), rank, rank % gpus),
+        pipe,
+    )
     stay()
 
 

@@ -45,14 +45,14 @@ class RankTask:
 
     job: Job[Any]
     timeout: float
-    speaker: int = 0  # the rank whose result it wants
+    result_rank: int = 0  # the rank whose result it wants
     log_level: int = field(default_factory=log.getEffectiveLevel)
     history: tuple[float, int] = field(default_factory=lambda: (current.began, current.restarts))
 
 
 @dataclass(frozen=True)
 class ProcessGroupSpec:
-    grid: ParallelDims
+    dims: ParallelDims
     cuda: bool
     threads: int
 
@@ -63,9 +63,9 @@ class ProcessGroupSpec:
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
             dist.init_process_group(
-                backend, store=store, rank=rank, world_size=self.grid.workers, timeout=COLLECTIVE_TIMEOUT
+                backend, store=store, rank=rank, world_size=self.dims.workers, timeout=COLLECTIVE_TIMEOUT
             )
-        return Mesh.of_process_group(torch.device("cuda", gpu) if self.cuda else torch.device("cpu"), self.grid)
+        return Mesh.of_process_group(torch.device("cuda", gpu) if self.cuda else torch.device("cpu"), self.dims)
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[E
     try:
         with silence() if rank else nullcontext(), observed(rank, task.timeout, lambda now: send(("status", now))):
             result = task.job(mesh())
-        ending: Event = "done", rank, result if rank == task.speaker else None
+        ending: Event = "done", rank, result if rank == task.result_rank else None
     except BaseException as error:
         ending = "failed", _failure(rank, error)
     with suppress(OSError, AttributeError):

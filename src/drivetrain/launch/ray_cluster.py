@@ -30,16 +30,20 @@ from drivetrain.parallel.dims import ParallelDims
 Resources = dict[str, float]
 
 
-def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     settings, device = config.launch, config.device
-    cpus = cores_each(grid, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
+    cpus = cores_each(dims, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
     home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
-    with _connected(settings, cpus * grid.workers) as ray:
-        crew = ProcessGroupSpec(grid, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus)
-        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), crew, config, home))
+    with _connected(settings, cpus * dims.workers) as ray:
+        ranks_spec = ProcessGroupSpec(
+            dims, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus
+        )
+        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), ranks_spec, config, home))
 
 
-def _attempt(ray: Any, task: RankTask, crew: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]) -> Any:
+def _attempt(
+    ray: Any, task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]
+) -> Any:
     """Each has a placement of its own, on the nodes that there are by then."""
 
     def get(call: Any, rank: int) -> Any:
@@ -55,14 +59,14 @@ def _attempt(ray: Any, task: RankTask, crew: ProcessGroupSpec, config: LaunchedC
             raise RankLost(f"Ray lost rank {rank}: {cause}") from error
 
     with ExitStack() as cleanup:
-        each: Resources = {"CPU": crew.threads} | ({"GPU": 1} if crew.cuda else {})
-        actors = _place(ray, crew.grid, each, config.launch.timeout, cleanup)
+        each: Resources = {"CPU": ranks_spec.threads} | ({"GPU": 1} if ranks_spec.cuda else {})
+        actors = _place(ray, ranks_spec.dims, each, config.launch.timeout, cleanup)
         calls = [actor.enter.remote(str(Path.cwd()), home) for actor in actors]
         for rank, call in enumerate(calls):
             if problem := get(call, rank):
                 raise InputError(problem)
         address = get(actors[0].open_store.remote(), 0)
-        running = [actor.work.remote(task, crew, rank, address) for rank, actor in enumerate(actors)]
+        running = [actor.work.remote(task, ranks_spec, rank, address) for rank, actor in enumerate(actors)]
         asked = {actor.events.remote(0): rank for rank, actor in enumerate(actors)}
 
         def poll() -> list[Event]:
@@ -81,27 +85,27 @@ def _attempt(ray: Any, task: RankTask, crew: ProcessGroupSpec, config: LaunchedC
         return supervise(len(actors), config.timeout, poll)
 
 
-def block_size(grid: ParallelDims, each: Resources, nodes: list[Resources]) -> int:
+def block_size(dims: ParallelDims, each: Resources, nodes: list[Resources]) -> int:
     """How many neighbouring ranks must share a node: whole expert groups if they fit, else tensor groups."""
     slots = [min(node.get(kind, 0) // amount for kind, amount in each.items()) for node in nodes]
-    fitting = (n for n in (grid.tp * grid.ep, grid.tp, 1) if sum(count // n * n for count in slots) >= grid.workers)
-    return next(fitting, grid.tp)  # nodes may yet join
+    fitting = (n for n in (dims.tp * dims.ep, dims.tp, 1) if sum(count // n * n for count in slots) >= dims.workers)
+    return next(fitting, dims.tp)  # nodes may yet join
 
 
-def _place(ray: Any, grid: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
+def _place(ray: Any, dims: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    block = block_size(grid, each, _nodes(ray))
-    bundles = [{kind: amount * block for kind, amount in each.items()}] * (grid.workers // block)
+    block = block_size(dims, each, _nodes(ray))
+    bundles = [{kind: amount * block for kind, amount in each.items()}] * (dims.workers // block)
     group = ray.util.placement_group(bundles, strategy="PACK")
     cleanup.callback(ray.util.remove_placement_group, group)  # this also ends the actors
     if not group.wait(min(timeout, 5)):
         log.info(f"waiting up to {timeout:g} s for the Ray cluster to have room")
         if timeout <= 5 or not group.wait(timeout - 5):
-            raise RunError(_shortage(ray, grid.workers, each, block, timeout))
+            raise RunError(_shortage(ray, dims.workers, each, block, timeout))
 
     actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), max_concurrency=2)(_Worker)
-    places = (PlacementGroupSchedulingStrategy(group, rank // block) for rank in range(grid.workers))
+    places = (PlacementGroupSchedulingStrategy(group, rank // block) for rank in range(dims.workers))
     return [actor.options(scheduling_strategy=place).remote() for place in places]
 
 
@@ -198,8 +202,8 @@ class _Worker:
         self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         return address
 
-    def work(self, task: RankTask, crew: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
-        serve(task, rank, lambda: crew.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
+    def work(self, task: RankTask, ranks_spec: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
+        serve(task, rank, lambda: ranks_spec.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
 
     def events(self, stop: int) -> list[Event]:
         current.stop = stop

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from drivetrain.activity import current
-from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.commands import teach as teaching
 from drivetrain.commands import verify as verifying
 from drivetrain.config.model import ModelConfig
@@ -79,20 +79,20 @@ def launch(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt | None
         return tries.run(partial(_alone, job, config, tries))
 
     started, models = torchrun.world_size(), [config.model]
-    if isinstance(config, RecipeConfig) and config.counterpart:
-        models.append(ModelConfig(source=config.counterpart))
-    grid = choose_dims(config.parallel, [source_shape(model) for model in models], started)
+    if isinstance(config, RecipeConfig) and config.frozen_source:
+        models.append(ModelConfig(source=config.frozen_source))
+    dims = choose_dims(config.parallel, [source_spec(model) for model in models], started)
     if started:
-        return torchrun.run(job, grid, config, tries)
+        return torchrun.run(job, dims, config, tries)
     if isinstance(config, OnlineConfig):
         _check_importable(config.reward)
     if config.launch.ray:
         from drivetrain.launch import ray_cluster
 
-        return ray_cluster.run(job, grid, config, tries)
+        return ray_cluster.run(job, dims, config, tries)
     from drivetrain.launch import local
 
-    return local.run(job, grid, config, tries)
+    return local.run(job, dims, config, tries)
 
 
 def _alone(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt) -> Result:

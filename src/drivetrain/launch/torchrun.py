@@ -40,7 +40,7 @@ def follows() -> bool:
     return bool(world_size() and int(os.environ["RANK"]))
 
 
-def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
     try:
@@ -48,13 +48,13 @@ def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: Sin
         # The store outlives a restart, with the addresses of ranks that are gone.
         store = dist.PrefixStore(f"start {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if isinstance(tries, Restarts) and can_fork():
-            keeper = _Keeper(job, grid, config, store, rank)
+            keeper = _Keeper(job, dims, config, store, rank)
             return tries.run(keeper.attempt, lambda: keeper.spoke)
 
         def attempt() -> Result:
-            trade = partial(_trade, store.clone(), grid.workers)  # type: ignore[attr-defined]
-            with guarded(rank, grid.workers, config.timeout, tries.record, trade):
-                return job(_mesh(grid, config, store, rank))
+            trade = partial(_trade, store.clone(), dims.workers)  # type: ignore[attr-defined]
+            with guarded(rank, dims.workers, config.timeout, tries.record, trade):
+                return job(_mesh(dims, config, store, rank))
 
         tries.limit = 0  # only new processes can form new groups
         return tries.run(attempt, lambda: not rank)
@@ -62,11 +62,11 @@ def run(job: Job[Result], grid: ParallelDims, config: LaunchedConfig, tries: Sin
         raise lost_peer(int(os.environ["RANK"]), error) or error from error.__cause__
 
 
-def _mesh(grid: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
+def _mesh(dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
     local_rank, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if (cuda := wants_cuda(config.device)) and neighbours > (gpus := torch.cuda.device_count()):
         raise InputError(f"torchrun started {neighbours} processes on this node, which has {gpus} GPUs")
-    return ProcessGroupSpec(grid, cuda, config.launch.cpus or max(1, available_cores() // neighbours)).join(
+    return ProcessGroupSpec(dims, cuda, config.launch.cpus or max(1, available_cores() // neighbours)).join(
         store, rank, local_rank
     )
 
@@ -74,8 +74,8 @@ def _mesh(grid: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: i
 class _Keeper:
     """Each of torchrun's processes keeps one rank. The first to see a failure posts it, and all act on that."""
 
-    def __init__(self, job: Job, grid: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
-        self.job, self.grid, self.config, self.rank, self._root = job, grid, config, rank, store
+    def __init__(self, job: Job, dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
+        self.job, self.dims, self.config, self.rank, self._root = job, dims, config, rank, store
         self.spoke = False
         """Whether the last failure was this one's to post."""
 
@@ -85,11 +85,11 @@ class _Keeper:
         self._moves, self._looked, self._done = -1, 0.0, False
 
         def mesh() -> Mesh:
-            return _mesh(self.grid, self.config, store.clone(), self.rank)  # type: ignore[attr-defined]
+            return _mesh(self.dims, self.config, store.clone(), self.rank)  # type: ignore[attr-defined]
 
         with ForkedWorker(self.job, self.config, self.rank, mesh, alone=False) as child:
             try:
-                return supervise(self.grid.workers, self.config.timeout, partial(self._poll, child), self.rank)
+                return supervise(self.dims.workers, self.config.timeout, partial(self._poll, child), self.rank)
             except DrivetrainError as error:
                 own = json.dumps([self.rank, type(error).__name__, str(error), error.step])
                 speaker, kind, message, step = json.loads(store.compare_set("failure", "", own))
@@ -110,12 +110,12 @@ class _Keeper:
             # While this rank moves there is no hang, so nothing is needed of the others.
             moves = self._status.moves if self._status else 0
             still, self._moves, self._looked = moves == self._moves, moves, time.monotonic()
-            events += [("status", each) for each in _trade(self._store, self.grid.workers, self._status, still)]
+            events += [("status", each) for each in _trade(self._store, self.dims.workers, self._status, still)]
             events += self._endings()
         return events
 
     def _endings(self) -> list[Event]:
-        others = [rank for rank in range(self.grid.workers) if rank != self.rank]
+        others = [rank for rank in range(self.dims.workers) if rank != self.rank]
         try:
             if self._store.check(["failure"]):
                 raise RunError("another keeper has posted the failure")
@@ -130,10 +130,10 @@ class _Keeper:
         deadline, here = time.monotonic() + _MUSTER_SECONDS, 0
         with suppress(dist.DistError):
             here = self._store.add("mustered", 1)
-            while here < self.grid.workers and time.monotonic() < deadline:
+            while here < self.dims.workers and time.monotonic() < deadline:
                 time.sleep(0.1)
                 here = self._store.add("mustered", 0)
-        return here == self.grid.workers
+        return here == self.dims.workers
 
 
 def _trade(store: dist.Store, workers: int, status: Status | None, fetch: bool) -> list[Status]:

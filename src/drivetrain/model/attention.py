@@ -22,10 +22,10 @@ class AttentionFn(Protocol):
 class PackedAttention:
     """Gathers each segment's keys into one run, so that its mask is plain causal, aligned at the bottom right."""
 
-    def __init__(self, layout: PackingLayout, shape: ModelSpec, device: torch.device) -> None:
+    def __init__(self, layout: PackingLayout, spec: ModelSpec, device: torch.device) -> None:
         visible = layout.visible()
         queries, keys = [len(segment.tokens) for segment in layout.segments], [len(rows) for rows in visible]
-        self.windows, self.segments = shape.windows, Segments(queries, keys, device)
+        self.windows, self.segments = spec.sliding_windows, Segments(queries, keys, device)
         self.gather = Gather(to_device(np.concatenate(visible), device), sum(queries)) if keys != queries else None
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

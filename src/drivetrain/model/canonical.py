@@ -26,24 +26,24 @@ Region = tuple[range, ...]
 class TensorShard:
     """A view of the part of a canonical tensor that this process holds."""
 
-    box: Region
+    region: Region
     view: Tensor
 
 
-def pieces(model: Decoder, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
+def shards(model: Decoder, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
     """Those of a tensor that mirrors a parameter, as its gradient does, or that mirrors the `held` block of one."""
     held = held or whole(tensor.shape)
-    for part, place, box in _parts(model, name):
+    for part, place, region in _parts(model, name):
         if common := overlap(place, held):
             view, own = tensor.detach()[within(common, held)], within(common, place)
-            if len(place) > len(box):  # the dimension of the experts
+            if len(place) > len(region):  # the dimension of the experts
                 view, own = view[0], own[1:]
-            yield part, TensorShard(tuple(side[cut] for side, cut in zip(box, own, strict=True)), view)
+            yield part, TensorShard(tuple(side[cut] for side, cut in zip(region, own, strict=True)), view)
 
 
 def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Views, by canonical name, of tensors that mirror a whole model's parameters."""
-    return {part: piece.view for name, tensor in tensors.items() for part, piece in pieces(model, name, tensor)}
+    return {part: shard.view for name, tensor in tensors.items() for part, shard in shards(model, name, tensor)}
 
 
 def whole(size: tuple[int, ...]) -> Region:
@@ -61,15 +61,15 @@ def within(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
     return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
 
 
-def canonical_shapes(shape: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
+def canonical_shapes(spec: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        add_adapters(model := Decoder(shape), lora, torch.device("meta"))
+        add_adapters(model := Decoder(spec), lora, torch.device("meta"))
     return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
 
 
-def parameter_count(shape: ModelSpec) -> int:
+def parameter_count(spec: ModelSpec) -> int:
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in Decoder(shape).parameters())
+        return sum(parameter.numel() for parameter in Decoder(spec).parameters())
 
 
 def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
@@ -88,7 +88,7 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
     module = model.get_submodule(path)
     place = whole(getattr(module, kind).shape)
     if isinstance(module, VocabMatrix):
-        yield HEAD if name == HEAD and not model.shape.tied else EMBEDDING, place, (module.ids, place[1])
+        yield HEAD if name == HEAD and not model.spec.tied_embeddings else EMBEDDING, place, (module.ids, place[1])
     elif isinstance(module, ReplicatedWeight):
         yield module.name, place, place
     elif not isinstance(module, Linear):
@@ -97,10 +97,13 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
         matrix, _, factor = path.partition(".adapter")
         owner, _, own_name = matrix.rpartition(".")
         start = 0
-        for part, rows in module.rows.items():
-            suffix, box = f"{part or own_name}{factor}.{kind}", (rows, module.columns) if kind == "weight" else (rows,)
-            place, start = (range(start, start + len(rows)), *map(range, map(len, box[1:]))), start + len(rows)
+        for part, rows in module.out_ranges.items():
+            suffix, region = (
+                f"{part or own_name}{factor}.{kind}",
+                (rows, module.in_range) if kind == "weight" else (rows,),
+            )
+            place, start = (range(start, start + len(rows)), *map(range, map(len, region[1:]))), start + len(rows)
             if not module.experts:
-                yield f"model.{owner}.{suffix}", place, box
+                yield f"model.{owner}.{suffix}", place, region
             for index, expert in enumerate(module.experts):
-                yield f"model.{owner}.{expert}.{suffix}", (range(index, index + 1), *place), box
+                yield f"model.{owner}.{expert}.{suffix}", (range(index, index + 1), *place), region

@@ -76,7 +76,7 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
     return config
 
 
-def read_shape(config: Config) -> ModelSpec:
+def read_spec(config: Config) -> ModelSpec:
     """Takes the result of `standard_config`."""
     family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
@@ -86,29 +86,29 @@ def read_shape(config: Config) -> ModelSpec:
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads"):
         if config[key] < 1:
             raise InputError(f"{key} is {config[key]}")
-    shape = ModelSpec(
+    spec = ModelSpec(
         vocab_size=config["vocab_size"],
-        width=width,
-        mlp_width=config["intermediate_size"],
-        heads=heads,
-        kv_heads=config["num_key_value_heads"],
+        hidden_size=width,
+        intermediate_size=config["intermediate_size"],
+        num_heads=heads,
+        num_kv_heads=config["num_key_value_heads"],
         head_dim=config.get("head_dim") or width // heads,
-        windows=_windows(config),
+        sliding_windows=_windows(config),
         rope=rope,
         context_length=context,
         norm_eps=config["rms_norm_eps"],
         init_std=config["initializer_range"],
-        tied=config["tie_word_embeddings"],
+        tied_embeddings=config["tie_word_embeddings"],
         qk_norm=family in ("qwen3", "qwen3_moe"),
         qkv_bias=attention_bias or family == "qwen2" or (family == "qwen2_moe" and config["qkv_bias"]),
         out_bias=attention_bias,
         mlp_bias=family == "llama" and config["mlp_bias"],
         padding_id=pad % config["vocab_size"] if pad is not None and pad < config["vocab_size"] else None,
-        mixture=_mixture(config),
+        moe=_mixture(config),
     )
-    if shape.heads % shape.kv_heads or shape.head_dim % 2:
-        raise _unsupported(f"{shape.heads} heads of size {shape.head_dim} over {shape.kv_heads} key-value heads")
-    return shape
+    if spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
+        raise _unsupported(f"{spec.num_heads} heads of size {spec.head_dim} over {spec.num_kv_heads} key-value heads")
+    return spec
 
 
 def exported_config(config: Config) -> Config:
@@ -195,16 +195,16 @@ def _mixture(config: Config) -> MoeSpec | None:
         return None
     if not 1 <= config["num_experts_per_tok"] <= experts:
         raise InputError(f"num_experts_per_tok is {config['num_experts_per_tok']}, with {experts} experts")
-    mixture = MoeSpec(frozenset(layers), experts, config["num_experts_per_tok"], config["intermediate_size"], True)
+    moe = MoeSpec(frozenset(layers), experts, config["num_experts_per_tok"], config["intermediate_size"], True)
     if family == "mixtral":
-        return mixture
+        return moe
     sparse = {layer for layer in layers if (layer + 1) % config["decoder_sparse_step"] == 0}
     return replace(
-        mixture,
+        moe,
         layers=frozenset(sparse - set(config["mlp_only_layers"])),
-        width=config["moe_intermediate_size"],
+        intermediate_size=config["moe_intermediate_size"],
         renormalize=config["norm_topk_prob"],
-        shared_width=config["shared_expert_intermediate_size"] if family == "qwen2_moe" else 0,
+        shared_intermediate_size=config["shared_expert_intermediate_size"] if family == "qwen2_moe" else 0,
         shared_gate=config.get(UNGATED_KEY, True),
     )
 

@@ -40,6 +40,6 @@ def use_fp8(model: Decoder, device: torch.device) -> None:
     linear = Fp8Linear(device)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and name.endswith(_MATRICES) and not module.experts:
-            sides = len(module.columns), sum(map(len, module.rows.values()))
+            sides = len(module.in_range), sum(map(len, module.out_ranges.values()))
             if all(side % ALIGNMENT == 0 for side in sides):
                 module.linear = linear

@@ -17,35 +17,35 @@ class Linear(nn.Module):
         """A fused matrix names its parts, with their rows. With `experts`, there is one such matrix for each."""
         super().__init__()
         parts = outputs if isinstance(outputs, dict) else {"": outputs}
-        self.rows = {part: range(rows) for part, rows in parts.items()}
-        self.columns, self.experts, self.biased = range(inputs), range(experts), bias
+        self.out_ranges = {part: range(rows) for part, rows in parts.items()}
+        self.in_range, self.experts, self.biased = range(inputs), range(experts), bias
         self.adapter: Any = None
         self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it
         self.allocate()
 
     def allocate(self) -> None:
         """Makes parameters for the `rows`, `columns` and `experts` of the whole matrix that this module holds."""
-        size = sum(map(len, self.rows.values())), len(self.columns)
+        size = sum(map(len, self.out_ranges.values())), len(self.in_range)
         self.weight = nn.Parameter(torch.empty((len(self.experts), *size) if self.experts else size))
         # Products over a share of the columns get added up, and only one of them may bring the bias.
-        self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.columns.start == 0 else None
+        self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.in_range.start == 0 else None
 
-    def keep_rows(self, rows: dict[str, range]) -> None:
-        self.rows = {part: rows[part] for part in self.rows}
+    def keep_outputs(self, rows: dict[str, range]) -> None:
+        self.out_ranges = {part: rows[part] for part in self.out_ranges}
         self.allocate()
         if self.adapter:
-            self.adapter.lora_B.keep_rows(rows)
+            self.adapter.lora_B.keep_outputs(rows)
 
-    def keep_columns(self, columns: range) -> None:
-        self.columns = columns
+    def keep_inputs(self, columns: range) -> None:
+        self.in_range = columns
         self.allocate()
         if self.adapter:
-            self.adapter.lora_A.keep_columns(columns)
+            self.adapter.lora_A.keep_inputs(columns)
 
-    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        """`keys` has a number for each token, from which an adapter's dropout follows."""
+    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        """`dropout_seeds` has a number for each token, from which an adapter's dropout follows."""
         out = self.product(x)
-        return out if self.adapter is None else self.adapter(x, out, keys, self.rows)
+        return out if self.adapter is None else self.adapter(x, out, dropout_seeds, self.out_ranges)
 
     def product(self, x: Tensor) -> Tensor:
         return self.linear(x, self.weight, self.bias)
@@ -87,5 +87,5 @@ class Mlp(nn.Module):
         self.gate_up_proj = Linear(width, {"gate_proj": inner, "up_proj": inner}, bias)
         self.down_proj = Linear(inner, width, bias)
 
-    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        return self.down_proj(elementwise.swiglu(self.gate_up_proj(x, keys)), keys)
+    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        return self.down_proj(elementwise.swiglu(self.gate_up_proj(x, dropout_seeds)), dropout_seeds)

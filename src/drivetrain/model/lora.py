@@ -21,20 +21,20 @@ class LoraAdapter(nn.Module):
         super().__init__()
         assert settings.rank
         self.rank, self.scale, self.dropout, self.enabled = settings.rank, settings.scale, settings.dropout, True
-        self.lora_A = Linear(len(matrix.columns), dict.fromkeys(parts, self.rank))
-        self.lora_B = Linear(self.rank, {part: len(matrix.rows[part]) for part in parts})
+        self.lora_A = Linear(len(matrix.in_range), dict.fromkeys(parts, self.rank))
+        self.lora_B = Linear(self.rank, {part: len(matrix.out_ranges[part]) for part in parts})
         for factor in (self.lora_A, self.lora_B):
             factor.experts = matrix.experts
             factor.allocate()
         # Not a buffer: it is neither sharded nor saved.
-        bits = random_bits(derive_seed("dropout", name), np.arange(len(matrix.columns)))
+        bits = random_bits(derive_seed("dropout", name), np.arange(len(matrix.in_range)))
         self.column_keys = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
 
     def forward(
         self,
         x: Tensor,
         out: Tensor,
-        keys: Tensor | None,
+        dropout_seeds: Tensor | None,
         rows: dict[str, range],
         matmul: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
@@ -42,24 +42,26 @@ class LoraAdapter(nn.Module):
         if not self.enabled:
             return out
         scale = self.scale
-        if keys is not None:
-            x, scale = x.masked_fill(self.dropped(keys), 0), scale / (1 - self.dropout)
+        if dropout_seeds is not None:
+            x, scale = x.masked_fill(self.dropped(dropout_seeds), 0), scale / (1 - self.dropout)
         if matmul:
             return out.add(matmul(matmul(x, self.lora_A.weight), self._blocks(rows)), alpha=scale)
         return out.addmm(F.linear(x, self.lora_A.weight), self._blocks(rows).T, alpha=scale)
 
-    def dropped(self, keys: Tensor) -> Tensor:
+    def dropped(self, dropout_seeds: Tensor) -> Tensor:
         """[tokens, columns]. The product of two random odd numbers, wrapping around, is evenly spread."""
-        columns = self.column_keys[self.lora_A.columns.start : self.lora_A.columns.stop]
-        return keys.unsqueeze(1) * columns < int(2**32 * self.dropout) - 2**31
+        columns = self.column_keys[self.lora_A.in_range.start : self.lora_A.in_range.stop]
+        return dropout_seeds.unsqueeze(1) * columns < int(2**32 * self.dropout) - 2**31
 
     def _blocks(self, rows: dict[str, range]) -> Tensor:
         """The parts' second factors along a diagonal, so that one matmul serves them all."""
-        weight, width = self.lora_B.weight, self.rank * len(self.lora_B.rows)
+        weight, width = self.lora_B.weight, self.rank * len(self.lora_B.out_ranges)
         if len(rows) == 1:
             return weight
         blocks, start = [], 0
-        own = dict(zip(self.lora_B.rows, weight.split(list(map(len, self.lora_B.rows.values())), -2), strict=True))
+        own = dict(
+            zip(self.lora_B.out_ranges, weight.split(list(map(len, self.lora_B.out_ranges.values())), -2), strict=True)
+        )
         for part, side in rows.items():
             if part in own:
                 blocks.append(F.pad(own[part], (start, width - start - self.rank)))
@@ -108,20 +110,24 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
         return
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
-            parts = [part for part in module.rows if (part or name.rpartition(".")[2]) in settings.targets]
+            parts = [part for part in module.out_ranges if (part or name.rpartition(".")[2]) in settings.targets]
             module.adapter = LoraAdapter(module, parts, settings, name, device) if parts else None
 
-    shape, ids = model.shape, model.shape.trained_ids
-    rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), shape.width) if ids else None
-    if model.embeds and rows:
+    spec, ids = model.spec, model.spec.trained_ids
+    rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), spec.hidden_size) if ids else None
+    if model.has_embedding and rows:
         model.embed_tokens.adapter = VocabAdapter(ids, rows, device)
-    if model.last and (rows or "lm_head" in settings.targets):
-        rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), shape.width) if rows and not shape.tied else rows
+    if model.is_last_stage and (rows or "lm_head" in settings.targets):
+        rows = (
+            ReplicatedWeight("lm_head.token_rows.weight", len(ids), spec.hidden_size)
+            if rows and not spec.tied_embeddings
+            else rows
+        )
         model.lm_head.adapter = head = VocabAdapter(ids, rows, device)
         if "lm_head" in settings.targets:
-            head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, shape.width)
+            head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, spec.hidden_size)
             head.lora_B, head.scale = (
-                ReplicatedWeight("lm_head.lora_B.weight", shape.vocab_size, settings.rank),
+                ReplicatedWeight("lm_head.lora_B.weight", spec.vocab_size, settings.rank),
                 settings.scale,
             )
 

@@ -28,27 +28,27 @@ def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 class Experts(nn.Module):
     """Takes tokens to their experts and back. This is the module to replace when experts live on other ranks."""
 
-    def __init__(self, width: int, mixture: MoeSpec) -> None:
+    def __init__(self, width: int, moe: MoeSpec) -> None:
         super().__init__()
-        self.width, self.mixture = width, mixture
+        self.width, self.spec = width, moe
         self.gate_up_proj = Linear(
-            width, {"gate_proj": mixture.width, "up_proj": mixture.width}, False, mixture.experts
+            width, {"gate_proj": moe.intermediate_size, "up_proj": moe.intermediate_size}, False, moe.num_experts
         )
-        self.down_proj = Linear(mixture.width, width, False, mixture.experts)
+        self.down_proj = Linear(moe.intermediate_size, width, False, moe.num_experts)
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, keys: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, active]."""
-        order = Permutation(chosen, self.mixture.experts)
-        out = self.run(order.permute(x), order.ends, None if keys is None else keys[order.tokens])
+        order = Permutation(chosen, self.spec.num_experts)
+        out = self.run(order.permute(x), order.ends, None if dropout_seeds is None else dropout_seeds[order.tokens])
         return order.unpermute(out, weights)
 
-    def run(self, x: Tensor, ends: Tensor, keys: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, ends: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         """The rows are sorted by expert, and `ends` says where each expert's rows end."""
         matmul = partial(_grouped_matmul, ends=ends)
 
         def apply(matrix: Linear, x: Tensor) -> Tensor:
             out = matmul(x, matrix.weight)
-            return out if matrix.adapter is None else matrix.adapter(x, out, keys, matrix.rows, matmul)
+            return out if matrix.adapter is None else matrix.adapter(x, out, dropout_seeds, matrix.out_ranges, matmul)
 
         return apply(self.down_proj, self.activation(apply(self.gate_up_proj, x)))
 
@@ -57,20 +57,20 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, width: int, mixture: MoeSpec) -> None:
+    def __init__(self, width: int, moe: MoeSpec) -> None:
         super().__init__()
-        self.mixture = mixture
-        self.gate = Linear(width, mixture.experts)
-        self.experts = Experts(width, mixture)
-        self.shared_expert = Mlp(width, mixture.shared_width) if mixture.shared_width else None
-        self.shared_expert_gate = Linear(width, 1) if mixture.shared_width and mixture.shared_gate else None
+        self.spec = moe
+        self.gate = Linear(width, moe.num_experts)
+        self.experts = Experts(width, moe)
+        self.shared_expert = Mlp(width, moe.shared_intermediate_size) if moe.shared_intermediate_size else None
+        self.shared_expert_gate = Linear(width, 1) if moe.shared_intermediate_size and moe.shared_gate else None
 
-    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
-        weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.mixture.active)
-        if self.mixture.renormalize:
+    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.spec.top_k)
+        if self.spec.renormalize:
             weights = weights / weights.sum(-1, keepdim=True)
-        out = self.experts(x, chosen, weights, keys)
+        out = self.experts(x, chosen, weights, dropout_seeds)
         if self.shared_expert is None:
             return out
-        shared = self.shared_expert(x, keys)
+        shared = self.shared_expert(x, dropout_seeds)
         return out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)

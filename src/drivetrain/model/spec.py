@@ -7,52 +7,59 @@ from typing import Any
 @dataclass(frozen=True)
 class MoeSpec:
     layers: frozenset[int]  # the others are dense
-    experts: int
-    active: int  # experts per token
-    width: int
+    num_experts: int
+    top_k: int  # experts per token
+    intermediate_size: int
     renormalize: bool  # whether the active experts' weights are scaled to add up to one
-    shared_width: int = 0
+    shared_intermediate_size: int = 0
     shared_gate: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
+    sliding_windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
     rope: dict[str, Any]  # as transformers' `rope_parameters`
     context_length: int
     norm_eps: float
     init_std: float
-    tied: bool
+    tied_embeddings: bool
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
-    mixture: MoeSpec | None = None
-    ahead: int = 0  # extra layers like the last, each of which predicts one token further
+    moe: MoeSpec | None = None
+    mtp_depth: int = 0  # extra layers like the last, each of which predicts one token further
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def num_layers(self) -> int:
+        return len(self.sliding_windows)
 
     @property
-    def layer_work(self) -> float:
+    def layer_macs(self) -> float:
         """Multiply-adds in an average layer's matrices, for one token."""
-        inner: float = self.mlp_width
-        if mixture := self.mixture:
-            inner += (mixture.active * mixture.width + mixture.shared_width - inner) * len(mixture.layers) / self.layers
-        return self.width * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * inner)
+        inner: float = self.intermediate_size
+        if moe := self.moe:
+            inner += (
+                (moe.top_k * moe.intermediate_size + moe.shared_intermediate_size - inner)
+                * len(moe.layers)
+                / self.num_layers
+            )
+        return self.hidden_size * (2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * inner)
 
-    def work(self, tokens: int, targets: int) -> float:
+    def forward_macs(self, tokens: int, targets: int) -> float:
         """Multiply-adds in the forward pass over one sequence."""
-        seen = sum(min(tokens / 2, window or tokens) for window in self.windows + self.windows[-1:] * self.ahead)
-        per_token = (self.layers + self.ahead) * self.layer_work + 2 * self.heads * self.head_dim * seen
-        per_token += self.ahead * 2 * self.width**2
-        return tokens * per_token + (1 + self.ahead) * targets * self.width * self.vocab_size
+        seen = sum(
+            min(tokens / 2, window or tokens)
+            for window in self.sliding_windows + self.sliding_windows[-1:] * self.mtp_depth
+        )
+        per_token = (self.num_layers + self.mtp_depth) * self.layer_macs + 2 * self.num_heads * self.head_dim * seen
+        per_token += self.mtp_depth * 2 * self.hidden_size**2
+        return tokens * per_token + (1 + self.mtp_depth) * targets * self.hidden_size * self.vocab_size

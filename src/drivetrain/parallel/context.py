@@ -19,7 +19,7 @@ from drivetrain.parallel.group import Group
 def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
     for module in list(model.modules()):
         if isinstance(module, Attention):
-            heads = len(module.o_proj.columns) // module.head_dim
+            heads = len(module.o_proj.in_range) // module.head_dim
             module.core = _SplitAttention(module.core.layer, heads, module.group, group, device)
 
 
@@ -30,28 +30,36 @@ class ContextShard:
     """
 
     def __init__(self, batch: Batch, group: Group, depth: int = 0) -> None:
-        self.group, self.targets, length = group, len(batch.rows), len(batch.tokens) // group.size
-        start, device = group.rank * length, batch.rows.device
+        self.group, self.targets, length = group, len(batch.target_indices), len(batch.tokens) // group.size
+        start, device = group.rank * length, batch.target_indices.device
         self.own = slice(start, start + length)
-        self.tokens, self.positions, self.rows = batch.tokens[self.own], batch.positions[self.own], batch.rows
+        self.tokens, self.positions, self.target_indices = (
+            batch.tokens[self.own],
+            batch.positions[self.own],
+            batch.target_indices,
+        )
         self._places: Tensor | None = None
         places = np.arange(self.targets)
         if depth:
-            later, places = batch.layout.ahead(depth)
+            later, places = batch.layout.mtp_inputs(depth)
             self.tokens = to_device(later[self.own], device)
         if depth or group.size > 1:
-            self._places = to_device(places[(batch.layout.rows[places] - depth) // length == group.rank], device)
-            self.rows = batch.rows[self._places] - depth - start
+            self._places = to_device(
+                places[(batch.layout.target_indices[places] - depth) // length == group.rank], device
+            )
+            self.target_indices = batch.target_indices[self._places] - depth - start
 
-    def mine(self, values: Tensor) -> Tensor:
+    def local_values(self, values: Tensor) -> Tensor:
         """From a value for each of the batch's targets to one for each of this rank's."""
         return values if self._places is None else values[self._places]
 
-    def joined(self, values: Tensor) -> Tensor:
+    def all_values(self, values: Tensor) -> Tensor:
         """The reverse, as a loss needs them. A target that nothing predicts gets zero."""
         if self._places is None:
             return values
-        return self.group.total(values.new_zeros(self.targets, *values.shape[1:]).index_copy(0, self._places, values))
+        return self.group.all_reduce_forward(
+            values.new_zeros(self.targets, *values.shape[1:]).index_copy(0, self._places, values)
+        )
 
 
 class _SplitAttention(AttentionCore):
@@ -70,10 +78,10 @@ class _SplitAttention(AttentionCore):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
         by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
-        mine = _swap(self.group.exchange(by_head, self.sent, [heads] * size), size)
+        mine = _swap(self.group.all_to_all(by_head, self.sent, [heads] * size), size)
         keys = (heads - queries) // 2
         mixed = attend(self.layer, *mine.split([queries, keys, keys], 1))
-        return self.group.exchange(_swap(mixed, size), [queries] * size, list(map(len, self.queries))).transpose(0, 1)
+        return self.group.all_to_all(_swap(mixed, size), [queries] * size, list(map(len, self.queries))).transpose(0, 1)
 
 
 def _keys(queries: range, per_key: int) -> list[int]:

@@ -76,10 +76,10 @@ class Sharded:
             frozen.data = frozen.data.to(dtype)
         trained = any(parameter.requires_grad for parameter in model.parameters())
         units: list[tuple[nn.Module, Group]] = []
-        if mesh.expert.size > 1:
-            units = [(module, mesh.expert_shard) for module in model.modules() if isinstance(module, Experts)]
+        if mesh.ep_group.size > 1:
+            units = [(module, mesh.expert_shard_group) for module in model.modules() if isinstance(module, Experts)]
         # The embedding and the head stay with the root, because tied weights must share a unit.
-        units += [(module, mesh.shard) for module in (*model.blocks, model)]
+        units += [(module, mesh.shard_group) for module in (*model.blocks, model)]
         self._units: list[Any] = []
         for module, group in units:
             assert group.device_mesh
@@ -136,10 +136,10 @@ class _NotedReduceScatter:
 
 def _observe(unit: Any, group: Group) -> None:
     """On a GPU the collectives run beside the passes, which stall only in these methods."""
-    unit.set_custom_reduce_scatter(_NotedReduceScatter(group.members))
+    unit.set_custom_reduce_scatter(_NotedReduceScatter(group.ranks))
     if parameters := unit._get_fsdp_state()._fsdp_param_group:
         for name in ("unshard", "wait_for_unshard", "post_backward"):
-            setattr(parameters, name, comm_stats.waiting(group.members)(getattr(parameters, name)))
+            setattr(parameters, name, comm_stats.waiting(group.ranks)(getattr(parameters, name)))
 
 
 def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
@@ -149,10 +149,10 @@ def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
 
 def _held(parameter: Any) -> Region:
     """FSDP splits as `torch.chunk` does, so the last ranks may hold less, or nothing."""
-    box, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
-    chunk = -(-len(box[dim]) // mesh.size())
-    box[dim] = box[dim][chunk * mesh.get_local_rank() :][:chunk]
-    return tuple(box)
+    region, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
+    chunk = -(-len(region[dim]) // mesh.size())
+    region[dim] = region[dim][chunk * mesh.get_local_rank() :][:chunk]
+    return tuple(region)
 
 
 def _take_gradients(parameters: dict[str, Any]) -> dict[str, Any]:

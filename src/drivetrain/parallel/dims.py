@@ -30,7 +30,7 @@ class ParallelDims:
         return self.workers // (self.tp * self.pp * self.cp)
 
     @property
-    def decoders(self) -> int:
+    def decoding_replicas(self) -> int:
         """How many sets of ranks decode requests of their own. Context ranks do, as data ranks do."""
         return self.dp * self.cp
 
@@ -52,15 +52,15 @@ class ParallelDims:
 
         data, pipelines = self.dp * self.cp, along(self.pp, self.workers // self.pp)
         return {
-            "tensor": along(self.tp, 1),
-            "context": along(self.cp, self.tp),
-            "expert": along(self.ep, self.tp),
-            "shard": along(self.shards, self.tp),
-            "replica": along(data // self.shards, self.tp * self.shards),
-            "expert_shard": along(expert_shards, self.tp * self.ep),
-            "expert_replica": along(data // (self.ep * expert_shards), self.tp * self.ep * expert_shards),
-            "pipeline": pipelines,
-            "ends": [sorted({pipeline[0], pipeline[-1]}) for pipeline in pipelines],
+            "tp_group": along(self.tp, 1),
+            "cp_group": along(self.cp, self.tp),
+            "ep_group": along(self.ep, self.tp),
+            "shard_group": along(self.shards, self.tp),
+            "replica_group": along(data // self.shards, self.tp * self.shards),
+            "expert_shard_group": along(expert_shards, self.tp * self.ep),
+            "expert_replica_group": along(data // (self.ep * expert_shards), self.tp * self.ep * expert_shards),
+            "pp_group": pipelines,
+            "embedding_group": [sorted({pipeline[0], pipeline[-1]}) for pipeline in pipelines],
         }
 
     def describe(self) -> str:
@@ -91,58 +91,61 @@ def choose_dims(settings: ParallelConfig, shapes: list[ModelSpec], started: int 
     wish = replace(wish, workers=started or settings.workers or _fewest_workers(wish))
     if problem := next(problems(wish, shapes), None):
         nearest = _nearest(wish, shapes, fixed=bool(started))
-        flags = "".join(f"\n  {_flags(grid, wish)}" for grid in nearest)
+        flags = "".join(f"\n  {_flags(dims, wish)}" for dims in nearest)
         raise InputError(f"this layout cannot work: {problem}. These changes give the nearest that can:{flags}")
     return replace(wish, shards=settings.shards or wish.dp * wish.cp)
 
 
-def _fewest_workers(grid: ParallelDims) -> int:
-    return grid.tp * grid.pp * math.lcm(grid.cp, grid.ep, grid.shards)
+def _fewest_workers(dims: ParallelDims) -> int:
+    return dims.tp * dims.pp * math.lcm(dims.cp, dims.ep, dims.shards)
 
 
-def problems(grid: ParallelDims, shapes: list[ModelSpec]) -> Iterator[str]:
-    for shape in shapes:
-        mixture = shape.mixture
-        widths = [shape.mlp_width, *([mixture.width, mixture.shared_width or mixture.width] if mixture else [])]
-        if grid.tp > shape.kv_heads:
-            yield f"parallel.tp is {grid.tp}, but the model has {plural(shape.kv_heads, 'key-value head')}"
-        if grid.tp > min(widths):
-            yield f"parallel.tp is {grid.tp}, but one of the model's MLPs is only {min(widths)} wide"
-        if grid.cp > (heads := shape.kv_heads // grid.tp * (shape.heads // shape.kv_heads)):
-            yield f"parallel.cp is {grid.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
-        if grid.stages > shape.layers:
-            yield f"the pipeline has {grid.stages} stages, but the model has {plural(shape.layers, 'layer')}"
+def problems(dims: ParallelDims, shapes: list[ModelSpec]) -> Iterator[str]:
+    for spec in shapes:
+        moe = spec.moe
+        widths = [
+            spec.intermediate_size,
+            *([moe.intermediate_size, moe.shared_intermediate_size or moe.intermediate_size] if moe else []),
+        ]
+        if dims.tp > spec.num_kv_heads:
+            yield f"parallel.tp is {dims.tp}, but the model has {plural(spec.num_kv_heads, 'key-value head')}"
+        if dims.tp > min(widths):
+            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {min(widths)} wide"
+        if dims.cp > (heads := spec.num_kv_heads // dims.tp * (spec.num_heads // spec.num_kv_heads)):
+            yield f"parallel.cp is {dims.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
+        if dims.stages > spec.num_layers:
+            yield f"the pipeline has {dims.stages} stages, but the model has {plural(spec.num_layers, 'layer')}"
         # A dense reference may stand beside a policy with experts.
-        if grid.ep > (mixture.experts if mixture else 1) and (mixture or shape is shapes[0]):
-            yield f"parallel.ep is {grid.ep}, but the model has {mixture.experts if mixture else 'no'} experts"
-    if grid.interleave > 1 and grid.pp == 1:
+        if dims.ep > (moe.num_experts if moe else 1) and (moe or spec is shapes[0]):
+            yield f"parallel.ep is {dims.ep}, but the model has {moe.num_experts if moe else 'no'} experts"
+    if dims.interleave > 1 and dims.pp == 1:
         yield "parallel.interleave needs a pipeline, and parallel.pp is 1"
-    if grid.workers % (block := grid.tp * grid.pp * grid.cp):
-        yield f"tp * pp * cp is {block}, which does not divide {plural(grid.workers, 'worker')}"
+    if dims.workers % (block := dims.tp * dims.pp * dims.cp):
+        yield f"tp * pp * cp is {block}, which does not divide {plural(dims.workers, 'worker')}"
     for key in ("ep", "shards"):
-        if grid.dp * grid.cp % getattr(grid, key):
-            yield f"parallel.{key} must divide workers / (tp * pp), which is {grid.dp * grid.cp}"
+        if dims.dp * dims.cp % getattr(dims, key):
+            yield f"parallel.{key} must divide workers / (tp * pp), which is {dims.dp * dims.cp}"
 
 
 def _nearest(wish: ParallelDims, shapes: list[ModelSpec], fixed: bool) -> list[ParallelDims]:
-    def distance(grid: ParallelDims) -> tuple[float, int]:
+    def distance(dims: ParallelDims) -> tuple[float, int]:
         """Of two that are equally near, the one that splits the model more is likelier to fit."""
-        ratios = [size / getattr(wish, key) for key, size in asdict(grid).items()]
-        return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), grid.dp
+        ratios = [size / getattr(wish, key) for key, size in asdict(dims).items()]
+        return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), dims.dp
 
-    shape, unit, candidates = shapes[0], _fewest_workers(wish), []
+    spec, unit, candidates = shapes[0], _fewest_workers(wish), []
     if not fixed:
         candidates = [replace(wish, workers=unit * max(1, wish.workers // unit + up)) for up in (0, 1)]
-    limits = shape.kv_heads, shape.layers, shape.heads, shape.mixture.experts if shape.mixture else 1
+    limits = spec.num_kv_heads, spec.num_layers, spec.num_heads, spec.moe.num_experts if spec.moe else 1
     factors = divisors(wish.workers)
     for tp, pp, cp, ep in product(*([size for size in factors if size <= limit] for limit in limits)):
-        interleave = min(wish.interleave, shape.layers // pp) if pp > 1 else 1
+        interleave = min(wish.interleave, spec.num_layers // pp) if pp > 1 else 1
         candidates.append(
             ParallelDims(wish.workers, tp, pp, cp, ep, interleave, math.gcd(wish.shards, wish.workers // (tp * pp)))
         )
-    return sorted((grid for grid in dict.fromkeys(candidates) if not any(problems(grid, shapes))), key=distance)[:3]
+    return sorted((dims for dims in dict.fromkeys(candidates) if not any(problems(dims, shapes))), key=distance)[:3]
 
 
-def _flags(grid: ParallelDims, wish: ParallelDims) -> str:
-    changes = {key: size for key, size in asdict(grid).items() if size != getattr(wish, key)}
-    return " ".join(f"--parallel.{key} {size}" for key, size in ({"workers": grid.workers} | changes).items())
+def _flags(dims: ParallelDims, wish: ParallelDims) -> str:
+    changes = {key: size for key, size in asdict(dims).items() if size != getattr(wish, key)}
+    return " ".join(f"--parallel.{key} {size}" for key, size in ({"workers": dims.workers} | changes).items())

@@ -18,25 +18,27 @@ def apply_ep(model: Decoder, group: Group) -> None:
 
 class _SplitExperts(Experts):
     def __init__(self, whole: Experts, group: Group) -> None:
-        super().__init__(whole.width, whole.mixture)
+        super().__init__(whole.width, whole.spec)
         self.group = group
-        self.shares = [shard_range(whole.mixture.experts, group.size, rank) for rank in range(group.size)]
+        self.shares = [shard_range(whole.spec.num_experts, group.size, rank) for rank in range(group.size)]
         for matrix in (self.gate_up_proj, self.down_proj):
             matrix.experts = self.shares[group.rank]
             matrix.allocate()
 
-    def run(self, x: Tensor, ends: Tensor, keys: Tensor | None) -> Tensor:
+    def run(self, x: Tensor, ends: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         """A rank with nothing to send or receive still takes every step, in both passes."""
         group, held = self.group, [len(experts) for experts in self.shares]
         mine, leaving = held[group.rank], ends.diff(prepend=ends.new_zeros(1)).long()
-        arriving = group.exchange(leaving, held, [mine] * group.size)  # by sender, and then by expert
+        arriving = group.all_to_all(leaving, held, [mine] * group.size)  # by sender, and then by expert
         totals = [part.sum() for part in (*leaving.split(held), *arriving.split(mine))]
         sent, received = torch.stack(totals).view(2, -1).tolist()
-        comm_stats.work += (sum(received) - sum(sent)) * 3 * self.width * len(self.down_proj.columns)
+        comm_stats.work += (sum(received) - sum(sent)) * 3 * self.width * len(self.down_proj.in_range)
 
-        x = group.exchange(x, sent, received)
+        x = group.all_to_all(x, sent, received)
         experts = torch.arange(mine, device=x.device).repeat(group.size).repeat_interleave(arriving, output_size=len(x))
         order = experts.argsort(stable=True)
-        keys = None if keys is None else group.exchange(keys, sent, received)[order]
-        out = super().run(x.index_select(0, order), arriving.view(-1, mine).sum(0).cumsum(0, dtype=torch.int32), keys)
-        return group.exchange(torch.empty_like(out).index_copy_(0, order, out), received, sent)
+        dropout_seeds = None if dropout_seeds is None else group.all_to_all(dropout_seeds, sent, received)[order]
+        out = super().run(
+            x.index_select(0, order), arriving.view(-1, mine).sum(0).cumsum(0, dtype=torch.int32), dropout_seeds
+        )
+        return group.all_to_all(torch.empty_like(out).index_copy_(0, order, out), received, sent)

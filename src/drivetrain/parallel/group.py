@@ -33,30 +33,30 @@ def reduce_scatter(out: Tensor, x: Tensor, group: dist.ProcessGroup | None) -> N
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    members: tuple[int, ...] = (0,)  # their ranks in the world
+    ranks: tuple[int, ...] = (0,)  # their ranks in the world
     rank: int = 0  # this process's place among them
-    handle: dist.ProcessGroup | None = None
+    process_group: dist.ProcessGroup | None = None
     device_mesh: DeviceMesh | None = None  # the same ranks, as FSDP takes them
     background: bool = False  # it serves another thread, whose waiting holds up no step
 
     @property
     def size(self) -> int:
-        return len(self.members)
+        return len(self.ranks)
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place, and with no gradient."""
-        self.sum_each([tensor])
+        self.all_reduce_each([tensor])
         return tensor
 
-    def sum_each(self, tensors: Iterable[Tensor]) -> None:
-        for wait in [self.start_sum(tensor) for tensor in (tensors if self.size > 1 else ())]:
+    def all_reduce_each(self, tensors: Iterable[Tensor]) -> None:
+        for wait in [self.all_reduce_async(tensor) for tensor in (tensors if self.size > 1 else ())]:
             wait()
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+    def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
         """Gives the function that waits for it."""
         assert tensor.is_contiguous()
-        with self._meeting(tensor):
-            work = dist.all_reduce(tensor, group=self.handle, async_op=True)
+        with self._recorded(tensor):
+            work = dist.all_reduce(tensor, group=self.process_group, async_op=True)
 
         def wait() -> None:
             with self._waiting():
@@ -65,71 +65,71 @@ class Group:
         return wait
 
     def barrier(self) -> None:
-        self.sum(torch.zeros(1))
+        self.all_reduce(torch.zeros(1))
 
-    def collect(self, value: Value) -> list[Value]:
+    def all_gather_object(self, value: Value) -> list[Value]:
         """Every member's value."""
         values = [value] * self.size
         if self.size > 1:
             with self._waiting():
-                dist.all_gather_object(values, value, self.handle)
+                dist.all_gather_object(values, value, self.process_group)
         return values
 
-    def agree(self, value: Value) -> Value:
+    def broadcast_object(self, value: Value) -> Value:
         """The first member's value."""
-        return self.collect(value)[0]
+        return self.all_gather_object(value)[0]
 
     def send(self, x: Tensor, member: int) -> None:
-        with comm_stats.waiting((self.members[member],)):
-            dist.send(x.contiguous(), self.members[member], self.handle)
+        with comm_stats.waiting((self.ranks[member],)):
+            dist.send(x.contiguous(), self.ranks[member], self.process_group)
 
-    def receive(self, buffer: Tensor, member: int) -> Tensor:
-        with comm_stats.waiting((self.members[member],)):
-            dist.recv(buffer, self.members[member], self.handle)
+    def recv(self, buffer: Tensor, member: int) -> Tensor:
+        with comm_stats.waiting((self.ranks[member],)):
+            dist.recv(buffer, self.ranks[member], self.process_group)
         return buffer
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every member's rows, end to end. Each member's gradient is taken as a part of the whole."""
-        return _Collective.apply(x, self._gather, self._scatter)
+        return _Collective.apply(x, self._all_gather, self._reduce_scatter)
 
-    def scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """This member's share of the rows of the sum."""
-        return _Collective.apply(x, self._scatter, self._gather)
+        return _Collective.apply(x, self._reduce_scatter, self._all_gather)
 
-    def total(self, x: Tensor) -> Tensor:
+    def all_reduce_forward(self, x: Tensor) -> Tensor:
         """The sum, for members that all go on to compute the same loss from it."""
-        return _Collective.apply(x, lambda x: self.sum(x.clone()), lambda grad: grad)
+        return _Collective.apply(x, lambda x: self.all_reduce(x.clone()), lambda grad: grad)
 
-    def exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends each member its number of rows, and returns the rows from each, end to end."""
         return _Collective.apply(
-            x, lambda x: self._exchange(x, sent, received), lambda g: self._exchange(g, received, sent)
+            x, lambda x: self._all_to_all(x, sent, received), lambda g: self._all_to_all(g, received, sent)
         )
 
-    def _gather(self, x: Tensor) -> Tensor:
+    def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) * self.size, *x.shape[1:])
-        with self._meeting(x):
-            _all_gather(out, x, self.handle)
+        with self._recorded(x):
+            _all_gather(out, x, self.process_group)
         return out
 
-    def _scatter(self, x: Tensor) -> Tensor:
+    def _reduce_scatter(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        with self._meeting(x):
-            reduce_scatter(out, x, self.handle)
+        with self._recorded(x):
+            reduce_scatter(out, x, self.process_group)
         return out
 
-    def _exchange(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def _all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         out = x.new_empty(sum(received), *x.shape[1:])
-        with self._meeting(x):
-            dist.all_to_all_single(out, x, received, sent, self.handle)
+        with self._recorded(x):
+            dist.all_to_all_single(out, x, received, sent, self.process_group)
         return out
 
-    def _meeting(self, given: Tensor) -> AbstractContextManager[None]:
-        comm_stats.note(self.members, given)
+    def _recorded(self, given: Tensor) -> AbstractContextManager[None]:
+        comm_stats.note(self.ranks, given)
         return self._waiting()
 
     def _waiting(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.background else comm_stats.waiting(self.members)
+        return nullcontext() if self.background else comm_stats.waiting(self.ranks)
 
 
 class _Collective(torch.autograd.Function):

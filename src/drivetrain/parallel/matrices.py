@@ -19,8 +19,8 @@ class Matrices:
     def __init__(self, weights: ParallelModel, names: set[str]) -> None:
         self.weights, self.world = weights, weights.mesh.world
         masters = {name: master for name, master in weights.masters.items() if name in names}
-        boxes = [{n: p.box for n, p in weights.pieces(each).items()} for each in (masters, weights.owned(masters))]
-        self._held, self._owned = zip(*self.world.collect(boxes), strict=True)
+        regions = [{n: p.region for n, p in weights.shards(each).items()} for each in (masters, weights.owned(masters))]
+        self._held, self._owned = zip(*self.world.all_gather_object(regions), strict=True)
         self._device, loads = next(iter(weights.masters.values())).device, [0] * self.world.size
         self._rounds: dict[int, list[list[str]]] = defaultdict(lambda: [[] for _ in loads])
         for name, size in weights.sizes.items():
@@ -31,7 +31,7 @@ class Matrices:
 
     def apply(self, tensors: Mapping[str, Tensor], function: Callable[[Tensor], Tensor]) -> None:
         """In place, on tensors that mirror the masters."""
-        views, me = {name: piece.view for name, piece in self.weights.pieces(tensors).items()}, self.world.rank
+        views, me = {name: shard.view for name, shard in self.weights.shards(tensors).items()}, self.world.rank
         if self.world.size == 1:
             for view in views.values():
                 view.copy_(function(view))
@@ -47,7 +47,7 @@ class Matrices:
         sent, received = ([sum(map(torch.numel, blocks)) for blocks in side] for side in (leaving, arriving))
         flat = torch.cat([torch.empty(0, device=self._device), *(b.flatten() for blocks in leaving for b in blocks)])
         places = [block for blocks in arriving for block in blocks]
-        values = self.world.exchange(flat, sent, received).split([place.numel() for place in places])
+        values = self.world.all_to_all(flat, sent, received).split([place.numel() for place in places])
         for place, value in zip(places, values, strict=False):
             place.copy_(value.view(place.shape))
 
@@ -57,4 +57,6 @@ def _at_home(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, R
 
 
 def _at_root(whole: dict[str, Tensor], everyone: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
-    return [[matrix[within(boxes[name])] for name, matrix in whole.items() if name in boxes] for boxes in everyone]
+    return [
+        [matrix[within(regions[name])] for name, matrix in whole.items() if name in regions] for regions in everyone
+    ]

@@ -30,12 +30,12 @@ class Pass(NamedTuple):
         return self._replace(stage=self.stage + 1) if self.stage < stages - 1 else self._replace(backward=True)
 
 
-def stage_layers(shape: ModelSpec, stages: int) -> list[range]:
+def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """The last stage has fewer layers, to make up for the head."""
-    head = shape.ahead + (1 + shape.ahead) * shape.width * shape.vocab_size / shape.layer_work
-    last = round((shape.layers + head) / stages - head)
-    rest = shape.layers - min(max(last, 1), shape.layers - stages + 1)
-    return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, shape.layers)]
+    head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
+    last = round((spec.num_layers + head) / stages - head)
+    rest = spec.num_layers - min(max(last, 1), spec.num_layers - stages + 1)
+    return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, spec.num_layers)]
 
 
 def most_held(ranks: int, interleave: int, rank: int) -> int:
@@ -108,9 +108,9 @@ def run_pipeline(
     messages: dict[Pass, dist.P2POp] = {}  # by the pass that each is for
 
     def message(call: Callable[..., Any], tensor: Tensor, peer: int) -> dist.P2POp:
-        sends, ends = call is dist.isend, (group.members[group.rank], group.members[peer])
+        sends, ends = call is dist.isend, (group.ranks[group.rank], group.ranks[peer])
         comm_stats.note(("message", *(ends if sends else ends[::-1])), tensor if sends else None)
-        return dist.P2POp(call, tensor, group.members[peer], group.handle)
+        return dist.P2POp(call, tensor, group.ranks[peer], group.process_group)
 
     def settle() -> None:
         while travelling:

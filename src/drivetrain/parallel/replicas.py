@@ -48,7 +48,7 @@ class OverlappedGradReducer:
         while self._waiting and not self._waiting[0].passes:
             ready = self._waiting.popleft()
             assert ready.master.grad is not None
-            self._started.append((ready, ready.group.start_sum(ready.master.grad)))
+            self._started.append((ready, ready.group.all_reduce_async(ready.master.grad)))
 
     def _finished(self) -> list[_Weight]:
         started, self._started = self._started, []

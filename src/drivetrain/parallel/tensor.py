@@ -20,30 +20,33 @@ from drivetrain.parallel.group import Group
 
 def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
     """Returns the names of the parameters that were split."""
-    shape, before = model.shape, set(model.parameters())
-    ids = shard_range(shape.vocab_size, group.size, group.rank)
-    add_up = group.sum if decoding else group.scatter
-    if model.embeds:
-        adapter, model.embed_tokens = model.embed_tokens.adapter, _SplitEmbedding(shape.width, ids, shape.padding_id)
+    spec, before = model.spec, set(model.parameters())
+    ids = shard_range(spec.vocab_size, group.size, group.rank)
+    add_up = group.all_reduce if decoding else group.reduce_scatter
+    if model.has_embedding:
+        adapter, model.embed_tokens = (
+            model.embed_tokens.adapter,
+            _SplitEmbedding(spec.hidden_size, ids, spec.padding_id),
+        )
         model.embed_tokens.adapter = adapter
         _after(model.embed_tokens, add_up)
-    if model.last:
-        adapter, model.lm_head = model.lm_head.adapter, _SplitHead(shape.width, ids, group)
-        model.lm_head.adapter, model.lm_head.widest = adapter, -(-shape.vocab_size // group.size)
-    if model.last and not decoding:
-        _after(model.before_head, group.gather)
+    if model.is_last_stage:
+        adapter, model.lm_head = model.lm_head.adapter, _SplitHead(spec.hidden_size, ids, group)
+        model.lm_head.adapter, model.lm_head.widest = adapter, -(-spec.vocab_size // group.size)
+    if model.is_last_stage and not decoding:
+        _after(model.before_head, group.all_gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
     model.tie()
 
     for module in model.modules():
         if isinstance(module, Attention):
-            _split_pair(module.qkv_proj, module.o_proj, shape.kv_heads, group)
+            _split_pair(module.qkv_proj, module.o_proj, spec.num_kv_heads, group)
         elif isinstance(module, Mlp | Experts):
-            _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.columns), group)
+            _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.in_range), group)
     for layer in model.blocks:
         for first, last in (("self_attn", "self_attn.o_proj"), ("mlp", "mlp")):
             if not decoding:
-                _before(layer.get_submodule(first), group.gather)
+                _before(layer.get_submodule(first), group.all_gather)
             _after(layer.get_submodule(last), add_up)
     return {name for name, parameter in model.named_parameters() if parameter not in before}
 
@@ -53,7 +56,7 @@ def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | Non
     if group.size == 1:
         return logits
     sizes = [0 if group.rank else len(shard_range(vocab_size, group.size, rank)) for rank in range(group.size)]
-    joined = group.exchange(logits.T, [logits.shape[1], *[0] * (group.size - 1)], sizes)
+    joined = group.all_to_all(logits.T, [logits.shape[1], *[0] * (group.size - 1)], sizes)
     return None if group.rank else joined.T.contiguous()
 
 
@@ -64,8 +67,8 @@ def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None
     def cut(side: range) -> range:
         return side[mine.start * len(side) // units : mine.stop * len(side) // units]
 
-    first.keep_rows({part: cut(rows) for part, rows in first.rows.items()})
-    second.keep_columns(cut(second.columns))
+    first.keep_outputs({part: cut(rows) for part, rows in first.out_ranges.items()})
+    second.keep_inputs(cut(second.in_range))
 
 
 def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
@@ -105,7 +108,7 @@ class _SplitHead(LMHead):
         super().put(logits, rows.masked_fill(foreign, 0), first.where(foreign, values))
 
     def everyone(self, x: Tensor) -> Tensor:
-        return self.group.gather(x.unsqueeze(0)) if len(x) else x.unsqueeze(0)
+        return self.group.all_gather(x.unsqueeze(0)) if len(x) else x.unsqueeze(0)
 
     def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         everyone = self.everyone(torch.cat([normalizer, picked], 1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
-from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, pieces, whole, within
+from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, shards, whole, within
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import add_adapters, is_adapter
 from drivetrain.model.spec import ModelSpec
@@ -23,13 +23,18 @@ from drivetrain.parallel.pipeline import stage_layers
 from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.parallel.tensor import apply_tp
 
-_COPIES = ("replica", "expert_replica", "tensor", "ends")  # the groups whose members may hold the same weights
+_COPIES = (
+    "replica_group",
+    "expert_replica_group",
+    "tp_group",
+    "embedding_group",
+)  # the groups whose members may hold the same weights
 
 
 class ParallelModel:
     def __init__(
         self,
-        shape: ModelSpec,
+        spec: ModelSpec,
         mesh: Mesh,
         dtype: torch.dtype,
         trained: bool,
@@ -37,29 +42,29 @@ class ParallelModel:
         lora: LoraConfig | None = None,
     ) -> None:
         """With `lora`, only the adapters are trained."""
-        self.shape, self.mesh, self.lora, self.sizes = shape, mesh, lora, canonical_shapes(shape, lora)
+        self.spec, self.mesh, self.lora, self.sizes = spec, mesh, lora, canonical_shapes(spec, lora)
         self._trained = trained
         self.stages: list[Decoder] = []
         self._stores: list[ParameterStore] = []
-        self.early_sums = OverlappedGradReducer()
+        self.grad_reducer = OverlappedGradReducer()
         self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
         for stage, split in self._empty_stages(decoding=False):
             self.stages.append(stage)
-            if mesh.context.size > 1:
-                apply_cp(stage, mesh.context, mesh.device)
+            if mesh.cp_group.size > 1:
+                apply_cp(stage, mesh.cp_group, mesh.device)
             for name, parameter in stage.named_parameters():
                 parameter.requires_grad_(self.trains(name))
                 self._copies[name] = copies = {_replicas(name)}
-                copies |= set() if name in split else {"tensor"}
-                twice = ("embed_tokens", "lm_head") if shape.tied else ("embed_tokens",) * shape.ahead
-                copies |= {"ends"} if name.startswith(twice) and ".lora_" not in name else set()
-            if mesh.shard.size > 1 or offload:
+                copies |= set() if name in split else {"tp_group"}
+                twice = ("embed_tokens", "lm_head") if spec.tied_embeddings else ("embed_tokens",) * spec.mtp_depth
+                copies |= {"embedding_group"} if name.startswith(twice) and ".lora_" not in name else set()
+            if mesh.shard_group.size > 1 or offload:
                 self._stores.append(Sharded(stage, mesh, dtype, offload))
             else:
                 self._stores.append(store := Replicated(stage, mesh.device, dtype))
                 for name, working in self.trained(store.working()).items():
                     if (group := getattr(mesh, _replicas(name))).size > 1:
-                        self.early_sums.watch(name, working, store.masters[name], group)
+                        self.grad_reducer.watch(name, working, store.masters[name], group)
 
     @property
     def masters(self) -> dict[str, Tensor]:
@@ -72,14 +77,16 @@ class ParallelModel:
     def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
         return {name: value for name, value in named.items() if self.trains(name)}
 
-    def work(self, examples: list[Example]) -> float:
+    def forward_macs(self, examples: list[Example]) -> float:
         """About this rank's part of the multiply-adds in their forward pass."""
-        shape, grid = self.shape, self.mesh.grid
+        spec, dims = self.spec, self.mesh.dims
         layers = sum(len(stage.layers) + len(stage.ahead) for stage in self.stages)
-        body = sum(shape.work(example.size, 0) for example in examples)
-        head = shape.work(0, sum(example.target_count for example in examples)) * self.stages[-1].last
-        part = max(len(shard_range(shape.kv_heads, grid.tp, self.mesh.tensor.rank)) / shape.kv_heads, 1 / grid.tp)
-        return (body * layers / (shape.layers + shape.ahead) + head) * part / grid.cp
+        body = sum(spec.forward_macs(example.size, 0) for example in examples)
+        head = spec.forward_macs(0, sum(example.target_count for example in examples)) * self.stages[-1].is_last_stage
+        part = max(
+            len(shard_range(spec.num_kv_heads, dims.tp, self.mesh.tp_group.rank)) / spec.num_kv_heads, 1 / dims.tp
+        )
+        return (body * layers / (spec.num_layers + spec.mtp_depth) + head) * part / dims.cp
 
     def refresh(self) -> None:
         """Call after the masters change."""
@@ -91,32 +98,32 @@ class ParallelModel:
         stages = [stage for stage, _ in self._empty_stages(decoding=True)]
         for stage, store in zip(stages, self._stores, strict=True):
             stage.adopt({name: nn.Parameter(tensor.detach(), False) for name, tensor in store.working().items()})
-            if stage.last and stage.lm_head.adapter:  # or it would be added at every token
+            if stage.is_last_stage and stage.lm_head.adapter:  # or it would be added at every token
                 stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
     def fill(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
         """`read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time."""
 
-        def fill_one(name: str, piece: TensorShard) -> None:
-            piece.view.copy_(read(name, self.sizes[name])[within(piece.box)])
+        def fill_one(name: str, shard: TensorShard) -> None:
+            shard.view.copy_(read(name, self.sizes[name])[within(shard.region)])
 
-        pieces = self.pieces(self.masters)
+        shards = self.shards(self.masters)
         with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(fill_one, pieces, pieces.values()))
+            list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
 
     def gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
         masters = self.masters
         with comm_stats.passes(self.mesh.device):
-            summed = {(name, _replicas(name)) for name in self.early_sums.finish()}
+            summed = {(name, _replicas(name)) for name in self.grad_reducer.finish()}
         taken = (item for store in self._stores for item in self.trained(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
         for kind in _COPIES:
             names = (name for name in gradients if kind in self._copies[name] and (name, kind) not in summed)
             shared = (gradients[name] for name in names if gradients[name].numel())
             with comm_stats.passes(self.mesh.device):
-                getattr(self.mesh, kind).sum_each(shared)
+                getattr(self.mesh, kind).all_reduce_each(shared)
         return gradients
 
     def owned(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -131,52 +138,52 @@ class ParallelModel:
     def norm(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Over the whole model, of tensors that mirror some of the masters."""
         squares = square_sum([next(iter(self.masters.values())).new_zeros(1), *self.owned(tensors).values()])
-        return self.mesh.world.sum(squares).sqrt().float()
+        return self.mesh.world.all_reduce(squares).sqrt().float()
 
-    def pieces(self, tensors: Mapping[str, Tensor]) -> dict[str, TensorShard]:
+    def shards(self, tensors: Mapping[str, Tensor]) -> dict[str, TensorShard]:
         """By canonical name, of tensors that mirror the masters."""
         return {
-            part: piece
+            part: shard
             for stage, store in zip(self.stages, self._stores, strict=True)
             for name, held in store.held.items()
             if name in tensors
-            for part, piece in pieces(stage, name, tensors[name], held)
+            for part, shard in shards(stage, name, tensors[name], held)
         }
 
-    def gathered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def gather_to_rank0(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields each whole canonical tensor in turn, on the leading rank only. Every rank must run it to its end."""
-        world, mine = self.mesh.world, self.pieces(self.owned(tensors))
-        boxes: list[dict[str, Region]] = world.collect({name: piece.box for name, piece in mine.items()})
+        world, mine = self.mesh.world, self.shards(self.owned(tensors))
+        regions: list[dict[str, Region]] = world.all_gather_object({name: shard.region for name, shard in mine.items()})
         for name, size in self.sizes.items():
-            if not any(name in held for held in boxes):
+            if not any(name in held for held in regions):
                 continue
-            if not self.mesh.leads:
+            if not self.mesh.is_rank0:
                 if name in mine:
                     world.send(mine[name].view.cpu().float(), 0)
-            elif boxes[0].get(name) == whole(size):
+            elif regions[0].get(name) == whole(size):
                 yield name, mine[name].view.cpu()
             else:
                 tensor = torch.empty(size)
-                for rank, box in ((rank, held[name]) for rank, held in enumerate(boxes) if name in held):
-                    part = world.receive(tensor.new_empty(list(map(len, box))), rank) if rank else mine[name].view
-                    tensor[within(box)] = part
+                for rank, region in ((rank, held[name]) for rank, held in enumerate(regions) if name in held):
+                    part = world.recv(tensor.new_empty(list(map(len, region))), rank) if rank else mine[name].view
+                    tensor[within(region)] = part
                 yield name, tensor
 
     def _empty_stages(self, decoding: bool) -> Iterator[tuple[Decoder, set[str]]]:
         """This rank's, on the meta device, each with the names of the parameters that the tensor axis splits."""
         mesh = self.mesh
-        for layers in stage_layers(self.shape, mesh.grid.stages)[mesh.pipeline.rank :: mesh.pipeline.size]:
+        for layers in stage_layers(self.spec, mesh.dims.stages)[mesh.pp_group.rank :: mesh.pp_group.size]:
             with torch.device("meta"):
-                stage = Decoder(self.shape, layers)
-                if mesh.expert.size > 1:
-                    apply_ep(stage, mesh.expert)
+                stage = Decoder(self.spec, layers)
+                if mesh.ep_group.size > 1:
+                    apply_ep(stage, mesh.ep_group)
                 add_adapters(stage, self.lora, mesh.device)
-                split = apply_tp(stage, mesh.tensor, decoding) if mesh.tensor.size > 1 else set()
+                split = apply_tp(stage, mesh.tp_group, decoding) if mesh.tp_group.size > 1 else set()
             yield stage, split
 
 
 def _replicas(name: str) -> str:
-    return "expert_replica" if ".experts." in name else "replica"
+    return "expert_replica_group" if ".experts." in name else "replica_group"
 
 
 def square_sum(tensors: list[Tensor]) -> Tensor:

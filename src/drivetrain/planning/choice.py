@@ -19,14 +19,14 @@ _COMPILING = 30  # seconds, with nothing in the cache
 @dataclass(frozen=True)
 class Estimate:
     work: Workload
-    grid: ParallelDims
+    dims: ParallelDims
     compute: ComputeSettings
     hardware: Hardware
     ranks: list[tuple[StageSize, StageSize | None]]  # of a pipeline, those that may be the fullest or the slowest
 
     @cached_property
     def micro(self) -> Microbatches:
-        return microbatches(self.work.examples, self.grid, self.compute.micro_tokens)
+        return microbatches(self.work.examples, self.dims, self.compute.micro_tokens)
 
     @cached_property
     def memory(self) -> Memory:
@@ -54,20 +54,20 @@ class Estimate:
 
 
 def choose(
-    work: Workload, grid: ParallelDims, base: ComputeSettings, recompute: bool | None, hardware: Hardware
+    work: Workload, dims: ParallelDims, base: ComputeSettings, recompute: bool | None, hardware: Hardware
 ) -> Estimate:
     """Fills in `recompute` if it is None, and the budget if `base` has none. If nothing fits, it gives the smallest."""
-    ranks, fitting = _ranks(work, grid), list[Estimate]()
-    budgets = [base.micro_tokens] if base.micro_tokens else list(_budgets(work, grid, base))
+    ranks, fitting = _ranks(work, dims), list[Estimate]()
+    budgets = [base.micro_tokens] if base.micro_tokens else list(_budgets(work, dims, base))
     for again in (False, True)[: 1 + work.trained] if recompute is None else (recompute,):
         options = [
-            Estimate(work, grid, replace(base, micro_tokens=budget, recompute=again), hardware, ranks)
+            Estimate(work, dims, replace(base, micro_tokens=budget, recompute=again), hardware, ranks)
             for budget in budgets
         ]
         if options[-1].fits:
             fitting += [option for option in options if option.fits]
             # Recomputation can pay for larger microbatches only where each of them gathers the weights.
-            if hardware.device == "cpu" or grid.shards == 1 or options[0].fits:
+            if hardware.device == "cpu" or dims.shards == 1 or options[0].fits:
                 break
     if not fitting:
         return options[-1]
@@ -82,24 +82,24 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
     return estimate.compute.precision == "fp8" or steps * (eager.timing.seconds - compiled.timing.seconds) > _COMPILING
 
 
-def _budgets(work: Workload, grid: ParallelDims, compute: ComputeSettings) -> Iterator[int]:
+def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> Iterator[int]:
     """Largest first, and none that divides a step as the one before does.
 
     A CPU's matmuls are at full speed by a thousand tokens.
     """
-    budget, least = 32768 * grid.cp, 1024
+    budget, least = 32768 * dims.cp, 1024
     if compute.device.type == "cpu":
         budget, least = 1280, 256
     before = None
     while budget >= least:
-        if before != (before := microbatches(work.examples, grid, budget)):
+        if before != (before := microbatches(work.examples, dims, budget)):
             yield budget
         budget //= 2
 
 
-def _ranks(work: Workload, grid: ParallelDims) -> list[tuple[StageSize, StageSize | None]]:
+def _ranks(work: Workload, dims: ParallelDims) -> list[tuple[StageSize, StageSize | None]]:
     """A later rank holds fewer microbatches, so it matters only if it has more layers, or the head."""
-    own = stage_sizes(work.shape, grid, work.lora)
-    scorer = stage_sizes(work.scorer, grid) if work.scorer else None
-    fullest = max(range(grid.pp), key=lambda rank: own[rank].layers)
-    return [(own[rank], scorer[rank] if scorer else None) for rank in sorted({0, fullest, grid.pp - 1})]
+    own = stage_sizes(work.spec, dims, work.lora)
+    scorer = stage_sizes(work.scorer, dims) if work.scorer else None
+    fullest = max(range(dims.pp), key=lambda rank: own[rank].layers)
+    return [(own[rank], scorer[rank] if scorer else None) for rank in sorted({0, fullest, dims.pp - 1})]

@@ -32,11 +32,11 @@ def estimate_locally(
     if precision == "fp8":
         check_fp8(device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
-    hardware = hardware.model_copy(update={"memory": min(mesh.world.collect(total_share(mesh))) / 2**30})
+    hardware = hardware.model_copy(update={"memory": min(mesh.world.all_gather_object(total_share(mesh))) / 2**30})
     base = ComputeSettings(
         device, precision, settings.micro_tokens or 0, offload=offload, kernels=None if settings.fast_kernels else ()
     )
-    estimate = choose(work, mesh.grid, base, settings.recompute, hardware)
+    estimate = choose(work, mesh.dims, base, settings.recompute, hardware)
     compiles = settings.compile
     if compiles is None:
         compiles = settings.fast_kernels and has_triton(device) and repays_compiling(estimate, steps)
@@ -44,9 +44,9 @@ def estimate_locally(
     return replace(estimate, compute=estimate.compute.agreed(mesh))
 
 
-def frozen_compute(settings: TrainConfig, shape: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:
+def frozen_compute(settings: TrainConfig, spec: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:
     """For a model that only scores or decodes, and whose input may be of any amount."""
-    endless = Workload(shape, BatchStats(2**20, 512, 512, 512), trained=False)
+    endless = Workload(spec, BatchStats(2**20, 512, 512, 512), trained=False)
     if settings.precision == "fp8":  # that is for training alone
         settings = settings.model_copy(update={"precision": "bf16"})
-    return with_checked_kernels(estimate_locally(settings, endless, mesh, offload).compute, shape, mesh)
+    return with_checked_kernels(estimate_locally(settings, endless, mesh, offload).compute, spec, mesh)

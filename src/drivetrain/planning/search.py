@@ -28,7 +28,7 @@ class LayoutSearch:
         """Fastest first. Each division into axes comes once, with its best sharding and interleaving."""
         best: dict[tuple[int, ...], Estimate] = {}
         for each in sorted((each for each in self.estimates() if each.fits), key=_rank):
-            best.setdefault((each.grid.tp, each.grid.pp, each.grid.cp, each.grid.ep), each)
+            best.setdefault((each.dims.tp, each.dims.pp, each.dims.cp, each.dims.ep), each)
         return list(best.values())
 
     def smallest(self) -> Estimate | None:
@@ -40,18 +40,18 @@ class LayoutSearch:
 
     def estimates(self, sharded: bool = False) -> Iterator[Estimate]:
         """With `sharded`, only the layouts that need the least memory."""
-        for grid in self.grids(sharded):
-            yield choose(self.work, grid, self.compute, self.recompute, self.hardware)
+        for dims in self.candidates(sharded):
+            yield choose(self.work, dims, self.compute, self.recompute, self.hardware)
 
-    def grids(self, sharded: bool = False) -> Iterator[ParallelDims]:
-        shape, given = self.work.shape, self.settings.model_dump(exclude_unset=True, exclude_none=True)
-        shapes, factors = [shape, self.work.scorer or shape], divisors(self.devices)
+    def candidates(self, sharded: bool = False) -> Iterator[ParallelDims]:
+        spec, given = self.work.spec, self.settings.model_dump(exclude_unset=True, exclude_none=True)
+        shapes, factors = [spec, self.work.scorer or spec], divisors(self.devices)
 
         def sizes(key: str, usual: list[int]) -> list[int]:
             return [given[key]] if key in given else usual
 
-        experts = shape.mixture.experts if shape.mixture else 1
-        limits = {"tp": shape.kv_heads, "pp": shape.layers, "cp": shape.heads, "ep": experts}
+        experts = spec.moe.num_experts if spec.moe else 1
+        limits = {"tp": spec.num_kv_heads, "pp": spec.num_layers, "cp": spec.num_heads, "ep": experts}
         for tp, pp, cp, ep in product(*(sizes(key, [n for n in factors if n <= top]) for key, top in limits.items())):
             if self.devices % (tp * pp * math.lcm(cp, ep)):
                 continue
@@ -59,12 +59,12 @@ class LayoutSearch:
             shards = {data} if sharded else {1, math.gcd(data, max(1, self.hardware.node // tp)), data}
             stages = [1] if sharded else list(_INTERLEAVES)
             for interleave, shard in product(sizes("interleave", stages), sizes("shards", sorted(shards))):
-                grid = ParallelDims(self.devices, tp, pp, cp, ep, interleave, shard)
-                if not any(problems(grid, shapes)):
-                    yield grid
+                dims = ParallelDims(self.devices, tp, pp, cp, ep, interleave, shard)
+                if not any(problems(dims, shapes)):
+                    yield dims
 
 
 def _rank(estimate: Estimate) -> float:
     """Between layouts that are about as fast, the estimate cannot tell, so the simpler one goes first."""
-    grid = estimate.grid
-    return estimate.timing.seconds * 1.01 ** sum(size > 1 for size in (grid.tp, grid.pp, grid.cp, grid.interleave))
+    dims = estimate.dims
+    return estimate.timing.seconds * 1.01 ** sum(size > 1 for size in (dims.tp, dims.pp, dims.cp, dims.interleave))

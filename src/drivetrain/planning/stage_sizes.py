@@ -26,15 +26,15 @@ class BlockSize:
     expert_adapters: float
 
 
-def block_of(shape: ModelSpec, grid: ParallelDims, lora: LoraConfig | None) -> BlockSize:
-    width, mixture = shape.width, shape.mixture
-    keys = math.ceil(shape.kv_heads / grid.tp) * shape.head_dim
-    queries, sparse = keys * shape.heads // shape.kv_heads, len(mixture.layers) / shape.layers if mixture else 0
-    dense, narrow, held, visits, router = shape.mlp_width * (1 - sparse) / grid.tp, 0.0, 0.0, 0.0, 0.0
-    if mixture:
-        dense, narrow = dense + sparse * mixture.shared_width / grid.tp, mixture.width / grid.tp
-        held, visits = sparse * math.ceil(mixture.experts / grid.ep), sparse * mixture.active
-        router = sparse * mixture.experts
+def block_of(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None) -> BlockSize:
+    width, moe = spec.hidden_size, spec.moe
+    keys = math.ceil(spec.num_kv_heads / dims.tp) * spec.head_dim
+    queries, sparse = keys * spec.num_heads // spec.num_kv_heads, len(moe.layers) / spec.num_layers if moe else 0
+    dense, narrow, held, visits, router = spec.intermediate_size * (1 - sparse) / dims.tp, 0.0, 0.0, 0.0, 0.0
+    if moe:
+        dense, narrow = dense + sparse * moe.shared_intermediate_size / dims.tp, moe.intermediate_size / dims.tp
+        held, visits = sparse * math.ceil(moe.num_experts / dims.ep), sparse * moe.top_k
+        router = sparse * moe.num_experts
     common = width * (2 * queries + 2 * keys + 3 * dense + router + 2)
 
     def adapted(**sides: float) -> float:
@@ -57,8 +57,8 @@ def block_of(shape: ModelSpec, grid: ParallelDims, lora: LoraConfig | None) -> B
 
 @dataclass(frozen=True)
 class StageSize:
-    shape: ModelSpec
-    grid: ParallelDims
+    spec: ModelSpec
+    dims: ParallelDims
     block: BlockSize
     layers: int
     first: bool
@@ -68,13 +68,13 @@ class StageSize:
     @property
     def table(self) -> float:
         """Parameters in the embedding, or in the head."""
-        return math.ceil(self.shape.vocab_size / self.grid.tp) * self.shape.width
+        return math.ceil(self.spec.vocab_size / self.dims.tp) * self.spec.hidden_size
 
     @cached_property
     def tables(self) -> float:
-        embeds = self.last and self.shape.ahead > 0 and not self.shape.tied
-        ends = 1 if self.grid.stages == 1 and self.shape.tied else max(self.first, embeds) + self.last
-        return ends * self.table + self.last * self.shape.ahead * 2 * self.shape.width**2
+        embeds = self.last and self.spec.mtp_depth > 0 and not self.spec.tied_embeddings
+        ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + self.last
+        return ends * self.table + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2
 
     @property
     def whole(self) -> float:
@@ -90,21 +90,21 @@ class StageSize:
         return self._sharded(self.layers * self.block.adapters, self.layers * self.block.expert_adapters)
 
     def _sharded(self, common: float, experts: float) -> float:
-        return common / self.grid.shards + experts / self.grid.expert_shards
+        return common / self.dims.shards + experts / self.dims.expert_shards
 
 
-def stage_sizes(shape: ModelSpec, grid: ParallelDims, lora: LoraConfig | None = None) -> list[StageSize]:
+def stage_sizes(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None = None) -> list[StageSize]:
     """One for each rank of a pipeline, in order."""
-    stages, block = stage_layers(shape, grid.stages), block_of(shape, grid, lora)
+    stages, block = stage_layers(spec, dims.stages), block_of(spec, dims, lora)
     return [
         StageSize(
-            shape,
-            grid,
+            spec,
+            dims,
             block,
-            layers=sum(map(len, stages[rank :: grid.pp])) + shape.ahead * (rank == grid.pp - 1),
+            layers=sum(map(len, stages[rank :: dims.pp])) + spec.mtp_depth * (rank == dims.pp - 1),
             first=rank == 0,
-            last=rank == grid.pp - 1,
-            held=most_held(grid.pp, grid.interleave, rank),
+            last=rank == dims.pp - 1,
+            held=most_held(dims.pp, dims.interleave, rank),
         )
-        for rank in range(grid.pp)
+        for rank in range(dims.pp)
     ]

@@ -33,23 +33,23 @@ def step_time(
     hardware: Hardware,
 ) -> Timing:
     """As if every rank of the pipeline were as slow as this one."""
-    grid, size = own.grid, compute.dtype.itemsize
+    dims, size = own.dims, compute.dtype.itemsize
     backward = (1 if work.lora else 2) * work.trained
     rounds = [_microbatch(work, own, micro.tokens, compute, hardware, backward)]
     rounds += [_microbatch(work, scorer, micro.tokens, compute, hardware, 0)] if scorer else []
     each = sum(timing.seconds for timing in rounds)
     sent = {axis: micro.number * sum(timing.sent[axis] for timing in rounds) for axis in rounds[0].sent}
     # With fewer microbatches than ranks, one must come round before its next stage can start.
-    bubble = each * (grid.pp - min(micro.number, grid.pp) + (min(micro.number, grid.pp) - 1) / grid.interleave)
+    bubble = each * (dims.pp - min(micro.number, dims.pp) + (min(micro.number, dims.pp) - 1) / dims.interleave)
 
     trained = (own.adapters if work.lora else own.sharded) * work.trained
-    replicas = grid.decoders // grid.shards
+    replicas = dims.decoding_replicas // dims.shards
     sent["data"] += (summed := 2 * 4 * trained * (1 - 1 / replicas))
-    summing = summed / _ring(hardware, replicas, grid.tp * grid.shards)
+    summing = summed / _ring(hardware, replicas, dims.tp * dims.shards)
     memory = _HOST_BANDWIDTH if compute.offload else hardware.bandwidth * 1e9 * _STREAM
     update = trained * (32 + (4 + size) * (size < 4)) / memory
     if work.muon:  # five rounds of three matmuls on each matrix
-        update += trained * 25 * own.shape.width / _rate(hardware, compute) / hardware.matmul
+        update += trained * 25 * own.spec.hidden_size / _rate(hardware, compute) / hardware.matmul
     seconds = micro.number * each + bubble + summing + update + _sampling(work, own, compute, hardware)
     return Timing(seconds, micro.number * sum(timing.waiting for timing in rounds) + summing, bubble, sent)
 
@@ -58,49 +58,49 @@ def _microbatch(
     work: Workload, own: StageSize, total: float, compute: ComputeSettings, hardware: Hardware, back: int
 ) -> Timing:
     """`back` is the backward pass's matmuls for each of the forward pass's."""
-    shape, grid, block, size = own.shape, own.grid, own.block, compute.dtype.itemsize
-    tokens, again = total / grid.cp, compute.recompute and back > 0
+    spec, dims, block, size = own.spec, own.dims, own.block, compute.dtype.itemsize
+    tokens, again = total / dims.cp, compute.recompute and back > 0
     peak, stream = _rate(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
     passes, fused = 1 + again + (back > 0), 0.4 if compute.compile else 1
 
-    seen = sum(min(work.examples.sequence / 2, window or math.inf) for window in shape.windows) / shape.layers
+    seen = sum(min(work.examples.sequence / 2, window or math.inf) for window in spec.sliding_windows) / spec.num_layers
     # A matmul also reads its matrix and its input, and writes its output. That counts when any side is short.
-    moved = block.common + block.experts + tokens * (4 * shape.width + 2 * block.queries + 3 * block.inner)
+    moved = block.common + block.experts + tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
     matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + again + back)
-    heads = math.ceil(block.queries / shape.head_dim / grid.cp)
-    attention = 4 * total * seen * heads * shape.head_dim / peak / hardware.attention * (1 + again + 2.5 * (back > 0))
-    values = 10 * shape.width / grid.tp + 8 * (block.queries + block.keys) + 6 * block.inner
-    values += 8 * block.visits * shape.width
+    heads = math.ceil(block.queries / spec.head_dim / dims.cp)
+    attention = 4 * total * seen * heads * spec.head_dim / peak / hardware.attention * (1 + again + 2.5 * (back > 0))
+    values = 10 * spec.hidden_size / dims.tp + 8 * (block.queries + block.keys) + 6 * block.inner
+    values += 8 * block.visits * spec.hidden_size
     rest = tokens * values * size * fused / stream * (1 + again + 2 * (back > 0))
     rest += (block.common + block.experts) * (8 + size) / stream * (back == 2)  # gradients add up in fp32
     working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + again + back))
     if own.last:
-        logits = tokens * work.examples.targets * own.table / shape.width * (1 + shape.ahead)
-        working += logits * (2 * shape.width * (1 + back) / peak / hardware.matmul + 5 * size / stream)
+        logits = tokens * work.examples.targets * own.table / spec.hidden_size * (1 + spec.mtp_depth)
+        working += logits * (2 * spec.hidden_size * (1 + back) / peak / hardware.matmul + 5 * size / stream)
 
-    state, layers = tokens * shape.width * size, own.layers * passes
+    state, layers = tokens * spec.hidden_size * size, own.layers * passes
     sent = {
-        "tensor": 4 * layers * state * (1 - 1 / grid.tp),
+        "tensor": 4 * layers * state * (1 - 1 / dims.tp),
         "context": layers
         * tokens
         * size
-        * (1 - 1 / grid.cp)
+        * (1 - 1 / dims.cp)
         * 2
-        * (block.queries + max(block.keys, grid.cp * shape.head_dim)),
-        "expert": 2 * layers * state * block.visits * (1 - 1 / grid.ep),
-        "pipeline": (1 + (back > 0)) * grid.interleave * state / grid.tp * (grid.pp > 1),
+        * (block.queries + max(block.keys, dims.cp * spec.head_dim)),
+        "expert": 2 * layers * state * block.visits * (1 - 1 / dims.ep),
+        "pipeline": (1 + (back > 0)) * dims.interleave * state / dims.tp * (dims.pp > 1),
     }
-    calls = layers * (4 * (grid.tp > 1) + 2 * (grid.cp > 1) + 3 * (grid.ep > 1))
-    waiting = calls * _LATENCY[hardware.device] + sent["tensor"] / _ring(hardware, grid.tp, 1)
-    waiting += sent["context"] / _all_to_all(hardware, grid.cp, grid.tp)
-    waiting += sent["expert"] / _all_to_all(hardware, grid.ep, grid.tp)
-    waiting += sent["pipeline"] / _all_to_all(hardware, grid.pp, grid.workers // grid.pp)
+    calls = layers * (4 * (dims.tp > 1) + 2 * (dims.cp > 1) + 3 * (dims.ep > 1))
+    waiting = calls * _LATENCY[hardware.device] + sent["tensor"] / _ring(hardware, dims.tp, 1)
+    waiting += sent["context"] / _all_to_all(hardware, dims.cp, dims.tp)
+    waiting += sent["expert"] / _all_to_all(hardware, dims.ep, dims.tp)
+    waiting += sent["pipeline"] / _all_to_all(hardware, dims.pp, dims.workers // dims.pp)
 
     # FSDP gathers the weights for each pass, and sums each microbatch's gradients. On a GPU the layers hide that.
     per_parameter = size * (1 + (back > 0)) + 4 * (back == 2)
     sent["data"] = (own.whole - own.sharded) * per_parameter
-    sharding = sent["data"] / _ring(hardware, grid.shards, grid.tp)
-    sharding += layers * _LATENCY[hardware.device] * math.sqrt(grid.shards - 1)
+    sharding = sent["data"] / _ring(hardware, dims.shards, dims.tp)
+    sharding += layers * _LATENCY[hardware.device] * math.sqrt(dims.shards - 1)
     sharding += own.sharded * 4 * (1 + back) / _HOST_LINK * (compute.offload and hardware.device == "cuda")
     hidden = min(sharding * (1 - own.tables / own.whole), working) * 0.85 * (hardware.device == "cuda")
     waiting += sharding - hidden
@@ -111,17 +111,17 @@ def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware
     """A token passes the stages one after another, and each reads all its weights."""
     if not (rollouts := work.rollouts):
         return 0
-    grid, size, peak = own.grid, compute.dtype.itemsize, _rate(hardware, compute) * hardware.matmul
-    prompts = math.ceil(rollouts.prompts / grid.decoders)
+    dims, size, peak = own.dims, compute.dtype.itemsize, _rate(hardware, compute) * hardware.matmul
+    prompts = math.ceil(rollouts.prompts / dims.decoding_replicas)
     slots = min(prompts * rollouts.samples, rollouts.slots or usual_slots(hardware.device))
     used = own.layers * own.block.used + own.table * own.last
     cache = slots * (rollouts.prompt + rollouts.reply / 2) * 2 * own.layers * own.block.keys
     token = (own.whole + cache) * size / (hardware.bandwidth * 1e9 * _STREAM) + 2 * slots * used / peak
-    captured = hardware.device == "cuda" and grid.tp * grid.pp * grid.ep == 1
+    captured = hardware.device == "cuda" and dims.tp * dims.pp * dims.ep == 1
     token = max(token, own.layers * _LAUNCHES * (not captured))
-    token += own.layers * 2 * _LATENCY[hardware.device] * (grid.tp * grid.ep > 1)
+    token += own.layers * 2 * _LATENCY[hardware.device] * (dims.tp * dims.ep > 1)
     prefill = 2 * prompts * rollouts.prompt * own.layers * own.block.used / peak
-    return grid.pp * (prefill + prompts * rollouts.samples / slots * rollouts.reply * token)
+    return dims.pp * (prefill + prompts * rollouts.samples / slots * rollouts.reply * token)
 
 
 def _rate(hardware: Hardware, compute: ComputeSettings) -> float:

@@ -39,7 +39,7 @@ class RolloutStats:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    shape: ModelSpec
+    spec: ModelSpec
     examples: BatchStats
     lora: LoraConfig | None = None
     trained: bool = True
@@ -55,32 +55,32 @@ class Microbatches(NamedTuple):
     most: float  # in the largest
 
 
-def microbatches(examples: BatchStats, grid: ParallelDims, budget: int) -> Microbatches:
+def microbatches(examples: BatchStats, dims: ParallelDims, budget: int) -> Microbatches:
     """As `plan_step` will divide a step."""
-    each = math.ceil(examples.count / grid.dp)
+    each = math.ceil(examples.count / dims.dp)
     room = budget / examples.size if examples.spread else budget // examples.size
-    count = min(each, max(math.ceil(each / max(room, 1)), 2 * grid.pp if grid.pp > 1 else 1))
+    count = min(each, max(math.ceil(each / max(room, 1)), 2 * dims.pp if dims.pp > 1 else 1))
     heavy = each / count * (examples.size + examples.spread / math.sqrt(examples.count))
     most = min(heavy, budget) if examples.spread else math.ceil(each / count) * examples.size
     tokens = each * examples.size / count
     return Microbatches(count, tokens * examples.distinct, max(most * examples.distinct, examples.longest))
 
 
-def workload_of(config: RecipeConfig, shape: ModelSpec, other: ModelSpec | None, sample: list[Example]) -> Workload:
+def workload_of(config: RecipeConfig, spec: ModelSpec, other: ModelSpec | None, sample: list[Example]) -> Workload:
     """`other` is the counterpart's shape. Without a sample of the data, every example is as long as it may be."""
     lora = config.lora if config.lora.rank else None
-    workload = Workload(shape, _examples(config, sample), lora, muon=config.optim.name == "muon")
+    workload = Workload(spec, _examples(config, sample), lora, muon=config.optim.name == "muon")
     if isinstance(config, SupervisedRecipeConfig):
         return replace(workload, scorer=other, resident=bool(other))
     assert isinstance(config, ReferenceRecipeConfig)
     held = not config.reference.offload and (bool(other) or not lora)
     if isinstance(config, SelfplayConfig):
-        return replace(workload, scorer=other or shape, resident=held and config.has_fixed_reference)
+        return replace(workload, scorer=other or spec, resident=held and config.has_fixed_reference)
     if isinstance(config, OnlineConfig):
         workload = _sampled(workload, config, bool(sample))
         if not config.preference.beta:
             return workload
-    return replace(workload, scorer=other or shape, resident=held)
+    return replace(workload, scorer=other or spec, resident=held)
 
 
 def _examples(config: RecipeConfig, sample: list[Example]) -> BatchStats:

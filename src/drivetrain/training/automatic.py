@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from drivetrain.checkpoints.architecture import source_shape
+from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.config.memory import memory_advice
 from drivetrain.config.model import ModelConfig
 from drivetrain.config.recipe import RecipeConfig
@@ -24,21 +24,21 @@ _KEYS = ("precision", "micro_tokens", "recompute", "compile")
 
 
 def choose_compute(
-    config: RecipeConfig, shape: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+    config: RecipeConfig, spec: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
     """The same on all ranks. A record counts only if it was made on such hardware, in this layout."""
     if record and not _setting(config, mesh).items() <= record["automatic"].items():
         record = {}
-    compute = _sized(config, shape, data, steps, mesh, record).agreed(mesh)
-    return _with_kernels(config, compute, shape, data, mesh, mesh.world.agree(record.get("automatic", {})))
+    compute = _sized(config, spec, data, steps, mesh, record).agreed(mesh)
+    return _with_kernels(config, compute, spec, data, mesh, mesh.world.broadcast_object(record.get("automatic", {})))
 
 
 def _sized(
-    config: RecipeConfig, shape: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+    config: RecipeConfig, spec: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
     """It warns of a run that is estimated not to fit, and lets it try."""
-    other = source_shape(ModelConfig(source=config.counterpart)) if config.counterpart else None
-    work = workload_of(config, shape, other, data.sample() if isinstance(data, RowDataset) else [])
+    other = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
+    work = workload_of(config, spec, other, data.sample() if isinstance(data, RowDataset) else [])
     estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
     compute = estimate.compute
     if estimate.gib > (memory := estimate.hardware.memory):
@@ -61,21 +61,21 @@ def _sized(
 def _with_kernels(
     config: RecipeConfig,
     compute: ComputeSettings,
-    shape: ModelSpec,
+    spec: ModelSpec,
     data: BatchSource,
     mesh: Mesh,
     earlier: dict[str, Any],
 ) -> ComputeSettings:
     """cuDNN's attention plans anew for each shape, so it is tried only where all sequences have one length."""
-    name, compute = config.train.attention, with_checked_kernels(compute, shape, mesh)
+    name, compute = config.train.attention, with_checked_kernels(compute, spec, mesh)
     examples = _typical(config, data) if compute.attention and name == "auto" else []
     lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
     candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
     if candidates:
-        compute = with_checked_kernels(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), shape, mesh)
+        compute = with_checked_kernels(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), spec, mesh)
     if name == "auto" and earlier.get("attention") in (compute.kernels or ()):
         name = earlier["attention"]
-    return fastest_attention(compute, shape, examples, mesh) if name == "auto" else with_attention(compute, name)
+    return fastest_attention(compute, spec, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
 def _typical(config: RecipeConfig, data: BatchSource) -> list[Example]:
@@ -97,4 +97,4 @@ def _open(config: RecipeConfig) -> list[str]:
 
 def _setting(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
     """What the choices hold for."""
-    return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.grid) | {"offload": config.parallel.offload}}
+    return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.dims) | {"offload": config.parallel.offload}}

@@ -38,9 +38,9 @@ class Checkpoints:
     def last_intact(self, step: int) -> int:
         """Goes back from the last saved step, and moves what is damaged aside."""
         damaged: dict[int, str] = {}
-        for saved in reversed(self.mesh.world.agree(self.folder.saved_steps())):
+        for saved in reversed(self.mesh.world.broadcast_object(self.folder.saved_steps())):
             if not (found := damage(self.folder.checkpoint(saved), self.mesh.world)):
-                for later, problem in damaged.items() if self.mesh.leads else ():
+                for later, problem in damaged.items() if self.mesh.is_rank0 else ():
                     aside = (path := self.folder.checkpoint(later)).with_name(f"damaged-{path.name}")
                     with writing(aside):
                         discard(aside)
@@ -93,7 +93,7 @@ class Checkpoints:
     def close(self) -> None:
         """After the last step's save."""
         self.finish()
-        if self.mesh.leads:
+        if self.mesh.is_rank0:
             with writing(self.folder.path):
                 self.folder.prune(every_spare=True)
 
@@ -112,9 +112,9 @@ class Checkpoints:
     ) -> None:
         blocked = time.perf_counter() - began
         try:
-            snapshot.save(self.folder.checkpoint(step), self.mesh.saving, self.folder.metrics)
+            snapshot.save(self.folder.checkpoint(step), self.mesh.checkpoint_group, self.folder.metrics)
             self._cost = SaveCost(blocked + time.thread_time(), time.perf_counter() - began)
-            if self.mesh.leads:
+            if self.mesh.is_rank0:
                 self._tidy(step, spare, prune)
                 self.folder.report()
         except BaseException as error:

@@ -11,10 +11,10 @@ from drivetrain.model.spec import ModelSpec
 from drivetrain.training.folder import RunFolder
 
 
-def check_disk_space(folder: RunFolder, shape: ModelSpec, step: int, total: int) -> None:
+def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) -> None:
     """A checkpoint is written before an older one is deleted. Those saved only as time passes are left out."""
     config, settings = folder.config, folder.config.run
-    sizes = {name: math.prod(size) for name, size in canonical_shapes(shape, config.lora).items()}
+    sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, config.lora).items()}
     adapters = sum(size for name, size in sizes.items() if is_adapter(name))
     weights, last = sum(sizes.values()) - adapters, min(settings.stop_at or total, total)
     checkpoint = (8 if config.optim.name == "muon" else 12) * (adapters or weights)

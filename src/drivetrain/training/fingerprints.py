@@ -48,12 +48,12 @@ class Fingerprints:
 
     def add_outside(self) -> None:
         """Adds the other models and the reward. The first rank reads their files."""
-        self.found |= self.world.agree(self._outside() if self.world.rank == 0 else {})
+        self.found |= self.world.broadcast_object(self._outside() if self.world.rank == 0 else {})
         self._compare()
 
     def add(self, what: str, source: ModelSource) -> None:
         if what not in self.found:
-            self.found[what] = self.world.agree(source.fingerprint if self.world.rank == 0 else "")
+            self.found[what] = self.world.broadcast_object(source.fingerprint if self.world.rank == 0 else "")
             self._compare()
 
     def _outside(self) -> dict[str, str]:
@@ -102,7 +102,7 @@ class Fingerprints:
         mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self.found.items()}
         mine["the config"] = self.folder.config.model_dump(include=_SHARED_SECTIONS)
         mine["the last checkpoint in run.dir"] = self.folder.saved_steps()[-1:]
-        first, *others = self.world.collect(mine)
+        first, *others = self.world.all_gather_object(mine)
         for rank, theirs in enumerate(others, 1):
             if differing := [what for what in first if theirs[what] != first[what]]:
                 raise InputError(f"{differing[0]} differs between rank 0 and rank {rank}; all nodes need the same")
@@ -111,7 +111,7 @@ class Fingerprints:
 def set_aside(folder: RunFolder, change: InputChanged, mesh: Mesh) -> None:
     """Renames the folder of a run whose inputs have changed. Every rank calls it."""
     mesh.world.barrier()  # by now every rank has read what it needs of the folder
-    if mesh.leads:
+    if mesh.is_rank0:
         why = str(change).partition(". ")[0]
         log.info(f"{why}. That run is now in {folder.set_aside()}, and this one starts anew.")
     folder.unlock()

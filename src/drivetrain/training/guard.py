@@ -46,7 +46,7 @@ class Guard:
         """`prefix` is that of the optimizer's keys."""
         self.settings, self.prefix, self.mesh, self.incidents = settings, prefix, mesh, incidents
         losses = [line["loss"] for line in steps if line["loss"] is not None][-_WINDOW:]
-        losses, self.skips = mesh.world.agree((losses, sum("skipped" in line for line in steps)))
+        losses, self.skips = mesh.world.broadcast_object((losses, sum("skipped" in line for line in steps)))
         self._losses = deque[float](losses, _WINDOW)
 
     def take(
@@ -62,21 +62,21 @@ class Guard:
         `logged` gives the metrics of the loop's body, and `undo` takes back all that it did besides the update.
         """
 
-        def attempt(ceiling: float) -> Generator[list[Example], None, _Try]:
-            policy.ceiling = ceiling
+        def attempt(max_loss: float) -> Generator[list[Example], None, _Try]:
+            policy.max_loss = max_loss
             with comm_stats.tracing() as given:
                 yield examples
             values = read_values(policy.read_early(logged()))
             return _Try(values, bool(values.pop("held", False)), given)
 
-        ceiling, write_off = self._ceiling(), written_off("replays")
-        first = last = yield from attempt(ceiling)
+        max_loss, write_off = self._ceiling(), written_off("replays")
+        first = last = yield from attempt(max_loss)
         if first.held:
             policy.retract()
             undo()
             write_off()
-            last = yield from attempt(math.inf if self.settings.on_spike == "train" else ceiling)
-            if last.held or (last.values["loss"] is not None and last.values["loss"] > ceiling):
+            last = yield from attempt(math.inf if self.settings.on_spike == "train" else max_loss)
+            if last.held or (last.values["loss"] is not None and last.values["loss"] > max_loss):
                 return self._repeated(policy, step, last, undo)
             what = f"step {step}: {self._described(first)}, but not when the step was replayed"
             self.incidents.warn("transient", step, f"{what}. {self._blamed(first, last)}; the good result is used")
@@ -102,7 +102,9 @@ class Guard:
 
     def _blamed(self, first: _Try, second: _Try) -> str:
         hosts, *traces = zip(
-            *self.mesh.world.collect((socket.gethostname(), read_trace(first.given), read_trace(second.given))),
+            *self.mesh.world.all_gather_object(
+                (socket.gethostname(), read_trace(first.given), read_trace(second.given))
+            ),
             strict=True,
         )
         ranks = first_to_differ(list(zip(*traces, strict=True))) if len(hosts) > 1 else [0]
@@ -134,8 +136,8 @@ class Guard:
 
 def _suspects(policy: Engine, bad: _Try) -> str:
     """Halves the batch again and again, the worst part first."""
-    assert policy.taught
-    (examples, loss), found, order = policy.taught, list[Example](), count()
+    assert policy.last_batch
+    (examples, loss), found, order = policy.last_batch, list[Example](), count()
     # The weights have moved on if the step was trained on.
     whole = (bad.values if bad.held else read_values(policy.probe(examples, loss)))["loss"]
     parts, all_bad = [(0.0, next(order), examples)], len(examples) > 1

@@ -79,9 +79,9 @@ class Run:
         self.total = total_steps(config, data)
         self.schedule = LrSchedule(config.optim, self.total, data.done)
         self.step = max(folder.saved_steps(), default=data.done)
-        self.compute = choose_compute(config, source.shape, data, self.total, mesh, folder.record)
-        self.writes = mesh.leads
-        self.samples, self.metrics = StepLog(folder.samples if mesh.leads else None), MetricsLog(None, 0)
+        self.compute = choose_compute(config, source.spec, data, self.total, mesh, folder.record)
+        self.writes = mesh.is_rank0
+        self.samples, self.metrics = StepLog(folder.samples if mesh.is_rank0 else None), MetricsLog(None, 0)
         self.unfinished: Round | None = None
         """The round that the next step goes on with."""
         self.rates: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
@@ -90,18 +90,18 @@ class Run:
         self._pending: Metrics = {}
         self._clock: Clock | None = None
         self._inner: Run | None = None
-        self.incidents = Incidents(folder.outer if mesh.leads else None)
+        self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
         self.step = self._completed = current.step = self._checkpoints.last_intact(self.step)
         self._score: Evaluate | None = None
-        log_start(config, source, data, self.compute, mesh.grid, self.step, self.total)
+        log_start(config, source, data, self.compute, mesh.dims, self.step, self.total)
 
     def start_with(self, config: Config, data: BatchSource, train: Callable[[Config, "Run"], None]) -> None:
         """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
         if not self.step:  # this also clears away what a start with another config left
             self._begin()
         folder = self.folder.inner(config)
-        if not self.mesh.world.agree(folder.finished):
+        if not self.mesh.world.broadcast_object(folder.finished):
             if self.step:
                 raise InputError(f"{folder.model} is missing, and the run cannot be resumed without it")
             log.info(f"The cold start, in {folder.path}:")
@@ -148,7 +148,7 @@ class Run:
         """A function that gives the step's examples the teacher's columns, if there is a teacher."""
         source = compatible_source(self.source, settings.teacher) if settings.teacher else None
         if settings.cache:
-            weights = self.mesh.world.agree(source.fingerprint if source and self.mesh.leads else None)
+            weights = self.mesh.world.broadcast_object(source.fingerprint if source and self.mesh.is_rank0 else None)
             stored = StoredTeacher(settings, self.source, self.data, self.total, weights)
             return lambda examples: with_teacher(examples, stored.top(examples, self.step))
         if not source:
@@ -156,7 +156,7 @@ class Run:
         count, below = top_size(settings, self.source, source)
         precision = "bf16" if self.compute.precision == "fp8" else self.compute.precision  # as `teach` stores it
         engine = self._engine(source, replace(self.compute, precision=precision), trained=False)
-        return lambda examples: with_teacher(examples, engine.top(examples, count, below))
+        return lambda examples: with_teacher(examples, engine.topk_logprobs(examples, count, below))
 
     def steps(
         self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
@@ -168,12 +168,12 @@ class Run:
         """
         self._score = score
         self._begin()
-        leads, cold = self.mesh.leads, self.folder.cold  # a cold start has accounted for its own time
+        is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
         since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
-        timings = StepLog(self.folder.timings if leads else None)
+        timings = StepLog(self.folder.timings if is_rank0 else None)
         self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents)
-        with sinks(self.folder, self.step, leads) as others:
-            self.metrics = MetricsLog(self.folder.metrics if leads else None, self.step, others)
+        with sinks(self.folder, self.step, is_rank0) as others:
+            self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
             self.samples.rewind(self.step)
             current.stoppable = comm_stats.measured = True
             yield from self._steps(policy, evaluate, self.config.steps_per_batch * each_round, clock)
@@ -234,7 +234,7 @@ class Run:
             return "There was no update to save yet"
         with suppress(RunError):  # it has had its warning
             self._checkpoints.finish()
-        if self.step not in self.mesh.world.agree(self.folder.saved_steps()):
+        if self.step not in self.mesh.world.broadcast_object(self.folder.saved_steps()):
             self._checkpoints.start(self._policy, self.step, self.unfinished, False, prune)
             self._checkpoints.finish()
         return f"Step {self.step} is saved, and the same command goes on from it"
@@ -259,9 +259,9 @@ class Run:
     def _begin(self) -> None:
         automatic = recorded(self.config, self.compute, self.mesh)
         facts = {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
-        facts |= {"lora_tokens": list(self.source.shape.trained_ids), "end_token": self.source.end_token}
-        if self.mesh.leads:
-            check_disk_space(self.folder, self.source.shape, self.step, self.total)
+        facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
+        if self.mesh.is_rank0:
+            check_disk_space(self.folder, self.source.spec, self.step, self.total)
             self.folder.begin(facts)
         if self.folder.has_new_reward:
             self.incidents.warn(
@@ -292,11 +292,11 @@ class Run:
             ("valid", self.data.valid),
             ("test", self.data.test if self.step == self.total else ()),
         ):
-            if examples and not self.mesh.world.agree(metrics.evaluated(self.step, split)):
+            if examples and not self.mesh.world.broadcast_object(metrics.evaluated(self.step, split)):
                 values = _finite(read_values(evaluate(examples)), f" on the {split} data")
                 line = {"step": self.step, "split": split, "eval": values}
                 log.info(f"step {self.step}, {split}: {summary(values)}")
-                best = self.mesh.world.agree(badness(values) < metrics.least_badness())
+                best = self.mesh.world.broadcast_object(badness(values) < metrics.least_badness())
                 if split == "valid" and self.config.run.keep_best and best:
                     policy.export(self.folder.best, self.config.run.export_dtype)
                     line["best"] = True
@@ -312,7 +312,7 @@ class Run:
             log.info(f"Stopped after step {self.step} of {self.total}. Run it again without run.stop_at to go on.")
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
-        if self.mesh.leads:
+        if self.mesh.is_rank0:
             self.folder.report()
         again = float(self._score(self.data.batch(self.data.done + 1))["loss"]) if self._score else None
         log_summary(self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock)

@@ -85,8 +85,11 @@ def train(config: RecipeConfig, mesh: Mesh) -> Ending:
                 set_aside(folder, change, mesh)
                 folder = RunFolder(config)
                 source, data, fingerprints = _locked_inputs(folder, mesh)
-            if mesh.world.agree(folder.finished) and total_steps(config, data) == folder.record["total_steps"]:
-                if mesh.leads:  # an earlier attempt failed only after its work was done
+            if (
+                mesh.world.broadcast_object(folder.finished)
+                and total_steps(config, data) == folder.record["total_steps"]
+            ):
+                if mesh.is_rank0:  # an earlier attempt failed only after its work was done
                     folder.report()
                 return Ending(RunResult(folder.path, folder.record["total_steps"], folder.model))
             run = Run(folder.config, folder, source, data, mesh, fingerprints)
@@ -110,9 +113,9 @@ def _check_new_start(folder: RunFolder) -> None:
 
 
 def _locked_inputs(folder: RunFolder, mesh: Mesh) -> tuple[ModelSource, BatchSource, Fingerprints]:
-    if mesh.leads:
+    if mesh.is_rank0:
         folder.lock(_LOCK_SECONDS * bool(current.restarts))
-    folder.started = mesh.world.agree(folder.started)
+    folder.started = mesh.world.broadcast_object(folder.started)
     folder.check_config()
     return _inputs(folder, mesh.world)
 

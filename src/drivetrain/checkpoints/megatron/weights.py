@@ -38,10 +38,10 @@ _NAMES = [
 class MegatronWeights:
     """Accounts for every tensor from the checkpoint's index, before any is read."""
 
-    def __init__(self, tensors: dict[str, Pieces], args: Arguments, family: str, shape: ModelSpec) -> None:
+    def __init__(self, tensors: dict[str, Pieces], args: Arguments, family: str, spec: ModelSpec) -> None:
         """The shape may leave out the last rows of the vocabulary."""
-        self.tensors, self.args, self.family, self.shape = tensors, args, family, shape
-        self._sizes = canonical_shapes(replace(shape, vocab_size=tensors[architecture.EMBEDDING].size[0]))
+        self.tensors, self.args, self.family, self.spec = tensors, args, family, spec
+        self._sizes = canonical_shapes(replace(spec, vocab_size=tensors[architecture.EMBEDDING].size[0]))
         # A family may insist on biases that the model lacks, and gets zeros.
         zeros = () if args.add_bias_linear else "o_proj.bias" if architecture.has_qkv_bias(args, tensors) else ".bias"
         self._places = {name: _megatron_name(name) for name in self._sizes if not name.endswith(zeros)}
@@ -61,14 +61,14 @@ class MegatronWeights:
         pieces, part, rows = self.tensors[self._places[name]], name.split(".")[-2], self._sizes[name][0]
         tensor = pieces.read({"gate_proj": range(rows), "up_proj": range(rows, 2 * rows)}.get(part))
         if part in ("q_proj", "k_proj", "v_proj"):
-            groups = tensor.unflatten(0, (self.shape.kv_heads, -1, self.shape.head_dim))
+            groups = tensor.unflatten(0, (self.spec.num_kv_heads, -1, self.spec.head_dim))
             tensor = groups[:, {"q_proj": slice(-2), "k_proj": slice(-2, -1), "v_proj": slice(-1, None)}[part]]
             tensor = tensor.flatten(0, 2)
         if self.args.rotary_interleaved and part in ("q_proj", "k_proj", "q_norm", "k_norm"):
-            tensor = tensor.unflatten(0, (-1, self.shape.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         if self._is_centred(name):
             return tensor.float() + 1
-        return tensor[: self.shape.vocab_size] if name in (EMBEDDING, HEAD) else tensor
+        return tensor[: self.spec.vocab_size] if name in (EMBEDDING, HEAD) else tensor
 
     def dtype(self, name: str) -> torch.dtype:
         """One that holds the tensor exactly."""
@@ -77,8 +77,8 @@ class MegatronWeights:
 
     def stored_factor(self, name: str) -> int:
         """That of the conversion, for which adapters are written."""
-        mixture = self.shape.mixture
-        return 2 if mixture and not mixture.shared_gate and name.endswith("shared_expert.down_proj.weight") else 1
+        moe = self.spec.moe
+        return 2 if moe and not moe.shared_gate and name.endswith("shared_expert.down_proj.weight") else 1
 
     def fingerprint(self) -> str:
         """Of the tensors, because the files also hold the optimizer's state."""
@@ -91,9 +91,9 @@ class MegatronWeights:
         return self.args.layernorm_zero_centered_gamma and name.endswith("norm.weight")
 
     def _fused_size(self, name: str) -> tuple[int, ...]:
-        (rows, *rest), shape, part = self._sizes[name], self.shape, name.split(".")[-2]
+        (rows, *rest), spec, part = self._sizes[name], self.spec, name.split(".")[-2]
         if part in ("q_proj", "k_proj", "v_proj"):
-            return (shape.heads + 2 * shape.kv_heads) * shape.head_dim, *rest
+            return (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, *rest
         return rows * (2 if part in ("gate_proj", "up_proj") else 1), *rest
 
     def _check_spare(self, place: str) -> None:

@@ -22,12 +22,12 @@ def with_teacher(examples: list[Example], top: Top) -> list[Example]:
 
 def real_ids(student: ModelSource) -> int:
     """Rows beyond the tokenizer are padding, which two models with the same vocabulary need not share."""
-    return min(student.shape.vocab_size, len(student.tokenizer)) if student.has_tokenizer else student.shape.vocab_size
+    return min(student.spec.vocab_size, len(student.tokenizer)) if student.has_tokenizer else student.spec.vocab_size
 
 
 def top_size(settings: DistillConfig, student: ModelSource, teacher: ModelSource) -> tuple[int, int]:
     """How many ids count at each target, and the limit that they are below."""
-    below = min(real_ids(student), teacher.shape.vocab_size)
+    below = min(real_ids(student), teacher.spec.vocab_size)
     return min(settings.top_k or _USUAL_TOP_K, below), below
 
 

@@ -11,7 +11,7 @@ from drivetrain.training.run import Run
 
 
 def read(config: DpoConfig, source: ModelSource) -> RowDataset:
-    reader = RowEncoder(source.renderer, config.data, source.shape.context_length)
+    reader = RowEncoder(source.renderer, config.data, source.spec.context_length)
     return RowDataset.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
 
 

@@ -12,7 +12,7 @@ from drivetrain.training.run import Run
 
 
 def read(config: OnlineConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.shape.context_length).prompt)
+    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).prompt)
 
 
 def train(config: OnlineConfig, run: Run) -> None:

@@ -56,8 +56,8 @@ class CorpusLoader:
             given = end_of_document(given, source.tokenizer, "data.eod")
         elif given is None:
             raise InputError(f"{source.name} has no tokenizer to tell which id ends a document; set data.eod")
-        if given >= source.shape.vocab_size:
-            raise InputError(f"data.eod is {given:,}, but the model's vocabulary has {source.shape.vocab_size:,} ids")
+        if given >= source.spec.vocab_size:
+            raise InputError(f"data.eod is {given:,}, but the model's vocabulary has {source.spec.vocab_size:,} ids")
         return given
 
     def parts(self, entry: DataSource, hub_split: str, shares: tuple[float, ...] = (1,)) -> list[list[Part]]:
@@ -100,7 +100,7 @@ class CorpusLoader:
             )
 
     def check_ids(self, ids: np.ndarray, place: object) -> None:
-        size = self.source.shape.vocab_size
+        size = self.source.spec.vocab_size
         if len(outside := ids[~((ids >= 0) & (ids < size))]):
             raise InputError(
                 f"{place} has the token {outside[0]:.0f}, which is outside the vocabulary of {self.source.name} "

@@ -34,8 +34,8 @@ _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 class PretrainDataset:
     def __init__(self, config: PretrainConfig, source: ModelSource) -> None:
         self.config, self.settings = config, with_listed(config.data)
-        if "max_length" not in config.data.model_fields_set and source.shape.context_length < self.settings.max_length:
-            self.settings = self.settings.model_copy(update={"max_length": source.shape.context_length})
+        if "max_length" not in config.data.model_fields_set and source.spec.context_length < self.settings.max_length:
+            self.settings = self.settings.model_copy(update={"max_length": source.spec.context_length})
         settings = self.settings
         needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
         self.library = CorpusLoader(settings, source, needs_eod or bool(config.fim.rate))
@@ -127,7 +127,7 @@ class PretrainDataset:
     def _draw(self, mixture: BlendedDataset | None, count: int, split: str) -> Samples:
         if mixture:
             return mixture.draw(count)
-        vocabulary = self.library.source.shape.vocab_size
+        vocabulary = self.library.source.spec.vocab_size
         return Mock(count, self.settings.max_length, vocabulary, f"{split} {self.config.train.seed}")
 
     def _held(

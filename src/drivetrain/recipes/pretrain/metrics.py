@@ -20,13 +20,13 @@ _TOKENS_AT_ONCE = 2**20
 class Throughput:
     def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
         own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
-        self.shape, self.peak = policy.source.shape, sum(policy.mesh.world.collect(own))
+        self.spec, self.peak = policy.source.spec, sum(policy.mesh.world.all_gather_object(own))
         self.passes = 2 if policy.weights.lora else 3  # frozen matrices need no gradient of their own
 
     def __call__(self, examples: list[Example], seconds: float) -> Metrics:
         """Recomputation and a teacher are no useful work."""
         sequences = (sequence for example in examples for sequence in example.sequences)
-        work = sum(self.shape.work(len(each.tokens), len(each.target_positions)) for each in sequences)
+        work = sum(self.spec.forward_macs(len(each.tokens), len(each.target_positions)) for each in sequences)
         tokens = sum(example.size for example in examples)
         return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
 
@@ -43,7 +43,7 @@ class PerplexityEvaluator:
 
     def _sums(self, held: HeldOutSets, name: str) -> list[float]:
         samples, total = held.examples(name), np.zeros(3)
-        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.grid.dp))):
+        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.dims.dp))):
             ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
             total += (
                 self.policy.evaluate(chunk, CrossEntropyLoss())["loss"].item() * len(ids),
@@ -58,7 +58,7 @@ class PerplexityEvaluator:
     def _bytes(self) -> np.ndarray:
         source = self.policy.source
         sizes = token_bytes(source.tokenizer) if source.has_tokenizer else {}
-        return np.array([sizes.get(token, 0) for token in range(source.shape.vocab_size)])
+        return np.array([sizes.get(token, 0) for token in range(source.spec.vocab_size)])
 
 
 def _figures(nats: float, targets: float, size: float) -> Metrics:

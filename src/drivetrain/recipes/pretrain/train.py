@@ -12,7 +12,7 @@ from drivetrain.training.run import Run
 
 
 def read(config: PretrainConfig, source: ModelSource) -> PretrainDataset:
-    source.predict_ahead(config.mtp.depth)
+    source.add_mtp_layers(config.mtp.depth)
     return PretrainDataset(config, source)
 
 

@@ -54,7 +54,7 @@ class SelfplayDataset:
         if missing := [each.source for each in self.directions if each.source not in self.texts]:
             raise InputError(f"data.train has no text in {missing[0]}; add some, or set translation.directions")
 
-        self.reader = RowEncoder(source.renderer, config.sft().data, source.shape.context_length)
+        self.reader = RowEncoder(source.renderer, config.sft().data, source.spec.context_length)
         self.wording = PromptFormat.chosen(settings, source, data.raw)
         self.reader.raw = self.wording.raw
         source.renderer.has_turns |= not self.wording.raw

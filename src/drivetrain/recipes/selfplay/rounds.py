@@ -66,10 +66,10 @@ class SelfplayRounds:
     def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[TreeRecord]:
         run, size, weights = self.run, self.config.search.trees, policy.digest()
         file = TreeFile(run.folder.of_round("trees", self.number) if run.writes else None)
-        trees = run.mesh.world.agree(file.resume(weights, len(sentences), size))
+        trees = run.mesh.world.broadcast_object(file.resume(weights, len(sentences), size))
         resumed = f", of which {len(trees):,} were saved" * bool(trees)
         log.info(f"round {self.number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
-        if long := [each for each in sentences if len(each.sequences[0].tokens) >= run.source.shape.context_length]:
+        if long := [each for each in sentences if len(each.sequences[0].tokens) >= run.source.spec.context_length]:
             log.warning(f"{plural(len(long), 'sentence')} beyond the model's context, first at {long[0].origin}")
         with display.get()("tree", len(trees), len(sentences), True) as progress:
             while group := sentences[len(trees) :][:size]:

@@ -14,7 +14,7 @@ from drivetrain.training.run import Run
 
 
 def read(config: SftConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.shape.context_length).supervised)
+    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
 
 
 def train(config: SftConfig, run: Run) -> None:
@@ -29,7 +29,7 @@ def objective(
     config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, watched: bool = False
 ) -> CrossEntropyLoss:
     """The experts' load is reported if they are `watched`, or have a loss."""
-    has_experts = bool(source.shape.mixture and source.shape.mixture.layers)
+    has_experts = bool(source.spec.moe and source.spec.moe.layers)
     if config.moe != MoeLossConfig() and not has_experts:
         raise InputError(f"the moe settings have no effect: {source.name} has no experts")
     moe = config.moe if has_experts and (watched or config.moe != MoeLossConfig()) else None

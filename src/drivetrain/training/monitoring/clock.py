@@ -37,7 +37,7 @@ class Clock:
         for line in log.rewind(step, leniently=True):
             self._count(line)
             since = max(since, line["ended"])
-        self._stragglers = Stragglers(mesh.world.collect(socket.gethostname()))
+        self._stragglers = Stragglers(mesh.world.all_gather_object(socket.gethostname()))
         self._saved = self._ticked = time.time()
         # Of an attempt that failed, only the steps that it saved are worth anything.
         self._ended, kind = min(since, self._ticked), "restarts" if current.restarts else "start-up"
@@ -58,7 +58,7 @@ class Clock:
         self.log.append(line)
         self._count(line)
         self._ended = self._ticked = now
-        for message in self._stragglers.note(work, busy) if self.mesh.leads else ():
+        for message in self._stragglers.note(work, busy) if self.mesh.is_rank0 else ():
             self.incidents.warn("straggler", step, message)
         return Due(save, _stop(signals, late))
 
@@ -78,7 +78,7 @@ class Clock:
         """Every rank's, for each value."""
         table = torch.zeros(len(values), self.mesh.world.size, dtype=torch.float64)
         table[:, self.mesh.world.rank] = torch.tensor(values, dtype=torch.float64)
-        return self.mesh.world.sum(table).tolist()
+        return self.mesh.world.all_reduce(table).tolist()
 
     def _count(self, line: dict[str, Any]) -> None:
         for name, seconds in line["seconds"].items():

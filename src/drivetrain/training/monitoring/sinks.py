@@ -32,11 +32,11 @@ def numbers(line: dict[str, Any]) -> dict[str, float]:
 
 
 @contextmanager
-def sinks(folder: RunFolder, step: int, leads: bool) -> Iterator[list[Sink]]:
+def sinks(folder: RunFolder, step: int, is_rank0: bool) -> Iterator[list[Sink]]:
     """For a run that goes on after this step. Only the leading rank has any."""
     with ExitStack() as stack:
         wanted = [_tensorboard] * folder.config.run.tensorboard + [_wandb] * bool(folder.config.run.wandb)
-        yield [stack.enter_context(open_sink(folder, step)) for open_sink in wanted if leads]
+        yield [stack.enter_context(open_sink(folder, step)) for open_sink in wanted if is_rank0]
 
 
 @contextmanager

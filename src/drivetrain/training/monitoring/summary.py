@@ -26,29 +26,29 @@ def log_start(
     source: ModelSource,
     data: BatchSource,
     compute: ComputeSettings,
-    grid: ParallelDims,
+    dims: ParallelDims,
     step: int,
     total: int,
 ) -> None:
-    shape, lora, epochs = source.shape, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
-    data.announce(epochs, shape.context_length)
+    spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
+    data.announce(epochs, spec.context_length)
     if not config.optim.lr:
         log.warning("optim.lr is 0, so the weights will not change")
     log.info(f"{source.name}: {source.describe()}")
     for caution in source.cautions():
         log.warning(caution)
     if lora.rank:
-        count = sum(math.prod(size) for name, size in canonical_shapes(shape, lora).items() if is_adapter(name))
+        count = sum(math.prod(size) for name, size in canonical_shapes(spec, lora).items() if is_adapter(name))
         log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
-        if ids := shape.trained_ids:
+        if ids := spec.trained_ids:
             log.info(f"It also trains the rows of {' '.join(source.tokenizer.convert_ids_to_tokens(ids)):.200}")
         if not source.weights:
             log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
         elif config.model.rope != RopeConfig():
             log.warning("PEFT does not read an adapter's rope settings, so load its base with the same, or use model/")
-    log.info(f"{compute.describe(shape)}; microbatches of {compute.micro_tokens:,} tokens")
-    if grid.workers > 1:
-        log.info(grid.describe())
+    log.info(f"{compute.describe(spec)}; microbatches of {compute.micro_tokens:,} tokens")
+    if dims.workers > 1:
+        log.info(dims.describe())
     resuming = f"; resuming after step {step}" if step else ""
     steps = f"{plural(total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")

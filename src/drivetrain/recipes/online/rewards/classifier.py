@@ -59,7 +59,7 @@ class RewardModel:
             except (RuntimeError, IndexError, ValueError) as error:  # the other ranks must learn of it, to save
                 scores |= dict.fromkeys(mine[:count], f"an error ({first_line(error)})")
             mine = mine[count:]
-        scores = {encoding: score for theirs in world.collect(scores) for encoding, score in theirs.items()}
+        scores = {encoding: score for theirs in world.all_gather_object(scores) for encoding, score in theirs.items()}
         for rollout, score in zip(rollouts, map(scores.__getitem__, encodings), strict=True):
             if isinstance(score, str) or not abs(score) < 1e30:
                 raise SaveAndAbort(f"the reward model {self.name} gave {score} for a reply to {rollout.prompt.origin}")

@@ -28,7 +28,7 @@ class Rewards:
     def __init__(self, settings: RewardConfig, data: Iterable[Example], mesh: Mesh, dtype: torch.dtype) -> None:
         """The data, all of it prompts, is gone through several times and not kept."""
         prompts = cast(Iterable[Prompt], data)
-        loaded = load_functions(settings.function, prompts) if mesh.leads else [None] * len(settings.function)
+        loaded = load_functions(settings.function, prompts) if mesh.is_rank0 else [None] * len(settings.function)
         functions = [_OnFirstRank(function, mesh) for function in loaded]
         self.scorers: list[RewardScorer] = [
             *functions,
@@ -62,9 +62,9 @@ class _OnFirstRank:
             if self.function:
                 result = self.function(rollouts, state), self.function.metrics
         except SaveAndAbort as error:
-            self.world.agree(str(error))
+            self.world.broadcast_object(str(error))
             raise
-        if isinstance(result := self.world.agree(result), str):
+        if isinstance(result := self.world.broadcast_object(result), str):
             raise SaveAndAbort(result)
         scores, self.metrics = result
         return scores

@@ -31,7 +31,7 @@ class Scorer:
         new = [triple for triple in dict.fromkeys(triples) if triple not in self._known]
         share = math.ceil(len(new) / self.world.size)
         mine = new[self.world.rank * share :][:share]
-        scores = [score for theirs in self.world.collect(self.metric(mine)) for score in theirs]
+        scores = [score for theirs in self.world.all_gather_object(self.metric(mine)) for score in theirs]
         for triple, score in zip(new, scores, strict=True):
             if not math.isfinite(score):
                 raise SaveAndAbort(f"the scorer {self.name} gave {score} for {triple.translation!r:.80}")

@@ -71,7 +71,7 @@ class PromptFormat:
         return ChatRow([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
 
     def check(self, ask: TranslationRequest, source: ModelSource) -> None:
-        length, context = len(source.renderer.prompt(self.start(ask))), source.shape.context_length
+        length, context = len(source.renderer.prompt(self.start(ask))), source.spec.context_length
         if length >= context:
             raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 

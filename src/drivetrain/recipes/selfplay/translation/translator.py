@@ -44,7 +44,7 @@ class Translator:
         for ask in asks:
             if not ask.text:
                 self._known[ask] = Draft("")
-            elif len(prompt := source.renderer.prompt(self.wording.start(ask))) >= source.shape.context_length:
+            elif len(prompt := source.renderer.prompt(self.wording.start(ask))) >= source.spec.context_length:
                 self._known[ask] = Draft("", stopped=False, logprob=-float("inf"))
             else:
                 requests[ask] = Request(prompt, derive_seed(self.seed, *prompt) if ask.seed is None else ask.seed)
