@@ -18,10 +18,10 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 layouts: $(READY)
-	$(BIN)/pytest --slow tests/test_layouts.py tests/test_rollouts.py tests/test_objectives.py $(ARGS)
+	$(BIN)/pytest --slow tests/parallel/test_layouts.py tests/parallel/test_rollouts.py tests/engine/test_objectives.py $(ARGS)
 
 chaos: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --slow --verbose --capture=no --show-capture=no tests/test_chaos.py -k five $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --slow --verbose --capture=no --show-capture=no tests/launch/test_chaos.py -k five $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

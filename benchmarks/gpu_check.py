@@ -39,12 +39,8 @@ from gpu_speed import Bench  # noqa: E402
 FORMAT_VERSION = 1
 CHECKS = ("tests", *CASES)  # these run side by side, and share one limit
 LIMITS = {"checks": 570, "speed": 5400, "profile": 900}  # seconds
-TESTS = {
-    "kernels": ["triton_kernels", "kernel_checks", "head"],
-    "compiling": ["compiling", "fp8"],
-    "decoding": ["paged_cache", "generation"],
-}
-"""The test files that get a process of their own. `others` has the rest."""
+TESTS = ("kernels", "model", "engine", "generation")
+"""The folders of tests that get a process of their own. `others` has the rest."""
 SHORT = ("tests/kernels", "recipes/sft", "recipes/grpo-moe", "resume/kill", "layouts/tp", "speed/sft", "profile/sft")
 PACKAGES = ("torch", "triton", "transformers", "torchao", "trl", "liger-kernel", "peft", "flash-attn-3", "flash-attn-4")
 
@@ -85,9 +81,8 @@ def write_inputs(folder: Path, timed: list[workloads.Workload]) -> None:
 
 def pytest_arguments(name: str, scratch: Path, rehearse: bool) -> list[str]:
     """A rehearsal runs the same tests for the CPU."""
-    files = {group: [f"tests/test_{file}.py" for file in each] for group, each in TESTS.items()}
-    paths = files.get(name) or ["tests", *(f"--ignore={file}" for each in files.values() for file in each)]
-    chosen = ["-k", "(cpu] or [cpu- or -cpu-) and not test_cpu_kernels"] if rehearse else ["-m", "gpu"]
+    paths = [f"tests/{name}"] if name in TESTS else ["tests", *(f"--ignore=tests/{each}" for each in TESTS)]
+    chosen = ["-k", "(cpu] or [cpu- or -cpu-) and not test_cpu.py"] if rehearse else ["-m", "gpu"]
     return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch}", *chosen, *paths]
 
 

@@ -13,12 +13,14 @@ import psutil
 import pytest
 import torch
 
-import tiny
 from drivetrain.cli.main import main
 from drivetrain.engine import kernel_selection
 from drivetrain.kernels.cases import KernelSizes
 from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
+from tests.support import tiny
+
+pytest_plugins = ["tests.support.faults", "tests.support.hub", "tests.support.layouts"]  # for their fixtures
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -36,7 +38,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if config.getoption("slow") or not item.get_closest_marker("slow")]
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_runtest_setup(item):
@@ -112,7 +116,11 @@ def talker(tmp_path_factory):
 @pytest.fixture
 def online_config(config, talker):
     rollouts = {"sampling.samples": 3, "sampling.max_new_tokens": 12, "online.saved_prompts": 99}
-    return config | rollouts | {"model.source": talker, "reward.function": "scorers:low_ids", "optim.lr": 1e-3}
+    return (
+        config
+        | rollouts
+        | {"model.source": talker, "reward.function": "tests.support.scorers:low_ids", "optim.lr": 1e-3}
+    )
 
 
 @pytest.fixture

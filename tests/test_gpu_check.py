@@ -4,17 +4,17 @@ import importlib
 import json
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-from ranks import alive, wait_until
+from tests.support.paths import ROOT
+from tests.support.ranks import alive, wait_until
 
 
 @pytest.fixture
 def gpu_check(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return importlib.import_module("gpu_check")
 
 
@@ -47,5 +47,5 @@ def test_a_failure_does_not_stop_the_rest_but_makes_the_exit_code_1(gpu_check, m
     assert gpu_check.main() == 1
     report = json.loads((tmp_path / "out.json").read_text())
     statuses = {case["name"]: case["status"] for case in report["cases"]}
-    assert statuses == dict.fromkeys(["compiling", "decoding", "others"], "passed") | {"kernels": "failed"}
-    assert (report["format_version"], capsys.readouterr().out.count("passed")) == (1, 3)
+    assert statuses == dict.fromkeys(["model", "engine", "generation", "others"], "passed") | {"kernels": "failed"}
+    assert (report["format_version"], capsys.readouterr().out.count("passed")) == (1, 4)

@@ -13,14 +13,13 @@ import sentencepiece
 import torch
 
 import drivetrain
-import megatron
-import tiny
 from drivetrain.data.example import with_column
 from drivetrain.engine.losses import CrossEntropyLoss, Loss
 from drivetrain.recipes.registry import RECIPES
-from test_migrate import LLAMA
+from tests.support import megatron, tiny
+from tests.support.paths import ROOT
+from tests.support.scripts import LLAMA
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALLER = {"workers 8": "workers 2", "--parallel.pp 4 ": "", "iteration 200": "iteration 2", "preset:30m": "preset:5m"}
 BRIEF = {
