@@ -25,8 +25,8 @@ from drivetrain.launch.start import launch
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.folder import RunFolder
-from drivetrain.training.monitoring.metrics import read_values
 from drivetrain.training.run import Run
 from drivetrain.training.start import read_inputs
 
@@ -42,22 +42,21 @@ def settings(scratch: Path, batch: int = 8) -> dict:
 
 def paired_steps(config: PretrainConfig, pairs: int, mesh: Mesh) -> tuple[list[float], list[float], float]:
     """Each batch is taken bare, and by the run. Also gives the share of a core that the watchdog's thread takes."""
-    run = Run(config, RunFolder(config), *read_inputs(config, None), mesh)
+    run = Run(RECIPES["pretrain"], RunFolder(config), *read_inputs(RECIPES["pretrain"], config, None), mesh)
     policy, loss, bare, marks = run.policy(), CrossEntropyLoss(), list[float](), list[float]()
-    for examples in run.steps(policy, lambda held: {}):
+    for examples in run.steps(lambda held: {}):
         marks.append(time.perf_counter())
         if len(marks) > pairs + 1:
             break
         for guarded in (False, True) if run.step % 2 else (True, False):
-            began, max_loss = time.perf_counter(), policy.max_loss
-            comm_stats.measured, policy.max_loss = guarded, max_loss if guarded else None
-            metrics = policy.forward_backward(examples, loss) | policy.step()
-            read_values(metrics)
-            comm_stats.measured, policy.max_loss = True, max_loss
             if guarded:
-                run.log(metrics)
-            else:
-                bare.append(time.perf_counter() - began)
+                run.update(examples, loss)
+                continue
+            began, comm_stats.measured = time.perf_counter(), False
+            policy.forward_backward(examples, loss)
+            assert policy.step().applied
+            comm_stats.measured = True
+            bare.append(time.perf_counter() - began)
     whole = [end - start - apart for start, end, apart in zip(marks, marks[1:], bare, strict=False)]
     watching = {thread.native_id for thread in threading.enumerate() if "observe" in thread.name}
     watched = sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id in watching)

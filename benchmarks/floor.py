@@ -47,8 +47,9 @@ def useful_flops(job: Job, result: dict) -> float:
             (3 - bool(job.lora)) * job.batch * _forward(ModelSource(ModelConfig(**job.model_settings)).spec, [sample])
         )
     settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
-    config = load_config(RECIPES["dpo" if job.workload == "dpo" else "sft"], settings)
-    spec, examples = ModelSource(config.model).spec, list(first_examples(config, len(job.read()))[1])
+    recipe = RECIPES["dpo" if job.workload == "dpo" else "sft"]
+    config = load_config(recipe.config, settings)
+    spec, examples = ModelSource(config.model).spec, list(first_examples(recipe, config, len(job.read()))[1])
     prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
     if job.workload in ("online", "grpo"):
         reply, samples = [0] * round(result["reply_length"]), GROUP if job.workload == "grpo" else 2

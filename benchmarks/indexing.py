@@ -12,6 +12,7 @@ import numpy as np
 from drivetrain.config.loading import load_config
 from drivetrain.data.corpus.indexed import write_index
 from drivetrain.recipes.pretrain.config import PretrainConfig
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.start import read_inputs
 
 LENGTH, BATCH, WEIGHTS = 2048, 100, [0.62, 0.27, 0.11]
@@ -30,9 +31,11 @@ def write_corpus(prefix: Path, documents: int, seed: int) -> str:
 def start(settings: dict) -> None:
     """As far as the first batch, after the imports."""
     config = load_config(PretrainConfig, settings)
-    read_inputs(load_config(PretrainConfig, settings, {"data": {"train": "mock", "weights": None}}), None)
+    read_inputs(
+        RECIPES["pretrain"], load_config(PretrainConfig, settings, {"data": {"train": "mock", "weights": None}}), None
+    )
     began = time.perf_counter()
-    read_inputs(config, None)[1].batch(1)
+    read_inputs(RECIPES["pretrain"], config, None)[1].batch(1)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     peak, own = (int(status[key].split()[0]) / 1024 for key in ("VmHWM", "RssAnon"))
     print(f"{time.perf_counter() - began:.2f} s; peak {peak:,.0f} MiB, of which {own:,.0f} stay and are not files")

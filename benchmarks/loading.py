@@ -62,7 +62,7 @@ def start(recipe: str, model: str, small: str, data: str) -> None:
     def read(path: str) -> object:
         own = {"online": {"reward.function": "exact_answer"}, "pretrain": {"data.cache": f"{path}.cache"}}
         settings = {"model.source": model, "data.train": path, "data.max_length": 512} | own.get(recipe, {})
-        feed = import_module(f"drivetrain.recipes.{recipe}").read(load_config(RECIPES[recipe], settings), source)
+        feed = import_module(f"drivetrain.recipes.{recipe}").read(load_config(RECIPES[recipe].config, settings), source)
         feed.fingerprint()
         feed.announce(1, source.spec.context_length)
         feed.batch(1)

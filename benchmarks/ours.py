@@ -17,6 +17,7 @@ from drivetrain.config.loading import load_config
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.engine.hardware import choose_device
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.recipes.selfplay.translation.languages import direction
 from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 from drivetrain.recipes.sft.config import SftConfig
@@ -104,7 +105,7 @@ class Profiler:
 
 def train_on_mesh(config: SftConfig, mesh: Mesh) -> int:
     """The largest peak memory among the ranks, over loading, training, saving and exporting."""
-    train_rank(config, mesh)
+    train_rank(RECIPES["sft"], config, None, mesh)
     return max(mesh.world.all_gather_object(peak_memory()))
 
 

@@ -15,11 +15,14 @@ from drivetrain.api import (
     selfplay,
     sft,
     teach,
+    train,
     translate,
     trees,
     verify,
 )
 from drivetrain.errors import DrivetrainError, InputError, RunError
+from drivetrain.notebook import TrainingClient, load
+from drivetrain.recipes.custom import loss, recipe, with_column
 from drivetrain.results import (
     Completion,
     Evaluation,
@@ -31,6 +34,7 @@ from drivetrain.results import (
     Setting,
     Verification,
 )
+from drivetrain.training.recipe import Recipe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,25 +46,32 @@ __all__ = [
     "Migration",
     "Plan",
     "Prepared",
+    "Recipe",
     "RunError",
     "RunResult",
     "Setting",
+    "TrainingClient",
     "Verification",
     "convert",
     "dpo",
     "evaluate",
     "generate",
     "inspect",
+    "load",
+    "loss",
     "migrate",
     "online",
     "plan",
     "prepare",
     "pretrain",
+    "recipe",
     "report",
     "selfplay",
     "sft",
     "teach",
+    "train",
     "translate",
     "trees",
     "verify",
+    "with_column",
 ]

@@ -1,7 +1,7 @@
 """Every command as a function. torch is imported only once a config has been accepted."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,42 +14,67 @@ from drivetrain.commands.config import (
     PrepareConfig,
     TranslateConfig,
 )
+from drivetrain.commands.loaded_models import loaded_config
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import ConfigSource, load_config
-from drivetrain.errors import InputError, blame
-from drivetrain.recipes.dpo.config import DpoConfig
-from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.pretrain.config import PretrainConfig
-from drivetrain.recipes.registry import RECIPES
-from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.recipes.sft.config import SftConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
+from drivetrain.errors import InputError
+from drivetrain.recipes.registry import RECIPES, find_recipe
 from drivetrain.results import Completion, Evaluation, Migration, Plan, Prepared, RunResult, Verification
+from drivetrain.training.recipe import Recipe
 
-RecipeName = Literal["pretrain", "sft", "dpo", "online", "selfplay"]
 PromptLike = str | list[dict[str, Any]] | Mapping[str, Any]
+Callbacks = Iterable[Callable[[dict[str, Any]], Any]]
 
-_UNPLANNED = {"online": {"reward.function": "exact_answer"}}  # a run needs these, and its plan does not
 
+def train(recipe: str | Recipe, *configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model with a recipe, or resumes the run in `run.dir`.
 
-def sft(*configs: ConfigSource) -> RunResult:
-    """Fine-tunes a model on conversations or text, or resumes the run in `run.dir`.
-
-    Each config is a TOML file, or a mapping with nested or dotted keys. Later ones win.
-    Raises `InputError` for a bad config, model or data, and `RunError` if training fails.
+    The recipe is one's name, a function under `drivetrain.recipe`, or `file.py:name`. Each config is a TOML file, or a
+    mapping with nested or dotted keys; later ones win. Each callback gets every line of the metrics, and one that
+    returns true ends the run there. Raises `InputError` for a bad config, model or data, and `RunError` if it fails.
     """
-    config = load_config(SftConfig, *configs)
-    from drivetrain.launch.start import train
+    recipe, functions = find_recipe(recipe), [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, functions)):
+        raise InputError("callbacks must be a list of functions")
+    with loaded_config(recipe.config, *configs, keep=True) as config:
+        from drivetrain.launch.start import train
 
-    return train(config)
+        return train(recipe, config, partial(_call_all, functions) if functions else None)
 
 
-def pretrain(*configs: ConfigSource) -> RunResult:
-    """Trains a model on text or Megatron's corpora, from scratch or onward. It is called like `sft`."""
-    config = load_config(PretrainConfig, *configs)
-    from drivetrain.launch.start import train
+def _call_all(functions: Callbacks, line: dict[str, Any]) -> bool:
+    results = [function(line) for function in functions]
+    return any(results)
 
-    return train(config)
+
+def sft(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Fine-tunes a model on conversations or text. See `train` for the arguments."""
+    return train("sft", *configs, callbacks=callbacks)
+
+
+def pretrain(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model on text or Megatron's corpora, from scratch or onward. See `train` for the arguments."""
+    return train("pretrain", *configs, callbacks=callbacks)
+
+
+def dpo(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model on pairs of a chosen and a rejected reply. See `train` for the arguments."""
+    return train("dpo", *configs, callbacks=callbacks)
+
+
+def online(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model on its own replies, as rewards rank them, with online DPO or GRPO. See `train` for the arguments.
+
+    In a mapping, `reward.function` may also be the function itself, or a list with some.
+    """
+    return train("online", *configs, callbacks=callbacks)
+
+
+def selfplay(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Teaches a model to translate from monolingual text, by tree search. See `train` for the arguments."""
+    return train("selfplay", *configs, callbacks=callbacks)
 
 
 def prepare(
@@ -80,76 +105,49 @@ def teach(recipe: Literal["pretrain", "sft"], *configs: ConfigSource) -> Path:
 
     It takes the run's own config, and goes on where an earlier call stopped.
     """
-    if recipe not in ("pretrain", "sft"):
+    found = find_recipe(recipe)
+    if not issubclass(found.config, SupervisedRecipeConfig):
         raise InputError("teach takes the recipe pretrain or sft")
-    config = load_config(PretrainConfig if recipe == "pretrain" else SftConfig, *configs)
-    if not (config.distill.teacher and config.distill.cache):
-        raise InputError("teach needs both distill.teacher and distill.cache")
-    from drivetrain.launch.start import teach
+    with loaded_config(found.config, *configs) as config:
+        if not (config.distill.teacher and config.distill.cache):
+            raise InputError("teach needs both distill.teacher and distill.cache")
+        from drivetrain.launch.start import teach
 
-    return teach(config)
-
-
-def dpo(*configs: ConfigSource) -> RunResult:
-    """Trains a model on pairs of a chosen and a rejected reply. It is called like `sft`."""
-    config = load_config(DpoConfig, *configs)
-    from drivetrain.launch.start import train
-
-    return train(config)
+        return teach(found, config)
 
 
-def online(*configs: ConfigSource) -> RunResult:
-    """Trains a model on its own replies, as rewards rank them, with online DPO or GRPO. It is called like `sft`.
-
-    In a mapping, `reward.function` may also be the function itself, or a list with some.
-    """
-    config = load_config(OnlineConfig, *configs)
-    from drivetrain.launch.start import train
-
-    return train(config)
-
-
-def selfplay(*configs: ConfigSource) -> RunResult:
-    """Teaches a model to translate from monolingual text, by searching for its own best translations.
-
-    It is called like `sft`.
-    """
-    config = load_config(SelfplayConfig, *configs)
-    from drivetrain.launch.start import train
-
-    return train(config)
-
-
-def inspect(recipe: RecipeName, *configs: ConfigSource, count: int = 3) -> list[dict[str, Any]]:
+def inspect(recipe: str | Recipe, *configs: ConfigSource, count: int = 3) -> list[dict[str, Any]]:
     """The first examples that a recipe would train on, in order, without loading weights.
 
     Each has `tokens`, and `targets` with the id to predict at each position or None. A pair has `chosen` and
     `rejected`, each of that form.
     """
-    if recipe not in RECIPES or count < 1:
-        raise InputError(f"inspect takes one of the recipes {', '.join(RECIPES)}, and a count of at least 1")
-    config = load_config(RECIPES[recipe], *configs)
-    from drivetrain.commands.inspect import records
-    from drivetrain.training.start import first_examples
+    recipe = find_recipe(recipe)
+    if count < 1:
+        raise InputError("inspect takes a count of at least 1")
+    with loaded_config(recipe.config, *configs) as config:
+        from drivetrain.commands.inspect import records
+        from drivetrain.training.start import first_examples
 
-    return [record for example in first_examples(config, count)[1] for record in records(example)]
+        return [record for example in first_examples(recipe, config, count)[1] for record in records(example)]
 
 
-def verify(recipe: RecipeName, *configs: ConfigSource, steps: int = 2) -> Verification:
+def verify(recipe: str | Recipe, *configs: ConfigSource, steps: int = 2) -> Verification:
     """Runs the first steps in fp32, under the config's layout and in one process, and writes nothing.
 
     Raises `RunError`, naming what differs first, unless the losses, norms and all gradients agree.
     """
-    if recipe not in RECIPES or steps < 1:
-        raise InputError(f"verify takes one of the recipes {', '.join(RECIPES)}, and at least 1 step")
-    config = load_config(RECIPES[recipe], *configs)
-    from drivetrain.launch.start import verify
+    recipe = find_recipe(recipe)
+    if steps < 1:
+        raise InputError("verify takes at least 1 step")
+    with loaded_config(recipe.config, *configs) as config:
+        from drivetrain.launch.start import verify
 
-    return verify(config, steps)
+        return verify(recipe, config, steps)
 
 
 def plan(
-    recipe: RecipeName,
+    recipe: str | Recipe,
     *configs: ConfigSource,
     devices: int,
     memory: float | None = None,
@@ -161,9 +159,10 @@ def plan(
     `hardware` names a preset: by default `h100`, or `cpu` if `train.device` says so. `figures` replaces some of its
     own, as in `{"network": 25}`. `data.train` may be left out, and any size that the config sets is kept.
     """
-    if recipe not in RECIPES or not (isinstance(devices, int) and 1 <= devices <= 2**16):
-        raise InputError(f"plan takes one of the recipes {', '.join(RECIPES)}, and 1 to 65,536 devices")
-    config = load_config(RECIPES[recipe], *configs, fallback=_UNPLANNED.get(recipe, {}) | {"data.train": "mock"})
+    recipe = find_recipe(recipe)
+    if not (isinstance(devices, int) and 1 <= devices <= 2**16):
+        raise InputError("plan takes 1 to 65,536 devices")
+    config = load_config(recipe.config, *configs, fallback=recipe.config.plan_fallback | {"data.train": "mock"})
     if (name := (hardware or ("cpu" if config.device == "cpu" else "h100")).lower()) not in HARDWARE:
         raise InputError(f"there is no hardware preset {hardware}; there are {', '.join(HARDWARE)}")
     if unknown := [key for key in figures or {} if key not in FIGURES]:
@@ -172,7 +171,7 @@ def plan(
     machine = load_config(Hardware, HARDWARE[name].model_dump(), given)
     from drivetrain.commands.plan import plan
 
-    return plan(config, devices, machine)
+    return plan(recipe, config, devices, machine)
 
 
 def generate(
@@ -205,12 +204,8 @@ def generate(
     from drivetrain.commands.generate import GenerateCommand
     from drivetrain.launch import start
 
-    generator, requests = GenerateCommand(config), []
-    for index, prompt in enumerate(prompts):
-        with blame(f"prompt {index}"):
-            requests.append(
-                generator.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
-            )
+    generator = GenerateCommand(config)
+    requests = generator.requests(prompts)
     return start.decode(partial(generator.job, requests, False), config)[0]
 
 
@@ -307,7 +302,7 @@ def convert(
 def migrate(
     *files: str | os.PathLike[str],
     command: str | None = None,
-    recipe: RecipeName | None = None,
+    recipe: str | None = None,
     devices: int | None = None,
     variables: Mapping[str, str] | None = None,
     launch: int = 1,

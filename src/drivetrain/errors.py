@@ -34,14 +34,18 @@ class RunError(DrivetrainError):
     """The run started, and could not go on."""
 
 
+class NotApplied(RunError):
+    """An update was left out on all ranks, which can all go on."""
+
+
 class RetryableError(RunError):
-    """A restart may get past it. If the next attempt meets the very same, it is taken to recur."""
+    """A failure that a restart may get past. If the next attempt meets the very same, it is taken to recur."""
 
     kind = "crash"
 
 
 class Hang(RetryableError):
-    """Whatever was stuck may still be, in a thread that Python would wait for as it exits."""
+    """No rank has made progress. What was stuck may still be, in a thread that Python would wait for as it exits."""
 
     kind = "hang"
 
@@ -55,11 +59,11 @@ class RankUnresponsive(Hang, RankLost):
 
 
 class SaveAndAbort(RunError):
-    """All ranks raise it together, between updates, so the run can save before it ends."""
+    """A failure that all ranks raise together, between updates, so the run can save before it ends."""
 
 
 class Diverged(SaveAndAbort):
-    """The weights may be to blame, so saving them deletes no earlier checkpoint."""
+    """Bad numbers that repeat. The weights may be to blame, so saving them deletes no earlier checkpoint."""
 
 
 class LateInputError(SaveAndAbort, InputError):
@@ -69,7 +73,7 @@ class LateInputError(SaveAndAbort, InputError):
 
 
 class StopRequested(Exception):
-    """All ranks raise it together, between updates, on a signal or at the time limit."""
+    """A signal or the time limit has come. All ranks raise it together, between updates."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)

@@ -1,8 +1,8 @@
 """What the public functions return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class RunResult:
     """The last step taken."""
     model: Path | None
     """The exported model, or None if `run.stop_at` came before the end."""
+    metrics: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
+    """The lines of `metrics.jsonl`: one for each step, and one for each evaluation."""
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,7 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.stem)
 def test_the_experiments_configs_load(path):
-    assert load_config(RECIPES["sft" if path.stem == "sft" else "selfplay"], path).run.dir.endswith(path.stem)
+    assert load_config(RECIPES["sft" if path.stem == "sft" else "selfplay"].config, path).run.dir.endswith(path.stem)
 
 
 # The examples of self-play and pretraining run among those recipes' own tests.

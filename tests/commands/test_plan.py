@@ -70,8 +70,8 @@ def fake_peak(layers, rank):
             "drivetrain.engine.engine.with_checked_kernels", return_value=replace(compute, kernels=kernels)
         ):
             engine = Engine(source, compute, LrSchedule(config.optim, 10), mesh=mesh)  # a check would read values
-        metrics = engine.forward_backward(examples, CrossEntropyLoss()) | engine.step()
-        assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
+        metrics = engine.forward_backward(examples, CrossEntropyLoss())
+        assert metrics["loss"].shape == () and engine.step(metrics).lr >= 0
     return ledger.peak / 2**30
 
 

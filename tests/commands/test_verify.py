@@ -61,7 +61,7 @@ def planted(fault, config, steps, mesh, original=verify.verify):
 
 
 def verify_with(fault, recipe, *configs):
-    config = load_config(RECIPES[recipe], *configs)
+    config = load_config(RECIPES[recipe].config, *configs)
     return start.launch(partial(planted, fault, config, 2), config)
 
 

@@ -225,7 +225,7 @@ def test_flags_and_config_files_give_a_config_or_a_message(tmp_path):
     marks = [*LETTERS, "[", "=", "'", "-", "1e999", "nan", "9" * 30, "~", "\0"]
     base = {"model.source": "m", "data.train": "d"}
     values = ["3", "true", "0.5", "[1, 2]", '["a", "b"]', "{ a = 1 }", "a/b", "2020-01-01", "95,5", '[{ path = "a" }]']
-    known, accepted = {kind: [key for key, _ in keys(kind)] for kind in RECIPES.values()}, 0
+    known, accepted = {kind: [key for key, _ in keys(kind)] for kind in (r.config for r in RECIPES.values())}, 0
     for rng in seeded(1500):
         kind = rng.choice(list(known))
         key, given = rng.choice(known[kind]), rng.choice(values)

@@ -42,7 +42,7 @@ def write_texts(folder, lines):
 def test_more_rows_take_only_a_few_bytes_each(recipe, model, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_PART", 2**12)
     row = {"prompt": "the cat", "completion": "runs", "note": "x" * 1000}
-    kind, sources = RECIPES[recipe.__name__.split(".")[2]], []
+    kind, sources = RECIPES[recipe.__name__.split(".")[2]].config, []
 
     def memory(count):
         settings = {"model.source": model, "data.raw": True, "data.train": tmp_path / "a.json", "data.split": "8,1,1"}
@@ -70,7 +70,9 @@ def test_more_rows_take_only_a_few_bytes_each(recipe, model, tmp_path, monkeypat
 
 def test_the_fingerprint_of_sentences_is_that_of_saved_runs(model, tmp_path):
     lines = ["it's", 'a "b"', "é\\🙂"]
-    config = load_config(RECIPES["selfplay"], {"model.source": model, "data.train": write_texts(tmp_path, lines)})
+    config = load_config(
+        RECIPES["selfplay"].config, {"model.source": model, "data.train": write_texts(tmp_path, lines)}
+    )
     feed = selfplay.read(config, source := ModelSource(config.model))
     first = source.renderer.prompt(feed.wording.start(TranslationRequest("?", feed.directions[0])))
     parts = dict.fromkeys(("deu_Latn", "eng_Latn", "fra_Latn"), lines), [], first, feed.wording.instructions, None
@@ -81,7 +83,7 @@ def test_a_prompt_keeps_the_types_of_its_columns(online_config, tmp_path):
     row = {"prompt": "the cat", "when": datetime(2020, 1, 2, tzinfo=UTC), "price": Decimal("1.10"), "image": b"\0\xff"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     config = load_config(
-        RECIPES["online"], online_config, {"data.train": tmp_path / "a.parquet", "data.ignore": "image"}
+        RECIPES["online"].config, online_config, {"data.train": tmp_path / "a.parquet", "data.ignore": "image"}
     )
     (prompt,), ((_, read),) = online.read(config, ModelSource(config.model)), files.read_rows(tmp_path / "a.parquet")
     assert prompt.row == row and prompt.extras() == repr(read)

@@ -15,8 +15,9 @@ def test_a_dense_step_reads_no_tensor_s_value(model, precision):
     tiny.make_engine(model, precision=precision)  # the kernels' checks do read values, once
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = tiny.make_engine(model, micro_tokens=90, precision=precision, model={"init": "random"})
-        metrics = engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss()) | engine.step()
-    assert metrics["loss"].shape == metrics["grad_norm"].shape == ()
+        metrics = engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss())
+        result = engine.step(metrics, max_loss=9)
+    assert metrics["loss"].shape == () and result.lr > 0
 
 
 @pytest.mark.gpu
@@ -27,7 +28,7 @@ def test_a_step_never_waits_for_the_gpu(model_of, variant):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             scored = with_column(pairs, "reference", engine.logprobs(pairs))
-            metrics = engine.forward_backward(scored, PairwiseLoss(PreferenceConfig())) | engine.step()
+            result = engine.step(engine.forward_backward(scored, PairwiseLoss(PreferenceConfig())), max_loss=9)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert metrics["grad_norm"].item() > 0
+    assert result.metrics["grad_norm"] > 0

@@ -98,7 +98,7 @@ def test_the_routers_losses_follow_megatrons_formulas(model_of, variant, over):
     loss = CrossEntropyLoss(MOE.model_copy(update={"balance_over": over}))
     if over == "step":  # a step without any change leaves the counts that the same examples give again
         engine = engine_with(model_of(variant), optim=OptimConfig(lr=0))
-        assert (engine.forward_backward(examples, loss) | engine.step())["balance"].item() == pytest.approx(3)
+        assert engine.step(engine.forward_backward(examples, loss)).metrics["balance"] == pytest.approx(3)
         expected["balance"] = 4 / (2 * len(torch.cat(squares)) ** 2) * (mass * loads).sum()
     objective = expected["loss"] + 0.3 * expected["balance"] + 0.05 * expected["z_loss"]
     metrics = engine.forward_backward(examples, loss)

@@ -27,7 +27,7 @@ def test_updates_equal_torch_adamw_with_clipping(model, clip, device):
         optimizer.step()
         optimizer.zero_grad()
         engine.forward_backward(examples, CrossEntropyLoss())
-        assert engine.step()["grad_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
+        assert engine.step().metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
     for name, weight in canonical(engine.model, engine.weights.masters).items():
         torch.testing.assert_close(weight.cpu(), plain.get_parameter(name), rtol=0, atol=1e-5)
 
@@ -38,7 +38,7 @@ def test_a_non_finite_gradient_touches_nothing(model, bad, device):
     before = {name: weight.clone() for name, weight in engine.weights.masters.items()}
     engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
     engine.weights.masters["norm.weight"].grad[0] = bad
-    assert not engine.step()["grad_norm"].isfinite()
+    assert not engine.step().applied
     tiny.assert_identical(engine.weights.masters, before)
     assert not any(moment.any() for moments in engine.optimizer.moments.values() for moment in moments.values())
 

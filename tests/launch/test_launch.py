@@ -18,6 +18,7 @@ from drivetrain import InputError, RunError, storage
 from drivetrain.config.loading import load_config
 from drivetrain.launch import local
 from drivetrain.launch.start import launch
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training import folder as run_folder
 from drivetrain.training import start
@@ -134,7 +135,7 @@ def on_another_node(config, fault, mesh):
             storage.write_tensors = lambda *arguments: os.write(os.open("/dev/full", os.O_WRONLY), b"x")
         else:
             config = load_config(SftConfig, config.model_dump(mode="json"), fault)
-    return start.train(config, mesh)
+    return start.train(RECIPES["sft"], config, None, mesh)
 
 
 def test_nodes_that_differ_are_named(config, tmp_path):

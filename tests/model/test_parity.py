@@ -175,7 +175,7 @@ def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model
             (TokenSequence.completing(prompt, [5, 6]), replace(TokenSequence.completing(prompt, rejected), reply=1))
         )
         found = policy.forward_backward(scored([pair], reference), PairwiseLoss(PreferenceConfig()))
-        return abs(found["reward_margin"].item()), policy.step()["grad_norm"].item()
+        return abs(found["reward_margin"].item()), policy.step().metrics["grad_norm"]
 
     policy, reference = tiny.make_engine(model_of("llama")), tiny.make_engine(model_of("llama", 1))
     assert max(run([5, 6])) < 1e-6

@@ -175,12 +175,10 @@ def long_step(folder, length, mesh=None):
     engine.step()
     ids = np.random.default_rng(0).integers(0, tiny.VOCAB, length + 1).tolist()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    metrics = (
-        engine.forward_backward([Example((TokenSequence.completing(ids[:9], ids[9:]),))], CrossEntropyLoss())
-        | engine.step()
-    )
+    example = Example((TokenSequence.completing(ids[:9], ids[9:]),))
+    metrics = engine.step(engine.forward_backward([example], CrossEntropyLoss())).metrics
     growth = engine.mesh.world.all_gather_object(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    return [metrics["loss"].item(), metrics["grad_norm"].item()], max(growth) / 1024
+    return [metrics["loss"], metrics["grad_norm"]], max(growth) / 1024
 
 
 @pytest.mark.slow

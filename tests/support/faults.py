@@ -37,6 +37,7 @@ def translator(tmp_path_factory):
 def config_of(request, config, model_of, tmp_path):
     def settings(recipe, layout):
         common = {"run.save_every": 2, "run.timeout": 10, "run.max_restarts": EACH, "optim.lr": 1e-3}
+        common |= {"run.trace_collectives": True}
         common |= {f"parallel.{axis}": size for axis, size in layout.items()}
         model = {"model.source": model_of("mixtral" if "ep" in layout else "llama"), "train.steps": STEPS}
         held = {"data.split": "9,2", "run.eval_every": 5, "run.keep_best": True}

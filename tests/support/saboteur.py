@@ -44,13 +44,13 @@ def happened(folder):
     return [int(path.suffix[1:]) for path in sorted(folder.glob("done-*"))]
 
 
-def _train(folder, config, mesh):
+def _train(folder, recipe, config, callback, mesh):
     saboteur = _Saboteur(folder, mesh.world.rank)
     Run._next_batch = lambda run: saboteur.next_batch(run)
     RMSNorm.forward = lambda norm, x: saboteur.spoilt(_NORM(norm, x))
     storage.write_tensors = saboteur.write
     try:
-        return _TRAIN(config, mesh)
+        return _TRAIN(recipe, config, callback, mesh)
     finally:
         Run._next_batch, RMSNorm.forward, storage.write_tensors = _NEXT_BATCH, _NORM, _WRITE
 

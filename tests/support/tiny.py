@@ -24,6 +24,7 @@ from drivetrain.engine.schedule import LrSchedule
 from drivetrain.kernels.attention import TIMED
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
+from drivetrain.model.backbone import ModelInputs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 400
@@ -231,7 +232,7 @@ def plain_logprobs(model, sequence):
 def logits(engine, tokens):
     batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
     attend = PackedAttention(batch.layout, engine.model.spec, engine.model.device)
-    return engine.model.lm_head.logits(engine.model(batch.tokens, batch.positions, attend)).cpu()
+    return engine.model.lm_head.logits(engine.model(ModelInputs(batch.tokens, batch.positions, attend)).hidden).cpu()
 
 
 def gradients(engine):

@@ -112,9 +112,20 @@ def test_a_spike_that_does_not_repeat_is_left_out(config, tmp_path, monkeypatch)
 def test_the_rank_that_made_a_nan_is_named_though_all_get_it(config, model_of, tmp_path, monkeypatch, variant, layout):
     planned = [Mishap(kind, 1, rank, rank) for kind in ("nan forward", "nan backward") for rank in range(4)]
     monkeypatch.setattr(start, "train", saboteur.plan(tmp_path / "plan", planned))
-    folder = drivetrain.sft(config, {"model.source": model_of(variant), "parallel": layout, "train.steps": 8}).folder
+    folder = drivetrain.sft(
+        config, {"model.source": model_of(variant), "parallel": layout, "train.steps": 8, "run.trace_collectives": True}
+    ).folder
     named = [re.findall(r"rank (\d)", message) for kind, _, message in incidents(folder) if kind == "transient"]
     assert named == [[str(mishap.rank)] for mishap in planned]
+
+
+def test_the_first_transient_fault_switches_tracing_on_for_good(config, tmp_path, monkeypatch):
+    planned = [Mishap("nan forward", 1, 0), Mishap("nan forward", 2, 1), Mishap("nan backward", 6, 0)]
+    monkeypatch.setattr(start, "train", saboteur.plan(tmp_path / "plan", planned))
+    config |= {"parallel.workers": 2, "train.steps": 8}
+    drivetrain.sft(config, {"run.stop_at": 5})
+    said = [message for kind, _, message in incidents(drivetrain.sft(config).folder) if kind == "transient"]
+    assert [re.findall(r"rank (\d)", message) for message in said] == [[], ["1"], ["0"]]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -7,14 +7,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints.run_record import FORMAT_VERSION, recorded_config, working_directory
+from drivetrain.checkpoints.run_record import FORMAT_VERSION, recorded_sections, with_absolute_paths, working_directory
 from drivetrain.checkpoints.sharded import checkpoint_reader
-from drivetrain.config.model import ModelConfig
-from drivetrain.errors import blame
+from drivetrain.config.base import ConfigSection
+from drivetrain.config.loading import load_config
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig, PretrainModelConfig
+from drivetrain.errors import InputError, blame
 from drivetrain.model.canonical import HEAD, canonical_shapes
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import checksum, read_json, read_versioned
+
+
+class _ModelSections(ConfigSection):
+    """The sections of a run's config that say what its checkpoints hold."""
+
+    model: ModelConfig
+    lora: LoraConfig = LoraConfig()
+
+
+class _PretrainSections(_ModelSections):
+    model: PretrainModelConfig
 
 
 class RunCheckpoint:
@@ -24,7 +38,12 @@ class RunCheckpoint:
         self.checkpoint, self.run = checkpoint, checkpoint.resolve().parent.parent
         with blame(f"{checkpoint} needs the run folder around it"):
             self.record = read_versioned(self.run / "config.json", FORMAT_VERSION)
-            self.config = recorded_config(self.record, working_directory(self.run, self.record))
+            if "recipe" not in self.record:
+                raise InputError("its config.json names no recipe")
+            self.is_pretraining = "mtp" in self.record
+            sections = recorded_sections(self.record, _ModelSections.model_fields)
+            sections = with_absolute_paths(sections, working_directory(self.run, self.record))
+            self.config = load_config(_PretrainSections if self.is_pretraining else _ModelSections, sections)
         self.lora = self.config.lora if self.config.lora.rank else None
         self.started = datetime.fromisoformat(self.record["started"])
 

@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from drivetrain.config.loading import load_config
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.errors import InputError
-from drivetrain.recipes.registry import RECIPES
 from drivetrain.storage import read_json
 
 FORMAT_VERSION = 1
@@ -49,12 +47,9 @@ def find_step(folder: Path, step: int | None) -> Path | None:
     return saved.get(max(saved, default=0) if step is None else step)
 
 
-def recorded_config(record: dict[str, Any], base: Path | None = None) -> RecipeConfig:
-    """Loading it fills in the keys of later releases. With a `base`, its paths are made to hold from anywhere."""
-    if not (kind := RECIPES.get(str(record.get("recipe")))):
-        raise InputError("its config.json names no recipe")
-    sections = {name: record[name] for name in kind.model_fields if name in record}
-    return load_config(kind, with_absolute_paths(sections, base) if base else sections)
+def recorded_sections(record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those of these config sections that the record has."""
+    return {name: record[name] for name in names if name in record}
 
 
 def working_directory(folder: Path, record: dict[str, Any]) -> Path:

@@ -20,10 +20,8 @@ from torch import Tensor
 from drivetrain import storage
 from drivetrain.errors import InputError, RunError
 from drivetrain.model.canonical import TensorShard, overlap, whole, within
-from drivetrain.training.rounds import ROUND_FILE, Round
 
 FORMAT_VERSION = 2
-"""Version 1 has each file's `sha256`, which took longer than writing it, and no checksum of the manifest."""
 _OWN = "manifest_crc32"
 
 State = dict[str, dict[str, TensorShard]]
@@ -32,6 +30,8 @@ TensorSizes = dict[str, tuple[int, ...]]
 
 
 class StepCounts(NamedTuple):
+    """What a checkpoint holds besides its tensors."""
+
     step: int
     skipped: int  # the steps among them that made no update
     expert_load: list[list[int]] | None = None  # the last step's tokens by layer and expert, if they are needed
@@ -56,7 +56,8 @@ class Snapshot:
     counts: StepCounts
     state: State
     sizes: TensorSizes
-    unfinished: Round | None
+    extras: dict[str, Callable[[Path], None]]
+    """Further files by name, each with the function that writes it. Rank 0 writes them."""
     released: threading.Event
     """Until it is set, the state must not change."""
 
@@ -88,9 +89,9 @@ class Snapshot:
             raise RunError("the weights were spoilt while they were being written")
         self.released.set()
         names = list(files)
-        if self.unfinished and not part:
-            self.unfinished.write(folder / ROUND_FILE)
-            names.append(ROUND_FILE)
+        for name, write in self.extras.items() if part == 0 else ():
+            write(folder / name)
+            names.append(name)
         for name in names:
             storage.sync(folder / name)
         return {name: _crc32(folder / name) for name in names}
@@ -172,12 +173,11 @@ def _own_checksum(manifest: dict[str, Any]) -> str:
 def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]], list[str]]) -> str | None:
     if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
         return None  # loading it says what to do
-    files, checksum = (manifest.get("sha256"), storage.checksum) if version == 1 else (manifest.get("crc32"), _crc32)
-    if not isinstance(files, dict) or (version != 1 and manifest.get(_OWN) != _own_checksum(manifest)):
+    if not isinstance(files := manifest.get("crc32"), dict) or manifest.get(_OWN) != _own_checksum(manifest):
         return f"{folder / 'manifest.json'} is damaged"
     for file in choose(sorted(files)):
         try:
-            if checksum(folder / file) != files[file]:
+            if _crc32(folder / file) != files[file]:
                 return f"{folder / file} is missing or damaged: its checksum is not the recorded one"
         except (OSError, ValueError) as error:
             return f"{folder / file} is missing or damaged: {getattr(error, 'strerror', error)}"

@@ -41,7 +41,6 @@ from drivetrain.model.canonical import EMBEDDING, HEAD, MTP_PREFIX, canonical_sh
 from drivetrain.model.families import read_spec, standard_config
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.spec import ModelSpec
-from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.storage import checksum, read_json
 
 _UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
@@ -384,9 +383,9 @@ class ModelSource:
 
 def _started_from(saved: RunCheckpoint) -> ModelSource:
     """With the architecture and the tokenizer that the run gave it."""
-    config, known = saved.config, saved.record.get("fingerprints", {})
+    record, known = saved.record, saved.record.get("fingerprints", {})
     with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
-        source = ModelSource(saved.origin, config.train.seed, saved.started)
+        source = ModelSource(saved.origin, record["train"]["seed"], saved.started)
         changed = not saved.exported and known.get("config") != source.config_fingerprint()
         if changed or (saved.lora and not saved.exported and known.get("base") != source.fingerprint):
             raise InputError(f"{source.name} has changed since the run began")
@@ -394,10 +393,10 @@ def _started_from(saved: RunCheckpoint) -> ModelSource:
     if has_own_head(saved.checkpoint):
         source.untie()
     end = saved.record.get("end_token")
-    if isinstance(config, PretrainConfig):
-        source.add_mtp_layers(config.mtp.depth)
-        end = config.data.eod
-    elif "end_token" not in saved.record and source.renderer.has_template and not config.data.raw:
+    if saved.is_pretraining:
+        source.add_mtp_layers(record["mtp"]["depth"])
+        end = record["data"]["eod"]
+    elif "end_token" not in saved.record and source.renderer.has_template and not record["data"]["raw"]:
         end = source.renderer.end_of_turn
     if end is not None:
         source.end_with(end)

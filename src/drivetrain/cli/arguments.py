@@ -1,7 +1,6 @@
 """The command line's grammar. Any flag that a command does not define itself is a config key."""
 
 import argparse
-from collections.abc import Iterable
 from typing import Any, NoReturn, get_args
 
 from drivetrain import __version__
@@ -13,26 +12,51 @@ from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import flag_value, keys
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.errors import InputError
-from drivetrain.recipes.registry import RECIPES
+from drivetrain.recipes.registry import RECIPES, find_recipe
+from drivetrain.training.recipe import Recipe
 
-_SUMMARIES = {
-    "pretrain": "train a model on text or Megatron's corpora, from scratch or onward",
-    "prepare": "tokenise text into Megatron's .bin and .idx files",
-    "teach": "store a teacher's predictions for a run that distils it",
-    "sft": "fine-tune a model on conversations or text",
-    "dpo": "train a model on pairs of a chosen and a rejected reply",
-    "online": "train a model on its own replies, as rewards rank them (online DPO or GRPO)",
-    "selfplay": "teach a model to translate from monolingual text",
-    "inspect": "show the first training examples, with their targets marked",
-    "verify": "check that a layout gives the gradients of one process",
-    "plan": "estimate which layouts of some devices fit, and which is fastest",
-    "generate": "sample replies; with no prompt, chat",
-    "translate": "translate a file, standard input or what you type, line by line",
-    "evaluate": "score a model's translations of parallel text",
-    "trees": "show saved search trees, with their pairs",
-    "report": "write a run's report.html, with its plots, incidents and samples",
-    "convert": "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
-    "migrate": "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
+_COMMANDS = {  # each one's summary, and the arguments of an example
+    "prepare": (
+        "tokenise text into Megatron's .bin and .idx files",
+        "books/ --tokenizer HuggingFaceTB/SmolLM2-135M --output corpus/books",
+    ),
+    "teach": (
+        "store a teacher's predictions for a run that distils it",
+        "sft student.toml --distill.teacher Qwen/Qwen3-8B --distill.cache predictions/",
+    ),
+    "inspect": ("show the first training examples, with their targets marked", "sft sft.toml --count 5"),
+    "verify": (
+        "check that a layout gives the gradients of one process",
+        "sft sft.toml --parallel.tp 2 --parallel.pp 2",
+    ),
+    "plan": (
+        "estimate which layouts of some devices fit, and which is fastest",
+        "sft --model.source Qwen/Qwen3-8B --devices 8 --memory 80",
+    ),
+    "generate": ("sample replies; with no prompt, chat", 'runs/sft --prompt "Who are you?" --temperature 0'),
+    "translate": (
+        "translate a file, standard input or what you type, line by line",
+        "runs/selfplay --from de --to fr --input de.txt --output fr.txt",
+    ),
+    "evaluate": ("score a model's translations of parallel text", "runs/selfplay --data parallel/"),
+    "trees": ("show saved search trees, with their pairs", "runs/selfplay --round 1"),
+    "report": ("write a run's report.html, or one page that compares several runs", "runs/sft runs/sft-lora"),
+    "convert": (
+        "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
+        "checkpoints/llama llama-hf",
+    ),
+    "migrate": (
+        "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
+        "train.sh --output train.toml",
+    ),
+}
+_MAIN_SETTINGS = {
+    "generate": "sampling.samples sampling.temperature sampling.top_k sampling.top_p sampling.max_new_tokens seed "
+    "system raw precision parallel.workers",
+    "translate": "translation.languages search.scorer search.expansions sampling.max_new_tokens seed precision "
+    "parallel.workers",
+    "evaluate": "translation.languages translation.directions scorers max_rows search.scorer sampling.max_new_tokens "
+    "precision parallel.workers",
 }
 _DECODING: dict[str, type[ConfigSection]] = {
     "generate": GenerateConfig,
@@ -49,8 +73,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """The result's `overrides` holds the config flags."""
-    parser, commands = _parsers()
+    """The command's arguments. Their `overrides` holds the config flags, and `recipe` the recipe if there is one."""
+    recipes = dict(RECIPES)
+    if words and ":" in words[0] and not words[0].startswith("-"):
+        recipes[words[0]] = find_recipe(words[0])
+    parser, commands = _parsers(recipes, "--help-all" in words)
     if not words or words[0] not in commands:
         parser.parse_args(words or ["--help"])
     command = commands[words[0]]
@@ -61,8 +88,10 @@ def parse(words: list[str]) -> argparse.Namespace:
         command.error(f"unrecognized argument: --{flags[0][0]}; another trainer's command line goes after --")
     if words[0] in ("trees", "report", "prepare") and flags:
         command.error(f"unrecognized argument: --{flags[0][0]}")
-    kinds: dict[str, type[ConfigSection]] = {**RECIPES, **_DECODING, "convert": ConvertConfig}
-    kind = kinds.get(getattr(arguments, "recipe", words[0]), ConfigSection)
+    kind = ConvertConfig if words[0] == "convert" else _DECODING.get(words[0], ConfigSection)
+    if "configs" in arguments:
+        arguments.recipe = recipes.get(words[0]) or find_recipe(arguments.recipe)
+        kind = arguments.recipe.config
     overrides: dict[str, Any] = {}
     for flag, text in flags:
         key = _SHORT_FLAGS.get(flag, flag) if words[0] in _DECODING else flag
@@ -100,30 +129,46 @@ def _value(kind: type[ConfigSection], key: str, text: str | None) -> str:
     return "true" if text is None else text
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="drivetrain", description="Trains language models, from one CPU to many GPUs.")
+def _parsers(
+    recipes: dict[str, Recipe], all_settings: bool
+) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The main parser, and each command's."""
+    own = "A recipe of your own runs as `drivetrain FILE.py:NAME`."
+    parser = _Parser(prog="drivetrain", description="Trains language models, from one CPU to many GPUs.", epilog=own)
     parser.add_argument("--version", action="version", version=f"drivetrain {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    described = _COMMANDS | {name: (recipe.summary, recipe.example) for name, recipe in recipes.items()}
 
     def add(name: str, usage: str, epilog: str) -> argparse.ArgumentParser:
+        summary, example = described[name]
         return subparsers.add_parser(
             name,
-            help=_SUMMARIES[name],
-            description=_SUMMARIES[name],
-            usage=f"drivetrain {name} {usage}",
+            help=summary.replace("%", "%%"),
+            description=f"{summary}\n\nexample:\n  drivetrain {name} {example or 'CONFIG.toml'}",
+            usage=f"drivetrain {name} {usage}".replace("%", "%%"),
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
 
+    def add_with_settings(name: str, usage: str, kind: type[ConfigSection], main: str) -> argparse.ArgumentParser:
+        settings = help_text(kind, None if all_settings else main.split())
+        for flag, key in _SHORT_FLAGS.items() if name in _DECODING else ():
+            settings = settings.replace(f"--{key}", f"--{flag}")
+        command = add(name, usage, settings)
+        command.add_argument("--help-all", action="help", help="show this with every setting")
+        return command
+
     overrides = "[CONFIG.toml ...] [--section.key VALUE ...]"
     configs: dict[str, Any] = {"nargs": "*", "metavar": "CONFIG.toml", "help": "later files win, and then flags"}
-    for name, kind in RECIPES.items():
-        add(name, overrides, help_text(kind)).add_argument("configs", **configs)
+    for name, recipe in recipes.items():
+        add_with_settings(name, overrides, recipe.config, recipe.main_settings).add_argument("configs", **configs)
 
-    def add_about_recipe(name: str, flags: str, recipes: Iterable[str] = RECIPES) -> argparse.ArgumentParser:
+    def add_about_recipe(
+        name: str, flags: str, names: str = f"{', '.join(RECIPES)} or FILE.py:NAME"
+    ) -> argparse.ArgumentParser:
         command = add(name, f"RECIPE {overrides} {flags}", "It takes the recipe's own settings.")
-        command.add_argument("recipe", choices=recipes)
+        command.add_argument("recipe", metavar="RECIPE", help=names)
         command.add_argument("configs", **configs)
         return command
 
@@ -143,7 +188,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     plan.add_argument("--count", type=int, default=5, metavar="N", help="how many layouts to show (5)")
     plan.add_argument("--json", action="store_true", help="print one JSON object, with all of them")
 
-    add_about_recipe("teach", "", ("pretrain", "sft"))
+    add_about_recipe("teach", "", "pretrain or sft")
 
     prepare = add("prepare", "FILE... --tokenizer NAME --output PREFIX", "")
     prepare.add_argument("files", nargs="+", metavar="FILE", help="text, JSONL, CSV or Parquet, or a folder of them")
@@ -155,10 +200,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     prepare.add_argument("--overwrite", action="store_true", help="replace files that are at the prefix")
 
     def add_about_model(name: str, flags: str) -> argparse.ArgumentParser:
-        settings = help_text(_DECODING[name])
-        for flag, key in _SHORT_FLAGS.items():
-            settings = settings.replace(f"--{key}", f"--{flag}")
-        command = add(name, f"MODEL {flags} [settings]", settings)
+        command = add_with_settings(name, f"MODEL {flags} [settings]", _DECODING[name], _MAIN_SETTINGS[name])
         command.add_argument("model", metavar="MODEL", help="a hub id, or a model's, run's or checkpoint's folder")
         return command
 

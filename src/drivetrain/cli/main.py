@@ -15,7 +15,6 @@ from drivetrain.config.hardware import FIGURES
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output, printable
 from drivetrain.errors import DrivetrainError, Hang, InputError, Interrupted
-from drivetrain.recipes.registry import RECIPES
 
 
 def main(words: list[str] | None = None) -> int:
@@ -75,7 +74,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
 def _train(arguments: argparse.Namespace) -> None:
     if current.command:
         os.environ.setdefault(NVML_CHECK, "1")
-    getattr(api, arguments.command)(*arguments.configs, arguments.overrides)
+    api.train(arguments.recipe, *arguments.configs, arguments.overrides)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
@@ -85,11 +84,11 @@ def _inspect(arguments: argparse.Namespace) -> None:
         for record in api.inspect(arguments.recipe, *arguments.configs, arguments.overrides, count=arguments.count):
             print(json.dumps(record))
         return
-    config = load_config(RECIPES[arguments.recipe], *arguments.configs, arguments.overrides)
+    config = load_config(arguments.recipe.config, *arguments.configs, arguments.overrides)
     from drivetrain.commands.inspect import marked
     from drivetrain.training.start import first_examples
 
-    source, examples = first_examples(config, arguments.count)
+    source, examples = first_examples(arguments.recipe, config, arguments.count)
     for example in examples:
         output.print(marked(example, source))
 

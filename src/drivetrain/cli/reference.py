@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -14,7 +14,7 @@ from drivetrain.recipes.registry import RECIPES
 _INTRODUCTION = """\
 # Config reference
 
-<!-- Written by `make docs` from the classes in src/drivetrain/config/. Edit those. -->
+<!-- Written by `make docs` from the classes in src/drivetrain/config/ and each recipe's config.py. Edit those. -->
 
 ```
 drivetrain sft base.toml tuned.toml --optim.lr 1e-4 --data.train '["a.jsonl", "b.csv"]'
@@ -27,22 +27,26 @@ relative to the current folder. `train.steps` and `train.epochs` are alternative
 """
 
 
-def help_text(kind: type[ConfigSection]) -> str:
-    lines = ["settings:"]
-    for key, field in keys(kind):
-        lines.append(f"  --{key}" + (f"  ({default})" if (default := _default(field)) else ""))
-        lines += textwrap.wrap(_meaning(field), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+def help_text(kind: type[ConfigSection], chosen: Collection[str] | None = None) -> str:
+    """The settings for `--help`: the chosen keys in that order, or all of them."""
+    fields, lines = dict(keys(kind)), ["settings:" if chosen is None else "main settings (--help-all lists all):"]
+    for key in fields if chosen is None else chosen:
+        default = _default(fields[key])
+        lines.append(f"  --{key}  ({default})" if default else f"  --{key}")
+        lines += textwrap.wrap(_meaning(fields[key]), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines).replace("`", "")
 
 
 def markdown() -> str:
+    """The config reference."""
+    kinds = {name: recipe.config for name, recipe in RECIPES.items()}
     sections: dict[str, dict[str, dict[str, FieldInfo]]] = {}  # by section, key and recipe
-    for recipe, kind in RECIPES.items():
+    for recipe, kind in kinds.items():
         for key, field in keys(kind):
             sections.setdefault(key.partition(".")[0], {}).setdefault(key, {})[recipe] = field
     lines = [_INTRODUCTION.rstrip()]
     for section, fields in sections.items():
-        users = [recipe for recipe, kind in RECIPES.items() if section in kind.model_fields]
+        users = [recipe for recipe, kind in kinds.items() if section in kind.model_fields]
         only = f" ({', '.join(users)} only)" if len(users) < len(RECIPES) else ""
         lines += ["", f"## `{section}`{only}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for key, by_recipe in fields.items():

@@ -6,10 +6,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
 from drivetrain.config.corpus import Documents
-from drivetrain.config.data import Sources
+from drivetrain.config.data import DataConfig, Sources
 from drivetrain.config.model import PretrainModelConfig
-from drivetrain.config.recipe import DecodingConfig
-from drivetrain.config.sections import SamplingConfig
+from drivetrain.config.recipe import DecodingConfig, RecipeConfig
+from drivetrain.config.sections import OptimConfig, SamplingConfig
 from drivetrain.recipes.selfplay.search_config import ScorerName, SearchCommandConfig
 
 Dtype = Literal["float32", "bfloat16"]
@@ -75,3 +75,38 @@ class EvaluateConfig(TranslateConfig):
     """More columns beside chrF and BLEU, each named as in `search.scorer`."""
     max_rows: PositiveInt | None = None
     """Scores at most this many lines."""
+
+
+class SessionDataConfig(DataConfig):
+    """The `data` section of `load`, which gets its rows call by call."""
+
+    train: Sources = ()
+
+
+class SessionOptimConfig(OptimConfig):
+    """The `optim` section of `load`. With no known length, the rate cannot decay."""
+
+    schedule: Literal["constant"] = "constant"
+
+
+class SessionConfig(RecipeConfig):
+    """The config of `load`."""
+
+    recipe = "load"
+
+    data: SessionDataConfig = SessionDataConfig()
+    optim: SessionOptimConfig = SessionOptimConfig()
+
+    @model_validator(mode="after")
+    def _all_has_effect(self) -> Self:
+        used = {
+            "data": {"max_length", "overlong", "train_on", "raw"},
+            "train": self.train.model_fields_set - {"steps", "epochs", "batch_size", "attention"},
+            "optim": self.optim.model_fields_set - {"warmup_ratio", "min_lr", "decay_steps"},
+            "run": {"timeout", "export_dtype"},
+            "launch": {"cpus"},
+        }
+        for section, keys in used.items():
+            if unused := getattr(self, section).model_fields_set - keys:
+                raise ValueError(f"{section}.{min(unused)} is for a recipe's run, and `load` has no use for it")
+        return self

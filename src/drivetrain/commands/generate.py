@@ -1,7 +1,7 @@
 """Replies to prompts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from drivetrain.checkpoints.source import ModelSource
@@ -13,7 +13,7 @@ from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import Row
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, explain_failures
-from drivetrain.errors import InputError
+from drivetrain.errors import InputError, blame
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import frozen_compute
@@ -41,9 +41,9 @@ def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Eng
 class GenerateCommand:
     """The weights load only in `load`, so a bad prompt is refused before that."""
 
-    def __init__(self, config: GenerateConfig) -> None:
+    def __init__(self, config: GenerateConfig, source: ModelSource | None = None) -> None:
         self.config = config
-        self.source = ModelSource(config.model, config.seed)
+        self.source = source or ModelSource(config.model, config.seed)
         self.raw = config.raw or not self.source.renderer.has_template
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,6 +63,16 @@ class GenerateCommand:
         if not digits.isdecimal() or len(digits) > 20:
             raise InputError(f"seed must be a whole number of up to 20 digits, not {seed!r:.40}")
         return Request(prompt, int(digits))
+
+    def requests(self, prompts: Iterable[Any]) -> list[Request]:
+        """A request for each prompt, which is text, a list of messages or a row."""
+        requests = []
+        for index, prompt in enumerate(prompts):
+            with blame(f"prompt {index}"):
+                requests.append(
+                    self.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
+                )
+        return requests
 
     def load(self, mesh: Mesh) -> Engine:
         return load_decoder(self.config, self.source, mesh)

@@ -9,10 +9,10 @@ import torch
 
 from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.data import DataConfig
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.lora import LoraConfig
-from drivetrain.config.model import ModelConfig
-from drivetrain.config.recipe import RecipeConfig, SupervisedRecipeConfig
+from drivetrain.config.recipe import RecipeConfig
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.console import plural, quiet
 from drivetrain.data.example import Example
@@ -23,44 +23,41 @@ from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.planning.choice import Estimate
 from drivetrain.planning.search import LayoutSearch
 from drivetrain.planning.stage_sizes import stage_sizes
-from drivetrain.planning.workload import workload_of
-from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.pretrain.config import PretrainConfig
-from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.results import Layout, Plan
+from drivetrain.training.automatic import workload_of
+from drivetrain.training.recipe import Recipe
 
 _SAMPLE = 512  # rows
 _MOST_DEVICES = 2**16
 
 
-def plan(config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
-    spec, sample = _shape(config), _sample(config)
-    other = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
+def plan(recipe: Recipe, config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
+    sample = _sample(recipe, config)
+    work = workload_of(recipe, config, _spec(config), sample)
     device, settings = torch.device(hardware.device), config.train
     slow = device.type == "cpu" and not fast_at_bf16(device)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
     compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
     compute = ComputeSettings(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
-    work = workload_of(config, spec, other, sample)
     search = LayoutSearch(work, devices, config.parallel, compute, settings.recompute, hardware)
     if not any(search.candidates()):  # this says why
-        choose_dims(config.parallel.model_copy(update={"workers": devices}), [spec, other or spec])
+        choose_dims(config.parallel.model_copy(update={"workers": devices}), [work.spec, work.scorer or work.spec])
     layouts = [_layout(each) for each in search.fitting()]
-    remedies = [] if layouts else list(_remedies(search, config, sample))
+    remedies = [] if layouts else list(_remedies(search, recipe, config, sample))
     return Plan(list(_assumptions(search, config, len(sample))), layouts, remedies)
 
 
-def _shape(config: RecipeConfig) -> ModelSpec:
-    """A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
-    spec = ModelSource(config.model).spec if config.model.init == "random" and config.model.tokenizer else None
-    spec = spec or source_spec(config.model)
-    return replace(spec, mtp_depth=config.mtp.depth) if isinstance(config, PretrainConfig) else spec
+def _spec(config: RecipeConfig) -> ModelSpec:
+    """The model's sizes. A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
+    if config.model.init == "random" and config.model.tokenizer:
+        return ModelSource(config.model).spec
+    return source_spec(config.model)
 
 
-def _sample(config: RecipeConfig) -> list[Example]:
+def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
     """The first rows, if they are on this machine and their lengths matter."""
     sources = config.data.train
-    if isinstance(config, PretrainConfig | SelfplayConfig) or not all(local_path(s.path).exists() for s in sources):
+    if not isinstance(config.data, DataConfig) or not all(local_path(s.path).exists() for s in sources):
         return []
     from drivetrain.training.start import first_examples
 
@@ -70,7 +67,7 @@ def _sample(config: RecipeConfig) -> list[Example]:
     )
     data = config.data.model_copy(update={"train": few, "valid": (), "split": None})
     with quiet():  # what it would say holds for these rows only
-        return list(first_examples(config.model_copy(update={"data": data}), _SAMPLE)[1])
+        return list(first_examples(recipe, config.model_copy(update={"data": data}), _SAMPLE)[1])
 
 
 def _layout(estimate: Estimate) -> Layout:
@@ -118,16 +115,14 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
         yield f"{step} and {examples.count * examples.size:,.0f} tokens, if each is as long as data.max_length allows."
     if search.compute.offload and hardware.device == "cuda":
         yield f"Offloading also takes {_host_gib(search):,.0f} GiB of CPU memory, over all nodes."
-    if isinstance(config, OnlineConfig):
-        yield "Every reply runs to its limit. The time and memory of rewards are left out."
-    if isinstance(config, SelfplayConfig):
-        yield "This is a step on pairs. The time and memory of the search and its scorer are left out."
-    if isinstance(config, SupervisedRecipeConfig | OnlineConfig) and work.spec.moe:
+    if work.note:
+        yield work.note
+    if work.spec.moe:
         yield "The experts get equally many tokens."
 
 
-def _remedies(search: LayoutSearch, config: RecipeConfig, sample: list[Example]) -> Iterator[str]:
-    """Each of them is enough by itself."""
+def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample: list[Example]) -> Iterator[str]:
+    """What would make the run fit. Each is enough by itself."""
     if least := search.smallest():
         yield f"{math.ceil(least.needs):,} GiB on each device"
     devices = search.devices
@@ -144,8 +139,7 @@ def _remedies(search: LayoutSearch, config: RecipeConfig, sample: list[Example])
         yield f"--parallel.offload, with {_host_gib(search):,.0f} GiB of CPU memory over all nodes"
 
     def fits(**sections: Any) -> bool:
-        other = search.work.scorer if config.frozen_source else None
-        changed = workload_of(config.model_copy(update=sections), search.work.spec, other, sample)
+        changed = workload_of(recipe, config.model_copy(update=sections), search.work.spec, sample)
         return replace(search, work=changed).any_fits()
 
     if config.model.init == "pretrained" and not config.lora.rank and fits(lora=LoraConfig(rank=16)):

@@ -14,11 +14,12 @@ from drivetrain.recipes.distill.predictions import Manifest, Predictions
 from drivetrain.recipes.distill.teacher import check_manifest, read_step, top_size, trained_data, vocabulary_of
 from drivetrain.training.batch_source import total_steps
 from drivetrain.training.monitoring.progress import display
+from drivetrain.training.recipe import Recipe
 from drivetrain.training.start import read_inputs
 
 
-def teach(config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
-    student, data = read_inputs(config, None)
+def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
+    student, data = read_inputs(recipe, config, None)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
     weights = mesh.world.broadcast_object(source.fingerprint if mesh.is_rank0 else "")

@@ -1,5 +1,6 @@
 """Runs a recipe's first steps under a layout and in one process, and compares them."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,17 +20,19 @@ from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Verification
 from drivetrain.training.folder import RunFolder
-from drivetrain.training.monitoring.metrics import StepLog, read_values
-from drivetrain.training.run import Evaluate, Run
+from drivetrain.training.monitoring.metrics import StepLog
+from drivetrain.training.recipe import Recipe
+from drivetrain.training.run import Run
 from drivetrain.training.start import follow, read_inputs
 
 _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
 
 
-def verify(config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
+def verify(recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
+    """What each rank runs. It raises `RunError` at the first difference."""
     with tempfile.TemporaryDirectory() as unused:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
-        trial = _Trial(config.model_copy(update={"train": train, "run": run}), steps, mesh)
+        trial = _Trial(recipe, config.model_copy(update={"train": train, "run": run}), steps, mesh)
     follow(trial)
     if not (compared := trial.policy().updates):
         raise RunError("no step had anything to train on, so there is nothing to compare; verify from a trained model")
@@ -40,15 +43,15 @@ def verify(config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
 class _Trial(Run):
     """A run that writes nothing, and whose engines check themselves."""
 
-    def __init__(self, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
+    def __init__(self, recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
         self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
         self.room = mesh.world.broadcast_object(
             free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.dims.dp)
         )
         self.engines: list[VerifyingEngine] = []
         folder = RunFolder(config)
-        source, data = read_inputs(config, mesh.world.broadcast_object(folder.started))
-        super().__init__(config, folder, self._fitting(source), data, mesh)
+        source, data = read_inputs(recipe, config, mesh.world.broadcast_object(folder.started))
+        super().__init__(recipe, folder, self._fitting(source), data, mesh)
         self.samples, self.writes = StepLog(None), False
 
     def start_with(self, *inner: Any) -> None:
@@ -57,12 +60,11 @@ class _Trial(Run):
     def keep_start(self) -> None:
         pass
 
-    def steps(
-        self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
-    ) -> Iterator[list[Example]]:
-        while policy.updates < self.limit and self.step < self.total:
-            yield self._next_batch()
-            values, errors = read_values(self._pending), [e for twin in self.engines for e in twin.errors.values()]
+    def steps(self, *arguments: Any, **options: Any) -> Iterator[list[Example]]:
+        while self.policy().updates < self.limit and self.step < self.total:
+            values = (yield from self._attempt(self._next_batch(), False, math.inf)).values
+            self._complete()
+            errors = [error for engine in self.engines for error in engine.errors.values()]
             if values["loss"] is None:  # there was nothing to learn from
                 continue
             if not values["grad_norm"]:
@@ -72,6 +74,7 @@ class _Trial(Run):
                 f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
                 f"{len(errors):,} values agree to within {max(errors):.1e}"
             )
+        self.closed = True
 
     def salvage(self, prune: bool = True) -> str:
         return "The layout was not checked to the end"

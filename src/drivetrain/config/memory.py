@@ -1,6 +1,6 @@
 """Which settings would let a run fit in memory."""
 
-from drivetrain.config.recipe import LaunchedConfig, RecipeConfig, ReferenceRecipeConfig, SupervisedRecipeConfig
+from drivetrain.config.recipe import LaunchedConfig, RecipeConfig
 
 
 def out_of_memory(config: LaunchedConfig, what: str) -> str:
@@ -15,15 +15,15 @@ def memory_advice(config: RecipeConfig, micro_tokens: int | None = None, recompu
     activations += ["set train.recompute"] * (not (config.train.recompute or recompute))
     if not budget or config.data.max_length > budget:  # a longer example runs alone, and whole
         activations.append(f"lower data.max_length from {config.data.max_length}, or raise parallel.cp")
-    if hasattr(config, "sampling"):
+    if config.samples_replies:
         activations.append("lower sampling.batch_size or sampling.cache_gib")
-    if isinstance(config, SupervisedRecipeConfig) and config.frozen_source:
+    if config.frozen_source and not config.reference_settings:
         activations.append("store the teacher's predictions in distill.cache")
 
     state = ["raise parallel.workers" if layout.shards is None else "raise or remove parallel.shards"]
     state += ["set lora.rank"] * (not config.lora.rank and config.model.init == "pretrained")
     if config.device != "cpu":
         state += ["on a GPU, set parallel.offload"] * (not layout.offload)
-        if isinstance(config, ReferenceRecipeConfig) and not (config.reference.offload or config.lora.rank):
+        if config.reference_settings and not (config.reference_settings.offload or config.lora.rank):
             state.append("on a GPU, set reference.offload")
     return f"these would help:\n  for a step: {'; '.join(activations)}\n  for the weights: {'; '.join(state)}"

@@ -25,6 +25,17 @@ class RecipeConfig(ConfigSection):
     """The sections that every training recipe has."""
 
     recipe: ClassVar[str]
+    """The name of its recipe."""
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Its own keys that change only how a step is computed, and so may differ when a run is resumed."""
+    length_keys: ClassVar[tuple[str, ...]] = ("train.steps", "train.epochs")
+    """The keys by which a finished run can be made longer."""
+    samples_replies: ClassVar[bool] = False
+    """Whether it trains on what the policy generates."""
+    has_cold_start: ClassVar[bool] = False
+    """Whether its policy starts from the result of another run, inside its own folder."""
+    plan_fallback: ClassVar[dict[str, str]] = {}
+    """Values for the keys that a run needs, and its plan does not."""
 
     model: ModelConfig
     data: DataConfig
@@ -45,7 +56,7 @@ class RecipeConfig(ConfigSection):
     @model_validator(mode="after")
     def _rate_suits_the_method(self) -> Self:
         """The rate still counts as not given, so that a resumed run can keep its own."""
-        if self.lora.rank and self.recipe != "pretrain" and "lr" not in self.optim.model_fields_set:
+        if self.lora.rank and not self.model.pretrains and "lr" not in self.optim.model_fields_set:
             rate = round(RATE_FACTOR * type(self.optim).model_fields["lr"].default, 12)
             self.__dict__["optim"] = optim = self.optim.model_copy(update={"lr": rate})
             optim.model_fields_set.remove("lr")
@@ -65,12 +76,18 @@ class RecipeConfig(ConfigSection):
         return None
 
     @property
+    def reference_settings(self) -> ReferenceConfig | None:
+        """The `reference` section, if it has one."""
+        return getattr(self, "reference", None)
+
+    @property
     def steps_per_batch(self) -> int:
+        """The optimizer steps in a round."""
         return 1
 
     @property
     def batches(self) -> int | None:
-        """How many there are, if the config says so in place of steps or epochs."""
+        """The number of batches, if the config says so in place of steps or epochs."""
         return None
 
 

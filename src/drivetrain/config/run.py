@@ -45,6 +45,9 @@ class RunConfig(ConfigSection):
     """What to do with a step whose loss is a spike, in its replay too."""
     max_skips: NonNegativeInt = 10
     """How many steps of the whole run may be skipped. It stops at the next bad one."""
+    trace_collectives: bool = False
+    """Takes the norm of what each rank sends, so that a transient fault can be traced to its rank. It comes on by
+    itself after a run's first such fault."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
     tensorboard: bool = False

@@ -86,6 +86,7 @@ class Example:
 
 
 def with_column(examples: list[Example], name: str, values: list[Tensor]) -> list[Example]:
+    """The examples, each with one of these tensors as a column. A loss finds them end to end in `batch.columns`."""
     pairs = zip(examples, values, strict=True)
     return [replace(example, columns={**example.columns, name: value}) for example, value in pairs]
 

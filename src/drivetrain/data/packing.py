@@ -57,7 +57,12 @@ class Batch:
     labels: Tensor  # [targets]
     replies: Tensor  # [targets]: the reply that each belongs to, counted over the batch
     reply_sizes: Tensor  # [replies]
-    columns: dict[str, Tensor]
+    columns: dict[str, Tensor]  # the examples', end to end
+    num_examples: int
+
+    def sum_by_reply(self, values: Tensor) -> Tensor:
+        """From a value for each target to their sum for each reply. A pair has two replies, the chosen one first."""
+        return values.new_zeros(len(self.reply_sizes)).index_add(0, self.replies, values)
 
 
 def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Batch:
@@ -96,6 +101,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
             name: torch.cat([example.columns[name] for example in examples]).to(device, non_blocking=True)
             for name in (examples[0].columns if examples else ())
         },
+        num_examples=len(examples),
     )
 
 

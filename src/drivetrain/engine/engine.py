@@ -1,12 +1,12 @@
-"""The calls that recipes are made of. Every rank makes the same calls with the same examples."""
+"""The engine: the calls that recipes are made of."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
-from itertools import accumulate, chain
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,41 +20,36 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example
-from drivetrain.data.microbatches import plan_step
-from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.allocator import forget_old_matmuls, keep_freed_memory
 from drivetrain.engine.compilation import Compiler
 from drivetrain.engine.hardware import ComputeSettings, free_share, usual_slots, worth_copying
-from drivetrain.engine.head_outputs import Reading, read_targets, read_top, unpacked
 from drivetrain.engine.kernel_selection import with_checked_kernels
-from drivetrain.engine.losses import CrossEntropyLoss, Loss
+from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
+from drivetrain.engine.passes import FinalStates, run_passes
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError, RunError
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.scheduler import Reply, Request, Scheduler, SchedulerLimits
 from drivetrain.kernels.dispatch import using
-from drivetrain.kernels.gpu.graphs import EarlyValues
-from drivetrain.model.attention import PackedAttention
-from drivetrain.model.canonical import TensorShard
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import without_adapters
 from drivetrain.parallel.comm_stats import comm_stats
-from drivetrain.parallel.context import ContextShard
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.pipeline import run_pipeline
 from drivetrain.parallel.weights import ParallelModel
 from drivetrain.seeds import derive_seed
-from drivetrain.training.rounds import Round
-
-Metrics = dict[str, Any]
-"""Numbers, or None where there is no such number. Tensors stay on the device until someone reads them."""
 
 
 class Engine:
+    """Holds one model's weights and optimizer on a mesh, and runs training steps, scoring and generation on them.
+
+    Every rank makes the same calls with the same examples, and gets the same results.
+    """
+
     @phase("loading")
     def __init__(
         self,
@@ -75,21 +70,14 @@ class Engine:
         self.source, self.mesh = source, mesh or Mesh(compute.device)
         self.compute = with_checked_kernels(compute, source.spec, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
-        self._adapted, self._decodes = True, False
         self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
         self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
-        self._inference_model: InferenceModel | None = None
         self.expert_load: Tensor | None = None
-        """That of the last update, where the next is balanced by it."""
+        """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
-        self.max_loss: float | None = None
-        """If set, an update is `held` back unless all its numbers are finite, and its loss is at most this."""
-        self.last_batch: tuple[list[Example], Loss] | None = None
-        """What the last gradient was of."""
-        self._numbers: Metrics = {}  # and the means that came with it
-        self._early: EarlyValues | None = None
-        self._earlier_load: Tensor | None = None
+        self._adapters_enabled, self._decoding_checked = True, False
+        self._inference_model: InferenceModel | None = None
         self._snapshot_released: threading.Event | None = None  # set once a snapshot has no more use for the state
         for stage in self.weights.stages:
             set_up_model(stage, compute, self.mesh.tp_group)
@@ -108,54 +96,57 @@ class Engine:
         assert self.mesh.world.process_group is None, "only a lone process has the whole model"
         return self.weights.stages[0]
 
+    @property
+    def updates(self) -> int:
+        """The steps that have changed the weights."""
+        return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
+
     @phase("the forward and backward passes")
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
-        counts = loss.counts(examples)
+        counts, mesh = loss.counts(examples), self.mesh
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
-        routing = RouterLosses(self.source.spec, self.mesh, loss.moe, counts, self.expert_load) if loss.moe else None
-        own = [name for name in counts if not (routing and name in routing.names)]
-        means = torch.zeros(len(own), dtype=torch.float64, device=self.mesh.device)
+        routers = RouterLosses(self.source.spec, mesh, loss.moe, counts, self.expert_load) if loss.moe else None
+        names = [name for name in counts if not (routers and name in routers.names)]
+        totals, grads = torch.zeros(len(names), dtype=torch.float64, device=mesh.device), loss.logprob_grads(counts)
 
-        def objective(members: list[int], batch: Batch, scores: Tensor) -> Tensor:
+        def objective(final: FinalStates) -> Tensor:
+            scores = final.logprobs(loss.temperature, grads)
+            logprobs, student, mtp = scores.split([1, scores.shape[1] - 1 - loss.mtp_depth, loss.mtp_depth], 1)
+            batch = replace(final.batch, columns=final.batch.columns | {"student": student, "mtp": mtp})
             # A rank without examples still runs backward, because others may wait on its collectives.
-            sums = loss.sums(*unpacked(scores, batch, loss.mtp_depth)) if members else dict.fromkeys(own, scores.sum())
-            shares = {name: sums[name] / counts[name] for name in own}
-            if self.mesh.owns_results:
-                means.add_(torch.stack([share.detach() for share in shares.values()]))
-            return torch.stack([weight * shares[name] for name, weight in weights.items() if name in own]).sum()
+            sums = loss.sums(logprobs.squeeze(1), batch) if final.members else dict.fromkeys(names, scores.sum())
+            shares = {name: sums[name] / counts[name] for name in names}
+            if mesh.owns_results:
+                totals.add_(torch.stack([share.detach() for share in shares.values()]))
+            return torch.stack([weight * shares[name] for name, weight in weights.items() if name in names]).sum()
 
-        grads = loss.logprob_grads(counts) if isinstance(loss, CrossEntropyLoss) else None
-        with comm_stats.passes(self.mesh.device):
-            self._run(examples, partial(read_targets, loss.temperature, grads), objective, loss.mtp_depth, routing)
-            named = dict(zip(own, self.mesh.world.all_reduce(means), strict=True)) | (
-                routing.metrics() if routing else {}
-            )
-        if routing and routing.settings.balance_over == "step":
-            self._next_load = routing.load
-        metrics = {"loss": sum(weight * named[name] for name, weight in weights.items()), **named}
-        if torch.is_grad_enabled():
-            self.last_batch, self._numbers = (examples, loss), metrics
-        return metrics
+        with comm_stats.passes(mesh.device):
+            self._run(examples, objective, loss.mtp_depth, routers)
+            means = dict(zip(names, mesh.world.all_reduce(totals), strict=True))
+            means |= routers.metrics() if routers else {}
+        if routers and routers.settings.balance_over == "step":
+            self._next_load = routers.load
+        return {"loss": sum(weight * means[name] for name, weight in weights.items()), **means}
 
-    def step(self) -> Metrics:
-        """Updates the weights with the gradients added since the last step."""
+    def step(self, losses: Metrics | None = None, max_loss: float = math.inf) -> StepResult:
+        """Updates the weights with the gradients added since the last step.
+
+        The device leaves the update out if the gradient is not finite. Given the `losses` of `forward_backward`, it
+        also does if one of those is not finite, or if the loss is above `max_loss`.
+        """
         if self._snapshot_released:
             with phase("saving"):
                 self._snapshot_released.wait()
             self._snapshot_released = None
         with phase("the update"):
-            return self._update(self.weights.gradients())
+            return self._update(self.weights.gradients(), losses, max_loss)
 
-    def read_early(self, metrics: Metrics) -> Metrics:
-        """Reads those that the last step gave without waiting for its update, which thus overlaps the host's work."""
-        return self._early.replace(metrics) if self._early else metrics
-
-    def retract(self) -> None:
-        """After an update that was held back, leaves the engine as it was before the step."""
-        assert self.optimizer, "this engine is frozen"
+    def undo(self, result: StepResult) -> None:
+        """After a step that was not applied, takes back its count, so that it can be taken again."""
+        assert self.optimizer and not result.applied
         self.optimizer.steps -= 1
-        self.expert_load = self._next_load = self._earlier_load
+        self.expert_load = self._next_load = result.last_expert_load
 
     def probe(self, examples: list[Example], loss: Loss) -> Metrics:
         """The means and the gradient's norm, with no update and no trace."""
@@ -168,32 +159,29 @@ class Engine:
         assert self.optimizer, "this engine is frozen"
         return {"loss": None, "grad_norm": None, "lr": self.optimizer.skip()}
 
-    @property
-    def updates(self) -> int:
-        return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
-
     @torch.no_grad()
     def evaluate(self, examples: list[Example], loss: Loss) -> Metrics:
+        """The means of `forward_backward`, with no gradient."""
         return self.forward_backward(examples, loss)
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         """For each example, the log-probability of each of its targets."""
-        return [values.squeeze(1) for values in self._scores(examples, partial(read_targets, temperature, None), 1)]
+        return [values.squeeze(1) for values in self._scores(examples, lambda final: final.logprobs(temperature), 1)]
 
     def topk_logprobs(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
-        found = self._scores(examples, partial(read_top, count, below), 2 * count)
+        found = self._scores(examples, lambda final: final.topk(count, below), 2 * count)
         return [(values[:, :count].int(), values[:, count:]) for values in found]
 
     @contextmanager
     def as_base(self) -> Iterator[None]:
         """Within this, the adapters do nothing."""
-        self._adapted = False
+        self._adapters_enabled = False
         try:
             with without_adapters(self.weights.stages):
                 yield
         finally:
-            self._adapted = True
+            self._adapters_enabled = True
 
     @phase("generation")
     def generate(
@@ -217,25 +205,22 @@ class Engine:
         self._inference_model = self._new_inference_model(consume=True)
         return self._inference_model
 
-    def snapshot(self, unfinished: Round | None = None) -> Snapshot:
-        """The state, for another thread to write. Unless it is copied, the next update waits for that."""
+    def snapshot(self, extras: dict[str, Callable[[Path], None]]) -> Snapshot:
+        """This rank's state, for another thread to write. Unless it is copied, the next update waits for that."""
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
         state, released = self._state(self.weights.owned), threading.Event()
         if worth_copying([shard.view for shards in state.values() for shard in shards.values()]):
-            state = {
-                group: {
-                    name: TensorShard(shard.region, shard.view.to("cpu", copy=True)) for name, shard in shards.items()
-                }
-                for group, shards in state.items()
-            }
+            for shards in state.values():
+                shards |= {name: replace(each, view=each.view.to("cpu", copy=True)) for name, each in shards.items()}
         else:
             self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
         counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load)
-        return Snapshot(counts, state, self.weights.trained(self.weights.sizes), unfinished, released)
+        return Snapshot(counts, state, self.weights.trained(self.weights.sizes), extras, released)
 
     def load(self, folder: Path) -> None:
+        """Loads a checkpoint, which any layout may have written."""
         counts = load_checkpoint(folder, self._state(dict), self.weights.trained(self.weights.sizes))
         if self.optimizer:
             self.optimizer.steps, self.optimizer.skipped = counts.step, counts.skipped
@@ -245,12 +230,11 @@ class Engine:
 
     @phase("exporting")
     def export(self, destination: Path, dtype: str = "float32") -> None:
-        """With LoRA, the adapter goes beside the merged model."""
+        """Writes a Hugging Face folder. With LoRA, the adapter goes beside the merged model."""
         self._check_finite()
         trained = self.weights.trained(self.weights.masters).items()
-        tensors = self.weights.gather_to_rank0(
-            {name: master for name, master in trained if not name.startswith("ahead.")}
-        )
+        without_mtp = {name: master for name, master in trained if not name.startswith("ahead.")}
+        tensors = self.weights.gather_to_rank0(without_mtp)
         if self.mesh.is_rank0 and (lora := self.weights.lora):
             export_adapted(destination, self.source, lora, dict(tensors), dtype)
         elif self.mesh.is_rank0:
@@ -259,124 +243,94 @@ class Engine:
         self.mesh.world.barrier()
 
     def digest(self) -> str:
-        """Names the weights, whatever the layout and precision: frozen ones may be held in bf16, so count as that."""
+        """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""
         shards = self.weights.shards(self.weights.owned(self.weights.masters)).items()
         mine = bit_sum((name, p.view if self.weights.trains(name) else p.view.bfloat16()) for name, p in shards)
         return digest(sum(self.mesh.world.all_gather_object(mine)))
 
     def weights_changed(self) -> None:
+        """Brings the working copies up to date with the master weights."""
         self.weights.refresh()
         self._inference_model = None
 
-    def _update(self, gradients: dict[str, Tensor]) -> Metrics:
+    def _update(
+        self, gradients: dict[str, Tensor], losses: Metrics | None = None, max_loss: float = math.inf
+    ) -> StepResult:
         assert self.optimizer, "this engine is frozen"
         with comm_stats.passes(self.mesh.device):
             norm = self.weights.norm(gradients)
-        metrics, gated = {"grad_norm": norm.to(self.mesh.device)}, norm
-        if self.max_loss is not None:
-            numbers = torch.stack([value.double() for value in (self._numbers | metrics).values()])
-            metrics["held"] = ~numbers.isfinite().all() | (self._numbers["loss"] > self.max_loss)
-            self._early = EarlyValues([*self._numbers.values(), *metrics.values()])
-            gated = norm.masked_fill(metrics["held"].to(norm.device), torch.nan)
+        metrics = (losses or {}) | {"grad_norm": norm.to(self.mesh.device)}
+        applied = torch.stack([value.double() for value in metrics.values()]).isfinite().all()
+        if losses:
+            applied &= losses["loss"] <= max_loss
+        values = LaterValues(metrics | {"applied": applied})
+        gated = norm.masked_fill(~applied.to(norm.device), torch.nan)  # the optimizer then changes nothing
         lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, gated)
-        self._earlier_load, self.expert_load = self.expert_load, self._next_load
+        result = StepResult(lr, values, self.expert_load)
+        self.expert_load = self._next_load
         self.weights_changed()
-        return metrics | {"lr": lr}
+        return result
 
     @torch.no_grad()
     @phase("scoring targets")
-    def _scores(self, examples: list[Example], read: Reading, width: int) -> list[Tensor]:
+    def _scores(self, examples: list[Example], read: Callable[[FinalStates], Tensor], width: int) -> list[Tensor]:
+        """For each example, [targets, width]: what `read` makes of its final states. Every rank gets them all."""
         if not examples:
             return []
         counts = [example.target_count for example in examples]
-        starts = [0, *accumulate(counts)]
-        flat = torch.zeros(starts[-1], width, device=self.mesh.device)
+        flat = torch.zeros(sum(counts), width, device=self.mesh.device)
+        scores = flat.split(counts)
 
-        def record(members: list[int], batch: Batch, values: Tensor) -> None:
+        def record(final: FinalStates) -> Tensor:
+            values, members = read(final), final.members
             if members and self.mesh.owns_results:
-                places = [flat[starts[index] : starts[index + 1]] for index in members]
-                torch._foreach_copy_(places, values.split([counts[index] for index in members]))
+                torch._foreach_copy_([scores[at] for at in members], values.split([counts[at] for at in members]))
+            return values
 
         with comm_stats.passes(self.mesh.device):
-            self._run(examples, read, record)
-            return list(self.mesh.world.all_reduce(flat).split(counts))
+            self._run(examples, record)
+            self.mesh.world.all_reduce(flat)
+        return list(scores)
 
     def _run(
         self,
         examples: list[Example],
-        read: Reading,
-        finish: Callable[[list[int], Batch, Tensor], Tensor | None],
-        ahead: int = 0,
-        routing: RouterLosses | None = None,
+        finish: Callable[[FinalStates], Tensor],
+        mtp_depth: int = 0,
+        routers: RouterLosses | None = None,
     ) -> None:
-        """Runs this rank's microbatches. On the last stage, `finish` gets each one's members and what was read."""
-        mesh, dims, spec, dtype = self.mesh, self.mesh.dims, self.source.spec, self.compute.dtype
         self._inference_model = None  # the activations need its memory
-        sizes = [example.size for example in examples]
-        costs = [spec.forward_macs(example.size, example.target_count) for example in examples]
-        wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
-        plan = plan_step(sizes, costs, dims.dp, self.compute.micro_tokens, wanted)[mesh.dp_rank]
-        comm_stats.work += self.weights.forward_macs([examples[index] for index in chain(*plan)])
-        lora, dropout = self.weights.lora, None
-        if lora and lora.dropout and self.optimizer and torch.is_grad_enabled():
-            dropout = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
-
-        @cache
-        def packed(microbatch: int) -> Batch:
-            return pack([examples[index] for index in plan[microbatch]], mesh.device, dims.cp * dims.tp)
-
-        def forward(microbatch: int, index: int, x: Tensor | None) -> Tensor | None:
-            batch, stage = packed(microbatch), self.weights.stages[index]
-            span, *deeper = (
-                ContextShard(batch, mesh.cp_group, depth) for depth in range(1 + ahead * stage.is_last_stage)
-            )
-            out = stage(
-                span.tokens if x is None else x,
-                span.positions,
-                PackedAttention(batch.layout, spec, mesh.device),
-                span.target_indices,
-                None if dropout is None else to_device(batch.layout.dropout_seeds(dropout)[span.own], mesh.device),
-                partial(read, batch, [span, *deeper]),
-                [(each.tokens, each.target_indices) for each in deeper],
-                routing and routing.hook([examples[index] for index in plan[microbatch]], batch.layout),
-            )
-            return finish(plan[microbatch], batch, out) if stage.is_last_stage else out
-
-        def buffer(microbatch: int) -> Tensor:
-            tokens = len(packed(microbatch).tokens) // (dims.cp * dims.tp)
-            return torch.empty(tokens, spec.hidden_size, dtype=dtype, device=mesh.device)
-
-        if torch.is_grad_enabled():
-            self.weights.grad_reducer.expect(len(plan))
-        with self._fast_path("training" if torch.is_grad_enabled() else "scoring"):
-            run_pipeline(mesh.pp_group, dims.interleave, len(plan), forward, buffer)
+        training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
+        if training and lora and lora.dropout and self.optimizer:
+            seed = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
+        with self._fast_path("training" if training else "scoring"):
+            run_passes(self.weights, examples, self.compute.micro_tokens, finish, mtp_depth, routers, seed)
 
     @contextmanager
     def _fast_path(self, kind: str) -> Iterator[None]:
+        """Enables the fast kernels. Afterwards the ranks agree on whether this kind of pass may stay compiled."""
         with using(self.compute.kernels or ()):
             yield
         if self.compiler:
-            self.compiler.agree((kind, self._adapted))
+            self.compiler.agree((kind, self._adapters_enabled))
 
     def _new_inference_model(self, consume: bool = False) -> InferenceModel:
-        if not self._decodes:
-            self.compute, self._decodes = (
-                with_checked_kernels(self.compute, self.source.spec, self.mesh, decoding=True),
-                True,
-            )
-        view = InferenceModel(self.weights, self.compute.kernels or (), consume)
-        if self.compiler and not view.packed:
-            for stage in view.stages:
+        if not self._decoding_checked:
+            self.compute = with_checked_kernels(self.compute, self.source.spec, self.mesh, decoding=True)
+            self._decoding_checked = True
+        model = InferenceModel(self.weights, self.compute.kernels or (), consume)
+        if self.compiler and not model.packed:
+            for stage in model.stages:
                 self.compiler.apply(stage)
-        return view
+        return model
 
     def _scheduler(self, requests: list[Request], sampling: SamplingConfig) -> Scheduler:
-        view = self._inference_model = self._inference_model or self._new_inference_model()
+        model = self._inference_model = self._inference_model or self._new_inference_model()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
-        room = min(self.mesh.world.all_gather_object(int(budget / view.bytes_per_token)))
-        slots = sampling.batch_size or usual_slots(view.device.type)
+        room = min(self.mesh.world.all_gather_object(int(budget / model.bytes_per_token)))
+        slots = sampling.batch_size or usual_slots(model.device.type)
         limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
-        scheduler = Scheduler(view, sampling, self.source.stop_tokens, limits)
+        scheduler = Scheduler(model, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
         if sampling.cache_gib and longest > room:
             raise InputError(

@@ -83,6 +83,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if wants_cuda(name) else torch.device("cpu")
 
 
+def synchronize(device: torch.device) -> None:
+    """Waits for the work that is queued on the device."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def available_cores() -> int:
     """Those that this process may run on. Hyper-threads do not count, as they gain nothing for matmuls."""
     physical = psutil.cpu_count(logical=False) or 1

@@ -21,20 +21,29 @@ PAIR_METRICS = ("preference_loss", "reward_margin", "reward_accuracy", "reward_c
 
 
 class Loss(Protocol):
+    """A loss, as the engine takes it."""
+
     weights: dict[str, float]
     """The loss is this weighted sum of means. The other means are only reported."""
     temperature: float = 1.0
     """The logits are divided by this before they become log-probabilities."""
     mtp_depth: int = 0
-    """The depths of multi-token prediction that it needs. The batch's column `ahead` has their log-probabilities."""
+    """The depths of multi-token prediction that it needs. The batch's column `mtp` has their log-probabilities."""
     moe: MoeLossConfig | None = None
     """With these settings, the layers with experts add the sums `balance` and `z_loss`."""
+
+    verify_floor: float = 1e-12
+    """`verify` takes the loss's error relative to at least this. It is 1 for a loss whose terms may cancel."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         """What each sum over these examples is divided by. One that is left out is not part of this step."""
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         """`logprobs` holds one value for each of the batch's targets."""
+
+    def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
+        """The gradient for a target's log-probability, and then for each MTP depth's, if all targets share them."""
+        return None
 
 
 class CrossEntropyLoss(Loss):
@@ -61,14 +70,13 @@ class CrossEntropyLoss(Loss):
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         sums = {"loss": -logprobs.sum()}
-        sums |= {f"mtp_{depth + 1}": -batch.columns["ahead"][:, depth].sum() for depth in range(self.mtp_depth)}
+        sums |= {f"mtp_{depth + 1}": -batch.columns["mtp"][:, depth].sum() for depth in range(self.mtp_depth)}
         if "distill" in self.weights:
             teacher, student = (_with_rest(batch.columns[name]) for name in ("teacher", "student"))
             sums["distill"] = (teacher.exp() * (teacher - student)).sum()
         return sums
 
     def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
-        """The loss's gradient for a target's log-probability, and then for each depth's, if all targets share them."""
         if "distill" in self.weights or getattr(self.sums, "__func__", None) is not CrossEntropyLoss.sums:
             return None  # a subclass with sums of its own may weigh targets unequally
         names = ["loss", *(f"mtp_{depth + 1}" for depth in range(self.mtp_depth))]
@@ -101,19 +109,31 @@ class PairwiseLoss(Loss):
 
 
 class Pairs(NamedTuple):
+    """What a pairwise loss is a function of."""
+
     ratios: Tensor  # [pairs, 2]: log-ratios of the policy to the reference, chosen first
     sizes: Tensor  # [pairs, 2]
     win_rate: Tensor | float
 
 
 def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
-    """One for each reply. Subtracting before summing keeps two large and nearly equal sums from cancelling."""
-    return logprobs.new_zeros(len(batch.reply_sizes)).index_add(0, batch.replies, logprobs - batch.columns["reference"])
+    """Each reply's log-ratio of the policy to the reference.
+
+    Subtracting before summing keeps two large and nearly equal sums from cancelling.
+    """
+    return batch.sum_by_reply(logprobs - batch.columns["reference"])
 
 
 def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
+    """The loss and the implicit rewards, with one value for each pair."""
     chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
-    values = _PAIRWISE[settings.loss](pairs, settings.beta), chosen - rejected, chosen > rejected, chosen, rejected
+    values = (
+        PAIRWISE_LOSSES[settings.loss](pairs, settings.beta),
+        chosen - rejected,
+        chosen > rejected,
+        chosen,
+        rejected,
+    )
     return dict(zip(PAIR_METRICS, values, strict=True))
 
 
@@ -135,7 +155,7 @@ def _sppo_hard(pairs: Pairs, beta: float) -> Tensor:
     return _sppo(pairs._replace(win_rate=1), beta)
 
 
-_PAIRWISE: dict[str, Callable[[Pairs, float], Tensor]] = {
+PAIRWISE_LOSSES: dict[str, Callable[[Pairs, float], Tensor]] = {
     "sigmoid": _sigmoid,
     "ipo": _ipo,
     "sppo": _sppo,

@@ -13,64 +13,63 @@ from torch import Tensor
 from drivetrain.config.objective import MoeLossConfig
 from drivetrain.data.example import Example
 from drivetrain.data.packing import PackingLayout, to_device
-from drivetrain.model.decoder import RouterHook
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.mesh import Mesh
 
 
 class RouterLosses:
+    """The load-balancing loss and the z-loss of one step, summed over its microbatches and layers."""
+
     names = ("balance", "z_loss")
 
     def __init__(
-        self, spec: ModelSpec, mesh: Mesh, settings: MoeLossConfig, counts: dict[str, int], before: Tensor | None
+        self, spec: ModelSpec, mesh: Mesh, settings: MoeLossConfig, counts: dict[str, int], last_load: Tensor | None
     ) -> None:
-        """`counts` has the loss's divisors, and `before` the `load` of the last step if there was one."""
+        """`counts` has the loss's divisors, and `last_load` the `load` of the step before, if there was one."""
         assert spec.moe
         self.moe, self.mesh, self.settings, self.counts = spec.moe, mesh, settings, counts
         layers = sorted(spec.moe.layers)
-        layers += range(spec.num_layers, spec.num_layers + spec.mtp_depth * (spec.num_layers - 1 in layers))
+        if spec.num_layers - 1 in layers:  # the blocks of multi-token prediction are like the last
+            layers += range(spec.num_layers, spec.num_layers + spec.mtp_depth)
         self._places = {layer: place for place, layer in enumerate(layers)}
         self._means = torch.zeros(len(self.names), dtype=torch.float64, device=mesh.device)
         self.load = self._means.new_zeros(len(layers), spec.moe.num_experts)
-        """Each expert's tokens, by layer. They are this rank's until `metrics` sums them."""
-        self._before = _relative(torch.ones_like(self.load) if before is None else before).float()
+        """The tokens routed to each expert, by layer. They are this rank's until `metrics` sums them."""
+        self._last_load = _relative(torch.ones_like(self.load) if last_load is None else last_load).float()
 
-    def hook(self, examples: list[Example], layout: PackingLayout) -> RouterHook:
-        mesh, experts, active = self.mesh, self.moe.num_experts, self.moe.top_k
+    def add_to(self, out: Tensor, logits: dict[int, Tensor], examples: list[Example], layout: PackingLayout) -> Tensor:
+        """A stage's output, with the weighted losses of its routers' logits tied to it."""
+        mesh, experts, top_k = self.mesh, self.moe.num_experts, self.moe.top_k
         visible, sizes = layout.visible(), np.array([sum(example.lengths) for example in examples], np.int64)
         every = np.concatenate([np.zeros(0, np.int64), *(visible[leaf] for leaf in layout.leaves)])
-        held = shard_range(
-            layout.offsets[-1], mesh.dims.cp * mesh.dims.tp, mesh.cp_group.rank * mesh.dims.tp + mesh.tp_group.rank
-        )
+        part = mesh.cp_group.rank * mesh.dims.tp + mesh.tp_group.rank
+        held = shard_range(layout.offsets[-1], mesh.dims.cp * mesh.dims.tp, part)
         mine = (held.start <= every) & (every < held.stop)
-        rows = to_device(every[mine] - held.start, mesh.device)
-        owners = to_device(np.repeat(np.arange(len(examples)), sizes)[mine], mesh.device)
-        scales = to_device((experts / active / sizes[:, None] ** 2).astype(np.float32), mesh.device)
-
-        def watch(layer: int, x: Tensor, logits: Tensor) -> Tensor:
-            logits = logits.float().index_select(0, rows)
-            probabilities = logits.softmax(-1)
-            chosen = (owners[:, None] * experts + probabilities.topk(active).indices).flatten()
-            counts = logits.new_zeros(len(examples) * experts).index_add_(0, chosen, logits.new_ones(len(chosen)))
+        tokens = to_device(every[mine] - held.start, mesh.device)
+        owners = to_device(np.repeat(np.arange(len(examples)), sizes)[mine], mesh.device)  # each token's example
+        scales = to_device((experts / top_k / sizes[:, None] ** 2).astype(np.float32), mesh.device)
+        for layer, scores in logits.items():
+            scores = scores.float().index_select(0, tokens)
+            probabilities = scores.softmax(-1)
+            chosen = (owners[:, None] * experts + probabilities.topk(top_k).indices).flatten()
+            counts = scores.new_zeros(len(examples) * experts).index_add_(0, chosen, scores.new_ones(len(chosen)))
             counts = counts.view(-1, experts)
             self.load[self._places[layer]] += counts.sum(0)
-            crowding = self._before[self._places[layer]]
+            load = self._last_load[self._places[layer]]
             if self.settings.balance_over == "example" and examples:
-                crowding = (mesh.cp_group.all_reduce(mesh.tp_group.all_reduce(counts)) * scales)[owners]
-            sums = (probabilities * crowding).sum(), logits.logsumexp(-1).square().sum()
-            shares = {name: value / self.counts[name] for name, value in zip(self.names, sums, strict=True)}
-            self._means += torch.stack(list(shares.values())).detach()
-            return _WithLoss.apply(x, sum(getattr(self.settings, name) * value for name, value in shares.items()))
-
-        return watch
+                load = (mesh.cp_group.all_reduce(mesh.tp_group.all_reduce(counts)) * scales)[owners]
+            balance = (probabilities * load).sum() / self.counts["balance"]
+            z_loss = scores.logsumexp(-1).square().sum() / self.counts["z_loss"]
+            self._means += torch.stack([balance, z_loss]).detach()
+            out = _WithLoss.apply(out, self.settings.balance * balance + self.settings.z_loss * z_loss)
+        return out
 
     def metrics(self) -> dict[str, Tensor]:
-        means, load = self.mesh.world.all_reduce(self._means), _relative(self.mesh.world.all_reduce(self.load))
-        return dict(zip(self.names, means, strict=True)) | {
-            "expert_load_max": load.max(),
-            "expert_load_min": load.min(),
-        }
+        """The two losses and the extremes of the load, over all ranks."""
+        (balance, z_loss), load = self.mesh.world.all_reduce(self._means), self.mesh.world.all_reduce(self.load)
+        load = _relative(load)
+        return {"balance": balance, "z_loss": z_loss, "expert_load_max": load.max(), "expert_load_min": load.min()}
 
 
 def _relative(load: Tensor) -> Tensor:

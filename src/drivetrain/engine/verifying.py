@@ -1,5 +1,6 @@
 """An engine that checks each of its results against the same model in one process."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,14 +13,14 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example, TokenSequence
-from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.engine.step_result import Metrics, StepResult
 from drivetrain.errors import RunError
 from drivetrain.generation.scheduler import Reply, Request
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.online.losses import GrpoLoss
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
 _FLOOR = 1e-2  # a gradient counts as at least this share of the whole, since some are zero but for rounding
@@ -30,7 +31,10 @@ Errors = dict[str, float]
 
 
 class VerifyingEngine(Engine):
-    """The leading rank holds the lone engine. It gets this one's weights after each step, so errors cannot grow."""
+    """An engine whose rank 0 repeats each call on a single-process engine, and compares the results.
+
+    That one gets this one's weights after each step, so errors cannot grow.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class VerifyingEngine(Engine):
         plain = replace(compute, compile=False, offload=False)
         self.single_process = Engine(source, plain, schedule, lora=lora) if mesh.is_rank0 else None
         self.errors: Errors = {}
-        """Those of the last call."""
+        """The relative errors of the last call, by what was compared."""
         self._gradients: dict[str, Tensor] = {}
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
@@ -70,7 +74,7 @@ class VerifyingEngine(Engine):
     def generate(
         self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
-        """A draw near a boundary may fall either way, so the lone engine scores the replies instead of drawing any."""
+        """A draw near a boundary may fall either way, so the single process scores the replies, and draws none."""
         if not sampling.temperature:  # there are no log-probabilities to compare
             return super().generate(requests, sampling, watch)
 
@@ -94,12 +98,8 @@ class VerifyingEngine(Engine):
             assert self.optimizer and self.single_process.optimizer
             self.single_process.optimizer.steps = self.optimizer.steps  # dropout follows from it
             self.single_process.expert_load = self.expert_load
-            # GRPO's loss is a sum of terms of about 1, which may cancel.
-            alone, floor = (
-                self.single_process.forward_backward(examples, loss),
-                1.0 if isinstance(loss, GrpoLoss) else 1e-12,
-            )
-            errors = {"the loss": _error(metrics["loss"], alone["loss"], floor)}
+            alone = self.single_process.forward_backward(examples, loss)
+            errors = {"the loss": _error(metrics["loss"], alone["loss"], loss.verify_floor)}
             gradients = self.single_process.weights.gradients()
             total, expected = self.single_process.weights.norm(gradients), self.single_process.weights.shards(gradients)
             # In the order of the backward pass, since a fault spoils every gradient after its own.
@@ -114,11 +114,11 @@ class VerifyingEngine(Engine):
         with super().as_base(), self.single_process.as_base() if self.single_process else nullcontext():
             yield
 
-    def step(self) -> Metrics:
-        metrics = self._update(self._gradients)
+    def step(self, losses: Metrics | None = None, max_loss: float = math.inf) -> StepResult:
+        result = self._update(self._gradients, losses, max_loss)
         self._gradients = {}
         self._copy_weights()
-        return metrics
+        return result
 
     def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
         if not (self.single_process and examples):

@@ -14,6 +14,7 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.generation.prepacked import pack_matrices, packs_weights
 from drivetrain.kernels.sampling import sample
 from drivetrain.model.attention import AttentionFn
+from drivetrain.model.backbone import ModelInputs
 from drivetrain.model.decoder import Attention
 from drivetrain.model.moe import has_grouped_matmul
 from drivetrain.parallel.tensor import joined_logits
@@ -88,13 +89,13 @@ class InferenceModel:
         )
 
     def _pass(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None) -> Tensor:
-        pipeline, x = self.mesh.pp_group, tokens
+        pipeline, x = self.mesh.pp_group, None
         for stage in self.stages:
             if not stage.is_first_stage:
                 states = torch.empty(len(tokens), self.spec.hidden_size, dtype=self.dtype, device=self.device)
                 x = pipeline.recv(states, (pipeline.rank - 1) % pipeline.size)
-            x = stage(x, positions, attend, rows)
+            x = stage(ModelInputs(tokens, positions, attend, rows, x)).hidden
             if stage.is_last_stage:
                 return x
             pipeline.send(x, (pipeline.rank + 1) % pipeline.size)
-        return x.new_empty(len(tokens if rows is None else rows), 0)
+        return tokens.new_empty(len(tokens if rows is None else rows), 0, dtype=self.dtype)

@@ -20,7 +20,10 @@ from drivetrain.parallel.mesh import Mesh
 
 
 def can_fork(modules: list[str] = PRELOADED) -> bool:
-    """If so, imports the modules. A user's program may have threads, or have woken CUDA; a fork survives neither."""
+    """Whether ranks can be forked from this process. If so, it imports the modules.
+
+    A user's program may have threads, or have initialised CUDA, and a fork survives neither.
+    """
     if not current.command or sys.platform != "linux":
         return False
     for module in modules:
@@ -33,6 +36,8 @@ def can_fork(modules: list[str] = PRELOADED) -> bool:
 
 
 class ForkedWorker:
+    """A rank in a fork of this process."""
+
     def __init__(self, job: Job, config: LaunchedConfig, rank: int, mesh: Callable[[], Mesh], alone: bool) -> None:
         """One that is `alone` exits as any program does, so that a reward function's files are closed."""
         ours, self._theirs = multiprocessing.Pipe()

@@ -2,16 +2,18 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -32,16 +34,24 @@ SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
 """With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
-def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+Answer = Callable[[Any], Any]
+
+
+def run(
+    job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt, answer: Answer | None
+) -> Result:
+    """Runs the job on new processes. `answer` serves rank 0's calls of `ask_launcher`."""
     cuda = wants_cuda(config.device)
-    ranks_spec = ProcessGroupSpec(dims, cuda, cores_each(dims, config, cuda))
+    group_spec = ProcessGroupSpec(dims, cuda, cores_each(dims, config, cuda))
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(tries, Restarts) and can_fork(modules)  # that saves importing everything a second time
-    return tries.run(lambda: _attempt(RankTask(job, config.timeout), ranks_spec, config, forks))
+    return tries.run(lambda: _attempt(RankTask(job, config.timeout), group_spec, config, forks, answer))
 
 
-def _attempt(task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool) -> Any:
+def _attempt(
+    task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, answer: Answer | None
+) -> Any:
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -52,15 +62,18 @@ def _attempt(task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfi
         ended = [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode is not None]
         readers: list[Any] = wait(pipes.ends, 0 if ended else 0.1)
         events = [reader.recv() for reader in readers]
+        for event in events:
+            if event[0] == "ask" and answer:
+                pipes.ends[0].send(cloudpickle.dumps(answer(pickle.loads(event[1]))))
         silent = [(rank, code) for rank, code in ended if not pipes.ends[rank].poll()]  # its last words come first
         return events + [pipes.death(*each) for each in silent if all(event[0] == "status" for event in events)]
 
     with ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drivetrain-")), "store")
-        for rank in range(ranks_spec.dims.workers):
+        for rank in range(group_spec.dims.workers):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
             pipes.ends.append(ours)
-            arguments = task, ranks_spec, rank, store, theirs, pipes.ends * forks, environment
+            arguments = task, group_spec, rank, store, theirs, pipes.ends * forks, environment
             process = context.Process(target=_main, args=arguments)
             with nullcontext() if forks else _hidden_script():
                 process.start()
@@ -70,7 +83,7 @@ def _attempt(task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfi
 
 
 def cores_each(dims: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
-    """Refuses more workers than this machine can take."""
+    """The cores for each worker. It refuses more workers than this machine can take."""
     if cuda and dims.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
         flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
         raise InputError(
@@ -84,7 +97,7 @@ def cores_each(dims: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
 
 def _main(
     task: RankTask,
-    ranks_spec: ProcessGroupSpec,
+    group_spec: ProcessGroupSpec,
     rank: int,
     store: Path,
     pipe: Connection,
@@ -94,13 +107,13 @@ def _main(
     for end in inherited:  # or the launcher's exit would not close them
         end.close()
     os.environ.update(environment)
-    gpus = torch.cuda.device_count() if ranks_spec.cuda else ranks_spec.dims.workers
-    if ranks_spec.dims.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+    gpus = torch.cuda.device_count() if group_spec.cuda else group_spec.dims.workers
+    if group_spec.dims.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
     work(
         task,
         rank,
-        lambda: ranks_spec.join(dist.FileStore(str(store), ranks_spec.dims.workers), rank, rank % gpus),
+        lambda: group_spec.join(dist.FileStore(str(store), group_spec.dims.workers), rank, rank % gpus),
         pipe,
     )
     stay()
@@ -118,7 +131,7 @@ def _end(ranks: list[Any], pipes: Pipes) -> None:
 
 @contextmanager
 def _hidden_script() -> Iterator[None]:
-    """Each rank would run the caller's script again."""
+    """Hides `__main__` from multiprocessing, or each rank would run the caller's script again."""
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

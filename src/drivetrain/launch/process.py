@@ -1,6 +1,7 @@
 """A rank in a process on this machine: its side of the pipe to the launcher, and what its death means."""
 
 import os
+import pickle
 import re
 import signal
 import threading
@@ -9,7 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
+import cloudpickle
 import psutil
 
 from drivetrain.activity import NVML_CHECK, current
@@ -22,10 +26,12 @@ from drivetrain.parallel.mesh import Mesh
 
 DYING_SECONDS = 30  # a large process takes a while to go, and one that is stuck in a driver never does
 _LOOK_SECONDS = 2
+_answers: SimpleQueue[Any] = SimpleQueue()
+_senders: list[Callable[[Event], None]] = []  # this process's own, if it is a rank
 
 
 def work(task: RankTask, rank: int, mesh: Callable[[], Mesh], pipe: Connection) -> bool:
-    """Returns whether the job was done. The process exits by itself once the launcher has gone."""
+    """Runs a rank's job, and returns whether it was done. The process exits by itself once the launcher has gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
     signal.signal(signal.SIGTERM, lambda number, frame: setattr(current, "stop", number))
     os.environ.pop(NVML_CHECK, None)  # a rank may wake CUDA, which is the surer test of it
@@ -36,23 +42,36 @@ def work(task: RankTask, rank: int, mesh: Callable[[], Mesh], pipe: Connection) 
         with lock, suppress(OSError):
             pipe.send(event)
 
+    _senders.append(send)
     return serve(task, rank, mesh, send)
 
 
+def ask_launcher(question: Any) -> Any:
+    """In a local rank, has the launcher's `answer` function called in the user's own process, and gives its result."""
+    _senders[-1](("ask", cloudpickle.dumps(question)))
+    return pickle.loads(_answers.get())
+
+
 def stay() -> None:
+    """Waits to be ended. If this rank left by itself, its peers would fail for losing it."""
     threading.Event().wait()
 
 
 def _listen(pipe: Connection) -> None:
+    """Takes the launcher's answers and requests to stop, and ends this process once the launcher has gone."""
     with suppress(EOFError, OSError):
         while True:
-            current.stop = pipe.recv()
+            message = pipe.recv()
+            if isinstance(message, bytes):
+                _answers.put(message)
+            else:
+                current.stop = message
     kill(descendants(os.getpid()))
     os._exit(1)
 
 
 class Pipes:
-    """The launcher's ends."""
+    """The launcher's ends of the pipes to its ranks, and what it knows of their processes."""
 
     def __init__(self, ends: list[Connection], config: LaunchedConfig) -> None:
         self.ends, self.config, self._told = ends, config, False
@@ -75,6 +94,7 @@ class Pipes:
             self._kills, self._killed = kills, time.monotonic()
 
     def death(self, rank: int, code: int) -> Event:
+        """The event for a rank that has exited with this code."""
         self._count_kills()
         if code >= 0:
             return "died", rank, RetryableError(f"rank {rank} exited with code {code}")
@@ -86,6 +106,6 @@ class Pipes:
 
 
 def _kills_for_memory() -> list[str]:
-    """Linux counts them, and tells the victim's parent no more than of any other SIGKILL."""
+    """The system's count of OOM kills. Linux tells the victim's parent no more than of any other SIGKILL."""
     counters = Path("/proc/vmstat")
     return re.findall(r"oom_kill \d+", counters.read_text()) if counters.exists() else []

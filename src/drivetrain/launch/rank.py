@@ -1,6 +1,8 @@
 """What every launched rank does: join the others, run the job, and tell the launcher how that goes."""
 
+import linecache
 import logging
+import pickle
 import socket
 import sys
 import traceback
@@ -10,13 +12,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from drivetrain.activity import current
 from drivetrain.console import log
-from drivetrain.errors import DrivetrainError, RankLost, RetryableError, RunError, first_line
+from drivetrain.errors import DrivetrainError, InputError, RankLost, RetryableError, RunError, first_line
 from drivetrain.launch.supervision.status import observed
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh
@@ -33,6 +36,8 @@ PRELOADED = ["drivetrain.launch.start", "transformers.models.auto.tokenization_a
 
 @dataclass(frozen=True)
 class Failure:
+    """The error with which a rank's job has ended."""
+
     rank: int
     host: str
     error: DrivetrainError
@@ -52,6 +57,8 @@ class RankTask:
 
 @dataclass(frozen=True)
 class ProcessGroupSpec:
+    """What a rank needs to know to join the others."""
+
     dims: ParallelDims
     cuda: bool
     threads: int
@@ -70,7 +77,7 @@ class ProcessGroupSpec:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """For all ranks but the first, which says the same things."""
+    """Switches messages off. That is for all ranks but the first, which says the same things."""
     before = logging.root.manager.disable
     logging.disable()
     disable_progress_bars()
@@ -82,7 +89,7 @@ def silence() -> Iterator[None]:
 
 
 def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[Event], None]) -> bool:
-    """Ends with a `done` or `failed` event. The process should then stay, or its peers would fail for losing it."""
+    """Runs a rank's job, and sends the launcher its events. The last is `done` or `failed`."""
     log.handlers = [_LogRelay(send)]
     log.setLevel(task.log_level)
     display.set(lambda *arguments: _ProgressRelay(send, arguments))
@@ -139,3 +146,22 @@ class _ProgressRelay:
 
     def update(self, *arguments: Any) -> None:
         self.send(("update", *arguments))
+
+
+class PickledJob:
+    """A job that workers can load though its functions are in a script or a notebook, which they never run."""
+
+    def __init__(self, job: Job) -> None:
+        # A notebook's cells are in no file, and tracebacks and fingerprints need their text.
+        self.cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
+        try:
+            self.pickled = cloudpickle.dumps(job)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"a function of yours cannot be sent to the workers ({first_line(error)}); "
+                "put it in a file, and give file.py:name"
+            ) from None
+
+    def __call__(self, mesh: Mesh) -> Any:
+        linecache.cache.update(self.cells)
+        return pickle.loads(self.pickled)(mesh)

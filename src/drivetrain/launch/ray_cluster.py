@@ -35,14 +35,14 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
     cpus = cores_each(dims, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
     home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
     with _connected(settings, cpus * dims.workers) as ray:
-        ranks_spec = ProcessGroupSpec(
+        group_spec = ProcessGroupSpec(
             dims, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus
         )
-        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), ranks_spec, config, home))
+        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), group_spec, config, home))
 
 
 def _attempt(
-    ray: Any, task: RankTask, ranks_spec: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]
+    ray: Any, task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]
 ) -> Any:
     """Each has a placement of its own, on the nodes that there are by then."""
 
@@ -59,14 +59,14 @@ def _attempt(
             raise RankLost(f"Ray lost rank {rank}: {cause}") from error
 
     with ExitStack() as cleanup:
-        each: Resources = {"CPU": ranks_spec.threads} | ({"GPU": 1} if ranks_spec.cuda else {})
-        actors = _place(ray, ranks_spec.dims, each, config.launch.timeout, cleanup)
+        each: Resources = {"CPU": group_spec.threads} | ({"GPU": 1} if group_spec.cuda else {})
+        actors = _place(ray, group_spec.dims, each, config.launch.timeout, cleanup)
         calls = [actor.enter.remote(str(Path.cwd()), home) for actor in actors]
         for rank, call in enumerate(calls):
             if problem := get(call, rank):
                 raise InputError(problem)
         address = get(actors[0].open_store.remote(), 0)
-        running = [actor.work.remote(task, ranks_spec, rank, address) for rank, actor in enumerate(actors)]
+        running = [actor.work.remote(task, group_spec, rank, address) for rank, actor in enumerate(actors)]
         asked = {actor.events.remote(0): rank for rank, actor in enumerate(actors)}
 
         def poll() -> list[Event]:
@@ -202,8 +202,8 @@ class _Worker:
         self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         return address
 
-    def work(self, task: RankTask, ranks_spec: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
-        serve(task, rank, lambda: ranks_spec.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
+    def work(self, task: RankTask, group_spec: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
+        serve(task, rank, lambda: group_spec.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
 
     def events(self, stop: int) -> list[Event]:
         current.stop = stop

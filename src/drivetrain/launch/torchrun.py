@@ -26,7 +26,7 @@ from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.mesh import Mesh
 
 _VARIABLES = "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
-_MUSTER_SECONDS = 20  # for all keepers to have heard of a failure, and to have ended their ranks
+_ARRIVAL_SECONDS = 20  # for all agents to have heard of a failure, and to have ended their ranks
 
 
 def world_size() -> int | None:
@@ -48,11 +48,11 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
         # The store outlives a restart, with the addresses of ranks that are gone.
         store = dist.PrefixStore(f"start {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if isinstance(tries, Restarts) and can_fork():
-            keeper = _Keeper(job, dims, config, store, rank)
+            keeper = _Agent(job, dims, config, store, rank)
             return tries.run(keeper.attempt, lambda: keeper.spoke)
 
         def attempt() -> Result:
-            trade = partial(_trade, store.clone(), dims.workers)  # type: ignore[attr-defined]
+            trade = partial(_exchange_status, store.clone(), dims.workers)  # type: ignore[attr-defined]
             with guarded(rank, dims.workers, config.timeout, tries.record, trade):
                 return job(_mesh(dims, config, store, rank))
 
@@ -71,8 +71,8 @@ def _mesh(dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: i
     )
 
 
-class _Keeper:
-    """Each of torchrun's processes keeps one rank. The first to see a failure posts it, and all act on that."""
+class _Agent:
+    """One of torchrun's processes, which supervises a forked rank. The first to see a failure posts it for all."""
 
     def __init__(self, job: Job, dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
         self.job, self.dims, self.config, self.rank, self._root = job, dims, config, rank, store
@@ -94,7 +94,7 @@ class _Keeper:
                 own = json.dumps([self.rank, type(error).__name__, str(error), error.step])
                 speaker, kind, message, step = json.loads(store.compare_set("failure", "", own))
         self.spoke, failure = speaker == self.rank, getattr(errors, kind)(message, step=step)
-        if not self._mustered() and isinstance(failure, RetryableError):
+        if not self._all_arrived() and isinstance(failure, RetryableError):
             raise RunError(f"{failure}\nOne of torchrun's processes does not answer, so only it can restart", step=step)
         raise failure
 
@@ -110,7 +110,9 @@ class _Keeper:
             # While this rank moves there is no hang, so nothing is needed of the others.
             moves = self._status.moves if self._status else 0
             still, self._moves, self._looked = moves == self._moves, moves, time.monotonic()
-            events += [("status", each) for each in _trade(self._store, self.dims.workers, self._status, still)]
+            events += [
+                ("status", each) for each in _exchange_status(self._store, self.dims.workers, self._status, still)
+            ]
             events += self._endings()
         return events
 
@@ -118,7 +120,7 @@ class _Keeper:
         others = [rank for rank in range(self.dims.workers) if rank != self.rank]
         try:
             if self._store.check(["failure"]):
-                raise RunError("another keeper has posted the failure")
+                raise RunError("another process has posted the failure")
             done = set(map(int, self._store.get("done").split())) if self._store.check(["done"]) else set()
         except dist.DistError:
             if not self._done:
@@ -126,17 +128,17 @@ class _Keeper:
             done = set(others)  # the store may have been the first rank's, and have gone with it
         return [("done", rank, None) for rank in others if rank in done]
 
-    def _mustered(self) -> bool:
-        deadline, here = time.monotonic() + _MUSTER_SECONDS, 0
+    def _all_arrived(self) -> bool:
+        deadline, here = time.monotonic() + _ARRIVAL_SECONDS, 0
         with suppress(dist.DistError):
-            here = self._store.add("mustered", 1)
+            here = self._store.add("arrived", 1)
             while here < self.dims.workers and time.monotonic() < deadline:
                 time.sleep(0.1)
-                here = self._store.add("mustered", 0)
+                here = self._store.add("arrived", 0)
         return here == self.dims.workers
 
 
-def _trade(store: dist.Store, workers: int, status: Status | None, fetch: bool) -> list[Status]:
+def _exchange_status(store: dist.Store, workers: int, status: Status | None, fetch: bool) -> list[Status]:
     """Through the store that torchrun's agent holds, which answers even when a rank does not."""
     try:
         if status:

@@ -1,27 +1,23 @@
-"""The decoder. Its modules are named as in Hugging Face checkpoints, apart from the fused matrices."""
+"""Our own `Backbone`: one decoder-only transformer for every family.
 
-from collections.abc import Callable, Sequence
-from functools import partial
+Its modules are named as in Hugging Face checkpoints, apart from the fused matrices.
+"""
 
 import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels import elementwise
 from drivetrain.model.attention import AttentionFn
+from drivetrain.model.backbone import ModelInputs, ModelOutputs
 from drivetrain.model.head import LMHead
 from drivetrain.model.layers import Embedding, Linear, Mlp, RMSNorm
 from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.model.rope import frequencies
 from drivetrain.model.spec import ModelSpec
 
-HeadFn = Callable[[LMHead, list[Tensor]], Tensor]
-"""Gets the final states of the chosen rows, and then those of each depth of multi-token prediction."""
-RouterHook = Callable[[int, Tensor, Tensor], Tensor]
-"""Gets a layer's number, its output and its router's logits. It returns the output, perhaps with a loss tied to it."""
-
 
 class AttentionCore(nn.Module):
-    """The one step in which tokens meet. This is the module to replace when they live on other ranks."""
+    """The attention itself, without its projections. Context parallelism replaces this module."""
 
     def __init__(self, layer: int) -> None:
         super().__init__()
@@ -32,31 +28,33 @@ class AttentionCore(nn.Module):
 
 
 class Attention(nn.Module):
+    """Grouped-query attention. The block calls its parts in turn, so that each side of `core` can be compiled."""
+
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
         self.head_dim, self.group = spec.head_dim, spec.num_heads // spec.num_kv_heads
-        queries, dropout_seeds = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        self.qkv_proj = Linear(
-            spec.hidden_size, {"q_proj": queries, "k_proj": dropout_seeds, "v_proj": dropout_seeds}, spec.qkv_bias
-        )
-        self.normed, self.eps = spec.qk_norm, spec.norm_eps
-        if self.normed:
+        q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
+        self.qk_norm, self.eps = spec.qk_norm, spec.norm_eps
+        if self.qk_norm:
             self.q_norm, self.k_norm = RMSNorm(spec.head_dim, self.eps), RMSNorm(spec.head_dim, self.eps)
         self.core = AttentionCore(layer)
-        self.o_proj = Linear(queries, spec.hidden_size, spec.out_bias)
+        self.o_proj = Linear(q_size, spec.hidden_size, spec.out_bias)
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None) -> Tensor:
-        """The fused projection. The layer takes it on through `split_heads`, `core` and `o_proj`."""
+        """The fused QKV projection. The block takes it on through `split_heads`, `core` and `o_proj`."""
         return self.qkv_proj(x, dropout_seeds)
 
     def split_heads(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, with any QK norm and with rope applied."""
         qkv = qkv.unflatten(1, (-1, self.head_dim))
-        norms = (self.q_norm.weight, self.k_norm.weight) if self.normed else None
+        norms = (self.q_norm.weight, self.k_norm.weight) if self.qk_norm else None
         return elementwise.split_heads(qkv, qkv.shape[1] // (self.group + 2), cos, sin, norms, self.eps)
 
 
 class TransformerBlock(nn.Module):
-    """The two halves around attention treat each token alone, so they compile once for batches of any layout."""
+    """A pre-norm block. Its two halves around attention treat each token alone, so they compile once for any batch."""
 
     def __init__(self, spec: ModelSpec, index: int) -> None:
         super().__init__()
@@ -70,36 +68,25 @@ class TransformerBlock(nn.Module):
             self.mlp = Mlp(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
 
     def forward(
-        self,
-        x: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        attend: AttentionFn,
-        rows: Tensor | None,
-        dropout_seeds: Tensor | None,
-        watched: bool,
+        self, x: Tensor, rope: tuple[Tensor, Tensor], batch: ModelInputs, kept: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """If it is watched and has experts, also gives its router's logits for the tokens that this rank holds."""
-        attention = self.self_attn
-        mixed = attention.core(
-            *attention.split_heads(self.before_attention(x, dropout_seeds), cos, sin), attend
-        ).flatten(1)
-        if rows is not None:
-            x, mixed, dropout_seeds = (
-                x.index_select(0, rows),
-                mixed.index_select(0, rows),
-                None if dropout_seeds is None else dropout_seeds[rows],
-            )
-        return self.after_attention(x, mixed, dropout_seeds, watched)
+        """The output, for the `kept` tokens or for all; and the router's logits, if the batch asks for them."""
+        attention, seeds = self.self_attn, batch.dropout_seeds
+        q, k, v = attention.split_heads(self.before_attention(x, seeds), *rope)
+        attended = attention.core(q, k, v, batch.attend).flatten(1)
+        if kept is not None:
+            x, attended = x.index_select(0, kept), attended.index_select(0, kept)
+            seeds = None if seeds is None else seeds[kept]
+        return self.after_attention(x, attended, seeds, batch.output_router_logits)
 
     def before_attention(self, x: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         return self.self_attn(self.input_layernorm(x), dropout_seeds)
 
     def after_attention(
-        self, x: Tensor, mixed: Tensor, dropout_seeds: Tensor | None, watched: bool
+        self, x: Tensor, attended: Tensor, dropout_seeds: Tensor | None, output_router_logits: bool
     ) -> tuple[Tensor, Tensor | None]:
-        x, normed = self.add_norm(x, self.self_attn.o_proj(mixed, dropout_seeds))
-        logits = self.mlp.gate(normed) if watched and isinstance(self.mlp, MixtureOfExperts) else None
+        x, normed = self.add_norm(x, self.self_attn.o_proj(attended, dropout_seeds))
+        logits = self.mlp.gate(normed) if output_router_logits and isinstance(self.mlp, MixtureOfExperts) else None
         return x + self.mlp(normed, dropout_seeds), logits
 
     def add_norm(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,46 +99,50 @@ class MtpBlock(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.token_norm, self.state_norm = (
-            RMSNorm(spec.hidden_size, spec.norm_eps),
-            RMSNorm(spec.hidden_size, spec.norm_eps),
-        )
+        self.token_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.state_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.join_proj = Linear(2 * spec.hidden_size, spec.hidden_size)
         self.layer = TransformerBlock(spec, spec.num_layers - 1)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
 
-    def forward(self, embedded: Tensor, state: Tensor, run: Callable[[TransformerBlock, Tensor], Tensor]) -> Tensor:
-        joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(state)], 1))
-        return self.norm(run(self.layer, joined))
+    def forward(
+        self, embedded: Tensor, hidden: Tensor, rope: tuple[Tensor, Tensor], batch: ModelInputs
+    ) -> tuple[Tensor, Tensor | None]:
+        joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(hidden)], 1))
+        x, router_logits = self.layer(joined, rope, batch, None)
+        return self.norm(x), router_logits
 
 
 class Decoder(nn.Module):
+    """The model, or the pipeline stage of it that has these layers."""
+
     def __init__(self, spec: ModelSpec, layers: range | None = None) -> None:
-        """With only some layers, it has the embedding if it has the first, and the head if it has the last."""
         super().__init__()
         self.spec, layers, ids = spec, layers or range(spec.num_layers), range(spec.vocab_size)
         self.is_first_stage, self.is_last_stage = layers.start == 0, layers.stop == spec.num_layers
-        self.has_embedding = self.is_first_stage or (self.is_last_stage and spec.mtp_depth > 0)
+        mtp_depth = spec.mtp_depth if self.is_last_stage else 0
+        self.has_embedding = self.is_first_stage or mtp_depth > 0
         if self.has_embedding:
             self.embed_tokens = Embedding(spec.hidden_size, ids, spec.padding_id)
         self.layers = nn.ModuleDict({str(index): TransformerBlock(spec, index) for index in layers})
         if self.is_last_stage:
             self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
             self.lm_head = LMHead(spec.hidden_size, ids)
-            self.before_head = nn.Identity()  # a place for hooks
-        self.ahead = nn.ModuleList(MtpBlock(spec) for _ in range(spec.mtp_depth * self.is_last_stage))
+            self.before_head = nn.Identity()  # sequence parallelism hooks its all_gather here
+        self.ahead = nn.ModuleList(MtpBlock(spec) for _ in range(mtp_depth))  # checkpoints have them by this name
         self.tie()
         self.selects_early = True
-        """Whether the last layer's MLP runs only on the rows that are asked for."""
+        """Whether the last layer's MLP may run on the targets alone."""
         # Not a buffer: it stays fp32 whatever the weights become.
         self.inv_freq, self.rope_scale = frequencies(spec.rope, spec.head_dim)
 
     def tie(self) -> None:
+        """Ties the head to the embedding, if the model does and this stage has both."""
         if self.spec.tied_embeddings and self.has_embedding and self.is_last_stage:
             self.lm_head.weight = self.embed_tokens.weight
 
     def adopt(self, parameters: dict[str, nn.Parameter]) -> None:
-        """Puts these in the place of its own, by name."""
+        """Puts these parameters in the place of its own, by name."""
         for name, parameter in parameters.items():
             owner, _, attribute = name.rpartition(".")
             setattr(self.get_submodule(owner), attribute, parameter)
@@ -163,54 +154,37 @@ class Decoder(nn.Module):
         return [module for module in self.modules() if isinstance(module, TransformerBlock)]
 
     @property
-    def device(self) -> torch.device:
-        return next(self.layers.parameters()).device
-
-    @property
     def dtype(self) -> torch.dtype:
         return next(self.layers.parameters()).dtype
 
-    def forward(
-        self,
-        x: Tensor,
-        positions: Tensor,
-        attend: AttentionFn,
-        rows: Tensor | None = None,
-        dropout_seeds: Tensor | None = None,
-        read: HeadFn | None = None,
-        ahead: Sequence[tuple[Tensor, Tensor]] = (),
-        watch: RouterHook | None = None,
-    ) -> Tensor:
-        """From tokens to the final hidden states of the given rows, or of all; or to what `read` makes of those.
-
-        Without the first or the last layer, it takes or gives the states between layers instead. With seeds, one
-        for each token, adapters drop some of their inputs. `ahead` has the later tokens and the rows for each depth.
-        """
-        if self.is_first_stage:
-            x = self.embed_tokens(x)
+    def forward(self, batch: ModelInputs) -> ModelOutputs:
+        x = batch.hidden
+        if x is None:
+            x = self.embed_tokens(batch.tokens)
             if torch.is_grad_enabled():  # even a stage with nothing to train must take part in the backward pass
                 x.requires_grad_()
-        if self.inv_freq.device != x.device:
-            self.inv_freq = self.inv_freq.to(x.device)
+        # FSDP takes any argument that needs a gradient for a block's own input.
+        batch = batch._replace(hidden=None)
+        rope, logits, mtp_hidden = self._rope(batch.positions, x.dtype), {}, []
+        early = self.selects_early and not (batch.mtp or batch.output_router_logits)
+        for name, layer in self.layers.items():
+            is_final = int(name) == self.spec.num_layers - 1
+            x, logits[int(name)] = layer(x, rope, batch, batch.target_indices if early and is_final else None)
+        hidden = x
+        if self.is_last_stage:
+            x = self.norm(x)
+            hidden = self._select(x, None if early else batch.target_indices)
+            for depth, (tokens, indices) in enumerate(batch.mtp):
+                x, logits[self.spec.num_layers + depth] = self.ahead[depth](self.embed_tokens(tokens), x, rope, batch)
+                mtp_hidden.append(self._select(x, indices))
+        return ModelOutputs(hidden, mtp_hidden, {layer: each for layer, each in logits.items() if each is not None})
+
+    def _rope(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The cosines and sines, as `elementwise.rotate` takes them."""
+        self.inv_freq = self.inv_freq.to(positions.device)
         angles = positions[:, None, None].float() * self.inv_freq
-        cos, sin = ((wave * self.rope_scale).to(x.dtype) for wave in (angles.cos().repeat(1, 1, 2), angles.sin()))
-        early, late = (rows, None) if self.selects_early and not (ahead or watch) else (None, rows)
+        return (angles.cos().repeat(1, 1, 2) * self.rope_scale).to(dtype), (angles.sin() * self.rope_scale).to(dtype)
 
-        def run(index: int, layer: nn.Module, x: Tensor) -> Tensor:
-            x, logits = layer(
-                x, cos, sin, attend, early if index == self.spec.num_layers - 1 else None, dropout_seeds, bool(watch)
-            )
-            return watch(index, x, logits) if watch and logits is not None else x
-
-        def chosen(x: Tensor, rows: Tensor | None) -> Tensor:
-            return self.before_head(x) if rows is None else self.before_head(x).index_select(0, rows)
-
-        for index, layer in self.layers.items():
-            x = run(int(index), layer, x)
-        if not self.is_last_stage:
-            return x
-        states = [chosen(x := self.norm(x), late)]
-        for depth, (tokens, its_rows) in enumerate(ahead):
-            x = self.ahead[depth](self.embed_tokens(tokens), x, partial(run, self.spec.num_layers + depth))
-            states.append(chosen(x, its_rows))
-        return read(self.lm_head, states) if read else states[0]
+    def _select(self, x: Tensor, indices: Tensor | None) -> Tensor:
+        x = self.before_head(x)
+        return x if indices is None else x.index_select(0, indices)

@@ -88,11 +88,12 @@ class CommStats:
             self._given.append((parties, torch.linalg.vector_norm(given.detach()) if counts else None))  # type: ignore[union-attr]
 
     @contextmanager
-    def tracing(self) -> Iterator[list[tuple[Hashable, Tensor | None]]]:
-        """The norms stay on the device, as they are hardly ever read."""
-        self._given = []
+    def tracing(self, enabled: bool) -> Iterator[list[tuple[Hashable, Tensor | None]]]:
+        """Collects the norm of this rank's input to each collective. They stay on the device until they are needed."""
+        trace: list[tuple[Hashable, Tensor | None]] = []
+        self._given = trace if enabled else None
         try:
-            yield self._given
+            yield trace
         finally:
             self._given = None
 

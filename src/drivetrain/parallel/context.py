@@ -32,17 +32,17 @@ class ContextShard:
     def __init__(self, batch: Batch, group: Group, depth: int = 0) -> None:
         self.group, self.targets, length = group, len(batch.target_indices), len(batch.tokens) // group.size
         start, device = group.rank * length, batch.target_indices.device
-        self.own = slice(start, start + length)
+        self.token_range = slice(start, start + length)
         self.tokens, self.positions, self.target_indices = (
-            batch.tokens[self.own],
-            batch.positions[self.own],
+            batch.tokens[self.token_range],
+            batch.positions[self.token_range],
             batch.target_indices,
         )
         self._places: Tensor | None = None
         places = np.arange(self.targets)
         if depth:
             later, places = batch.layout.mtp_inputs(depth)
-            self.tokens = to_device(later[self.own], device)
+            self.tokens = to_device(later[self.token_range], device)
         if depth or group.size > 1:
             self._places = to_device(
                 places[(batch.layout.target_indices[places] - depth) // length == group.rank], device

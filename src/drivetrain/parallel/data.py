@@ -1,5 +1,7 @@
 """The data axis: who holds the fp32 master weights, and how the model gets its working copy of them."""
 
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -74,7 +76,6 @@ class Sharded:
 
         for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
             frozen.data = frozen.data.to(dtype)
-        trained = any(parameter.requires_grad for parameter in model.parameters())
         units: list[tuple[nn.Module, Group]] = []
         if mesh.ep_group.size > 1:
             units = [(module, mesh.expert_shard_group) for module in model.modules() if isinstance(module, Experts)]
@@ -83,10 +84,10 @@ class Sharded:
         self._units: list[Any] = []
         for module, group in units:
             assert group.device_mesh
-            unit = fsdp.fully_shard(
+            unit: Any = fsdp.fully_shard(
                 module,
                 mesh=group.device_mesh,
-                reshard_after_forward=module is not model or not trained,
+                reshard_after_forward=module is not model,  # the engine applies the head after the root's forward
                 shard_placement_fn=partial(_placement, Shard, group.size),
                 mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
                 offload_policy=fsdp.CPUOffloadPolicy(mesh.device.type == "cuda") if offload else fsdp.OffloadPolicy(),
@@ -95,7 +96,8 @@ class Sharded:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if group.size > 1:
-                _observe(unit, group)
+                unit.set_custom_reduce_scatter(_RecordedReduceScatter(group.ranks))
+                _time_all_gathers(module, group)
             self._units.append(unit)
         model.to_empty(device="cpu" if offload else mesh.device)
         self._device, self._dtype = mesh.device, dtype
@@ -120,26 +122,40 @@ class Sharded:
         return {name: shard.to(self._device, self._dtype).full_tensor() for name, shard in self._parameters.items()}
 
 
-class _NotedReduceScatter:
-    """A sum, with a look at the gradients before they are mixed with other ranks'."""
+class _RecordedReduceScatter:
+    """FSDP's reduce_scatter, as one that `comm_stats` sees."""
 
-    def __init__(self, members: tuple[int, ...]) -> None:
-        self.members = members
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> None:
-        comm_stats.note(self.members, input_tensor)
-        reduce_scatter(output_tensor, input_tensor, group)
+        comm_stats.note(self.ranks, input_tensor)
+        # On a GPU it runs on a stream of its own, and holds up nothing before the next all_gather.
+        with nullcontext() if input_tensor.is_cuda else comm_stats.waiting(self.ranks):
+            reduce_scatter(output_tensor, input_tensor, group)
 
 
-def _observe(unit: Any, group: Group) -> None:
-    """On a GPU the collectives run beside the passes, which stall only in these methods."""
-    unit.set_custom_reduce_scatter(_NotedReduceScatter(group.ranks))
-    if parameters := unit._get_fsdp_state()._fsdp_param_group:
-        for name in ("unshard", "wait_for_unshard", "post_backward"):
-            setattr(parameters, name, comm_stats.waiting(group.ranks)(getattr(parameters, name)))
+def _time_all_gathers(unit: nn.Module, group: Group) -> None:
+    """Counts FSDP's own hooks, which wait for a unit's weights, as waiting. It puts a hook on each side of them."""
+    waiting = ExitStack()
+
+    def begin(*_: Any) -> None:
+        waiting.enter_context(comm_stats.waiting(group.ranks))
+
+    def end(*_: Any) -> None:
+        waiting.close()
+
+    def hook_outputs(hook: Callable[..., None], module: nn.Module, inputs: Any, outputs: Any) -> None:
+        for x in outputs if isinstance(outputs, tuple) else [outputs]:
+            if isinstance(x, Tensor) and x.requires_grad:
+                x.register_hook(hook)
+
+    for hook, first in ((begin, True), (end, False)):
+        unit.register_forward_pre_hook(hook, prepend=first)
+        unit.register_forward_hook(partial(hook_outputs, hook), prepend=first)
 
 
 def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:

@@ -43,7 +43,7 @@ class ParallelModel:
     ) -> None:
         """With `lora`, only the adapters are trained."""
         self.spec, self.mesh, self.lora, self.sizes = spec, mesh, lora, canonical_shapes(spec, lora)
-        self._trained = trained
+        self.is_trained, self.dtype = trained, dtype
         self.stages: list[Decoder] = []
         self._stores: list[ParameterStore] = []
         self.grad_reducer = OverlappedGradReducer()
@@ -72,7 +72,7 @@ class ParallelModel:
 
     def trains(self, name: str) -> bool:
         """Of a parameter's name, or a canonical one."""
-        return self._trained and (self.lora is None or is_adapter(name))
+        return self.is_trained and (self.lora is None or is_adapter(name))
 
     def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
         return {name: value for name, value in named.items() if self.trains(name)}
@@ -125,6 +125,11 @@ class ParallelModel:
             with comm_stats.passes(self.mesh.device):
                 getattr(self.mesh, kind).all_reduce_each(shared)
         return gradients
+
+    def discard_gradients(self) -> None:
+        """Forgets this rank's gradients, with no collective."""
+        for store in self._stores:
+            store.take_gradients()
 
     def owned(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those that this rank answers for. Ranks with the same weights take turns, layer by layer."""

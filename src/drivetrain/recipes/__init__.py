@@ -1,1 +1,1 @@
-"""One page per command. A training recipe says how it reads its data, and what a step is."""
+"""The ways of training: a folder for each, with all that only it needs."""

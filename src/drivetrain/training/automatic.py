@@ -15,30 +15,33 @@ from drivetrain.kernels.attention import TIMED
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import estimate_locally
-from drivetrain.planning.workload import workload_of
-from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.training.batch_source import BatchSource, RowDataset
+from drivetrain.planning.workload import Workload, plain_workload
+from drivetrain.training.batch_source import BatchSource
+from drivetrain.training.recipe import Recipe
 
 _KEYS = ("precision", "micro_tokens", "recompute", "compile")
 
 
+def workload_of(recipe: Recipe, config: RecipeConfig, spec: ModelSpec, sample: list[Example]) -> Workload:
+    """A step of this recipe, as the estimates see it."""
+    frozen = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
+    work = plain_workload(config, spec, frozen, sample)
+    return recipe.workload(config, work, sample) if recipe.workload else work
+
+
 def choose_compute(
-    config: RecipeConfig, spec: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+    config: RecipeConfig, work: Workload, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
-    """The same on all ranks. A record counts only if it was made on such hardware, in this layout."""
+    """The run's compute settings, the same on all ranks. A record counts only for its own hardware and layout."""
     if record and not _setting(config, mesh).items() <= record["automatic"].items():
         record = {}
-    compute = _sized(config, spec, data, steps, mesh, record).agreed(mesh)
-    return _with_kernels(config, compute, spec, data, mesh, mesh.world.broadcast_object(record.get("automatic", {})))
+    compute = _sized(config, work, steps, mesh, record).agreed(mesh)
+    earlier = mesh.world.broadcast_object(record.get("automatic", {}))
+    return _with_kernels(config, compute, work.spec, data, mesh, earlier)
 
 
-def _sized(
-    config: RecipeConfig, spec: ModelSpec, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
-) -> ComputeSettings:
-    """It warns of a run that is estimated not to fit, and lets it try."""
-    other = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
-    work = workload_of(config, spec, other, data.sample() if isinstance(data, RowDataset) else [])
+def _sized(config: RecipeConfig, work: Workload, steps: int, mesh: Mesh, record: dict[str, Any]) -> ComputeSettings:
+    """The settings but for the kernels. It warns of a run that is estimated not to fit, and lets it try."""
     estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
     compute = estimate.compute
     if estimate.gib > (memory := estimate.hardware.memory):
@@ -66,7 +69,7 @@ def _with_kernels(
     mesh: Mesh,
     earlier: dict[str, Any],
 ) -> ComputeSettings:
-    """cuDNN's attention plans anew for each shape, so it is tried only where all sequences have one length."""
+    """The settings with their checked kernels. cuDNN plans anew for each shape, so it needs sequences of one length."""
     name, compute = config.train.attention, with_checked_kernels(compute, spec, mesh)
     examples = _typical(config, data) if compute.attention and name == "auto" else []
     lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
@@ -80,13 +83,14 @@ def _with_kernels(
 
 def _typical(config: RecipeConfig, data: BatchSource) -> list[Example]:
     """Examples like those that the run trains on. Where it samples its own, prompts with replies of two lengths."""
-    if not isinstance(config, OnlineConfig | SelfplayConfig):
-        return data.sample() if isinstance(data, RowDataset) else data.batch(data.done + 1)
-    reply = min(config.sampling.max_new_tokens, config.data.max_length)
+    if not config.samples_replies:
+        return data.sample() or data.batch(data.done + 1)
+    reply = min(config.sampling.max_new_tokens, config.data.max_length)  # type: ignore[attr-defined]
     return [Example((TokenSequence.completing([first] * 64, [0] * (reply // first + 1)),)) for first in (1, 2)]
 
 
 def recorded(config: RecipeConfig, compute: ComputeSettings, mesh: Mesh) -> dict[str, Any]:
+    """The automatic choices, for `config.json`."""
     keys = _open(config) + ["attention"] * (config.train.attention == "auto" and bool(compute.attention))
     return _setting(config, mesh) | {key: getattr(compute, key) for key in keys}
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Protocol
 
 from drivetrain.config.recipe import RecipeConfig
@@ -16,16 +17,15 @@ _SAMPLE = 256
 
 
 class BatchSource(Protocol):
+    """A run's data: the batch of each step, and the held-out sets."""
+
     epoch_size: int
     batches_per_epoch: float
-    done: int
+    done: int = 0
     """The steps that the source has taken already."""
 
-    @property
-    def valid(self) -> Sequence[Example]: ...
-
-    @property
-    def test(self) -> Sequence[Example]: ...
+    valid: Sequence[Example]
+    test: Sequence[Example]
 
     def batch(self, number: int) -> list[Example]:
         """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
@@ -36,16 +36,28 @@ class BatchSource(Protocol):
     def announce(self, epochs: float, context: int) -> None:
         """Says what the user should know before the first step, given the model's context."""
 
+    def first_examples(self, number: int) -> Iterator[Example]:
+        """The first training examples in order, from the first epoch only."""
+        return islice(chain.from_iterable(map(self.batch, count(1))), min(number, self.epoch_size))
+
+    def sample(self) -> list[Example]:
+        """Examples from which to estimate a step's cost. Without any, each is taken to be as long as it may be."""
+        return []
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest sequence, or 0 if that is not known beforehand."""
+        return 0
+
 
 def total_steps(config: RecipeConfig, data: BatchSource) -> int:
+    """The run's length in optimizer steps."""
     batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 6))
     return config.train.steps or batches * config.steps_per_batch
 
 
-class RowDataset:
+class RowDataset(BatchSource):
     """Rows that were all read and tokenised at the start, and wait in a spool."""
-
-    done = 0
 
     def __init__(self, config: RecipeConfig, data: Dataset) -> None:
         self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test
@@ -65,6 +77,11 @@ class RowDataset:
 
     def fingerprint(self) -> str:
         return self.data.fingerprint()
+
+    @property
+    def trained_fingerprint(self) -> str:
+        """A fingerprint that leaves out the held-out sets."""
+        return replace(self.data, valid=[], test=[]).fingerprint()
 
     def sample(self) -> list[Example]:
         """Some examples from all over the data, and the largest."""
@@ -92,7 +109,7 @@ class RowDataset:
 
     def announce(self, epochs: float, context: int) -> None:
         if self.order.weighted:
-            for data, examples, count in zip(self.settings.train, self.order.sources, self.order.counts, strict=True):
-                log.info(f"{data.path}: each example is seen about {epochs * count / len(examples):.3g} times")
+            for data, examples, drawn in zip(self.settings.train, self.order.sources, self.order.counts, strict=True):
+                log.info(f"{data.path}: each example is seen about {epochs * drawn / len(examples):.3g} times")
         if self.longest > context:
             log.warning(f"an example has {self.longest:,} tokens, but the model's context is {context:,}")

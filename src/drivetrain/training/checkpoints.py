@@ -13,19 +13,24 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.storage import discard, writing
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.incidents import Incidents
-from drivetrain.training.rounds import Round
+from drivetrain.training.rounds import ROUND_FILE, Round
 
 _MOST_FAILED = 3
 _BYTES_PER_SECOND = 3e8  # to write and checksum, until a save has been timed
 
 
 class SaveCost(NamedTuple):
+    """The seconds that a checkpoint takes."""
+
     work: float  # seconds that it takes from training, if the two share a core
     duration: float
 
 
 class Checkpoints:
-    """Every rank makes the same calls. They look at a save's outcome only where they all wait for it."""
+    """Finds the checkpoint to resume from, and saves new ones in a thread.
+
+    Every rank makes the same calls. They look at a save's outcome only where they all wait for it.
+    """
 
     def __init__(self, folder: RunFolder, mesh: Mesh, incidents: Incidents) -> None:
         self.folder, self.mesh, self.incidents = folder, mesh, incidents
@@ -36,7 +41,7 @@ class Checkpoints:
 
     @phase("checking the checkpoint")
     def last_intact(self, step: int) -> int:
-        """Goes back from the last saved step, and moves what is damaged aside."""
+        """The last step with an intact checkpoint, or `step` if none was saved. Damaged ones are moved aside."""
         damaged: dict[int, str] = {}
         for saved in reversed(self.mesh.world.broadcast_object(self.folder.saved_steps())):
             if not (found := damage(self.folder.checkpoint(saved), self.mesh.world)):
@@ -57,7 +62,7 @@ class Checkpoints:
         return step
 
     def cost(self, policy: Engine) -> SaveCost:
-        """That of this rank's part of the last save."""
+        """The cost of this rank's part of the last save."""
         if self._cost is None:
             weights = policy.weights.owned(policy.weights.trained(policy.weights.masters)).values()
             seconds = 3 * sum(weight.nbytes for weight in weights) / _BYTES_PER_SECOND
@@ -68,14 +73,14 @@ class Checkpoints:
     def start(
         self, policy: Engine, step: int, unfinished: Round | None, spare: bool, prune: bool = True, last: bool = False
     ) -> None:
-        """A failed save need not end the run, since room may be made before the next."""
+        """Starts a save. A failed one need not end the run, since room may be made before the next."""
         try:
             self.finish()
             self._failed = 0
         except RunError:
             self._failed += 1
         began = time.perf_counter()
-        snapshot, self._saving = policy.snapshot(unfinished), Future()
+        snapshot, self._saving = policy.snapshot({ROUND_FILE: unfinished.write} if unfinished else {}), Future()
         arguments = self._saving, snapshot, step, spare, prune, began
         self._thread = threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True)
         self._thread.start()
@@ -91,7 +96,7 @@ class Checkpoints:
             saving.result()
 
     def close(self) -> None:
-        """After the last step's save."""
+        """Waits for the last step's save, and prunes."""
         self.finish()
         if self.mesh.is_rank0:
             with writing(self.folder.path):
@@ -103,7 +108,7 @@ class Checkpoints:
             self.finish()
 
     def settle(self) -> None:
-        """For a run that is failing: nothing may write to its folder afterwards. Other ranks may be gone, though."""
+        """Waits for the thread of a failing run, unless that may be waiting for ranks that are gone."""
         if self._thread and self.mesh.world.size == 1:
             self._thread.join()
 

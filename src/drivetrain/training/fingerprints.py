@@ -5,17 +5,13 @@ from typing import Any
 
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.config.recipe import ReferenceRecipeConfig, SupervisedRecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.distill.teacher import StoredTeacher
-from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
-from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.folder import ADVICE, RunFolder
+from drivetrain.training.recipe import Recipe
 
 # By the key among the recorded fingerprints.
 _INPUTS = {
@@ -26,15 +22,13 @@ _INPUTS = {
     "teacher": "the teacher",
     "base": "the model under the adapters",
     "reward": "the reward",
+    "code": "the recipe's code",
 }
-_SHARED_SECTIONS = {
-    "train", "optim", "parallel", "preference", "lora", "sampling", "online", "reward", "translation", "search",
-    "selfplay", "cold", "fim", "mtp", "moe",
-}  # fmt: skip
+_LOCAL_SECTIONS = {"model", "data", "reference", "distill", "run", "launch"}  # their paths may differ between nodes
 
 
 class Fingerprints:
-    """All ranks make the same calls, and raise `InputChanged` together."""
+    """Hashes of a run's inputs, compared with the recorded ones. All ranks raise `InputChanged` together."""
 
     def __init__(self, folder: RunFolder, source: ModelSource, data: BatchSource, world: Group) -> None:
         self.folder, self.source, self.data, self.world = folder, source, data, world
@@ -46,17 +40,18 @@ class Fingerprints:
         self._compare()
         folder.check_length(total_steps(folder.config, data))
 
-    def add_outside(self) -> None:
-        """Adds the other models and the reward. The first rank reads their files."""
-        self.found |= self.world.broadcast_object(self._outside() if self.world.rank == 0 else {})
+    def add_outside(self, recipe: Recipe) -> None:
+        """Adds the models' weights, and the recipe's own inputs. Rank 0 reads their files."""
+        self.found |= self.world.broadcast_object(self._outside(recipe) if self.world.rank == 0 else {})
         self._compare()
 
     def add(self, what: str, source: ModelSource) -> None:
+        """Adds the weights of a model that the run is about to load."""
         if what not in self.found:
             self.found[what] = self.world.broadcast_object(source.fingerprint if self.world.rank == 0 else "")
             self._compare()
 
-    def _outside(self) -> dict[str, str]:
+    def _outside(self, recipe: Recipe) -> dict[str, str]:
         config, source, found = self.folder.config, self.source, dict[str, str]()
         try:
             found["source"] = source.fingerprint
@@ -66,18 +61,11 @@ class Fingerprints:
             with suppress(KeyError):  # a checkpoint has taken the place of these weights
                 found["source"] = self._recorded["source"]
         else:
-            if not isinstance(config, SelfplayConfig):  # there these are the result of the cold start
+            if not config.has_cold_start:  # otherwise these are its result
                 found |= {key: found["source"] for key in ("base", "reference") if key in self._recorded}
-        if isinstance(config, ReferenceRecipeConfig) and config.reference.source:
-            found["reference"] = compatible_source(source, config.reference.source).fingerprint
-        if isinstance(config, SupervisedRecipeConfig) and config.distill.wanted:
-            settings, steps = config.distill, total_steps(config, self.data)
-            teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
-            stored = StoredTeacher(settings, source, self.data, steps, teacher) if settings.cache else None
-            found["teacher"] = stored.fingerprint if stored else teacher or ""
-        if isinstance(config, OnlineConfig):
-            found["reward"] = reward_fingerprint(config.reward)
-        return found
+        if config.reference_settings and config.reference_settings.source:
+            found["reference"] = compatible_source(source, config.reference_settings.source).fingerprint
+        return found | (recipe.fingerprints(config, source, self.data) if recipe.fingerprints else {})
 
     def _compare(self) -> None:
         folder = self.folder
@@ -100,7 +88,7 @@ class Fingerprints:
     def _check_ranks_agree(self) -> None:
         """Ranks with different inputs would wait for each other forever, or train on a mixture."""
         mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self.found.items()}
-        mine["the config"] = self.folder.config.model_dump(include=_SHARED_SECTIONS)
+        mine["the config"] = self.folder.config.model_dump(exclude=_LOCAL_SECTIONS)
         mine["the last checkpoint in run.dir"] = self.folder.saved_steps()[-1:]
         first, *others = self.world.all_gather_object(mine)
         for rank, theirs in enumerate(others, 1):

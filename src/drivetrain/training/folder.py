@@ -15,17 +15,19 @@ from drivetrain.activity import current
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.run_record import (
     FORMAT_VERSION,
-    recorded_config,
+    recorded_sections,
     saved_checkpoints,
     with_absolute_paths,
     working_directory,
 )
-from drivetrain.config.loading import keys
+from drivetrain.config.loading import keys, load_config
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError, blame
+from drivetrain.results import RunResult
 from drivetrain.storage import discard, publish, read_versioned, write_json
 from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS
+from drivetrain.training.monitoring.metrics import read_log
 from drivetrain.training.reporting.page import write_report
 
 ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this folder under another name"
@@ -34,10 +36,8 @@ ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this 
 _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
-    "sampling.batch_size", "sampling.cache_gib", "online.patience", "online.saved_prompts", "search.trees",
-    "data.cache", "train.fast_kernels", "train.attention",
+    "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention",
 )  # fmt: skip
-_LENGTH_KEYS = ("train.steps", "train.epochs", "train.samples", "selfplay.rounds")
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
 _INNER = "cold-start"
@@ -46,7 +46,10 @@ _LOCKED: set["RunFolder"] = set()
 
 
 class RunFolder:
-    """Nothing is written before `begin`, so bad input leaves no folder that would refuse the corrected config."""
+    """A run's folder: its paths, its lock, and the record of its config.
+
+    Nothing is written before `begin`, so bad input leaves no folder that would refuse the corrected config.
+    """
 
     def __init__(self, config: RecipeConfig) -> None:
         self.config = config
@@ -83,6 +86,11 @@ class RunFolder:
         return self.model.is_dir()
 
     @property
+    def last_step(self) -> int:
+        """The step that the run ends with. A callback may have ended it before its planned length."""
+        return self.record.get("ended_at") or self.record.get("total_steps", 0)
+
+    @property
     def has_saved_work(self) -> bool:
         """Whether a resumed run would use anything here. Self-play has done some before its first checkpoint."""
         searched = any(file.stat().st_size for file in self.path.glob("trees/round-*.jsonl"))
@@ -97,7 +105,7 @@ class RunFolder:
         return not self.finished and (self.config.run.on_change == "refuse" or is_restart())
 
     def inner(self, config: RecipeConfig) -> "RunFolder":
-        """That of the cold start, whose model is this one's `cold/`."""
+        """The folder of the cold start, whose model is this one's `cold/`."""
         run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
         folder = RunFolder(config.model_copy(update={"run": run}))
         folder.model, folder.started, folder.prefix, folder.outer = self.cold, self.started, "cold.", self.path
@@ -107,7 +115,7 @@ class RunFolder:
         return self.path / kind / f"round-{number:04}.jsonl"
 
     def lock(self, patience: float = 0) -> None:
-        """`patience` is the seconds to wait for a process that is being ended."""
+        """Keeps other processes out. `patience` is the seconds to wait for a process that is being ended."""
         if self._lock is not None or not self.path.exists():
             return
         self._lock, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + patience
@@ -141,7 +149,7 @@ class RunFolder:
         for leftover in list(self.path.glob("checkpoints/.step-*")):  # first, as they may have filled the disk
             discard(leftover)
         if self.record and self.finished and facts["total_steps"] > self.record["total_steps"]:
-            kept = self.model.with_name(f"model-{self.record['total_steps']}")
+            kept = self.model.with_name(f"model-{self.last_step}")
             for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
                 if old.exists():
                     discard(new)
@@ -149,9 +157,17 @@ class RunFolder:
             log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
         header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts
-        self.record |= {"started": self.started.isoformat(), "cwd": str(Path.cwd())}
+        self.amend({"started": self.started.isoformat(), "cwd": str(Path.cwd())})
+
+    def amend(self, facts: dict[str, Any]) -> None:
+        """Adds to the record, and writes it."""
+        self.record |= facts
         with publish(self.path / "config.json") as file:
             write_json(file, self.record)
+
+    def result(self, step: int) -> RunResult:
+        """Where the run stands after that step, with the lines of its metrics."""
+        return RunResult(self.path, step, self.model if self.finished else None, read_log(self.metrics))
 
     def set_aside(self) -> Path:
         """Renames the folder, and gives its new name."""
@@ -180,7 +196,7 @@ class RunFolder:
         (self.checkpoint(step) / _SPARE).touch()
 
     def prune(self, every_spare: bool = False) -> None:
-        """The last checkpoint stays. Of the others, the spare ones go first, and then the oldest."""
+        """Deletes checkpoints beyond `run.keep`: those saved by time first, then the oldest, and never the last."""
         earlier = list(saved_checkpoints(self.path).values())[:-1]
         spare = [path for path in earlier if (path / _SPARE).exists()]
         number = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
@@ -188,14 +204,14 @@ class RunFolder:
             discard(path)
 
     def report(self) -> None:
-        """A run does not fail for want of it."""
+        """Writes `report.html`. A run does not fail for want of it."""
         try:
             write_report(self.path)
         except Exception as error:
             log.warning(f"the report was not written: {error}")
 
     def check_config(self) -> None:
-        """Once a run has taken its last step, `check_length` has the last word on its length."""
+        """Refuses a config that contradicts the record. An ended run's length is left to `check_length`."""
         if not self.record:
             return
         if self.record.get("recipe") != self.config.recipe:
@@ -204,34 +220,34 @@ class RunFolder:
         if self.may_change_reward and (rewards := [key for key in differing if key.startswith("reward.")]):
             self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
         ended = self.finished or self.record.get("total_steps") in self.saved_steps()
-        if differing.keys() - set(_LENGTH_KEYS * ended):
+        if differing.keys() - set(self.config.length_keys if ended else ()):
             raise InputChanged(
                 f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}"
             )
 
     def check_length(self, total: int) -> None:
+        """Refuses a run that is shorter than the recorded one, or that cannot be made longer."""
         if not self.record or total == (before := self.record["total_steps"]):
             return
         if total < before and (differing := self._differences()):
             raise InputChanged(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
-        if self.finished and before not in self.saved_steps():
+        if self.finished and self.last_step not in self.saved_steps():
             raise InputError(
                 f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
                 f"to train its model further, give model.source {self.model} and a new run.dir"
             )
 
     def _differences(self) -> dict[str, str]:
-        """By key. A path is the same if it is written alike, or leads to the same place."""
-        with blame(self.path / "config.json"):
-            before, now = recorded_config(self.record).model_dump(mode="json"), self.config.model_dump(mode="json")
-        there, here = (
-            with_absolute_paths(before, working_directory(self.path, self.record)),
-            with_absolute_paths(now, Path.cwd()),
-        )
+        """How the config differs from the recorded one, by key. A path is the same if it leads to the same place."""
+        kind, now = type(self.config), self.config.model_dump(mode="json")
+        with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
+            before = load_config(kind, recorded_sections(self.record, kind.model_fields)).model_dump(mode="json")
+        there = with_absolute_paths(before, working_directory(self.path, self.record))
+        here = with_absolute_paths(now, Path.cwd())
         return {
             key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
-            for key, _ in keys(type(self.config))
-            if not (key.startswith(_FREE_SECTIONS) or key in _FREE_KEYS)
+            for key, _ in keys(kind)
+            if not (key.startswith(_FREE_SECTIONS) or key in (*_FREE_KEYS, *self.config.free_keys))
             and _show(before, key) != _show(now, key)
             and _show(there, key) != _show(here, key)
         }

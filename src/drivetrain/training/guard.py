@@ -14,12 +14,13 @@ from drivetrain.activity import written_off
 from drivetrain.config.run import RunConfig
 from drivetrain.console import plural
 from drivetrain.data.example import Example
-from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.losses import Loss
+from drivetrain.engine.step_result import Metrics, StepResult, read_values
 from drivetrain.errors import Diverged
-from drivetrain.parallel.comm_stats import comm_stats, first_to_differ, read_trace
-from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.comm_stats import first_to_differ, read_trace
 from drivetrain.training.monitoring.incidents import Incidents
-from drivetrain.training.monitoring.metrics import not_finite, read_values
+from drivetrain.training.monitoring.metrics import not_finite
 
 _WINDOW, _FEWEST = 50, 10  # the steps that a loss is compared with
 _LEAST_SPREAD = 0.05  # a loss may have stood still, as a preference loss does at first
@@ -27,10 +28,26 @@ _NAMED = 5  # examples
 
 
 @dataclass(frozen=True)
-class _Try:
-    values: Metrics
-    held: bool
-    given: list[Any]
+class Update:
+    """What one step of a recipe trained on, and how that went."""
+
+    examples: list[Example]
+    loss: Loss
+    result: StepResult | None  # None if there were no examples
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a step."""
+
+    update: Update
+    values: Metrics  # all that goes into the step's line
+    trace: list[Any]  # of this rank's collectives
+
+    @property
+    def rejected(self) -> bool:
+        """Whether the engine left the update out."""
+        return self.update.result is not None and not self.update.result.applied
 
     @property
     def fault(self) -> str | None:
@@ -38,84 +55,84 @@ class _Try:
 
 
 class Guard:
-    """All that it knows follows from the logged steps, so a resumed run decides as an unbroken one does."""
+    """Decides whether a step stands, is replayed or is skipped.
+
+    All that it knows follows from the logged steps, so a resumed run decides as an unbroken one does.
+    """
 
     def __init__(
-        self, settings: RunConfig, prefix: str, mesh: Mesh, steps: list[Metrics], incidents: Incidents
+        self, settings: RunConfig, prefix: str, policy: Engine, steps: list[Metrics], incidents: Incidents
     ) -> None:
         """`prefix` is that of the optimizer's keys."""
-        self.settings, self.prefix, self.mesh, self.incidents = settings, prefix, mesh, incidents
+        self.settings, self.prefix, self.policy, self.incidents = settings, prefix, policy, incidents
         losses = [line["loss"] for line in steps if line["loss"] is not None][-_WINDOW:]
-        losses, self.skips = mesh.world.broadcast_object((losses, sum("skipped" in line for line in steps)))
+        known = losses, sum("skipped" in line for line in steps), incidents.has("transient")
+        losses, self.skips, had_transient = policy.mesh.world.broadcast_object(known)
+        self.traces = settings.trace_collectives or had_transient
+        """Whether attempts should trace their collectives."""
         self._losses = deque[float](losses, _WINDOW)
 
     def take(
-        self,
-        policy: Engine,
-        step: int,
-        examples: list[Example],
-        logged: Callable[[], Metrics],
-        undo: Callable[[], None],
+        self, step: int, attempt: Callable[[float], Generator[list[Example], None, Attempt]], undo: Callable[[], None]
     ) -> Generator[list[Example], None, Metrics]:
-        """Yields the examples once or twice, and returns the step's values.
+        """Makes one or two attempts at a step, and returns its values.
 
-        `logged` gives the metrics of the loop's body, and `undo` takes back all that it did besides the update.
+        `attempt` takes the highest loss to update on. `undo` takes back all that it did besides the update.
         """
+        max_loss, write_off = self._max_loss(), written_off("replays")
+        first = yield from attempt(max_loss)
+        if not first.rejected:
+            return self._accepted(first.values)
+        self._take_back(first)
+        undo()
+        write_off()
+        second = yield from attempt(math.inf if self.settings.on_spike == "train" else max_loss)
+        if second.rejected or (second.values["loss"] is not None and second.values["loss"] > max_loss):
+            return self._repeated(step, second, undo)
+        what = f"step {step}: {self._described(first)}, but not when the step was replayed"
+        self.incidents.warn("transient", step, f"{what}. {self._blamed(first, second)}; the good result is used")
+        self.traces = True
+        return self._accepted(second.values)
 
-        def attempt(max_loss: float) -> Generator[list[Example], None, _Try]:
-            policy.max_loss = max_loss
-            with comm_stats.tracing() as given:
-                yield examples
-            values = read_values(policy.read_early(logged()))
-            return _Try(values, bool(values.pop("held", False)), given)
-
-        max_loss, write_off = self._ceiling(), written_off("replays")
-        first = last = yield from attempt(max_loss)
-        if first.held:
-            policy.retract()
-            undo()
-            write_off()
-            last = yield from attempt(math.inf if self.settings.on_spike == "train" else max_loss)
-            if last.held or (last.values["loss"] is not None and last.values["loss"] > max_loss):
-                return self._repeated(policy, step, last, undo)
-            what = f"step {step}: {self._described(first)}, but not when the step was replayed"
-            self.incidents.warn("transient", step, f"{what}. {self._blamed(first, last)}; the good result is used")
-        return self._accepted(last.values)
+    def _take_back(self, bad: Attempt) -> None:
+        if bad.update.result and bad.rejected:
+            self.policy.undo(bad.update.result)
 
     def _accepted(self, values: Metrics) -> Metrics:
         if values["loss"] is not None:
             self._losses.append(values["loss"])
         return values
 
-    def _ceiling(self) -> float:
+    def _max_loss(self) -> float:
+        """The loss above which a step counts as a spike."""
         if not self.settings.spike or len(self._losses) < _FEWEST:
             return math.inf
         mean = statistics.fmean(self._losses)
         spread = math.hypot(*(loss - mean for loss in self._losses)) / math.sqrt(len(self._losses))
         return max(self._losses) + self.settings.spike * max(spread, _LEAST_SPREAD)
 
-    def _described(self, bad: _Try) -> str:
+    def _described(self, bad: Attempt) -> str:
         return bad.fault or (
             f"the loss is {bad.values['loss']:.4g}, "
             f"after at most {max(self._losses):.4g} in the last {len(self._losses)} steps"
         )
 
-    def _blamed(self, first: _Try, second: _Try) -> str:
-        hosts, *traces = zip(
-            *self.mesh.world.all_gather_object(
-                (socket.gethostname(), read_trace(first.given), read_trace(second.given))
-            ),
-            strict=True,
-        )
+    def _blamed(self, first: Attempt, second: Attempt) -> str:
+        """Which rank's fault it was, going by where the two attempts' traces first differ."""
+        world = self.policy.mesh.world
+        if world.size > 1 and not self.traces:
+            return "It was a transient fault. The collectives are traced from here on, so the next names its rank"
+        mine = socket.gethostname(), read_trace(first.trace), read_trace(second.trace)
+        hosts, *traces = zip(*world.all_gather_object(mine), strict=True)
         ranks = first_to_differ(list(zip(*traces, strict=True))) if len(hosts) > 1 else [0]
         named = " and ".join(f"rank {rank} on {hosts[rank]}" for rank in ranks[:8])
         return f"It was a transient fault of {named}" if ranks else "No one rank began the difference"
 
-    def _repeated(self, policy: Engine, step: int, bad: _Try, undo: Callable[[], None]) -> Metrics:
-        if bad.held:
-            policy.retract()
-        what = f"{self._described(bad)}, and again when the step was replayed. {_suspects(policy, bad)}"
-        if not bad.held:
+    def _repeated(self, step: int, bad: Attempt, undo: Callable[[], None]) -> Metrics:
+        """Trains on, skips or stops at a step whose replay was bad too."""
+        self._take_back(bad)
+        what = f"{self._described(bad)}, and again when the step was replayed. {_suspects(self.policy, bad)}"
+        if not bad.rejected:
             self.incidents.warn("spike", step, f"step {step}: {what}. It was trained on, as run.on_spike says")
             return self._accepted(bad.values)
 
@@ -129,17 +146,17 @@ class Guard:
             counted = f"{self.skips} of at most {self.settings.max_skips}"
             self.incidents.warn("skipped", step, f"step {step}: {what}. The step is skipped ({counted})")
             kept = {name: None if not_finite({name: value}) else value for name, value in bad.values.items()}
-            return kept | policy.skip() | {"skipped": True}
+            return kept | self.policy.skip() | {"skipped": True}
         undo()
         raise Diverged(f"{what}. {advice}; if the data is sound, try a lower {self.prefix}optim.lr in a new run.dir")
 
 
-def _suspects(policy: Engine, bad: _Try) -> str:
-    """Halves the batch again and again, the worst part first."""
-    assert policy.last_batch
-    (examples, loss), found, order = policy.last_batch, list[Example](), count()
+def _suspects(policy: Engine, bad: Attempt) -> str:
+    """Names the examples that cause a bad step. It bisects the batch, the worst part first."""
+    examples, loss = bad.update.examples, bad.update.loss
+    found, order = list[Example](), count()
     # The weights have moved on if the step was trained on.
-    whole = (bad.values if bad.held else read_values(policy.probe(examples, loss)))["loss"]
+    whole = (bad.values if bad.rejected else read_values(policy.probe(examples, loss)))["loss"]
     parts, all_bad = [(0.0, next(order), examples)], len(examples) > 1
     while parts and len(found) < _NAMED:
         *_, part = heapq.heappop(parts)

@@ -1,4 +1,7 @@
-"""The examples of a round that has updates left. The weights that made them are gone, so a checkpoint keeps them."""
+"""A round of online training or self-play.
+
+The weights that made its examples change with its first step, so a checkpoint within a round keeps them.
+"""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +19,8 @@ ROUND_FILE = "round.safetensors"
 
 @dataclass(frozen=True)
 class Round:
+    """The examples that a policy's own samples gave, on which one or more steps train."""
+
     examples: list[Example]
     metrics: dict[str, float | None]  # those that describe its rollouts
 

@@ -1,102 +1,184 @@
 """One training run. Resuming, saving, evaluating and exporting are written here once, for every recipe."""
 
+import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from drivetrain.activity import current, phase
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.export import export_model
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import ModelConfig, ReferenceConfig
-from drivetrain.config.objective import DistillConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
-from drivetrain.engine.engine import BaseModelReference, Engine, Metrics
+from drivetrain.engine.engine import BaseModelReference, Engine
 from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
-from drivetrain.errors import InputError, RetryableError, RunError, SaveAndAbort
+from drivetrain.engine.step_result import Metrics, read_values
+from drivetrain.errors import InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.recipes.distill.teacher import StoredTeacher, top_size, with_teacher
 from drivetrain.storage import discard
-from drivetrain.training.automatic import choose_compute, recorded
+from drivetrain.training.automatic import choose_compute, recorded, workload_of
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.checkpoints import Checkpoints
 from drivetrain.training.disk_space import check_disk_space
+from drivetrain.training.evaluation import Evaluate, evaluation_line, evaluation_period
 from drivetrain.training.fingerprints import Fingerprints
 from drivetrain.training.folder import RunFolder
-from drivetrain.training.guard import Guard
+from drivetrain.training.guard import Attempt, Guard, Update
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import Incidents
-from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, badness, not_finite, read_values
+from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite
 from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
 from drivetrain.training.monitoring.summary import log_start, log_summary
+from drivetrain.training.recipe import Recipe
 from drivetrain.training.rounds import ROUND_FILE, Round
 
-_CHOICES = 10  # evaluations for `keep_best`, where no period is given
-
-Config = TypeVar("Config", bound=RecipeConfig)
-Evaluate = Callable[[Any], Metrics]
-"""It takes the feed's `valid` or `test`."""
-
-
-def sizes(examples: list[Example]) -> Metrics:
-    return {"tokens": sum(e.size for e in examples), "targets": sum(e.target_count for e in examples)}
-
-
-def _finite(values: Metrics, where: str = "") -> Metrics:
-    """For numbers that no replay covers."""
-    if fault := not_finite(values):
-        raise RetryableError(fault + where)
-    return values
+Callback = Callable[[Metrics], Any]
+"""A function that gets each line of the metrics on rank 0. If it returns true, the run ends there."""
 
 
 class Run:
+    """A training run, as a recipe sees it. Every rank has one, and makes the same calls.
+
+    A recipe loads its models with `policy` and `reference`, loops over `steps`, and calls `update` once in each.
+    """
+
     def __init__(
         self,
-        config: RecipeConfig,
+        recipe: Recipe,
         folder: RunFolder,
         source: ModelSource,
         data: BatchSource,
         mesh: Mesh,
         fingerprints: Fingerprints | None = None,
+        callback: Callback | None = None,
     ) -> None:
-        self.config, self.folder, self.source, self.data, self.mesh = config, folder, source, data, mesh
+        self.recipe, self.folder, self.source, self.data, self.mesh = recipe, folder, source, data, mesh
+        self.config = config = folder.config
         self.lora = config.lora if config.lora.rank else None
         check_sinks(config.run)
-        self._fingerprints = fingerprints or Fingerprints(folder, source, data, mesh.world)
+        self._fingerprints, self._callback = fingerprints or Fingerprints(folder, source, data, mesh.world), callback
         if folder.saved_steps():
             source.train_tokens(folder.record.get("lora_tokens", []))
         else:
             source.open()
         self.total = total_steps(config, data)
+        """The last step."""
         self.schedule = LrSchedule(config.optim, self.total, data.done)
-        self.step = max(folder.saved_steps(), default=data.done)
-        self.compute = choose_compute(config, source.spec, data, self.total, mesh, folder.record)
+        work = workload_of(recipe, config, source.spec, data.sample())
+        self.compute = choose_compute(config, work, data, self.total, mesh, folder.record)
         self.writes = mesh.is_rank0
         self.samples, self.metrics = StepLog(folder.samples if mesh.is_rank0 else None), MetricsLog(None, 0)
-        self.unfinished: Round | None = None
-        """The round that the next step goes on with."""
+        self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
         self.rates: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
-        """What a step's line says about its speed."""
+        """What a step's line says about its speed, given its batch and its seconds."""
+        self.idle_reason = "they had no examples"
+        """Why steps made no update, for the closing message."""
+        self.closed = False
+        """Whether the loop over `steps` has run to its end."""
         self._policy: Engine | None = None
-        self._pending: Metrics = {}
         self._clock: Clock | None = None
         self._inner: Run | None = None
-        self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self.step = self._completed = current.step = self._checkpoints.last_intact(self.step)
-        self._score: Evaluate | None = None
+        self.step = self._completed = current.step = self._checkpoints.last_intact(data.done)
+        """The step that is being taken, counted from 1."""
+        self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
+        # The state of the attempt that is under way:
+        self._max_loss: float | None = None
+        self._update: Update | None = None
+        self._round: Round | None = None
+        self._logged: Metrics = {}
         log_start(config, source, data, self.compute, mesh.dims, self.step, self.total)
 
-    def start_with(self, config: Config, data: BatchSource, train: Callable[[Config, "Run"], None]) -> None:
+    def policy(self) -> Engine:
+        """The model to train, as the last checkpoint left it."""
+        if self._policy is None:
+            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.done else None
+            if self.lora:  # its checkpoints hold only the adapters
+                self._fingerprints.add("base", self.source)
+            self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
+            if checkpoint and self.step % self.config.steps_per_batch:
+                self._unfinished = Round.read(checkpoint / ROUND_FILE)
+        return self._policy
+
+    def reference(self, sampled: bool = False) -> Engine | BaseModelReference:
+        """The frozen reference, which has `logprobs`: `reference.source`, or else the policy as it started.
+
+        `sampled` says that it scores the policy's own replies, in which even a padding row's id can occur.
+        """
+        settings = self.config.reference_settings or ReferenceConfig()
+        if self.lora and not settings.source:
+            return BaseModelReference(self.policy())
+        source = compatible_source(self.source, settings.source, every_id=sampled)
+        self._fingerprints.add("reference", source)
+        return self.frozen(source, offload=settings.offload)
+
+    def frozen(self, source: ModelSource, **compute: Any) -> Engine:
+        """Another model under the run's layout, which is not trained. `compute` replaces some `ComputeSettings`."""
+        return self._engine(source, replace(self.compute, **compute), trained=False)
+
+    def steps(
+        self, evaluate: Evaluate | None = None, score: Evaluate | None = None, each_round: bool = False
+    ) -> Iterator[list[Example]]:
+        """Yields each step's batch. The loop's body calls `update` once, and may be run again for a replay.
+
+        `evaluate` scores the held-out sets. `score` gives the loss of a step's batch, by which the end is compared with
+        the start. With `each_round`, the policy is also evaluated and saved after the last step of each round.
+        """
+        if evaluate is None and (self.data.valid or self.data.test):
+            raise InputError(f"{self.recipe.name} gives run.steps no way to evaluate, so it takes no held-out data")
+        policy = self.policy()
+        self._begin()
+        is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
+        since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
+        timings = StepLog(self.folder.timings if is_rank0 else None)
+        self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents)
+        with sinks(self.folder, self.step, is_rank0) as others:
+            self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
+            self.samples.rewind(self.step)
+            current.stoppable = comm_stats.measured = True
+            yield from self._steps(policy, evaluate, self.config.steps_per_batch if each_round else 0, clock)
+        self._close(policy, score, clock)
+        self.closed = True
+
+    def update(self, examples: list[Example], loss: Loss) -> None:
+        """Takes this step: the loss's gradient on the examples, and the optimizer's update, under the guard.
+
+        Without examples, only the learning rate's schedule moves on.
+        """
+        if self._max_loss is None or self._update:
+            raise InputError("run.update belongs in the loop over run.steps, once in each turn")
+        policy = self.policy()
+        result = policy.step(policy.forward_backward(examples, loss), self._max_loss) if examples else None
+        self._update = Update(examples, loss, result)
+
+    def log(self, metrics: Metrics) -> None:
+        """Adds numbers to this step's line of `metrics.jsonl`."""
+        self._logged |= metrics
+
+    @property
+    def round_number(self) -> int:
+        """The batch that this step trains on, counted from 1."""
+        return math.ceil(self.step / self.config.steps_per_batch)
+
+    def round(self, collect: Callable[[list[Example]], Round], batch: list[Example]) -> Round:
+        """This step's round. Only its first step calls `collect` on the batch, and checkpoints keep the result."""
+        self._round = self._unfinished or collect(batch)
+        self.log(self._round.metrics)
+        return self._round
+
+    def start_with(self, recipe: Recipe, config: RecipeConfig, data: BatchSource) -> None:
         """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
         if not self.step:  # this also clears away what a start with another config left
             self._begin()
@@ -106,8 +188,8 @@ class Run:
                 raise InputError(f"{folder.model} is missing, and the run cannot be resumed without it")
             log.info(f"The cold start, in {folder.path}:")
             try:
-                self._inner = Run(folder.config, folder, self.source, data, self.mesh)
-                train(folder.config, self._inner)  # type: ignore[arg-type]
+                self._inner = Run(recipe, folder, self.source, data, self.mesh)
+                recipe.train(folder.config, self._inner)
                 self._inner = None
             finally:
                 folder.unlock()
@@ -126,100 +208,6 @@ class Run:
             if self.writes:
                 export_model(self.folder.cold, self.source, self.source.tensors(), "float32")
 
-    def policy(self) -> Engine:
-        """The model to train, as the last checkpoint left it."""
-        if self._policy is None:
-            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.done else None
-            if self.lora:  # its checkpoints hold only the adapters
-                self._fingerprints.add("base", self.source)
-            self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
-            if checkpoint and self.step % self.config.steps_per_batch:
-                self.unfinished = Round.read(checkpoint / ROUND_FILE)
-        return self._policy
-
-    def reference(self, settings: ReferenceConfig, sampled: bool = False) -> Engine | BaseModelReference:
-        """`sampled` says that it scores the policy's own replies, in which even a padding row's id can occur."""
-        if self.lora and not settings.source:
-            return BaseModelReference(self.policy())
-        self._fingerprints.add("reference", source := compatible_source(self.source, settings.source, every_id=sampled))
-        return self._engine(source, replace(self.compute, offload=settings.offload), trained=False)
-
-    def teacher(self, settings: DistillConfig) -> Callable[[list[Example]], list[Example]]:
-        """A function that gives the step's examples the teacher's columns, if there is a teacher."""
-        source = compatible_source(self.source, settings.teacher) if settings.teacher else None
-        if settings.cache:
-            weights = self.mesh.world.broadcast_object(source.fingerprint if source and self.mesh.is_rank0 else None)
-            stored = StoredTeacher(settings, self.source, self.data, self.total, weights)
-            return lambda examples: with_teacher(examples, stored.top(examples, self.step))
-        if not source:
-            return lambda examples: examples
-        count, below = top_size(settings, self.source, source)
-        precision = "bf16" if self.compute.precision == "fp8" else self.compute.precision  # as `teach` stores it
-        engine = self._engine(source, replace(self.compute, precision=precision), trained=False)
-        return lambda examples: with_teacher(examples, engine.topk_logprobs(examples, count, below))
-
-    def steps(
-        self, policy: Engine, evaluate: Evaluate, score: Evaluate | None = None, each_round: bool = False
-    ) -> Iterator[list[Example]]:
-        """Yields each step's examples. The loop's body updates the policy, and passes its metrics to `log`.
-
-        `score` gives the loss of a step's examples, by which the end is compared with the start. With `each_round`, the
-        policy is also evaluated and saved after the last step on each batch.
-        """
-        self._score = score
-        self._begin()
-        is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
-        since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
-        timings = StepLog(self.folder.timings if is_rank0 else None)
-        self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents)
-        with sinks(self.folder, self.step, is_rank0) as others:
-            self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
-            self.samples.rewind(self.step)
-            current.stoppable = comm_stats.measured = True
-            yield from self._steps(policy, evaluate, self.config.steps_per_batch * each_round, clock)
-        self._close(policy, clock)
-
-    def _steps(self, policy: Engine, evaluate: Evaluate, rounds: int, clock: Clock) -> Iterator[list[Example]]:
-        settings, metrics, checkpoints = self.config.run, self.metrics, self._checkpoints
-        guard = Guard(settings, self.folder.prefix, self.mesh, metrics.steps(), self.incidents)
-        every = settings.eval_every or (math.ceil(self.total / _CHOICES) if settings.keep_best and not rounds else 0)
-        # A run can also have been saved because this step's evaluation failed.
-        if self.step == self.data.done or self._due(self.total, every, rounds):
-            self._evaluate(policy, evaluate, metrics)
-        last, before = min(settings.stop_at or self.total, self.total), time.perf_counter()
-
-        with display.get()("step", self.step, self.total) as progress:
-            while self.step < last:
-                examples = self._next_batch()
-                values = yield from guard.take(policy, self.step, examples, self._logged, self._undo())
-                line = {"step": self.step, **_finite(values), **({} if "tokens" in values else sizes(examples))}
-                if guard.skips and self.step == self.total and not policy.updates:
-                    raise SaveAndAbort("nothing was learned, as every step with examples was skipped")
-                line["seconds"], before = (now := time.perf_counter()) - before, now
-                metrics.append(line | self.rates(examples, line["seconds"]))
-                self._completed = self.step
-                progress.update(self.step, line["tokens"], summary(line))
-
-                if self._due(self.total, every, rounds):
-                    self._evaluate(policy, evaluate, metrics)
-                checkpoints.check()
-                due, counted = (
-                    clock.tick(self.step, checkpoints.cost(policy)),
-                    self._due(last, settings.save_every, rounds),
-                )
-                if due.stop and self.step < last:
-                    raise due.stop
-                # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
-                if (counted or due.save) and (policy.updates or self.step == last):
-                    checkpoints.start(
-                        policy, self.step, self.unfinished, spare=not counted, last=self.step == self.total
-                    )
-                    clock.saved()
-
-    def log(self, *metrics: Metrics) -> None:
-        for group in metrics:
-            self._pending |= group
-
     def may_stop(self) -> None:
         """Within a step, raises `Stop` if the run has been asked to, or is out of time."""
         if self._clock:
@@ -235,15 +223,88 @@ class Run:
         with suppress(RunError):  # it has had its warning
             self._checkpoints.finish()
         if self.step not in self.mesh.world.broadcast_object(self.folder.saved_steps()):
-            self._checkpoints.start(self._policy, self.step, self.unfinished, False, prune)
+            self._checkpoints.start(self._policy, self.step, self._unfinished, False, prune)
             self._checkpoints.finish()
         return f"Step {self.step} is saved, and the same command goes on from it"
 
     def settle(self) -> None:
-        """Call last, however the run has ended."""
+        """Waits until nothing writes to the folder any more. Call it last, however the run has ended."""
         comm_stats.measured = False
         for run in filter(None, (self._inner, self)):
             run._checkpoints.settle()
+
+    def _steps(self, policy: Engine, evaluate: Evaluate | None, rounds: int, clock: Clock) -> Iterator[list[Example]]:
+        settings, checkpoints = self.config.run, self._checkpoints
+        guard = Guard(settings, self.folder.prefix, policy, self.metrics.steps(), self.incidents)
+        every = evaluation_period(settings, self.total, rounds > 0)
+        # A run can also have been saved because this step's evaluation failed.
+        if self.step == self.data.done or self._due(self.total, every, rounds):
+            self._evaluate(evaluate)
+        before = time.perf_counter()
+
+        with display.get()("step", self.step, self.total) as progress:
+            while self.step < self._last:
+                batch = self._next_batch()
+                values = yield from guard.take(
+                    self.step, partial(self._attempt, batch, guard.traces), self.samples.mark()
+                )
+                line = {"step": self.step, **finite(values)}
+                if guard.skips and self.step == self.total and not policy.updates:
+                    raise SaveAndAbort("nothing was learned, as every step with examples was skipped")
+                now = time.perf_counter()
+                line["seconds"], before = now - before, now
+                self._append(line | self.rates(batch, line["seconds"]))
+                self._complete()
+                progress.update(self.step, line["tokens"], summary(line))
+
+                if self._due(self.total, every, rounds):
+                    self._evaluate(evaluate)
+                checkpoints.check()
+                due = clock.tick(self.step, checkpoints.cost(policy))
+                if due.stop and self.step < self._last:
+                    raise due.stop
+                counted = self._due(self._last, settings.save_every, rounds)
+                # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
+                if (counted or due.save) and (policy.updates or self.step == self._last):
+                    checkpoints.start(policy, self.step, self._unfinished, not counted, last=self.step == self.total)
+                    clock.saved()
+
+    def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
+        """Runs the body of the recipe's loop once."""
+        self._max_loss, self._update, self._logged = max_loss, None, {}
+        with comm_stats.tracing(traced) as trace:
+            yield batch
+        self._max_loss, update = None, self._update
+        if update is None:
+            raise InputError(f"{self.recipe.name} did not call run.update in step {self.step}")
+        values = update.result.metrics if update.result else self.policy().skip()
+        tokens, targets = sum(e.size for e in update.examples), sum(e.target_count for e in update.examples)
+        own = values | {"tokens": tokens, "targets": targets}
+        if taken := self._logged.keys() & {"step", "seconds", "eval", *own}:
+            raise InputError(f"run.log cannot take the name {min(taken)}, which the run's own metrics have")
+        return Attempt(update, own | read_values(self._logged), trace)
+
+    def _complete(self) -> None:
+        """Makes this step the one that a checkpoint would hold."""
+        self._completed = self.step
+        self._unfinished = self._round if self.step % self.config.steps_per_batch else None
+
+    def _append(self, line: Metrics) -> None:
+        """Writes a line of the metrics. If the callback says so, this step becomes the last."""
+        self.metrics.append(line)
+        if self._callback:
+            with phase("a callback", foreign=self.mesh.is_rank0):
+                ends = self.mesh.is_rank0 and bool(self._callback(copy.deepcopy(line)))
+            if self.mesh.world.broadcast_object(ends) and self.step < self.total:
+                log.info(f"A callback has ended the run after step {self.step} of {self.total}.")
+                self.total = self.step
+                if self.mesh.is_rank0:
+                    self.folder.amend({"ended_at": self.step})
+
+    @property
+    def _last(self) -> int:
+        """The step after which this command ends."""
+        return min(self.config.run.stop_at or self.total, self.total)
 
     def _engine(
         self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
@@ -254,9 +315,10 @@ class Run:
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
         current.stepped()
-        return self.data.batch(math.ceil(self.step / self.config.steps_per_batch))
+        return self.data.batch(self.round_number)
 
     def _begin(self) -> None:
+        """Writes `config.json`, which is the first thing in the run folder."""
         automatic = recorded(self.config, self.compute, self.mesh)
         facts = {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
@@ -271,38 +333,19 @@ class Run:
         self.folder.check_shared(self.folder.path / "config.json")
 
     def _due(self, last: int, *periods: int) -> bool:
+        """Whether this step is the last, or ends one of these periods."""
         return self.step == last or any(every and self.step % every == 0 for every in periods)
 
-    def _logged(self) -> Metrics:
-        metrics, self._pending = self._pending, {}
-        return metrics
+    def _evaluate(self, evaluate: Evaluate | None) -> None:
+        for split, examples in (("valid", self.data.valid), ("test", self.data.test)):
+            wanted = examples and (split == "valid" or self.step == self.total)
+            if evaluate and wanted and not self.mesh.world.broadcast_object(self.metrics.evaluated(self.step, split)):
+                self._append(
+                    evaluation_line(self.policy(), evaluate, examples, split, self.step, self.metrics, self.folder)
+                )
 
-    def _undo(self) -> Callable[[], None]:
-        unfinished, cut_samples = self.unfinished, self.samples.mark()
-
-        def undo() -> None:
-            self.unfinished = unfinished
-            cut_samples()
-
-        return undo
-
-    @phase("evaluation")
-    def _evaluate(self, policy: Engine, evaluate: Evaluate, metrics: MetricsLog) -> None:
-        for split, examples in (
-            ("valid", self.data.valid),
-            ("test", self.data.test if self.step == self.total else ()),
-        ):
-            if examples and not self.mesh.world.broadcast_object(metrics.evaluated(self.step, split)):
-                values = _finite(read_values(evaluate(examples)), f" on the {split} data")
-                line = {"step": self.step, "split": split, "eval": values}
-                log.info(f"step {self.step}, {split}: {summary(values)}")
-                best = self.mesh.world.broadcast_object(badness(values) < metrics.least_badness())
-                if split == "valid" and self.config.run.keep_best and best:
-                    policy.export(self.folder.best, self.config.run.export_dtype)
-                    line["best"] = True
-                metrics.append(line)
-
-    def _close(self, policy: Engine, clock: Clock) -> None:
+    def _close(self, policy: Engine, score: Evaluate | None, clock: Clock) -> None:
+        """Waits for the last checkpoint. After the last step, it also exports the model and sums the run up."""
         try:
             self._checkpoints.close()
         except RunError:  # it has had its warning, and the model is worth more than its checkpoint
@@ -314,5 +357,7 @@ class Run:
         policy.export(self.folder.model, self.config.run.export_dtype)
         if self.mesh.is_rank0:
             self.folder.report()
-        again = float(self._score(self.data.batch(self.data.done + 1))["loss"]) if self._score else None
-        log_summary(self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock)
+        again = float(score(self.data.batch(self.data.done + 1))["loss"]) if score else None
+        log_summary(
+            self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock, self.idle_reason
+        )

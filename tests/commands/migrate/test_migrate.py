@@ -50,7 +50,7 @@ def saved(name, content):
 
 
 def loaded(result):
-    return load_config(RECIPES[result.recipe], tomllib.loads(result.toml))
+    return load_config(RECIPES[result.recipe].config, tomllib.loads(result.toml))
 
 
 def named(result, outcome):
@@ -338,7 +338,7 @@ def test_every_setting_is_reported_and_the_config_loads_or_says_why(program, nam
         assert all(each.note or each.outcome == "unread" for each in result.settings)
         config = tomllib.loads(result.toml)
         if not any(item.startswith(("Fill in", "The config is refused")) for item in result.actions):
-            load_config(RECIPES[result.recipe], config)
+            load_config(RECIPES[result.recipe].config, config)
     assert written > 20
 
 

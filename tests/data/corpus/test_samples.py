@@ -19,6 +19,7 @@ from drivetrain.data.corpus.fim import Infilling
 from drivetrain.data.corpus.indexed import write_index
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig, PretrainTrainConfig
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.batch_source import total_steps
 from drivetrain.training.start import read_inputs
 from tests.support import corpora, tiny
@@ -40,7 +41,7 @@ def base(tmp_path):
 
 
 def feed(*layers):
-    return read_inputs(load_config(PretrainConfig, *layers), None)[1]
+    return read_inputs(RECIPES["pretrain"], load_config(PretrainConfig, *layers), None)[1]
 
 
 def windows(samples):

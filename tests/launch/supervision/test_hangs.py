@@ -32,10 +32,10 @@ def timed(job, model, **parallel):
     return launch(job, load_config(SftConfig, settings, {"run.timeout": 5}))
 
 
-def leaving_early(config, mesh):
+def leaving_early(recipe, config, callback, mesh):
     """Without idle passes, a rank stops generating when its own replies have ended."""
     InferenceModel.serve_others = lambda self: None
-    return TRAIN(config, mesh)
+    return TRAIN(recipe, config, callback, mesh)
 
 
 def test_without_the_agreement_on_stopping_the_deadlock_is_diagnosed(online_config, tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_an_error_that_would_only_recur_is_not_tried_again(config, cli, monkeypa
     assert drivetrain.sft(config).model  # the incidents alone are no obstacle
 
 
-def crashing(steps, config, mesh):
+def crashing(steps, recipe, config, callback, mesh):
     """In one of the steps on each attempt."""
     next_batch = Run._next_batch
 
@@ -61,7 +61,7 @@ def crashing(steps, config, mesh):
         return batch
 
     Run._next_batch = fatal
-    return saboteur._TRAIN(config, mesh)
+    return saboteur._TRAIN(recipe, config, callback, mesh)
 
 
 def test_a_crash_counts_as_recurring_only_in_the_very_same_step(config, monkeypatch):

@@ -39,9 +39,9 @@ def gradients(monkeypatch):
     """Those of each step."""
     found, update = [], Engine._update
 
-    def recording(self, gradients):
+    def recording(self, gradients, *rest):
         found.append({name: grad.clone() for name, grad in self.weights.gather_to_rank0(gradients)})
-        return update(self, gradients)
+        return update(self, gradients, *rest)
 
     monkeypatch.setattr(Engine, "_update", recording)
     return found

@@ -15,12 +15,12 @@ from tests.support.faults import incidents
 TRAIN = start.train
 
 
-def dragging(config, mesh):
+def dragging(recipe, config, callback, mesh):
     stragglers._SECONDS = 0
     if mesh.world.rank == 1:
         forward = RMSNorm.forward
         RMSNorm.forward = lambda norm, x: time.sleep(0.03) or forward(norm, x)
-    return TRAIN(config, mesh)
+    return TRAIN(recipe, config, callback, mesh)
 
 
 @pytest.mark.parametrize("layout", [{"workers": 2}, pytest.param({"pp": 2, "tp": 2}, marks=pytest.mark.slow)])

@@ -19,7 +19,7 @@ from drivetrain.training.reporting.page import write_report
 from tests.support import tiny
 from tests.support.paths import ROOT
 
-SAVED = ROOT / "tests" / "saved" / "format-1" / "run"
+SAVED = ROOT / "tests" / "saved" / "format-2" / "run"
 PHRASES = ROOT / "examples" / "phrases"
 MARKUP = "</script><script>window.hit=1</script><img src=x.png onerror='window.hit=1'><!-- {{ 7 * 7 }} &amp; "
 HOSTILE, SPELLED = MARKUP + "\x1b[2J\x00\u202e\ud800", MARKUP + r"\x1b[2J\x00\u202e\ud800"

@@ -78,14 +78,14 @@ def _faults(sheet: SettingMap) -> Iterator[str]:
     """What our own loader says, once the required keys that are still open have stand-ins."""
     config = dict.fromkeys(sheet.open.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | sheet.config
     try:
-        load_config(RECIPES[sheet.recipe], config)
+        load_config(RECIPES[sheet.recipe].config, config)
     except InputError as error:
         yield f"The config is refused as it stands: {error}."
 
 
 def _tables(sheet: SettingMap) -> Iterator[str]:
     tables: dict[str, Any] = {}
-    for key in dict(keys(RECIPES[sheet.recipe])):
+    for key in dict(keys(RECIPES[sheet.recipe].config)):
         section, _, name = key.rpartition(".")
         if key in sheet.config:
             with blame(key):

@@ -214,7 +214,7 @@ class SettingMap:
 
 @cache
 def _our_defaults(recipe: str) -> dict[str, Any]:
-    defaults = {key: field.default for key, field in keys(RECIPES[recipe])}
+    defaults = {key: field.default for key, field in keys(RECIPES[recipe].config)}
     return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
 
 

@@ -89,18 +89,6 @@ def read_later(x: Tensor) -> Callable[[], Tensor]:
     return read
 
 
-class EarlyValues:
-    """Scalars on their way to the host, which can read them while the device does what was queued after them."""
-
-    def __init__(self, scalars: list[Tensor]) -> None:
-        self._scalars, self._read = scalars, read_later(torch.stack([scalar.double() for scalar in scalars]))
-
-    def replace(self, named: dict[str, Any]) -> dict[str, Any]:
-        """With floats in the place of these scalars."""
-        values = dict(zip(map(id, self._scalars), self._read().tolist(), strict=True))
-        return {name: values.get(id(value), value) for name, value in named.items()}
-
-
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, since cuBLAS keeps a workspace for each stream that it has seen."""

@@ -18,7 +18,7 @@ from drivetrain.training.monitoring.incidents import Incidents
 
 
 class SingleAttempt:
-    """For a job that has nothing to resume from."""
+    """One attempt, for a job that has nothing to resume from."""
 
     limit = 0
 
@@ -32,6 +32,8 @@ class SingleAttempt:
 
 
 class Restarts(SingleAttempt):
+    """Attempts at a run, up to `run.max_restarts`. An error's class says whether it is tried again."""
+
     def __init__(self, config: RecipeConfig) -> None:
         self.folder, self.limit = RunFolder(config), config.run.max_restarts
         current.began = psutil.Process().create_time() if current.command else time.time()
@@ -62,7 +64,7 @@ class Restarts(SingleAttempt):
                 gc.collect()  # in this process, the error's traceback has held on to the model
 
     def record(self, error: DrivetrainError) -> None:
-        """Bad input leaves the folder as it was."""
+        """Adds the failure to the run's incidents. Bad input leaves the folder as it was."""
         begun = (self.folder.path / "config.json").exists()
         if isinstance(error, RetryableError) or (begun and not isinstance(error, InputError)):
             Incidents(self.folder.path).record(getattr(error, "kind", "failure"), error.step, str(error))

@@ -1,27 +1,31 @@
 """A teacher's predictions as columns of a step's examples, and the checks that a cache of them suits a run."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
+from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.objective import DistillConfig
+from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.data.corpus.cache import name_of
 from drivetrain.data.example import Example, with_column
 from drivetrain.errors import InputError, LateInputError
 from drivetrain.recipes.distill.predictions import Manifest, Predictions, Top
-from drivetrain.recipes.pretrain.dataset import PretrainDataset
-from drivetrain.training.batch_source import BatchSource, RowDataset
+from drivetrain.training.batch_source import BatchSource, total_steps
+from drivetrain.training.run import Run
 
 _USUAL_TOP_K = 32
 _ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
 
 
 def with_teacher(examples: list[Example], top: Top) -> list[Example]:
+    """The examples with the columns `teacher_ids` and `teacher`."""
     ids, logprobs = map(list, zip(*top, strict=True))
     return with_column(with_column(examples, "teacher_ids", ids), "teacher", logprobs)
 
 
 def real_ids(student: ModelSource) -> int:
-    """Rows beyond the tokenizer are padding, which two models with the same vocabulary need not share."""
+    """The number of real token ids. Further rows are padding, which two models need not share."""
     return min(student.spec.vocab_size, len(student.tokenizer)) if student.has_tokenizer else student.spec.vocab_size
 
 
@@ -35,14 +39,32 @@ def vocabulary_of(student: ModelSource) -> str:
     return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
 
 
-def trained_data(data: BatchSource) -> str:
-    """A fingerprint that leaves out the held-out sets, which no teacher sees."""
-    assert isinstance(data, RowDataset | PretrainDataset)
-    return (
-        data.trained_fingerprint
-        if isinstance(data, PretrainDataset)
-        else replace(data.data, valid=[], test=[]).fingerprint()
-    )
+def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[list[Example]], list[Example]]:
+    """A function that gives the step's examples the teacher's columns, if there is a teacher."""
+    source = compatible_source(run.source, settings.teacher) if settings.teacher else None
+    if settings.cache:  # `fingerprints` has compared it with any teacher
+        stored = StoredTeacher(settings, run.source, run.data, run.total, None)
+        return lambda examples: with_teacher(examples, stored.top(examples, run.step))
+    if not source:
+        return lambda examples: examples
+    count, below = top_size(settings, run.source, source)
+    precision = "bf16" if run.compute.precision == "fp8" else run.compute.precision  # as `teach` stores it
+    engine = run.frozen(source, precision=precision)
+    return lambda examples: with_teacher(examples, engine.topk_logprobs(examples, count, below))
+
+
+def fingerprints(config: SupervisedRecipeConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:
+    """`Recipe.fingerprints` for a recipe that may have a teacher."""
+    settings = config.distill
+    teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
+    if settings.cache:
+        teacher = StoredTeacher(settings, source, data, total_steps(config, data), teacher).fingerprint
+    return {"teacher": teacher} if teacher else {}
+
+
+def trained_data(data: Any) -> str:
+    """The fingerprint of the training data alone. No teacher sees the held-out sets."""
+    return data.trained_fingerprint
 
 
 def check_manifest(stored: Predictions, manifest: Manifest, student: ModelSource, data: BatchSource) -> None:
@@ -62,6 +84,8 @@ def read_step(stored: Predictions, step: int, examples: list[Example], count: in
 
 
 class StoredTeacher:
+    """The predictions in `distill.cache`, checked against the run that reads them."""
+
     def __init__(
         self, settings: DistillConfig, student: ModelSource, data: BatchSource, steps: int, teacher: str | None
     ) -> None:

@@ -1,7 +1,7 @@
 """The config of `online`."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
 
@@ -103,6 +103,9 @@ class OnlineConfig(ReferenceRecipeConfig):
     """The config of `online`."""
 
     recipe = "online"
+    free_keys = ("online.patience", "online.saved_prompts")
+    samples_replies = True
+    plan_fallback: ClassVar = {"reward.function": "exact_answer"}
 
     preference: OnlinePreferenceConfig = OnlinePreferenceConfig()
     sampling: RolloutConfig = RolloutConfig()

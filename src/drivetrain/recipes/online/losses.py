@@ -21,6 +21,8 @@ class OnlinePairwiseLoss(PairwiseLoss):
 class GrpoLoss(Loss):
     """The clipped surrogate, per token. Examples carry `advantage`, `sampled`, and with a KL term `reference`."""
 
+    verify_floor = 1.0
+
     def __init__(self, settings: OnlinePreferenceConfig, temperature: float) -> None:
         self.settings, self.temperature = settings, temperature
         self.weights = {"policy_loss": 1.0} | ({"kl": settings.beta} if settings.beta else {})

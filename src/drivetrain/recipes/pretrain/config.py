@@ -58,6 +58,8 @@ class PretrainConfig(SupervisedRecipeConfig):
     """The config of `pretrain`."""
 
     recipe = "pretrain"
+    free_keys = ("data.cache",)
+    length_keys = ("train.steps", "train.epochs", "train.samples")
 
     model: PretrainModelConfig
     data: CorpusConfig  # type: ignore[assignment]

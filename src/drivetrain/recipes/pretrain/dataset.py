@@ -25,13 +25,14 @@ from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.recipes.pretrain.corpora import CorpusLoader
 from drivetrain.recipes.pretrain.megatron_resume import announce_onward, steps_done
 from drivetrain.seeds import derive_seed
+from drivetrain.training.batch_source import BatchSource
 
 _USUAL_EVAL = 1024
 _MOCK = 1024  # samples in an epoch
 _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
 
-class PretrainDataset:
+class PretrainDataset(BatchSource):
     def __init__(self, config: PretrainConfig, source: ModelSource) -> None:
         self.config, self.settings = config, with_listed(config.data)
         if "max_length" not in config.data.model_fields_set and source.spec.context_length < self.settings.max_length:
@@ -70,6 +71,13 @@ class PretrainDataset:
         if not (samples := [each for each in map(self._trained, self.batches.of(number)) if each.sequences]):
             raise LateInputError("all of this step's tokens are data.eod, which data.mask_eod leaves out")
         return samples
+
+    def first_examples(self, number: int) -> Iterator[Example]:
+        return islice(self, number)
+
+    @property
+    def longest(self) -> int:
+        return self.settings.max_length
 
     def fingerprint(self) -> str:
         return name_of(self._keys)

@@ -8,9 +8,10 @@ import numpy as np
 
 from drivetrain.data.chat.tokenizer import token_bytes
 from drivetrain.data.example import Example
-from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import peak_flops
 from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.engine.step_result import Metrics
 from drivetrain.errors import LateInputError
 from drivetrain.recipes.pretrain.dataset import HeldOutSets
 

@@ -1,9 +1,13 @@
 """Pretraining: predicting the next token of a corpus, from scratch or onward."""
 
+from dataclasses import replace
 from functools import partial
 
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.data.example import Example
 from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.planning.workload import Workload
+from drivetrain.recipes.distill.teacher import teacher_columns
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.recipes.pretrain.dataset import PretrainDataset
 from drivetrain.recipes.pretrain.metrics import PerplexityEvaluator, Throughput
@@ -17,8 +21,12 @@ def read(config: PretrainConfig, source: ModelSource) -> PretrainDataset:
 
 
 def train(config: PretrainConfig, run: Run) -> None:
-    loss, taught = objective(config, run.source, config.mtp, watched=True), run.teacher(config.distill)
+    loss, with_teacher = objective(config, run.source, config.mtp, watched=True), teacher_columns(config.distill, run)
     policy = run.policy()
     run.rates = Throughput(policy, config.run.peak_tflops)
-    for samples in run.steps(policy, PerplexityEvaluator(policy), partial(policy.evaluate, loss=CrossEntropyLoss())):
-        run.log(policy.forward_backward(taught(samples), loss), policy.step())
+    for samples in run.steps(PerplexityEvaluator(policy), score=partial(policy.evaluate, loss=CrossEntropyLoss())):
+        run.update(with_teacher(samples), loss)
+
+
+def workload(config: PretrainConfig, work: Workload, sample: list[Example]) -> Workload:
+    return replace(work, spec=replace(work.spec, mtp_depth=config.mtp.depth))

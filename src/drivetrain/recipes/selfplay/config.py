@@ -108,7 +108,9 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
     """The config of `selfplay`."""
 
     recipe = "selfplay"
-    alternatives = ("selfplay.rounds", "train.steps", "train.epochs")
+    free_keys = ("search.trees",)
+    samples_replies = has_cold_start = True
+    alternatives = length_keys = ("selfplay.rounds", "train.steps", "train.epochs")
 
     data: SelfplayDataConfig  # type: ignore[assignment]
     preference: SelfplayPreferenceConfig = SelfplayPreferenceConfig()

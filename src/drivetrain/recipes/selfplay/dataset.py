@@ -21,7 +21,7 @@ from drivetrain.recipes.selfplay.translation.evaluation import cases
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language, directions, languages
 from drivetrain.recipes.selfplay.translation.prompts import RECORD, PromptFormat, TranslationRequest
 from drivetrain.seeds import derive_seed
-from drivetrain.training.batch_source import RowDataset
+from drivetrain.training.batch_source import BatchSource, RowDataset
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,10 +33,8 @@ class Sentence(Example):
     seed: int
 
 
-class SelfplayDataset:
+class SelfplayDataset(BatchSource):
     """The directions take turns, and each language's sentences come in a seeded order, lap after lap."""
-
-    done = 0
 
     def __init__(self, config: SelfplayConfig, source: ModelSource) -> None:
         self.config, settings, data = config, config.translation, config.data
@@ -79,6 +77,13 @@ class SelfplayDataset:
             size = self.config.selfplay.sentences
             self._cached = number, [self._sentence(at) for at in range((number - 1) * size, number * size)]
         return self._cached[1]
+
+    def first_examples(self, number: int) -> Iterator[Example]:
+        return (
+            self.cold.first_examples(number)
+            if self.cold and self.config.cold.trains
+            else super().first_examples(number)
+        )
 
     def fingerprint(self) -> str:
         first = self.reader.renderer.prompt(self.wording.start(TranslationRequest("?", self.directions[0])))

@@ -1,19 +1,16 @@
-"""What self-play needs besides a `Run`: its rounds, with their saved searches, and an account of each."""
+"""The searches of self-play's rounds, and its evaluation."""
 
 import hashlib
-import math
 import time
 from collections import Counter
-from collections.abc import Iterator
 from typing import cast
 
 from drivetrain.console import log, plural
-from drivetrain.data.example import Example
-from drivetrain.engine.engine import Engine, Metrics
+from drivetrain.engine.step_result import Metrics
 from drivetrain.errors import SaveAndAbort
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
-from drivetrain.recipes.selfplay.examples import ExampleBuilder, Logprobs
+from drivetrain.recipes.selfplay.examples import ExampleBuilder
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.translation.evaluation import GROUPS, Scores
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
@@ -24,81 +21,71 @@ from drivetrain.recipes.selfplay.tree_file import TreeFile, as_lines
 from drivetrain.seeds import derive_seed
 from drivetrain.storage import publish
 from drivetrain.training.monitoring.progress import display
-from drivetrain.training.rounds import Round
-from drivetrain.training.run import Run, sizes
+from drivetrain.training.run import Run
 
 _USUALLY_CUT = 0.02  # greedy decoding repeats itself now and then, whatever the limit
 
 
 class SelfplayRounds:
+    """Searches each round's trees, saves them, and keeps an account of what they gave."""
+
     def __init__(self, config: SelfplayConfig, run: Run) -> None:
         self.config, self.run, self.data = config, run, cast(SelfplayDataset, run.data)
         scorer = Scorer(config.search.scorer, run.mesh, run.compute.dtype)
         self.search = TreeSearch(config.search, config.sampling, self.data.wording, self.data.languages, scorer)
-        self.lessons = ExampleBuilder(config, self.data)
+        self.examples = ExampleBuilder(config, self.data)
 
-    @property
-    def number(self) -> int:
-        return math.ceil(self.run.step / self.config.steps_per_batch)
-
-    def steps(self, policy: Engine, reference: Logprobs) -> Iterator[list[Example]]:
-        """Yields the examples for each step that has any. A round's first step searches."""
+    def check_progress(self) -> None:
+        """Ends a run whose last step has come without any update."""
         run = self.run
-        for batch in run.steps(policy, lambda _: self._evaluate(policy), each_round=True):
-            if not (current := run.unfinished):
-                sentences, began = cast(list[Sentence], batch), time.perf_counter()
-                trees = self._trees(policy, sentences)
-                run.log({"search_seconds": time.perf_counter() - began})
-                current = Round(self.lessons.of_round(sentences, trees, reference), self._account(sentences, trees))
-            if examples := self.lessons.of_step(current.examples, run.step):
-                yield examples
-            else:
-                run.log(policy.skip())
-            run.log(current.metrics, sizes(examples))
-            run.unfinished = current if run.step % self.config.steps_per_batch else None
-            if run.step == run.total and not policy.updates and not self.config.cold.trains:
-                raise SaveAndAbort(
-                    f"nothing was learned: in {plural(self.number, 'round')}, no tree gave an example. `drivetrain "
-                    f"trees {run.folder.path}` shows them. If all candidates are faulty, the model needs a cold start "
-                    "or more sampling.max_new_tokens, in a new run.dir"
-                )
+        if run.step == run.total and not run.policy().updates and not self.config.cold.trains:
+            raise SaveAndAbort(
+                f"nothing was learned: in {plural(run.round_number, 'round')}, no tree gave an example. `drivetrain "
+                f"trees {run.folder.path}` shows them. If all candidates are faulty, the model needs a cold start "
+                "or more sampling.max_new_tokens, in a new run.dir"
+            )
 
-    def _trees(self, policy: Engine, sentences: list[Sentence]) -> list[TreeRecord]:
+    def search_trees(self, sentences: list[Sentence]) -> list[TreeRecord]:
+        """A tree for each sentence. Those that an earlier attempt has saved are not searched again."""
+        policy, number, began = self.run.policy(), self.run.round_number, time.perf_counter()
         run, size, weights = self.run, self.config.search.trees, policy.digest()
-        file = TreeFile(run.folder.of_round("trees", self.number) if run.writes else None)
+        file = TreeFile(run.folder.of_round("trees", number) if run.writes else None)
         trees = run.mesh.world.broadcast_object(file.resume(weights, len(sentences), size))
         resumed = f", of which {len(trees):,} were saved" * bool(trees)
-        log.info(f"round {self.number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
+        log.info(f"round {number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
         if long := [each for each in sentences if len(each.sequences[0].tokens) >= run.source.spec.context_length]:
             log.warning(f"{plural(len(long), 'sentence')} beyond the model's context, first at {long[0].origin}")
         with display.get()("tree", len(trees), len(sentences), True) as progress:
             while group := sentences[len(trees) :][:size]:
                 run.may_stop()
                 roots = [Tree(sentence.text, sentence.direction, sentence.seed) for sentence in group]
-                grown, tokens = self.search(policy, roots, derive_seed(self.config.train.seed, "plain", self.number))
+                grown, tokens = self.search(policy, roots, derive_seed(self.config.train.seed, "plain", number))
                 grown = [{"weights": weights, "origin": s.origin} | tree for s, tree in zip(group, grown, strict=True)]
                 file.extend(grown)
                 trees += grown
                 progress.update(len(trees), tokens)
+        run.log({"search_seconds": time.perf_counter() - began})
         return trees
 
-    def _account(self, sentences: list[Sentence], trees: list[TreeRecord]) -> Metrics:
+    def account(self, sentences: list[Sentence], trees: list[TreeRecord]) -> Metrics:
         """Saves the round's pairs, and says what the search found."""
-        rows = [row for each in zip(sentences, trees, strict=True) for row in self.lessons.pair_rows(*each)]
+        number = self.run.round_number
+        rows = [row for each in zip(sentences, trees, strict=True) for row in self.examples.pair_rows(*each)]
         if self.run.writes:
-            with publish(self.run.folder.of_round("pairs", self.number)) as path:
+            with publish(self.run.folder.of_round("pairs", number)) as path:
                 path.write_text(as_lines(rows), "utf-8")
         faults = Counter(node["fault"] for tree in trees for node in tree["nodes"])
         nodes, sound = faults.total(), faults.pop(None, 0)
         found = ", ".join(f"{count:,} {fault}" for fault, count in faults.most_common()) or "none faulty"
         if rows:
-            log.info(f"round {self.number}: {plural(len(rows), 'pair')} from {plural(nodes, 'candidate')} ({found})")
+            log.info(f"round {number}: {plural(len(rows), 'pair')} from {plural(nodes, 'candidate')} ({found})")
         else:
-            log.warning(f"round {self.number} gave no pairs, from {plural(nodes, 'candidate')} ({found})")
-        return {"round": self.number, "pairs": len(rows), "faulty": 1 - sound / nodes}
+            log.warning(f"round {number} gave no pairs, from {plural(nodes, 'candidate')} ({found})")
+        return {"round": number, "pairs": len(rows), "faulty": 1 - sound / nodes}
 
-    def _evaluate(self, policy: Engine) -> Metrics:
-        held = self.data.cases
+    def evaluate(self, _: object) -> Metrics:
+        """Scores greedy translations of the held-out lines, and warns of a round that has changed nothing."""
+        policy, number, held = self.run.policy(), self.run.round_number, self.data.cases
         asks = [TranslationRequest(case.source, case.direction) for case in held]
         drafts = Translator(policy, self.data.wording, self.config.sampling)(asks)
         texts = [one_line(drafts[ask].text) for ask in asks]
@@ -116,11 +103,11 @@ class SelfplayRounds:
         earlier = [line for line in self.run.metrics.lines if "eval" in line and not line["step"] % period]
         for line in earlier[-1:] if self.run.step == self.run.total or not self.run.step % period else ():
             if line["eval"]["weights"] == names["weights"]:
-                log.warning(f"round {self.number} changed nothing: the weights are those of step {line['step']}")
+                log.warning(f"round {number} changed nothing: the weights are those of step {line['step']}")
             elif line["eval"]["translations"] == names["translations"]:
                 log.warning(
-                    f"round {self.number} changed the weights, but not one translation since step {line['step']}; "
+                    f"round {number} changed the weights, but not one translation since step {line['step']}; "
                     "optim.lr may be too low"
                 )
         groups = {name: table.pop(name) for name in GROUPS if name in table}
-        return {"round": self.number, **names, **groups.pop("all"), "groups": groups, "directions": table}
+        return {"round": number, **names, **groups.pop("all"), "groups": groups, "directions": table}

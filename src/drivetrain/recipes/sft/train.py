@@ -8,6 +8,7 @@ from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.errors import InputError
+from drivetrain.recipes.distill.teacher import teacher_columns
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
@@ -18,17 +19,16 @@ def read(config: SftConfig, source: ModelSource) -> RowDataset:
 
 
 def train(config: SftConfig, run: Run) -> None:
-    loss, taught = objective(config, run.source), run.teacher(config.distill)
-    policy = run.policy()
-    score = partial(policy.evaluate, loss=CrossEntropyLoss())
-    for examples in run.steps(policy, score, score):
-        run.log(policy.forward_backward(taught(examples), loss), policy.step())
+    loss, with_teacher = objective(config, run.source), teacher_columns(config.distill, run)
+    evaluate = partial(run.policy().evaluate, loss=CrossEntropyLoss())
+    for examples in run.steps(evaluate, score=evaluate):
+        run.update(with_teacher(examples), loss)
 
 
 def objective(
     config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, watched: bool = False
 ) -> CrossEntropyLoss:
-    """The experts' load is reported if they are `watched`, or have a loss."""
+    """The loss with the config's added terms. The experts' load is reported if they are `watched`, or have a loss."""
     has_experts = bool(source.spec.moe and source.spec.moe.layers)
     if config.moe != MoeLossConfig() and not has_experts:
         raise InputError(f"the moe settings have no effect: {source.name} has no experts")

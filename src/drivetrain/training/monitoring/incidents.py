@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from drivetrain.console import log
+from drivetrain.training.monitoring.metrics import read_log
 
 INCIDENTS, DIAGNOSIS = "incidents.jsonl", "diagnosis.txt"
 
@@ -15,6 +16,10 @@ class Incidents:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+
+    def has(self, kind: str) -> bool:
+        """Whether the run has had an incident of this kind."""
+        return self.folder is not None and any(line.get("kind") == kind for line in read_log(self.folder / INCIDENTS))
 
     def warn(self, kind: str, step: int, message: str) -> None:
         log.warning(message)

@@ -1,39 +1,48 @@
-"""The logs that have lines for each step, and the one place where a step's numbers are read from the device."""
+"""The logs that have lines for each step: `metrics.jsonl`, `timings.jsonl` and `samples.jsonl`."""
 
 import json
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from drivetrain.engine.engine import Metrics
-from drivetrain.errors import InputError
+from drivetrain.engine.step_result import Metrics
+from drivetrain.errors import InputError, RetryableError
 from drivetrain.storage import publish, writing
 from drivetrain.training.monitoring.sinks import Sink, numbers
 
 
-def read_values(metrics: Metrics) -> Metrics:
-    """Waits for the device once, for all the values."""
-    tensors = {name: value.double() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
-    return metrics | dict(zip(tensors, torch.stack(list(tensors.values())).tolist() if tensors else [], strict=True))
-
-
 def not_finite(values: Metrics) -> str | None:
-    """Says which is the first such value."""
+    """Names the first value that is not finite, if there is one."""
     bad = (name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value))
     return next((f"{name} is {values[name]}" for name in bad), None)
 
 
+def finite(values: Metrics, where: str = "") -> Metrics:
+    """The values, unless one is not finite. This is for numbers that no replay covers."""
+    if fault := not_finite(values):
+        raise RetryableError(fault + where)
+    return values
+
+
 def badness(values: Metrics) -> float:
-    """Of an evaluation."""
+    """An evaluation as one number, of which less is better."""
     if "loss" in values:
         return values["loss"]
     if "chrf" in values:
         return -values["chrf"]
     return math.inf if values["reward"] is None else -values["reward"]
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """A log's lines. One that is damaged is left out."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(text))
+    return lines
 
 
 class StepLog:
@@ -80,6 +89,8 @@ class StepLog:
 
 
 class MetricsLog(StepLog):
+    """`metrics.jsonl`, whose lines are also kept in memory and copied to the sinks."""
+
     def __init__(self, path: Path | None, step: int, sinks: Sequence[Sink] = ()) -> None:
         super().__init__(path)
         self.lines, self.sinks = self.rewind(step), sinks
@@ -100,5 +111,5 @@ class MetricsLog(StepLog):
         return any(line["step"] == step and line.get("split") == split for line in self.lines)
 
     def least_badness(self) -> float:
-        """That of the model which was last kept as the best."""
+        """The `badness` of the model which was last kept as the best."""
         return min((badness(line["eval"]) for line in self.lines if line.get("best")), default=math.inf)

@@ -30,6 +30,7 @@ def log_start(
     step: int,
     total: int,
 ) -> None:
+    """Says what the run is about to do, and warns of settings that look unintended."""
     spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
     data.announce(epochs, spec.context_length)
     if not config.optim.lr:
@@ -55,9 +56,15 @@ def log_start(
 
 
 def log_summary(
-    folder: RunFolder, lines: list[dict[str, Any]], again: float | None, total: int, updates: int, clock: Clock
+    folder: RunFolder,
+    lines: list[dict[str, Any]],
+    again: float | None,
+    total: int,
+    updates: int,
+    clock: Clock,
+    idle_reason: str,
 ) -> None:
-    """`again` is the final loss on the examples of the first step."""
+    """Says how the run went. `again` is the final loss on the examples of the first step."""
     if steps := [line for line in lines if "loss" in line]:
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
         speed, first = f"in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s", steps[0]["loss"]
@@ -74,8 +81,7 @@ def log_summary(
     if skips := sum("skipped" in line for line in steps):
         log.warning(f"{skips:,} of the {plural(total, 'step')} had bad numbers and made no update; see {INCIDENTS}")
     if idle := total - updates - skips:
-        why = "their trees gave no example" if folder.config.recipe == "selfplay" else "the rewards tied"
-        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {why}")
+        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {idle_reason}")
     if folder.best.exists():
         log.info(f"The best model by validation is in {folder.best}")
     if (adapter := adapter_beside(folder.model)).exists():
@@ -84,7 +90,7 @@ def log_summary(
 
 
 def _change(lines: list[dict[str, Any]], first: float | None, again: float | None) -> str:
-    """It compares only scores of the same examples."""
+    """A sentence on what training changed. It compares only scores of the same examples."""
     held = [line["eval"] for line in lines if line.get("split") == "valid"]
     for key, name in (("loss", "loss"), ("chrf", "chrF"), ("reward", "reward")) if len(held) > 1 else ():
         if held[0].get(key) is not None and held[-1].get(key) is not None:

@@ -1,130 +1,22 @@
-"""A fingerprint of a run's rewards, from their code and files. None of it is run."""
+"""A fingerprint of a run's rewards, from their code and files."""
 
-import ast
-import hashlib
-import importlib.util
-import inspect
-import re
-import sysconfig
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from types import CodeType
-from typing import Any
-
-from drivetrain.recipes.online.config import RewardConfig
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.code_fingerprint import code_parts, hash_parts
+from drivetrain.recipes.online.config import OnlineConfig, RewardConfig
 from drivetrain.recipes.online.rewards.classifier import FILES, classifier_folder
 from drivetrain.storage import checksum
+from drivetrain.training.batch_source import BatchSource
 
 
 def reward_fingerprint(settings: RewardConfig) -> str:
     parts = [repr((settings.weights, settings.label))]
     for function in settings.function:
-        parts += _named(function) if isinstance(function, str) else _callable(function, set())
+        parts += code_parts(function)
     for folder in map(classifier_folder, settings.model):
         parts += map(checksum, sorted({path for pattern in FILES for path in folder.glob(pattern)}))
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    return hash_parts(parts)
 
 
-def _named(name: str) -> list[str]:
-    """Loading the function says what is wrong with a name that leads nowhere."""
-    place, _, attribute = name.rpartition(":")
-    if place and not place.endswith(".py"):
-        with suppress(Exception):  # finding a module imports its package
-            place = importlib.util.find_spec(place).origin or ""  # type: ignore[union-attr]
-    return [attribute, *(_file(Path(place).expanduser(), set()) if place else ())]
-
-
-def _file(path: Path, seen: set[Path]) -> Iterator[str]:
-    """Its code without the comments, and that of the files beside it which it imports."""
-    if path.absolute() in seen:
-        return
-    seen.add(path.absolute())
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return
-    yield ast.unparse(tree)
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
-        package = getattr(node, "module", None) or ""
-        for module in (package, *(f"{package}.{each.name}" for each in node.names)):
-            if not (parts := [part for part in module.split(".") if part]):
-                continue
-            folders = path.absolute().parents
-            roots = [folders[min(max(getattr(node, "level", 0) - 1, 0), len(folders) - 1)]]
-            roots += [folder.parent for folder in folders if folder.name == parts[0]]  # it imports its own package
-            for stem in (root.joinpath(*parts) for root in roots):
-                yield from _file(Path(f"{stem}.py"), seen)
-                yield from _file(stem / "__init__.py", seen)
-
-
-def _callable(function: Any, seen: set[int]) -> Iterator[str]:
-    """Its source, with the constants and the user's own code that it uses."""
-    if id(function) in seen:
-        return
-    seen.add(id(function))
-    if isinstance(function, partial):
-        yield from _callable(function.func, seen)
-        yield re.sub(r" at 0x\w+", "", repr((function.args, function.keywords)))
-        return
-    if not inspect.isfunction(function := inspect.unwrap(function)):  # a method, or an object that can be called
-        owner = getattr(function, "__self__", function)
-        yield repr({name: value for name, value in getattr(owner, "__dict__", {}).items() if _is_constant(value)})
-        function = getattr(function, "__func__", None) or getattr(type(owner), "forward", None) or type(owner).__call__
-        if not inspect.isfunction(function):
-            return
-    codes = list(_codes(function.__code__))
-    try:
-        yield inspect.getsource(function)
-    except OSError:  # it was typed at a prompt
-        yield repr([(code.co_code, code.co_names, list(filter(_is_constant, code.co_consts))) for code in codes])
-    used = [function.__globals__.get(name) for code in codes for name in code.co_names]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it has no value yet
-            used.append(cell.cell_contents)
-    for value in (*used, function.__defaults__, *(function.__kwdefaults__ or {}).values()):
-        if _is_constant(value):
-            yield repr(value)
-        elif inspect.isfunction(value) and (value.__module__ == function.__module__ or _own_file(value)):
-            yield from _callable(value, seen)
-        elif inspect.ismodule(value) and (path := _own_file(value)):
-            yield from _file(path, set())
-        elif inspect.isclass(value) and _own_file(value):
-            for member in filter(inspect.isroutine, vars(value).values()):
-                yield from _callable(getattr(member, "__func__", member), seen)
-    yield from _assignments(function, {name for code in codes for name in code.co_names})
-
-
-def _own_file(value: Any) -> Path | None:
-    """Where a function, class or module is written, unless that is in Python or an installed package."""
-    try:
-        path = Path(inspect.getfile(value))
-    except (TypeError, OSError):
-        return None
-    installed = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[3])
-    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, installed))
-    return None if is_installed else path
-
-
-def _assignments(function: Any, names: set[str]) -> Iterator[str]:
-    """How its file sets the lists, sets and dicts among these names. Their values may have become state since."""
-    names = {name for name in names if isinstance(function.__globals__.get(name), list | set | frozenset | dict)}
-    with suppress(OSError, SyntaxError, ValueError):
-        for node in ast.parse(Path(function.__code__.co_filename).read_bytes()).body if names else ():
-            targets = getattr(node, "targets", [getattr(node, "target", None)])
-            if any(isinstance(target, ast.Name) and target.id in names for target in targets):
-                yield ast.unparse(node)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _codes(inner)
-
-
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, str | bytes | int | float | re.Pattern)
+def fingerprints(config: OnlineConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:
+    """`Recipe.fingerprints` for `online`."""
+    return {"reward": reward_fingerprint(config.reward)}

@@ -1,0 +1,132 @@
+"""Each rank's side of `drivetrain.load`: the calls of a `TrainingClient`, on rows and prompts as users have them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.export import check_tokenizer
+from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.commands.config import GenerateConfig, SessionConfig
+from drivetrain.commands.generate import GenerateCommand
+from drivetrain.config.loading import load_config
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.memory import memory_advice
+from drivetrain.console import log, plural
+from drivetrain.data.dataset import RowEncoder
+from drivetrain.data.example import Example, with_column
+from drivetrain.data.readers.files import FileRow
+from drivetrain.data.readers.row_formats import Dropped
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import explain_failures
+from drivetrain.engine.losses import CrossEntropyLoss, Loss
+from drivetrain.engine.schedule import LrSchedule
+from drivetrain.engine.step_result import Metrics, read_values
+from drivetrain.errors import InputError, NotApplied, blame
+from drivetrain.parallel.mesh import Mesh
+from drivetrain.planning.local import estimate_locally
+from drivetrain.planning.workload import plain_workload
+from drivetrain.results import Completion
+from drivetrain.seeds import derive_seed
+from drivetrain.training.start import adopt_template_tokens
+
+_ENDLESS = 10**9  # steps
+
+
+class Session:
+    """An engine, with what turns rows into its examples. Every rank makes the same calls."""
+
+    def __init__(self, config: SessionConfig, mesh: Mesh) -> None:
+        self.config, self.source = config, ModelSource(config.model, config.train.seed)
+        check_tokenizer(self.source)
+        self.encoder = RowEncoder(self.source.renderer, config.data, self.source.spec.context_length)
+        self.source.renderer.has_turns |= not self.encoder.raw
+        adopt_template_tokens(self.source, config.lora)
+        work = plain_workload(config, self.source.spec, None, [])
+        compute = estimate_locally(config.train, work, mesh, config.parallel.offload).compute
+        self.schedule, lora = LrSchedule(config.optim, _ENDLESS), config.lora if config.lora.rank else None
+        with explain_failures(memory_advice(config)):
+            self.engine = Engine(self.source, compute, self.schedule, mesh=mesh, lora=lora)
+        log.info(f"{self.source.name}: {self.source.describe()}\n{self.engine.compute.describe(self.source.spec)}")
+        self._has_gradient, self._generations, self._longest, self._saved = False, 0, 0, set[Path]()
+        self.in_step = False
+        """Whether the last forward and backward passes have yet to end."""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with explain_failures(memory_advice(self.config)):
+            return getattr(self, method)(*arguments)
+
+    def forward_backward(self, rows: list[Any], loss: Loss | None, columns: dict[str, Sequence[Any]]) -> Metrics:
+        examples = self._examples(rows)
+        if loss is None and any(len(example.reply_sizes) > 1 for example in examples):
+            raise InputError("pairs need a loss of their own; cross-entropy would also learn the rejected replies")
+        if loss is not None and not hasattr(loss, "sums"):
+            raise InputError("the loss must be a function under `drivetrain.loss`")
+        for name, values in columns.items():
+            if len(values) != len(examples):
+                raise InputError(f"the column {name} has {len(values)} entries, for {plural(len(examples), 'row')}")
+            examples = with_column(examples, name, [torch.atleast_1d(torch.as_tensor(value)) for value in values])
+        self.in_step = True
+        try:
+            metrics = self.engine.forward_backward(examples, loss or CrossEntropyLoss())
+        except BaseException:  # a part of a gradient must not reach the next step
+            self.engine.weights.discard_gradients()
+            self._has_gradient = False
+            raise
+        self._has_gradient, self.in_step = True, False
+        self._longest = max(self._longest, *(length for example in examples for length in example.lengths))
+        return read_values(metrics) | {"tokens": sum(example.size for example in examples)}
+
+    def step(self, lr: float | None) -> Metrics:
+        if not self._has_gradient:
+            raise InputError("there is no gradient to step with; call forward_backward first")
+        settings = self.config.optim
+        if lr is not None:
+            settings = load_config(type(settings), settings.model_dump(), {"lr": lr})
+        self.schedule.settings, self.schedule.warmup = settings, 0 if lr is not None else settings.warmup_steps or 0
+        result, self._has_gradient = self.engine.step(), False
+        if not result.applied:
+            self.engine.undo(result)
+            raise NotApplied(f"the gradient's norm is {result.metrics['grad_norm']}, so the weights were not changed")
+        return result.metrics
+
+    def logprobs(self, rows: list[Any]) -> list[Tensor]:
+        return [values.cpu().clone() for values in self.engine.logprobs(self._examples(rows))] if rows else []
+
+    def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[list[Completion]]:
+        self._generations += 1
+        seed = derive_seed(self.config.train.seed, "generate", self._generations)
+        given = {"sampling": sampling, "seed": seed, "raw": self.encoder.raw, "model.source": self.source.name}
+        command = GenerateCommand(load_config(GenerateConfig, given), self.source)
+        return command.complete(self.engine, command.requests(prompts))
+
+    def save(self, folder: Path) -> Path:
+        written = [folder, adapter_beside(folder)] if self.config.lora.rank else [folder]
+        taken = [path for path in written if path not in self._saved and (path.is_file() or any(path.glob("*")))]
+        if taken := self.engine.mesh.world.broadcast_object(taken):
+            raise InputError(f"{taken[0]} already holds other files; choose a new folder")
+        self.source.trained_up_to(self._longest)
+        adopt_template_tokens(self.source, LoraConfig())  # the rows may have ended turns in further ways
+        self.engine.export(folder, self.config.run.export_dtype)
+        self._saved.update(written)
+        return folder
+
+    def _examples(self, rows: list[Any]) -> list[Example]:
+        if not rows:
+            raise InputError("there are no rows")
+        examples, remarks = [], set[str]()
+        for index, row in enumerate(rows):
+            with blame(f"row {index}"):
+                if not isinstance(row, Mapping):
+                    raise InputError(f"it must be a dictionary, not {type(row).__name__}")
+                convert = self.encoder.pair if "chosen" in row else self.encoder.supervised
+                try:
+                    examples.append(convert(FileRow(dict(row), dict(row)), remarks))
+                except Dropped as reason:
+                    raise InputError(str(reason)) from None
+        for remark in sorted(remarks):
+            log.warning(f"there are rows {remark}")
+        return examples

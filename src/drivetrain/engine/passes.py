@@ -1,0 +1,104 @@
+"""The forward and backward passes over a step's examples: planned, packed, and run through the pipeline."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from drivetrain.data.example import Example
+from drivetrain.data.microbatches import plan_step
+from drivetrain.data.packing import Batch, pack, to_device
+from drivetrain.engine.router_losses import RouterLosses
+from drivetrain.model.attention import PackedAttention
+from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
+from drivetrain.model.head import LMHead
+from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.context import ContextShard
+from drivetrain.parallel.pipeline import run_pipeline
+from drivetrain.parallel.weights import ParallelModel
+
+
+@dataclass(frozen=True)
+class FinalStates:
+    """A microbatch at the end of the last stage, ready for the head."""
+
+    members: list[int]  # its examples' places in the step
+    batch: Batch
+    head: LMHead
+    hidden: list[Tensor]  # for the targets, and then for each depth of multi-token prediction
+    shards: list[ContextShard]  # which of the batch's targets each of those has
+
+    def logprobs(self, temperature: float, grads: list[float] | None = None) -> Tensor:
+        """[targets, columns]: the log-probabilities of the label, of any `teacher_ids`, and of the label at each depth.
+
+        `grads` has the loss's gradient for each depth's, where that is known beforehand.
+        """
+        labels, columns = self.batch.labels.unsqueeze(1), []
+        for depth, (shard, hidden) in enumerate(zip(self.shards, self.hidden, strict=True)):
+            ids = labels
+            if depth == 0 and "teacher_ids" in self.batch.columns:
+                ids = torch.cat([labels, self.batch.columns["teacher_ids"]], 1)
+            hidden = hidden if temperature == 1 else hidden / temperature
+            own = self.head(hidden, shard.local_values(ids), grads[depth] if grads else None)
+            columns.append(shard.all_values(own))
+        return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
+
+    def topk(self, count: int, below: int) -> Tensor:
+        """[targets, 2 * count]: the likeliest ids below a limit, and then their log-probabilities."""
+        return self.shards[0].all_values(self.head.top(self.hidden[0], count, below))
+
+
+def run_passes(
+    model: ParallelModel,
+    examples: list[Example],
+    micro_tokens: int,
+    finish: Callable[[FinalStates], Tensor],
+    mtp_depth: int = 0,
+    router_losses: RouterLosses | None = None,
+    dropout_seed: int | None = None,
+) -> None:
+    """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `finish` gives."""
+    mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
+    sizes = [example.size for example in examples]
+    costs = [spec.forward_macs(example.size, example.target_count) for example in examples]
+    wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
+    plan = plan_step(sizes, costs, dims.dp, micro_tokens, wanted)[mesh.dp_rank]
+    microbatches = [[examples[index] for index in members] for members in plan]
+    comm_stats.work += model.forward_macs(list(chain(*microbatches)))
+
+    @cache
+    def packed(number: int) -> Batch:
+        return pack(microbatches[number], mesh.device, dims.cp * dims.tp)
+
+    def forward(number: int, index: int, hidden: Tensor | None) -> Tensor:
+        stage: Backbone = model.stages[index]
+        batch, depths = packed(number), 1 + (mtp_depth if stage.is_last_stage else 0)
+        own, *later = shards = [ContextShard(batch, mesh.cp_group, depth) for depth in range(depths)]
+        seeds = None if dropout_seed is None else batch.layout.dropout_seeds(dropout_seed)[own.token_range]
+        inputs = ModelInputs(
+            tokens=own.tokens,
+            positions=own.positions,
+            attend=PackedAttention(batch.layout, spec, mesh.device),
+            target_indices=own.target_indices,
+            hidden=hidden,
+            dropout_seeds=None if seeds is None else to_device(seeds, mesh.device),
+            mtp=[MtpInputs(shard.tokens, shard.target_indices) for shard in later],
+            output_router_logits=router_losses is not None,
+        )
+        out, mtp_hidden, router_logits = stage(inputs)
+        if stage.is_last_stage:
+            out = finish(FinalStates(plan[number], batch, stage.lm_head, [out, *mtp_hidden], shards))
+        return router_losses.add_to(out, router_logits, microbatches[number], batch.layout) if router_losses else out
+
+    def recv_buffer(number: int) -> Tensor:
+        tokens = len(packed(number).tokens) // (dims.cp * dims.tp)
+        return torch.empty(tokens, spec.hidden_size, dtype=model.dtype, device=mesh.device)
+
+    if torch.is_grad_enabled():
+        model.grad_reducer.expect(len(plan))
+    run_pipeline(mesh.pp_group, dims.interleave, len(plan), forward, recv_buffer)
+    if not model.is_trained:  # FSDP has kept the head gathered for `finish`
+        model.refresh()

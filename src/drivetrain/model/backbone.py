@@ -1,0 +1,57 @@
+"""The interface between the engine and a model: a packed batch goes in, and hidden states come out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+from drivetrain.model.attention import AttentionFn
+from drivetrain.model.head import LMHead
+from drivetrain.model.spec import ModelSpec
+
+# The inputs and outputs are named tuples, and not dataclasses, so that FSDP finds the tensors in them.
+
+
+class MtpInputs(NamedTuple):
+    """The inputs of one depth of multi-token prediction."""
+
+    tokens: Tensor  # [tokens]: the token that many places after each
+    target_indices: Tensor
+
+
+class ModelInputs(NamedTuple):
+    """A packed batch, or this rank's part of one."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    attend: AttentionFn
+    target_indices: Tensor | None = None  # the tokens whose final states are wanted; by default all
+    hidden: Tensor | None = None  # the previous pipeline stage's output
+    dropout_seeds: Tensor | None = None  # [tokens]; without them there is no dropout
+    mtp: Sequence[MtpInputs] = ()
+    output_router_logits: bool = False
+
+
+class ModelOutputs(NamedTuple):
+    """What one pipeline stage gives."""
+
+    hidden: Tensor  # [targets, hidden_size] from the last stage, and [tokens, hidden_size] from the others
+    mtp_hidden: list[Tensor]  # likewise, for each depth of multi-token prediction
+    router_logits: dict[int, Tensor]  # [tokens, experts], by layer
+
+
+class Backbone(Protocol):
+    """A language model without its head, or one pipeline stage of it. The engine applies the head and the loss."""
+
+    spec: ModelSpec
+    """Its sizes, from which the cost of a batch follows."""
+    is_first_stage: bool
+    is_last_stage: bool
+    lm_head: LMHead
+    """Only the last stage has it."""
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """The transformer blocks, which are the units of FSDP and of recomputation."""
+
+    def __call__(self, batch: ModelInputs) -> ModelOutputs: ...

@@ -1,0 +1,39 @@
+"""Evaluation on the held-out sets during a run, and the choice of its best model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from drivetrain.activity import phase
+from drivetrain.config.run import RunConfig
+from drivetrain.console import log
+from drivetrain.engine.engine import Engine
+from drivetrain.engine.step_result import Metrics, read_values
+from drivetrain.training.folder import RunFolder
+from drivetrain.training.monitoring.metrics import MetricsLog, badness, finite
+from drivetrain.training.monitoring.progress import summary
+
+Evaluate = Callable[[Any], Metrics]
+"""A function that scores the policy on the data's `valid` or `test`."""
+
+_CHOICES = 10  # evaluations for `keep_best`, where no period is given
+
+
+def evaluation_period(settings: RunConfig, total: int, evaluates_rounds: bool) -> int:
+    """The steps between evaluations, or 0."""
+    return settings.eval_every or (math.ceil(total / _CHOICES) if settings.keep_best and not evaluates_rounds else 0)
+
+
+@phase("evaluation")
+def evaluation_line(
+    policy: Engine, evaluate: Evaluate, examples: Any, split: str, step: int, metrics: MetricsLog, folder: RunFolder
+) -> Metrics:
+    """The line for `metrics.jsonl`. If the policy is the best so far and that is wanted, it is exported first."""
+    values, settings = finite(read_values(evaluate(examples)), f" on the {split} data"), folder.config.run
+    log.info(f"step {step}, {split}: {summary(values)}")
+    line = {"step": step, "split": split, "eval": values}
+    is_best = policy.mesh.world.broadcast_object(badness(values) < metrics.least_badness())
+    if split == "valid" and settings.keep_best and is_best:
+        policy.export(folder.best, settings.export_dtype)
+        line["best"] = True
+    return line

@@ -1,0 +1,57 @@
+"""What the recipes' Python functions take and give besides files: callbacks, metrics and a notebook's progress bar."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import drivetrain
+from drivetrain.console import console
+from tests.support import tiny
+from tests.support.ranks import losses
+
+LAYOUTS = pytest.mark.parametrize("layout", [{}, {"parallel.workers": 2}], ids=["alone", "workers"])
+
+
+@LAYOUTS
+def test_callbacks_get_every_line_in_the_caller_s_process(config, layout):
+    seen, config = [], config | layout | {"data.split": "9,2"}
+    result = drivetrain.sft(config, callbacks=[seen.append])
+    assert seen == result.metrics == tiny.metrics(result.folder) and len(seen) == 5
+    assert drivetrain.sft(config, callbacks=[seen.append]).metrics == seen == result.metrics
+
+
+@LAYOUTS
+def test_a_callback_ends_the_run_with_its_model_exported(config, layout, tmp_path):
+    config |= layout | {"train.steps": 6, "data.split": "7,2,2"}
+    ended = drivetrain.sft(config, callbacks=[lambda line: line["step"] == 2])
+    stopped = drivetrain.sft(config, {"run.stop_at": 2, "run.dir": tmp_path / "stopped"})
+    assert (ended.step, losses(ended.folder)) == (2, losses(stopped.folder))
+    assert [(line["step"], line["split"]) for line in ended.metrics[-2:]] == [(2, "valid"), (2, "test")]
+    converted = drivetrain.convert(stopped.folder, tmp_path / "converted")
+    tiny.assert_identical(tiny.oracle(ended.model).state_dict(), tiny.oracle(converted).state_dict())
+    assert drivetrain.sft(config) == ended
+    assert drivetrain.sft(config, {"train.steps": 7}).step == 7 and (ended.folder / "model-2").is_dir()
+
+
+@LAYOUTS
+def test_a_callback_s_exception_reaches_the_caller(config, layout):
+    with pytest.raises(ZeroDivisionError):
+        drivetrain.sft(config, layout, callbacks=[lambda line: 1 / 0])
+
+
+def test_workers_get_a_reward_function_that_no_file_has(online_config, tmp_path):
+    config = online_config | {"reward.function": lambda completions, **_: list(map(len, completions)), "train.steps": 2}
+    split = drivetrain.online(config, {"parallel.workers": 2, "run.dir": tmp_path / "split"})
+    assert losses(split.folder) == pytest.approx(losses(drivetrain.online(config).folder), rel=1e-4)
+    assert drivetrain.online(config, {"parallel.workers": 2, "run.dir": tmp_path / "split"}) == split
+
+
+@LAYOUTS
+def test_in_a_notebook_one_bar_is_updated_in_place(config, layout, monkeypatch):
+    shown = []
+    handle = SimpleNamespace(display=lambda *_, raw: shown.append("new"), update=lambda data, raw: shown.append(data))
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(DisplayHandle=lambda: handle, display=print))
+    monkeypatch.setattr(console, "is_jupyter", True)
+    drivetrain.sft(config, layout)
+    assert shown.count("new") == 1 and '<progress value="3" max="3">' in shown[-1]["text/html"]
