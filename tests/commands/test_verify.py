@@ -55,22 +55,27 @@ def tipped_tie():
     MixtureOfExperts.forward = tipped
 
 
-def planted(fault, config, steps, mesh, original=verify.verify):
+def planted(fault, recipe, config, steps, mesh, original=verify.verify):
     fault()
-    return original(config, steps, mesh)
+    return original(recipe, config, steps, mesh)
 
 
 def verify_with(fault, recipe, *configs):
     config = load_config(RECIPES[recipe].config, *configs)
-    return start.launch(partial(planted, fault, config, 2), config)
+    return start.launch(partial(planted, fault, RECIPES[recipe], config, 2), config)
 
 
 @pytest.mark.parametrize(
     ("fault", "variant", "layout", "named"),
     [
-        (partial(dropping, "tensor"), "qwen3", {"tp": 2}, "model.norm.weight"),
-        (partial(dropping, "ends"), "llama", {"pp": 2}, "model.embed_tokens.weight"),
-        (partial(dropping, "expert_replica"), "mixtral", {"workers": 2, "shards": 1}, "model.layers.2.mlp.experts.3"),
+        (partial(dropping, "tp_group"), "qwen3", {"tp": 2}, "model.norm.weight"),
+        (partial(dropping, "embedding_group"), "llama", {"pp": 2}, "model.embed_tokens.weight"),
+        (
+            partial(dropping, "expert_replica_group"),
+            "mixtral",
+            {"workers": 2, "shards": 1},
+            "model.layers.2.mlp.experts.3",
+        ),
         (doubled_total, "qwen2", {"cp": 2}, "lm_head.weight"),
     ],
 )
@@ -80,7 +85,7 @@ def test_a_planted_fault_is_named(config, model_of, fault, variant, layout, name
 
 
 def test_the_command_exits_1_on_a_fault(config, monkeypatch):
-    monkeypatch.setattr(verify, "verify", partial(planted, partial(dropping, "replica")))
+    monkeypatch.setattr(verify, "verify", partial(planted, partial(dropping, "replica_group")))
     assert main(tiny.words("verify", "sft", config, {"parallel.workers": 2, "parallel.shards": 1})) == 1
 
 

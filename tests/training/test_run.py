@@ -227,10 +227,10 @@ def test_steps_after_the_checkpoint_are_logged_once(config, tmp_path, monkeypatc
     config |= LONG | {"run.save_every": 2}
     whole, step = drivetrain.sft(config, {"run.dir": tmp_path / "whole"}).folder, Engine.step
 
-    def crashing(engine):
+    def crashing(engine, *arguments):
         if engine.optimizer.steps == 5:
             raise Crash
-        return step(engine)
+        return step(engine, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Engine, "step", crashing)

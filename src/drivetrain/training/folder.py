@@ -26,8 +26,7 @@ from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.results import RunResult
 from drivetrain.storage import discard, publish, read_versioned, write_json
-from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS
-from drivetrain.training.monitoring.metrics import read_log
+from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS, read_log
 from drivetrain.training.reporting.page import write_report
 
 ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this folder under another name"

@@ -1,4 +1,4 @@
-"""A user's own recipe and loss: against transformers and the shipped recipes, under layouts, and when they are wrong."""
+"""A user's own recipe and loss: against transformers and the shipped recipes, under layouts, and when wrong."""
 
 import json
 import shutil

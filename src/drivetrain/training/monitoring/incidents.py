@@ -4,9 +4,9 @@ import json
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from drivetrain.console import log
-from drivetrain.training.monitoring.metrics import read_log
 
 INCIDENTS, DIAGNOSIS = "incidents.jsonl", "diagnosis.txt"
 
@@ -36,3 +36,12 @@ class Incidents:
                 file.write(json.dumps({"time": now, "step": step, "kind": kind, "message": message}) + "\n")
             if kind == "hang":
                 (self.folder / DIAGNOSIS).write_text(f"{now}\n{message}\n", "utf-8", "backslashreplace")
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """A log's lines. One that is damaged is left out."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            lines.append(json.loads(text))
+    return lines

@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +33,6 @@ def badness(values: Metrics) -> float:
     if "chrf" in values:
         return -values["chrf"]
     return math.inf if values["reward"] is None else -values["reward"]
-
-
-def read_log(path: Path) -> list[dict[str, Any]]:
-    """A log's lines. One that is damaged is left out."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):
-            lines.append(json.loads(text))
-    return lines
 
 
 class StepLog:
