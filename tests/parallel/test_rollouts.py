@@ -136,7 +136,7 @@ def test_ranks_agree_when_one_ends_early_has_no_prompt_or_gets_no_token(folders)
 
 def held_in_decoding(folder, mesh=None):
     """Each rank's share of the weights and of the KV cache, in values."""
-    engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.SharedCache
+    engine, caches, make = tiny.make_engine(folder, mesh=mesh, frozen=True), [], scheduler.SharedPrefixCache
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
         patch.setattr(scheduler, "SharedPrefixCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])

@@ -23,7 +23,7 @@ from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
-from drivetrain.launch.rank import PRELOADED, Event, Job, ProcessGroupSpec, RankTask, Result
+from drivetrain.launch.rank import PRELOADED, Event, Job, PickledJob, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import descendants, kill
@@ -46,7 +46,8 @@ def run(
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(tries, Restarts) and can_fork(modules)  # that saves importing everything a second time
-    return tries.run(lambda: _attempt(RankTask(job, config.timeout), group_spec, config, forks, answer))
+    sent = job if forks else PickledJob(job)
+    return tries.run(lambda: _attempt(RankTask(sent, config.timeout), group_spec, config, forks, answer))
 
 
 def _attempt(

@@ -1,6 +1,5 @@
 """What every launched rank does: join the others, run the job, and tell the launcher how that goes."""
 
-import linecache
 import logging
 import pickle
 import socket
@@ -152,8 +151,6 @@ class PickledJob:
     """A job that workers can load though its functions are in a script or a notebook, which they never run."""
 
     def __init__(self, job: Job) -> None:
-        # A notebook's cells are in no file, and tracebacks and fingerprints need their text.
-        self.cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
         try:
             self.pickled = cloudpickle.dumps(job)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -163,5 +160,4 @@ class PickledJob:
             ) from None
 
     def __call__(self, mesh: Mesh) -> Any:
-        linecache.cache.update(self.cells)
         return pickle.loads(self.pickled)(mesh)

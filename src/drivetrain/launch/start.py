@@ -101,7 +101,7 @@ def launch(
         return ray_cluster.run(PickledJob(job), dims, config, tries)
     from drivetrain.launch import local
 
-    return local.run(PickledJob(job), dims, config, tries, answer)
+    return local.run(job, dims, config, tries, answer)
 
 
 def _quiet_follower() -> AbstractContextManager[None]:

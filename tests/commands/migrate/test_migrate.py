@@ -285,7 +285,7 @@ def test_megatron_s_lengths_and_layout():
     result = drivetrain.migrate(command=f"{LLAMA} {MOCK} {flags}", devices=8)
     config = loaded(result)
     assert (config.batches, config.optim.warmup_steps, config.optim.decay_steps) == (10 + 100, 5, 10 + 50)
-    assert (config.model.spec.vocab_size, config.data.eod, config.parallel.shards) == (256, 99, 1)
+    assert (config.model.shape.vocab_size, config.data.eod, config.parallel.shards) == (256, 99, 1)
     assert not contradictions(result)
     for devices, message in ((12, "global batch of 8"), (6, "6 devices")):
         assert message in contradictions(drivetrain.migrate(command=f"{LLAMA} {MOCK} {flags}", devices=devices))[0]

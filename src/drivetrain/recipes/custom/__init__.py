@@ -40,7 +40,7 @@ def recipe(
             read=Lazy(f"drivetrain.recipes.{'custom.train:read_pairs' if data == 'pairs' else 'sft.train:read'}"),
             train=train,
             workload=RECIPES["dpo"].workload if data == "pairs" else None,
-            fingerprints=partial(_fingerprints, train),
+            fingerprints=_CodeFingerprint(train),
             main_settings=" ".join(
                 ["model.source data.train optim.lr run.dir", *(f"settings.{key}" for key in fields)]
             ),
@@ -66,5 +66,14 @@ def with_column(examples: list[Any], name: str, values: list[Any]) -> list[Any]:
     return with_column(examples, name, values)
 
 
-def _fingerprints(train: Callable[..., None], *inputs: Any) -> dict[str, str]:
-    return {"code": hash_parts(code_parts(train))}
+class _CodeFingerprint:
+    """`Recipe.fingerprints` for a user's function. A worker's copy of that has no source, so it gets the hash."""
+
+    def __init__(self, train: Callable[..., None] | str) -> None:
+        self._train = train
+
+    def __call__(self, *inputs: Any) -> dict[str, str]:
+        return {"code": self._train if isinstance(self._train, str) else hash_parts(code_parts(self._train))}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CodeFingerprint, (self()["code"],)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PlainSerializer, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PlainSerializer, PositiveInt, PrivateAttr, model_validator
 
+from drivetrain.code_fingerprint import code_parts
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
 from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import ReferenceRecipeConfig
@@ -50,6 +51,16 @@ class RewardConfig(ConfigSection):
     """For a classifier with several labels, the one whose log-odds are the reward; of two, by default the second."""
     weights: Annotated[tuple[float, ...], OneOrMore] = ()
     """A factor for each function and then for each model; 1 by default."""
+
+    _code: dict[int, list[str]] = PrivateAttr(default_factory=dict)
+
+    def model_post_init(self, context: Any) -> None:
+        """Reads the code of the functions that are given as objects now, since a worker's copies have no source."""
+        self._code = {place: code_parts(each) for place, each in enumerate(self.function) if callable(each)}
+
+    def code(self) -> list[str]:
+        """The code of all the functions, for a fingerprint."""
+        return [part for place, each in enumerate(self.function) for part in self._code.get(place) or code_parts(each)]
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

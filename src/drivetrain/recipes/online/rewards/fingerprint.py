@@ -1,7 +1,7 @@
 """A fingerprint of a run's rewards, from their code and files."""
 
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.code_fingerprint import code_parts, hash_parts
+from drivetrain.code_fingerprint import hash_parts
 from drivetrain.recipes.online.config import OnlineConfig, RewardConfig
 from drivetrain.recipes.online.rewards.classifier import FILES, classifier_folder
 from drivetrain.storage import checksum
@@ -9,9 +9,7 @@ from drivetrain.training.batch_source import BatchSource
 
 
 def reward_fingerprint(settings: RewardConfig) -> str:
-    parts = [repr((settings.weights, settings.label))]
-    for function in settings.function:
-        parts += code_parts(function)
+    parts = [repr((settings.weights, settings.label)), *settings.code()]
     for folder in map(classifier_folder, settings.model):
         parts += map(checksum, sorted({path for pattern in FILES for path in folder.glob(pattern)}))
     return hash_parts(parts)
