@@ -4,6 +4,7 @@ import asyncio
 import csv
 import datetime
 import textwrap
+import threading
 from functools import partial
 
 import pyarrow.parquet
@@ -142,9 +143,10 @@ def test_a_file_runs_once_and_any_message_can_be_saved(online_config, tmp_path, 
     assert capsys.readouterr().out == "loaded\n"
 
 
-def test_workers_cannot_take_a_lambda(online_config):
+def test_workers_cannot_take_a_function_that_holds_a_lock(online_config):
+    lock = threading.Lock()
     with pytest.raises(InputError, match="put it in a file"):
-        drivetrain.online(online_config, {"reward.function": lambda **columns: [], "parallel.workers": 2})
+        drivetrain.online(online_config, {"reward.function": lambda **columns: [lock], "parallel.workers": 2})
 
 
 @pytest.mark.parametrize(
