@@ -4,20 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
+    InstanceOf,
     NonNegativeFloat,
     PositiveInt,
     field_validator,
     model_validator,
 )
 
-from drivetrain.config.base import ConfigSection, Name, OneOrMore, as_list
-
-Column = Literal[
-    "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
-    "chosen", "rejected", "win_rate", "system", "tools", "label",
-]  # fmt: skip
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.rows import IN_MEMORY, Column, InMemoryRows
 
 
 def _known_encoding(name: str) -> str:
@@ -32,20 +28,35 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class DataSource(ConfigSection):
-    """One file, folder or hub dataset in a list of them."""
+    """One file, folder or hub dataset in a list of them, or rows from Python."""
 
     path: Name
     subset: Name | None = None
     split: Name | None = None
     columns: dict[Column, str] = {}
     max_rows: PositiveInt | None = None
+    rows: InstanceOf[InMemoryRows] | None = Field(None, exclude=True)
+    """Rows that were given in the place of `path`, which then only names them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_rows(cls, given: Any) -> Any:
+        table = {"path": given} if isinstance(given, str | InMemoryRows) else given
+        if isinstance(table, dict) and "rows" in table:
+            raise ValueError("rows is no key; give the rows themselves as path")
+        if isinstance(table, dict) and isinstance(rows := table.get("path"), InMemoryRows):
+            if table.get("subset") or table.get("split"):
+                raise ValueError("subset and split choose among the files of a dataset, and these are rows")
+            return table | {"path": rows.name, "rows": rows}
+        return table
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether it stands for rows from Python. One that was read from `config.json` no longer has them."""
+        return self.path.endswith(IN_MEMORY)
 
 
-def _as_sources(value: Any) -> list[Any]:
-    return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
-
-
-Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
+Sources = Annotated[tuple[DataSource, ...], OneOrMore]
 
 
 class BaseDataConfig(ConfigSection):

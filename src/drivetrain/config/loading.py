@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from drivetrain.config.base import ConfigSection
 from drivetrain.config.data import DataSource
 from drivetrain.config.limits import MAX_DEPTH, TOO_DEEP
+from drivetrain.config.rows import ROW_KEYS, InMemoryRows, wrap_rows
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError, blame, first_line
 
@@ -34,7 +35,9 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
     """
     merged: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
     for layer in layers:
-        _merge(merged, _nest(layer) if isinstance(layer, Mapping) else _read_toml(Path(layer)), kind)
+        _merge(
+            merged, _nest(_with_rows_wrapped(layer)) if isinstance(layer, Mapping) else _read_toml(Path(layer)), kind
+        )
     try:
         return kind.model_validate(merged)
     except ValidationError as error:
@@ -113,6 +116,17 @@ def _section(kind: type[ConfigSection] | None, name: str) -> type[ConfigSection]
     return annotation if isinstance(annotation, type) and issubclass(annotation, ConfigSection) else None
 
 
+def _with_rows_wrapped(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A layer in which rows from Python are opaque, so that their columns are not taken for keys."""
+    wrapped = dict(table)
+    for name, value in table.items():
+        if (key := f"{prefix}{name}") in ROW_KEYS:
+            wrapped[name] = wrap_rows(value, key)
+        elif isinstance(value, Mapping) and not prefix:
+            wrapped[name] = _with_rows_wrapped(value, f"{key}.")
+    return wrapped
+
+
 def _nest(value: Any, depth: int = 0) -> Any:
     """A plain copy, with dotted keys turned into tables and paths into strings."""
     if depth > MAX_DEPTH:
@@ -157,6 +171,8 @@ def _explain(kind: type[ConfigSection], problem: Any) -> str:
         return f"unknown key {key:.200}{_suggestion(kind, key[:200])}"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
+    if isinstance(value, InMemoryRows):
+        return f"{key.removesuffix('.0')} takes only files and folders in this recipe; write the rows to a file"
     if problem["type"] == "model_type":
         return f"{key} should be a table, not {value!r:.80}"
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {value!r:.80}"
@@ -170,7 +186,7 @@ def _suggestion(kind: type[ConfigSection], key: str) -> str:
     table, _, name = key.rpartition(".")
     known = [known for known, _ in keys(kind)]
     if table.rpartition(".")[2].isdigit():
-        known = [f"{table}.{field}" for field in DataSource.model_fields]
+        known = [f"{table}.{field}" for field, info in DataSource.model_fields.items() if not info.exclude]
     same_name = [other for other in known if other.endswith(f".{name.lower()}") or other == _SYNONYMS.get(name)]
     nearest = difflib.get_close_matches(key.lower(), same_name or known, n=1, cutoff=0 if same_name else 0.6)
     return f" (did you mean {nearest[0]}?)" if nearest else ""

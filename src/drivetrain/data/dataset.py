@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from drivetrain.config.data import BaseDataConfig, Column, DataConfig, DataSource
+from drivetrain.config.data import BaseDataConfig, DataConfig, DataSource
+from drivetrain.config.rows import Column
 from drivetrain.console import log, plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.example import Example, TokenSequence, join_turns
@@ -180,7 +181,9 @@ def locate(
     source: DataSource, settings: BaseDataConfig, default_split: str, other_kinds: tuple[str, ...] = ()
 ) -> list[Path]:
     path, trains = local_path(source.path), default_split == settings.hub_split
-    if is_mock(source.path):
+    if source.in_memory and not source.rows:
+        raise InputError(f"{source.path} stands for rows that were given from Python; give them again")
+    if is_mock(source.path) or source.rows:
         return []
     if path.exists():
         if (source.subset or source.split) and not path.is_dir():
@@ -198,7 +201,7 @@ def _read(
     options = ReadOptions(settings.encoding, tuple(columns.values()))
 
     def renamed() -> Iterator[tuple[str, FileRow]]:
-        found = chain.from_iterable(read_rows(file, options) for file in files)
+        found = chain.from_iterable(read_rows(file, options) for file in ([source.rows] if source.rows else files))
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row

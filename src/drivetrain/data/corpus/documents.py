@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from drivetrain.config import limits
 from drivetrain.config.corpus import Documents
+from drivetrain.config.rows import InMemoryRows
 from drivetrain.data.readers.delimited import HEADER_ADVICE
 from drivetrain.data.readers.files import (
     ReadOptions,
@@ -33,26 +34,31 @@ class DocumentChunk(NamedTuple):
     last: bool
 
 
-def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[DocumentChunk]:
-    """A document that is only white space comes as one empty piece."""
-    if not is_data_file(path) and is_data_file(path.with_suffix("")):
+def pieces(
+    path: Path | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
+) -> Iterator[DocumentChunk]:
+    """The documents of a file or of rows, in chunks. One that is only white space comes as one empty chunk."""
+    if isinstance(path, InMemoryRows) or is_data_file(path):
+        found = _rows(path, column, encoding)
+    elif is_data_file(path.with_suffix("")):
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
+    else:
+        found = _texts(path, documents, encoding)
     try:
-        for lines in _rows(path, column, encoding) if is_data_file(path) else _texts(path, documents, encoding):
+        for lines in found:
             yield from _cut(lines, path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
-def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
     for place, row in read_rows(path, ReadOptions(encoding, (column,))):
         if row.repeats_header:
             continue
         if column_name(column) not in row:
-            raise InputError(
-                f"{place}: there is no column {column!r}, only {', '.join(row):.200}; name the one with text"
-                f"{f', and mind that {HEADER_ADVICE}' if kind_of(path) in ('.csv', '.tsv') else ''}"
-            )
+            is_csv = isinstance(path, Path) and kind_of(path) in (".csv", ".tsv")
+            advice = f"name the one with text, and mind that {HEADER_ADVICE}" if is_csv else "name the one with text"
+            raise InputError(f"{place}: there is no column {column!r}, only {', '.join(row):.200}; {advice}")
         if not isinstance(text := row[column_name(column)], str | None):
             raise InputError(f"{place}: {column} should be text, not {text!r:.60}")
         try:
@@ -80,7 +86,7 @@ def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
     yield previous.removesuffix("\n")
 
 
-def _cut(lines: Iterator[str], path: Path) -> Iterator[DocumentChunk]:
+def _cut(lines: Iterator[str], path: object) -> Iterator[DocumentChunk]:
     held: list[str] = []
     size, first, enough = 0, True, 2 * PIECE
     for line in lines:

@@ -24,7 +24,7 @@ def with_listed(settings: CorpusConfig) -> CorpusConfig:
     text = _COMMENT.sub("", read_text(path, "the blend"))
     is_json = bool(_JSON.search(text)) or text.lstrip().startswith("{")
     lists = {name.lower(): words for name, words in read_json(path).items()} if is_json else {"train": text.split()}
-    listed: dict[str, Any] = {"blend": None}
+    listed: dict[str, Any] = {"blend": None, "valid": settings.valid, "test": settings.test}  # a dump has no rows
     with blame(path):
         for split, words in lists.items():
             if split not in _WEIGHTS:

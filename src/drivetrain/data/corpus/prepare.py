@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from drivetrain.config.corpus import Documents
+from drivetrain.config.rows import InMemoryRows
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.corpus.documents import DocumentChunk, pieces
 from drivetrain.data.corpus.indexed import files_of, token_type, write_index
@@ -28,13 +29,18 @@ Report = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Text:
-    """Files, and how to find their documents."""
+    """Files or rows from Python, and how to find their documents."""
 
-    files: tuple[Path, ...]
+    files: tuple[Path | InMemoryRows, ...]
     column: str
     documents: Documents
     limit: int | None = None
     encoding: str | None = None
+
+
+def size_of(file: Path | InMemoryRows) -> int:
+    """The bytes by which progress is measured. Rows in memory have none."""
+    return file.stat().st_size if isinstance(file, Path) else 0
 
 
 def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:
@@ -77,9 +83,9 @@ def _batches(text: Text) -> Iterator[tuple[list[DocumentChunk], int]]:
                     yield batch, done
                     return
                 if (size := size + len(piece.text) + 64) > _BATCH:
-                    yield batch, done + (path.stat().st_size if handles[-1].closed else handles[-1].tell())
+                    yield batch, done + (handles[-1].tell() if handles and not handles[-1].closed else size_of(path))
                     batch, size = [], 0
-            done += path.stat().st_size
+            done += size_of(path)
             handles.clear()
         yield batch, done
     finally:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 from drivetrain.config import limits
-from drivetrain.config.data import Column
+from drivetrain.config.rows import Column, InMemoryRows
 from drivetrain.config.text import NOT_UTF8
 from drivetrain.data.chat.messages import cell_messages
 from drivetrain.data.readers.delimited import Header, delimited_rows
+from drivetrain.data.readers.in_memory import in_memory_rows
 from drivetrain.data.readers.json_values import json_lines, json_values
 from drivetrain.data.readers.parquet import arrow_rows, parquet_rows
 from drivetrain.errors import InputError, blame, first_line
@@ -90,12 +91,18 @@ def open_bytes(path: Path) -> BinaryIO:
     return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
-def read_rows(path: Path, options: ReadOptions = PLAIN) -> Iterator[tuple[str, FileRow]]:
-    """Column names lose their case and surrounding spaces, and blank rows are passed over."""
-    if path.exists() and not is_data_file(path):
+def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterator[tuple[str, FileRow]]:
+    """The rows of a file, or those from Python, each with its place.
+
+    Column names lose their case and surrounding spaces, and blank rows are passed over.
+    """
+    if isinstance(path, Path) and path.exists() and not is_data_file(path):
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
     try:
-        for place, row in _READERS.get(kind_of(path), _json_lines)(path, options):
+        rows = (
+            _READERS.get(kind_of(path), _json_lines)(path, options) if isinstance(path, Path) else in_memory_rows(path)
+        )
+        for place, row in rows:
             limits.check_depth(row, f"{place}: the row")
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")

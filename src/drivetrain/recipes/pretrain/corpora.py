@@ -1,5 +1,6 @@
 """Opens pretraining's sources: corpora as they are, and text once it is tokenised into the cache."""
 
+import hashlib
 import resource
 from contextlib import suppress
 from functools import cached_property
@@ -10,12 +11,13 @@ import numpy as np
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.data import BaseDataConfig, DataSource
+from drivetrain.config.rows import InMemoryRows
 from drivetrain.console import log, plural
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.corpus.cache import Cache, name_of, stamp
-from drivetrain.data.corpus.documents import TEXT_KINDS
+from drivetrain.data.corpus.documents import TEXT_KINDS, pieces
 from drivetrain.data.corpus.indexed import IndexedDataset, Part, files_of
-from drivetrain.data.corpus.prepare import Text, end_of_document, prepare
+from drivetrain.data.corpus.prepare import Text, end_of_document, prepare, size_of
 from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
 from drivetrain.data.readers.files import local_path
@@ -32,13 +34,26 @@ def text_files(entry: DataSource, settings: BaseDataConfig, hub_split: str) -> l
 
 
 def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
-    size = sum(file.stat().st_size for file in text.files)
+    size = sum(map(size_of, text.files))
     with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
         made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
     counts = [plural(made.documents, "document"), plural(made.tokens, "token")]
     counts += [f"{made.empty:,} left out as empty"] * bool(made.empty)
     log.info(f"Tokenised {', '.join(file.name for file in text.files):.300}: {', '.join(counts)}")
     return made
+
+
+def _stamp(file: Path | InMemoryRows, text: Text) -> object:
+    """What tells the cache that a source is as it was. For rows in memory, that is a digest of their documents."""
+    if isinstance(file, Path):
+        return stamp(file)
+    digest, documents = hashlib.sha256(), 0
+    for chunk in pieces(file, text.column, text.documents):
+        digest.update(f"{len(chunk.text)},{chunk.last},{chunk.text}".encode())
+        documents += chunk.last
+        if documents == text.limit:
+            break
+    return digest.hexdigest()
 
 
 class CorpusLoader:
@@ -121,11 +136,17 @@ class CorpusLoader:
     def _text(self, entry: DataSource, hub_split: str) -> IndexedDataset:
         settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
         column = (settings.columns | entry.columns).get("text", "text")
-        text = Text(tuple(files), column, settings.documents, entry.max_rows or settings.max_rows, settings.encoding)
+        text = Text(
+            (entry.rows,) if entry.rows else tuple(files),
+            column,
+            settings.documents,
+            entry.max_rows or settings.max_rows,
+            settings.encoding,
+        )
         tokenizer = self.source.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         inputs: tuple[object, ...] = (
-            list(map(stamp, files)),
+            [_stamp(file, text) for file in text.files],
             column,
             text.documents,
             text.limit,
