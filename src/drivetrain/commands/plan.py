@@ -60,7 +60,9 @@ def _shape(config: RecipeConfig) -> ModelSpec:
 def _sample(config: RecipeConfig) -> list[Example]:
     """The first rows, if they are on this machine and their lengths matter."""
     sources = config.data.train
-    if isinstance(config, PretrainConfig | SelfplayConfig) or not all(local_path(s.path).exists() for s in sources):
+    if isinstance(config, PretrainConfig | SelfplayConfig):
+        return []
+    if not all(source.rows or local_path(source.path).exists() for source in sources):
         return []
     from drivetrain.training.start import first_examples
 
