@@ -28,9 +28,7 @@ def write_tokenizer(
     The folder must have its `config.json` by now, since the model's type can decide the tokenizer's class.
     """
     if (original / "tokenizer_config.json").is_file():
-        for path in (path for pattern in FILES for path in original.glob(pattern)):
-            (copy := folder / path.relative_to(original)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+        copy_files(original, folder)
     else:
         tokenizer.save_pretrained(folder)
     config = read_json(folder / "tokenizer_config.json")
@@ -52,6 +50,15 @@ def write_tokenizer(
             return None
     check_ids(found, tokenizer, "")
     return found
+
+
+def copy_files(original: Path, folder: Path) -> None:
+    """Copies a tokenizer's files as they are."""
+    for pattern in FILES:
+        for path in original.glob(pattern):
+            copy = folder / path.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def check_ids(found: Tokenizer, trained: Tokenizer, text: str) -> None:
