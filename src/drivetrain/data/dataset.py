@@ -22,6 +22,7 @@ from drivetrain.data.readers import hub, row_formats
 from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, local_path, read_rows
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.readers.row_formats import Dropped
+from drivetrain.data.readers.tokenized import token_sequence
 from drivetrain.data.sampler import apportion, permutation
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError
@@ -39,6 +40,11 @@ class RowEncoder:
         self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
 
     def supervised(self, row: FileRow, remarks: set[str]) -> Example:
+        """A conversation, a prompt with its completion, plain text or token ids, for `sft`."""
+        if row_formats.is_tokenized(row):
+            return self._tokenized(row, remarks)
+        if row.get("input_ids"):
+            remarks.add("with both text and input_ids, of which the text is used (data.ignore leaves either out)")
         row_formats.check_wanted(row, "label" in self._named)
         return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
@@ -77,6 +83,16 @@ class RowEncoder:
         sequence = TokenSequence.completing(tokens, [])
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
+    def _tokenized(self, row: FileRow, remarks: set[str]) -> Example:
+        tokenizer = self.renderer.tokenizer
+        sequence = token_sequence(row, self.renderer.vocab_size, (tokenizer.pad_token_id, tokenizer.eos_token_id))
+        row_formats.check_wanted(row, "label" in self._named)
+        if not len(sequence.target_positions):
+            raise Dropped("none of its tokens is a target")
+        if self.settings.train_on != "assistant":
+            remarks.add("with input_ids, whose labels and masks decide the targets, and not data.train_on")
+        return Example(tuple(self._fitted([sequence], remarks)))
+
     def _sequences(
         self, item: row_formats.ChatRow | row_formats.TextRow, row: FileRow, remarks: set[str]
     ) -> list[TokenSequence]:
@@ -87,6 +103,11 @@ class RowEncoder:
             turns.append(TokenSequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
             if len(turn.tokens) > limit and turn.target_positions[0] >= limit:
                 break  # later turns start later still
+        return self._fitted(turns, remarks)
+
+    def _fitted(self, turns: list[TokenSequence], remarks: set[str]) -> list[TokenSequence]:
+        """The turns within `data.max_length`, joined where they can be. Raises `Dropped` if no target is left."""
+        limit = self.max_length
         if too_long := any(len(turn.tokens) > limit for turn in turns):
             if self.settings.overlong == "drop":
                 raise Dropped(f"longer than data.max_length ({limit})")

@@ -19,6 +19,7 @@ from drivetrain.data.readers.files import (
     open_bytes,
     read_rows,
 )
+from drivetrain.data.readers.row_formats import ONLY_SFT
 from drivetrain.errors import InputError, first_line
 
 TEXT_KINDS = (".txt", ".text", ".md")
@@ -56,6 +57,8 @@ def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Itera
         if row.repeats_header:
             continue
         if column_name(column) not in row:
+            if "input_ids" in row:
+                raise InputError(f"{place}: {ONLY_SFT}; give text in the column {column!r}, or a .bin/.idx corpus")
             is_csv = isinstance(path, Path) and kind_of(path) in (".csv", ".tsv")
             advice = f"name the one with text, and mind that {HEADER_ADVICE}" if is_csv else "name the one with text"
             raise InputError(f"{place}: there is no column {column!r}, only {', '.join(row):.200}; {advice}")

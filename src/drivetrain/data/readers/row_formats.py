@@ -17,6 +17,7 @@ _QUESTIONS = ("question", "query", "problem")  # these need `data.columns`
 _SYSTEM = ("system", "system_prompt", "system_message")
 EXTRAS = ("input", "context")
 """The columns whose text joins the prompt."""
+ONLY_SFT = "the row has input_ids, but only sft reads tokenised rows"
 _FEEDBACK = dict.fromkeys(("good", "thumbs_up", "thumbsup", "up", "like", "desirable", "chosen", "correct"), True)
 _FEEDBACK |= dict.fromkeys(("bad", "thumbs_down", "thumbsdown", "down", "dislike", "undesirable", "rejected"), False)
 _FEEDBACK |= dict.fromkeys(("-1", "-1.0", "incorrect", "wrong"), False)
@@ -64,11 +65,23 @@ def supervised(row: Row, raw: bool) -> ChatRow | TextRow:
             return _answered(row, question, own, raw)
     if (asked := _first(row, "prompt", "instruction")) and (answer := _first(row, *_ANSWERS)):
         return _answered(row, asked, answer, raw)
-    if _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS)):
+    if _is_plain_text(row):
         _check_media(row)
         _check_question(row, "text")
         return TextRow("", text_of(row["text"], "text"))
     raise _unknown(row, "messages, conversations, prompt and completion, instruction and output, or only text")
+
+
+def is_tokenized(row: Row) -> bool:
+    """Whether a row is trained on its `input_ids`. One that also has text in a known format is trained on that."""
+    if row.get("input_ids") in (None, ""):
+        return False
+    is_answered = _first(row, "prompt", "instruction") and _first(row, *_ANSWERS)
+    return not (_first(row, "messages", "conversations") or is_answered or _is_plain_text(row))
+
+
+def _is_plain_text(row: Row) -> bool:
+    return _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS))
 
 
 def check_wanted(row: Row, labelled: bool) -> None:
@@ -314,6 +327,8 @@ def _has(row: Row, name: str) -> bool:
 
 
 def _unknown(row: Row, wanted: str) -> InputError:
+    if row.get("input_ids") not in (None, ""):
+        return InputError(f"{ONLY_SFT}, and this recipe needs {wanted}")
     found = ", ".join(name if value is not None else f"{name} (null)" for name, value in row.items())
     return InputError(
         f"the row has {found:.300}, but needs {wanted}; data.columns renames columns, and {HEADER_ADVICE}"
