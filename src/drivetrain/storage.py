@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from drivetrain.config import limits
+from drivetrain.config.text import reading
 from drivetrain.errors import InputError, RunError, first_line
 
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -115,12 +116,12 @@ def checksum(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     is_manifest = path.name == "manifest.json"
+    most = limits.MAX_MANIFEST if is_manifest else limits.MAX_JSON
     try:
-        if path.stat().st_size > (most := limits.MAX_MANIFEST if is_manifest else limits.MAX_JSON):
-            raise InputError(f"{path} has more than {most:,} bytes, which is the limit")
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        with reading(path):
+            if path.stat().st_size > most:
+                raise InputError(f"{path} has more than {most:,} bytes, which is the limit")
+            content = json.loads(path.read_bytes())
     except RecursionError:
         raise InputError(f"{path} {limits.TOO_DEEP}") from None
     except ValueError as error:

@@ -20,11 +20,11 @@ def compatible_source(policy: ModelSource, name: str | None, every_id: bool = Fa
             raise InputError(f"{name} has another vocabulary size than {policy.name}, which has no tokenizer to check")
         return other
     # A folder without a tokenizer is taken to share the policy's.
-    _, folder = base_of(ModelConfig(source=name), own := model_folder(ModelConfig(source=name)))
-    words, _ = own_tokenizer(own, folder, open_megatron(folder))
-    tokenizer = (
-        None if has_tokenizer(words) or is_checkpoint(own) else settings.tokenizer or str(policy.own_tokenizer_path)
-    )
+    own = model_folder(ModelConfig(source=name))
+    _, folder = base_of(ModelConfig(source=name), own)
+    tokenizer_path, _ = own_tokenizer(own, folder, open_megatron(folder))
+    has_its_own = has_tokenizer(tokenizer_path) or is_checkpoint(own)
+    tokenizer = None if has_its_own else settings.tokenizer or str(policy.own_tokenizer_path)
     shared = settings.model_dump(include={"add_tokens", "chat_template"})
     other = ModelSource(ModelConfig(source=name, tokenizer=tokenizer, **shared))
     fits = other.spec.vocab_size >= min(policy.spec.vocab_size, len(policy.tokenizer))

@@ -78,11 +78,10 @@ def export_adapted(
     def merged() -> Iterator[tuple[str, Tensor]]:
         read = source.reader()
         for name, size in canonical_shapes(replace(result.spec, mtp_depth=0)).items():
-            is_table = name in (EMBEDDING, HEAD)
-            tensor = (
-                source.merged(name, changes.replaced(name, source.unmerged(name))) if is_table else read(name, size)
-            )
-            yield name, changes.merged(name, tensor)
+            if name in (EMBEDDING, HEAD):
+                yield name, changes.merged(name, source.merged(name, changes.replaced(name, source.unmerged(name))))
+            else:
+                yield name, changes.merged(name, read(name, size))
 
     export_model(destination, result, merged(), dtype)
 
@@ -134,16 +133,14 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
     """With the generation config, which names the stop tokens too."""
     if generation:
         stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
-        special = {
-            key: value for key in ("bos_token_id", "pad_token_id") if (value := source.config.get(key)) is not None
-        }
+        special = {key: source.config.get(key) for key in ("bos_token_id", "pad_token_id")}
+        special = {key: value for key, value in special.items() if value is not None}
         # With this mark, transformers would rebuild the generation config from config.json.
         settings = {key: value for key, value in (source.generation or special).items() if key != "_from_model_config"}
         write_json(folder / "generation_config.json", settings | {"eos_token_id": stops})
     if source.has_tokenizer:
-        return write_tokenizer(
-            folder, source.tokenizer, source.tokenizer_files, source.has_new_template, source.end_token
-        )
+        files, end = source.tokenizer_files, source.end_token
+        return write_tokenizer(folder, source.tokenizer, files, source.has_new_template, end)
     if source.remote_code_tokenizer:
         remote_code_tokenizer.copy(source.remote_code_tokenizer, folder)
     return None

@@ -65,7 +65,8 @@ class FolderWeights:
         return tensor if (factor := self.stored_factor(name)) == 1 else tensor.float() / factor
 
     def dtype(self, name: str) -> torch.dtype:
-        with open_tensors(self.stored[stored := self.places[name][0]][0]) as file:
+        stored, _ = self.places[name]
+        with open_tensors(self.stored[stored][0]) as file:
             return {"BF16": torch.bfloat16, "F16": torch.float16}.get(file.get_slice(stored).get_dtype(), torch.float32)
 
     def stored_factor(self, name: str) -> int:
@@ -83,11 +84,9 @@ class FolderWeights:
 
     def _find(self, name: str, size: tuple[int, ...]) -> tuple[str, tuple[int | slice, ...]]:
         """The stored tensor that holds a canonical one, and where in it."""
-        spellings = [
-            stored_name(name, self.family),
-            name,
-            *([HEAD] if self.spec.tied_embeddings and name == EMBEDDING else []),
-        ]
+        spellings = [stored_name(name, self.family), name]
+        if self.spec.tied_embeddings and name == EMBEDDING:
+            spellings.append(HEAD)
         stored, expected = next((s for s in spellings if s in self.stored), spellings[0]), list(size)
         index: tuple[int | slice, ...] = ()
         if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.spec.moe:
@@ -127,9 +126,8 @@ def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, spec: Mod
                 yield prefix + _SHARED_GATE, torch.zeros(1, spec.hidden_size)
             if not spec.moe.shared_intermediate_size:
                 yield prefix + _SHARED_DOWN, torch.zeros(spec.hidden_size, 0)
-                yield from (
-                    (f"{prefix}shared_expert.{p}_proj.weight", torch.zeros(0, spec.hidden_size)) for p in ("gate", "up")
-                )
+                for part in ("gate_proj", "up_proj"):
+                    yield f"{prefix}shared_expert.{part}.weight", torch.zeros(0, spec.hidden_size)
 
 
 def _ungated(spec: ModelSpec) -> bool:

@@ -37,7 +37,8 @@ def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
         if not (name and isinstance(name, str) and isinstance(revision, str | None)):
             raise InputError(f"{peft.CONFIG} names no model under base_model_name_or_path")
         with blame(f"base_model_name_or_path in {peft.CONFIG}"):
-            base_folder = model_folder(base := ModelConfig(source=name, revision=revision))
+            base = ModelConfig(source=name, revision=revision)
+            base_folder = model_folder(base)
             if (base_folder / peft.CONFIG).exists():
                 raise InputError(f"{name} is an adapter too")
     return base, base_folder

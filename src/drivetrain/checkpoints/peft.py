@@ -100,10 +100,13 @@ def write_rope(folder: Path, config: dict[str, Any]) -> None:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     settings = read_json(folder / CONFIG)
-    odd = [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
-    odd += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _PLAIN_STARTS)
-    odd += ["task_type"] * (settings.get("task_type") not in (None, "CAUSAL_LM"))
-    if odd := ["peft_type"] if settings.get("peft_type") != "LORA" else odd:
+    odd = [] if settings.get("peft_type") == "LORA" else ["peft_type"]
+    odd += [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
+    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        odd.append("init_lora_weights")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        odd.append("task_type")
+    if odd:
         raise InputError(f"only plain LoRA is read, and this has {odd[0]} = {settings.get(odd[0])!r:.60}; {_ADVICE}")
     return settings
 
@@ -123,7 +126,8 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
         if b is None or a.ndim != 2 or b.ndim != 2 or not 0 < len(a) == b.shape[1]:
             raise InputError(f"{match[0]} has no lora_B of the same rank")
         for module, stored, own_a, own_b in _unstacked(match["module"], a, b, base):
-            if not _fits(name := names.get(stored, ""), (len(own_b), own_a.shape[1]), sizes):
+            name = names.get(stored, "")
+            if not _fits(name, (len(own_b), own_a.shape[1]), sizes):
                 raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
             factors[name] = own_a, own_b * (_scale(settings, module, len(own_a)) / base.stored_factor(name))
     changes = AdapterWeights(factors)
@@ -151,11 +155,10 @@ def _fits(name: str, size: tuple[int, ...], sizes: dict[str, tuple[int, ...]]) -
 
 
 def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
-    ids = settings.get("trainable_token_indices")
+    ids: Any = settings.get("trainable_token_indices")
     ids = next((each for key, each in ids.items() if key.endswith(_kind(name))), None) if isinstance(ids, dict) else ids
-    if not (
-        isinstance(ids, list) and len(ids) == count > 0 and all(type(each) is int and 0 <= each < 2**24 for each in ids)
-    ):
+    are_ids = isinstance(ids, list) and all(type(each) is int and 0 <= each < 2**24 for each in ids)
+    if not (are_ids and len(ids) == count > 0):
         raise InputError(f"trainable_token_indices in {CONFIG} does not list the {count} rows of {name}")
     return ids
 
@@ -199,14 +202,9 @@ def write_adapter(
     for name, size in sizes.items():
         if len(size) == 2 and _kind(name) in kinds:
             pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
-            a = torch.cat([F.pad(a, (0, 0, 0, rank - len(a))) for (a, _), rank in zip(pairs, ranks, strict=True)])
-            b = torch.cat(
-                [
-                    F.pad(b, (0, rank - b.shape[1], 0, size[0] - len(b)))
-                    for (_, b), rank in zip(pairs, ranks, strict=True)
-                ],
-                1,
-            )
+            ranked = list(zip(pairs, ranks, strict=True))
+            a = torch.cat([F.pad(a, (0, 0, 0, rank - len(a))) for (a, _), rank in ranked])
+            b = torch.cat([F.pad(b, (0, rank - b.shape[1], 0, size[0] - len(b))) for (_, b), rank in ranked], 1)
             module = _PREFIX + stored_name(name, base.family).removesuffix(".weight")
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b * (base.stored_factor(name) / scale)}
     replaced, own = _replacements(stack, kinds, before, base)
@@ -226,16 +224,16 @@ def _replacements(
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
     whole = {name for changes in stack for name in changes.whole}
     if ids and not (whole.intersection(_TABLES) or "lm_head" in kinds or any(each.unties for each in stack)):
-        tables = _TABLES[: 2 - base.spec.tied_embeddings]
+        tables = [EMBEDDING] if base.spec.tied_embeddings else _TABLES
         tensors = {_PREFIX + name.replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
         settings: dict[str, Any] = {"trainable_token_indices": {_kind(name): ids for name in tables}}
     else:
         tensors, settings, whole = {}, {}, whole.union(_TABLES if ids else ())
     for name in sorted(whole):
         module, _, kind = stored_name(name, base.family).rpartition(".")
-        adapted = _kind(name) in kinds
-        tensors[f"{_PREFIX}{module}{'.base_layer' * adapted}.{kind}"] = before(name).float() * base.stored_factor(name)
-        if not adapted and module not in settings.setdefault("modules_to_save", []):
+        inner = ".base_layer" if _kind(name) in kinds else ""
+        tensors[f"{_PREFIX}{module}{inner}.{kind}"] = before(name).float() * base.stored_factor(name)
+        if not inner and module not in settings.setdefault("modules_to_save", []):
             settings["modules_to_save"].append(module)
     return tensors, settings
 

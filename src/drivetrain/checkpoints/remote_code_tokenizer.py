@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from drivetrain.config.text import library_errors
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer
-from drivetrain.errors import InputError, first_line
 from drivetrain.storage import read_json
 
 FILES = ["*.py", "*.json", "*.txt", "*.model", "*.tiktoken", "*.vocab", "*.bpe", "*.jinja"]
@@ -25,10 +25,8 @@ def plain_part(folder: Path) -> Tokenizer | None:
         return None
     from transformers import PreTrainedTokenizerFast
 
-    try:
+    with library_errors(f"cannot read the tokenizer in {folder}"):
         return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"cannot read the tokenizer in {folder}: {first_line(error)}") from error
 
 
 def copy(folder: Path, destination: Path) -> None:

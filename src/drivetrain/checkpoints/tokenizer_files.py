@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from drivetrain.config.text import library_errors
 from drivetrain.data.chat.tokenizer import Tokenizer
-from drivetrain.errors import InputError, first_line
+from drivetrain.errors import InputError
 from drivetrain.storage import read_json, write_json
 
 FILES = [
@@ -37,16 +38,15 @@ def write_tokenizer(
     if new_template:
         _write_template(folder, tokenizer.chat_template, config)
     _write_special_tokens(folder, tokenizer, config, end)
-    own = _portable(config, tokenizer)
-    for settings in (own, _generic(config, tokenizer)):
+    generic = config | {"tokenizer_class": _ONLY_IN_5[0]}
+    for settings in (_portable(config, tokenizer), _portable(generic, tokenizer)):
         if json.dumps(settings) != before:
             write_json(folder / "tokenizer_config.json", settings)
             before = json.dumps(settings)
         found, named = _read_back(folder), settings["tokenizer_class"]
         # transformers 4 takes the class at its word, even where 5 does not, and then adds that class's special tokens.
-        if _rules(found) == _rules(tokenizer) and (
-            named == _GENERIC or named.removesuffix("Fast") == type(found).__name__
-        ):
+        is_named_right = named == _GENERIC or named.removesuffix("Fast") == type(found).__name__
+        if is_named_right and _rules(found) == _rules(tokenizer):
             return None
     check_ids(found, tokenizer, "")
     return found
@@ -138,17 +138,11 @@ def _portable(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     return config
 
 
-def _generic(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    return _portable(config | {"tokenizer_class": _ONLY_IN_5[0]}, tokenizer)
-
-
 def _read_back(folder: Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    try:
+    with library_errors("transformers could not load the exported tokenizer"):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"transformers could not load the exported tokenizer: {first_line(error)}") from error
 
 
 def _rules(tokenizer: Tokenizer) -> Any:
@@ -157,14 +151,8 @@ def _rules(tokenizer: Tokenizer) -> Any:
         return None
     model = [bool(getattr(backend.model, key, None)) for key in ("ignore_merges", "byte_fallback")]
     steps = _state(backend.normalizer), _state(backend.pre_tokenizer)
-    return (
-        steps,
-        type(backend.model),
-        model,
-        len(tokenizer),
-        tokenizer.encode(ODD_TEXT + PLAIN_TEXT),
-        tokenizer.chat_template,
-    )
+    ids = tokenizer.encode(ODD_TEXT + PLAIN_TEXT)
+    return steps, type(backend.model), model, len(tokenizer), ids, tokenizer.chat_template
 
 
 def _state(step: Any) -> Any:

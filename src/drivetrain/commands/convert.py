@@ -104,18 +104,18 @@ def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, 
 
 
 def _announce(source: ModelSource, name: str) -> None:
-    spec, megatron = source.spec, source.megatron if source.name == name else None
+    spec, moe, megatron = source.spec, source.spec.moe, source.megatron if source.name == name else None
     parts = [
         f"width {spec.hidden_size:,}",
         f"{spec.num_heads} heads of {spec.head_dim} in {plural(spec.num_kv_heads, 'key-value group')}",
-        *[f"MLP {spec.intermediate_size:,}"] * (not spec.moe or len(spec.moe.layers) < spec.num_layers),
-        *([f"{m.top_k} of {m.num_experts} experts of {m.intermediate_size:,}"] if (m := spec.moe) else []),
+        f"MLP {spec.intermediate_size:,}" if not moe or len(moe.layers) < spec.num_layers else "",
+        f"{moe.top_k} of {moe.num_experts} experts of {moe.intermediate_size:,}" if moe else "",
         "tied" if spec.tied_embeddings else "untied",
         f"{spec.rope['rope_type']} rope with base {spec.rope['rope_theta']:,.0f}",
         f"{spec.context_length:,} positions",
     ]
     log.info(f"{name}: {megatron.describe()}" if megatron else name)
-    log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(parts)}")
+    log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(filter(None, parts))}")
     if megatron:
         _announce_vocabulary(source, megatron.config["vocab_size"], megatron.unpadded_vocab_size)
         for caution in source.cautions():

@@ -6,11 +6,13 @@ from drivetrain.checkpoints.locate import named_tokenizer
 from drivetrain.commands.config import PrepareConfig
 from drivetrain.config.data import BaseDataConfig
 from drivetrain.console import log
+from drivetrain.data.corpus.documents import TEXT_KINDS
 from drivetrain.data.corpus.indexed import files_of
 from drivetrain.data.corpus.prepare import Text, end_of_document
+from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
 from drivetrain.errors import InputError
-from drivetrain.recipes.pretrain.corpora import text_files, tokenise
+from drivetrain.recipes.pretrain.corpora import tokenise
 from drivetrain.results import Prepared
 
 
@@ -22,9 +24,8 @@ def prepare(config: PrepareConfig) -> Prepared:
         raise InputError(f"--output {config.output} would replace a folder")
     if any(is_mock(source.path) for source in config.files):
         raise InputError("the file or folder mock does not exist")
-    files = tuple(
-        file for source in config.files for file in text_files(source, BaseDataConfig(train=config.files), "train")
-    )
+    settings = BaseDataConfig(train=config.files)
+    files = tuple(file for source in config.files for file in locate(source, settings, "train", TEXT_KINDS))
     tokenizer = named_tokenizer(config.tokenizer)
     if (eod := end_of_document(config.eod, tokenizer, "--eod")) >= len(tokenizer):
         raise InputError(f"--eod is {eod:,}, but the tokenizer has {len(tokenizer):,} ids")

@@ -2,15 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    InstanceOf,
-    NonNegativeFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, InstanceOf, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
 from drivetrain.config.rows import IN_MEMORY, Column, InMemoryRows

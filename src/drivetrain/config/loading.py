@@ -45,8 +45,9 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
         if needed := {key: value for key, value in (fallback or {}).items() if key.partition(".")[0] in faulty}:
             return load_config(kind, needed, *layers)
         problems = [_explain(kind, problem) for problem in error.errors()[:_MOST_PROBLEMS]]
-        more = error.error_count() - len(problems)
-        raise InputError("; ".join(problems + [f"and {more:,} more"] * bool(more))) from None
+        if more := error.error_count() - len(problems):
+            problems.append(f"and {more:,} more")
+        raise InputError("; ".join(problems)) from None
 
 
 def keys(kind: type[ConfigSection], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -108,7 +109,7 @@ def _culprit(text: str, problem: str) -> str:
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip()
     escapes = "\\" in line and re.search("escaped|hex value", problem, re.IGNORECASE)
-    return f", in: {line:.80}" + "; a path with backslashes goes in single quotes" * bool(escapes)
+    return f", in: {line:.80}" + ("; a path with backslashes goes in single quotes" if escapes else "")
 
 
 def _section(kind: type[ConfigSection] | None, name: str) -> type[ConfigSection] | None:

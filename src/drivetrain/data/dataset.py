@@ -21,7 +21,7 @@ from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
 from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, local_path, read_rows
 from drivetrain.data.readers.folders import data_files
-from drivetrain.data.readers.row_formats import Dropped
+from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
 from drivetrain.data.readers.tokenized import token_sequence
 from drivetrain.data.sampler import apportion, permutation
 from drivetrain.data.spool import Spool, Spooled
@@ -52,7 +52,8 @@ class RowEncoder:
         row_formats.check_weight(row)
         chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
-            raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
+            when = " once they are cut" if any(map(_is_cut, remarks)) else ""
+            raise Dropped(f"chosen and rejected are the same{when}")
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
     def rated_pair(self, row: FileRow, remarks: set[str]) -> Example:
@@ -61,20 +62,18 @@ class RowEncoder:
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
     def prompt(self, row: FileRow, remarks: set[str]) -> Example:
-        for name in (
-            name for name in row_formats.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
-        ):
-            if str(row[name]).strip() not in str(row["prompt"]):
+        for name in row_formats.EXTRAS if row.get("prompt") and "input" not in self._named else ():
+            if row.get(name) and str(row[name]).strip() not in str(row["prompt"]):
                 raise InputError(
                     f"{name} may be part of the prompt, or only for the rewards; "
                     f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
                 )
         start = row_formats.any_prompt(row, self.raw)
         row.read |= row.keys()  # the rewards get them all
-        said = start.prompt if isinstance(start, row_formats.TextRow) else "".join(m["content"] for m in start.messages)
+        said = start.prompt if isinstance(start, TextRow) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
-        if isinstance(start, row_formats.ChatRow) and start.messages[-1]["role"] == "assistant":
+        if row_formats.ends_with_reply(start):
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
         tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
         if len(tokens) >= length:
@@ -93,11 +92,9 @@ class RowEncoder:
             remarks.add("with input_ids, whose labels and masks decide the targets, and not data.train_on")
         return Example(tuple(self._fitted([sequence], remarks)))
 
-    def _sequences(
-        self, item: row_formats.ChatRow | row_formats.TextRow, row: FileRow, remarks: set[str]
-    ) -> list[TokenSequence]:
+    def _sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
         limit, train_on = self.max_length, self.settings.train_on
-        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, row_formats.ChatRow) else set()
+        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, ChatRow) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
             turns.append(TokenSequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
@@ -112,7 +109,8 @@ class RowEncoder:
             if self.settings.overlong == "drop":
                 raise Dropped(f"longer than data.max_length ({limit})")
             remarks.add(f"{_CUT} ({limit})")
-        kept = join_turns([cut for turn in turns if len((cut := turn.cut(limit)).target_positions)])
+        cut = (turn.cut(limit) for turn in turns)
+        kept = join_turns([turn for turn in cut if len(turn.target_positions)])
         if not kept:
             reason = ", ".join(["no reply to train on", *sorted(remarks)])
             raise Dropped(f"the prompt fills data.max_length ({limit})" if too_long else reason)
@@ -271,7 +269,8 @@ def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Conv
     if cut:
         reasons.insert(0, f"{cut:,} {how}, first at {first[how]}")
     for what, names in (("columns", filled - read), ("keys of messages", keys)):
-        reasons += [f"{what} that nothing reads: {', '.join(sorted(names)):.300}"] * bool(names)
+        if names:
+            reasons.append(f"{what} that nothing reads: {', '.join(sorted(names)):.300}")
     counts = f"{plural(used + lost, 'row')} read, {used:,} used, {cut:,} cut, {lost:,} dropped"
     log.info("\n  ".join([f"{name}: {counts}", *reasons]))
     for remark, count in remarked.items():
@@ -281,9 +280,8 @@ def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Conv
 def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
     for role, name in columns.items():
         if column_name(name) not in found:
-            raise InputError(
-                f"no row has the column {name!r}, named for {role}; there are {', '.join(sorted(found)):.300}"
-            )
+            present = ", ".join(sorted(found))
+            raise InputError(f"no row has the column {name!r}, named for {role}; there are {present:.300}")
 
 
 def _split(examples: Spooled[Example], shares: tuple[float, ...], seed: int, source: int) -> list[Spooled[Example]]:

@@ -49,7 +49,8 @@ class BatchSampler:
         while drawn < count:
             lap, start = divmod(epoch * count + drawn, size)
             order = np.arange(size) if self.seed is None else permutation(size, self.seed, "source", source, lap)
-            yield (numbers := order[start : start + count - drawn] + self._starts[source])
+            numbers = order[start : start + count - drawn] + self._starts[source]
+            yield numbers
             drawn += len(numbers)
 
 

@@ -55,15 +55,15 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
             raise _unsupported(f"{key} = {config[key]!r:.80}")
 
     usable = _complete({"model_type": family}).keys() | {"head_dim", "tie_word_embeddings"} if sizes else ()
-    if foreign := [
-        key for key in sizes if key not in usable and (key != "num_experts" or "num_local_experts" not in usable)
-    ]:
+    if "num_local_experts" in usable:
+        usable = {*usable, "num_experts"}
+    if foreign := [key for key in sizes if key not in usable]:
         raise InputError(f"a {family} model has no {foreign[0]}; set model.shape.model_type")
     config = _complete(config | {"architectures": [architecture]})
     overrides, unscaled = settings.rope.model_dump(exclude_none=True), _unscaled_context(config)
     scaled_already = config["rope_parameters"].get("rope_type", "default") != "default"
     before = {key: value for key, value in config["rope_parameters"].items() if key != "type" and value is not None}
-    config["rope_parameters"] = rope = _rope(config, overrides, unscaled)
+    config["rope_parameters"] = rope = _rope(config, dict(before), overrides, unscaled)
     if settings.context_length:
         config["max_position_embeddings"] = settings.context_length
     elif overrides.keys() & {"factor", "rope_type", "original_max_position_embeddings"}:
@@ -150,8 +150,7 @@ def _unscaled_context(config: Config) -> int:
     return rope.get("original_max_position_embeddings") or length
 
 
-def _rope(config: Config, overrides: Config, unscaled: int) -> Config:
-    rope = {key: value for key, value in config["rope_parameters"].items() if key != "type" and value is not None}
+def _rope(config: Config, rope: Config, overrides: Config, unscaled: int) -> Config:
     if overrides.get("rope_type", rope.get("rope_type")) != rope.get("rope_type"):
         rope = {"rope_theta": rope["rope_theta"]}
     rope |= overrides

@@ -81,10 +81,12 @@ def _head_dim(args: Arguments) -> int:
 
 
 def _check_arithmetic(args: Arguments) -> None:
-    odd = [f"position_embedding_type = {args.position_embedding_type}"]
-    odd *= args.position_embedding_type not in ("rope", "yarn")
-    odd += [f"normalization = {args.normalization}"] * (args.normalization != "RMSNorm")
-    odd += ["an MLP other than swiglu"] * (not args.swiglu)
+    odd = []
+    for key, allowed in {"position_embedding_type": ("rope", "yarn"), "normalization": ("RMSNorm",)}.items():
+        if getattr(args, key) not in allowed:
+            odd.append(f"{key} = {getattr(args, key)}")
+    if not args.swiglu:
+        odd.append("an MLP other than swiglu")
     if args.softmax_scale and not math.isclose(args.softmax_scale**2 * _head_dim(args), 1, rel_tol=1e-6):
         odd.append(f"softmax_scale = {args.softmax_scale}")
     others = args.model_extra or {}
@@ -106,9 +108,8 @@ def _rope(args: Arguments) -> Config:
     if stretch != 1 and (args.use_rope_scaling or args.position_embedding_type == "yarn"):
         _refuse("rotary_seq_len_interpolation_factor together with another rope scaling")
     if args.position_embedding_type == "yarn":
-        up, down = (
-            1 + 0.1 * m * math.log(max(args.rotary_scaling_factor, 1)) for m in (args.mscale, args.mscale_all_dim)
-        )
+        log_factor = math.log(max(args.rotary_scaling_factor, 1))
+        up, down = (1 + 0.1 * scale * log_factor for scale in (args.mscale, args.mscale_all_dim))
         return {
             "rope_type": "yarn",
             "factor": args.rotary_scaling_factor,

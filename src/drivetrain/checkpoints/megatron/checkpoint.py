@@ -33,9 +33,8 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
     wanted = _latest(folder, max(saved, default=0)) if number is None else number
     if not (chosen := saved.get(wanted) if isinstance(wanted, int) else folder / wanted) or not chosen.is_dir():
         others = ", ".join(map(str, sorted(saved)[-20:])) or "none"
-        raise InputError(
-            f"{folder} has no iteration {wanted}{f', which {_LATEST} names' * (number is None)}; it has {others}"
-        )
+        named = f", which {_LATEST} names" if number is None else ""
+        raise InputError(f"{folder} has no iteration {wanted}{named}; it has {others}")
     return chosen
 
 

@@ -27,10 +27,8 @@ class Distributed:
         with reading(folder / INDEX):
             index = read_pickle(folder / INDEX).fields
             self._entries = {key: entry.fields or {} for key, entry in index["state_dict_metadata"].items()}
-            self._places = {
-                (key.fields["fqn"], key.fields.get("offset")): place.fields
-                for key, place in index["storage_data"].items()
-            }
+            places = ((key.fields, place.fields) for key, place in index["storage_data"].items())
+            self._places = {(key["fqn"], key.get("offset")): place for key, place in places}
 
     def common(self) -> Any:
         if ("common_state/shard_0_1", None) in self._places:
@@ -56,7 +54,7 @@ class Distributed:
         axes = [pattern for pattern in (_LAYERS, _EXPERTS) if pattern.search(name)]
         if (dtype := kind.fields[0].__name__) not in _DTYPES:
             raise InputError(f"{key} is stored as {dtype}; only bf16, fp16 and fp32 weights are read")
-        size, found = entry["size"], dict[tuple[int, ...], Pieces]()
+        size, found = entry["size"], dict[str, Pieces]()
         if torch.Size(size[: len(axes)]).numel() > _MOST_STACKED:
             raise ValueError(f"{key} has the shape {list(size)}")
         for chunk in entry["chunks"]:
@@ -67,20 +65,17 @@ class Distributed:
             archive = self._archive(key, offsets)
             for numbers in product(*box[: len(axes)]):
                 own = tuple(range(number - at, number - at + 1) for number, at in zip(numbers, offsets, strict=False))
-                pieces = found.setdefault(numbers, Pieces(size[len(axes) :], _DTYPES[dtype]))
+                numbered = name
+                for pattern, number in zip(axes, numbers, strict=True):
+                    numbered = pattern.sub(f"{number}.", numbered)
+                pieces = found.setdefault(numbered, Pieces(size[len(axes) :], _DTYPES[dtype]))
                 pieces.places[box[len(axes) :]] = partial(_piece, *archive, sizes, own)
-
-        def numbered(numbers: tuple[int, ...]) -> str:
-            text = name
-            for pattern, number in zip(axes, numbers, strict=True):
-                text = pattern.sub(f"{number}.", text)
-            return text
-
-        return {numbered(numbers): pieces for numbers, pieces in found.items()}
+        return found
 
     def _archive(self, key: str, offsets: tuple[int, ...] | None) -> tuple[Path, int]:
         place = self._places[key, offsets]
-        if Path(file := place["relative_path"]).name != file:
+        file = place["relative_path"]
+        if Path(file).name != file:
             raise ValueError(f"it names {file!r}, which is outside its folder")
         if place.get("transform_descriptors"):
             raise InputError(f"{file} is compressed or encoded, which Megatron never does")

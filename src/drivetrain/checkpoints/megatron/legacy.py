@@ -64,7 +64,8 @@ class Legacy:
                     f"the legacy format is not read at TP {tp}, EP {ep} and expert TP {own}; use torch_dist"
                 )
             ranks = [(tensor, stage, expert) for tensor, stage, expert in ranks if tensor == expert % tp]
-        named = {f"mp_rank_{t:02}" + f"_{p:03}" * (pp > 1) + f"_{e:03}" * (ep > 1): (t, p, e) for t, p, e in ranks}
+        pattern = "mp_rank_{tensor:02}" + ("_{stage:03}" if pp > 1 else "") + ("_{expert:03}" if ep > 1 else "")
+        named = {pattern.format(tensor=t, stage=p, expert=e): (t, p, e) for t, p, e in ranks}
         if spare := sorted({path.parent.name for path in self.folder.glob(f"{RANKS}/{_FILE}")} - named.keys()):
             raise InputError(f"it holds {spare[0]}, which is no rank at TP {tp}, PP {pp} and EP {ep}")
         return named

@@ -72,7 +72,8 @@ class Stored:
         return replace(self, offset=offset, size=tuple(map(len, box)))
 
     def read(self) -> Tensor:
-        self.read_into(tensor := torch.empty(self.size, dtype=self.record.dtype))
+        tensor = torch.empty(self.size, dtype=self.record.dtype)
+        self.read_into(tensor)
         return tensor
 
     def read_into(self, target: Tensor) -> None:
@@ -86,7 +87,8 @@ class Stored:
             flat = target.view(-1) if direct else torch.empty(span, dtype=record.dtype)
             file.seek(record.header)
             file.seek(sum(struct.unpack("<26xHH", file.read(30))) + self.offset * width, os.SEEK_CUR)
-            if file.readinto(raw := flat.view(torch.uint8).numpy().data) < len(raw):
+            raw = flat.view(torch.uint8).numpy().data
+            if file.readinto(raw) < len(raw):
                 raise EOFError("it ends within a tensor")
             if record.crc and len(raw) == record.length and zlib.crc32(raw) != record.crc:
                 raise ValueError("a tensor's checksum is wrong")

@@ -54,7 +54,8 @@ _TOTAL, _MICRO, _STEPS = (DEEPSPEED + key for key in ("train_batch_size", *list(
 
 def reconcile(sheet: SettingMap, twins: Mapping[str, tuple[str, type]]) -> None:
     """`auto` takes the argument's value. A value of its own stands in for a missing argument, or must equal it."""
-    if betas := sheet.entries.get(name := DEEPSPEED + "optimizer.params.betas"):
+    name = DEEPSPEED + "optimizer.params.betas"
+    if betas := sheet.entries.get(name):
         pair = ["auto"] * 2 if betas.value == "auto" else sheet.items(name, float)
         del sheet.entries[name]
         for index, beta in enumerate(pair):
@@ -84,8 +85,13 @@ def _reconcile(sheet: SettingMap, name: str, argument: str, kind: type) -> None:
         sheet.carried(f"it agrees with {sheet.label(argument)}", name)
     else:
         clash = f"{sheet.label(argument)} is {theirs}"
-        sheet.refuse(f"it contradicts the rest: {clash}", name)
-        sheet.actions.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {clash}, which was taken.")
+        _contradict(sheet, name, clash, f"{clash}, which was taken")
+
+
+def _contradict(sheet: SettingMap, name: str, note: str, action: str) -> None:
+    """Refuses a setting that disagrees with the others, and puts that on the to-do list."""
+    sheet.refuse(f"it contradicts the rest: {note}", name)
+    sheet.actions.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {action}.")
 
 
 def complete_batch(sheet: SettingMap, micro: str, steps: str) -> None:
@@ -98,7 +104,8 @@ def complete_batch(sheet: SettingMap, micro: str, steps: str) -> None:
         sheet.devices = sheet.devices or (None if total % each else total // each)
         return
     known, missing = (micro, steps) if is_set[0] else (steps, micro)
-    if not total % (divisor := sheet.count(known) * (sheet.devices or 1)):
+    divisor = sheet.count(known) * (sheet.devices or 1)
+    if not total % divisor:
         sheet.defaults[missing] = total // divisor
 
 
@@ -108,10 +115,7 @@ def check_batch(sheet: SettingMap, size: int, formula: str) -> None:
     elif sheet.count(_TOTAL) in (None, size):
         sheet.carried("train.batch_size", _TOTAL)
     else:
-        sheet.refuse(f"it contradicts the rest: {formula} is {size}", _TOTAL)
-        sheet.actions.append(
-            f"Contradiction: {sheet.label(_TOTAL)} is {sheet.raw(_TOTAL)}, but {formula} is {size}, which was taken."
-        )
+        _contradict(sheet, _TOTAL, f"{formula} is {size}", f"{formula} is {size}, which was taken")
 
 
 def check_accumulation(sheet: SettingMap, steps: int | None) -> None:
@@ -119,10 +123,7 @@ def check_accumulation(sheet: SettingMap, steps: int | None) -> None:
     if steps is None or sheet.raw(_STEPS) in (None, "auto") or sheet.count(_STEPS) == steps:
         sheet.skip("accumulation follows from train.batch_size", _STEPS)
     else:
-        sheet.refuse(f"it contradicts the rest: the batch sizes need {steps}", _STEPS)
-        sheet.actions.append(
-            f"Contradiction: {sheet.label(_STEPS)} is {sheet.raw(_STEPS)}, but the batch needs {steps}."
-        )
+        _contradict(sheet, _STEPS, f"the batch sizes need {steps}", f"the batch needs {steps}")
 
 
 def optimizer(sheet: SettingMap) -> None:
@@ -144,9 +145,8 @@ def optimizer(sheet: SettingMap) -> None:
 
 def schedule(sheet: SettingMap, section: str) -> str | None:
     """Ours for DeepSpeed's scheduler, which replaces the trainer's."""
-    name, shape, floor = (
-        f"{DEEPSPEED}scheduler.{key}" for key in ("type", "params.warmup_type", "params.cos_min_ratio")
-    )
+    name, params = f"{DEEPSPEED}scheduler.type", f"{DEEPSPEED}scheduler.params"
+    shape, floor = f"{params}.warmup_type", f"{params}.cos_min_ratio"
     if not sheet.has(name):
         return None
     if not (ours := _SCHEDULES.get(sheet.get(name, str))):
@@ -166,6 +166,8 @@ def schedule(sheet: SettingMap, section: str) -> str | None:
 
 def sharding(sheet: SettingMap, switches: Mapping[str, bool]) -> None:
     """`switches` are the trainer's own ways to shard, and whether each is on."""
+    if (sheet.devices or 1) > 1:
+        sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")
     stages = [f"{DEEPSPEED}zero_optimization.stage", LAUNCH + "zero_stage", "zero_stage"]
     ways = {name: sheet.get(name, str) not in ("0", None) for name in stages}
     ways |= {LAUNCH + "use_fsdp": sheet.has(LAUNCH + "use_fsdp"), **switches}

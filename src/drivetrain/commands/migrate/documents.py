@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,18 +12,6 @@ MAX_TEXT = 2**18  # characters
 MAX_VALUES = 20_000
 
 Document = dict[str, Any]
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            return checked_text(file.read(MAX_TEXT + 1), path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}") from None
 
 
 def checked_text(text: str, name: object) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from drivetrain.commands.migrate import trainer
 from drivetrain.commands.migrate.documents import Document, parse_document
@@ -62,8 +62,6 @@ _TAGS = {
 
 
 class _Dataset(BaseModel):
-    model_config = ConfigDict(extra="ignore")
-
     file_name: str | None = None
     hf_hub_url: str | None = None
     subset: str | None = None
@@ -93,8 +91,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     if recipe == "dpo":
         _preference(sheet)
     trainer.update(sheet)
-    if sheet.get("use_muon", bool):
-        sheet.put("optim.name", "muon", "use_muon")
+    sheet.switch("use_muon", "optim.name", "muon")
     if sheet.get("pure_bf16", bool):
         sheet.defaults["bf16"] = True
         sheet.carried("train.precision (with fp32 master weights)", "pure_bf16")
@@ -118,8 +115,7 @@ def _model(sheet: SettingMap) -> None:
             sheet.refuse("model.source takes one adapter; merge the others first", "adapter_name_or_path")
     if sheet.get("model_revision", str) != "main":
         sheet.copy({"model_revision": ("model.revision", str)})
-    if sheet.get("train_from_scratch", bool):
-        sheet.put("model.init", "random", "train_from_scratch")
+    sheet.switch("train_from_scratch", "model.init", "random")
     names = ("add_tokens", "add_special_tokens", "new_special_tokens")
     sheet.put("model.add_tokens", [token for name in names for token in sheet.items(name, str)] or None, *names)
 
@@ -156,10 +152,8 @@ def _data(sources: Sources) -> None:
     for name, key in (("dataset", "data.train"), ("eval_dataset", "data.valid")):
         names = sheet.items(name, str)
         if folder != "ONLINE" and (missing := [each for each in names if each not in (info or {})]):
-            place = Path(folder, "dataset_info.json")
-            sheet.unread(
-                f"{place} {f'has no {missing[0]}' if info else 'was not found; give it as another FILE'}", name
-            )
+            problem = f"has no {missing[0]}" if info else "was not found; give it as another FILE"
+            sheet.unread(f"{Path(folder, 'dataset_info.json')} {problem}", name)
             sheet.open[key] = f"the files of {', '.join(names)}"
             continue
         entries = [_source(sheet, name, each, info, folder) if info else each for each in names]
@@ -168,11 +162,9 @@ def _data(sources: Sources) -> None:
     held_out(sheet, "val_size")
     if sheet.get("mix_strategy", str) != "concat":
         weights = sheet.items("interleave_probs", float) or [1] * len(sheet.items("dataset", str))
-        sheet.put(
-            "data.weights", weights, "mix_strategy", "interleave_probs", note="an epoch is as long as all sources"
-        )
-    if sheet.get("disable_shuffling", bool):
-        sheet.put("data.shuffle", False, "disable_shuffling")
+        note = "an epoch is as long as all sources"
+        sheet.put("data.weights", weights, "mix_strategy", "interleave_probs", note=note)
+    sheet.switch("disable_shuffling", "data.shuffle", False)
     if sheet.recipe == "pretrain":
         if sheet.get("packing", bool) is not False:
             sheet.skip("pretrain always joins documents into samples", "packing")
@@ -195,12 +187,11 @@ def _source(sheet: SettingMap, setting: str, name: str, info: Document, folder: 
         "columns": {roles[role]: column for role, column in named.items() if roles.get(role, column) != column},
         "max_rows": dataset.num_samples,
     }
-    lost = [
-        f"the column {column}" for role, column in named.items() if role not in roles and {role, column} != {"history"}
-    ]
+    unread = [column for role, column in named.items() if role not in roles and {role, column} != {"history"}]
+    lost = [f"the column {column}" for column in unread]
     lost += [f"the tag {tag}" for tag in dataset.tags.values() if tag and tag not in _TAGS]
-    lost += ["a folder of a hub dataset"] * bool(dataset.folder)
-    lost += ["a script or another hub"] * (not (dataset.hf_hub_url or dataset.file_name))
+    lost += ["a folder of a hub dataset"] if dataset.folder else []
+    lost += [] if dataset.hf_hub_url or dataset.file_name else ["a script or another hub"]
     if lost:
         sheet.refuse(f"{name} is in the config, but needs {', '.join(lost)}, which cannot be read", setting)
     source = {key: value for key, value in source.items() if value}
@@ -208,10 +199,8 @@ def _source(sheet: SettingMap, setting: str, name: str, info: Document, folder: 
 
 
 def _preference(sheet: SettingMap) -> None:
-    if sheet.get("pref_loss", str) in ("sigmoid", "ipo"):
-        sheet.copy({"pref_loss": ("preference.loss", str)})
-    else:
-        sheet.refuse("the losses are sigmoid, ipo and sppo; sigmoid is used", "pref_loss")
+    why_not = "the losses are sigmoid, ipo and sppo; sigmoid is used"
+    sheet.choose("pref_loss", "preference.loss", ("sigmoid", "ipo"), why_not)
     sheet.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})
     sheet.put("preference.nll_weight", sheet.get("pref_ftx", float), "pref_ftx", note="a mean over tokens, not replies")
     if sheet.has("adapter_name_or_path") and not sheet.has("ref_model") and "lora.rank" in sheet.config:

@@ -11,7 +11,7 @@ from drivetrain.commands.migrate.megatron_flags import DEFAULTS, SWITCHES, UNNEE
 from drivetrain.commands.migrate.megatron_model import architecture
 from drivetrain.commands.migrate.setting_map import SettingMap
 from drivetrain.commands.migrate.sources import Sources
-from drivetrain.commands.migrate.trainer import folder
+from drivetrain.commands.migrate.trainer import BETAS, NO_SCHEDULE, folder, precision
 from drivetrain.errors import InputError
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainTrainConfig
@@ -24,6 +24,7 @@ _OLD_NAMES = {
 }  # fmt: skip
 _AXES = {"tp": "tensor_model_parallel_size", "pp": "pipeline_model_parallel_size", "cp": "context_parallel_size"}
 _WEIGHT = re.compile(r"([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_RECOMPUTE = "recompute_granularity checkpoint_activations deepspeed_activation_checkpointing moe_layer_recompute"
 _MAX_RAMP = 10**6  # steps
 
 
@@ -79,25 +80,16 @@ def _checkpoints(sheet: SettingMap) -> bool:
 def _layout(sheet: SettingMap) -> None:
     for key, name in (_AXES | {"ep": "expert_model_parallel_size"}).items():
         sheet.put(f"parallel.{key}", sheet.count(name), name)
-    if (sheet.devices or 1) > 1:
-        sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")
     stages, layers = sheet.count(_AXES["pp"]), sheet.count("num_layers")
-    if (each := sheet.count(name := "num_layers_per_virtual_pipeline_stage")) and layers and stages > 1:
+    name = "num_layers_per_virtual_pipeline_stage"
+    if (each := sheet.count(name)) and layers and stages > 1:
         sheet.put("parallel.interleave", max(layers // stages // each, 1), name)
     sheet.copy({"num_virtual_stages_per_pipeline_rank": ("parallel.interleave", int)})
-    names = ("use_distributed_optimizer", "use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
-    deepspeed.sharding(sheet, {name: sheet.has(name) for name in names})
+    sharded = ("use_distributed_optimizer", "use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
+    deepspeed.sharding(sheet, {name: sheet.has(name) for name in sharded})
 
-    halves = [name for name in ("bf16", "fp16") if sheet.get(name, bool)]
-    sheet.put("train.precision", "bf16" if halves else "fp32", *(halves or ["bf16"]))
-    if "fp16" in halves:
-        sheet.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
-    names = (
-        "recompute_granularity",
-        "checkpoint_activations",
-        "deepspeed_activation_checkpointing",
-        "moe_layer_recompute",
-    )
+    precision(sheet, [name for name in ("bf16", "fp16") if sheet.get(name, bool)])
+    names = _RECOMPUTE.split()
     if sheet.has("recompute_activations") or sheet.get(names[0], str) == "selective":
         sheet.skip("attention's scores are never stored; train.recompute saves more", names[0], "recompute_activations")
     elif given := [name for name in names if sheet.has(name)]:
@@ -129,17 +121,15 @@ def _batch(sheet: SettingMap) -> None:
     deepspeed.check_accumulation(sheet, size // (micro * replicas) if micro and size and replicas else None)
     sheet.put("train.micro_tokens", micro and length and micro * length, "micro_batch_size", note="times the length")
     sheet.put("data.max_length", length, "seq_length")
-    sheet.copy(
-        {"seed": ("train.seed", int), "train_iters": ("train.steps", int), "train_samples": ("train.samples", int)}
-    )
+    names = {"seed": "seed", "train_iters": "steps", "train_samples": "samples"}
+    sheet.copy({name: (f"train.{key}", int) for name, key in names.items()})
     sheet.put("train.ramp", sheet.items("rampup_batch_size", int) or None, "rampup_batch_size")
 
 
 def _optimizer(sheet: SettingMap) -> None:
     names = {"lr": "lr", "min_lr": "min_lr", "weight_decay": "weight_decay", "clip_grad": "clip", "adam_eps": "eps"}
     sheet.copy({name: (f"optim.{key}", float) for name, key in names.items()})
-    betas = ("adam_beta1", "adam_beta2")
-    sheet.put("optim.betas", [sheet.get(name, float) for name in betas], *betas)
+    sheet.put("optim.betas", [sheet.get(name, float) for name in BETAS], *BETAS)
     if (kind := sheet.get("optimizer", str)) in ("adam", "muon", "dist_muon"):
         sheet.put("optim.name", "adamw" if kind == "adam" else "muon", "optimizer")
     else:
@@ -154,18 +144,19 @@ def _optimizer(sheet: SettingMap) -> None:
 def _schedule(sheet: SettingMap) -> None:
     def steps(part: str) -> tuple[int | None, str]:
         """Megatron has each length in iterations or in samples."""
-        if sheet.has(name := f"{part}_samples"):
+        name = f"{part}_samples"
+        if sheet.has(name):
             return _steps_of(sheet, sheet.get(name, int)), name
         return sheet.get(f"{part}_iters", int), f"{part}_iters"
 
     def put(key: str, count: int | None, name: str) -> None:
-        names = [name, *["global_batch_size"] * (name.endswith("samples") and sheet.is_unread("global_batch_size"))]
-        sheet.put(f"optim.{key}", count or None, *names)
+        lacks_size = name.endswith("samples") and sheet.is_unread("global_batch_size")
+        sheet.put(f"optim.{key}", count or None, name, *(["global_batch_size"] if lacks_size else []))
 
     if (style := sheet.get("lr_decay_style", str).lower()) in ("constant", "linear", "cosine", "wsd"):
         sheet.put("optim.schedule", style, "lr_decay_style")
     else:
-        sheet.refuse("the schedules are constant, linear, cosine and wsd; linear is used", "lr_decay_style")
+        sheet.refuse(NO_SCHEDULE, "lr_decay_style")
     (total, _), (decay, name), last = steps("train"), steps("lr_decay"), steps("lr_wsd_decay")
     if sheet.has("lr_warmup_fraction"):  # of the decay's length, which is the run's by default
         share = sheet.get("lr_warmup_fraction", float) or 0
@@ -190,9 +181,8 @@ def _steps_of(sheet: SettingMap, samples: int | None) -> int | None:
         return None
     if ramp:
         if len(ramp) != 3 or min(ramp[:2]) < 1 or ramp[2] < 0 or ramp[0] > size or (size - ramp[0]) % ramp[1]:
-            raise sheet.wrong(
-                "rampup_batch_size", f"a start, an increment that leads to {size}, and a number of samples"
-            )
+            wanted = f"a start, an increment that leads to {size}, and a number of samples"
+            raise sheet.wrong("rampup_batch_size", wanted)
         if min(ramp[2], samples) > _MAX_RAMP * (ramp[0] + size) // 2:
             raise sheet.wrong("rampup_batch_size", f"over within {_MAX_RAMP:,} steps")
     return BatchSchedule(PretrainTrainConfig.model_construct(batch_size=size, ramp=ramp, samples=samples), 0).steps
@@ -256,10 +246,9 @@ def _run(sheet: SettingMap) -> None:
     if sheet.has("tensorboard_dir"):
         sheet.fix("run.tensorboard", True, "it is written in the run folder")
         sheet.carried("run.tensorboard", "tensorboard_dir")
-    if minutes := sheet.get("exit_duration_in_mins", float):
-        sheet.put("run.time_limit", 60 * minutes, "exit_duration_in_mins")
-    if minutes := sheet.get("distributed_timeout_minutes", float):
-        sheet.put("run.timeout", 60 * minutes, "distributed_timeout_minutes")
+    for name, key in {"exit_duration_in_mins": "run.time_limit", "distributed_timeout_minutes": "run.timeout"}.items():
+        if minutes := sheet.get(name, float):
+            sheet.put(key, 60 * minutes, name)
 
     share = sheet.config.get("data.split", "").partition(",")[2].partition(",")[0]
     validates = share.strip("0.") or sheet.has("valid_data_path", "per_split_data_args_path")

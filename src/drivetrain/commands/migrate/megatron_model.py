@@ -26,9 +26,8 @@ _TOKENIZERS = ("HuggingFaceTokenizer", "Llama2Tokenizer", "SentencePieceTokenize
 
 def architecture(sheet: SettingMap, has_checkpoint: bool) -> None:
     if has_checkpoint and sheet.has("use_checkpoint_args"):
-        sheet.skip(
-            "the checkpoint has the model's architecture", *sheet.matching(f"{' '.join(_PARTS)} *rope* rotary_*")
-        )
+        names = sheet.matching(f"{' '.join(_PARTS)} *rope* rotary_*")
+        sheet.skip("the checkpoint has the model's architecture", *names)
     else:
         _parts(sheet)
         _rope(sheet, has_checkpoint)
@@ -72,14 +71,16 @@ def _shape(sheet: SettingMap) -> None:
         sheet.skip("Megatron ignores it without --group-query-attention", "num_query_groups")
         put("num_key_value_heads", sheet.count("num_key_value_heads"), "num_key_value_heads")
     put("head_dim", sheet.count("kv_channels"), "kv_channels")
-    put("tie_word_embeddings", not sheet.has(untie := "untie_embeddings_and_output_weights"), untie)
+    untie = "untie_embeddings_and_output_weights"
+    put("tie_word_embeddings", not sheet.has(untie), untie)
     put("initializer_range", sheet.get("init_method_std", float), "init_method_std")
     put("rms_norm_eps", sheet.get("norm_epsilon", float), "norm_epsilon")
 
-    has_norms, has_bias, experts = sheet.has("qk_layernorm"), sheet.has("add_qkv_bias"), _experts(sheet)
-    shared = sheet.count(shared_name := "moe_shared_expert_intermediate_size")
+    has_norms, has_bias = sheet.has("qk_layernorm"), sheet.has("add_qkv_bias")
+    experts = sheet.get("num_experts", int) or 1  # Megatron-DeepSpeed says 1 for a dense model
+    shared = sheet.count("moe_shared_expert_intermediate_size")
     renormalizes = not sheet.has("moe_router_pre_softmax")
-    if not experts:
+    if experts <= 1:
         family = "qwen3" if has_norms else "qwen2" if has_bias else "llama"
         sheet.skip("the model has no experts", *sheet.matching("moe_*"))
     elif has_norms and not shared:
@@ -90,9 +91,9 @@ def _shape(sheet: SettingMap) -> None:
         sheet.refuse("no family has it beside a shared expert", "qk_layernorm")
     if has_bias != family.startswith("qwen2"):
         sheet.defaults["add_qkv_bias"] = False
-        sheet.refuse(f"the nearest family, {family}, has {'no ' * has_bias}QKV biases", "add_qkv_bias")
+        sheet.refuse(f"the nearest family, {family}, has {'no ' if has_bias else ''}QKV biases", "add_qkv_bias")
     put("model_type", family, *filter(sheet.has, ("qk_layernorm", "add_qkv_bias", "num_experts")))
-    if not experts:
+    if experts <= 1:
         return
 
     put("num_experts", experts, "num_experts")
@@ -101,17 +102,12 @@ def _shape(sheet: SettingMap) -> None:
     put(key, sheet.count("moe_ffn_hidden_size") or mlp, "moe_ffn_hidden_size")
     if family != "mixtral":
         put("norm_topk_prob", renormalizes, "moe_router_pre_softmax")
+    gate = "moe_shared_expert_gate"
     if family == "qwen2_moe":
-        put("shared_expert_intermediate_size", shared or 0, shared_name, "moe_shared_expert_gate")
-    if shared and not sheet.has("moe_shared_expert_gate"):
-        sheet.defaults["moe_shared_expert_gate"] = False
-        sheet.refuse("a shared expert that model.shape makes has a gate", "moe_shared_expert_gate")
-
-
-def _experts(sheet: SettingMap) -> int | None:
-    """Megatron-DeepSpeed says 1 for a dense model."""
-    experts = sheet.get("num_experts", int)
-    return experts if experts and experts > 1 else None
+        put("shared_expert_intermediate_size", shared or 0, "moe_shared_expert_intermediate_size", gate)
+    if shared and not sheet.has(gate):
+        sheet.defaults[gate] = False
+        sheet.refuse("a shared expert that model.shape makes has a gate", gate)
 
 
 def _factor(sheet: SettingMap, has_checkpoint: bool) -> float | None:
@@ -136,7 +132,8 @@ def _rope(sheet: SettingMap, has_checkpoint: bool) -> None:
         names = ["use_rope_scaling", "rope_scaling_factor"]
         rope = {"rope_type": "llama3", "factor": _factor(sheet, has_checkpoint), "low_freq_factor": 1.0}
         rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    elif sheet.has(*(names := ["rotary_seq_len_interpolation_factor"])):
+    elif sheet.has("rotary_seq_len_interpolation_factor"):
+        names = ["rotary_seq_len_interpolation_factor"]
         rope = {"rope_type": "linear", "factor": sheet.get(names[0], float)}
     for key, value in rope.items():
         sheet.put(f"model.rope.{key}", value, names[-1] if key == "factor" else names[0])
@@ -149,9 +146,8 @@ def _tokenizer(sheet: SettingMap, has_checkpoint: bool) -> None:
         names = ("vocab_file", "merge_file")
         vocabulary, merges = (Path(sheet.get(name, str) or "") for name in names)
         sheet.put("model.tokenizer", str(vocabulary), "tokenizer_type", *names)
-        if not sheet.is_unread(*names) and merges != vocabulary.parent / vocabulary.name.replace(
-            "vocab.json", "merges.txt"
-        ):
+        usual = vocabulary.parent / vocabulary.name.replace("vocab.json", "merges.txt")
+        if merges != usual and not sheet.is_unread(*names):
             sheet.actions.append(
                 f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer."
             )

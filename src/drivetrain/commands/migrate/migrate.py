@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drivetrain.commands.migrate import llama_factory, megatron, transzero, trl
 from drivetrain.commands.migrate.documents import checked_text
-from drivetrain.commands.migrate.launches import stem
+from drivetrain.commands.migrate.launches import count_devices, stem
 from drivetrain.commands.migrate.report import finish
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.results import Migration
@@ -30,5 +30,6 @@ def migrate(
         rules = transzero.migrate
     else:
         rules = trl.migrate
-    sheet.devices = devices or sources.count_devices("factory" if rules is llama_factory.migrate else "")
+    launcher = sources.launcher or ("factory" if rules is llama_factory.migrate else "")
+    sheet.devices = devices or count_devices(sheet, launcher, sources.call)
     return finish(sheet, rules(sources, recipe))

@@ -32,16 +32,14 @@ def finish(sheet: SettingMap, origin: str) -> Migration:
             sheet.open[key] = what
     listed = list(sheet.settings())
     actions = [f"Fill in {key}: {what}." for key, what in sheet.open.items()]
-    actions += [
-        *_unknowns([value for setting, value in listed if setting.outcome == "unread"]),
-        *sheet.actions,
-        *_faults(sheet),
-    ]
+    unread = [value for setting, value in listed if setting.outcome == "unread"]
+    actions += [*_unknowns(unread), *sheet.actions, *_faults(sheet)]
     actions = [_line(spelled(item)) for item in dict.fromkeys(actions)]
     settings = [setting for setting, _ in listed]
 
     head = [f"For `drivetrain {sheet.recipe}`, migrated from {origin}."]
-    head += ["", "To do"] * bool(actions) + [line for item in actions for line in _wrapped(item)]
+    if actions:
+        head += ["", "To do", *(line for item in actions for line in _wrapped(item))]
     text = "\n".join([_comment(head), *_tables(sheet), _comment(listing(settings))])
     return Migration(sheet.recipe, text, settings, actions)
 
@@ -55,8 +53,8 @@ def listing(settings: list[Setting]) -> list[str]:
             if setting.outcome == outcome:
                 value = "" if setting.value == "true" and setting.name.startswith("-") else setting.value
                 named = f"{setting.name} {textwrap.shorten(value, 300, break_on_hyphens=False) or value[:300]}".strip()
-                groups.setdefault(setting.note, []).append(named + " (by default)" * (not setting.given))
-        lines += ["", heading] * bool(groups)
+                groups.setdefault(setting.note, []).append(named if setting.given else f"{named} (by default)")
+        lines += ["", heading] if groups else []
         for note, names in groups.items():
             sign = " -> " if outcome == "carried" else ": "
             lines += _wrapped(_line(", ".join(names) + (sign + note if note else "")))
@@ -70,7 +68,7 @@ def _unknowns(values: list[Any]) -> Iterator[str]:
         by_cause.setdefault(why, []).append(name)
     for why, names in by_cause.items():
         can_be_given = all(re.fullmatch(r"\$\w+", name) for name in names)
-        advice = f" Give --set {names[0][1:]}=VALUE{', and so on' * bool(names[1:])}." * can_be_given
+        advice = f" Give --set {names[0][1:]}=VALUE{', and so on' if names[1:] else ''}." if can_be_given else ""
         yield f"{', '.join(names)}: {why}.{advice}"
 
 

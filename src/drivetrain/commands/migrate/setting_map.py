@@ -39,7 +39,8 @@ class Entry:
     value: Any
     given: bool = True
     asked: bool = False
-    notes: dict[Outcome, list[str]] = field(default_factory=dict)
+    notes: dict[Outcome, dict[str, None]] = field(default_factory=dict)
+    """The reasons for each outcome that a rule gave it, in order and each once."""
 
 
 class SettingMap:
@@ -127,11 +128,11 @@ class SettingMap:
 
         A learning rate never is, since its default depends on LoRA.
         """
-        if unread := [name for name in names if self.is_unread(name)]:
+        if unread := list(filter(self.is_unread, names)):
             self.open[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
         elif value is not None and (
-            self.has(*names) or key.endswith("optim.lr") or value != _our_defaults(self.recipe)[key]
+            self.has(*names) or key.endswith("optim.lr") or value != _default(self.recipe, key)
         ):
             self.config[key] = value
             self._mark("carried", f"{key} ({note})" if note else key, names)
@@ -139,6 +140,18 @@ class SettingMap:
     def copy(self, pairs: Mapping[str, tuple[str, type]]) -> None:
         for name, (key, kind) in pairs.items():
             self.put(key, self.get(name, kind), name)
+
+    def switch(self, name: str, key: str, value: Any) -> None:
+        """Sets a key to `value` if the setting `name` is on."""
+        if self.get(name, bool):
+            self.put(key, value, name)
+
+    def choose(self, name: str, key: str, allowed: tuple[str, ...], why_not: str, note: str = "") -> None:
+        """Copies a setting whose value is one of those allowed here, and refuses any other."""
+        if self.get(name, str) in allowed:
+            self.put(key, self.get(name, str), name, note=note)
+        else:
+            self.refuse(why_not, name)
 
     def fix(self, key: str, value: Any, why: str) -> None:
         """Sets a key to what the other trainer always does."""
@@ -185,7 +198,7 @@ class SettingMap:
     def settings(self) -> Iterator[tuple[Setting, Any]]:
         """Each with its value as it was read."""
         for entry in self._replaced:
-            entry.notes = {"unneeded": ["a later value replaces it"]}
+            entry.notes = {"unneeded": {"a later value replaces it": None}}
         for entry in (*self._replaced, *self.entries.values()):
             outcome = max(entry.notes, key=_RANKS.index)
             value, note = _shown(entry.value), ", ".join(entry.notes[outcome])
@@ -197,8 +210,8 @@ class SettingMap:
         for name in names:
             if name not in self.entries and self.defaults.get(name) is not None:
                 self.entries[name] = Entry(self.label(name), self.defaults[name], given=False)
-            if name in self.entries and note not in (notes := self.entries[name].notes.setdefault(outcome, [])):
-                notes.append(note)
+            if name in self.entries:
+                self.entries[name].notes.setdefault(outcome, {})[note] = None
 
     def _converted(self, name: str, value: Any, kind: type[T]) -> T:
         if kind is str and isinstance(value, int | float) and value is not True:
@@ -213,9 +226,10 @@ class SettingMap:
 
 
 @cache
-def _our_defaults(recipe: str) -> dict[str, Any]:
-    defaults = {key: field.default for key, field in keys(RECIPES[recipe])}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
+def _default(recipe: str, key: str) -> Any:
+    """Our default for a key, as TOML would give it."""
+    default = dict(keys(RECIPES[recipe]))[key].default
+    return list(default) if isinstance(default, tuple) else default
 
 
 def _rows(tables: Tables, name: str) -> Iterator[tuple[str, str, str]]:

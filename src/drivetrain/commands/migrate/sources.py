@@ -6,34 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from drivetrain.commands.migrate.documents import Document, checked_text, is_document, leaves, parse_document, read_text
-from drivetrain.commands.migrate.launches import (
-    add_launcher,
-    count_devices,
-    flags,
-    launcher_of,
-    name_of,
-    split,
-    trains,
-)
+from drivetrain.commands.migrate import launches
+from drivetrain.commands.migrate.documents import MAX_TEXT, Document, checked_text, is_document, leaves, parse_document
 from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, SettingMap
 from drivetrain.commands.migrate.shell.paths import find
 from drivetrain.commands.migrate.shell.reader import Call, Reader
 from drivetrain.commands.migrate.unknown import causes, is_unknown, spelled
+from drivetrain.config.text import read_text
 from drivetrain.errors import InputError
 
 _MARKS = {
     "deepspeed": {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"},
     "accelerate": {"distributed_type", "compute_environment"},
 }
-_NOT_READ = {
-    (".bin", ".pt", ".pkl"): "is a pickle, and loading it could run code; save the arguments with to_json_string()",
-    (
-        ".py",
-        ".ipynb",
-    ): "is Python, which is not read; give the command that starts it, or its arguments as YAML or JSON",
-    (".toml",): "is TOML; migrate reads shell scripts, YAML and JSON",
-}
+_PICKLE = "is a pickle, and loading it could run code; save the arguments with to_json_string()"
+_PYTHON = "is Python, which is not read; give the command that starts it, or its arguments as YAML or JSON"
+_TOML = "is TOML; migrate reads shell scripts, YAML and JSON"
+_NOT_READ = {".bin": _PICKLE, ".pt": _PICKLE, ".pkl": _PICKLE, ".py": _PYTHON, ".ipynb": _PYTHON, ".toml": _TOML}
 _FOR_LAUNCHER = (
     "accelerate_config num_processes num_machines nproc_per_node nnodes node_rank master_* rdzv_* main_process_*"
 )
@@ -44,15 +33,16 @@ class Sources:
         self.sheet, self.launcher, self.program = SettingMap(), "", ""
         self.documents: dict[str, list[Document]] = {"arguments": [], "deepspeed": [], "accelerate": [], "datasets": []}
         self._folders = [folder for file in files for folder in (file.parent, *list(file.absolute().parents)[1:4])]
-        reader = Reader(variables, trains)
+        reader = Reader(variables, launches.trains)
         for file in files:
-            if why := next((why for endings, why in _NOT_READ.items() if file.suffix.lower() in endings), None):
+            if why := _NOT_READ.get(file.suffix.lower()):
                 raise InputError(f"{file} {why}")
-            if is_document(name := checked_text(str(file), "a file's name")):
-                document = parse_document(read_text(file), name)
+            name, text = checked_text(str(file), "a file's name"), read_text(file, limit=MAX_TEXT)
+            if is_document(name):
+                document = parse_document(text, name)
                 self.documents[_kind_of(document)].append(document)
             else:
-                reader.read(read_text(file), name)
+                reader.read(text, name)
         if command is not None:
             reader.read(checked_text(command, "the command").replace("\r\n", "\n").lstrip("\ufeff"), "command")
         has_script = command is not None or not all(is_document(str(file)) for file in files)
@@ -60,9 +50,6 @@ class Sources:
         self._add_arguments()
         self._add_accelerate()
         self._add_deepspeed()
-
-    def count_devices(self, launcher: str) -> int | None:
-        return count_devices(self.sheet, self.launcher or launcher, self.call)
 
     def variable(self, name: str) -> str | None:
         value = self.call.value(name) if self.call else None
@@ -82,14 +69,8 @@ class Sources:
                 actions.append(f"{call.place} has flags that the shell would not pass on. They were read all the same.")
             calls[-1] = replace(calls[-1], words=calls[-1].words + call.words)
         if not calls:
-            raise InputError(
-                " ".join(
-                    [
-                        "found no command that trains with Megatron, transformers, TRL, LLaMA-Factory or Trans-Zero.",
-                        *reader.notes,
-                    ]
-                )[:1000]
-            )
+            problem = "found no command that trains with Megatron, transformers, TRL, LLaMA-Factory or Trans-Zero."
+            raise InputError(" ".join([problem, *reader.notes])[:1000])
         if launch > len(calls):
             raise InputError(f"launch is {launch}, but the last training command is number {len(calls)}")
         if calls[1:]:
@@ -107,28 +88,28 @@ class Sources:
 
     def _add_arguments(self) -> None:
         sheet, call = self.sheet, self.call
-        before, self.program, own = split(call.words) if call else ([], "", [])
-        self.launcher, given = launcher_of(before), list(flags(own))
+        before, self.program, own = launches.split(call.words) if call else ([], "", [])
+        self.launcher, given = launches.launcher_of(before), list(launches.flags(own))
         sheet.spelled = "--{}".format if any(flag for flag, _ in given) else str
         for name in call.exported if call else ():
             sheet.add(f"env:{name}", f"${name}", "")
         for name in ("NPROC_PER_NODE", "NNODES", "WANDB_PROJECT"):
             if f"env:{name}" in sheet.entries and (value := self.variable(name)):
                 sheet.entries[f"env:{name}"].value = value
-        add_launcher(sheet, before)
+        launches.add_launcher(sheet, before)
 
         stand_ins = self.documents["arguments"]
         names = [value for flag, value in given if flag in ("", "--config") and _names_document(value)]
         named = {name: self._named(name, bool(stand_ins)) for name in names}
         for document in stand_ins or filter(None, named.values()):
             for key, value in document.items():
-                sheet.add(name_of(key), key, value)
+                sheet.add(launches.name_of(key), key, value)
         for number, (flag, value) in enumerate(given):
             if value in names and flag in ("", "--config"):
-                sheet.add(name := f"file:{number}", flag or "config", value)
-                self._account_for(name, bool(stand_ins or named[value]))
+                sheet.add(f"file:{number}", flag or "config", value)
+                self._account_for(f"file:{number}", bool(stand_ins or named[value]))
             elif flag:
-                sheet.add(name_of(flag), flag, value)
+                sheet.add(launches.name_of(flag), flag, value)
             elif pair := re.fullmatch(r"([a-z_0-9]+)=(.*)", value, re.DOTALL):
                 sheet.add(pair[1], pair[1], pair[2])
             else:
@@ -140,9 +121,7 @@ class Sources:
         """Its keys are named like the flags of `accelerate launch`, which win."""
         self.sheet.rename(LAUNCH + "accelerate_config", LAUNCH + "config_file")
         name = self.sheet.raw(LAUNCH + "config_file")
-        if isinstance(name, str) and (
-            shipped := re.fullmatch(r"(?:deepspeed_)?zero([123])|(fsdp)[12]|multi_gpu", name)
-        ):
+        if shipped := re.fullmatch(r"(?:deepspeed_)?zero([123])|(fsdp)[12]|multi_gpu", str(name)):
             kind = {"zero_stage": shipped[1]} if shipped[1] else {"use_fsdp": True} if shipped[2] else {}
             self.documents["accelerate"].insert(0, kind | {"num_processes": 8, "mixed_precision": "bf16"})
         elif isinstance(name, dict) or str(name).startswith("{"):  # TrainingArguments has a setting of that name
@@ -194,10 +173,8 @@ def _names_document(value: Any) -> bool:
 
 
 def _kind_of(document: Document) -> str:
-    if all(
-        isinstance(each, dict) and each.keys() & {"file_name", "hf_hub_url", "script_url", "ms_hub_url"}
-        for each in document.values()
-    ):
+    places = {"file_name", "hf_hub_url", "script_url", "ms_hub_url"}
+    if all(isinstance(each, dict) and each.keys() & places for each in document.values()):
         return "datasets"
     if document.keys() & {"output_dir", "learning_rate", "model_name_or_path"}:
         return "arguments"

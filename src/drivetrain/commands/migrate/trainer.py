@@ -1,6 +1,7 @@
 """transformers' `TrainingArguments`, which TRL, LLaMA-Factory and Trans-Zero all extend."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -74,6 +75,8 @@ _SCHEDULES = {
     "warmup_stable_decay": "wsd",
 }  # fmt: skip
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
+BETAS = ("adam_beta1", "adam_beta2")
+NO_SCHEDULE = "the schedules are constant, linear, cosine and wsd; linear is used"
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
@@ -123,8 +126,7 @@ def update(sheet: SettingMap, section: str = "optim", train: str = "train") -> N
         sheet.put(f"{train}.epochs", _whole(sheet.get("num_train_epochs", float)), "num_train_epochs")
     names = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps", "max_grad_norm": "clip"}
     sheet.copy({name: (f"{section}.{key}", float) for name, key in names.items()})
-    betas = ("adam_beta1", "adam_beta2")
-    sheet.put(f"{section}.betas", [sheet.get(name, float) for name in betas], *betas)
+    sheet.put(f"{section}.betas", [sheet.get(name, float) for name in BETAS], *BETAS)
     deepspeed.optimizer(sheet)
     if sheet.get("optim", str) in _ADAMW:
         sheet.carried(f"{section}.name, which is AdamW by default", "optim")
@@ -145,25 +147,22 @@ def update(sheet: SettingMap, section: str = "optim", train: str = "train") -> N
 def _schedule(sheet: SettingMap, section: str) -> None:
     name, extra = "lr_scheduler_type", "lr_scheduler_kwargs"
     if not (ours := _SCHEDULES.get(kind := sheet.get(name, str))):
-        sheet.refuse("the schedules are constant, linear, cosine and wsd; linear is used", name, extra)
+        sheet.refuse(NO_SCHEDULE, name, extra)
         return
     sheet.put(f"{section}.schedule", ours, name)
-    options, peak = (
-        {key: value for key, value in sheet.table(extra).items() if value is not None},
-        sheet.get("learning_rate", float),
-    )
+    options = {key: value for key, value in sheet.table(extra).items() if value is not None}
+    peak = sheet.get("learning_rate", float)
 
     def number(key: str, default: float = 0) -> float:
-        try:
-            if math.isfinite(value := float(options.pop(key, default))):
+        with suppress(TypeError, ValueError, OverflowError):
+            value = float(options.pop(key, default))
+            if math.isfinite(value):
                 return value
-        except (TypeError, ValueError, OverflowError):
-            pass
         raise sheet.wrong(extra, f"a JSON object with a number for {key}")
 
-    floor = number("min_lr") or number("lr_end", 1e-7 * (kind == "polynomial"))
+    floor = number("min_lr") or number("lr_end", 1e-7 if kind == "polynomial" else 0)
     floor = floor or deepspeed.rounded(peak * (number("min_lr_rate") or number("min_lr_ratio")))
-    sheet.put(f"{section}.min_lr", floor or None, *[name] * (kind == "polynomial"), extra)
+    sheet.put(f"{section}.min_lr", floor or None, *([name, extra] if kind == "polynomial" else [extra]))
     if ours == "wsd":
         _wsd_lengths(sheet, section, int(number("num_stable_steps", -1)), int(number("num_decay_steps", -1)))
         if floor and _warmup(sheet):
@@ -185,14 +184,10 @@ def _wsd_lengths(sheet: SettingMap, section: str, stable: int, decay: int) -> No
     if decay > 0:
         sheet.put(f"{section}.decay_steps", decay, "lr_scheduler_type", "lr_scheduler_kwargs")
     if decay <= 0 or ((thirds or stable >= 0) and stable + decay != rest):
-        why = (
-            "it holds the rate for a third of the steps after the warm-up"
-            if thirds
-            else "its phases have no set length"
-        )
-        sheet.refuse(
-            f"{why}; set {section}.decay_steps to the length of a decay that ends with the run", "lr_scheduler_type"
-        )
+        why = "it holds the rate for a third of the steps after the warm-up"
+        why = why if thirds else "its phases have no set length"
+        advice = f"set {section}.decay_steps to the length of a decay that ends with the run"
+        sheet.refuse(f"{why}; {advice}", "lr_scheduler_type")
 
 
 def _warmup(sheet: SettingMap) -> float:
@@ -204,9 +199,7 @@ def machine(sheet: SettingMap) -> None:
     sheet.put("train.seed", sheet.get("seed", int), "seed")
     halves = [name for name in ("bf16", "fp16") if sheet.get(name, bool) or sheet.is_unread(name)]
     loaded = [name for name in ("dtype", "torch_dtype") if sheet.get(name, str) in ("bfloat16", "float16")]
-    sheet.put("train.precision", "bf16" if halves or loaded else "fp32", *(halves or loaded or ["bf16"]))
-    if "fp16" in halves:
-        sheet.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
+    precision(sheet, halves or loaded)
     if sheet.get(LAUNCH + "fsdp_activation_checkpointing", bool):
         sheet.put("train.recompute", True, LAUNCH + "fsdp_activation_checkpointing")
     elif sheet.get("activation_checkpointing", bool) is False:
@@ -218,12 +211,17 @@ def machine(sheet: SettingMap) -> None:
     else:
         sheet.skip("the layers are compiled wherever that saves time", "torch_compile")
     sheet.put("train.device", "cpu" if sheet.get("use_cpu", bool) else None, "use_cpu")
-    if (sheet.devices or 1) > 1:
-        sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")
     fsdp = str(sheet.raw("fsdp")).lower()
     deepspeed.sharding(sheet, {"fsdp": fsdp not in ("none", "false", "", "[]") and "no_shard" not in fsdp})
     if "offload" in fsdp:
         sheet.put("parallel.offload", True, "fsdp")
+
+
+def precision(sheet: SettingMap, halves: list[str]) -> None:
+    """Sets `train.precision`, given the settings that ask for 16 bits."""
+    sheet.put("train.precision", "bf16" if halves else "fp32", *(halves or ["bf16"]))
+    if "fp16" in halves:
+        sheet.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
 
 
 def folder(sheet: SettingMap, path: str | None, name: str) -> None:
@@ -233,7 +231,7 @@ def folder(sheet: SettingMap, path: str | None, name: str) -> None:
     except (OSError, ValueError, RuntimeError):
         is_taken = False
     beside = f"{path}".rstrip("/") + "-drivetrain"
-    sheet.put("run.dir", beside if is_taken else path, name, note="beside it, since it holds files" * is_taken)
+    sheet.put("run.dir", beside if is_taken else path, name, note="beside it, since it holds files" if is_taken else "")
 
 
 def run(sheet: SettingMap) -> None:
@@ -250,9 +248,8 @@ def run(sheet: SettingMap) -> None:
 
     strategy, validates = sheet.get("eval_strategy", str), bool(sheet.config.keys() & {"data.valid", "data.split"})
     if strategy != "no" and not validates:
-        sheet.refuse(
-            "no validation data was found; set data.valid, and then run.eval_every", "eval_strategy", "eval_steps"
-        )
+        why = "no validation data was found; set data.valid, and then run.eval_every"
+        sheet.refuse(why, "eval_strategy", "eval_steps")
     elif strategy == "steps":
         name = "eval_steps" if sheet.has("eval_steps") else "logging_steps"
         sheet.put("run.eval_every", _interval(sheet, name), "eval_strategy", name)
@@ -269,10 +266,8 @@ def run(sheet: SettingMap) -> None:
         sheet.put("run.tensorboard", True, "report_to")
     if sinks & {"wandb", "all"}:
         sheet.put("run.wandb", sheet.raw("env:WANDB_PROJECT") or "huggingface", "report_to", "env:WANDB_PROJECT")
-    if others := sorted(sinks - {"tensorboard", "wandb", "all"}):
-        sheet.refuse(
-            f"metrics go to metrics.jsonl, TensorBoard and Weights & Biases, not {', '.join(others)}", "report_to"
-        )
+    if others := ", ".join(sorted(sinks - {"tensorboard", "wandb", "all"})):
+        sheet.refuse(f"metrics go to metrics.jsonl, TensorBoard and Weights & Biases, not {others}", "report_to")
 
 
 def lora(sheet: SettingMap, rank: str, targets: str, *switches: str) -> None:

@@ -30,6 +30,7 @@ UNSUPPORTED: Tables = [{
 }, *trainer.UNSUPPORTED]  # fmt: skip
 
 _ROUNDS, _SENTENCES_A_DEVICE = 200, 10
+_SUPERVISED_KEYS = {"sft": ("data.train", "train", "optim"), "selfplay": ("cold.data", "cold", "cold.optim")}
 _SELFPLAY_ONLY = "rl_* mcts_sample_size self_play_languages max_new_tokens bleurt_ckpt flores_script"
 
 
@@ -48,9 +49,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
     sheet.put("model.source", located("llm_path"), "llm_path", "nas_base_path")
     sheet.copy({"max_length": ("data.max_length", int)})
-    data, train, optim = (
-        ("cold.data", "cold", "cold.optim") if recipe == "selfplay" else ("data.train", "train", "optim")
-    )
+    data, train, optim = _SUPERVISED_KEYS[sheet.recipe]
     sheet.put(data, located("train_data_path"), "train_data_path", "nas_base_path")
     sheet.put(f"{train}.batch_size", trainer.batch_size(sheet), *trainer.BATCH, note=trainer.formula(sheet))
     trainer.update(sheet, optim, train)
@@ -90,15 +89,11 @@ def _selfplay(sheet: SettingMap, scorer: str | None) -> None:
     sheet.fix("selfplay.sentences", sentences, f"{_SENTENCES_A_DEVICE} a device, fixed in Trans-Zero's code")
     sheet.put("train.batch_size", min(sentences, sheet.count("rl_batch_size")), "rl_batch_size")
     sheet.refuse("it counts pairs, but train.batch_size counts trees, up to a whole round's", "rl_batch_size")
-    if sheet.get("rl_loss_type", str) in ("sigmoid", "ipo", "sppo_hard"):
-        sheet.copy({"rl_loss_type": ("preference.loss", str)})
-    else:
-        sheet.refuse("the losses are sigmoid, ipo and sppo; sppo_hard is used", "rl_loss_type")
+    why_not = "the losses are sigmoid, ipo and sppo; sppo_hard is used"
+    sheet.choose("rl_loss_type", "preference.loss", ("sigmoid", "ipo", "sppo_hard"), why_not)
     sheet.copy({"rl_learning_rate": ("optim.lr", float)})
-    if (schedule := sheet.get("rl_lr_scheduler_type", str)) in ("constant", "linear", "cosine"):
-        sheet.put("optim.schedule", schedule, "rl_lr_scheduler_type", note="over the whole run, and not each round")
-    else:
-        sheet.refuse("the schedules are constant, linear, cosine and wsd; linear is used", "rl_lr_scheduler_type")
+    note = "over the whole run, and not each round"
+    sheet.choose("rl_lr_scheduler_type", "optim.schedule", ("constant", "linear", "cosine"), trainer.NO_SCHEDULE, note)
 
     if sheet.get("use_lora", bool):
         _adapters(sheet, 0.1, None)

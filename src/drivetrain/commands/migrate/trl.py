@@ -97,7 +97,8 @@ def migrate(sources: Sources, recipe: str | None) -> str:
         sheet.fix("data.raw", True, "TRL puts only lists of messages in the chat template")
     else:
         sheet.actions.append("Your script's own code made the examples. Compare them with `drivetrain inspect`.")
-    {"SFTTrainer": _sft, "DPOTrainer": _dpo, "OnlineDPOTrainer": _online_dpo}.get(kind, lambda _: None)(sheet)
+    if rules := {"SFTTrainer": _sft, "DPOTrainer": _dpo, "OnlineDPOTrainer": _online_dpo}.get(kind):
+        rules(sheet)
     trainer.update(sheet)
     trainer.machine(sheet)
     trainer.folder(sheet, sheet.get("output_dir", str), "output_dir")
@@ -138,7 +139,8 @@ def _model(sheet: SettingMap) -> None:
 def _data(sheet: SettingMap) -> None:
     evaluates = sheet.get("eval_strategy", str) != "no"
     name, subset = sheet.get("dataset_name", str), sheet.get("dataset_config", str)
-    if isinstance(listed := sheet.raw("datasets"), list) and listed:
+    listed = sheet.raw("datasets")
+    if isinstance(listed, list) and listed:
         sheet.put("data.train", [_mixed(sheet, entry) for entry in listed], "datasets")
         held_out(sheet, "test_split_size")
     elif sheet.has("train_file"):
@@ -206,16 +208,16 @@ def _has_prompts(source: Any) -> bool | None:
 
 def _dpo(sheet: SettingMap) -> None:
     kinds = sheet.items("loss_type", str)
-    if len(weights := sheet.items("loss_weights", float) or [1.0] * len(kinds)) != len(kinds):
+    weights = sheet.items("loss_weights", float) or [1.0] * len(kinds)
+    if len(weights) != len(kinds):
         raise sheet.wrong("loss_weights", "one number for each loss_type")
     terms = dict(zip(kinds, weights, strict=True))
     likelihood = terms.pop("sft", 0) + (sheet.get("rpo_alpha", float) or 0)
     loss = next((kind for kind in terms if kind in ("sigmoid", "ipo", "sppo_hard") and terms[kind]), None)
     sheet.put("preference.loss", loss, "loss_type")
     if list(terms) != [loss]:
-        sheet.refuse(
-            f"a run has one of the losses sigmoid, ipo and sppo_hard; {loss or 'sigmoid'} is used", "loss_type"
-        )
+        why = f"a run has one of the losses sigmoid, ipo and sppo_hard; {loss or 'sigmoid'} is used"
+        sheet.refuse(why, "loss_type")
     sheet.copy({"beta": ("preference.beta", float)})
     share = rounded(likelihood / terms.get(loss or "", 1)) or None
     sheet.put("preference.nll_weight", share, "rpo_alpha", "loss_weights", note="relative to the pairwise loss")

@@ -96,10 +96,8 @@ def _message(message: Any) -> Message:
     if not isinstance(message, dict) or not (message.keys() & {"role", "from"}):
         raise InputError(f"expected an object with a role and content, found {message!r:.60}")
     rest = {name: value for name, value in message.items() if value is not None}
-    role, content = (
-        str(rest.pop("role", rest.pop("from", None))).strip().lower(),
-        rest.pop("content", rest.pop("value", None)),
-    )
+    role = str(rest.pop("role", rest.pop("from", None))).strip().lower()
+    content = rest.pop("content", rest.pop("value", None))
     calls = decoded(rest.pop("tool_calls", None) or rest.pop("function_call", None), "tool_calls")
     if role in ("function_call", "tool_call"):  # ShareGPT's are JSON in the text
         role, content, calls = "assistant", "", decoded(content, "value")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,12 @@ class Renderer:
         self.check: Callable[[str, list[int]], None] | None = None
         """It is given each text with its ids."""
         self._start = start_tokens(tokenizer)
-        self._added = {
-            index for index, token in tokenizer.added_tokens_decoder.items() if token.special and token.content.strip()
-        }
+        added = tokenizer.added_tokens_decoder.items()
+        self._added = {index for index, token in added if token.special and token.content.strip()}
 
     def prompt(self, item: ChatRow | TextRow) -> list[int]:
-        if isinstance(item := self.as_written(item), TextRow):
+        item = self.as_written(item)
+        if isinstance(item, TextRow):
             return self._started(self._encode(item.prompt))
         chat, self.has_turns = self.template.adapted(item), True
         if missing := self._missing(chat.messages, chat.template_args):
@@ -52,16 +53,14 @@ class Renderer:
 
     def replies(self, item: ChatRow | TextRow, last_only: bool, remarks: set[str]) -> Iterator[TokenSequence]:
         """One sequence per reply, whose targets are the reply and the token that ends it."""
-        if isinstance(item := self.as_written(item), TextRow):
+        item = self.as_written(item)
+        if isinstance(item, TextRow):
             if (item.prompt + item.completion).strip():
                 yield self._plain(item)
             return
         chat, self.has_turns = self.template.adapted(item), True
-        turns = [
-            index
-            for index, message in enumerate(chat.messages)
-            if index >= max(chat.first_reply, 1) and message["role"] == "assistant" and message.get("weight") != 0
-        ]
+        trainable = islice(enumerate(chat.messages), max(chat.first_reply, 1), None)
+        turns = [index for index, turn in trainable if turn["role"] == "assistant" and turn.get("weight") != 0]
         for index in turns[-1:] if last_only else turns:
             try:
                 context, reply = self._turn(chat.messages[: index + 1], chat.template_args, remarks)
@@ -244,9 +243,8 @@ class Renderer:
             raise InputError(f"the text holds half of a surrogate pair, {text[error.start]!a}") from None
         tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if (highest := max(tokens, default=0)) >= self.vocab_size:
-            raise InputError(
-                f"the token {self.decode([highest])!r} has id {highest}, but the model has {self.vocab_size} tokens"
-            )
+            token = self.decode([highest])
+            raise InputError(f"the token {token!r} has id {highest}, but the model has {self.vocab_size} tokens")
         if self.check and MARK not in text:
             self.check(text, tokens)
         return tokens

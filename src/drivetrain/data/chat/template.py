@@ -2,14 +2,16 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from drivetrain.config.text import library_errors
 from drivetrain.data.chat.messages import KNOWN_KEYS, REASONING, Message
 from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, tools_of
-from drivetrain.errors import InputError, first_line
+from drivetrain.errors import InputError
 
 MARK = "\ue000mark\ue001"  # private-use characters, which no template touches
 _ASKED: Message = {"role": "user", "content": "?"}
@@ -27,15 +29,13 @@ class Template:
     def render(self, messages: list[Message], arguments: dict[str, Any], generate: bool = False) -> str:
         if not self.tokenizer.chat_template:
             raise InputError("these are chat messages, but the model has no chat template; try chatml as its template")
-        try:
+        with library_errors("the chat template failed"):
             arguments = self.arguments | arguments
             template = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
             template = self._clock + template if "strftime_now" in template else template
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=template, tokenize=False, add_generation_prompt=generate, **arguments
             )
-        except Exception as error:  # a template can fail in any way that Python can
-            raise InputError(f"the chat template failed: {first_line(error)}") from error
 
     def adapted(self, chat: ChatRow) -> ChatRow:
         """With the roles, keys and form of tool arguments that this template knows."""
@@ -47,12 +47,8 @@ class Template:
                 arguments = {"tools": tools} | arguments
             if (role == "developer" and not self._has_developer) or (role == "ipython" and role not in self._words):
                 message["role"] = "system" if role == "developer" else "tool"
-            if (
-                role == "assistant"
-                and "</think>" in message["content"]
-                and not reasoning_of(message)
-                and self._has_reasoning
-            ):
+            thinks_inline = role == "assistant" and "</think>" in message["content"] and not reasoning_of(message)
+            if thinks_inline and self._has_reasoning:
                 thought, _, answer = message["content"].partition("</think>")
                 if thought.lstrip().startswith("<think>") or "<think>" not in thought:
                     message |= {REASONING[0]: thought.lstrip().removeprefix("<think>").strip("\n")}
@@ -91,17 +87,12 @@ class Template:
             marks[word := f"zqmark{len(marks)}x"] = part, index
             return word
 
-        marked = []
-        for index, message in enumerate(messages):
-            message = message | (
-                {"content": message["content"] + mark("content", index)} if message["content"].strip() else {}
-            )
-            if "tool_calls" in message:
-                message["tool_calls"] = [
-                    call | {"function": call["function"] | {"name": mark("call", index)}}
-                    for call in message["tool_calls"]
-                ]
-            marked.append(message)
+        marked = [dict(message) for message in messages]
+        for index, message in enumerate(marked):
+            if message["content"].strip():
+                message["content"] += mark("content", index)
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [_with_function(call, name=mark("call", index)) for call in calls]
         text = self.render(marked, arguments, generate)
         lost = {part for word, part in marks.items() if word not in text}
         if arguments.get("tools") and text == self.render(marked, arguments | {"tools": None}, generate):
@@ -117,7 +108,7 @@ class Template:
                 raise Dropped("a tool call's arguments are not valid JSON") from None
         elif isinstance(arguments, dict) and not self._takes_objects:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        return call if arguments is None else call | {"function": call["function"] | {"arguments": arguments}}
+        return call if arguments is None else _with_function(call, arguments=arguments)
 
     def _shows(self, messages: list[Message]) -> bool:
         try:
@@ -146,12 +137,15 @@ class Template:
         for arguments in ({"key": "value"}, '{"key": "value"}'):
             call = {"id": "call00001", "type": "function", "function": {"name": "tool", "arguments": arguments}}
             messages: list[Message] = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            try:
+            with suppress(InputError):
                 if "{'key'" not in self.render(messages, {}):
                     return isinstance(arguments, dict)
-            except InputError:
-                continue
         return True
+
+
+def _with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """A copy of a tool call, with another name or other arguments."""
+    return call | {"function": call["function"] | changes}
 
 
 def reasoning_of(message: Message) -> str:

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from drivetrain.errors import InputError, first_line
+from drivetrain.config.text import library_errors
+from drivetrain.errors import InputError
 
 Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to import
 
@@ -38,14 +39,12 @@ def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokeniz
     path = path.parent if path.name in _DESCRIPTIONS and path.is_file() else path
     if path.is_dir() and not any((path / file).exists() for file in _DESCRIPTIONS):
         path = next(path / file for file in _VOCABULARIES if (path / file).exists())
-    try:
+    with library_errors(f"cannot load the tokenizer of {name}"):
         if path.is_dir():
             return _from_folder(path)
         if path.suffix == ".json":
             return _from_merges(path, merges or path.with_name(path.name.replace("vocab.json", "merges.txt")))
         return _from_sentencepiece(path)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
 
 
 def _from_folder(folder: Path) -> Tokenizer:

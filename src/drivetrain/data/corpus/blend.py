@@ -45,7 +45,8 @@ class Repeated:
         return self.count
 
     def __getitem__(self, index: int) -> Drawn:
-        lap, place = divmod(index, size := len(self.samples))
+        size = len(self.samples)
+        lap, place = divmod(index, size)
         if not lap or self.seed is None:
             return self.samples[place]
         stride = derive_seed(self.seed, "stride", lap)

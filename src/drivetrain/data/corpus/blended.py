@@ -51,13 +51,13 @@ class BlendedDataset:
         selection = self.selection
         if self.weights:
             shares = [math.ceil(count * weight) for weight in self.weights]
-            sources = [
-                selection.samples(p, math.ceil(n * (1 + _SURPLUS))) for p, n in zip(self.parts, shares, strict=True)
-            ]
+            wanted = [math.ceil(share * (1 + _SURPLUS)) for share in shares]
+            sources = list(map(selection.samples, self.parts, wanted))
             return Blend(sources, self.weights, sum(shares), selection.cache)
         if len(self.parts) == 1:
             return selection.samples(self.parts[0], count)
-        sizes = list(map(len, sources := [selection.samples(part) for part in self.parts]))
+        sources = [selection.samples(part) for part in self.parts]
+        sizes = list(map(len, sources))
         blend = Blend(sources, sizes, min(count, sum(sizes)), selection.cache)
         return blend if len(blend) == count else Repeated(blend, count, selection.seed)
 

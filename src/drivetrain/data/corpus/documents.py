@@ -9,6 +9,7 @@ from typing import NamedTuple
 from drivetrain.config import limits
 from drivetrain.config.corpus import Documents
 from drivetrain.config.rows import InMemoryRows
+from drivetrain.config.text import reading
 from drivetrain.data.readers.delimited import HEADER_ADVICE
 from drivetrain.data.readers.files import (
     ReadOptions,
@@ -20,7 +21,7 @@ from drivetrain.data.readers.files import (
     read_rows,
 )
 from drivetrain.data.readers.row_formats import ONLY_SFT
-from drivetrain.errors import InputError, first_line
+from drivetrain.errors import InputError
 
 TEXT_KINDS = (".txt", ".text", ".md")
 """Those that are read from a folder. A file that is named is text whatever it is called."""
@@ -45,11 +46,9 @@ def pieces(
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
     else:
         found = _texts(path, documents, encoding)
-    try:
+    with reading(path):
         for lines in found:
             yield from _cut(lines, path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
 def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from drivetrain.config.text import reading
 from drivetrain.data.corpus.cache import Arrays, Cache, stamp
 from drivetrain.errors import InputError
 
@@ -46,12 +47,10 @@ class IndexedDataset:
 
     def __init__(self, prefix: str | Path, cache: Cache) -> None:
         self.bin, self.idx = files_of(prefix)
-        try:
+        with reading(self.idx):
             self._map_index()
             self.size = self.offset(len(self.lengths))
             facts = cache.arrays("check", (stamp(self.bin), stamp(self.idx)), ("digest", "extremes"), self._check)
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename or self.idx}: {error.strerror}") from None
         self.digest, self.extremes = facts[0].tobytes().hex(), facts[1]
         """They are of the index and of the first tokens."""
 
@@ -68,20 +67,16 @@ class IndexedDataset:
     def read(self, runs: list[tuple[int, int]]) -> np.ndarray:
         """The tokens of these starts and lengths, end to end. Unlike a map, a read of a shortened file is no crash."""
         size = self.dtype.itemsize
-        try:
-            with self.bin.open("rb", buffering=0) as file:
-                data = b"".join(os.pread(file.fileno(), length * size, start * size) for start, length in runs)
-        except OSError as error:
-            raise InputError(f"cannot read {self.bin}: {error.strerror}") from None
+        with reading(self.bin), self.bin.open("rb", buffering=0) as file:
+            data = b"".join(os.pread(file.fileno(), length * size, start * size) for start, length in runs)
         if len(data) < size * sum(length for _, length in runs):
             raise InputError(f"{self.bin} has been cut short since the run began")
         return np.frombuffer(data, self.dtype)
 
     def endings(self, most: int) -> np.ndarray:
         """The last token of some documents from all over the corpus."""
-        after = self.documents[
-            np.unique(np.linspace(1, len(self.documents) - 1, most).astype(np.int64))[: len(self.documents) - 1]
-        ]
+        count = len(self.documents) - 1
+        after = self.documents[np.unique(np.linspace(1, count, most).astype(np.int64))[:count]]
         return self.read([(int(end) - 1, 1) for end in np.unique(self.offsets(after)) if end])
 
     def _map_index(self) -> None:
@@ -117,7 +112,8 @@ class IndexedDataset:
             digest, extremes = hashlib.file_digest(file, "sha256"), [0.0, 0.0]
         scanned = min(self.size, _SCANNED)
         for start in range(0, scanned, _BLOCK):
-            digest.update((tokens := self.read([(start, min(_BLOCK, scanned - start))])).data)
+            tokens = self.read([(start, min(_BLOCK, scanned - start))])
+            digest.update(tokens.data)
             extremes = [np.minimum(extremes[0], tokens.min()), np.maximum(extremes[1], tokens.max())]
         return {"digest": np.frombuffer(digest.digest(), np.uint8), "extremes": np.array(extremes, np.float64)}
 

@@ -29,14 +29,13 @@ def with_listed(settings: CorpusConfig) -> CorpusConfig:
         for split, words in lists.items():
             if split not in _WEIGHTS:
                 raise InputError(f"expected train, valid and test, not {split!r:.60}")
-            if words and getattr(settings, split):
+            if not words:
+                continue
+            if getattr(settings, split):
                 raise InputError(f"data.{split} is given here and in the config")
-            if words:
-                listed[split], listed[_WEIGHTS[split]] = _sources(
-                    words if isinstance(words, list) else str(words).split()
-                )
-            if words and is_json and len(listed[split]) == 1:
-                listed[_WEIGHTS[split]] = None  # there Megatron ignores a lone weight, which would change the order
+            listed[split], weights = _sources(words if isinstance(words, list) else str(words).split())
+            # In JSON, Megatron ignores a lone weight, which would change the order.
+            listed[_WEIGHTS[split]] = None if is_json and len(listed[split]) == 1 else weights
         if not listed.get("train"):
             raise InputError("it lists no sources to train on")
         return load_config(CorpusConfig, settings.model_dump(), listed)

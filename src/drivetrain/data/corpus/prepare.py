@@ -104,7 +104,8 @@ class _Writer:
         self.empty += len(batch) - len(kept)
         encoded = self._encode([piece.text if piece.first else _ANCHOR + piece.text for piece in kept]) if kept else []
         for piece, ids in zip(kept, encoded, strict=True):
-            ids = (self.start + ids if piece.first else self._unanchored(piece, ids)) + [self.eod] * piece.last
+            ids = self.start + ids if piece.first else self._unanchored(piece, ids)
+            ids += [self.eod] if piece.last else []
             if piece.first or self.lengths[-1] > _LONGEST:
                 self.lengths.append(0)
             self.lengths[-1] += len(ids)

@@ -72,10 +72,8 @@ class Windows:
             bounds = np.append(end, lengths[order[first : first + _BLOCK]]).cumsum()
             windows, end = -(-bounds // self.length), bounds[-1]  # how many start before each sequence
             found, block = np.repeat(np.arange(len(bounds) - 1), np.diff(windows)), slice(windows[0], windows[-1])
-            places[block], offsets[block] = (
-                first + found,
-                np.arange(block.start, block.stop) * self.length - bounds[found],
-            )
+            places[block] = first + found
+            offsets[block] = np.arange(block.start, block.stop) * self.length - bounds[found]
         return {"order": order, "places": places, "offsets": offsets, "shuffle": shuffle}
 
 

@@ -12,16 +12,18 @@ from typing import Any, BinaryIO, get_args
 
 from drivetrain.config import limits
 from drivetrain.config.rows import Column, InMemoryRows
-from drivetrain.config.text import NOT_UTF8
+from drivetrain.config.text import NOT_UTF8, reading
 from drivetrain.data.chat.messages import cell_messages
 from drivetrain.data.readers.delimited import Header, delimited_rows
 from drivetrain.data.readers.in_memory import in_memory_rows
 from drivetrain.data.readers.json_values import json_lines, json_values
-from drivetrain.data.readers.parquet import arrow_rows, parquet_rows
-from drivetrain.errors import InputError, blame, first_line
+from drivetrain.data.readers.parquet import table_rows
+from drivetrain.errors import InputError, blame
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
+
+KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 
 _PART = 2**20  # characters
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
@@ -73,7 +75,7 @@ def local_path(name: str) -> Path:
 
 
 def is_data_file(path: Path) -> bool:
-    return kind_of(path) in _READERS
+    return kind_of(path) in KINDS
 
 
 def kind_of(path: Path) -> str:
@@ -97,12 +99,9 @@ def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterat
     Column names lose their case and surrounding spaces, and blank rows are passed over.
     """
     if isinstance(path, Path) and path.exists() and not is_data_file(path):
-        raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(_READERS)}")
-    try:
-        rows = (
-            _READERS.get(kind_of(path), _json_lines)(path, options) if isinstance(path, Path) else in_memory_rows(path)
-        )
-        for place, row in rows:
+        raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(KINDS)}")
+    with reading(path):
+        for place, row in _file_rows(path, options) if isinstance(path, Path) else in_memory_rows(path):
             limits.check_depth(row, f"{place}: the row")
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
@@ -113,15 +112,11 @@ def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterat
                 raise InputError(f"{place}: some of the columns {', '.join(row):.300} have the same name")
             if any(value is not None for value in row.values()):
                 yield place, FileRow(named, row)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    try:
+    with reading(path):
         yield from plain_lines(path.open("rb"), path, encoding)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
 def plain_lines(stream: BinaryIO, name: object, encoding: str | None = None) -> Iterator[str]:
@@ -177,40 +172,22 @@ def _long_line(name: object, number: int) -> InputError:
     return InputError(f"{name}:{number}: a line may have at most {limits.MAX_RECORD:,} characters")
 
 
-def _json_lines(path: Path, options: ReadOptions) -> Rows:
-    return json_lines(decoded_lines(open_bytes(path), path, options.encoding), path)
+def _file_rows(path: Path, options: ReadOptions) -> Rows:
+    """The records of a file, by the reader for its kind. One that does not exist fails as it is opened."""
 
+    def lines(in_parts: bool = False) -> Iterator[str]:
+        return decoded_lines(open_bytes(path), path, options.encoding, in_parts)
 
-def _json(path: Path, options: ReadOptions) -> Rows:
-    return json_values(decoded_lines(open_bytes(path), path, options.encoding, in_parts=True), path)
-
-
-def _csv(path: Path, options: ReadOptions) -> Rows:
-    known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
-    tabs = kind_of(path) == ".tsv"
-    for place, row in delimited_rows(
-        lambda: decoded_lines(open_bytes(path), path, options.encoding), path, tabs, known
-    ):
-        with blame(place):
-            row.update({name: cell_messages(cell) for name, cell in row.items()})
-        yield place, row
-
-
-def _parquet(path: Path, options: ReadOptions) -> Rows:
-    return parquet_rows(open_bytes(path), path)
-
-
-def _arrow(path: Path, options: ReadOptions) -> Rows:
-    return arrow_rows(open_bytes(path), path)
-
-
-_READERS: dict[str, Callable[[Path, ReadOptions], Rows]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".parquet": _parquet,
-    ".arrow": _arrow,
-}
-KINDS = tuple(_READERS)
+    match kind := kind_of(path):
+        case ".parquet" | ".arrow":
+            yield from table_rows(open_bytes(path), path, is_stream=kind == ".arrow")
+        case ".json":
+            yield from json_values(lines(in_parts=True), path)
+        case ".csv" | ".tsv":
+            known = {*get_args(Column), "response", "answer", "context", *map(column_name, options.columns)}
+            for place, row in delimited_rows(lines, path, kind == ".tsv", known):
+                with blame(place):
+                    row.update({name: cell_messages(cell) for name, cell in row.items()})
+                yield place, row
+        case _:
+            yield from json_lines(lines(), path)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from drivetrain.config.text import reading
 from drivetrain.console import log, plural
 from drivetrain.data.readers import splits
 from drivetrain.data.readers.files import KINDS, kind_of
@@ -51,10 +52,8 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
 
 def all_files(folder: Path) -> list[Path]:
     """Links are followed. Hidden files and run folders are passed over."""
-    try:
+    with reading(folder):
         return sorted(_walk(folder, set()))
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -63,7 +63,7 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
         raise
     except Exception as error:  # its failures span several HTTP libraries, with no common base
         if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
-            page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+            page = f"https://huggingface.co/datasets/{repo}" if kind == "dataset" else f"https://huggingface.co/{repo}"
             raise InputError(
                 f"{repo} is gated: accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
             ) from error
@@ -75,9 +75,8 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
 
 def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
     """A split's files: those that the dataset's card lists, or else those named after the split."""
-    inner, patterns = splits.card_patterns(
-        download(repo, ["README.md", ".gitattributes"], "dataset"), repo, subset, split
-    )
+    card = download(repo, ["README.md", ".gitattributes"], "dataset")
+    inner, patterns = splits.card_patterns(card, repo, subset, split)
     start = f"{inner}/" if inner else ""
     # The hub's `*` also crosses folders, so these fetch the split's files, and at worst some others.
     named = [f"{start}*{_any_case(word)}*" for word in splits.SPLIT_WORDS.get(split, (split,))]
@@ -85,12 +84,8 @@ def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
     for wanted in tries[: 2 if split == "train" else 1]:
         kinds = [f"{pattern}{kind}*" for pattern in wanted if pattern.endswith("*") for kind in KINDS]
         folder = download(repo, kinds + [pattern for pattern in wanted if not pattern.endswith("*")], "dataset")
-        files = [
-            file
-            for file in (all_files(folder) if folder.is_dir() else ())
-            if is_data_file(file) and file.name not in METADATA
-        ]
-        names = [file.relative_to(folder).as_posix() for file in files]
+        files = filter(is_data_file, all_files(folder) if folder.is_dir() else ())
+        names = [file.relative_to(folder).as_posix() for file in files if file.name not in METADATA]
         if wanted is named and split == "train" and not any("train" in splits.named_splits([name]) for name in names):
             continue  # it then has the files that no name gives away
         if chosen := splits.select_files(names, inner, patterns, split):

@@ -10,29 +10,23 @@ _BATCH = 16  # rows; the file does not say how large they are once its dictionar
 _BUFFER = 2**16  # bytes for each column; without one, a row group is read whole
 
 
-def parquet_rows(file: BinaryIO, name: object) -> Iterator[tuple[str, dict[str, Any]]]:
-    import pyarrow
+def table_rows(file: BinaryIO, name: object, is_stream: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows of a Parquet file, or of Arrow's stream format, as `datasets` saves it."""
     import pyarrow.parquet
 
     try:
         with file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
-            _check_footer(table, name)
-            yield from _rows(table.iter_batches(_BATCH, use_threads=False), name)
+            if is_stream:
+                stream = pyarrow.ipc.open_stream(file)
+                batches = (batch.slice(at, _BATCH) for batch in stream for at in range(0, len(batch), _BATCH))
+            else:
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False)
+                _check_footer(table, name)
+                batches = table.iter_batches(_BATCH, use_threads=False)
+            yield from _rows(batches, name)
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:  # Python's dates have a smaller range
-        raise InputError(f"{name} is not a readable Parquet file: {first_line(error)}") from None
-
-
-def arrow_rows(file: BinaryIO, name: object) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Arrow's stream format, as `datasets` saves it."""
-    import pyarrow
-
-    try:
-        with file:
-            whole = pyarrow.ipc.open_stream(file)
-            yield from _rows((batch.slice(at, _BATCH) for batch in whole for at in range(0, len(batch), _BATCH)), name)
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise InputError(f"{name} is not a readable Arrow stream: {first_line(error)}") from None
+        kind = "Arrow stream" if is_stream else "Parquet file"
+        raise InputError(f"{name} is not a readable {kind}: {first_line(error)}") from None
 
 
 def _rows(batches: Iterable[Any], name: object) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -42,7 +36,9 @@ def _rows(batches: Iterable[Any], name: object) -> Iterator[tuple[str, dict[str,
             if batch.slice(at, 1).nbytes > limits.MAX_RECORD:
                 raise _too_large(f"{name}, row {number + at + 1}")
         for row in batch.to_pylist():
-            limits.check_depth(row, place := f"{name}, row {(number := number + 1)}")
+            number += 1
+            place = f"{name}, row {number}"
+            limits.check_depth(row, place)
             yield place, {column: _without_null_fields(value) for column, value in row.items()}
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 from drivetrain.data.chat.messages import Message, decoded, flag, messages_of, text_of, transcript
@@ -45,6 +46,10 @@ class TextRow:
     templated: bool = False  # it is written in the model's template already, so it ends as a turn does
 
 
+def ends_with_reply(item: ChatRow | TextRow) -> bool:
+    return isinstance(item, ChatRow) and bool(item.messages) and item.messages[-1]["role"] == "assistant"
+
+
 def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) -> Row:
     """Fills roles from the user's columns. Naming a role also settles which format the row is read as."""
     found = {role: row[column_name(name)] for role, name in columns.items() if column_name(name) in row}
@@ -58,8 +63,8 @@ def supervised(row: Row, raw: bool) -> ChatRow | TextRow:
     """`raw` keeps string prompts and replies out of the chat template."""
     if column := _first(row, "messages", "conversations"):
         start = _start(row, raw, column)
-        answered = isinstance(start, ChatRow) and start.messages and start.messages[-1]["role"] == "assistant"
-        return start if answered or not (answer := _first(row, *_ANSWERS)) else _answered(row, column, answer, raw)
+        answer = _first(row, *_ANSWERS)
+        return _answered(row, column, answer, raw) if answer and not ends_with_reply(start) else start
     for question, own in (("prompt", "completion"), ("instruction", "output")):
         if _has(row, question) and _has(row, own):
             return _answered(row, question, own, raw)
@@ -159,12 +164,7 @@ def prompt(row: Row, raw: bool) -> ChatRow | TextRow:
         wanted = "a prompt, messages or an instruction"
         raise InputError(f"the row has {', '.join(row):.300}, but needs {wanted}; {HEADER_ADVICE}")
     start = _start(row, raw, column)
-    if (
-        column != "prompt"
-        and isinstance(start, ChatRow)
-        and start.messages
-        and start.messages[-1]["role"] == "assistant"
-    ):
+    if column != "prompt" and isinstance(start, ChatRow) and ends_with_reply(start):
         return replace(start, messages=start.messages[:-1])
     return start
 
@@ -173,11 +173,9 @@ def any_prompt(row: Row, raw: bool) -> ChatRow | TextRow:
     """What to generate from, in a row of any format. A pair gives what its sides share, and plain text is continued."""
     if _has(row, "chosen") and _has(row, "rejected"):
         side = pair(row, raw)[0]
-        return (
-            TextRow(side.prompt)
-            if isinstance(side, TextRow)
-            else replace(side, messages=side.messages[: side.first_reply])
-        )
+        if isinstance(side, TextRow):
+            return TextRow(side.prompt)
+        return replace(side, messages=side.messages[: side.first_reply])
     if _prompt_column(row):
         return prompt(row, raw)
     if _has(row, "text"):
@@ -201,8 +199,8 @@ def _start(row: Row, raw: bool, column: str) -> ChatRow | TextRow:
             text += f"\n\n{extra}"
     history = _history(row)
     if raw and not history:
-        system, text = _system(row), text + "\n\n" * (column == "instruction")
-        if _first(row, "tools", "functions") and tools_of(row):
+        system, text = _system(row), f"{text}\n\n" if column == "instruction" else text
+        if tools_of(row):
             raise Dropped("it has tools, which only a chat template can show")
         return TextRow(f"{system}\n\n{text}" if system else text)
     return _chat(row, [*history, {"role": "user", "content": text}])
@@ -234,7 +232,8 @@ def _chat(row: Row, messages: list[Message]) -> ChatRow:
         if not any(_extra(row, name).strip() in message["content"] for message in messages):
             raise InputError(f"{name} is in none of the messages; put it in one, or set data.ignore to {name}")
     arguments = decoded(row["chat_template_kwargs"], "chat_template_kwargs") if "chat_template_kwargs" in row else {}
-    if not isinstance(arguments := arguments or {}, dict):
+    arguments = arguments or {}
+    if not isinstance(arguments, dict):
         raise InputError("chat_template_kwargs must be an object")
     return ChatRow(messages, template_args={**arguments, "tools": tools} if (tools := tools_of(row)) else arguments)
 
@@ -311,10 +310,8 @@ def _history(row: Row) -> list[Message]:
     turns = (decoded(row["history"], "history") if "history" in row else None) or []
     if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
         raise InputError("history must be a list of [question, answer] pairs; data.ignore leaves a column out")
-    speakers = ("user", "assistant")
-    return [
-        {"role": r, "content": text_of(t, "history")} for turn in turns for r, t in zip(speakers, turn, strict=True)
-    ]
+    texts = (text_of(text, "history") for turn in turns for text in turn)
+    return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
 
 
 def _first(row: Row, *names: str) -> str | None:

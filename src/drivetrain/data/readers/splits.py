@@ -6,7 +6,9 @@ from fnmatch import translate
 from pathlib import Path
 from typing import Any
 
-from drivetrain.errors import InputError, first_line
+from drivetrain.config.base import as_list
+from drivetrain.config.text import library_errors
+from drivetrain.errors import InputError
 
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -87,16 +89,10 @@ def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tu
     """The folder of a subset's files, and the patterns that the dataset's card gives for the split, if it has any."""
     import huggingface_hub
 
-    try:
+    with library_errors(f"the card of the dataset {name} cannot be read"):  # its YAML can hold anything
         card = huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
         by_name = {str(config.get("config_name", "default")): config for config in (card or {}).get("configs") or ()}
-        if not by_name:
-            return subset or "", None
-        return _listed(by_name, name, subset, split)
-    except InputError:
-        raise
-    except Exception as error:  # its YAML can hold anything
-        raise InputError(f"the card of the dataset {name} cannot be read: {first_line(error)}") from error
+        return _listed(by_name, name, subset, split) if by_name else (subset or "", None)
 
 
 def select_files(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
@@ -116,9 +112,9 @@ def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: st
     if not listed:
         return folder, None
     splits: dict[str, list[str]] = {}
-    for entry in _as_list(listed):
+    for entry in as_list(listed):
         entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-        splits.setdefault(str(entry["split"]), []).extend(_as_list(entry["path"]))
+        splits.setdefault(str(entry["split"]), []).extend(as_list(entry["path"]))
     if split not in splits:
         raise InputError(f"the dataset {dataset} has no split {split!r}; it has {', '.join(splits)}")
     return folder, [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in splits[split]]
@@ -131,7 +127,3 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return len(pattern) == 1 or _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
     return bool(re.match(translate(pattern[0]), parts[0])) and _matches(parts[1:], pattern[1:])
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -22,7 +22,8 @@ class BatchSchedule:
             self._starts.append(self._starts[-1] + first + raises * increment)
         self.samples = self._start(settings.steps) if settings.steps else samples
         self.steps = len(self._starts) - 1 + max(0, -(-(self.samples - self._starts[-1]) // self.size))
-        self.steps -= bool(settings.samples and self._start(self.steps) > samples)
+        if settings.samples and self._start(self.steps) > samples:  # Megatron leaves out a last short batch
+            self.steps -= 1
 
     def of(self, step: int) -> range:
         return range(self._start(step - 1), min(self._start(step), self.samples))

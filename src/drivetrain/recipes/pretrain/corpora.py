@@ -10,7 +10,7 @@ import numpy as np
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.corpus import CorpusConfig
-from drivetrain.config.data import BaseDataConfig, DataSource
+from drivetrain.config.data import DataSource
 from drivetrain.config.rows import InMemoryRows
 from drivetrain.console import log, plural
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
@@ -29,16 +29,13 @@ from drivetrain.training.monitoring.progress import display
 _ENDINGS = 256  # documents that are looked at for their separator
 
 
-def text_files(entry: DataSource, settings: BaseDataConfig, hub_split: str) -> list[Path]:
-    return locate(entry, settings, hub_split, TEXT_KINDS)
-
-
 def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
     size = sum(map(size_of, text.files))
     with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
         made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
     counts = [plural(made.documents, "document"), plural(made.tokens, "token")]
-    counts += [f"{made.empty:,} left out as empty"] * bool(made.empty)
+    if made.empty:
+        counts.append(f"{made.empty:,} left out as empty")
     log.info(f"Tokenised {', '.join(file.name for file in text.files):.300}: {', '.join(counts)}")
     return made
 
@@ -79,30 +76,36 @@ class CorpusLoader:
         """For each corpus of an entry, a part for each share. A folder may hold several, and `mock` has none."""
         if is_mock(entry.path):
             return []
-        path, prefixes = local_path(entry.path), []
+        prefixes = self._prefixes(entry, hub_split)
+        if not prefixes:
+            corpus = self._text(entry, hub_split)
+            self.check_ids(corpus.extremes, entry.path)
+            return [Part.split(entry.path, corpus, shares, is_text=True)]
+        if entry != DataSource(path=entry.path) or self.settings.max_rows:
+            raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
+        for_text = {"data.documents": self.settings.documents != "file", "data.columns": self.settings.columns}
+        if ignored := [key for key, is_set in for_text.items() if is_set]:
+            log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
+        corpora = {name: IndexedDataset(name, self.cache) for name in prefixes}
+        for name, corpus in corpora.items():
+            if self.separates and corpus.size:
+                self.check_separator(corpus, name)
+            self.check_ids(corpus.extremes, corpus.bin)
+        return [Part.split(name, corpus, shares, is_text=False) for name, corpus in corpora.items()]
+
+    def _prefixes(self, entry: DataSource, hub_split: str) -> list[str]:
+        """The `.bin/.idx` pairs that an entry names. There are none if it is text."""
+        path = local_path(entry.path)
         files = all_files(path) if path.is_dir() else []
         if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
-            prefixes = [entry.path]
-        elif any(file.suffix == ".idx" for file in files):
-            pairs = sorted({files_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
-            pairs = of_split(path, pairs, "train" if hub_split == self.settings.hub_split else hub_split)
-            prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
-            log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
-        if prefixes and (entry != DataSource(path=entry.path) or self.settings.max_rows):
-            raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
-        ignored = ["data.documents"] * (self.settings.documents != "file") + ["data.columns"] * bool(
-            self.settings.columns
-        )
-        if prefixes and ignored:
-            log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
-        corpora = {name: IndexedDataset(name, self.cache) for name in prefixes} or {
-            entry.path: self._text(entry, hub_split)
-        }
-        for name, corpus in corpora.items():
-            if prefixes and self.separates and corpus.size:
-                self.check_separator(corpus, name)
-            self.check_ids(corpus.extremes, corpus.bin if prefixes else entry.path)
-        return [Part.split(name, corpus, shares, not prefixes) for name, corpus in corpora.items()]
+            return [entry.path]
+        if not any(file.suffix == ".idx" for file in files):
+            return []
+        pairs = sorted({files_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
+        pairs = of_split(path, pairs, "train" if hub_split == self.settings.hub_split else hub_split)
+        prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
+        log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
+        return prefixes
 
     def check_separator(self, corpus: IndexedDataset, name: str) -> None:
         """A corpus from elsewhere may end its documents in another id than this model's tokenizer would."""
@@ -134,27 +137,16 @@ class CorpusLoader:
         return kept
 
     def _text(self, entry: DataSource, hub_split: str) -> IndexedDataset:
-        settings, files = self.settings, self._not_held_out(entry, text_files(entry, self.settings, hub_split))
-        column = (settings.columns | entry.columns).get("text", "text")
-        text = Text(
-            (entry.rows,) if entry.rows else tuple(files),
-            column,
-            settings.documents,
-            entry.max_rows or settings.max_rows,
-            settings.encoding,
-        )
+        """An entry's text as a corpus in the cache, which is tokenised now unless it is there."""
+        settings, files = self.settings, self._not_held_out(entry, locate(entry, self.settings, hub_split, TEXT_KINDS))
+        column, limit = (settings.columns | entry.columns).get("text", "text"), entry.max_rows or settings.max_rows
+        text = Text((entry.rows,) if entry.rows else tuple(files), column, settings.documents, limit, settings.encoding)
         tokenizer = self.source.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-        inputs: tuple[object, ...] = (
-            [_stamp(file, text) for file in text.files],
-            column,
-            text.documents,
-            text.limit,
-            self.eod,
-            start_tokens(tokenizer),
-        )
-        inputs += (settings.encoding,) * (settings.encoding != "utf-8")
-        folder = self.cache.folder(
-            "text", (inputs, name_of(rules)), lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus")
-        )
+        stamps = [_stamp(file, text) for file in text.files]
+        inputs: tuple[object, ...] = (stamps, column, text.documents, limit, self.eod, start_tokens(tokenizer))
+        if settings.encoding != "utf-8":  # entries from before that setting keep their names
+            inputs += (settings.encoding,)
+        key = inputs, name_of(rules)
+        folder = self.cache.folder("text", key, lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus"))
         return IndexedDataset(folder / "corpus", self.cache)

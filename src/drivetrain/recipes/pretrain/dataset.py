@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.corpus import BlendWeights
 from drivetrain.config.data import DataSource
 from drivetrain.console import log, plural
 from drivetrain.data.corpus.blended import BlendedDataset, Selection
@@ -25,6 +26,9 @@ from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.recipes.pretrain.corpora import CorpusLoader
 from drivetrain.recipes.pretrain.megatron_resume import announce_onward, steps_done
 from drivetrain.seeds import derive_seed
+
+Splits = list[list[Part]]
+"""For each corpus of a source, its part for each share of `data.split`."""
 
 _USUAL_EVAL = 1024
 _MOCK = 1024  # samples in an epoch
@@ -49,7 +53,8 @@ class PretrainDataset:
         epochs = config.train.epochs or 1
         self.batches = BatchSchedule(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
         self.done = steps_done(config, source, self.batches)
-        self._keys += [self.done] * config.train.resume_source
+        if config.train.resume_source:
+            self._keys.append(self.done)
         self.samples = self._draw(self.mixture, self.batches.samples, "train")
         seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
         self.batches_per_epoch = self.batches.steps / seen
@@ -76,7 +81,7 @@ class PretrainDataset:
 
     def announce(self, epochs: float, context: int) -> None:
         length, count = self.settings.max_length, self.batches.samples
-        log.info(f"{plural(count, 'sample')} of {'up to ' * self.settings.pack_documents}{length:,} tokens")
+        log.info(f"{plural(count, 'sample')} of {'up to ' if self.settings.pack_documents else ''}{length:,} tokens")
         for part, seen in self.mixture.epochs(count) if self.mixture else ():
             log.info(f"{part.name}: {plural(len(part.tokens), 'token')} for training, seen for {seen:.3g} epochs")
         if self.config.train.resume_source:
@@ -89,22 +94,20 @@ class PretrainDataset:
     def example(self, samples: Samples, index: int, infilling: Infilling | None = None) -> Example:
         try:
             drawn = samples[index]
-            self.library.check_ids(tokens := drawn.tokens, f"the sample at {drawn.origin},")
+            self.library.check_ids(drawn.tokens, f"the sample at {drawn.origin},")
         except InputError as error:
             raise LateInputError(str(error)) from None
+        tokens = drawn.tokens
         if infilling:
             generator = np.random.RandomState(np.random.PCG64(derive_seed(self.config.train.seed, "fim", index)))
-            tokens = infilling(
-                tokens.astype(np.int32), generator, self.settings.max_length + 1, self.settings.pack_documents
-            )
+            length, ragged = self.settings.max_length + 1, self.settings.pack_documents
+            tokens = infilling(tokens.astype(np.int32), generator, length, ragged)
         return sample_of(tokens, drawn.origin, self.settings, self.eod)
 
     def _trained(self, index: int) -> Example:
         return self.example(self.samples, index, self.infilling)
 
-    def _mixture(
-        self, split: str, found: list[list[list[Part]]], share: int, weights: Sequence[float] | None
-    ) -> BlendedDataset | None:
+    def _mixture(self, split: str, found: list[Splits], share: int, weights: BlendWeights) -> BlendedDataset | None:
         """None for mock data. The corpora in a folder divide its weight by their sizes."""
         if not all(found):
             if len(found) > 1:
@@ -131,11 +134,7 @@ class PretrainDataset:
         return Mock(count, self.settings.max_length, vocabulary, f"{split} {self.config.train.seed}")
 
     def _held(
-        self,
-        split: str,
-        trained: list[list[list[Part]]],
-        entries: tuple[DataSource, ...],
-        weights: Sequence[float] | None,
+        self, split: str, trained: list[Splits], entries: tuple[DataSource, ...], weights: BlendWeights
     ) -> "HeldOutSets":
         share, limit = list(_SPLITS).index(split), self.settings.eval_samples
         found = {e.path: self.library.parts(e, "validation" if split == "valid" else "test") for e in entries}

@@ -1,5 +1,7 @@
 """Where pretraining goes on from a Megatron run."""
 
+from operator import attrgetter
+
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
@@ -16,12 +18,9 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
             f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
         )
     args = source.megatron.args
-    for key, section, theirs in (
-        ("train.seed", config.train, args.seed),
-        ("data.max_length", config.data, args.seq_length),
-    ):
-        name = key.partition(".")[2]
-        if name not in section.model_fields_set and theirs not in (None, getattr(section, name)):
+    for key, theirs in {"train.seed": args.seed, "data.max_length": args.seq_length}.items():
+        section, name = key.split(".")
+        if name not in getattr(config, section).model_fields_set and theirs not in (None, attrgetter(key)(config)):
             raise InputError(
                 f"Megatron's samples go on in their order only with {key} = {theirs}; set it to that, or to another"
             )

@@ -42,8 +42,8 @@ def calculate(text: str, read: Callable[[str], int], write: Callable[[str, int],
         return tokens.pop() if tokens[-1] in signs else ""
 
     def stored(name: str, value: int) -> int:
-        write(name, value := _wrapped(value))
-        return value
+        write(name, _wrapped(value))
+        return _wrapped(value)
 
     def expression() -> int:
         if tokens[-1].isidentifier() and tokens[-2] in ("=", "+=", "-=", "*=", "/=", "%="):
@@ -55,13 +55,15 @@ def calculate(text: str, read: Callable[[str], int], write: Callable[[str, int],
         then = expression()
         if not take(":"):
             raise ValueError
-        return (expression(), then)[bool(value)]
+        otherwise = expression()
+        return then if value else otherwise
 
     def binary(lowest: int) -> int:
         value = operand()
         while tokens[-1] in _BINARY and _BINARY[tokens[-1]][0] >= lowest:
-            level, apply = _BINARY[sign := tokens.pop()]
-            value = _wrapped(apply(value, binary(level + (sign != "**"))))
+            sign = tokens.pop()
+            level, apply = _BINARY[sign]
+            value = _wrapped(apply(value, binary(level if sign == "**" else level + 1)))  # only ** groups to the right
         return value
 
     def operand() -> int:

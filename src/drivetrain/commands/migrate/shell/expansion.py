@@ -63,7 +63,8 @@ class Expander(ABC):
         if not assignment.is_array:
             index = "0" if assignment.index is None else self._index(name, assignment.index)
             value = self._named(name, self.text(assignment.values[0]))
-            self.spend(len(value := old.get(index, "") * assignment.appends + value) // 8)
+            value = old.get(index, "") + value if assignment.appends else value
+            self.spend(len(value) // 8)
             self.variables[name] = {"0": index} if is_unknown(index) else {**old, index: value}
             return
         items = dict(old) if assignment.appends else {}
@@ -102,7 +103,8 @@ class Expander(ABC):
         def read(name: str) -> int:
             value = self._or_unset(name, self.value(name))
             value = value if is_unknown(value) else self.calculate(value)
-            missing.extend([value] * is_unknown(value))
+            if is_unknown(value):
+                missing.append(value)
             return 1 if missing else int(value)
 
         self.spend(16 + 8 * len(text))
@@ -158,7 +160,7 @@ class Expander(ABC):
         text = self.text(word)
         if name in self.tables or text in ("@", "*") or is_unknown(text := self.calculate(text)):
             return text
-        return str(int(text) + len(self.variables.get(name, {})) * (int(text) < 0))
+        return text if int(text) >= 0 else str(int(text) + len(self.variables.get(name, {})))
 
     def _or_unset(self, name: str, value: str | None) -> str:
         return unknown(f"${name}", UNSET) if value is None else value

@@ -3,25 +3,8 @@
 import re
 from bisect import bisect
 
-from drivetrain.commands.migrate.shell.tree import (
-    Assignment,
-    Block,
-    Case,
-    Command,
-    For,
-    Function,
-    Group,
-    If,
-    Node,
-    Not,
-    Output,
-    Parameter,
-    Pipeline,
-    Sum,
-    Text,
-    While,
-    Word,
-)
+from drivetrain.commands.migrate.shell import tree
+from drivetrain.commands.migrate.shell.tree import Block, Text, Word
 from drivetrain.commands.migrate.unknown import PLACEHOLDER, unknown
 from drivetrain.errors import InputError
 
@@ -96,41 +79,41 @@ class _Parser:
         self.keyword(word)
         return block
 
-    def _chain(self) -> Node:
+    def _chain(self) -> tree.Node:
         line, node = self.line, self._pipeline()
         while link := self.token(r"&&|\|\|"):
             self.newlines()
             then, otherwise = ([self._pipeline()], []) if link[0] == "&&" else ([], [self._pipeline()])
-            node = If(line, [node], then, otherwise, chained=True)
+            node = tree.If(line, [node], then, otherwise, chained=True)
         return node
 
-    def _pipeline(self) -> Node:
+    def _pipeline(self) -> tree.Node:
         if self.token("!" + _END):
-            return Not([self._pipeline()])
+            return tree.Not([self._pipeline()])
         commands = [self._command()]
         while self.token(r"\|(?!\|)&?"):
             self.newlines()
             commands.append(self._command())
-        return Pipeline(commands) if commands[1:] else commands[0]
+        return tree.Pipeline(commands) if commands[1:] else commands[0]
 
-    def _command(self) -> Node:
+    def _command(self) -> tree.Node:
         if (node := self._compound()) is None:
             return self._simple()
-        while self._redirect(Command(self.line)):
+        while self._redirect(tree.Command(self.line)):
             pass
         return node
 
-    def _compound(self) -> Node | None:
+    def _compound(self) -> tree.Node | None:
         line = self.line
         if self.token(r"\(\("):
             return self._sum(r"\)\)", True)
         if self.take(r"\("):
             body = self.block()
             self.expect(r"\)", ")")
-            return Group(body, is_subshell=True)
+            return tree.Group(body, is_subshell=True)
         if found := self.take(r"function[ \t]+([\w:.-]+)(?:[ \t]*\([ \t]*\))?|([\w:.-]++)[ \t]*\([ \t]*\)"):
             self.newlines()
-            return Function(found[1] or found[2], [self._command()])
+            return tree.Function(found[1] or found[2], [self._command()])
         match (found := self.take(rf"(?:if|case|for|while|until|\{{|\[\[){_END}")) and found[0]:
             case "if":
                 return self._if()
@@ -139,22 +122,24 @@ class _Parser:
             case "for":
                 return self._for()
             case "while":
-                return While(line, self._until("do"), self._until("done"))
+                return tree.While(line, self._until("do"), self._until("done"))
             case "until":
-                return While(line, [Not(self._until("do"))], self._until("done"))
+                return tree.While(line, [tree.Not(self._until("do"))], self._until("done"))
             case "{":
-                return Group(self._until("}"))
+                return tree.Group(self._until("}"))
             case "[[":
                 return self._test()
         return None
 
-    def _if(self) -> If:
+    def _if(self) -> tree.If:
         line, test, then = self.line, self._until("then"), self.block()
         ending = self.expect(f"(?:elif|else|fi){_END}", "fi")[0]
-        return If(line, test, then, [self._if()] if ending == "elif" else self._until("fi") if ending == "else" else [])
+        return tree.If(
+            line, test, then, [self._if()] if ending == "elif" else self._until("fi") if ending == "else" else []
+        )
 
-    def _case(self) -> Case:
-        case = Case(self.line, self._needed_word(), [])
+    def _case(self) -> tree.Case:
+        case = tree.Case(self.line, self._needed_word(), [])
         self.newlines()
         self.keyword("in")
         self.newlines()
@@ -169,28 +154,32 @@ class _Parser:
             self.newlines()
         return case
 
-    def _for(self) -> Node:
+    def _for(self) -> tree.Node:
         line, name, items = self.line, "", list[Word]()
         if self.token(r"\(\("):
             header = [self._sum(end, True) for end in (";", ";", r"\)\)")]
         else:
             name = self.expect(NAME, "a variable")[0]
-            items = self._words() if self.token("in" + _END) else [[Parameter("@", True)]]
+            items = self._words() if self.token("in" + _END) else [[tree.Parameter("@", True)]]
         self.token(";")
         self.newlines()
         self.keyword("do")
         body = self._until("done")
-        return For(line, name, items, body) if name else Group([header[0], While(line, [header[1]], body, [header[2]])])
+        return (
+            tree.For(line, name, items, body)
+            if name
+            else tree.Group([header[0], tree.While(line, [header[1]], body, [header[2]])])
+        )
 
-    def _test(self) -> Command:
-        command = Command(self.line, words=[[Text("[[", False)]])
+    def _test(self) -> tree.Command:
+        command = tree.Command(self.line, words=[[Text("[[", False)]])
         while self.newlines() or not self.take(r"\]\]"):  # type: ignore[func-returns-value]
             sign = self.take(r"&&|\|\|?|[()<>]")
             command.words.append([Text(sign[0], False)] if sign else self._needed_word())
         return command
 
-    def _simple(self) -> Command:
-        command, start, declares = Command(self.line), self.at, False
+    def _simple(self) -> tree.Command:
+        command, start, declares = tree.Command(self.line), self.at, False
         while True:
             if self._redirect(command):
                 continue
@@ -204,32 +193,33 @@ class _Parser:
             else:
                 return command
 
-    def _assignment(self) -> Assignment | None:
+    def _assignment(self) -> tree.Assignment | None:
         if not (found := self.take(rf"({NAME})(?:\[([^\]\n]{{1,200}})\])?(\+?)=")):
             return None
         index = None if found[2] is None else _Parser(found[2], self.name).parts(r"\Z", quoted=False)
         if not self.take(r"\("):
-            return Assignment(found[1], index, bool(found[3]), [self._word()], False)
+            return tree.Assignment(found[1], index, bool(found[3]), [self._word()], False)
         values: list[Word] = []
         while self.newlines() or not self.take(r"\)"):  # type: ignore[func-returns-value]
             values.append(self._needed_word("a word or )"))
-        return Assignment(found[1], index, bool(found[3]), values, True)
+        return tree.Assignment(found[1], index, bool(found[3]), values, True)
 
-    def _redirect(self, command: Command) -> bool:
+    def _redirect(self, command: tree.Command) -> bool:
         if not (found := self.token(rf"(?!{_PLACEHOLDER})(?:[0-9]?(?:<<<|<<-?|>>|[<>]&|>\||[<>])|&>>?)(?!\()")):
             return False
         sign, target = found[0], self._needed_word()
         if sign in ("<<", "<<-"):
             texts = [part for part in target if isinstance(part, Text)]
             ending, literal = "".join(part.text for part in texts), any(part.quoted for part in texts)
-            self._documents.append((target := [], ending, literal, sign == "<<-"))
+            target = []  # it is filled once the line has ended
+            self._documents.append((target, ending, literal, sign == "<<-"))
         command.redirects.append((sign.removesuffix("-"), target))
         return True
 
     def _document(self, target: Word, ending: str, literal: bool, indented: bool) -> None:
         text = ""
         while found := self.take(r"([^\n]+)\n?|()\n"):
-            if (line := (found[1] or "").lstrip("\t" * indented)) == ending:
+            if (line := (found[1] or "").lstrip("\t" if indented else "")) == ending:
                 break
             text += line + "\n"
         name = f"{self.name}, in the text before line {self.line}"
@@ -282,7 +272,7 @@ class _Parser:
                 raise InputError(f"{self.name}:{self.line}: a quote or bracket is never closed")
         return word
 
-    def _expansion(self, quoted: bool) -> Parameter | Output | Sum | None:
+    def _expansion(self, quoted: bool) -> tree.Parameter | tree.Output | tree.Sum | None:
         start = self.at
         if not self.sees("[$`]"):
             return None
@@ -291,9 +281,11 @@ class _Parser:
         if self.take(r"\$\("):
             return self._output(start, quoted)
         if found := self.take(r"`((?:[^`\\]|\\.)*+)`"):
-            return Output(parse(re.sub(r"\\([`$\\])", r"\1", found[1]), f"{self.name}:{self.line}"), found[0], quoted)
+            return tree.Output(
+                parse(re.sub(r"\\([`$\\])", r"\1", found[1]), f"{self.name}:{self.line}"), found[0], quoted
+            )
         if found := self.take(rf"\$({NAME}|[0-9@*#?$!-])"):
-            return Parameter(found[1], quoted)
+            return tree.Parameter(found[1], quoted)
         if not self.take(r"\$\{"):
             return None
         if not (found := self.take(rf"([#!]?)({NAME}|[0-9]{{1,4}}|[@*#?$!-])")):
@@ -301,14 +293,14 @@ class _Parser:
         index = self.parts(r"\]", quoted=False) if self.take(r"\[") else None
         operator = sign[0] if (sign := self.take(_OPERATORS)) else ""
         argument = self.parts(r"\}", quoted=quoted and operator.lstrip(":") in ("-", "=", "+", "?"))
-        return Parameter(found[2], quoted, found[1], index, operator, argument)
+        return tree.Parameter(found[2], quoted, found[1], index, operator, argument)
 
-    def _output(self, start: int, quoted: bool) -> Output:
+    def _output(self, start: int, quoted: bool) -> tree.Output:
         body = self.block()
         self.expect(r"\)", ")")
-        return Output(body, self.text[start : self.at], quoted)
+        return tree.Output(body, self.text[start : self.at], quoted)
 
-    def _sum(self, end: str, quoted: bool) -> Sum:
+    def _sum(self, end: str, quoted: bool) -> tree.Sum:
         word: Word = []
         depth = 0
         while depth or not self.take(end):
@@ -319,4 +311,4 @@ class _Parser:
                 word.append(Text("" if found[0] in ('"', "\\\n") else found[0], True))
             else:
                 raise self.error("the end of the arithmetic")
-        return Sum(word, quoted)
+        return tree.Sum(word, quoted)

@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from drivetrain.commands.migrate.documents import read_text
+from drivetrain.commands.migrate.documents import MAX_TEXT
 from drivetrain.commands.migrate.unknown import is_unknown, spelled
+from drivetrain.config.text import read_text
 
 
 def located(folder: str | None, name: str) -> str:
@@ -18,7 +19,7 @@ def find(name: str, folder: str | None, written: Mapping[str, str], others: list
         return spelled(path), written[path]
     for path in (located(str(start or "."), name) for start in (folder, *others)):
         if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113 - these never raise
-            return path, read_text(Path(path))
+            return path, read_text(Path(path), limit=MAX_TEXT)
     return None
 
 
@@ -26,7 +27,8 @@ def printed_by(words: list[str], folder: str, document: str | None) -> str | Non
     """The output of the few commands that only compute."""
     match words:
         case ["echo", *rest]:
-            return " ".join(rest[rest[:1] in (["-n"], ["-e"]) :]) + "\n" * (rest[:1] != ["-n"])
+            text = " ".join(rest[1:] if rest[:1] in (["-n"], ["-e"]) else rest)
+            return text if rest[:1] == ["-n"] else text + "\n"
         case ["cat"]:
             return document
         case ["pwd", *_]:

@@ -9,27 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from drivetrain.commands.migrate.shell import tree
 from drivetrain.commands.migrate.shell.conditions import holds, matches, negated
 from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
 from drivetrain.commands.migrate.shell.parser import DECLARATIONS, NAME, parse
 from drivetrain.commands.migrate.shell.paths import find, located, printed_by
 from drivetrain.commands.migrate.shell.slurm import slurm_variables
-from drivetrain.commands.migrate.shell.tree import (
-    Block,
-    Case,
-    Command,
-    For,
-    Function,
-    Group,
-    If,
-    Node,
-    Not,
-    Output,
-    Pipeline,
-    Sum,
-    While,
-    Word,
-)
+from drivetrain.commands.migrate.shell.tree import Block, Word
 from drivetrain.commands.migrate.unknown import causes, is_unknown, is_wholly_unknown, spelled, unknown
 from drivetrain.errors import InputError
 
@@ -84,7 +70,7 @@ class Reader(Expander):
         except TooMuch as error:
             raise InputError(f"{name}: {error}") from None
 
-    def output(self, part: Output) -> str:
+    def output(self, part: tree.Output) -> str:
         outer, self._printed = self._printed, []
         self._subshell(partial(self._block, part.body))
         text, self._printed = "".join(self._printed).rstrip("\n"), outer
@@ -125,36 +111,36 @@ class Reader(Expander):
             status = self._node(node)
         return status
 
-    def _node(self, node: Node) -> Status:
+    def _node(self, node: tree.Node) -> Status:
         match node:
-            case Command():
+            case tree.Command():
                 return self._command(node)
-            case If():
+            case tree.If():
                 if (answer := self._test(node.test)) is None:
                     self._either(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
                     return None
                 branch = node.then if answer else node.otherwise
                 return answer if node.chained and not branch else self._block(branch)
-            case Not():
+            case tree.Not():
                 return negated(self._block(node.body))
-            case Case():
+            case tree.Case():
                 self.doubts = {}
                 return self._case(node.line, self.text(node.subject), node.arms)
-            case For():
+            case tree.For():
                 self._for(node)
-            case While():
+            case tree.While():
                 self._while(node)
-            case Function():
+            case tree.Function():
                 self._functions[node.name] = node.body
-            case Group():
+            case tree.Group():
                 return self._subshell(partial(self._block, node.body)) if node.is_subshell else self._block(node.body)
-            case Pipeline():
+            case tree.Pipeline():
                 length = len(self._printed)
                 for command in node.commands:
                     del self._printed[length:]
                     status = self._subshell(partial(self._node, command))
                 return status
-            case Sum():
+            case tree.Sum():
                 return None if is_unknown(result := self.calculate(self.text(node.expression))) else result != "0"
         return True
 
@@ -176,7 +162,7 @@ class Reader(Expander):
         self._either(line, *(partial(self._block, way) for way in ways))
         return None
 
-    def _for(self, loop: For) -> None:
+    def _for(self, loop: tree.For) -> None:
         self.doubts = {}
         items = self.fields(loop.items)
         if is_unknown(items) or any(glob.has_magic(item) for item in items):
@@ -189,7 +175,7 @@ class Reader(Expander):
                 with self._until("continue"):
                     self._block(loop.body)
 
-    def _while(self, loop: While) -> None:
+    def _while(self, loop: tree.While) -> None:
         with self._until("break"):
             while answer := self._test(loop.test):
                 outer = dict(self.variables)
@@ -220,12 +206,11 @@ class Reader(Expander):
             except _Leave as leave:
                 if leave.word == "exit":
                     continue
-                self.notes[f"{place}: whether the script takes this {leave.word} cannot be told; it was read on."] = (
-                    None
-                )
+                note = f"{place}: whether the script takes this {leave.word} cannot be told; it was read on."
+                self.notes[note] = None
             ends.append(self.variables)
         self._undecided -= 1
-        self._printed[printed:] = [_SOMETHING] * bool(self._printed[printed:])
+        self._printed[printed:] = [_SOMETHING] if self._printed[printed:] else []
         self._files = {name: text if files.get(name) == text else _SOMETHING for name, text in self._files.items()}
         names = dict.fromkeys(name for end in ends for name in end)
         why = f"decided at {place}{needs}"
@@ -246,11 +231,11 @@ class Reader(Expander):
             shared = [" ".join([*shared, mark]) if any(word.startswith("-") for word in shared) else mark]
         return {str(index): item for index, item in enumerate([*shared, mark] if is_array else shared)}
 
-    def _command(self, command: Command) -> Status:
-        is_test = bool(command.words) and self.text(command.words[0][:1]) == "[["
-        words = [self.text(word) for word in command.words] if is_test else self.fields(command.words)
-        if is_test:
-            return holds(words[1:], [self.pattern(word) for word in command.words[1:]], self._is_empty)
+    def _command(self, command: tree.Command) -> Status:
+        if command.words and self.text(command.words[0][:1]) == "[[":
+            words = [self.text(word) for word in command.words[1:]]
+            return holds(words, [self.pattern(word) for word in command.words[1:]], self._is_empty)
+        words = self.fields(command.words)
         names = [assignment.name for assignment in command.assignments]
         if not words or words[0] in DECLARATIONS:
             names += [word for word in words[1:] if re.fullmatch(NAME, word)]
@@ -269,7 +254,8 @@ class Reader(Expander):
         status = self._run(words, f"{self._name}:{command.line}", names, redirects.get("<<"))
         self._restore(outer)
         if target := redirects.get(">") or redirects.get(">>"):
-            before = self._files.get(path := located(self.value("PWD"), target), "") * (">>" in redirects)
+            path = located(self.value("PWD"), target)
+            before = self._files.get(path, "") if ">>" in redirects else ""
             self.spend(len(before) // 8 + len(self._files))
             self._files = self._files | {path: before + "".join(self._printed[start:])}
         if target or ">&" in redirects:
@@ -348,13 +334,12 @@ class Reader(Expander):
         """A shell under `srun`, `docker` and the like is followed too."""
         self._exported |= dict.fromkeys(exported)
         for at, word in enumerate(words):
-            if pair := re.fullmatch(rf"({NAME})=(.*)", word) if "env" in words[:at] else None:
+            follows_shell = at > 0 and Path(words[at - 1]).name in ("sh", "bash")
+            if "env" in words[:at] and (pair := re.fullmatch(rf"({NAME})=(.*)", word)):
                 self.store(pair[1], pair[2])
             elif word.endswith(".py"):
                 break
-            elif (
-                at and re.fullmatch("-[a-z]?c", word) and Path(words[at - 1]).name in ("sh", "bash") and words[at + 1 :]
-            ):
+            elif follows_shell and re.fullmatch("-[a-z]?c", word) and words[at + 1 :]:
                 return self._script(words[at + 1], place)
             elif word.endswith((".sh", ".slurm", ".sbatch")) and (not at or {"sh", "bash", "sbatch"} & {*words[:at]}):
                 return self._call(partial(self._follow, word, place), words[at + 1 :])
