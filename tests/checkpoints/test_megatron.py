@@ -298,7 +298,7 @@ def test_no_code_of_a_pickle_runs(legacy, model, tmp_path):
     assert_same_model(drivetrain.convert(saved, tmp_path / "model"), model)
     for path in saved.glob("*/__0_0.distcp"):
         torch.save(calls[0], path)
-        assert isinstance(pickles.read_archive(path), pickles.Inert)
+        assert isinstance(pickles.read_archive(path), pickles.Stub)
     assert not mark.exists()
 
 

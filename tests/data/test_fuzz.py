@@ -28,7 +28,7 @@ from drivetrain.config.data import DataConfig
 from drivetrain.config.loading import flag_value, keys, load_config
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.corpus.cache import Cache
-from drivetrain.data.corpus.documents import pieces
+from drivetrain.data.corpus.documents import read_chunks
 from drivetrain.data.corpus.indexed import IndexedDataset
 from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.dataset import RowEncoder
@@ -65,12 +65,12 @@ def value(rng, depth=3):
     return items if kind == 3 else {text(rng): item for item in items}
 
 
-def damaged(rng, content, pieces=LETTERS):
+def damaged(rng, content, read_chunks=LETTERS):
     """Up to three insertions, deletions, repetitions or cuts, in text or bytes."""
     for _ in range(rng.randint(1, 3)):
         start = rng.randint(0, len(content))
         end = start + rng.choice([1, 1, 2, 8])
-        new = rng.choice(pieces) if isinstance(content, str) else rng.randbytes(rng.choice([1, end - start]))
+        new = rng.choice(read_chunks) if isinstance(content, str) else rng.randbytes(rng.choice([1, end - start]))
         middle = rng.choice([new, new, new + content[start:end], new[:0], content[start:end] * rng.choice([2, 300])])
         content = content[:start] + middle + content[end:] if rng.random() < 0.95 else content[:start]
     return content
@@ -159,8 +159,8 @@ def test_plain_text_has_the_lines_and_documents_of_split(tmp_path, monkeypatch):
         expected = [" ".join(map(str.strip, line.split("\r"))).strip() for line in content.split("\n")[:-1]]
         assert list(files.read_lines(path)) == expected
         unix = content.replace("\r\n", "\n").replace("\r", "\n")
-        assert [piece.text for piece in pieces(path, "", "file")] == [unix if unix.strip() else ""]
-        lines = [line for piece in pieces(path, "", "paragraph") for line in piece.text.split("\n")]
+        assert [piece.text for piece in read_chunks(path, "", "file")] == [unix if unix.strip() else ""]
+        lines = [line for piece in read_chunks(path, "", "paragraph") for line in piece.text.split("\n")]
         assert lines == [line for line in unix.split("\n") if line.strip()]
 
 

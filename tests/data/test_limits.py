@@ -19,7 +19,7 @@ from drivetrain.config import limits
 from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.loading import flag_value, load_config
 from drivetrain.data.corpus.cache import Cache
-from drivetrain.data.corpus.documents import pieces
+from drivetrain.data.corpus.documents import read_chunks
 from drivetrain.data.corpus.indexed import IndexedDataset
 from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.readers import files
@@ -72,7 +72,7 @@ def test_a_small_file_that_expands_without_end(tmp_path, small_records, name, st
     member = gzip.compress((filler * (2**20 // len(filler))).encode())
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start.encode()) + member * 1024)
     with refused(message):
-        list(pieces(path, "", "paragraph") if name == "a.txt" else files.read_rows(path))
+        list(read_chunks(path, "", "paragraph") if name == "a.txt" else files.read_rows(path))
 
 
 def test_the_limit_is_for_a_row_and_not_for_the_file(tmp_path, small_records):
@@ -92,7 +92,7 @@ def test_a_line_of_stray_returns(tmp_path, small_records):
 
 def test_a_long_paragraph_comes_in_pieces(tmp_path, small_records):
     (tmp_path / "a.txt").write_text((long := "the cat sat on the mat\n" * 50_000) + "\nend\n")
-    *parts, last = pieces(tmp_path / "a.txt", "", "paragraph")
+    *parts, last = read_chunks(tmp_path / "a.txt", "", "paragraph")
     assert ("".join(part.text for part in parts), last.text) == (long[:-1], "end")
     assert max(len(part.text) for part in parts) < RECORD
 

@@ -36,7 +36,7 @@ _UNDERSTOOD = {
     "runtime_config", "target_modules", "target_parameters", "task_type", "use_rslora", "modules_to_save",
     "trainable_token_indices", "modules_to_tie", "target_modules_to_tie",
 }  # fmt: skip
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model
 _ADVICE = "merge it with PEFT's merge_and_unload, and use the result"
 
 
@@ -100,14 +100,16 @@ def write_rope(folder: Path, config: dict[str, Any]) -> None:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     settings = read_json(folder / CONFIG)
-    odd = [] if settings.get("peft_type") == "LORA" else ["peft_type"]
-    odd += [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
-    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
-        odd.append("init_lora_weights")
+    unsupported = [] if settings.get("peft_type") == "LORA" else ["peft_type"]
+    unsupported += [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
+    if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
+        unsupported.append("init_lora_weights")
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
-        odd.append("task_type")
-    if odd:
-        raise InputError(f"only plain LoRA is read, and this has {odd[0]} = {settings.get(odd[0])!r:.60}; {_ADVICE}")
+        unsupported.append("task_type")
+    if unsupported:
+        raise InputError(
+            f"only plain LoRA is read, and this has {unsupported[0]} = {settings.get(unsupported[0])!r:.60}; {_ADVICE}"
+        )
     return settings
 
 

@@ -8,7 +8,7 @@ from drivetrain.config.data import BaseDataConfig
 from drivetrain.console import log
 from drivetrain.data.corpus.documents import TEXT_KINDS
 from drivetrain.data.corpus.indexed import files_of
-from drivetrain.data.corpus.prepare import Text, end_of_document
+from drivetrain.data.corpus.prepare import TextSource, end_of_document
 from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
 from drivetrain.errors import InputError
@@ -29,6 +29,6 @@ def prepare(config: PrepareConfig) -> Prepared:
     tokenizer = named_tokenizer(config.tokenizer)
     if (eod := end_of_document(config.eod, tokenizer, "--eod")) >= len(tokenizer):
         raise InputError(f"--eod is {eod:,}, but the tokenizer has {len(tokenizer):,} ids")
-    result = tokenise(Text(files, config.column, config.documents), tokenizer, eod, Path(config.output))
+    result = tokenise(TextSource(files, config.column, config.documents), tokenizer, eod, Path(config.output))
     log.info(f"The corpus is in {tokens} and {index.name}")
     return result

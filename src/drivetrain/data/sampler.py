@@ -35,7 +35,7 @@ class BatchSampler:
         return [self.sources[source][at] for source, at in zip(sources, numbers - self._starts[sources], strict=True)]
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        drawn = np.concatenate([lap for source in range(len(self.sources)) for lap in self._draw(source, epoch)])
+        drawn = np.concatenate([cycle for source in range(len(self.sources)) for cycle in self._draw(source, epoch)])
         if self.seed is not None:
             return drawn[permutation(len(drawn), self.seed, "epoch", epoch)]
         if self.weighted:
@@ -47,8 +47,8 @@ class BatchSampler:
         """A source goes on where the last epoch left it, so no row repeats before all its rows were seen."""
         size, count, drawn = len(self.sources[source]), self.counts[source], 0
         while drawn < count:
-            lap, start = divmod(epoch * count + drawn, size)
-            order = np.arange(size) if self.seed is None else permutation(size, self.seed, "source", source, lap)
+            cycle, start = divmod(epoch * count + drawn, size)
+            order = np.arange(size) if self.seed is None else permutation(size, self.seed, "source", source, cycle)
             numbers = order[start : start + count - drawn] + self._starts[source]
             yield numbers
             drawn += len(numbers)

@@ -57,8 +57,8 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
     usable = _complete({"model_type": family}).keys() | {"head_dim", "tie_word_embeddings"} if sizes else ()
     if "num_local_experts" in usable:
         usable = {*usable, "num_experts"}
-    if foreign := [key for key in sizes if key not in usable]:
-        raise InputError(f"a {family} model has no {foreign[0]}; set model.shape.model_type")
+    if unknown := [key for key in sizes if key not in usable]:
+        raise InputError(f"a {family} model has no {unknown[0]}; set model.shape.model_type")
     config = _complete(config | {"architectures": [architecture]})
     overrides, unscaled = settings.rope.model_dump(exclude_none=True), _unscaled_context(config)
     scaled_already = config["rope_parameters"].get("rope_type", "default") != "default"
@@ -104,7 +104,7 @@ def read_spec(config: Config) -> ModelSpec:
         out_bias=attention_bias,
         mlp_bias=family == "llama" and config["mlp_bias"],
         padding_id=pad % config["vocab_size"] if pad is not None and pad < config["vocab_size"] else None,
-        moe=_mixture(config),
+        moe=_moe_spec(config),
     )
     if spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
         raise _unsupported(f"{spec.num_heads} heads of size {spec.head_dim} over {spec.num_kv_heads} key-value heads")
@@ -187,7 +187,7 @@ def _windows(config: Config) -> tuple[int | None, ...]:
     return windows
 
 
-def _mixture(config: Config) -> MoeSpec | None:
+def _moe_spec(config: Config) -> MoeSpec | None:
     family, layers = config["model_type"], range(config["num_hidden_layers"])
     experts = config.get("num_local_experts") or config.get("num_experts")
     if family not in ("mixtral", "qwen2_moe", "qwen3_moe") or not experts:

@@ -15,7 +15,7 @@ from drivetrain import InputError
 from drivetrain.config.corpus import FimConfig
 from drivetrain.config.loading import load_config
 from drivetrain.data.corpus.blend import choose, normalized
-from drivetrain.data.corpus.fim import Infilling
+from drivetrain.data.corpus.fim import FimTransform
 from drivetrain.data.corpus.indexed import write_index
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig, PretrainTrainConfig
@@ -101,7 +101,7 @@ class Characters:
 def test_with_megatrons_generator_infilling_gives_its_samples(base, megatron):
     golden = json.loads((megatron / "golden_fim.json").read_text())
     samples, generator = feed(golden_config(base, megatron, golden)).samples, np.random.RandomState(golden["seed"])
-    infilling = Infilling(
+    infilling = FimTransform(
         FimConfig(rate=golden["fim"]["fim_rate"], spm_rate=golden["fim"]["fim_spm_rate"]), Characters(), 0
     )
     for index, theirs in enumerate(golden["splits"]["train"]["samples"]):
@@ -113,7 +113,7 @@ def test_with_megatrons_generator_infilling_gives_its_samples(base, megatron):
 def test_fragments_are_rearranged_apart_and_can_be_put_back(seed):
     settings = FimConfig(rate=1, fragment_rate=1, spm_rate=0, split="|", no_prefix="#")
     text = "first file|# left alone|third\0whole document\0"
-    changed = Infilling(settings, Characters(), 0)(
+    changed = FimTransform(settings, Characters(), 0)(
         np.array(list(map(ord, text))), np.random.RandomState(seed), 99, True
     )
     rearranged = "".join(map(chr, changed))

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from drivetrain.checkpoints.megatron.arguments import Arguments
-from drivetrain.checkpoints.megatron.pieces import Pieces
+from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor
 from drivetrain.errors import InputError
 from drivetrain.model.families import UNGATED_KEY, Config
+
+Tensors = Mapping[str, ShardedTensor]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 
 # Arguments that change the arithmetic, with the value at which they do not. The last few are from forks.
-_PLAIN: dict[str, Any] = {
+_NEUTRAL: dict[str, Any] = {
     "rotary_percent": 1, "no_rope_freq": 0, "multi_latent_attention": False, "qk_l2_norm": False,
     "attention_output_gate": False, "softmax_type": "vanilla", "attn_logit_softcapping": 0,
     "experimental_attention_variant": "", "apply_residual_connection_post_layernorm": False, "glu_linear_offset": 0,
@@ -24,7 +26,7 @@ _PLAIN: dict[str, Any] = {
     "mup_embedding_mult": 1, "mup_output_mult": 1, "use_legacy_models": False,
     "final_logit_softcapping": 0, "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
 }  # fmt: skip
-_PLAIN_EXPERTS: dict[str, Any] = {
+_NEUTRAL_MOE: dict[str, Any] = {
     "moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1, "moe_router_enable_expert_bias": False,
     "moe_router_topk_limited_devices": 0, "moe_apply_probs_on_input": False,
     "moe_latent_size": 0, "moe_shortcut_connection": False, "moe_num_hash_layers": 0,
@@ -32,7 +34,7 @@ _PLAIN_EXPERTS: dict[str, Any] = {
 }  # fmt: skip
 
 
-def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
+def config_of(args: Arguments, tensors: Tensors) -> Config:
     """A part counts as present if the arguments or the tensors have it, so that one without the other shows later."""
     _check_arithmetic(args)
     if EMBEDDING not in tensors:
@@ -68,7 +70,7 @@ def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
     return config | _window_keys(config["model_type"], windows)
 
 
-def has_qkv_bias(args: Arguments, tensors: Mapping[str, Pieces]) -> bool:
+def has_qkv_bias(args: Arguments, tensors: Tensors) -> bool:
     return args.add_qkv_bias or args.add_bias_linear or any(name.endswith("linear_qkv.bias") for name in tensors)
 
 
@@ -81,22 +83,22 @@ def _head_dim(args: Arguments) -> int:
 
 
 def _check_arithmetic(args: Arguments) -> None:
-    odd = []
+    unsupported = []
     for key, allowed in {"position_embedding_type": ("rope", "yarn"), "normalization": ("RMSNorm",)}.items():
         if getattr(args, key) not in allowed:
-            odd.append(f"{key} = {getattr(args, key)}")
+            unsupported.append(f"{key} = {getattr(args, key)}")
     if not args.swiglu:
-        odd.append("an MLP other than swiglu")
+        unsupported.append("an MLP other than swiglu")
     if args.softmax_scale and not math.isclose(args.softmax_scale**2 * _head_dim(args), 1, rel_tol=1e-6):
-        odd.append(f"softmax_scale = {args.softmax_scale}")
+        unsupported.append(f"softmax_scale = {args.softmax_scale}")
     others = args.model_extra or {}
-    of_experts = _PLAIN_EXPERTS | {"moe_router_group_topk": others.get("moe_router_num_groups")}
-    for key, plain in (_PLAIN | (of_experts if args.num_experts else {})).items():
+    of_experts = _NEUTRAL_MOE | {"moe_router_group_topk": others.get("moe_router_num_groups")}
+    for key, plain in (_NEUTRAL | (of_experts if args.num_experts else {})).items():
         value = others.get(key, plain)
         if any(each != plain for each in (value if isinstance(value, list) else [value])):
-            odd.append(f"{key} = {reprlib.repr(value)}")
-    if odd:
-        _refuse(", ".join(odd))
+            unsupported.append(f"{key} = {reprlib.repr(value)}")
+    if unsupported:
+        _refuse(", ".join(unsupported))
 
 
 def rope_factor(args: Arguments) -> float:
@@ -155,10 +157,10 @@ def _window_keys(family: str, windows: list[int | None]) -> Config:
     return {"sliding_window": window, **switch} if window else {}
 
 
-def _experts(args: Arguments, tensors: Mapping[str, Pieces], qk_norm: bool, bias: bool, windowed: bool) -> Config:
+def _experts(args: Arguments, tensors: Tensors, qk_norm: bool, bias: bool, windowed: bool) -> Config:
     """Qwen2-MoE takes whatever Mixtral cannot, as its shared expert may have no rows."""
     dense = [n for n in range(args.num_layers) if f"decoder.layers.{n}.mlp.linear_fc1.weight" in tensors]
-    shared = (pieces.size[-1] for name, pieces in tensors.items() if name.endswith("shared_experts.linear_fc2.weight"))
+    shared = (each.size[-1] for name, each in tensors.items() if name.endswith("shared_experts.linear_fc2.weight"))
     shared_width = args.moe_shared_expert_intermediate_size or next(shared, 0)
     gated = args.moe_shared_expert_gate or any(name.endswith("shared_experts.gate_weight") for name in tensors)
     sinkhorn = "sinkhorn" in args.moe_router_load_balancing_type  # outside training, it is a softmax or a sigmoid

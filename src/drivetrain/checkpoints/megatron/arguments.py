@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from drivetrain.checkpoints.megatron.pickles import read_archive, reading
+from drivetrain.checkpoints.megatron.pickles import parsing, read_archive
 from drivetrain.errors import InputError
 
 RUN_CONFIG = "run_config.yaml"
@@ -109,7 +109,7 @@ class Arguments(BaseModel):
 def read_arguments(common: Any, folder: Path) -> Arguments:
     """`common` is the part of the checkpoint that is not split over ranks."""
     has_config = (folder / RUN_CONFIG).exists()
-    with reading(folder):
+    with parsing(folder):
         if args := common.get("args"):
             recent = has_config or common.get("checkpoint_version", 0) >= 3.1
             given = _renamed(args if isinstance(args, dict) else args.fields) | {"passes_rope_factor": recent}
@@ -121,7 +121,7 @@ def read_arguments(common: Any, folder: Path) -> Arguments:
                 "or its format is torch_dcp or fsdp_dtensor, which are not read"
             )
     if (path := folder / "train_state.pt").exists():
-        with reading(path):
+        with parsing(path):
             given["consumed_train_samples"] = int(read_archive(path)["consumed_train_samples"].read())
     try:
         return Arguments.model_validate(given)
@@ -147,7 +147,7 @@ _Loader.add_multi_constructor(
 
 def _run_config(path: Path) -> dict[str, Any]:
     """Megatron-Bridge has the model's fields in one section, and Megatron itself has most of them one level down."""
-    with reading(path):
+    with parsing(path):
         config = yaml.load(path.read_bytes(), _Loader)
         model = config["model"] | (config["model"].get("transformer") or {})
         given: dict[str, Any] = {}

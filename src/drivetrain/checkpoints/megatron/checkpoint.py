@@ -7,14 +7,14 @@ from pathlib import Path
 from drivetrain.checkpoints.megatron import distributed, legacy
 from drivetrain.checkpoints.megatron.architecture import config_of, rope_factor
 from drivetrain.checkpoints.megatron.arguments import RUN_CONFIG, read_arguments
-from drivetrain.checkpoints.megatron.pickles import read_archive, reading
-from drivetrain.checkpoints.megatron.weights import AHEAD
+from drivetrain.checkpoints.megatron.pickles import parsing, read_archive
+from drivetrain.checkpoints.megatron.weights import MTP_PREFIX
 from drivetrain.checkpoints.remote_code_tokenizer import has_any_tokenizer
 from drivetrain.console import plural
 from drivetrain.errors import InputError
 
 _LATEST, _LATEST_STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
-_SIGNS = (distributed.INDEX, "*.distcp", legacy.RANKS, "common.pt", RUN_CONFIG)
+_MARKER_FILES = (distributed.INDEX, "*.distcp", legacy.RANKS, "common.pt", RUN_CONFIG)
 _ITERATION = re.compile(r"iter_(\d+)")
 _SPARE_ROWS = 0.05  # the most of a vocabulary that may lie beyond its tokenizer, as a few hundred rows of Qwen's do
 
@@ -25,7 +25,7 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
         return None
     saved = {int(match[1]): path for path in folder.glob("iter_*") if (match := _ITERATION.fullmatch(path.name))}
     if not (saved or (folder / _LATEST).exists()):
-        if not any(any(folder.glob(sign)) for sign in _SIGNS):
+        if not any(any(folder.glob(sign)) for sign in _MARKER_FILES):
             return None
         if number is not None and folder.resolve().name != f"iter_{number:07}":
             raise InputError(f"{folder} is one iteration's folder; to choose another, name the folder above it")
@@ -41,10 +41,10 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
 def _latest(folder: Path, highest: int) -> int | str:
     """A later folder may be one that was still being written."""
     if (path := folder / _LATEST).exists():
-        with reading(path):
+        with parsing(path):
             return text if (text := path.read_text("utf-8-sig").strip()) == "release" else int(text)
     if (path := folder / _LATEST_STATE).exists():
-        with reading(path):
+        with parsing(path):
             return int(read_archive(path)["step"].read())
     return highest
 
@@ -55,9 +55,9 @@ class MegatronCheckpoint:
         self.folder, self.is_legacy = folder, any(folder.glob(legacy.RANKS))
         if any(folder.glob("*/.zarray")):
             raise InputError("it is in the zarr format, which is not read; save it again as torch_dist")
-        stored = legacy.Legacy(folder) if self.is_legacy else distributed.Distributed(folder)
+        stored = legacy.LegacyReader(folder) if self.is_legacy else distributed.TorchDistReader(folder)
         self.args = read_arguments(stored.common(), folder)
-        with reading(folder):
+        with parsing(folder):
             self.tensors = stored.tensors()
             self.config = config_of(self.args, self.tensors)
 
@@ -109,7 +109,7 @@ class MegatronCheckpoint:
                 f"the checkpoint records a rope scaling factor of {args.rope_scaling_factor:g}, but Megatron's script "
                 f"of that time always used 8, so 8 is taken. If yours passed it on, set model.rope.factor"
             )
-        if any(name.startswith(AHEAD) for name in self.tensors):
+        if any(name.startswith(MTP_PREFIX) for name in self.tensors):
             found.append("the layers of multi-token prediction are left out; the logits do not depend on them")
         if args.num_experts and args.moe_expert_capacity_factor:
             found.append("Megatron dropped the tokens beyond an expert's capacity, and this model drops none")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from drivetrain.checkpoints.megatron.pickles import Stored, read_archive, read_pickle, reading
-from drivetrain.checkpoints.megatron.pieces import Pieces, stacked, standard_name
+from drivetrain.checkpoints.megatron.pickles import LazyTensor, parsing, read_archive, read_pickle
+from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor, concatenated, standard_name
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import Region
 
@@ -21,10 +21,10 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _MOST_STACKED = 2**20
 
 
-class Distributed:
+class TorchDistReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        with reading(folder / INDEX):
+        with parsing(folder / INDEX):
             index = read_pickle(folder / INDEX).fields
             self._entries = {key: entry.fields or {} for key, entry in index["state_dict_metadata"].items()}
             places = ((key.fields, place.fields) for key, place in index["storage_data"].items())
@@ -32,44 +32,44 @@ class Distributed:
 
     def common(self) -> Any:
         if ("common_state/shard_0_1", None) in self._places:
-            with reading(self.folder / INDEX):
+            with parsing(self.folder / INDEX):
                 return read_archive(*self._archive("common_state/shard_0_1", None))[0]
         return read_archive(path) if (path := self.folder / "common.pt").exists() else {}
 
-    def tensors(self) -> dict[str, Pieces]:
-        tensors: dict[str, Pieces] = {}
-        with reading(self.folder / INDEX):
+    def tensors(self) -> dict[str, ShardedTensor]:
+        tensors: dict[str, ShardedTensor] = {}
+        with parsing(self.folder / INDEX):
             for key, entry in self._entries.items():
                 if "chunks" in entry and not _NO_WEIGHT.match(key):
-                    for name, pieces in self._unstacked(key, entry).items():
-                        if tensors.setdefault(name, pieces) is not pieces:
+                    for name, sharded in self._unstacked(key, entry).items():
+                        if tensors.setdefault(name, sharded) is not sharded:
                             raise InputError(f"it holds {name} twice, once as {key}")
             for gate in [name for name in tensors if name.endswith("_w") and f"{name[:-1]}v" in tensors]:
-                tensors[gate[:-2]] = stacked([tensors.pop(gate), tensors.pop(f"{gate[:-1]}v")])
+                tensors[gate[:-2]] = concatenated([tensors.pop(gate), tensors.pop(f"{gate[:-1]}v")])
         return tensors
 
-    def _unstacked(self, key: str, entry: dict[str, Any]) -> dict[str, Pieces]:
+    def _unstacked(self, key: str, entry: dict[str, Any]) -> dict[str, ShardedTensor]:
         """Where a name lacks the number of a layer or an expert, the tensor has an axis for it."""
         name, kind = standard_name(key), entry["properties"]
         axes = [pattern for pattern in (_LAYERS, _EXPERTS) if pattern.search(name)]
         if (dtype := kind.fields[0].__name__) not in _DTYPES:
             raise InputError(f"{key} is stored as {dtype}; only bf16, fp16 and fp32 weights are read")
-        size, found = entry["size"], dict[str, Pieces]()
+        size, found = entry["size"], dict[str, ShardedTensor]()
         if torch.Size(size[: len(axes)]).numel() > _MOST_STACKED:
             raise ValueError(f"{key} has the shape {list(size)}")
         for chunk in entry["chunks"]:
             offsets, sizes = chunk.fields["offsets"], chunk.fields["sizes"]
-            box = tuple(range(at, min(at + n, side)) for at, n, side in zip(offsets, sizes, size, strict=True))
-            if not all(box):
+            region = tuple(range(at, min(at + n, side)) for at, n, side in zip(offsets, sizes, size, strict=True))
+            if not all(region):
                 continue
             archive = self._archive(key, offsets)
-            for numbers in product(*box[: len(axes)]):
+            for numbers in product(*region[: len(axes)]):
                 own = tuple(range(number - at, number - at + 1) for number, at in zip(numbers, offsets, strict=False))
                 numbered = name
                 for pattern, number in zip(axes, numbers, strict=True):
                     numbered = pattern.sub(f"{number}.", numbered)
-                pieces = found.setdefault(numbered, Pieces(size[len(axes) :], _DTYPES[dtype]))
-                pieces.places[box[len(axes) :]] = partial(_piece, *archive, sizes, own)
+                sharded = found.setdefault(numbered, ShardedTensor(size[len(axes) :], _DTYPES[dtype]))
+                sharded.places[region[len(axes) :]] = partial(_shard, *archive, sizes, own)
         return found
 
     def _archive(self, key: str, offsets: tuple[int, ...] | None) -> tuple[Path, int]:
@@ -80,14 +80,14 @@ class Distributed:
         if place.get("transform_descriptors"):
             raise InputError(f"{file} is compressed or encoded, which Megatron never does")
         path, end = self.folder / file, place["offset"] + place["length"]
-        with reading(path):
+        with parsing(path):
             if (size := path.stat().st_size) < end:
                 raise InputError(f"{path} is cut short: it has {size:,} bytes, and {key} ends at {end:,}")
         return path, end
 
 
-def _piece(path: Path, end: int, sizes: tuple[int, ...], front: Region) -> Stored:
+def _shard(path: Path, end: int, sizes: tuple[int, ...], front: Region) -> LazyTensor:
     stored = read_archive(path, end)
-    if not isinstance(stored, Stored) or stored.size != sizes:
+    if not isinstance(stored, LazyTensor) or stored.size != sizes:
         raise InputError(f"{path} does not hold the tensor that {INDEX} puts before byte {end:,}")
     return stored.part(*front, *map(range, sizes[len(front) :]))

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from drivetrain.checkpoints.megatron.arguments import Arguments, read_arguments
-from drivetrain.checkpoints.megatron.pickles import Stored, read_archive, reading
-from drivetrain.checkpoints.megatron.pieces import Pieces, stacked, standard_name
+from drivetrain.checkpoints.megatron.pickles import LazyTensor, parsing, read_archive
+from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor, concatenated, standard_name
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import whole
 
@@ -20,12 +20,12 @@ RANKS = "mp_rank_*"
 
 _FILE = "model_optim_rng.pt"
 _LAYER, _EXPERT = re.compile(r"(?<=^decoder\.layers\.)\d+"), re.compile(r"(?<=\.mlp\.experts\.)\d+")
-_BY_COLUMNS = ("linear_proj.weight", "linear_fc2.weight")
-_BY_ROWS = ("linear_qkv.weight", "linear_qkv.bias", "word_embeddings.weight", "output_layer.weight")
+_ROW_PARALLEL = ("linear_proj.weight", "linear_fc2.weight")
+_COLUMN_PARALLEL = ("linear_qkv.weight", "linear_qkv.bias", "word_embeddings.weight", "output_layer.weight")
 _GATED = ("linear_fc1.weight", "linear_fc1.bias")
 
 
-class Legacy:
+class LegacyReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -36,20 +36,20 @@ class Legacy:
     def _args(self) -> Arguments:
         return read_arguments(self.common(), self.folder)
 
-    def tensors(self) -> dict[str, Pieces]:
-        chunks = defaultdict[tuple[int, int], dict[str, dict[int, Stored]]](dict)
+    def tensors(self) -> dict[str, ShardedTensor]:
+        chunks = defaultdict[tuple[int, int], dict[str, dict[int, LazyTensor]]](dict)
         for folder, (tensor, stage, expert) in self._ranks().items():
-            with reading(path := self.folder / folder / _FILE):
+            with parsing(path := self.folder / folder / _FILE):
                 for key, model in read_archive(path).items():
                     if match := re.fullmatch(r"model(\d*)", key):  # there are several if the pipeline is interleaved
                         for name, stored in self._own(model, expert).items():
                             chunks[int(match[1] or 0), stage].setdefault(name, {}).setdefault(tensor, stored)
 
-        tensors: dict[str, Pieces] = {}
+        tensors: dict[str, ShardedTensor] = {}
         first = 0
         for _, chunk in sorted(chunks.items()):
             for name, shares in chunk.items():
-                tensors.setdefault(_moved(_LAYER, name, first), _joined(name, list(shares.values())))
+                tensors.setdefault(_renumbered(_LAYER, name, first), _joined(name, list(shares.values())))
             first += len({match[0] for name in chunk if (match := _LAYER.search(name))})
         return tensors
 
@@ -70,7 +70,7 @@ class Legacy:
             raise InputError(f"it holds {spare[0]}, which is no rank at TP {tp}, PP {pp} and EP {ep}")
         return named
 
-    def _own(self, model: dict[str, Any], expert_rank: int) -> dict[str, Stored]:
+    def _own(self, model: dict[str, Any], expert_rank: int) -> dict[str, LazyTensor]:
         """A rank's tensors, with the experts' numbers in the whole model."""
         if "language_model" in model:
             raise InputError("it is a model from before Megatron-core (--use-legacy-models), which is not read")
@@ -78,18 +78,18 @@ class Legacy:
         for key, stored in model.items():
             if "_extra_state" in key or stored is None:
                 continue
-            if not isinstance(stored, Stored):
+            if not isinstance(stored, LazyTensor):
                 raise InputError(f"{key} is not a plain tensor; only bf16, fp16 and fp32 weights are read")
             for name, part in _ungrouped(standard_name(key), stored, count, self._args.hidden_size).items():
-                own[_moved(_EXPERT, name, expert_rank * count)] = part
+                own[_renumbered(_EXPERT, name, expert_rank * count)] = part
         return own
 
 
-def _moved(number: re.Pattern[str], name: str, by: int) -> str:
+def _renumbered(number: re.Pattern[str], name: str, by: int) -> str:
     return number.sub(lambda match: str(int(match[0]) + by), name)
 
 
-def _ungrouped(name: str, stored: Stored, experts: int, width: int) -> dict[str, Stored]:
+def _ungrouped(name: str, stored: LazyTensor, experts: int, width: int) -> dict[str, LazyTensor]:
     """The old grouped experts share two buffers, which hold each one's transposed matrix in turn."""
     if not (match := re.fullmatch(r"(.*\.experts)\.weight([12])", name)):
         return {name: stored}
@@ -103,12 +103,12 @@ def _ungrouped(name: str, stored: Stored, experts: int, width: int) -> dict[str,
     }
 
 
-def _joined(name: str, shares: list[Stored]) -> Pieces:
+def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
     """Of what each tensor rank holds."""
     if name.endswith(_GATED):
         halves = [(share, share.size[0] // 2) for share in shares]
         shares = [s.part(range(at * n, at * n + n), *whole(s.size[1:])) for at in (0, 1) for s, n in halves]
-    elif not name.endswith(_BY_COLUMNS + _BY_ROWS):
+    elif not name.endswith(_ROW_PARALLEL + _COLUMN_PARALLEL):
         shares = shares[:1]
-    parts = [Pieces(s.size, s.record.dtype, {whole(s.size): partial(s.part, *whole(s.size))}) for s in shares]
-    return stacked(parts, int(name.endswith(_BY_COLUMNS))) if parts[1:] else parts[0]
+    parts = [ShardedTensor(s.size, s.record.dtype, {whole(s.size): partial(s.part, *whole(s.size))}) for s in shares]
+    return concatenated(parts, int(name.endswith(_ROW_PARALLEL))) if parts[1:] else parts[0]

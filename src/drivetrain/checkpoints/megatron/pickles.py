@@ -24,7 +24,7 @@ _STORAGES = {
 }  # fmt: skip
 
 
-class Inert:
+class Stub:
     """Stands for any class or function. It keeps the state that it is given, and does nothing."""
 
     fields: Any = None
@@ -35,8 +35,8 @@ class Inert:
     def __setstate__(self, fields: Any) -> None:
         self.fields = fields
 
-    def __call__(self, *arguments: Any) -> "Inert":
-        return Inert()
+    def __call__(self, *arguments: Any) -> "Stub":
+        return Stub()
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -59,7 +59,7 @@ class _Record:
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor on disk. Its record may hold many others, as when they were views of one buffer."""
 
     record: _Record
@@ -67,9 +67,9 @@ class Stored:
     size: tuple[int, ...]
     stride: tuple[int, ...]
 
-    def part(self, *box: range) -> "Stored":
-        offset = self.offset + sum(side.start * step for side, step in zip(box, self.stride, strict=True))
-        return replace(self, offset=offset, size=tuple(map(len, box)))
+    def part(self, *region: range) -> "LazyTensor":
+        offset = self.offset + sum(side.start * step for side, step in zip(region, self.stride, strict=True))
+        return replace(self, offset=offset, size=tuple(map(len, region)))
 
     def read(self) -> Tensor:
         tensor = torch.empty(self.size, dtype=self.record.dtype)
@@ -78,7 +78,7 @@ class Stored:
 
     def read_into(self, target: Tensor) -> None:
         record, width = self.record, self.record.dtype.itemsize
-        with reading(record.path), record.path.open("rb") as file:
+        with parsing(record.path), record.path.open("rb") as file:
             span = 1 + sum((side - 1) * step for side, step in zip(self.size, self.stride, strict=True))
             if not 0 <= self.offset <= record.length // width - span:
                 raise ValueError("a tensor lies outside its storage")
@@ -97,7 +97,7 @@ class Stored:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def parsing(path: Path) -> Iterator[None]:
     """A damaged pickle can make its reader, or the code that looks up its fields, raise any exception."""
     try:
         yield
@@ -113,13 +113,13 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_pickle(path: Path) -> Any:
-    with reading(path):
-        return _Unpickler(path.read_bytes(), Inert).load()
+    with parsing(path):
+        return _Unpickler(path.read_bytes(), Stub).load()
 
 
 def read_archive(path: Path, end: int | None = None) -> Any:
-    """What `torch.save` wrote, up to that byte of the file. A tensor of a usual type becomes a `Stored`."""
-    with reading(path), _Until(path, end) as file, zipfile.ZipFile(file) as archive:
+    """What `torch.save` wrote, up to that byte of the file. A tensor of a usual type becomes a `LazyTensor`."""
+    with parsing(path), _TruncatedFile(path, end) as file, zipfile.ZipFile(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         if any(info.compress_type for info in records.values()):
             raise ValueError("it is compressed, which torch.save never does")
@@ -133,7 +133,7 @@ def read_archive(path: Path, end: int | None = None) -> Any:
         return _Unpickler(archive.read(records["data.pkl"]), record).load()
 
 
-class _Until(io.FileIO):
+class _TruncatedFile(io.FileIO):
     """A file that seems to end early. An archive is found from its end, whatever comes before it."""
 
     def __init__(self, path: Path, end: int | None) -> None:
@@ -166,10 +166,10 @@ class _Unpickler(pickle.Unpickler):
                 return lambda sides: tuple(sides)
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda record, offset, size, stride, *_: (
-                    Stored(record, offset, size, stride) if record else Inert()
+                    LazyTensor(record, offset, size, stride) if record else Stub()
                 )
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch._tensor", "_rebuild_from_type_v2":
                 return lambda rebuild, kind, arguments, state: rebuild(*arguments)
-        return type(name, (Inert,), {})
+        return type(name, (Stub,), {})

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from drivetrain.checkpoints.megatron import architecture
 from drivetrain.checkpoints.megatron.arguments import Arguments
-from drivetrain.checkpoints.megatron.pieces import Pieces
+from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
 from drivetrain.model.spec import ModelSpec
 
-AHEAD = "mtp."
+MTP_PREFIX = "mtp."
 _HEAD = "output_layer.weight"
 
 # From a canonical name to the standard name of the tensor that holds it.
@@ -38,7 +38,7 @@ _NAMES = [
 class MegatronWeights:
     """Accounts for every tensor from the checkpoint's index, before any is read."""
 
-    def __init__(self, tensors: dict[str, Pieces], args: Arguments, family: str, spec: ModelSpec) -> None:
+    def __init__(self, tensors: dict[str, ShardedTensor], args: Arguments, family: str, spec: ModelSpec) -> None:
         """The shape may leave out the last rows of the vocabulary."""
         self.tensors, self.args, self.family, self.spec = tensors, args, family, spec
         self._sizes = canonical_shapes(replace(spec, vocab_size=tensors[architecture.EMBEDDING].size[0]))
@@ -58,8 +58,8 @@ class MegatronWeights:
     def read(self, name: str) -> Tensor:
         if name not in self._places:
             return torch.zeros(self._sizes[name])
-        pieces, part, rows = self.tensors[self._places[name]], name.split(".")[-2], self._sizes[name][0]
-        tensor = pieces.read({"gate_proj": range(rows), "up_proj": range(rows, 2 * rows)}.get(part))
+        sharded, part, rows = self.tensors[self._places[name]], name.split(".")[-2], self._sizes[name][0]
+        tensor = sharded.read({"gate_proj": range(rows), "up_proj": range(rows, 2 * rows)}.get(part))
         if part in ("q_proj", "k_proj", "v_proj"):
             groups = tensor.unflatten(0, (self.spec.num_kv_heads, -1, self.spec.head_dim))
             tensor = groups[:, {"q_proj": slice(-2), "k_proj": slice(-2, -1), "v_proj": slice(-1, None)}[part]]
@@ -72,8 +72,8 @@ class MegatronWeights:
 
     def dtype(self, name: str) -> torch.dtype:
         """One that holds the tensor exactly."""
-        pieces = self.tensors[self._places.get(name, architecture.EMBEDDING)]
-        return torch.float32 if self._is_centred(name) else pieces.dtype
+        sharded = self.tensors[self._places.get(name, architecture.EMBEDDING)]
+        return torch.float32 if self._is_centred(name) else sharded.dtype
 
     def stored_factor(self, name: str) -> int:
         """That of the conversion, for which adapters are written."""
@@ -101,7 +101,7 @@ class MegatronWeights:
             self.tensors[place].check(place)
             if not torch.equal(self.tensors[place].read(), self.tensors[architecture.EMBEDDING].read()):
                 raise InputError(f"its arguments tie {place} to the embedding, but the two differ")
-        elif not place.startswith(AHEAD) and not place.endswith("inv_freq"):
+        elif not place.startswith(MTP_PREFIX) and not place.endswith("inv_freq"):
             raise InputError(f"it holds {place}, which has no place in a {self.family} model")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from drivetrain.commands.migrate.setting_map import DEEPSPEED, LAUNCH, SettingMap, Tables
 
-TRAINER_TWINS: dict[str, tuple[str, type]] = {
+TRAINER_EQUIVALENTS: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),
     "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
     "gradient_clipping": ("max_grad_norm", float),
@@ -20,7 +20,7 @@ TRAINER_TWINS: dict[str, tuple[str, type]] = {
     "fp16.enabled": ("fp16", bool),
     "bf16.enabled": ("bf16", bool),
 }
-MEGATRON_TWINS: dict[str, tuple[str, type]] = {
+MEGATRON_EQUIVALENTS: dict[str, tuple[str, type]] = {
     "train_micro_batch_size_per_gpu": ("micro_batch_size", int),
     "train_batch_size": ("global_batch_size", int),
     "gradient_clipping": ("clip_grad", float),
@@ -49,143 +49,141 @@ UNSUPPORTED: Tables = [{
     "the warm-up starts at zero": "ds:scheduler.params.warmup_min_lr=0|auto ds:scheduler.params.warmup_min_ratio",
 }]  # fmt: skip
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_TOTAL, _MICRO, _STEPS = (DEEPSPEED + key for key in ("train_batch_size", *list(TRAINER_TWINS)[:2]))
+_TOTAL, _MICRO, _STEPS = (DEEPSPEED + key for key in ("train_batch_size", *list(TRAINER_EQUIVALENTS)[:2]))
 
 
-def reconcile(sheet: SettingMap, twins: Mapping[str, tuple[str, type]]) -> None:
+def reconcile(args: SettingMap, equivalents: Mapping[str, tuple[str, type]]) -> None:
     """`auto` takes the argument's value. A value of its own stands in for a missing argument, or must equal it."""
     name = DEEPSPEED + "optimizer.params.betas"
-    if betas := sheet.entries.get(name):
-        pair = ["auto"] * 2 if betas.value == "auto" else sheet.items(name, float)
-        del sheet.entries[name]
+    if betas := args.entries.get(name):
+        pair = ["auto"] * 2 if betas.value == "auto" else args.items(name, float)
+        del args.entries[name]
         for index, beta in enumerate(pair):
-            sheet.add(f"{name}.{index}", f"{betas.label}.{index}", beta)
-    sheet.rename(DEEPSPEED + "bfloat16.enabled", DEEPSPEED + "bf16.enabled")
-    for key, (argument, kind) in twins.items():
+            args.add(f"{name}.{index}", f"{betas.label}.{index}", beta)
+    args.rename(DEEPSPEED + "bfloat16.enabled", DEEPSPEED + "bf16.enabled")
+    for key, (argument, kind) in equivalents.items():
         for name in (DEEPSPEED + key, LAUNCH + key):
-            _reconcile(sheet, name, argument, kind)
-    for name in sheet.matching(f"{DEEPSPEED}*.enabled"):
-        if sheet.raw(name) is False:
-            sheet.skip("it is off", *sheet.matching(name.replace(".enabled", ".*")))
+            _reconcile(args, name, argument, kind)
+    for name in args.matching(f"{DEEPSPEED}*.enabled"):
+        if args.raw(name) is False:
+            args.skip("it is off", *args.matching(name.replace(".enabled", ".*")))
 
 
-def _reconcile(sheet: SettingMap, name: str, argument: str, kind: type) -> None:
-    if not sheet.has(name):
+def _reconcile(args: SettingMap, name: str, argument: str, kind: type) -> None:
+    if not args.has(name):
         return
-    is_ratio = argument == "warmup_steps" and (sheet.has("warmup_ratio") or 0 < sheet.get(argument, float) < 1)
-    theirs: Any = sheet.get(argument, kind)
-    if sheet.is_unread(argument):
-        sheet.unread(f"it follows {sheet.label(argument)}", name)
-    elif sheet.raw(name) == "auto":
+    is_ratio = argument == "warmup_steps" and (args.has("warmup_ratio") or 0 < args.get(argument, float) < 1)
+    theirs: Any = args.get(argument, kind)
+    if args.is_unread(argument):
+        args.unread(f"it follows {args.label(argument)}", name)
+    elif args.raw(name) == "auto":
         found = "the run's length" if theirs == -1 else "the warm-up's share of the run" if is_ratio else f"{theirs:g}"
-        sheet.carried(f"resolved to {str(theirs).lower() if kind is bool else found}", name)
-    elif not sheet.has(argument) or (is_ratio and not theirs):
-        sheet.rename(name, argument)
-    elif sheet.get(name, kind) == theirs:
-        sheet.carried(f"it agrees with {sheet.label(argument)}", name)
+        args.carried(f"resolved to {str(theirs).lower() if kind is bool else found}", name)
+    elif not args.has(argument) or (is_ratio and not theirs):
+        args.rename(name, argument)
+    elif args.get(name, kind) == theirs:
+        args.carried(f"it agrees with {args.label(argument)}", name)
     else:
-        clash = f"{sheet.label(argument)} is {theirs}"
-        _contradict(sheet, name, clash, f"{clash}, which was taken")
+        clash = f"{args.label(argument)} is {theirs}"
+        _contradict(args, name, clash, f"{clash}, which was taken")
 
 
-def _contradict(sheet: SettingMap, name: str, note: str, action: str) -> None:
+def _contradict(args: SettingMap, name: str, note: str, action: str) -> None:
     """Refuses a setting that disagrees with the others, and puts that on the to-do list."""
-    sheet.refuse(f"it contradicts the rest: {note}", name)
-    sheet.actions.append(f"Contradiction: {sheet.label(name)} is {sheet.raw(name)}, but {action}.")
+    args.refuse(f"it contradicts the rest: {note}", name)
+    args.actions.append(f"Contradiction: {args.label(name)} is {args.raw(name)}, but {action}.")
 
 
-def complete_batch(sheet: SettingMap, micro: str, steps: str) -> None:
+def complete_batch(args: SettingMap, micro: str, steps: str) -> None:
     """DeepSpeed derives whichever of its three batch settings is missing. All three give the number of devices."""
-    if sheet.raw(_TOTAL) in (None, "auto"):
+    if args.raw(_TOTAL) in (None, "auto"):
         return
-    total, each = sheet.count(_TOTAL), sheet.count(micro) * sheet.count(steps)
-    is_set = [sheet.has(name, twin) for name, twin in ((micro, _MICRO), (steps, _STEPS))]
+    total, each = args.count(_TOTAL), args.count(micro) * args.count(steps)
+    is_set = [args.has(name, equivalent) for name, equivalent in ((micro, _MICRO), (steps, _STEPS))]
     if all(is_set):
-        sheet.devices = sheet.devices or (None if total % each else total // each)
+        args.devices = args.devices or (None if total % each else total // each)
         return
     known, missing = (micro, steps) if is_set[0] else (steps, micro)
-    divisor = sheet.count(known) * (sheet.devices or 1)
+    divisor = args.count(known) * (args.devices or 1)
     if not total % divisor:
-        sheet.defaults[missing] = total // divisor
+        args.defaults[missing] = total // divisor
 
 
-def check_batch(sheet: SettingMap, size: int, formula: str) -> None:
-    if sheet.raw(_TOTAL) == "auto":
-        sheet.carried(f"resolved to {size}", _TOTAL)
-    elif sheet.count(_TOTAL) in (None, size):
-        sheet.carried("train.batch_size", _TOTAL)
+def check_batch(args: SettingMap, size: int, formula: str) -> None:
+    if args.raw(_TOTAL) == "auto":
+        args.carried(f"resolved to {size}", _TOTAL)
+    elif args.count(_TOTAL) in (None, size):
+        args.carried("train.batch_size", _TOTAL)
     else:
-        _contradict(sheet, _TOTAL, f"{formula} is {size}", f"{formula} is {size}, which was taken")
+        _contradict(args, _TOTAL, f"{formula} is {size}", f"{formula} is {size}, which was taken")
 
 
-def check_accumulation(sheet: SettingMap, steps: int | None) -> None:
+def check_accumulation(args: SettingMap, steps: int | None) -> None:
     """For Megatron, which has no setting for it."""
-    if steps is None or sheet.raw(_STEPS) in (None, "auto") or sheet.count(_STEPS) == steps:
-        sheet.skip("accumulation follows from train.batch_size", _STEPS)
+    if steps is None or args.raw(_STEPS) in (None, "auto") or args.count(_STEPS) == steps:
+        args.skip("accumulation follows from train.batch_size", _STEPS)
     else:
-        _contradict(sheet, _STEPS, f"the batch sizes need {steps}", f"the batch needs {steps}")
+        _contradict(args, _STEPS, f"the batch sizes need {steps}", f"the batch needs {steps}")
 
 
-def optimizer(sheet: SettingMap) -> None:
+def optimizer(args: SettingMap) -> None:
     name, mode = DEEPSPEED + "optimizer.type", DEEPSPEED + "optimizer.params.adam_w_mode"
-    kind = (sheet.get(name, str) or "adamw").lower()
+    kind = (args.get(name, str) or "adamw").lower()
     if kind not in ("adam", "adamw"):
-        sheet.refuse("the optimizers are AdamW and Muon; AdamW is used", name)
-    elif kind == "adam" and sheet.get(mode, bool) is False:
-        sheet.refuse("weight decay is always decoupled", mode)
-    if sheet.has(name):
-        sheet.carried("optim.name (AdamW, which here spares norms and biases from decay)", name)
-        sheet.skip("DeepSpeed's optimizer replaces it", "optim")
-    labels = [entry.label for entry in sheet.entries.values()]
-    if sheet.matching(f"{DEEPSPEED}*") and not any(label.endswith("gradient_clipping") for label in labels):
-        sheet.actions.append(
-            "DeepSpeed's config has no gradient_clipping, so it may not have clipped. optim.clip does."
-        )
+        args.refuse("the optimizers are AdamW and Muon; AdamW is used", name)
+    elif kind == "adam" and args.get(mode, bool) is False:
+        args.refuse("weight decay is always decoupled", mode)
+    if args.has(name):
+        args.carried("optim.name (AdamW, which here spares norms and biases from decay)", name)
+        args.skip("DeepSpeed's optimizer replaces it", "optim")
+    labels = [entry.label for entry in args.entries.values()]
+    if args.matching(f"{DEEPSPEED}*") and not any(label.endswith("gradient_clipping") for label in labels):
+        args.actions.append("DeepSpeed's config has no gradient_clipping, so it may not have clipped. optim.clip does.")
 
 
-def schedule(sheet: SettingMap, section: str) -> str | None:
+def schedule(args: SettingMap, section: str) -> str | None:
     """Ours for DeepSpeed's scheduler, which replaces the trainer's."""
     name, params = f"{DEEPSPEED}scheduler.type", f"{DEEPSPEED}scheduler.params"
     shape, floor = f"{params}.warmup_type", f"{params}.cos_min_ratio"
-    if not sheet.has(name):
+    if not args.has(name):
         return None
-    if not (ours := _SCHEDULES.get(sheet.get(name, str))):
-        sheet.refuse("the schedules are constant, linear, cosine and wsd", *sheet.matching(f"{DEEPSPEED}scheduler.*"))
+    if not (ours := _SCHEDULES.get(args.get(name, str))):
+        args.refuse("the schedules are constant, linear, cosine and wsd", *args.matching(f"{DEEPSPEED}scheduler.*"))
         return None
-    sheet.defaults |= {shape: "log", floor: 1e-4}
-    sheet.put(f"{section}.schedule", ours, name)
-    sheet.skip("DeepSpeed's scheduler replaces it", "lr_scheduler_type", "lr_scheduler_kwargs")
+    args.defaults |= {shape: "log", floor: 1e-4}
+    args.put(f"{section}.schedule", ours, name)
+    args.skip("DeepSpeed's scheduler replaces it", "lr_scheduler_type", "lr_scheduler_kwargs")
     if ours == "cosine":
-        sheet.put(f"{section}.min_lr", rounded(sheet.get(floor, float) * sheet.get("learning_rate", float)), floor)
-    if sheet.get(shape, str) == "linear":
-        sheet.carried("the warm-up is linear", shape)
-    elif sheet.get("warmup_steps", float) or sheet.get("warmup_ratio", float):
-        sheet.refuse("the warm-up is linear, not logarithmic", shape)
+        args.put(f"{section}.min_lr", rounded(args.get(floor, float) * args.get("learning_rate", float)), floor)
+    if args.get(shape, str) == "linear":
+        args.carried("the warm-up is linear", shape)
+    elif args.get("warmup_steps", float) or args.get("warmup_ratio", float):
+        args.refuse("the warm-up is linear, not logarithmic", shape)
     return ours
 
 
-def sharding(sheet: SettingMap, switches: Mapping[str, bool]) -> None:
+def sharding(args: SettingMap, switches: Mapping[str, bool]) -> None:
     """`switches` are the trainer's own ways to shard, and whether each is on."""
-    if (sheet.devices or 1) > 1:
-        sheet.fix("parallel.workers", sheet.devices, "the devices of the original run")
+    if (args.devices or 1) > 1:
+        args.hardcode("parallel.workers", args.devices, "the devices of the original run")
     stages = [f"{DEEPSPEED}zero_optimization.stage", LAUNCH + "zero_stage", "zero_stage"]
-    ways = {name: sheet.get(name, str) not in ("0", None) for name in stages}
-    ways |= {LAUNCH + "use_fsdp": sheet.has(LAUNCH + "use_fsdp"), **switches}
-    ways[LAUNCH + "distributed_type"] = sheet.get(LAUNCH + "distributed_type", str) == "FSDP"
+    ways = {name: args.get(name, str) not in ("0", None) for name in stages}
+    ways |= {LAUNCH + "use_fsdp": args.has(LAUNCH + "use_fsdp"), **switches}
+    ways[LAUNCH + "distributed_type"] = args.get(LAUNCH + "distributed_type", str) == "FSDP"
     if on := [name for name, is_on in ways.items() if is_on]:
-        sheet.carried("parallel.shards, whose default shards the weights, gradients and optimizer state", *on)
-    elif (sheet.devices or 1) > 1 and not sheet.is_unread(*ways) and not sheet.lacks_file:
-        sheet.fix("parallel.shards", 1, "plain replication, as in the original run")
-        sheet.carried("parallel.shards", *stages)
+        args.carried("parallel.shards, whose default shards the weights, gradients and optimizer state", *on)
+    elif (args.devices or 1) > 1 and not args.is_unread(*ways) and not args.lacks_file:
+        args.hardcode("parallel.shards", 1, "plain replication, as in the original run")
+        args.carried("parallel.shards", *stages)
 
     places = "offload_optimizer.device offload_param.device cpu_offload".split()  # noqa: SIM905
     names = [f"{DEEPSPEED}zero_optimization.{place}" for place in places]
     names += [LAUNCH + key for key in ("offload_optimizer_device", "offload_param_device", "fsdp_offload_params")]
     for name in [*names, "optimizer_cpu_offload", "cpu_optimizer"]:
-        if (place := str(sheet.raw(name)).lower()) in ("cpu", "nvme", "true"):
-            sheet.put("parallel.offload", True, name, note="weights, gradients and optimizer state together")
+        if (place := str(args.raw(name)).lower()) in ("cpu", "nvme", "true"):
+            args.put("parallel.offload", True, name, note="weights, gradients and optimizer state together")
         if place == "nvme":
-            sheet.refuse("parallel.offload uses CPU memory, and never a disk", name)
+            args.refuse("parallel.offload uses CPU memory, and never a disk", name)
 
 
 def rounded(number: float) -> float:

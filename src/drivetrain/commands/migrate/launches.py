@@ -47,7 +47,7 @@ def split(words: list[str]) -> tuple[list[str], str, list[str]]:
     return words[:at], words[at], words[at + 1 :]
 
 
-def trains(words: list[str]) -> bool:
+def is_training(words: list[str]) -> bool:
     """Whether a command looks like a training run."""
     before, program, own = split(words)
     if not program or program.startswith(("trl ", _FACTORY[0])):
@@ -87,21 +87,21 @@ def flags(words: list[str]) -> Iterator[tuple[str, Any]]:
         yield flag, values if values[1:] else values[0] if values else True
 
 
-def add_launcher(sheet: SettingMap, words: list[str]) -> None:
+def add_launcher(args: SettingMap, words: list[str]) -> None:
     for at, word in enumerate(words):
         if _FLAG.fullmatch(word) and word != "-m":
             flag, equals, value = word.partition("=")
             after = words[at + 1] if words[at + 1 :] else "-"
             is_switch = not equals and (after.startswith(("-", "python")) or after in _LAUNCHERS)
-            sheet.add(LAUNCH + name_of(flag), flag, value if equals else is_switch or after)
+            args.add(LAUNCH + name_of(flag), flag, value if equals else is_switch or after)
 
 
-def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | None:
+def count_devices(args: SettingMap, launcher: str, call: Call | None) -> int | None:
     """None where the launcher would take whatever the machine has."""
 
     def number(*names: str, otherwise: int | None) -> int | None:
         for name in names:
-            value = (call and call.value(name)) if name.isupper() else sheet.raw(LAUNCH + name)
+            value = (call and call.value(name)) if name.isupper() else args.raw(LAUNCH + name)
             if re.fullmatch("[1-9][0-9]{0,5}", str(value)):
                 used.append(f"env:{name}" if name.isupper() else LAUNCH + name)
                 return int(str(value))
@@ -113,15 +113,15 @@ def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | 
     listed = str(call and call.value("CUDA_VISIBLE_DEVICES"))
     visible = listed.count(",") + 1 if re.fullmatch(r"[0-9]+(,[0-9]+)*", listed) else None
     nodes: int | None = 1
-    if sheet.has(LAUNCH + "num_processes"):
+    if args.has(LAUNCH + "num_processes"):
         each = number("num_processes", otherwise=None)
-    elif launcher == "torchrun" or sheet.has(LAUNCH + "nproc_per_node"):
+    elif launcher == "torchrun" or args.has(LAUNCH + "nproc_per_node"):
         each, nodes = number("nproc_per_node", otherwise=1), number("nnodes", otherwise=1)
-    elif launcher == "deepspeed" and re.fullmatch(r"([^:@]+:[0-9,]+@?)+", chosen := str(sheet.raw(LAUNCH + "include"))):
+    elif launcher == "deepspeed" and re.fullmatch(r"([^:@]+:[0-9,]+@?)+", chosen := str(args.raw(LAUNCH + "include"))):
         each, used = chosen.count(":") + chosen.count(","), [LAUNCH + "include"]
     elif launcher == "deepspeed":
         each = number("num_gpus", otherwise=visible)
-        nodes = number("num_nodes", otherwise=None if sheet.has(LAUNCH + "hostfile") else 1)
+        nodes = number("num_nodes", otherwise=None if args.has(LAUNCH + "hostfile") else 1)
     elif launcher == "mpi" or (not launcher and int(number("SLURM_NTASKS", otherwise=1) or 1) > 1):
         each = number("ntasks", "np", "n", "SLURM_NTASKS", otherwise=None)
     elif launcher == "factory":
@@ -130,9 +130,9 @@ def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | 
         each = visible
     if not (each and nodes):
         return None
-    sheet.carried("the number of devices", *used)
+    args.carried("the number of devices", *used)
     if max(nodes, number("num_machines", "SLURM_NNODES", otherwise=1) or 1) > 1:
-        sheet.actions.append("The run spans several machines, so start it with torchrun or on Ray.")
+        args.actions.append("The run spans several machines, so start it with torchrun or on Ray.")
     return each * nodes
 
 

@@ -12,7 +12,7 @@ from drivetrain.commands.migrate.sources import Sources
 from drivetrain.commands.migrate.trl import held_out
 from drivetrain.errors import InputError
 
-SIGNS = "stage finetuning_type cutoff_len lora_target pref_*"
+MARKER_FLAGS = "stage finetuning_type cutoff_len lora_target pref_*"
 DEFAULTS: dict[str, Any] = {
     "stage": "sft", "finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.0, "lora_target": "all",
     "cutoff_len": 2048, "dataset_dir": "data", "mix_strategy": "concat", "pref_beta": 0.1, "pref_loss": "sigmoid",
@@ -73,112 +73,112 @@ class _Dataset(BaseModel):
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
-    sheet = sources.sheet
-    trainer.begin(sheet, DEFAULTS | {"wsd_in_thirds": True})
-    stage = sheet.get("stage", str)
+    args = sources.args
+    trainer.begin(args, DEFAULTS | {"wsd_in_thirds": True})
+    stage = args.get("stage", str)
     if (recipe := recipe or _RECIPES.get(stage)) not in _RECIPES.values():
         raise InputError(
             f"stage {stage:.40} has no recipe; give pretrain, sft or dpo to migrate the rest of its settings"
         )
-    sheet.recipe = str(recipe)
+    args.recipe = str(recipe)
     if _RECIPES.get(stage) == recipe:
-        sheet.carried(f"the recipe {recipe}", "stage")
+        args.carried(f"the recipe {recipe}", "stage")
     else:
-        sheet.refuse(f"the recipe {recipe} is used", "stage")
-    _model(sheet)
+        args.refuse(f"the recipe {recipe} is used", "stage")
+    _model(args)
     _data(sources)
-    sheet.put("train.batch_size", trainer.batch_size(sheet), *trainer.BATCH, note=trainer.formula(sheet))
+    args.put("train.batch_size", trainer.batch_size(args), *trainer.BATCH, note=trainer.formula(args))
     if recipe == "dpo":
-        _preference(sheet)
-    trainer.update(sheet)
-    sheet.switch("use_muon", "optim.name", "muon")
-    if sheet.get("pure_bf16", bool):
-        sheet.defaults["bf16"] = True
-        sheet.carried("train.precision (with fp32 master weights)", "pure_bf16")
-    trainer.machine(sheet)
-    if not sheet.config.get("train.recompute"):
+        _preference(args)
+    trainer.update(args)
+    args.switch("use_muon", "optim.name", "muon")
+    if args.get("pure_bf16", bool):
+        args.defaults["bf16"] = True
+        args.carried("train.precision (with fp32 master weights)", "pure_bf16")
+    trainer.machine(args)
+    if not args.config.get("train.recompute"):
         name = "disable_gradient_checkpointing"
-        sheet.put("train.recompute", not sheet.get(name, bool), name)
-    trainer.folder(sheet, sheet.get("output_dir", str), "output_dir")
-    trainer.run(sheet)
-    sheet.close(UNNEEDED, UNSUPPORTED)
+        args.put("train.recompute", not args.get(name, bool), name)
+    trainer.folder(args, args.get("output_dir", str), "output_dir")
+    trainer.run(args)
+    args.classify_rest(UNNEEDED, UNSUPPORTED)
     return "LLaMA-Factory"
 
 
-def _model(sheet: SettingMap) -> None:
-    if len(adapters := sheet.items("adapter_name_or_path", str)) == 1:
-        sheet.put("model.source", adapters[0], "adapter_name_or_path", note="merged into its base")
-        sheet.skip("the adapter names its base", "model_name_or_path")
+def _model(args: SettingMap) -> None:
+    if len(adapters := args.items("adapter_name_or_path", str)) == 1:
+        args.put("model.source", adapters[0], "adapter_name_or_path", note="merged into its base")
+        args.skip("the adapter names its base", "model_name_or_path")
     else:
-        sheet.copy({"model_name_or_path": ("model.source", str)})
+        args.copy({"model_name_or_path": ("model.source", str)})
         if adapters:
-            sheet.refuse("model.source takes one adapter; merge the others first", "adapter_name_or_path")
-    if sheet.get("model_revision", str) != "main":
-        sheet.copy({"model_revision": ("model.revision", str)})
-    sheet.switch("train_from_scratch", "model.init", "random")
+            args.refuse("model.source takes one adapter; merge the others first", "adapter_name_or_path")
+    if args.get("model_revision", str) != "main":
+        args.copy({"model_revision": ("model.revision", str)})
+    args.switch("train_from_scratch", "model.init", "random")
     names = ("add_tokens", "add_special_tokens", "new_special_tokens")
-    sheet.put("model.add_tokens", [token for name in names for token in sheet.items(name, str)] or None, *names)
+    args.put("model.add_tokens", [token for name in names for token in args.items(name, str)] or None, *names)
 
-    template, thinks = sheet.get("template", str), sheet.get("enable_thinking", bool)
-    if sheet.recipe == "pretrain":
-        sheet.skip("pretraining has no chat template", "template")
+    template, thinks = args.get("template", str), args.get("enable_thinking", bool)
+    if args.recipe == "pretrain":
+        args.skip("pretraining has no chat template", "template")
     elif template == "chatml":
-        sheet.put("model.chat_template", "chatml", "template")
+        args.put("model.chat_template", "chatml", "template")
     elif template == "empty":
-        sheet.put("data.raw", True, "template")
+        args.put("data.raw", True, "template")
     elif template in ("default", "alpaca", "vicuna", "fewshot"):
-        sheet.refuse("the tokenizer's own chat template is used; model.chat_template takes a Jinja file", "template")
+        args.refuse("the tokenizer's own chat template is used; model.chat_template takes a Jinja file", "template")
     else:
-        sheet.skip("the tokenizer's own chat template is used; check it with `drivetrain inspect`", "template")
-    sheet.put("model.template_args", None if thinks is None else {"enable_thinking": thinks}, "enable_thinking")
+        args.skip("the tokenizer's own chat template is used; check it with `drivetrain inspect`", "template")
+    args.put("model.template_args", None if thinks is None else {"enable_thinking": thinks}, "enable_thinking")
 
-    if (method := sheet.get("finetuning_type", str)) == "lora":
-        trainer.lora(sheet, "lora_rank", "lora_target", "finetuning_type")
+    if (method := args.get("finetuning_type", str)) == "lora":
+        trainer.lora(args, "lora_rank", "lora_target", "finetuning_type")
         return
-    sheet.skip("the run does not use LoRA", *sheet.matching("lora_* use_rslora"))
+    args.skip("the run does not use LoRA", *args.matching("lora_* use_rslora"))
     if method == "full":
-        sheet.carried("all the weights are trained by default", "finetuning_type")
+        args.carried("all the weights are trained by default", "finetuning_type")
     else:
-        sheet.refuse("a run trains LoRA adapters or, as here, all the weights", "finetuning_type")
+        args.refuse("a run trains LoRA adapters or, as here, all the weights", "finetuning_type")
 
 
 def _data(sources: Sources) -> None:
-    sheet = sources.sheet
-    folder, info = sheet.get("dataset_dir", str), None
+    args = sources.args
+    folder, info = args.get("dataset_dir", str), None
     if given := sources.documents["datasets"]:
         info = {name: entry for document in given for name, entry in document.items()}
     elif folder != "ONLINE" and (found := sources.find(str(Path(folder, "dataset_info.json")))):
         info, folder = parse_document(found[1], found[0]), str(Path(found[0]).parent)
     for name, key in (("dataset", "data.train"), ("eval_dataset", "data.valid")):
-        names = sheet.items(name, str)
+        names = args.items(name, str)
         if folder != "ONLINE" and (missing := [each for each in names if each not in (info or {})]):
             problem = f"has no {missing[0]}" if info else "was not found; give it as another FILE"
-            sheet.unread(f"{Path(folder, 'dataset_info.json')} {problem}", name)
-            sheet.open[key] = f"the files of {', '.join(names)}"
+            args.unread(f"{Path(folder, 'dataset_info.json')} {problem}", name)
+            args.to_fill[key] = f"the files of {', '.join(names)}"
             continue
-        entries = [_source(sheet, name, each, info, folder) if info else each for each in names]
-        sheet.put(key, entries or None, name, "dataset_dir")
-    sheet.copy({"cutoff_len": ("data.max_length", int), "max_samples": ("data.max_rows", int)})
-    held_out(sheet, "val_size")
-    if sheet.get("mix_strategy", str) != "concat":
-        weights = sheet.items("interleave_probs", float) or [1] * len(sheet.items("dataset", str))
+        entries = [_source(args, name, each, info, folder) if info else each for each in names]
+        args.put(key, entries or None, name, "dataset_dir")
+    args.copy({"cutoff_len": ("data.max_length", int), "max_samples": ("data.max_rows", int)})
+    held_out(args, "val_size")
+    if args.get("mix_strategy", str) != "concat":
+        weights = args.items("interleave_probs", float) or [1] * len(args.items("dataset", str))
         note = "an epoch is as long as all sources"
-        sheet.put("data.weights", weights, "mix_strategy", "interleave_probs", note=note)
-    sheet.switch("disable_shuffling", "data.shuffle", False)
-    if sheet.recipe == "pretrain":
-        if sheet.get("packing", bool) is not False:
-            sheet.skip("pretrain always joins documents into samples", "packing")
+        args.put("data.weights", weights, "mix_strategy", "interleave_probs", note=note)
+    args.switch("disable_shuffling", "data.shuffle", False)
+    if args.recipe == "pretrain":
+        if args.get("packing", bool) is not False:
+            args.skip("pretrain always joins documents into samples", "packing")
         return
     for name, targets in (("mask_history", "last"), ("train_on_prompt", "all")):
-        sheet.put("data.train_on", targets if sheet.get(name, bool) else None, name)
+        args.put("data.train_on", targets if args.get(name, bool) else None, name)
 
 
-def _source(sheet: SettingMap, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
+def _source(args: SettingMap, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
     try:
         dataset = _Dataset.model_validate(info[name])
     except ValidationError as error:
         raise InputError(f"dataset_info.json: {name} is not valid: {error.errors()[0]['msg']}") from None
-    roles = _ROLES | ({"prompt": "text"} if sheet.recipe == "pretrain" else {})
+    roles = _ROLES | ({"prompt": "text"} if args.recipe == "pretrain" else {})
     named = {role: column for role, column in dataset.columns.items() if column}
     source = {
         "path": dataset.hf_hub_url or str(Path(folder, dataset.file_name or name)),
@@ -193,15 +193,15 @@ def _source(sheet: SettingMap, setting: str, name: str, info: Document, folder: 
     lost += ["a folder of a hub dataset"] if dataset.folder else []
     lost += [] if dataset.hf_hub_url or dataset.file_name else ["a script or another hub"]
     if lost:
-        sheet.refuse(f"{name} is in the config, but needs {', '.join(lost)}, which cannot be read", setting)
+        args.refuse(f"{name} is in the config, but needs {', '.join(lost)}, which cannot be read", setting)
     source = {key: value for key, value in source.items() if value}
     return source if len(source) > 1 else str(source["path"])
 
 
-def _preference(sheet: SettingMap) -> None:
+def _preference(args: SettingMap) -> None:
     why_not = "the losses are sigmoid, ipo and sppo; sigmoid is used"
-    sheet.choose("pref_loss", "preference.loss", ("sigmoid", "ipo"), why_not)
-    sheet.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})
-    sheet.put("preference.nll_weight", sheet.get("pref_ftx", float), "pref_ftx", note="a mean over tokens, not replies")
-    if sheet.has("adapter_name_or_path") and not sheet.has("ref_model") and "lora.rank" in sheet.config:
-        sheet.put("reference.source", sheet.get("model_name_or_path", str), "model_name_or_path")
+    args.choose("pref_loss", "preference.loss", ("sigmoid", "ipo"), why_not)
+    args.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})
+    args.put("preference.nll_weight", args.get("pref_ftx", float), "pref_ftx", note="a mean over tokens, not replies")
+    if args.has("adapter_name_or_path") and not args.has("ref_model") and "lora.rank" in args.config:
+        args.put("reference.source", args.get("model_name_or_path", str), "model_name_or_path")

@@ -16,7 +16,7 @@ from drivetrain.errors import InputError
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainTrainConfig
 
-SIGNS = "train_iters train_samples num_attention_heads *_model_parallel_size lr_decay_style"
+MARKER_FLAGS = "train_iters train_samples num_attention_heads *_model_parallel_size lr_decay_style"
 _OLD_NAMES = {
     "layernorm_epsilon": "norm_epsilon", "model_parallel_size": "tensor_model_parallel_size",
     "batch_size": "micro_batch_size", "warmup": "lr_warmup_fraction", "encoder_num_layers": "num_layers",
@@ -29,235 +29,235 @@ _MAX_RAMP = 10**6  # steps
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
-    sheet = sources.sheet
+    args = sources.args
     if recipe not in (None, "pretrain"):
         raise InputError(f"Megatron's flags migrate to pretrain, not to {recipe}")
-    sheet.recipe, sheet.defaults = "pretrain", dict(DEFAULTS)
-    sheet.spelled = lambda name: "--" + name.replace("_", "-")
+    args.recipe, args.defaults = "pretrain", dict(DEFAULTS)
+    args.spelled = lambda name: "--" + name.replace("_", "-")
     if (program := stem(sources.program)) and not program.startswith("pretrain_gpt"):
-        sheet.actions.append(f"The flags were read as those of pretrain_gpt.py, but the program is {program}.")
+        args.actions.append(f"The flags were read as those of pretrain_gpt.py, but the program is {program}.")
     for old, new in _OLD_NAMES.items():
-        sheet.rename(old, new)
-    for name in sheet.matching(SWITCHES):
-        if sheet.is_unread(name) and ":" not in name:  # a switch takes no value, so this stands for further flags
-            sheet.add(f"word:{name}", "argument", sheet.raw(name))
-            sheet.entries[name].value = True
-    deepspeed.reconcile(sheet, deepspeed.MEGATRON_TWINS)
-    architecture(sheet, _checkpoints(sheet))
-    _layout(sheet)
-    _batch(sheet)
-    _optimizer(sheet)
-    _schedule(sheet)
-    _data(sheet)
-    _terms(sheet)
-    _run(sheet)
-    sheet.close(UNNEEDED, UNSUPPORTED)
+        args.rename(old, new)
+    for name in args.matching(SWITCHES):
+        if args.is_unread(name) and ":" not in name:  # a switch takes no value, so this stands for further flags
+            args.add(f"word:{name}", "argument", args.raw(name))
+            args.entries[name].value = True
+    deepspeed.reconcile(args, deepspeed.MEGATRON_EQUIVALENTS)
+    architecture(args, _checkpoints(args))
+    _layout(args)
+    _batch(args)
+    _optimizer(args)
+    _schedule(args)
+    _data(args)
+    _terms(args)
+    _run(args)
+    args.classify_rest(UNNEEDED, UNSUPPORTED)
     return "Megatron"
 
 
-def _checkpoints(sheet: SettingMap) -> bool:
+def _checkpoints(args: SettingMap) -> bool:
     """Whether the run starts from one. Scripts name one folder for `--load` and `--save` before it has any."""
-    load, save = sheet.get("load", str), sheet.get("save", str)
-    folder(sheet, save, "save")
+    load, save = args.get("load", str), args.get("save", str)
+    folder(args, save, "save")
     is_there = bool(load) and os.path.isfile(Path(load, "latest_checkpointed_iteration.txt"))  # noqa: PTH113
-    same = sheet.has("load") and os.path.normpath(str(sheet.raw("load"))) == os.path.normpath(str(sheet.raw("save")))
+    same = args.has("load") and os.path.normpath(str(args.raw("load"))) == os.path.normpath(str(args.raw("save")))
     if same and not is_there:
-        sheet.skip(
-            "the same command resumes run.dir; to go on from Megatron's checkpoint, make it model.source", "load"
-        )
-    elif sheet.has("load") and (is_there or not sheet.has("pretrained_checkpoint")):
-        sheet.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
-        if not sheet.has("finetune"):
-            sheet.fix("train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule")
-        sheet.consider("pretrained_checkpoint")
+        args.skip("the same command resumes run.dir; to go on from Megatron's checkpoint, make it model.source", "load")
+    elif args.has("load") and (is_there or not args.has("pretrained_checkpoint")):
+        args.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
+        if not args.has("finetune"):
+            args.hardcode(
+                "train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule"
+            )
+        args.mark_known("pretrained_checkpoint")
         if not is_there:
-            sheet.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
+            args.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
         return True
-    sheet.copy({"pretrained_checkpoint": ("model.source", str)})
-    return sheet.has("pretrained_checkpoint")
+    args.copy({"pretrained_checkpoint": ("model.source", str)})
+    return args.has("pretrained_checkpoint")
 
 
-def _layout(sheet: SettingMap) -> None:
+def _layout(args: SettingMap) -> None:
     for key, name in (_AXES | {"ep": "expert_model_parallel_size"}).items():
-        sheet.put(f"parallel.{key}", sheet.count(name), name)
-    stages, layers = sheet.count(_AXES["pp"]), sheet.count("num_layers")
+        args.put(f"parallel.{key}", args.count(name), name)
+    stages, layers = args.count(_AXES["pp"]), args.count("num_layers")
     name = "num_layers_per_virtual_pipeline_stage"
-    if (each := sheet.count(name)) and layers and stages > 1:
-        sheet.put("parallel.interleave", max(layers // stages // each, 1), name)
-    sheet.copy({"num_virtual_stages_per_pipeline_rank": ("parallel.interleave", int)})
+    if (each := args.count(name)) and layers and stages > 1:
+        args.put("parallel.interleave", max(layers // stages // each, 1), name)
+    args.copy({"num_virtual_stages_per_pipeline_rank": ("parallel.interleave", int)})
     sharded = ("use_distributed_optimizer", "use_torch_fsdp2", "use_megatron_fsdp", "use_custom_fsdp")
-    deepspeed.sharding(sheet, {name: sheet.has(name) for name in sharded})
+    deepspeed.sharding(args, {name: args.has(name) for name in sharded})
 
-    precision(sheet, [name for name in ("bf16", "fp16") if sheet.get(name, bool)])
+    precision(args, [name for name in ("bf16", "fp16") if args.get(name, bool)])
     names = _RECOMPUTE.split()
-    if sheet.has("recompute_activations") or sheet.get(names[0], str) == "selective":
-        sheet.skip("attention's scores are never stored; train.recompute saves more", names[0], "recompute_activations")
-    elif given := [name for name in names if sheet.has(name)]:
-        sheet.put("train.recompute", True, *given)
+    if args.has("recompute_activations") or args.get(names[0], str) == "selective":
+        args.skip("attention's scores are never stored; train.recompute saves more", names[0], "recompute_activations")
+    elif given := [name for name in names if args.has(name)]:
+        args.put("train.recompute", True, *given)
 
 
-def _batch(sheet: SettingMap) -> None:
-    micro, size, length = map(sheet.count, ("micro_batch_size", "global_batch_size", "seq_length"))
-    sizes = [sheet.count(name) for name in _AXES.values()]
+def _batch(args: SettingMap) -> None:
+    micro, size, length = map(args.count, ("micro_batch_size", "global_batch_size", "seq_length"))
+    sizes = [args.count(name) for name in _AXES.values()]
     replicas = None
-    if not sheet.devices:
-        sheet.actions.append("The number of devices cannot be told. Give --devices N, or set parallel.workers.")
-    elif sheet.devices % math.prod(sizes):
+    if not args.devices:
+        args.actions.append("The number of devices cannot be told. Give --devices N, or set parallel.workers.")
+    elif args.devices % math.prod(sizes):
         product = " x ".join(f"{key} {size}" for key, size in zip(_AXES, sizes, strict=True))
-        sheet.actions.append(f"Contradiction: {sheet.devices} devices cannot be divided by {product}.")
-    elif not sheet.is_unread(*_AXES.values()):
-        replicas = sheet.devices // math.prod(sizes)
+        args.actions.append(f"Contradiction: {args.devices} devices cannot be divided by {product}.")
+    elif not args.is_unread(*_AXES.values()):
+        replicas = args.devices // math.prod(sizes)
 
-    if sheet.has("global_batch_size"):
-        sheet.put("train.batch_size", size, "global_batch_size")
+    if args.has("global_batch_size"):
+        args.put("train.batch_size", size, "global_batch_size")
     else:
         note = f"times a data-parallel size of {replicas or 1}"
-        sheet.put("train.batch_size", micro and micro * (replicas or 1), "micro_batch_size", note=note)
-    if micro and size and size % (micro * (replicas or 1)) and not sheet.has("decrease_batch_size_if_needed"):
-        sheet.actions.append(
+        args.put("train.batch_size", micro and micro * (replicas or 1), "micro_batch_size", note=note)
+    if micro and size and size % (micro * (replicas or 1)) and not args.has("decrease_batch_size_if_needed"):
+        args.actions.append(
             f"Contradiction: the global batch of {size} is not a multiple of the microbatch of {micro} times the "
             f"data-parallel size of {replicas or 1}. Megatron refuses that; here it works, and {size} was taken."
         )
-    deepspeed.check_accumulation(sheet, size // (micro * replicas) if micro and size and replicas else None)
-    sheet.put("train.micro_tokens", micro and length and micro * length, "micro_batch_size", note="times the length")
-    sheet.put("data.max_length", length, "seq_length")
+    deepspeed.check_accumulation(args, size // (micro * replicas) if micro and size and replicas else None)
+    args.put("train.micro_tokens", micro and length and micro * length, "micro_batch_size", note="times the length")
+    args.put("data.max_length", length, "seq_length")
     names = {"seed": "seed", "train_iters": "steps", "train_samples": "samples"}
-    sheet.copy({name: (f"train.{key}", int) for name, key in names.items()})
-    sheet.put("train.ramp", sheet.items("rampup_batch_size", int) or None, "rampup_batch_size")
+    args.copy({name: (f"train.{key}", int) for name, key in names.items()})
+    args.put("train.ramp", args.items("rampup_batch_size", int) or None, "rampup_batch_size")
 
 
-def _optimizer(sheet: SettingMap) -> None:
+def _optimizer(args: SettingMap) -> None:
     names = {"lr": "lr", "min_lr": "min_lr", "weight_decay": "weight_decay", "clip_grad": "clip", "adam_eps": "eps"}
-    sheet.copy({name: (f"optim.{key}", float) for name, key in names.items()})
-    sheet.put("optim.betas", [sheet.get(name, float) for name in BETAS], *BETAS)
-    if (kind := sheet.get("optimizer", str)) in ("adam", "muon", "dist_muon"):
-        sheet.put("optim.name", "adamw" if kind == "adam" else "muon", "optimizer")
+    args.copy({name: (f"optim.{key}", float) for name, key in names.items()})
+    args.put("optim.betas", [args.get(name, float) for name in BETAS], *BETAS)
+    if (kind := args.get("optimizer", str)) in ("adam", "muon", "dist_muon"):
+        args.put("optim.name", "adamw" if kind == "adam" else "muon", "optimizer")
     else:
-        sheet.refuse("the optimizers are AdamW and Muon; AdamW is used", "optimizer")
+        args.refuse("the optimizers are AdamW and Muon; AdamW is used", "optimizer")
     if kind in ("muon", "dist_muon"):
-        sheet.copy({"muon_momentum": ("optim.momentum", float)})
-        sheet.actions.append(
+        args.copy({"muon_momentum": ("optim.momentum", float)})
+        args.actions.append(
             "Muon's update is scaled to suit AdamW's rate, unlike Megatron's by default. Check optim.lr."
         )
 
 
-def _schedule(sheet: SettingMap) -> None:
+def _schedule(args: SettingMap) -> None:
     def steps(part: str) -> tuple[int | None, str]:
         """Megatron has each length in iterations or in samples."""
         name = f"{part}_samples"
-        if sheet.has(name):
-            return _steps_of(sheet, sheet.get(name, int)), name
-        return sheet.get(f"{part}_iters", int), f"{part}_iters"
+        if args.has(name):
+            return _steps_of(args, args.get(name, int)), name
+        return args.get(f"{part}_iters", int), f"{part}_iters"
 
     def put(key: str, count: int | None, name: str) -> None:
-        lacks_size = name.endswith("samples") and sheet.is_unread("global_batch_size")
-        sheet.put(f"optim.{key}", count or None, name, *(["global_batch_size"] if lacks_size else []))
+        lacks_size = name.endswith("samples") and args.is_unread("global_batch_size")
+        args.put(f"optim.{key}", count or None, name, *(["global_batch_size"] if lacks_size else []))
 
-    if (style := sheet.get("lr_decay_style", str).lower()) in ("constant", "linear", "cosine", "wsd"):
-        sheet.put("optim.schedule", style, "lr_decay_style")
+    if (style := args.get("lr_decay_style", str).lower()) in ("constant", "linear", "cosine", "wsd"):
+        args.put("optim.schedule", style, "lr_decay_style")
     else:
-        sheet.refuse(NO_SCHEDULE, "lr_decay_style")
+        args.refuse(NO_SCHEDULE, "lr_decay_style")
     (total, _), (decay, name), last = steps("train"), steps("lr_decay"), steps("lr_wsd_decay")
-    if sheet.has("lr_warmup_fraction"):  # of the decay's length, which is the run's by default
-        share = sheet.get("lr_warmup_fraction", float) or 0
-        sheet.put("optim.warmup_steps", round(share * (decay or total or 0)), "lr_warmup_fraction")
+    if args.has("lr_warmup_fraction"):  # of the decay's length, which is the run's by default
+        share = args.get("lr_warmup_fraction", float) or 0
+        args.put("optim.warmup_steps", round(share * (decay or total or 0)), "lr_warmup_fraction")
     else:
         put("warmup_steps", *steps("lr_warmup"))
     if style == "wsd":
         put("decay_steps", *last)
         if decay not in (None, total):
-            sheet.refuse("wsd's decay ends with the run", name)
-        if sheet.get("lr_wsd_decay_style", str) != "linear":
-            sheet.refuse("wsd's last decay is linear", "lr_wsd_decay_style")
+            args.refuse("wsd's decay ends with the run", name)
+        if args.get("lr_wsd_decay_style", str) != "linear":
+            args.refuse("wsd's last decay is linear", "lr_wsd_decay_style")
     elif style != "constant":
         put("decay_steps", decay, name)
-    if sheet.has("rampup_batch_size"):
-        sheet.actions.append("While the batch grows, the learning rate follows the steps, and not the samples.")
+    if args.has("rampup_batch_size"):
+        args.actions.append("While the batch grows, the learning rate follows the steps, and not the samples.")
 
 
-def _steps_of(sheet: SettingMap, samples: int | None) -> int | None:
-    size, ramp = sheet.config.get("train.batch_size"), sheet.config.get("train.ramp")
+def _steps_of(args: SettingMap, samples: int | None) -> int | None:
+    size, ramp = args.config.get("train.batch_size"), args.config.get("train.ramp")
     if not samples or not size or size < 1:
         return None
     if ramp:
         if len(ramp) != 3 or min(ramp[:2]) < 1 or ramp[2] < 0 or ramp[0] > size or (size - ramp[0]) % ramp[1]:
             wanted = f"a start, an increment that leads to {size}, and a number of samples"
-            raise sheet.wrong("rampup_batch_size", wanted)
+            raise args.wrong("rampup_batch_size", wanted)
         if min(ramp[2], samples) > _MAX_RAMP * (ramp[0] + size) // 2:
-            raise sheet.wrong("rampup_batch_size", f"over within {_MAX_RAMP:,} steps")
+            raise args.wrong("rampup_batch_size", f"over within {_MAX_RAMP:,} steps")
     return BatchSchedule(PretrainTrainConfig.model_construct(batch_size=size, ramp=ramp, samples=samples), 0).steps
 
 
-def _data(sheet: SettingMap) -> None:
-    if sheet.has("mock_data"):
-        sheet.put("data.train", "mock", "mock_data")
-        sheet.skip("the data is mock", *sheet.matching("*data_path *data_args_path"))
+def _data(args: SettingMap) -> None:
+    if args.has("mock_data"):
+        args.put("data.train", "mock", "mock_data")
+        args.skip("the data is mock", *args.matching("*data_path *data_args_path"))
     else:
         for name, key in (("data_path", "train"), *((f"{key}_data_path", key) for key in ("train", "valid", "test"))):
-            _blend(sheet, name, key)
-        sheet.copy(dict.fromkeys(("data_args_path", "per_split_data_args_path"), ("data.blend", str)))
-    if sheet.has("train_data_path", "per_split_data_args_path"):
-        sheet.skip("each split has its own data", "split")
+            _blend(args, name, key)
+        args.copy(dict.fromkeys(("data_args_path", "per_split_data_args_path"), ("data.blend", str)))
+    if args.has("train_data_path", "per_split_data_args_path"):
+        args.skip("each split has its own data", "split")
     else:  # Megatron takes any numbers that it finds in the text
-        shares = re.findall(r"[.0-9]+", sheet.get("split", str) or "")
-        sheet.put("data.split", ",".join(shares) or None, "split")
+        shares = re.findall(r"[.0-9]+", args.get("split", str) or "")
+        args.put("data.split", ",".join(shares) or None, "split")
     switches = {"eod_mask_loss": "mask_eod", "reset_position_ids": "reset_positions", "reset_attention_mask": "isolate"}
-    sheet.copy({name: (f"data.{key}", bool) for name, key in switches.items()})
+    args.copy({name: (f"data.{key}", bool) for name, key in switches.items()})
 
 
-def _blend(sheet: SettingMap, name: str, key: str) -> None:
-    paths, weights = sheet.items(name, str, separator=None), None
+def _blend(args: SettingMap, name: str, key: str) -> None:
+    paths, weights = args.items(name, str, separator=None), None
     if paths and not len(paths) % 2 and all(map(_WEIGHT.fullmatch, paths[::2])):
         paths, weights = paths[1::2], [float(word) for word in paths[::2]]
-    sheet.put(f"data.{key}", paths if paths[1:] else next(iter(paths), None), name)
+    args.put(f"data.{key}", paths if paths[1:] else next(iter(paths), None), name)
     if weights and (paths[1:] or name == "data_path"):
-        sheet.put("data.weights" if key == "train" else f"data.{key}_weights", weights, name)
+        args.put("data.weights" if key == "train" else f"data.{key}_weights", weights, name)
 
 
-def _terms(sheet: SettingMap) -> None:
-    kinds, name = sheet.items("moe_router_load_balancing_type", str), "moe_router_load_balancing_type"
-    if (sheet.get("num_experts", int) or 1) > 1:
-        weight, kind = next(iter(sheet.items("moe_aux_loss_coeff", float)), None), next(iter(kinds), "none")
+def _terms(args: SettingMap) -> None:
+    kinds, name = args.items("moe_router_load_balancing_type", str), "moe_router_load_balancing_type"
+    if (args.get("num_experts", int) or 1) > 1:
+        weight, kind = next(iter(args.items("moe_aux_loss_coeff", float)), None), next(iter(kinds), "none")
         if kinds[1:] or kind not in ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"):
-            sheet.refuse("there is one load-balancing loss, over an example or a step", name)
-        if kind.endswith("aux_loss") and (weight or sheet.is_unread("moe_aux_loss_coeff")):
-            sheet.put("moe.balance", weight, "moe_aux_loss_coeff")
+            args.refuse("there is one load-balancing loss, over an example or a step", name)
+        if kind.endswith("aux_loss") and (weight or args.is_unread("moe_aux_loss_coeff")):
+            args.put("moe.balance", weight, "moe_aux_loss_coeff")
             note = {"aux_loss": "over each example, not a microbatch", "global_aux_loss": "by the step before"}
             over = "step" if kind == "global_aux_loss" else "example"
-            sheet.put("moe.balance_over", over, name, note=note.get(kind, ""))
-        sheet.copy({"moe_z_loss_coeff": ("moe.z_loss", float)})
-    if sheet.get("mtp_num_layers", int):
-        sheet.copy({"mtp_num_layers": ("mtp.depth", int), "mtp_loss_scaling_factor": ("mtp.weight", float)})
-    sheet.consider("mtp_loss_scaling_factor")
-    if not sheet.has("fim_data"):
-        sheet.skip("--fim-data is off", *sheet.matching("fim_*"))
+            args.put("moe.balance_over", over, name, note=note.get(kind, ""))
+        args.copy({"moe_z_loss_coeff": ("moe.z_loss", float)})
+    if args.get("mtp_num_layers", int):
+        args.copy({"mtp_num_layers": ("mtp.depth", int), "mtp_loss_scaling_factor": ("mtp.weight", float)})
+    args.mark_known("mtp_loss_scaling_factor")
+    if not args.has("fim_data"):
+        args.skip("--fim-data is off", *args.matching("fim_*"))
         return
-    sheet.put("fim.rate", sheet.get("fim_rate", float), "fim_data", "fim_rate")
-    sheet.copy({f"fim_{key}": (f"fim.{key}", float) for key in ("spm_rate", "fragment_rate")})
-    sheet.copy({f"fim_{key}_token": (f"fim.{key}", str) for key in ("prefix", "middle", "suffix", "pad")})
-    sheet.copy({"fim_split_sample": ("fim.split", str), "fim_no_prefix": ("fim.no_prefix", str)})
-    sheet.skip("data.eod ends a document", "fim_eod_token")
+    args.put("fim.rate", args.get("fim_rate", float), "fim_data", "fim_rate")
+    args.copy({f"fim_{key}": (f"fim.{key}", float) for key in ("spm_rate", "fragment_rate")})
+    args.copy({f"fim_{key}_token": (f"fim.{key}", str) for key in ("prefix", "middle", "suffix", "pad")})
+    args.copy({"fim_split_sample": ("fim.split", str), "fim_no_prefix": ("fim.no_prefix", str)})
+    args.skip("data.eod ends a document", "fim_eod_token")
 
 
-def _run(sheet: SettingMap) -> None:
+def _run(args: SettingMap) -> None:
     kept = "only the last run.keep checkpoints stay"
-    sheet.put("run.save_every", sheet.get("save_interval", int), "save_interval", note=kept)
-    sheet.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})
-    if sheet.has("tensorboard_dir"):
-        sheet.fix("run.tensorboard", True, "it is written in the run folder")
-        sheet.carried("run.tensorboard", "tensorboard_dir")
+    args.put("run.save_every", args.get("save_interval", int), "save_interval", note=kept)
+    args.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})
+    if args.has("tensorboard_dir"):
+        args.hardcode("run.tensorboard", True, "it is written in the run folder")
+        args.carried("run.tensorboard", "tensorboard_dir")
     for name, key in {"exit_duration_in_mins": "run.time_limit", "distributed_timeout_minutes": "run.timeout"}.items():
-        if minutes := sheet.get(name, float):
-            sheet.put(key, 60 * minutes, name)
+        if minutes := args.get(name, float):
+            args.put(key, 60 * minutes, name)
 
-    share = sheet.config.get("data.split", "").partition(",")[2].partition(",")[0]
-    validates = share.strip("0.") or sheet.has("valid_data_path", "per_split_data_args_path")
-    batches, size = sheet.get("eval_iters", int), sheet.config.get("train.batch_size")
+    share = args.config.get("data.split", "").partition(",")[2].partition(",")[0]
+    validates = share.strip("0.") or args.has("valid_data_path", "per_split_data_args_path")
+    batches, size = args.get("eval_iters", int), args.config.get("train.batch_size")
     if not (validates and batches):
-        sheet.skip("the run is not evaluated along the way", "eval_iters", "eval_interval", "full_validation")
+        args.skip("the run is not evaluated along the way", "eval_iters", "eval_interval", "full_validation")
         return
-    sheet.copy({"eval_interval": ("run.eval_every", int)})
-    if sheet.has("full_validation"):
-        sheet.put("data.eval_samples", "all", "full_validation")
+    args.copy({"eval_interval": ("run.eval_every", int)})
+    if args.has("full_validation"):
+        args.put("data.eval_samples", "all", "full_validation")
     else:
-        sheet.put("data.eval_samples", size and batches * size, "eval_iters", note="times the batch size")
+        args.put("data.eval_samples", size and batches * size, "eval_iters", note="times the batch size")

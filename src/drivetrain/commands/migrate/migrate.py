@@ -21,15 +21,15 @@ def migrate(
 ) -> Migration:
     variables = {checked_text(name, "a variable"): checked_text(value, name) for name, value in variables.items()}
     sources = Sources(files, command, variables, launch)
-    sheet, program = sources.sheet, stem(sources.program)
-    if program.startswith("llamafactory") or sheet.matching(llama_factory.SIGNS):
+    args, program = sources.args, stem(sources.program)
+    if program.startswith("llamafactory") or args.matching(llama_factory.MARKER_FLAGS):
         rules = llama_factory.migrate
-    elif program.startswith("pretrain_gpt") or sheet.matching(megatron.SIGNS):
+    elif program.startswith("pretrain_gpt") or args.matching(megatron.MARKER_FLAGS):
         rules = megatron.migrate
-    elif sheet.matching(transzero.SIGNS):
+    elif args.matching(transzero.MARKER_FLAGS):
         rules = transzero.migrate
     else:
         rules = trl.migrate
     launcher = sources.launcher or ("factory" if rules is llama_factory.migrate else "")
-    sheet.devices = devices or count_devices(sheet, launcher, sources.call)
-    return finish(sheet, rules(sources, recipe))
+    args.devices = devices or count_devices(args, launcher, sources.call)
+    return finish(args, rules(sources, recipe))

@@ -26,22 +26,22 @@ _STAND_INS = {"model.source": "model.shape.hidden_size", "data.train": "data.ble
 _SPELLED_OUT = re.compile("[\n\u2028\u2029]")
 
 
-def finish(sheet: SettingMap, origin: str) -> Migration:
+def finish(args: SettingMap, origin: str) -> Migration:
     for key, what in _REQUIRED.items():
-        if not (sheet.config.keys() | sheet.open.keys()) & {key, _STAND_INS[key]}:
-            sheet.open[key] = what
-    listed = list(sheet.settings())
-    actions = [f"Fill in {key}: {what}." for key, what in sheet.open.items()]
+        if not (args.config.keys() | args.to_fill.keys()) & {key, _STAND_INS[key]}:
+            args.to_fill[key] = what
+    listed = list(args.settings())
+    actions = [f"Fill in {key}: {what}." for key, what in args.to_fill.items()]
     unread = [value for setting, value in listed if setting.outcome == "unread"]
-    actions += [*_unknowns(unread), *sheet.actions, *_faults(sheet)]
+    actions += [*_unknowns(unread), *args.actions, *_faults(args)]
     actions = [_line(spelled(item)) for item in dict.fromkeys(actions)]
     settings = [setting for setting, _ in listed]
 
-    head = [f"For `drivetrain {sheet.recipe}`, migrated from {origin}."]
+    head = [f"For `drivetrain {args.recipe}`, migrated from {origin}."]
     if actions:
         head += ["", "To do", *(line for item in actions for line in _wrapped(item))]
-    text = "\n".join([_comment(head), *_tables(sheet), _comment(listing(settings))])
-    return Migration(sheet.recipe, text, settings, actions)
+    text = "\n".join([_comment(head), *_tables(args), _comment(listing(settings))])
+    return Migration(args.recipe, text, settings, actions)
 
 
 def listing(settings: list[Setting]) -> list[str]:
@@ -72,25 +72,25 @@ def _unknowns(values: list[Any]) -> Iterator[str]:
         yield f"{', '.join(names)}: {why}.{advice}"
 
 
-def _faults(sheet: SettingMap) -> Iterator[str]:
+def _faults(args: SettingMap) -> Iterator[str]:
     """What our own loader says, once the required keys that are still open have stand-ins."""
-    config = dict.fromkeys(sheet.open.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | sheet.config
+    config = dict.fromkeys(args.to_fill.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | args.config
     try:
-        load_config(RECIPES[sheet.recipe], config)
+        load_config(RECIPES[args.recipe], config)
     except InputError as error:
         yield f"The config is refused as it stands: {error}."
 
 
-def _tables(sheet: SettingMap) -> Iterator[str]:
+def _tables(args: SettingMap) -> Iterator[str]:
     tables: dict[str, Any] = {}
-    for key in dict(keys(RECIPES[sheet.recipe])):
+    for key in dict(keys(RECIPES[args.recipe])):
         section, _, name = key.rpartition(".")
-        if key in sheet.config:
+        if key in args.config:
             with blame(key):
-                item = _item(sheet.config[key])
+                item = _item(args.config[key])
             table = tables.setdefault(section, tomlkit.document())
-            table.add(name, item.comment(sheet.remarks[key]) if key in sheet.remarks else item)
-        elif key in sheet.open:
+            table.add(name, item.comment(args.remarks[key]) if key in args.remarks else item)
+        elif key in args.to_fill:
             tables.setdefault(section, tomlkit.document()).add(tomlkit.comment(f"{name} = (fill in)"))
     return (f"[{section}]\n{tomlkit.dumps(table)}" for section, table in tables.items())
 

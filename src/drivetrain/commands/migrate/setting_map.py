@@ -52,7 +52,7 @@ class SettingMap:
         self.defaults: dict[str, Any] = {}
         """Those of the other trainer."""
         self.config: dict[str, Any] = {}
-        self.open: dict[str, str] = {}
+        self.to_fill: dict[str, str] = {}
         """The keys that the user must fill in, and with what."""
         self.remarks: dict[str, str] = {}
         """The reasons for keys that follow from no setting."""
@@ -129,7 +129,7 @@ class SettingMap:
         A learning rate never is, since its default depends on LoRA.
         """
         if unread := list(filter(self.is_unread, names)):
-            self.open[key] = f"it follows from {self.label(unread[0])}, which could not be read"
+            self.to_fill[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
         elif value is not None and (
             self.has(*names) or key.endswith("optim.lr") or value != _default(self.recipe, key)
@@ -153,7 +153,7 @@ class SettingMap:
         else:
             self.refuse(why_not, name)
 
-    def fix(self, key: str, value: Any, why: str) -> None:
+    def hardcode(self, key: str, value: Any, why: str) -> None:
         """Sets a key to what the other trainer always does."""
         self.config[key], self.remarks[key] = value, why
 
@@ -163,7 +163,7 @@ class SettingMap:
     def carried(self, note: str, *names: str) -> None:
         self._mark("carried", note, [name for name in names if self.has(name) and not self.is_unread(name)])
 
-    def consider(self, *names: str) -> None:
+    def mark_known(self, *names: str) -> None:
         """These are known, and have no effect unless a rule takes them."""
         for name in names:
             self.raw(name)
@@ -178,7 +178,7 @@ class SettingMap:
     def matching(self, patterns: str) -> list[str]:
         return [name for name in self.entries if any(fnmatchcase(name, pattern) for pattern in patterns.split())]
 
-    def close(self, unneeded: Tables, unsupported: Tables) -> None:
+    def classify_rest(self, unneeded: Tables, unsupported: Tables) -> None:
         """Gives an outcome to each setting that no rule has taken."""
         for name, entry in self.entries.items():
             if entry.notes:

@@ -1,4 +1,4 @@
-"""Brings the settings of a script, a command line and the files that they name onto one sheet."""
+"""Brings the settings of a script, a command line and the files that they name into one `SettingMap`."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from drivetrain.commands.migrate.unknown import causes, is_unknown, spelled
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError
 
-_MARKS = {
+_MARKER_KEYS = {
     "deepspeed": {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"},
     "accelerate": {"distributed_type", "compute_environment"},
 }
@@ -30,10 +30,10 @@ _FOR_LAUNCHER = (
 
 class Sources:
     def __init__(self, files: list[Path], command: str | None, variables: Mapping[str, str], launch: int) -> None:
-        self.sheet, self.launcher, self.program = SettingMap(), "", ""
+        self.args, self.launcher, self.program = SettingMap(), "", ""
         self.documents: dict[str, list[Document]] = {"arguments": [], "deepspeed": [], "accelerate": [], "datasets": []}
         self._folders = [folder for file in files for folder in (file.parent, *list(file.absolute().parents)[1:4])]
-        reader = Reader(variables, launches.trains)
+        reader = Reader(variables, launches.is_training)
         for file in files:
             if why := _NOT_READ.get(file.suffix.lower()):
                 raise InputError(f"{file} {why}")
@@ -60,7 +60,7 @@ class Sources:
         return find(name, self.variable("PWD"), self.call.files if self.call else {}, self._folders)
 
     def _chosen(self, reader: Reader, launch: int) -> Call:
-        actions, calls = self.sheet.actions, list[Call]()
+        actions, calls = self.args.actions, list[Call]()
         for call in reader.calls:
             if not (calls and call.words[0].startswith("--")):
                 calls.append(call)
@@ -87,64 +87,64 @@ class Sources:
         return call
 
     def _add_arguments(self) -> None:
-        sheet, call = self.sheet, self.call
+        args, call = self.args, self.call
         before, self.program, own = launches.split(call.words) if call else ([], "", [])
         self.launcher, given = launches.launcher_of(before), list(launches.flags(own))
-        sheet.spelled = "--{}".format if any(flag for flag, _ in given) else str
+        args.spelled = "--{}".format if any(flag for flag, _ in given) else str
         for name in call.exported if call else ():
-            sheet.add(f"env:{name}", f"${name}", "")
+            args.add(f"env:{name}", f"${name}", "")
         for name in ("NPROC_PER_NODE", "NNODES", "WANDB_PROJECT"):
-            if f"env:{name}" in sheet.entries and (value := self.variable(name)):
-                sheet.entries[f"env:{name}"].value = value
-        launches.add_launcher(sheet, before)
+            if f"env:{name}" in args.entries and (value := self.variable(name)):
+                args.entries[f"env:{name}"].value = value
+        launches.add_launcher(args, before)
 
         stand_ins = self.documents["arguments"]
         names = [value for flag, value in given if flag in ("", "--config") and _names_document(value)]
         named = {name: self._named(name, bool(stand_ins)) for name in names}
         for document in stand_ins or filter(None, named.values()):
             for key, value in document.items():
-                sheet.add(launches.name_of(key), key, value)
+                args.add(launches.name_of(key), key, value)
         for number, (flag, value) in enumerate(given):
             if value in names and flag in ("", "--config"):
-                sheet.add(f"file:{number}", flag or "config", value)
+                args.add(f"file:{number}", flag or "config", value)
                 self._account_for(f"file:{number}", bool(stand_ins or named[value]))
             elif flag:
-                sheet.add(launches.name_of(flag), flag, value)
+                args.add(launches.name_of(flag), flag, value)
             elif pair := re.fullmatch(r"([a-z_0-9]+)=(.*)", value, re.DOTALL):
-                sheet.add(pair[1], pair[1], pair[2])
+                args.add(pair[1], pair[1], pair[2])
             else:
-                sheet.add(f"word:{number}", "argument", value)
-        for name in sheet.matching(_FOR_LAUNCHER):
-            sheet.rename(name, LAUNCH + name)
+                args.add(f"word:{number}", "argument", value)
+        for name in args.matching(_FOR_LAUNCHER):
+            args.rename(name, LAUNCH + name)
 
     def _add_accelerate(self) -> None:
         """Its keys are named like the flags of `accelerate launch`, which win."""
-        self.sheet.rename(LAUNCH + "accelerate_config", LAUNCH + "config_file")
-        name = self.sheet.raw(LAUNCH + "config_file")
+        self.args.rename(LAUNCH + "accelerate_config", LAUNCH + "config_file")
+        name = self.args.raw(LAUNCH + "config_file")
         if shipped := re.fullmatch(r"(?:deepspeed_)?zero([123])|(fsdp)[12]|multi_gpu", str(name)):
             kind = {"zero_stage": shipped[1]} if shipped[1] else {"use_fsdp": True} if shipped[2] else {}
             self.documents["accelerate"].insert(0, kind | {"num_processes": 8, "mixed_precision": "bf16"})
         elif isinstance(name, dict) or str(name).startswith("{"):  # TrainingArguments has a setting of that name
-            self.sheet.rename(LAUNCH + "config_file", "accelerator_config")
+            self.args.rename(LAUNCH + "config_file", "accelerator_config")
         for key, value in leaves(self._only("accelerate", LAUNCH + "config_file")):
-            self.sheet.add(f"file:{key}", f"accelerate {key}", value)
-            self.sheet.rename(f"file:{key}", LAUNCH + key.rpartition(".")[2])
+            self.args.add(f"file:{key}", f"accelerate {key}", value)
+            self.args.rename(f"file:{key}", LAUNCH + key.rpartition(".")[2])
 
     def _add_deepspeed(self) -> None:
         names = ["deepspeed_config", LAUNCH + "deepspeed_config_file", "deepspeed"]
-        name = next((name for name in names if self.sheet.has(name)), names[-1])
+        name = next((name for name in names if self.args.has(name)), names[-1])
         for key, value in leaves(self._only("deepspeed", name)):
-            self.sheet.add(DEEPSPEED + key, self.sheet.label(DEEPSPEED + key), value)
+            self.args.add(DEEPSPEED + key, self.args.label(DEEPSPEED + key), value)
 
     def _only(self, kind: str, name: str) -> Document:
         """A file that was given takes the place of the one that the setting names."""
-        value = self.sheet.raw(name)
+        value = self.args.raw(name)
         if self.documents[kind][1:]:
             raise InputError(f"give one {kind} config, not {len(self.documents[kind])}")
         if self.documents[kind]:
             document: Document | None = self.documents[kind][0]
         elif isinstance(value, dict) or str(value).startswith("{"):
-            document = self.sheet.table(name)
+            document = self.args.table(name)
         else:
             document = self._named(value, False) if isinstance(value, str) and value else None
         if document or (isinstance(value, str) and value):
@@ -153,18 +153,18 @@ class Sources:
 
     def _account_for(self, name: str, is_read: bool) -> None:
         if is_read:
-            self.sheet.carried("the file's settings are listed on their own", name)
+            self.args.carried("the file's settings are listed on their own", name)
         else:
-            self.sheet.unread("the file's settings are missing", name)
+            self.args.unread("the file's settings are missing", name)
 
     def _named(self, name: str, has_stand_in: bool) -> Document | None:
         found = self.find(name)
         if found and not is_unknown(found[1]):
             return parse_document(found[1], found[0])
         if not has_stand_in:
-            self.sheet.lacks_file = True
+            self.args.lacks_file = True
             why = f"is written with {', '.join(causes(found[1]))}, which is not known" if found else "was not found"
-            self.sheet.actions.append(f"{spelled(name)} {why}, so its settings are missing. Give it as another FILE.")
+            self.args.actions.append(f"{spelled(name)} {why}, so its settings are missing. Give it as another FILE.")
         return None
 
 
@@ -180,4 +180,4 @@ def _kind_of(document: Document) -> str:
         return "arguments"
     if any(isinstance(document.get(key), dict) for key in ("optimizer", "scheduler", "bf16", "fp16")):
         return "deepspeed"
-    return next((kind for kind, marks in _MARKS.items() if document.keys() & marks), "arguments")
+    return next((kind for kind, marks in _MARKER_KEYS.items() if document.keys() & marks), "arguments")

@@ -80,218 +80,218 @@ NO_SCHEDULE = "the schedules are constant, linear, cosine and wsd; linear is use
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
-def begin(sheet: SettingMap, defaults: dict[str, Any]) -> None:
+def begin(args: SettingMap, defaults: dict[str, Any]) -> None:
     """Settles names, defaults and DeepSpeed's values, for the rules that follow."""
-    sheet.defaults |= DEFAULTS | defaults
+    args.defaults |= DEFAULTS | defaults
     for old, new in _OLD_NAMES.items():
-        sheet.rename(old, new)
-    for name in sheet.matching("no_*"):
-        if sheet.raw(name) is True:  # HfArgumentParser's way to turn a setting off
-            sheet.entries[name].value = False
-            sheet.rename(name, name.removeprefix("no_"))
-    mixed = sheet.get(LAUNCH + "mixed_precision", str)
-    if mixed in ("bf16", "fp16") and not sheet.has("bf16", "fp16"):
-        sheet.defaults |= {"bf16": mixed == "bf16", "fp16": mixed == "fp16"}
-        sheet.carried("train.precision", LAUNCH + "mixed_precision")
+        args.rename(old, new)
+    for name in args.matching("no_*"):
+        if args.raw(name) is True:  # HfArgumentParser's way to turn a setting off
+            args.entries[name].value = False
+            args.rename(name, name.removeprefix("no_"))
+    mixed = args.get(LAUNCH + "mixed_precision", str)
+    if mixed in ("bf16", "fp16") and not args.has("bf16", "fp16"):
+        args.defaults |= {"bf16": mixed == "bf16", "fp16": mixed == "fp16"}
+        args.carried("train.precision", LAUNCH + "mixed_precision")
     elif mixed == "fp8":
-        sheet.refuse('train.precision = "fp8" has a recipe of its own', LAUNCH + "mixed_precision")
+        args.refuse('train.precision = "fp8" has a recipe of its own', LAUNCH + "mixed_precision")
     else:
-        sheet.skip("the training arguments set the precision", LAUNCH + "mixed_precision")
-    sheet.defaults["bf16"] &= not sheet.get("fp16", bool)
-    deepspeed.reconcile(sheet, deepspeed.TRAINER_TWINS)
-    deepspeed.complete_batch(sheet, *BATCH)
+        args.skip("the training arguments set the precision", LAUNCH + "mixed_precision")
+    args.defaults["bf16"] &= not args.get("fp16", bool)
+    deepspeed.reconcile(args, deepspeed.TRAINER_EQUIVALENTS)
+    deepspeed.complete_batch(args, *BATCH)
 
 
-def batch_size(sheet: SettingMap) -> int:
+def batch_size(args: SettingMap) -> int:
     """The rows of an optimizer step, over all devices."""
-    each, steps, devices = *map(sheet.count, BATCH), sheet.devices or 1
-    if not sheet.devices:
-        sheet.actions.append("The number of devices cannot be told, so the batch is that of one. Give --devices N.")
-    if not sheet.is_unread(*BATCH):
-        deepspeed.check_batch(sheet, each * steps * devices, formula(sheet))
+    each, steps, devices = *map(args.count, BATCH), args.devices or 1
+    if not args.devices:
+        args.actions.append("The number of devices cannot be told, so the batch is that of one. Give --devices N.")
+    if not args.is_unread(*BATCH):
+        deepspeed.check_batch(args, each * steps * devices, formula(args))
     return each * steps * devices
 
 
-def formula(sheet: SettingMap) -> str:
-    each, steps = map(sheet.count, BATCH)
-    return f"{each} a device x {steps} accumulated x {sheet.devices or 1} devices".replace("x 1 devices", "x 1 device")
+def formula(args: SettingMap) -> str:
+    each, steps = map(args.count, BATCH)
+    return f"{each} a device x {steps} accumulated x {args.devices or 1} devices".replace("x 1 devices", "x 1 device")
 
 
-def update(sheet: SettingMap, section: str = "optim", train: str = "train") -> None:
+def update(args: SettingMap, section: str = "optim", train: str = "train") -> None:
     """The optimizer, its schedule and the run's length."""
-    if (steps := sheet.get("max_steps", int)) > 0 or sheet.is_unread("max_steps"):
-        sheet.put(f"{train}.steps", steps, "max_steps")
-        sheet.skip("max_steps replaces it", "num_train_epochs")
+    if (steps := args.get("max_steps", int)) > 0 or args.is_unread("max_steps"):
+        args.put(f"{train}.steps", steps, "max_steps")
+        args.skip("max_steps replaces it", "num_train_epochs")
     else:
-        sheet.put(f"{train}.epochs", _whole(sheet.get("num_train_epochs", float)), "num_train_epochs")
+        args.put(f"{train}.epochs", _whole(args.get("num_train_epochs", float)), "num_train_epochs")
     names = {"learning_rate": "lr", "weight_decay": "weight_decay", "adam_epsilon": "eps", "max_grad_norm": "clip"}
-    sheet.copy({name: (f"{section}.{key}", float) for name, key in names.items()})
-    sheet.put(f"{section}.betas", [sheet.get(name, float) for name in BETAS], *BETAS)
-    deepspeed.optimizer(sheet)
-    if sheet.get("optim", str) in _ADAMW:
-        sheet.carried(f"{section}.name, which is AdamW by default", "optim")
+    args.copy({name: (f"{section}.{key}", float) for name, key in names.items()})
+    args.put(f"{section}.betas", [args.get(name, float) for name in BETAS], *BETAS)
+    deepspeed.optimizer(args)
+    if args.get("optim", str) in _ADAMW:
+        args.carried(f"{section}.name, which is AdamW by default", "optim")
     else:
-        sheet.refuse("the optimizers are AdamW and Muon, with fp32 state; AdamW is used", "optim")
+        args.refuse("the optimizers are AdamW and Muon, with fp32 state; AdamW is used", "optim")
 
-    if not deepspeed.schedule(sheet, section):
-        _schedule(sheet, section)
-        if sheet.get("lr_scheduler_type", str) == "constant":
-            sheet.skip("transformers' constant schedule has no warm-up", "warmup_steps", "warmup_ratio")
+    if not deepspeed.schedule(args, section):
+        _schedule(args, section)
+        if args.get("lr_scheduler_type", str) == "constant":
+            args.skip("transformers' constant schedule has no warm-up", "warmup_steps", "warmup_ratio")
             return
-    name = "warmup_steps" if sheet.get("warmup_steps", float) or not sheet.has("warmup_ratio") else "warmup_ratio"
-    if (warmup := sheet.get(name, float)) or sheet.is_unread(name):
+    name = "warmup_steps" if args.get("warmup_steps", float) or not args.has("warmup_ratio") else "warmup_ratio"
+    if (warmup := args.get(name, float)) or args.is_unread(name):
         is_share = name == "warmup_ratio" or 0 < warmup < 1
-        sheet.put(f"{section}.warmup_{'ratio' if is_share else 'steps'}", warmup if is_share else int(warmup), name)
+        args.put(f"{section}.warmup_{'ratio' if is_share else 'steps'}", warmup if is_share else int(warmup), name)
 
 
-def _schedule(sheet: SettingMap, section: str) -> None:
+def _schedule(args: SettingMap, section: str) -> None:
     name, extra = "lr_scheduler_type", "lr_scheduler_kwargs"
-    if not (ours := _SCHEDULES.get(kind := sheet.get(name, str))):
-        sheet.refuse(NO_SCHEDULE, name, extra)
+    if not (ours := _SCHEDULES.get(kind := args.get(name, str))):
+        args.refuse(NO_SCHEDULE, name, extra)
         return
-    sheet.put(f"{section}.schedule", ours, name)
-    options = {key: value for key, value in sheet.table(extra).items() if value is not None}
-    peak = sheet.get("learning_rate", float)
+    args.put(f"{section}.schedule", ours, name)
+    options = {key: value for key, value in args.table(extra).items() if value is not None}
+    peak = args.get("learning_rate", float)
 
     def number(key: str, default: float = 0) -> float:
         with suppress(TypeError, ValueError, OverflowError):
             value = float(options.pop(key, default))
             if math.isfinite(value):
                 return value
-        raise sheet.wrong(extra, f"a JSON object with a number for {key}")
+        raise args.wrong(extra, f"a JSON object with a number for {key}")
 
     floor = number("min_lr") or number("lr_end", 1e-7 if kind == "polynomial" else 0)
     floor = floor or deepspeed.rounded(peak * (number("min_lr_rate") or number("min_lr_ratio")))
-    sheet.put(f"{section}.min_lr", floor or None, *([name, extra] if kind == "polynomial" else [extra]))
+    args.put(f"{section}.min_lr", floor or None, *([name, extra] if kind == "polynomial" else [extra]))
     if ours == "wsd":
-        _wsd_lengths(sheet, section, int(number("num_stable_steps", -1)), int(number("num_decay_steps", -1)))
-        if floor and _warmup(sheet):
-            sheet.refuse("the warm-up starts at zero, and not at the lowest rate", extra)
+        _wsd_lengths(args, section, int(number("num_stable_steps", -1)), int(number("num_decay_steps", -1)))
+        if floor and _warmup(args):
+            args.refuse("the warm-up starts at zero, and not at the lowest rate", extra)
         if options.pop("decay_type", "cosine") != "linear":
-            sheet.refuse("wsd's last decay is linear, not a cosine", name)
+            args.refuse("wsd's last decay is linear, not a cosine", name)
     usual = {"power": 1, "num_cycles": 1 if kind == "cosine_with_restarts" else 0.5, "warmup_type": "linear"}
     if left := [key for key, value in options.items() if usual.get(key) != value]:
-        sheet.refuse(f"the schedule has no {', '.join(left)}", extra)
+        args.refuse(f"the schedule has no {', '.join(left)}", extra)
 
 
-def _wsd_lengths(sheet: SettingMap, section: str, stable: int, decay: int) -> None:
+def _wsd_lengths(args: SettingMap, section: str, stable: int, decay: int) -> None:
     """A length that is not given is -1. LLaMA-Factory then holds the rate for a third of what follows the warm-up."""
-    steps, warmup = sheet.get("max_steps", int), _warmup(sheet)
+    steps, warmup = args.get("max_steps", int), _warmup(args)
     rest = steps - (math.ceil(steps * warmup) if warmup < 1 else int(warmup)) if steps > 0 else None
-    thirds = sheet.defaults.get("wsd_in_thirds")
+    thirds = args.defaults.get("wsd_in_thirds")
     if thirds and rest is not None:
         stable, decay = stable if stable >= 0 else rest // 3, decay if decay >= 0 else rest - rest // 3
     if decay > 0:
-        sheet.put(f"{section}.decay_steps", decay, "lr_scheduler_type", "lr_scheduler_kwargs")
+        args.put(f"{section}.decay_steps", decay, "lr_scheduler_type", "lr_scheduler_kwargs")
     if decay <= 0 or ((thirds or stable >= 0) and stable + decay != rest):
         why = "it holds the rate for a third of the steps after the warm-up"
         why = why if thirds else "its phases have no set length"
         advice = f"set {section}.decay_steps to the length of a decay that ends with the run"
-        sheet.refuse(f"{why}; {advice}", "lr_scheduler_type")
+        args.refuse(f"{why}; {advice}", "lr_scheduler_type")
 
 
-def _warmup(sheet: SettingMap) -> float:
+def _warmup(args: SettingMap) -> float:
     """In steps, or below 1 as a share."""
-    return sheet.get("warmup_steps", float) or sheet.get("warmup_ratio", float) or 0
+    return args.get("warmup_steps", float) or args.get("warmup_ratio", float) or 0
 
 
-def machine(sheet: SettingMap) -> None:
-    sheet.put("train.seed", sheet.get("seed", int), "seed")
-    halves = [name for name in ("bf16", "fp16") if sheet.get(name, bool) or sheet.is_unread(name)]
-    loaded = [name for name in ("dtype", "torch_dtype") if sheet.get(name, str) in ("bfloat16", "float16")]
-    precision(sheet, halves or loaded)
-    if sheet.get(LAUNCH + "fsdp_activation_checkpointing", bool):
-        sheet.put("train.recompute", True, LAUNCH + "fsdp_activation_checkpointing")
-    elif sheet.get("activation_checkpointing", bool) is False:
-        sheet.skip("activations are recomputed only if a step would not fit otherwise", "activation_checkpointing")
+def machine(args: SettingMap) -> None:
+    args.put("train.seed", args.get("seed", int), "seed")
+    halves = [name for name in ("bf16", "fp16") if args.get(name, bool) or args.is_unread(name)]
+    loaded = [name for name in ("dtype", "torch_dtype") if args.get(name, str) in ("bfloat16", "float16")]
+    precision(args, halves or loaded)
+    if args.get(LAUNCH + "fsdp_activation_checkpointing", bool):
+        args.put("train.recompute", True, LAUNCH + "fsdp_activation_checkpointing")
+    elif args.get("activation_checkpointing", bool) is False:
+        args.skip("activations are recomputed only if a step would not fit otherwise", "activation_checkpointing")
     else:
-        sheet.copy({"activation_checkpointing": ("train.recompute", bool)})
-    if sheet.get("torch_compile", bool):
-        sheet.put("train.compile", True, "torch_compile")
+        args.copy({"activation_checkpointing": ("train.recompute", bool)})
+    if args.get("torch_compile", bool):
+        args.put("train.compile", True, "torch_compile")
     else:
-        sheet.skip("the layers are compiled wherever that saves time", "torch_compile")
-    sheet.put("train.device", "cpu" if sheet.get("use_cpu", bool) else None, "use_cpu")
-    fsdp = str(sheet.raw("fsdp")).lower()
-    deepspeed.sharding(sheet, {"fsdp": fsdp not in ("none", "false", "", "[]") and "no_shard" not in fsdp})
+        args.skip("the layers are compiled wherever that saves time", "torch_compile")
+    args.put("train.device", "cpu" if args.get("use_cpu", bool) else None, "use_cpu")
+    fsdp = str(args.raw("fsdp")).lower()
+    deepspeed.sharding(args, {"fsdp": fsdp not in ("none", "false", "", "[]") and "no_shard" not in fsdp})
     if "offload" in fsdp:
-        sheet.put("parallel.offload", True, "fsdp")
+        args.put("parallel.offload", True, "fsdp")
 
 
-def precision(sheet: SettingMap, halves: list[str]) -> None:
+def precision(args: SettingMap, halves: list[str]) -> None:
     """Sets `train.precision`, given the settings that ask for 16 bits."""
-    sheet.put("train.precision", "bf16" if halves else "fp32", *(halves or ["bf16"]))
+    args.put("train.precision", "bf16" if halves else "fp32", *(halves or ["bf16"]))
     if "fp16" in halves:
-        sheet.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
+        args.refuse("there is no fp16; bf16 is used, which needs no loss scaling", "fp16")
 
 
-def folder(sheet: SettingMap, path: str | None, name: str) -> None:
+def folder(args: SettingMap, path: str | None, name: str) -> None:
     """Our run folder must be empty, and theirs may hold their checkpoints."""
     try:
         is_taken = bool(path) and any(Path(str(path)).expanduser().iterdir())
     except (OSError, ValueError, RuntimeError):
         is_taken = False
     beside = f"{path}".rstrip("/") + "-drivetrain"
-    sheet.put("run.dir", beside if is_taken else path, name, note="beside it, since it holds files" if is_taken else "")
+    args.put("run.dir", beside if is_taken else path, name, note="beside it, since it holds files" if is_taken else "")
 
 
-def run(sheet: SettingMap) -> None:
+def run(args: SettingMap) -> None:
     """Saving, evaluating and reporting. It comes after the data."""
-    strategy = sheet.get("save_strategy", str)
+    strategy = args.get("save_strategy", str)
     if strategy == "steps":
-        kept = "" if sheet.has("save_total_limit") else "only the last run.keep checkpoints stay"
-        sheet.put("run.save_every", _interval(sheet, "save_steps"), "save_strategy", "save_steps", note=kept)
+        kept = "" if args.has("save_total_limit") else "only the last run.keep checkpoints stay"
+        args.put("run.save_every", _interval(args, "save_steps"), "save_strategy", "save_steps", note=kept)
     elif strategy == "no":
-        sheet.put("run.save_every", 0, "save_strategy")
+        args.put("run.save_every", 0, "save_strategy")
     else:
-        sheet.refuse("checkpoints come every run.save_every steps, and after the last", "save_strategy")
-    sheet.put("run.keep", _whole(sheet.get("save_total_limit", float)) or None, "save_total_limit")
+        args.refuse("checkpoints come every run.save_every steps, and after the last", "save_strategy")
+    args.put("run.keep", _whole(args.get("save_total_limit", float)) or None, "save_total_limit")
 
-    strategy, validates = sheet.get("eval_strategy", str), bool(sheet.config.keys() & {"data.valid", "data.split"})
+    strategy, validates = args.get("eval_strategy", str), bool(args.config.keys() & {"data.valid", "data.split"})
     if strategy != "no" and not validates:
         why = "no validation data was found; set data.valid, and then run.eval_every"
-        sheet.refuse(why, "eval_strategy", "eval_steps")
+        args.refuse(why, "eval_strategy", "eval_steps")
     elif strategy == "steps":
-        name = "eval_steps" if sheet.has("eval_steps") else "logging_steps"
-        sheet.put("run.eval_every", _interval(sheet, name), "eval_strategy", name)
+        name = "eval_steps" if args.has("eval_steps") else "logging_steps"
+        args.put("run.eval_every", _interval(args, name), "eval_strategy", name)
     elif strategy != "no":
-        sheet.refuse("evaluations come every run.eval_every steps, and after the last", "eval_strategy")
-    sheet.consider("save_steps", "eval_steps")
-    if sheet.get("load_best_model_at_end", bool) and validates:
-        sheet.put("run.keep_best", True, "load_best_model_at_end", note="in best/, beside the last model")
-    if sheet.get("metric_for_best_model", str) not in (None, "loss", "eval_loss"):
-        sheet.refuse("the best model has the lowest validation loss, or the highest reward", "metric_for_best_model")
+        args.refuse("evaluations come every run.eval_every steps, and after the last", "eval_strategy")
+    args.mark_known("save_steps", "eval_steps")
+    if args.get("load_best_model_at_end", bool) and validates:
+        args.put("run.keep_best", True, "load_best_model_at_end", note="in best/, beside the last model")
+    if args.get("metric_for_best_model", str) not in (None, "loss", "eval_loss"):
+        args.refuse("the best model has the lowest validation loss, or the highest reward", "metric_for_best_model")
 
-    sinks = set(sheet.items("report_to", str)) - {"none", "no"}
+    sinks = set(args.items("report_to", str)) - {"none", "no"}
     if sinks & {"tensorboard", "all"}:
-        sheet.put("run.tensorboard", True, "report_to")
+        args.put("run.tensorboard", True, "report_to")
     if sinks & {"wandb", "all"}:
-        sheet.put("run.wandb", sheet.raw("env:WANDB_PROJECT") or "huggingface", "report_to", "env:WANDB_PROJECT")
+        args.put("run.wandb", args.raw("env:WANDB_PROJECT") or "huggingface", "report_to", "env:WANDB_PROJECT")
     if others := ", ".join(sorted(sinks - {"tensorboard", "wandb", "all"})):
-        sheet.refuse(f"metrics go to metrics.jsonl, TensorBoard and Weights & Biases, not {others}", "report_to")
+        args.refuse(f"metrics go to metrics.jsonl, TensorBoard and Weights & Biases, not {others}", "report_to")
 
 
-def lora(sheet: SettingMap, rank: str, targets: str, *switches: str) -> None:
-    size, alpha = sheet.count(rank), sheet.get("lora_alpha", float)
-    sheet.put("lora.rank", size, rank, *switches)
-    if sheet.get("use_rslora", bool):
+def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
+    size, alpha = args.count(rank), args.get("lora_alpha", float)
+    args.put("lora.rank", size, rank, *switches)
+    if args.get("use_rslora", bool):
         alpha = deepspeed.rounded((alpha or 2 * size) * math.sqrt(size))
-        sheet.put("lora.alpha", alpha, "lora_alpha", "use_rslora", note="times the root of the rank")
+        args.put("lora.alpha", alpha, "lora_alpha", "use_rslora", note="times the root of the rank")
     else:
-        sheet.put("lora.alpha", _whole(alpha), "lora_alpha")
-    sheet.copy({"lora_dropout": ("lora.dropout", float)})
-    wanted = [name.rpartition(".")[2] for name in sheet.items(targets, str)]
+        args.put("lora.alpha", _whole(alpha), "lora_alpha")
+    args.copy({"lora_dropout": ("lora.dropout", float)})
+    wanted = [name.rpartition(".")[2] for name in args.items(targets, str)]
     wanted = list(get_args(Matrix)) if wanted in (["all"], ["all-linear"]) else wanted
-    sheet.put("lora.targets", [name for name in get_args(Matrix) if name in wanted] or None, targets)
+    args.put("lora.targets", [name for name in get_args(Matrix) if name in wanted] or None, targets)
     if others := [name for name in wanted if name not in get_args(Matrix)]:
-        sheet.refuse(f"there are no adapters for {', '.join(others)}; see lora.targets", targets)
+        args.refuse(f"there are no adapters for {', '.join(others)}; see lora.targets", targets)
 
 
-def _interval(sheet: SettingMap, name: str) -> int | None:
-    if not 0 < (every := sheet.get(name, float) or 0) < 1:
+def _interval(args: SettingMap, name: str) -> int | None:
+    if not 0 < (every := args.get(name, float) or 0) < 1:
         return int(every)
-    if steps := sheet.config.get("train.steps"):
+    if steps := args.config.get("train.steps"):
         return math.ceil(steps * every)
-    sheet.refuse("an interval is a number of steps, and the run's length follows from its data", name)
+    args.refuse("an interval is a number of steps, and the run's length follows from its data", name)
     return None
 
 

@@ -8,7 +8,7 @@ from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.errors import InputError
 
-SIGNS = "llm_path self_play_languages nas_base_path mcts_sample_size rl_loss_type rl_learning_rate"
+MARKER_FLAGS = "llm_path self_play_languages nas_base_path mcts_sample_size rl_loss_type rl_learning_rate"
 DEFAULTS: dict[str, Any] = {
     "mode": "SFT", "nas_base_path": "/mnt/bn/v2024/", "llm_path": "models/huggingface/Llama-3.1-8b",
     "train_data_path": "dataset/flores200_dataset/sample_5k/", "bleurt_ckpt": "models/huggingface/bleurt20/",
@@ -35,75 +35,75 @@ _SELFPLAY_ONLY = "rl_* mcts_sample_size self_play_languages max_new_tokens bleur
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
-    sheet = sources.sheet
-    sheet.rename("m", "mode")
-    trainer.begin(sheet, DEFAULTS)
-    mode = sheet.get("mode", str)
+    args = sources.args
+    args.rename("m", "mode")
+    trainer.begin(args, DEFAULTS)
+    mode = args.get("mode", str)
     if (recipe := recipe or {"SFT": "sft", "RL": "selfplay"}.get(mode)) not in ("sft", "selfplay"):
         raise InputError("of Trans-Zero's modes, SFT migrates to the recipe sft, and RL to selfplay")
-    sheet.recipe = str(recipe)
-    sheet.carried(f"the recipe {recipe}", "mode")
+    args.recipe = str(recipe)
+    args.carried(f"the recipe {recipe}", "mode")
 
     def located(name: str) -> str | None:
-        return (path := sheet.get(name, str)) and str(Path(sheet.get("nas_base_path", str), path))
+        return (path := args.get(name, str)) and str(Path(args.get("nas_base_path", str), path))
 
-    sheet.put("model.source", located("llm_path"), "llm_path", "nas_base_path")
-    sheet.copy({"max_length": ("data.max_length", int)})
-    data, train, optim = _SUPERVISED_KEYS[sheet.recipe]
-    sheet.put(data, located("train_data_path"), "train_data_path", "nas_base_path")
-    sheet.put(f"{train}.batch_size", trainer.batch_size(sheet), *trainer.BATCH, note=trainer.formula(sheet))
-    trainer.update(sheet, optim, train)
+    args.put("model.source", located("llm_path"), "llm_path", "nas_base_path")
+    args.copy({"max_length": ("data.max_length", int)})
+    data, train, optim = _SUPERVISED_KEYS[args.recipe]
+    args.put(data, located("train_data_path"), "train_data_path", "nas_base_path")
+    args.put(f"{train}.batch_size", trainer.batch_size(args), *trainer.BATCH, note=trainer.formula(args))
+    trainer.update(args, optim, train)
     if recipe == "selfplay":
-        _selfplay(sheet, located("bleurt_ckpt"))
+        _selfplay(args, located("bleurt_ckpt"))
     else:
-        _sft(sheet)
-    trainer.machine(sheet)
-    trainer.folder(sheet, located("output_dir"), "output_dir")
-    trainer.run(sheet)
-    sheet.close(UNNEEDED, UNSUPPORTED)
+        _sft(args)
+    trainer.machine(args)
+    trainer.folder(args, located("output_dir"), "output_dir")
+    trainer.run(args)
+    args.classify_rest(UNNEEDED, UNSUPPORTED)
     return "Trans-Zero"
 
 
-def _sft(sheet: SettingMap) -> None:
-    sheet.skip("only self-play uses it", *sheet.matching(_SELFPLAY_ONLY))
-    sheet.actions.append(
+def _sft(args: SettingMap) -> None:
+    args.skip("only self-play uses it", *args.matching(_SELFPLAY_ONLY))
+    args.actions.append(
         "sft reads rows with an instruction and an output. Rows with a translation column need selfplay's cold "
         "start: give --recipe selfplay, and take that run's cold/ model."
     )
-    if sheet.get("use_lora", bool):
-        _adapters(sheet, 0.05, ["q_proj", "v_proj", "o_proj"])
+    if args.get("use_lora", bool):
+        _adapters(args, 0.05, ["q_proj", "v_proj", "o_proj"])
 
 
-def _selfplay(sheet: SettingMap, scorer: str | None) -> None:
-    folder = Path(sheet.get("nas_base_path", str), "dataset", "monolingual")
-    sheet.put("data.train", str(folder), "nas_base_path")
-    sheet.put("translation.languages", sheet.items("self_play_languages", str), "self_play_languages")
-    sheet.put("search.preset", "original", "mode")
-    sheet.put("search.scorer", f"bleurt:{scorer}", "bleurt_ckpt", "nas_base_path")
+def _selfplay(args: SettingMap, scorer: str | None) -> None:
+    folder = Path(args.get("nas_base_path", str), "dataset", "monolingual")
+    args.put("data.train", str(folder), "nas_base_path")
+    args.put("translation.languages", args.items("self_play_languages", str), "self_play_languages")
+    args.put("search.preset", "original", "mode")
+    args.put("search.scorer", f"bleurt:{scorer}", "bleurt_ckpt", "nas_base_path")
     for key in ("sampling.samples", "search.width"):
-        sheet.put(key, sheet.count("mcts_sample_size"), "mcts_sample_size")
-    sheet.put("sampling.max_new_tokens", sheet.count("max_new_tokens"), "max_new_tokens")
+        args.put(key, args.count("mcts_sample_size"), "mcts_sample_size")
+    args.put("sampling.max_new_tokens", args.count("max_new_tokens"), "max_new_tokens")
 
-    sentences = _SENTENCES_A_DEVICE * (sheet.devices or 1)
-    sheet.fix("selfplay.rounds", _ROUNDS, "fixed in Trans-Zero's code")
-    sheet.fix("selfplay.sentences", sentences, f"{_SENTENCES_A_DEVICE} a device, fixed in Trans-Zero's code")
-    sheet.put("train.batch_size", min(sentences, sheet.count("rl_batch_size")), "rl_batch_size")
-    sheet.refuse("it counts pairs, but train.batch_size counts trees, up to a whole round's", "rl_batch_size")
+    sentences = _SENTENCES_A_DEVICE * (args.devices or 1)
+    args.hardcode("selfplay.rounds", _ROUNDS, "fixed in Trans-Zero's code")
+    args.hardcode("selfplay.sentences", sentences, f"{_SENTENCES_A_DEVICE} a device, fixed in Trans-Zero's code")
+    args.put("train.batch_size", min(sentences, args.count("rl_batch_size")), "rl_batch_size")
+    args.refuse("it counts pairs, but train.batch_size counts trees, up to a whole round's", "rl_batch_size")
     why_not = "the losses are sigmoid, ipo and sppo; sppo_hard is used"
-    sheet.choose("rl_loss_type", "preference.loss", ("sigmoid", "ipo", "sppo_hard"), why_not)
-    sheet.copy({"rl_learning_rate": ("optim.lr", float)})
+    args.choose("rl_loss_type", "preference.loss", ("sigmoid", "ipo", "sppo_hard"), why_not)
+    args.copy({"rl_learning_rate": ("optim.lr", float)})
     note = "over the whole run, and not each round"
-    sheet.choose("rl_lr_scheduler_type", "optim.schedule", ("constant", "linear", "cosine"), trainer.NO_SCHEDULE, note)
+    args.choose("rl_lr_scheduler_type", "optim.schedule", ("constant", "linear", "cosine"), trainer.NO_SCHEDULE, note)
 
-    if sheet.get("use_lora", bool):
-        _adapters(sheet, 0.1, None)
+    if args.get("use_lora", bool):
+        _adapters(args, 0.1, None)
     else:
-        sheet.actions.append(
+        args.actions.append(
             "Trans-Zero's cold start always uses LoRA. Here it trains all the weights, as the rounds do, so "
             "cold.optim.lr may need to be ten times lower."
         )
 
 
-def _adapters(sheet: SettingMap, dropout: float, targets: list[str] | None) -> None:
+def _adapters(args: SettingMap, dropout: float, targets: list[str] | None) -> None:
     for key, value in {"rank": 64, "alpha": 128, "dropout": dropout, "targets": targets}.items():
-        sheet.put(f"lora.{key}", value, "use_lora")
+        args.put(f"lora.{key}", value, "use_lora")

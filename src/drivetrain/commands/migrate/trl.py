@@ -62,7 +62,7 @@ UNSUPPORTED: Tables = [{
 }, *trainer.UNSUPPORTED]  # fmt: skip
 
 _RECIPES = {"SFTTrainer": "sft", "DPOTrainer": "dpo", "GRPOTrainer": "online", "OnlineDPOTrainer": "online"}
-_SIGNS = {
+_MARKERS = {
     "OnlineDPOTrainer": ("online_?dpo", "missing_eos_penalty reward_model_path"),
     "GRPOTrainer": ("grpo", "num_generations reward_funcs reward_model_name_or_path"),
     "DPOTrainer": ("dpo", "beta rpo_alpha precompute_ref_log_probs"),
@@ -79,123 +79,123 @@ _NO_LIMIT = 2**20
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
-    sheet = sources.sheet
-    kind = _trainer(sheet, stem(sources.program), recipe)
+    args = sources.args
+    kind = _trainer(args, stem(sources.program), recipe)
     for old, new in _OTHER_NAMES.items():
-        sheet.rename(old, new)
-    trainer.begin(sheet, SCRIPT_DEFAULTS | DEFAULTS[kind])
-    _model(sheet)
-    _data(sheet)
-    size = trainer.batch_size(sheet)
+        args.rename(old, new)
+    trainer.begin(args, SCRIPT_DEFAULTS | DEFAULTS[kind])
+    _model(args)
+    _data(args)
+    size = trainer.batch_size(args)
     if kind == "GRPOTrainer":
-        _grpo(sheet, size)
+        _grpo(args, size)
     else:
-        sheet.put("train.batch_size", size, *trainer.BATCH, note=trainer.formula(sheet))
-        is_unlimited = "max_length" in sheet.entries and not sheet.has("max_length")
-        sheet.put("data.max_length", _NO_LIMIT if is_unlimited else sheet.count("max_length"), "max_length")
+        args.put("train.batch_size", size, *trainer.BATCH, note=trainer.formula(args))
+        is_unlimited = "max_length" in args.entries and not args.has("max_length")
+        args.put("data.max_length", _NO_LIMIT if is_unlimited else args.count("max_length"), "max_length")
     if kind != "Trainer":
-        sheet.fix("data.raw", True, "TRL puts only lists of messages in the chat template")
+        args.hardcode("data.raw", True, "TRL puts only lists of messages in the chat template")
     else:
-        sheet.actions.append("Your script's own code made the examples. Compare them with `drivetrain inspect`.")
+        args.actions.append("Your script's own code made the examples. Compare them with `drivetrain inspect`.")
     if rules := {"SFTTrainer": _sft, "DPOTrainer": _dpo, "OnlineDPOTrainer": _online_dpo}.get(kind):
-        rules(sheet)
-    trainer.update(sheet)
-    trainer.machine(sheet)
-    trainer.folder(sheet, sheet.get("output_dir", str), "output_dir")
-    trainer.run(sheet)
-    sheet.close(UNNEEDED, UNSUPPORTED)
+        rules(args)
+    trainer.update(args)
+    trainer.machine(args)
+    trainer.folder(args, args.get("output_dir", str), "output_dir")
+    trainer.run(args)
+    args.classify_rest(UNNEEDED, UNSUPPORTED)
     return "transformers' Trainer" if kind == "Trainer" else f"TRL's {kind}"
 
 
-def _trainer(sheet: SettingMap, program: str, recipe: str | None) -> str:
+def _trainer(args: SettingMap, program: str, recipe: str | None) -> str:
     """Also sets the recipe."""
     if not recipe and (other := re.search(rf"(?<![a-z])({_OTHER_TRAINERS})(?![a-z])", program)):
         raise InputError(f"there is no recipe for {other[1]}; give another recipe to migrate the rest of its settings")
-    by_name = [kind for kind, (name, _) in _SIGNS.items() if re.search(name, program)]
-    by_settings = [kind for kind, (_, names) in _SIGNS.items() if sheet.matching(names)]
+    by_name = [kind for kind, (name, _) in _MARKERS.items() if re.search(name, program)]
+    by_settings = [kind for kind, (_, names) in _MARKERS.items() if args.matching(names)]
     found = [kind for kind in by_name + by_settings if recipe in (None, _RECIPES[kind])]
     kind = found[0] if found else {"dpo": "DPOTrainer", "online": "GRPOTrainer"}.get(recipe or "", "Trainer")
-    is_clm = "clm" in program or sheet.has("block_size")
-    sheet.recipe = recipe or _RECIPES.get(kind) or ("pretrain" if is_clm else "sft")
-    if sheet.recipe == "selfplay":
+    is_clm = "clm" in program or args.has("block_size")
+    args.recipe = recipe or _RECIPES.get(kind) or ("pretrain" if is_clm else "sft")
+    if args.recipe == "selfplay":
         raise InputError("only Trans-Zero's flags migrate to selfplay")
     if not (recipe or is_clm or by_name) and kind in ("Trainer", "SFTTrainer"):
-        sheet.actions.append("Nothing names the recipe, so it was taken to be sft. --recipe gives another.")
+        args.actions.append("Nothing names the recipe, so it was taken to be sft. --recipe gives another.")
     return kind
 
 
-def _model(sheet: SettingMap) -> None:
-    sheet.copy({"model_name_or_path": ("model.source", str), "tokenizer_name_or_path": ("model.tokenizer", str)})
-    if sheet.get("model_revision", str) != "main":
-        sheet.copy({"model_revision": ("model.revision", str)})
-    sheet.copy({"chat_template_path": ("model.chat_template", str), "chat_template": ("model.chat_template", str)})
-    sheet.put("model.template_args", sheet.table("chat_template_kwargs") or None, "chat_template_kwargs")
-    if sheet.get("use_peft", bool) or sheet.get("use_lora", bool):
-        trainer.lora(sheet, "lora_r", "lora_target_modules", "use_peft", "use_lora")
+def _model(args: SettingMap) -> None:
+    args.copy({"model_name_or_path": ("model.source", str), "tokenizer_name_or_path": ("model.tokenizer", str)})
+    if args.get("model_revision", str) != "main":
+        args.copy({"model_revision": ("model.revision", str)})
+    args.copy({"chat_template_path": ("model.chat_template", str), "chat_template": ("model.chat_template", str)})
+    args.put("model.template_args", args.table("chat_template_kwargs") or None, "chat_template_kwargs")
+    if args.get("use_peft", bool) or args.get("use_lora", bool):
+        trainer.lora(args, "lora_r", "lora_target_modules", "use_peft", "use_lora")
     else:
-        sheet.skip("use_peft is off", *sheet.matching("lora_* use_rslora use_dora"))
+        args.skip("use_peft is off", *args.matching("lora_* use_rslora use_dora"))
 
 
-def _data(sheet: SettingMap) -> None:
-    evaluates = sheet.get("eval_strategy", str) != "no"
-    name, subset = sheet.get("dataset_name", str), sheet.get("dataset_config", str)
-    listed = sheet.raw("datasets")
+def _data(args: SettingMap) -> None:
+    evaluates = args.get("eval_strategy", str) != "no"
+    name, subset = args.get("dataset_name", str), args.get("dataset_config", str)
+    listed = args.raw("datasets")
     if isinstance(listed, list) and listed:
-        sheet.put("data.train", [_mixed(sheet, entry) for entry in listed], "datasets")
-        held_out(sheet, "test_split_size")
-    elif sheet.has("train_file"):
-        sheet.copy({"train_file": ("data.train", str)})
+        args.put("data.train", [_mixed(args, entry) for entry in listed], "datasets")
+        held_out(args, "test_split_size")
+    elif args.has("train_file"):
+        args.copy({"train_file": ("data.train", str)})
     elif name and os.path.exists(name):  # noqa: PTH110 - it never raises
-        sheet.put("data.train", name, "dataset_name")
+        args.put("data.train", name, "dataset_name")
         if not os.path.isfile(name):  # noqa: PTH113
-            sheet.actions.append(f"Every file in {name} is trained on. Name any held-out ones in data.valid.")
+            args.actions.append(f"Every file in {name} is trained on. Name any held-out ones in data.valid.")
     else:
-        sheet.put("data.train", name, "dataset_name")
-        sheet.copy({"dataset_config": ("data.hub_subset", str), "dataset_train_split": ("data.hub_split", str)})
-        if name and evaluates and not sheet.has("validation_file", "validation_split_percentage"):
-            valid = {"path": name, "subset": subset, "split": sheet.get("dataset_test_split", str)}
-            sheet.put("data.valid", [{key: value for key, value in valid.items() if value}], "dataset_test_split")
-    sheet.copy({"validation_file": ("data.valid", str), "max_train_samples": ("data.max_rows", int)})
-    if (percent := sheet.get("validation_split_percentage", int)) and not sheet.has("validation_file"):
-        sheet.put("data.split", f"{100 - percent},{percent}", "validation_split_percentage")
-    if (column := sheet.get("dataset_text_field", str)) not in (None, "text"):
-        sheet.put("data.columns", {"text": column}, "dataset_text_field")
-    sheet.consider("dataset_train_split", "dataset_test_split", "test_split_size")
+        args.put("data.train", name, "dataset_name")
+        args.copy({"dataset_config": ("data.hub_subset", str), "dataset_train_split": ("data.hub_split", str)})
+        if name and evaluates and not args.has("validation_file", "validation_split_percentage"):
+            valid = {"path": name, "subset": subset, "split": args.get("dataset_test_split", str)}
+            args.put("data.valid", [{key: value for key, value in valid.items() if value}], "dataset_test_split")
+    args.copy({"validation_file": ("data.valid", str), "max_train_samples": ("data.max_rows", int)})
+    if (percent := args.get("validation_split_percentage", int)) and not args.has("validation_file"):
+        args.put("data.split", f"{100 - percent},{percent}", "validation_split_percentage")
+    if (column := args.get("dataset_text_field", str)) not in (None, "text"):
+        args.put("data.columns", {"text": column}, "dataset_text_field")
+    args.mark_known("dataset_train_split", "dataset_test_split", "test_split_size")
 
 
-def _mixed(sheet: SettingMap, entry: Any) -> dict[str, Any]:
+def _mixed(args: SettingMap, entry: Any) -> dict[str, Any]:
     if not (isinstance(entry, dict) and isinstance(entry.get("path"), str)):
-        raise sheet.wrong("datasets", "a list of datasets, each with a path")
+        raise args.wrong("datasets", "a list of datasets, each with a path")
     if isinstance(entry.get("data_files"), str):
         source, used = {"path": entry["data_files"]}, {"path", "data_files", "split"}
     else:
         source = {"path": entry["path"], "subset": entry.get("name"), "split": entry.get("split")}
         used = {"path", "name", "split", "columns"}
     if left := [key for key, value in entry.items() if key not in used and value is not None]:
-        sheet.refuse(f"{entry['path']} is in data.train, but without its {', '.join(left)}", "datasets")
+        args.refuse(f"{entry['path']} is in data.train, but without its {', '.join(left)}", "datasets")
     return {key: value for key, value in source.items() if value}
 
 
-def held_out(sheet: SettingMap, name: str) -> None:
-    if (share := sheet.get(name, float) or 0) >= 1:
-        sheet.refuse("data.split takes shares, not a number of rows", name)
+def held_out(args: SettingMap, name: str) -> None:
+    if (share := args.get(name, float) or 0) >= 1:
+        args.refuse("data.split takes shares, not a number of rows", name)
     else:
-        sheet.put("data.split", f"{rounded(100 - 100 * share):g},{rounded(100 * share):g}" if share else None, name)
+        args.put("data.split", f"{rounded(100 - 100 * share):g},{rounded(100 * share):g}" if share else None, name)
 
 
-def _sft(sheet: SettingMap) -> None:
+def _sft(args: SettingMap) -> None:
     """By default TRL trains on the whole of a conversation, but only on the completion of a prompt."""
     names = ("assistant_only_loss", "completion_only_loss")
-    only_replies, only_completion = (sheet.get(name, bool) for name in names)
-    has_prompts = _has_prompts(sheet.config.get("data.train"))
+    only_replies, only_completion = (args.get(name, bool) for name in names)
+    has_prompts = _has_prompts(args.config.get("data.train"))
     if has_prompts is None and not only_replies and only_completion is None:
-        sheet.actions.append(
+        args.actions.append(
             'TRL trains on all of a conversation, hence data.train_on = "all". If your rows are a prompt and a '
             "completion, it trains only on the completion: remove that key."
         )
     spares_prompt = only_replies or (has_prompts if only_completion is None else only_completion)
-    sheet.put("data.train_on", "assistant" if spares_prompt else "all", *names)
-    sheet.skip("each epoch has its own seeded order", "shuffle_dataset")
+    args.put("data.train_on", "assistant" if spares_prompt else "all", *names)
+    args.skip("each epoch has its own seeded order", "shuffle_dataset")
 
 
 def _has_prompts(source: Any) -> bool | None:
@@ -206,80 +206,80 @@ def _has_prompts(source: Any) -> bool | None:
     return None
 
 
-def _dpo(sheet: SettingMap) -> None:
-    kinds = sheet.items("loss_type", str)
-    weights = sheet.items("loss_weights", float) or [1.0] * len(kinds)
+def _dpo(args: SettingMap) -> None:
+    kinds = args.items("loss_type", str)
+    weights = args.items("loss_weights", float) or [1.0] * len(kinds)
     if len(weights) != len(kinds):
-        raise sheet.wrong("loss_weights", "one number for each loss_type")
+        raise args.wrong("loss_weights", "one number for each loss_type")
     terms = dict(zip(kinds, weights, strict=True))
-    likelihood = terms.pop("sft", 0) + (sheet.get("rpo_alpha", float) or 0)
+    likelihood = terms.pop("sft", 0) + (args.get("rpo_alpha", float) or 0)
     loss = next((kind for kind in terms if kind in ("sigmoid", "ipo", "sppo_hard") and terms[kind]), None)
-    sheet.put("preference.loss", loss, "loss_type")
+    args.put("preference.loss", loss, "loss_type")
     if list(terms) != [loss]:
         why = f"a run has one of the losses sigmoid, ipo and sppo_hard; {loss or 'sigmoid'} is used"
-        sheet.refuse(why, "loss_type")
-    sheet.copy({"beta": ("preference.beta", float)})
+        args.refuse(why, "loss_type")
+    args.copy({"beta": ("preference.beta", float)})
     share = rounded(likelihood / terms.get(loss or "", 1)) or None
-    sheet.put("preference.nll_weight", share, "rpo_alpha", "loss_weights", note="relative to the pairwise loss")
+    args.put("preference.nll_weight", share, "rpo_alpha", "loss_weights", note="relative to the pairwise loss")
 
 
-def _grpo(sheet: SettingMap, replies: int) -> None:
+def _grpo(args: SettingMap, replies: int) -> None:
     """TRL's batch counts replies, and ours prompts."""
-    samples = sheet.count("num_generations")
+    samples = args.count("num_generations")
     if replies % samples:
-        sheet.actions.append(f"Contradiction: a step's {replies} replies are not whole groups of {samples}.")
-    note = f"{trainer.formula(sheet)} / {samples} replies a prompt"
-    sheet.put("train.batch_size", max(replies // samples, 1), *trainer.BATCH, "num_generations", note=note)
-    for name, same in (("generation_batch_size", replies), ("steps_per_generation", sheet.count(trainer.BATCH[1]))):
-        if sheet.count(name) not in (None, same):
-            sheet.refuse("a round samples just what one step trains on", name)
-    if sheet.get("loss_type", str) not in ("dapo", "bnpo"):
-        sheet.refuse("the loss is averaged over all reply tokens of a step, as with dapo", "loss_type")
-    if sheet.get("epsilon_high", float) not in (None, sheet.get("epsilon", float)):
-        sheet.refuse("preference.clip is the same on both sides", "epsilon_high")
-    sheet.put("preference.loss", "grpo", "loss_type")
-    sheet.copy({
+        args.actions.append(f"Contradiction: a step's {replies} replies are not whole groups of {samples}.")
+    note = f"{trainer.formula(args)} / {samples} replies a prompt"
+    args.put("train.batch_size", max(replies // samples, 1), *trainer.BATCH, "num_generations", note=note)
+    for name, same in (("generation_batch_size", replies), ("steps_per_generation", args.count(trainer.BATCH[1]))):
+        if args.count(name) not in (None, same):
+            args.refuse("a round samples just what one step trains on", name)
+    if args.get("loss_type", str) not in ("dapo", "bnpo"):
+        args.refuse("the loss is averaged over all reply tokens of a step, as with dapo", "loss_type")
+    if args.get("epsilon_high", float) not in (None, args.get("epsilon", float)):
+        args.refuse("preference.clip is the same on both sides", "epsilon_high")
+    args.put("preference.loss", "grpo", "loss_type")
+    args.copy({
         "beta": ("preference.beta", float), "epsilon": ("preference.clip", float),
         "num_generations": ("sampling.samples", int), "max_completion_length": ("sampling.max_new_tokens", int),
         "num_iterations": ("online.updates", int), "shuffle_dataset": ("data.shuffle", bool),
     })  # fmt: skip
-    if prompt := sheet.count("max_prompt_length"):
-        length = prompt + sheet.count("max_completion_length")
-        sheet.put("data.max_length", length, "max_prompt_length", note="with the reply; a prompt is never cut")
+    if prompt := args.count("max_prompt_length"):
+        length = prompt + args.count("max_completion_length")
+        args.put("data.max_length", length, "max_prompt_length", note="with the reply; a prompt is never cut")
     else:
-        sheet.fix("data.max_length", _NO_LIMIT, "only the model's context limits a prompt")
-    _rollouts(sheet)
+        args.hardcode("data.max_length", _NO_LIMIT, "only the model's context limits a prompt")
+    _rollouts(args)
 
 
-def _online_dpo(sheet: SettingMap) -> None:
-    betas, loss = sheet.items("beta", float), sheet.get("loss_type", str)
-    sheet.put("preference.beta", next(iter(betas), None), "beta")
+def _online_dpo(args: SettingMap) -> None:
+    betas, loss = args.items("beta", float), args.get("loss_type", str)
+    args.put("preference.beta", next(iter(betas), None), "beta")
     if betas[1:]:
-        sheet.refuse("the first value holds for all epochs", "beta")
-    sheet.put("preference.loss", loss, "loss_type")
+        args.refuse("the first value holds for all epochs", "beta")
+    args.put("preference.loss", loss, "loss_type")
     if loss == "ipo":
-        sheet.refuse("ipo is used, but it divides each log-ratio by its reply's length", "loss_type")
-    sheet.fix("sampling.samples", 2, "TRL samples two replies to a prompt")
-    sheet.copy({"max_new_tokens": ("sampling.max_new_tokens", int)})
-    _rollouts(sheet)
+        args.refuse("ipo is used, but it divides each log-ratio by its reply's length", "loss_type")
+    args.hardcode("sampling.samples", 2, "TRL samples two replies to a prompt")
+    args.copy({"max_new_tokens": ("sampling.max_new_tokens", int)})
+    _rollouts(args)
 
 
-def _rollouts(sheet: SettingMap) -> None:
-    sheet.copy({"temperature": ("sampling.temperature", float), "top_p": ("sampling.top_p", float)})
-    sheet.put("sampling.top_k", max(sheet.get("top_k", int), 0), "top_k")
-    model, names = sheet.get("reward_model_name_or_path", str), sheet.items("reward_funcs", str)
+def _rollouts(args: SettingMap) -> None:
+    args.copy({"temperature": ("sampling.temperature", float), "top_p": ("sampling.top_p", float)})
+    args.put("sampling.top_k", max(args.get("top_k", int), 0), "top_k")
+    model, names = args.get("reward_model_name_or_path", str), args.items("reward_funcs", str)
     functions = [f"trl.rewards:{name}" if name in _SHIPPED_REWARDS else ":".join(name.rsplit(".", 1)) for name in names]
     if own := [name for name in functions if ":" not in name]:
-        sheet.actions.append(f"In reward.function, write {', '.join(own)} as file.py:name.")
+        args.actions.append(f"In reward.function, write {', '.join(own)} as file.py:name.")
     if any(name in _SHIPPED_REWARDS for name in names):
-        sheet.actions.append("TRL's own reward functions need TRL. The shipped exact_answer does not.")
+        args.actions.append("TRL's own reward functions need TRL. The shipped exact_answer does not.")
     if not (model or functions):
-        sheet.open["reward.function"] = "your rewards, as file.py:name"
-    weights = sheet.items("reward_weights", float) or [1.0] * (len(names) + bool(model))
+        args.to_fill["reward.function"] = "your rewards, as file.py:name"
+    weights = args.items("reward_weights", float) or [1.0] * (len(names) + bool(model))
     of_model, weights = (weights[:1], weights[1:]) if model else ([], weights)  # TRL lists the model first
-    if penalty := sheet.get("missing_eos_penalty", float):
+    if penalty := args.get("missing_eos_penalty", float):
         functions, weights = [*functions, "no_stop_penalty"], [*weights, penalty]
-    sheet.put("reward.function", functions or None, "reward_funcs", "missing_eos_penalty")
-    sheet.put("reward.model", model, "reward_model_name_or_path")
-    if sheet.has("reward_weights") or penalty:
-        sheet.put("reward.weights", weights + of_model, "reward_weights", "missing_eos_penalty")
+    args.put("reward.function", functions or None, "reward_funcs", "missing_eos_penalty")
+    args.put("reward.model", model, "reward_model_name_or_path")
+    if args.has("reward_weights") or penalty:
+        args.put("reward.weights", weights + of_model, "reward_weights", "missing_eos_penalty")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from drivetrain.data.corpus.cache import Arrays, Cache
-from drivetrain.data.corpus.samples import Drawn, Samples
+from drivetrain.data.corpus.samples import Samples, TokenWindow
 from drivetrain.seeds import derive_seed
 
 _LANE = 4096  # samples between two recorded counts
@@ -18,7 +18,7 @@ def normalized(weights: Sequence[float]) -> list[float]:
     return (np.array(weights, np.float64) / np.sum(np.array(weights, np.float64))).tolist()
 
 
-class Blend:
+class BlendedSamples:
     def __init__(self, sources: list[Samples], weights: Sequence[float], count: int, cache: Cache) -> None:
         self.sources, self.count, shares = sources, count, normalized(weights)
         names = ("choices", "taken")
@@ -27,7 +27,7 @@ class Blend:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Drawn:
+    def __getitem__(self, index: int) -> TokenWindow:
         lane, step = divmod(index, self._choices.shape[1])
         source = self._choices[lane, step]
         before = int(self._taken[lane, source]) + np.count_nonzero(self._choices[lane, :step] == source)
@@ -35,8 +35,8 @@ class Blend:
         return self.sources[source][before % len(self.sources[source])]
 
 
-class Repeated:
-    """Goes on past the end, where Megatron would run out. Each later lap strides through the samples another way."""
+class RepeatedSamples:
+    """Goes on past the end, where Megatron would run out. Each later epoch strides through the samples another way."""
 
     def __init__(self, samples: Samples, count: int, seed: int | None) -> None:
         self.samples, self.count, self.seed = samples, count, seed
@@ -44,15 +44,15 @@ class Repeated:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Drawn:
+    def __getitem__(self, index: int) -> TokenWindow:
         size = len(self.samples)
-        lap, place = divmod(index, size)
-        if not lap or self.seed is None:
+        epoch, place = divmod(index, size)
+        if not epoch or self.seed is None:
             return self.samples[place]
-        stride = derive_seed(self.seed, "stride", lap)
+        stride = derive_seed(self.seed, "stride", epoch)
         while math.gcd(stride, size) > 1:
             stride += 1
-        return self.samples[(stride * place + derive_seed(self.seed, "shift", lap)) % size]
+        return self.samples[(stride * place + derive_seed(self.seed, "shift", epoch)) % size]
 
 
 def choose(weights: list[float], count: int, length: int = _LANE) -> Arrays:

@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from drivetrain.data.corpus.blend import Blend, Repeated, normalized
+from drivetrain.data.corpus.blend import BlendedSamples, RepeatedSamples, normalized
 from drivetrain.data.corpus.cache import Cache
-from drivetrain.data.corpus.indexed import Part
-from drivetrain.data.corpus.samples import Packed, Samples, Sweep, Windows
+from drivetrain.data.corpus.indexed import CorpusSplit
+from drivetrain.data.corpus.samples import GptSamples, PackedSamples, Samples, SequentialSamples
 
 _SURPLUS = 0.005  # a blend can take a little more from a source than its share
 
 
 @dataclass(frozen=True)
-class Selection:
+class SampleOptions:
     """How a source's samples are drawn."""
 
     length: int
@@ -21,47 +21,50 @@ class Selection:
     seed: int | None
     cache: Cache
 
-    def samples(self, part: Part, wanted: int = 1) -> Samples:
-        return (Packed if self.packed else Windows)(part, self.length, wanted, self.seed, self.cache)
+    def samples(self, part: CorpusSplit, wanted: int = 1) -> Samples:
+        return (PackedSamples if self.packed else GptSamples)(part, self.length, wanted, self.seed, self.cache)
 
 
 class BlendedDataset:
-    def __init__(self, parts: list[Part], weights: list[float] | None, selection: Selection) -> None:
-        self.parts, self.weights, self.selection = parts, weights and normalized(weights), selection
+    def __init__(self, parts: list[CorpusSplit], weights: list[float] | None, options: SampleOptions) -> None:
+        self.parts, self.weights, self.options = parts, weights and normalized(weights), options
 
     @cached_property
     def sizes(self) -> list[float]:
         """The samples in an epoch of each source."""
-        if self.selection.packed:
-            return [len(self.selection.samples(part)) for part in self.parts]
-        sizes = [len(part.tokens) / self.selection.length for part in self.parts]
-        return [(len(p.tokens) - 1) // self.selection.length or size for p, size in zip(self.parts, sizes, strict=True)]
+        if self.options.packed:
+            return [len(self.options.samples(part)) for part in self.parts]
+        sizes = [len(part.tokens) / self.options.length for part in self.parts]
+        return [(len(p.tokens) - 1) // self.options.length or size for p, size in zip(self.parts, sizes, strict=True)]
 
     @property
     def epoch_size(self) -> int:
         return sum(map(math.ceil, self.sizes))
 
-    def epochs(self, count: int) -> list[tuple[Part, float]]:
+    def epochs(self, count: int) -> list[tuple[CorpusSplit, float]]:
         """How often each source is seen in that many samples."""
         shares = self.weights or normalized(list(map(math.ceil, self.sizes)))
         return [(p, count * share / size) for p, share, size in zip(self.parts, shares, self.sizes, strict=True)]
 
     def draw(self, count: int) -> Samples:
         """There may be more. The order depends on the count."""
-        selection = self.selection
+        options = self.options
         if self.weights:
             shares = [math.ceil(count * weight) for weight in self.weights]
             wanted = [math.ceil(share * (1 + _SURPLUS)) for share in shares]
-            sources = list(map(selection.samples, self.parts, wanted))
-            return Blend(sources, self.weights, sum(shares), selection.cache)
+            sources = list(map(options.samples, self.parts, wanted))
+            return BlendedSamples(sources, self.weights, sum(shares), options.cache)
         if len(self.parts) == 1:
-            return selection.samples(self.parts[0], count)
-        sources = [selection.samples(part) for part in self.parts]
+            return options.samples(self.parts[0], count)
+        sources = [options.samples(part) for part in self.parts]
         sizes = list(map(len, sources))
-        blend = Blend(sources, sizes, min(count, sum(sizes)), selection.cache)
-        return blend if len(blend) == count else Repeated(blend, count, selection.seed)
+        blend = BlendedSamples(sources, sizes, min(count, sum(sizes)), options.cache)
+        return blend if len(blend) == count else RepeatedSamples(blend, count, options.seed)
 
     def whole(self) -> list[Samples]:
         """Each source once, in its own order. A lone token has to repeat."""
-        plain = replace(self.selection, seed=None)
-        return [plain.samples(p) if plain.packed or len(p.tokens) < 2 else Sweep(p, plain.length) for p in self.parts]
+        plain = replace(self.options, seed=None)
+        return [
+            plain.samples(p) if plain.packed or len(p.tokens) < 2 else SequentialSamples(p, plain.length)
+            for p in self.parts
+        ]

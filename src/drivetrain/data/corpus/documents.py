@@ -36,7 +36,7 @@ class DocumentChunk(NamedTuple):
     last: bool
 
 
-def pieces(
+def read_chunks(
     path: Path | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
 ) -> Iterator[DocumentChunk]:
     """The documents of a file or of rows, in chunks. One that is only white space comes as one empty chunk."""

@@ -12,7 +12,7 @@ from drivetrain.errors import InputError
 Ids = list[int]
 
 
-class Infilling:
+class FimTransform:
     """It draws from its generator in the order that Megatron does."""
 
     def __init__(self, settings: FimConfig, tokenizer: Tokenizer, eod: int) -> None:

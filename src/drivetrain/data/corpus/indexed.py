@@ -122,7 +122,7 @@ class IndexedDataset:
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusSplit:
     """Some sequences of a corpus. Only a text with too few of them for its split is cut inside one."""
 
     name: str
@@ -131,7 +131,7 @@ class Part:
     tokens: range
 
     @classmethod
-    def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["Part"]:
+    def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["CorpusSplit"]:
         """Megatron's rule, with Python's rounding of halves to even."""
         count, ends = len(corpus.lengths), list(pairwise([0.0, *accumulate(shares)]))
         spans = [range(round(low * count), round(high * count)) for low, high in ends]

@@ -12,7 +12,7 @@ import numpy as np
 from drivetrain.config.corpus import Documents
 from drivetrain.config.rows import InMemoryRows
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
-from drivetrain.data.corpus.documents import DocumentChunk, pieces
+from drivetrain.data.corpus.documents import DocumentChunk, read_chunks
 from drivetrain.data.corpus.indexed import files_of, token_type, write_index
 from drivetrain.data.readers.files import opened
 from drivetrain.errors import InputError
@@ -28,7 +28,7 @@ Report = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
-class Text:
+class TextSource:
     """Files or rows from Python, and how to find their documents."""
 
     files: tuple[Path | InMemoryRows, ...]
@@ -49,7 +49,7 @@ def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:
     return eod
 
 
-def prepare(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path, report: Report) -> Prepared:
+def prepare(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path, report: Report) -> Prepared:
     """The index is published last, and without it there is no corpus."""
     tokens, index = files_of(prefix)
     with publish(index) as index_path, publish(tokens) as tokens_path:
@@ -69,7 +69,7 @@ def prepare(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path, report: Re
     return Prepared(tokens.with_suffix(""), len(writer.documents) - 1, int(lengths.sum(dtype=np.int64)), writer.empty)
 
 
-def _batches(text: Text) -> Iterator[tuple[list[DocumentChunk], int]]:
+def _batches(text: TextSource) -> Iterator[tuple[list[DocumentChunk], int]]:
     """Each with the bytes read by then. There is always a last one."""
     batch: list[DocumentChunk] = []
     handles: list[BinaryIO] = []
@@ -77,12 +77,12 @@ def _batches(text: Text) -> Iterator[tuple[list[DocumentChunk], int]]:
     previous = opened.set(handles.append)
     try:
         for path in text.files:
-            for piece in pieces(path, text.column, text.documents, text.encoding):
-                batch.append(piece)
-                if (documents := documents + piece.last) == text.limit:
+            for chunk in read_chunks(path, text.column, text.documents, text.encoding):
+                batch.append(chunk)
+                if (documents := documents + chunk.last) == text.limit:
                     yield batch, done
                     return
-                if (size := size + len(piece.text) + 64) > _BATCH:
+                if (size := size + len(chunk.text) + 64) > _BATCH:
                     yield batch, done + (handles[-1].tell() if handles and not handles[-1].closed else size_of(path))
                     batch, size = [], 0
             done += size_of(path)
@@ -100,24 +100,24 @@ class _Writer:
         self._anchor = self._encode([_ANCHOR])[0]
 
     def add(self, batch: list[DocumentChunk]) -> int:
-        kept, tokens = [piece for piece in batch if piece.text], array("i")
+        kept, tokens = [chunk for chunk in batch if chunk.text], array("i")
         self.empty += len(batch) - len(kept)
-        encoded = self._encode([piece.text if piece.first else _ANCHOR + piece.text for piece in kept]) if kept else []
-        for piece, ids in zip(kept, encoded, strict=True):
-            ids = self.start + ids if piece.first else self._unanchored(piece, ids)
-            ids += [self.eod] if piece.last else []
-            if piece.first or self.lengths[-1] > _LONGEST:
+        encoded = self._encode([chunk.text if chunk.first else _ANCHOR + chunk.text for chunk in kept]) if kept else []
+        for chunk, ids in zip(kept, encoded, strict=True):
+            ids = self.start + ids if chunk.first else self._unanchored(chunk, ids)
+            ids += [self.eod] if chunk.last else []
+            if chunk.first or self.lengths[-1] > _LONGEST:
                 self.lengths.append(0)
             self.lengths[-1] += len(ids)
-            if piece.last:
+            if chunk.last:
                 self.documents.append(len(self.lengths))
             tokens.extend(ids)
         self.file.write(np.frombuffer(tokens, np.int32).astype(self.dtype).data)
         return len(tokens)
 
-    def _unanchored(self, piece: DocumentChunk, ids: list[int]) -> list[int]:
+    def _unanchored(self, chunk: DocumentChunk, ids: list[int]) -> list[int]:
         size = len(self._anchor)
-        return ids[size:] if ids[:size] == self._anchor else self._encode([piece.text])[0]
+        return ids[size:] if ids[:size] == self._anchor else self._encode([chunk.text])[0]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         quiet = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from drivetrain.data.corpus.cache import Arrays, Cache
-from drivetrain.data.corpus.indexed import Part
+from drivetrain.data.corpus.indexed import CorpusSplit
 from drivetrain.data.mock import mock_ids
 from drivetrain.data.sampler import permutation
 from drivetrain.errors import InputError
@@ -16,7 +16,7 @@ _BLOCK = 2**16  # sequences at once
 
 
 @dataclass(frozen=True)
-class Drawn:
+class TokenWindow:
     tokens: np.ndarray  # one more than the sample has inputs, in the file's own type
     origin: str
 
@@ -24,28 +24,28 @@ class Drawn:
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Drawn: ...
+    def __getitem__(self, index: int) -> TokenWindow: ...
 
 
-class Windows:
+class GptSamples:
     """Each has `length` + 1 tokens, and its last is the next one's first."""
 
-    def __init__(self, part: Part, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
+    def __init__(self, part: CorpusSplit, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
         """There are at least as many as are wanted, and at least an epoch's. With no seed, nothing is shuffled."""
         self.part, self.length, self.seed, size = part, length, seed, len(part.tokens)
         self.epochs = max(1, -(-(wanted * length + 1) // size))
         self.count, earlier = (self.epochs * size - 1) // length, ((self.epochs - 1) * size - 1) // length
         # A last epoch that is mostly left unread is shuffled apart, so that the others are seen in full.
         apart = self.epochs > 1 and wanted - earlier < int(0.8 * ((size - 1) // length))
-        self._laps = [self.epochs - 1, 1] if apart else [self.epochs]
+        self._epoch_groups = [self.epochs - 1, 1] if apart else [self.epochs]
         self._runs = [range(earlier), range(earlier, self.count)] if apart else [range(self.count)]
-        inputs, names = (part.key, length, self._laps, seed), ("order", "places", "offsets", "shuffle")
+        inputs, names = (part.key, length, self._epoch_groups, seed), ("order", "places", "offsets", "shuffle")
         self._order, self._places, self._offsets, self._shuffle = cache.arrays("index", inputs, names, self._build)
 
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Drawn:
+    def __getitem__(self, index: int) -> TokenWindow:
         window = int(self._shuffle[index])
         sequences = self._order[int(self._places[window]) : int(self._places[window + 1]) + 1].astype(np.int64)
         starts, stops = self.part.starts(sequences), self.part.starts(sequences + 1)
@@ -62,7 +62,7 @@ class Windows:
             return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 
         sequences = np.arange(len(part.sequences), dtype=np.min_scalar_type(len(part.sequences)))
-        order = shuffled([np.tile(sequences, laps) for laps in self._laps])
+        order = shuffled([np.tile(sequences, epochs) for epochs in self._epoch_groups])
         shuffle = shuffled([np.arange(r.start, r.stop, dtype=np.min_scalar_type(self.count)) for r in self._runs])
         lengths = np.diff(part.starts(np.arange(len(sequences) + 1)))
         places = np.empty(self.count + 1, np.min_scalar_type(len(order)))
@@ -77,24 +77,24 @@ class Windows:
         return {"order": order, "places": places, "offsets": offsets, "shuffle": shuffle}
 
 
-class Sweep:
+class SequentialSamples:
     """Windows that predict every token but the first once, in the file's order. The last may be short."""
 
-    def __init__(self, part: Part, length: int) -> None:
+    def __init__(self, part: CorpusSplit, length: int) -> None:
         self.part, self._starts = part, part.tokens[:-1:length]
 
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, index: int) -> Drawn:
+    def __getitem__(self, index: int) -> TokenWindow:
         start = np.array([self._starts[index]])
         return _read(self.part, start, np.minimum(start + self._starts.step + 1, self.part.tokens.stop))
 
 
-class Packed:
+class PackedSamples:
     """Each takes the next documents while they fit in `length` + 1 tokens. A longer one is cut in pieces first."""
 
-    def __init__(self, part: Part, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
+    def __init__(self, part: CorpusSplit, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
         self.part, self.room, self.wanted, self.seed = part, length + 1, wanted, seed
         inputs, names = (part.key, length, wanted, seed), ("bounds", "order", "firsts")
         self._bounds, self._order, self._firsts = cache.arrays("packing", inputs, names, self._build)
@@ -102,7 +102,7 @@ class Packed:
     def __len__(self) -> int:
         return len(self._firsts) - 1
 
-    def __getitem__(self, index: int) -> Drawn:
+    def __getitem__(self, index: int) -> TokenWindow:
         pieces = self._order[self._firsts[index] : self._firsts[index + 1]]
         return _read(self.part, self._bounds[pieces], self._bounds[pieces + 1])
 
@@ -136,7 +136,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Mock:
+class MockSamples:
     count: int
     length: int
     vocab_size: int
@@ -145,10 +145,10 @@ class Mock:
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> Drawn:
-        return Drawn(mock_ids(self.length + 1, self.vocab_size, self.key, index), "mock")
+    def __getitem__(self, index: int) -> TokenWindow:
+        return TokenWindow(mock_ids(self.length + 1, self.vocab_size, self.key, index), "mock")
 
 
-def _read(part: Part, starts: np.ndarray, stops: np.ndarray) -> Drawn:
+def _read(part: CorpusSplit, starts: np.ndarray, stops: np.ndarray) -> TokenWindow:
     tokens = part.corpus.read(list(zip(starts.tolist(), (stops - starts).tolist(), strict=True)))
-    return Drawn(tokens, f"{part.name}, token {starts[0]:,}")
+    return TokenWindow(tokens, f"{part.name}, token {starts[0]:,}")

@@ -30,23 +30,23 @@ def json_lines(lines: Iterable[str], name: object) -> Values:
 
 def json_values(parts: Iterator[str], name: object) -> Values:
     """An array's items, or values one after another. The parts of the text may end anywhere."""
-    window = _Window(parts, name)
-    if not window.take("["):
-        while window.peek():
-            yield window.value()
+    buffer = _Buffer(parts, name)
+    if not buffer.take("["):
+        while buffer.peek():
+            yield buffer.value()
         return
-    while not window.take("]"):
-        yield window.value()
-        if window.take(","):
-            if window.peek() == "]":
-                raise window.unexpected("Expecting value")
-        elif window.peek() != "]":
-            raise window.unexpected("Expecting ',' or ']'")
-    if window.peek():
-        raise window.unexpected("Extra data")
+    while not buffer.take("]"):
+        yield buffer.value()
+        if buffer.take(","):
+            if buffer.peek() == "]":
+                raise buffer.unexpected("Expecting value")
+        elif buffer.peek() != "]":
+            raise buffer.unexpected("Expecting ',' or ']'")
+    if buffer.peek():
+        raise buffer.unexpected("Extra data")
 
 
-class _Window:
+class _Buffer:
     """The piece of a text that is being decoded."""
 
     def __init__(self, parts: Iterator[str], name: object) -> None:

@@ -15,9 +15,9 @@ from drivetrain.config.rows import InMemoryRows
 from drivetrain.console import log, plural
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.corpus.cache import Cache, name_of, stamp
-from drivetrain.data.corpus.documents import TEXT_KINDS, pieces
-from drivetrain.data.corpus.indexed import IndexedDataset, Part, files_of
-from drivetrain.data.corpus.prepare import Text, end_of_document, prepare, size_of
+from drivetrain.data.corpus.documents import TEXT_KINDS, read_chunks
+from drivetrain.data.corpus.indexed import CorpusSplit, IndexedDataset, files_of
+from drivetrain.data.corpus.prepare import TextSource, end_of_document, prepare, size_of
 from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
 from drivetrain.data.readers.files import local_path
@@ -29,7 +29,7 @@ from drivetrain.training.monitoring.progress import display
 _ENDINGS = 256  # documents that are looked at for their separator
 
 
-def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
+def tokenise(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
     size = sum(map(size_of, text.files))
     with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
         made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
@@ -40,12 +40,12 @@ def tokenise(text: Text, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepar
     return made
 
 
-def _stamp(file: Path | InMemoryRows, text: Text) -> object:
+def _stamp(file: Path | InMemoryRows, text: TextSource) -> object:
     """What tells the cache that a source is as it was. For rows in memory, that is a digest of their documents."""
     if isinstance(file, Path):
         return stamp(file)
     digest, documents = hashlib.sha256(), 0
-    for chunk in pieces(file, text.column, text.documents):
+    for chunk in read_chunks(file, text.column, text.documents):
         digest.update(f"{len(chunk.text)},{chunk.last},{chunk.text}".encode())
         documents += chunk.last
         if documents == text.limit:
@@ -72,7 +72,7 @@ class CorpusLoader:
             raise InputError(f"data.eod is {given:,}, but the model's vocabulary has {source.spec.vocab_size:,} ids")
         return given
 
-    def parts(self, entry: DataSource, hub_split: str, shares: tuple[float, ...] = (1,)) -> list[list[Part]]:
+    def parts(self, entry: DataSource, hub_split: str, shares: tuple[float, ...] = (1,)) -> list[list[CorpusSplit]]:
         """For each corpus of an entry, a part for each share. A folder may hold several, and `mock` has none."""
         if is_mock(entry.path):
             return []
@@ -80,7 +80,7 @@ class CorpusLoader:
         if not prefixes:
             corpus = self._text(entry, hub_split)
             self.check_ids(corpus.extremes, entry.path)
-            return [Part.split(entry.path, corpus, shares, is_text=True)]
+            return [CorpusSplit.split(entry.path, corpus, shares, is_text=True)]
         if entry != DataSource(path=entry.path) or self.settings.max_rows:
             raise InputError(f"{entry.path} is tokenised already, so it has no rows, columns or subsets to choose from")
         for_text = {"data.documents": self.settings.documents != "file", "data.columns": self.settings.columns}
@@ -91,7 +91,7 @@ class CorpusLoader:
             if self.separates and corpus.size:
                 self.check_separator(corpus, name)
             self.check_ids(corpus.extremes, corpus.bin)
-        return [Part.split(name, corpus, shares, is_text=False) for name, corpus in corpora.items()]
+        return [CorpusSplit.split(name, corpus, shares, is_text=False) for name, corpus in corpora.items()]
 
     def _prefixes(self, entry: DataSource, hub_split: str) -> list[str]:
         """The `.bin/.idx` pairs that an entry names. There are none if it is text."""
@@ -140,13 +140,14 @@ class CorpusLoader:
         """An entry's text as a corpus in the cache, which is tokenised now unless it is there."""
         settings, files = self.settings, self._not_held_out(entry, locate(entry, self.settings, hub_split, TEXT_KINDS))
         column, limit = (settings.columns | entry.columns).get("text", "text"), entry.max_rows or settings.max_rows
-        text = Text((entry.rows,) if entry.rows else tuple(files), column, settings.documents, limit, settings.encoding)
+        inputs = (entry.rows,) if entry.rows else tuple(files)
+        text = TextSource(inputs, column, settings.documents, limit, settings.encoding)
         tokenizer = self.source.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         stamps = [_stamp(file, text) for file in text.files]
-        inputs: tuple[object, ...] = (stamps, column, text.documents, limit, self.eod, start_tokens(tokenizer))
+        facts: tuple[object, ...] = (stamps, column, text.documents, limit, self.eod, start_tokens(tokenizer))
         if settings.encoding != "utf-8":  # entries from before that setting keep their names
-            inputs += (settings.encoding,)
-        key = inputs, name_of(rules)
+            facts += (settings.encoding,)
+        key = facts, name_of(rules)
         folder = self.cache.folder("text", key, lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus"))
         return IndexedDataset(folder / "corpus", self.cache)

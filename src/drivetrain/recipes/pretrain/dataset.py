@@ -12,22 +12,22 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.corpus import BlendWeights
 from drivetrain.config.data import DataSource
 from drivetrain.console import log, plural
-from drivetrain.data.corpus.blended import BlendedDataset, Selection
+from drivetrain.data.corpus.blended import BlendedDataset, SampleOptions
 from drivetrain.data.corpus.cache import name_of
-from drivetrain.data.corpus.fim import Infilling
-from drivetrain.data.corpus.indexed import Part
+from drivetrain.data.corpus.fim import FimTransform
+from drivetrain.data.corpus.indexed import CorpusSplit
 from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.corpus.sample import sample_of
-from drivetrain.data.corpus.samples import Mock, Samples
+from drivetrain.data.corpus.samples import MockSamples, Samples
 from drivetrain.data.example import Example
 from drivetrain.errors import InputError, LateInputError
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.recipes.pretrain.corpora import CorpusLoader
-from drivetrain.recipes.pretrain.megatron_resume import announce_onward, steps_done
+from drivetrain.recipes.pretrain.megatron_resume import announce_resume, steps_done
 from drivetrain.seeds import derive_seed
 
-Splits = list[list[Part]]
+Splits = list[list[CorpusSplit]]
 """For each corpus of a source, its part for each share of `data.split`."""
 
 _USUAL_EVAL = 1024
@@ -42,28 +42,28 @@ class PretrainDataset:
             self.settings = self.settings.model_copy(update={"max_length": source.spec.context_length})
         settings = self.settings
         needs_eod = settings.mask_eod or settings.reset_positions or settings.isolate or settings.eod is not None
-        self.library = CorpusLoader(settings, source, needs_eod or bool(config.fim.rate))
-        self.eod = self.library.eod if needs_eod else None
-        self.infilling = Infilling(config.fim, source.tokenizer, self.library.eod) if config.fim.rate else None
-        self._keys: list[object] = [self.eod, self.infilling and self.infilling.marks]
+        self.loader = CorpusLoader(settings, source, needs_eod or bool(config.fim.rate))
+        self.eod = self.loader.eod if needs_eod else None
+        self.fim = FimTransform(config.fim, source.tokenizer, self.loader.eod) if config.fim.rate else None
+        self._keys: list[object] = [self.eod, self.fim and self.fim.marks]
 
-        found = [self.library.parts(entry, settings.hub_split, settings.shares) for entry in settings.train]
-        self.mixture = self._mixture("train", found, 0, settings.weights)
-        self.epoch_size = self.mixture.epoch_size if self.mixture else _MOCK
+        found = [self.loader.parts(entry, settings.hub_split, settings.shares) for entry in settings.train]
+        self.blend = self._blend("train", found, 0, settings.weights)
+        self.epoch_size = self.blend.epoch_size if self.blend else _MOCK
         epochs = config.train.epochs or 1
         self.batches = BatchSchedule(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
         self.done = steps_done(config, source, self.batches)
         if config.train.resume_source:
             self._keys.append(self.done)
-        self.samples = self._draw(self.mixture, self.batches.samples, "train")
+        self.samples = self._draw(self.blend, self.batches.samples, "train")
         seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
         self.batches_per_epoch = self.batches.steps / seen
 
         self.trained_fingerprint = name_of(self._keys)
         if settings.eod is not None:
             source.end_with(settings.eod)
-        self.valid = self._held("valid", found, settings.valid, settings.valid_weights)
-        self.test = self._held("test", found, settings.test, settings.test_weights)
+        self.valid = self._held_out("valid", found, settings.valid, settings.valid_weights)
+        self.test = self._held_out("test", found, settings.test, settings.test_weights)
         if not self.valid and (config.run.eval_every or config.run.keep_best):
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
 
@@ -82,32 +82,32 @@ class PretrainDataset:
     def announce(self, epochs: float, context: int) -> None:
         length, count = self.settings.max_length, self.batches.samples
         log.info(f"{plural(count, 'sample')} of {'up to ' if self.settings.pack_documents else ''}{length:,} tokens")
-        for part, seen in self.mixture.epochs(count) if self.mixture else ():
+        for part, seen in self.blend.epochs(count) if self.blend else ():
             log.info(f"{part.name}: {plural(len(part.tokens), 'token')} for training, seen for {seen:.3g} epochs")
         if self.config.train.resume_source:
-            announce_onward(self.config, self.library.source, self.batches, self.done)
-        if not self.mixture:
+            announce_resume(self.config, self.loader.source, self.batches, self.done)
+        if not self.blend:
             log.warning("the data is mock, so this run learns nothing")
         if length > context:
             log.warning(f"data.max_length is {length:,}, but the model's context is {context:,}")
 
-    def example(self, samples: Samples, index: int, infilling: Infilling | None = None) -> Example:
+    def example(self, samples: Samples, index: int, fim: FimTransform | None = None) -> Example:
         try:
             drawn = samples[index]
-            self.library.check_ids(drawn.tokens, f"the sample at {drawn.origin},")
+            self.loader.check_ids(drawn.tokens, f"the sample at {drawn.origin},")
         except InputError as error:
             raise LateInputError(str(error)) from None
         tokens = drawn.tokens
-        if infilling:
+        if fim:
             generator = np.random.RandomState(np.random.PCG64(derive_seed(self.config.train.seed, "fim", index)))
             length, ragged = self.settings.max_length + 1, self.settings.pack_documents
-            tokens = infilling(tokens.astype(np.int32), generator, length, ragged)
+            tokens = fim(tokens.astype(np.int32), generator, length, ragged)
         return sample_of(tokens, drawn.origin, self.settings, self.eod)
 
     def _trained(self, index: int) -> Example:
-        return self.example(self.samples, index, self.infilling)
+        return self.example(self.samples, index, self.fim)
 
-    def _mixture(self, split: str, found: list[Splits], share: int, weights: BlendWeights) -> BlendedDataset | None:
+    def _blend(self, split: str, found: list[Splits], share: int, weights: BlendWeights) -> BlendedDataset | None:
         """None for mock data. The corpora in a folder divide its weight by their sizes."""
         if not all(found):
             if len(found) > 1:
@@ -124,38 +124,38 @@ class PretrainDataset:
                 shares.append(weight * (len(part.tokens) / sum(len(each[share].tokens) for each in corpora)))
         self._keys.append((split, [part.key for part in parts], weights and shares))
         seed = self.config.train.seed if self.settings.shuffle else None
-        selection = Selection(self.settings.max_length, self.settings.pack_documents, seed, self.library.cache)
-        return BlendedDataset(parts, shares if weights else None, selection)
+        options = SampleOptions(self.settings.max_length, self.settings.pack_documents, seed, self.loader.cache)
+        return BlendedDataset(parts, shares if weights else None, options)
 
-    def _draw(self, mixture: BlendedDataset | None, count: int, split: str) -> Samples:
-        if mixture:
-            return mixture.draw(count)
-        vocabulary = self.library.source.spec.vocab_size
-        return Mock(count, self.settings.max_length, vocabulary, f"{split} {self.config.train.seed}")
+    def _draw(self, blend: BlendedDataset | None, count: int, split: str) -> Samples:
+        if blend:
+            return blend.draw(count)
+        vocabulary = self.loader.source.spec.vocab_size
+        return MockSamples(count, self.settings.max_length, vocabulary, f"{split} {self.config.train.seed}")
 
-    def _held(
+    def _held_out(
         self, split: str, trained: list[Splits], entries: tuple[DataSource, ...], weights: BlendWeights
     ) -> "HeldOutSets":
         share, limit = list(_SPLITS).index(split), self.settings.eval_samples
-        found = {e.path: self.library.parts(e, "validation" if split == "valid" else "test") for e in entries}
+        found = {e.path: self.loader.parts(e, "validation" if split == "valid" else "test") for e in entries}
         if len(found) < len(entries):
             raise InputError(f"data.{split} names a source twice")
         if self.settings.shares[share]:
-            mixtures = {split: self._mixture(split, trained, share, self.settings.weights)}
+            blends = {split: self._blend(split, trained, share, self.settings.weights)}
         elif weights:
-            mixtures = {split: self._mixture(split, list(found.values()), 0, weights if len(found) > 1 else None)}
+            blends = {split: self._blend(split, list(found.values()), 0, weights if len(found) > 1 else None)}
         else:
-            mixtures = {name: self._mixture(split, [corpora], 0, None) for name, corpora in found.items()}
+            blends = {name: self._blend(split, [corpora], 0, None) for name, corpora in found.items()}
         sets: dict[str, list[tuple[Samples, int]]] = {}
-        for name, mixture in mixtures.items():
-            whole = [(samples, len(samples)) for samples in mixture.whole()] if mixture else []
+        for name, blend in blends.items():
+            whole = [(samples, len(samples)) for samples in blend.whole()] if blend else []
             size = sum(count for _, count in whole) or self.config.train.batch_size
-            blended = not mixture or (mixture.weights and len(whole) > 1)
+            blended = not blend or (blend.weights and len(whole) > 1)
             if whole and (limit == "all" or (not limit and size <= _USUAL_EVAL and not blended)):
                 sets[name] = whole
             else:
                 count = limit if isinstance(limit, int) else min(size, _USUAL_EVAL)
-                sets[name] = [(self._draw(mixture, count, split), count)]
+                sets[name] = [(self._draw(blend, count, split), count)]
         return HeldOutSets(self, sets, self.settings.max_length)
 
 
@@ -163,7 +163,7 @@ class PretrainDataset:
 class HeldOutSets(Sequence[Example]):
     """Sets of held-out samples, which are read only as they are scored."""
 
-    feed: PretrainDataset
+    dataset: PretrainDataset
     sets: dict[str, list[tuple[Samples, int]]]
     length: int
 
@@ -181,4 +181,4 @@ class HeldOutSets(Sequence[Example]):
         return next(islice(self, index, None))
 
     def _read(self, name: str) -> Iterator[Example]:
-        return (self.feed.example(samples, index) for samples, count in self.sets[name] for index in range(count))
+        return (self.dataset.example(samples, index) for samples, count in self.sets[name] for index in range(count))

@@ -38,7 +38,7 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
     return steps
 
 
-def announce_onward(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
+def announce_resume(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
     assert source.megatron
     args = source.megatron.args
     log.info(

@@ -9,7 +9,7 @@ from drivetrain.commands.migrate.unknown import is_unknown
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
-def holds(words: list[str], patterns: list[str] | None, is_empty: Callable[[str], bool | None]) -> bool | None:
+def evaluate_test(words: list[str], patterns: list[str] | None, is_empty: Callable[[str], bool | None]) -> bool | None:
     """`patterns` are the same words with their quoted wildcards escaped, for `[[`."""
 
     def between(start: int, stop: int) -> bool | None:
@@ -24,7 +24,7 @@ def holds(words: list[str], patterns: list[str] | None, is_empty: Callable[[str]
                 depth += {"(": 1, ")": -1}.get(words[at], 0)
                 if not depth and at > start and words[at] in signs:
                     left = between(start, at)
-                    return left if left is decisive else _either([left, between(at + 1, stop)], decisive)
+                    return left if left is decisive else _any_or_all([left, between(at + 1, stop)], decisive)
         match part:
             case []:
                 return False
@@ -49,10 +49,10 @@ def matches(text: str, patterns: Iterable[str]) -> bool | None:
     def one(pattern: str) -> bool | None:
         return pattern == "*" or (None if is_unknown(text + pattern) else fnmatchcase(text, pattern))
 
-    return _either(list(map(one, patterns)), True)
+    return _any_or_all(list(map(one, patterns)), True)
 
 
-def _either(answers: list[bool | None], decisive: bool) -> bool | None:
+def _any_or_all(answers: list[bool | None], decisive: bool) -> bool | None:
     return decisive if decisive in answers else None if None in answers else not decisive
 
 

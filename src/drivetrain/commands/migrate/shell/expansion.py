@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from drivetrain.commands.migrate.shell.arithmetic import calculate
-from drivetrain.commands.migrate.shell.tree import Assignment, Output, Parameter, Sum, Text, Word
+from drivetrain.commands.migrate.shell.tree import Arithmetic, Assignment, Parameter, Substitution, Text, Word
 from drivetrain.commands.migrate.unknown import PLACEHOLDER, causes, is_unknown, is_wholly_unknown, unknown
 from drivetrain.errors import InputError
 
@@ -24,7 +24,7 @@ Piece = tuple[str, bool] | None
 _BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{},]*+,[^{}]*+))\}")
 
 
-class TooMuch(InputError):
+class OverBudget(InputError):
     """It ends the reading, even inside a file whose other faults are only noted."""
 
 
@@ -35,18 +35,18 @@ class Expander(ABC):
         self.tables: set[str] = set()
         self.assumed: dict[str, None] = {}
         """The variables whose being unset has decided something."""
-        self.doubts: dict[str, None] = {}
+        self.unknowns_read: dict[str, None] = {}
         """The unknowns that were expanded since this was last cleared."""
         self._work = 0
 
     @abstractmethod
-    def output(self, part: Output) -> str:
+    def output(self, part: Substitution) -> str:
         """What a command in `$(...)` would print."""
 
     def spend(self, work: int) -> None:
         self._work += work
         if self._work > MAX_WORK:
-            raise TooMuch(f"the script takes over {MAX_WORK // STEP:,} steps, or expands to {MAX_WORK:,} characters")
+            raise OverBudget(f"the script takes over {MAX_WORK // STEP:,} steps, or expands to {MAX_WORK:,} characters")
 
     def value(self, name: str) -> str | None:
         return self.variables.get(name, {}).get("0")
@@ -114,7 +114,7 @@ class Expander(ABC):
             result = calculate(text, read, lambda name, value: self.store(name, _marks(*missing) or str(value)))
         except (ValueError, ZeroDivisionError, IndexError):
             return _marks(*missing) or unknown(f"$(({text.strip()}))", "arithmetic without an answer")
-        self.doubts |= dict.fromkeys(causes("".join(missing)))
+        self.unknowns_read |= dict.fromkeys(causes("".join(missing)))
         return _marks(*missing) or str(result)
 
     def _named(self, name: str, value: str) -> str:
@@ -144,15 +144,15 @@ class Expander(ABC):
             match part:
                 case Text():
                     new: list[Piece] = [(part.text, part.quoted)]
-                case Output():
+                case Substitution():
                     new = [(self.output(part), part.quoted)]
-                case Sum():
+                case Arithmetic():
                     new = [(self.calculate(self.text(part.expression)), part.quoted)]
                 case Parameter():
                     new = self._parameter(part)
             for text, _ in filter(None, new):
                 self.spend(len(text) + 8)
-                self.doubts |= dict.fromkeys(causes(text))
+                self.unknowns_read |= dict.fromkeys(causes(text))
             pieces += new
         return pieces
 

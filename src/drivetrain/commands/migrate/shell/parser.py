@@ -106,7 +106,7 @@ class _Parser:
     def _compound(self) -> tree.Node | None:
         line = self.line
         if self.token(r"\(\("):
-            return self._sum(r"\)\)", True)
+            return self._arithmetic(r"\)\)", True)
         if self.take(r"\("):
             body = self.block()
             self.expect(r"\)", ")")
@@ -157,7 +157,7 @@ class _Parser:
     def _for(self) -> tree.Node:
         line, name, items = self.line, "", list[Word]()
         if self.token(r"\(\("):
-            header = [self._sum(end, True) for end in (";", ";", r"\)\)")]
+            header = [self._arithmetic(end, True) for end in (";", ";", r"\)\)")]
         else:
             name = self.expect(NAME, "a variable")[0]
             items = self._words() if self.token("in" + _END) else [[tree.Parameter("@", True)]]
@@ -272,16 +272,16 @@ class _Parser:
                 raise InputError(f"{self.name}:{self.line}: a quote or bracket is never closed")
         return word
 
-    def _expansion(self, quoted: bool) -> tree.Parameter | tree.Output | tree.Sum | None:
+    def _expansion(self, quoted: bool) -> tree.Parameter | tree.Substitution | tree.Arithmetic | None:
         start = self.at
         if not self.sees("[$`]"):
             return None
         if found := self.take(r"\$\(\(|\$\["):
-            return self._sum(r"\]" if found[0] == "$[" else r"\)\)", quoted)
+            return self._arithmetic(r"\]" if found[0] == "$[" else r"\)\)", quoted)
         if self.take(r"\$\("):
             return self._output(start, quoted)
         if found := self.take(r"`((?:[^`\\]|\\.)*+)`"):
-            return tree.Output(
+            return tree.Substitution(
                 parse(re.sub(r"\\([`$\\])", r"\1", found[1]), f"{self.name}:{self.line}"), found[0], quoted
             )
         if found := self.take(rf"\$({NAME}|[0-9@*#?$!-])"):
@@ -295,12 +295,12 @@ class _Parser:
         argument = self.parts(r"\}", quoted=quoted and operator.lstrip(":") in ("-", "=", "+", "?"))
         return tree.Parameter(found[2], quoted, found[1], index, operator, argument)
 
-    def _output(self, start: int, quoted: bool) -> tree.Output:
+    def _output(self, start: int, quoted: bool) -> tree.Substitution:
         body = self.block()
         self.expect(r"\)", ")")
-        return tree.Output(body, self.text[start : self.at], quoted)
+        return tree.Substitution(body, self.text[start : self.at], quoted)
 
-    def _sum(self, end: str, quoted: bool) -> tree.Sum:
+    def _arithmetic(self, end: str, quoted: bool) -> tree.Arithmetic:
         word: Word = []
         depth = 0
         while depth or not self.take(end):
@@ -311,4 +311,4 @@ class _Parser:
                 word.append(Text("" if found[0] in ('"', "\\\n") else found[0], True))
             else:
                 raise self.error("the end of the arithmetic")
-        return tree.Sum(word, quoted)
+        return tree.Arithmetic(word, quoted)

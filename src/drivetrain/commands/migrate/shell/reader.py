@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from drivetrain.commands.migrate.shell import tree
-from drivetrain.commands.migrate.shell.conditions import holds, matches, negated
-from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
+from drivetrain.commands.migrate.shell.conditions import evaluate_test, matches, negated
+from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, OverBudget, Variable, is_unset
 from drivetrain.commands.migrate.shell.parser import DECLARATIONS, NAME, parse
 from drivetrain.commands.migrate.shell.paths import find, located, printed_by
 from drivetrain.commands.migrate.shell.slurm import slurm_variables
@@ -20,7 +20,7 @@ from drivetrain.commands.migrate.unknown import causes, is_unknown, is_wholly_un
 from drivetrain.errors import InputError
 
 Status = bool | None
-_SOMETHING = unknown("output", NOT_RUN)
+_UNKNOWN_OUTPUT = unknown("output", NOT_RUN)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Call:
         return self.variables.get(name, {}).get("0")
 
 
-class _Leave(Exception):
+class _ControlFlow(Exception):
     """`exit`, `return`, `break` or `continue`."""
 
     def __init__(self, word: str, status: Status = True) -> None:
@@ -46,10 +46,10 @@ class _Leave(Exception):
 
 
 class Reader(Expander):
-    def __init__(self, given: Mapping[str, str], trains: Callable[[list[str]], bool]) -> None:
-        """`given` has variables and numbered arguments. `trains` tells which commands to collect."""
+    def __init__(self, given: Mapping[str, str], is_training: Callable[[list[str]], bool]) -> None:
+        """`given` has variables and numbered arguments. `is_training` tells which commands to collect."""
         super().__init__({"PWD": ".", "HOME": "~"} | dict(given))
-        self.given, self.trains = given, trains
+        self.given, self.is_training = given, is_training
         count = max((int(name) for name in given if name.isdigit()), default=0)
         self.store_items("@", [self._or_unset(str(n), given.get(str(n))) for n in range(1, count + 1)])
         self.calls: list[Call] = []
@@ -63,18 +63,18 @@ class Reader(Expander):
 
     def read(self, text: str, name: str) -> None:
         try:
-            with self._until("exit", "return", "break", "continue"):
+            with self._catching("exit", "return", "break", "continue"):
                 self._script(text, name)
         except RecursionError:
             raise InputError(f"{name} is nested too deeply, or calls itself") from None
-        except TooMuch as error:
+        except OverBudget as error:
             raise InputError(f"{name}: {error}") from None
 
-    def output(self, part: tree.Output) -> str:
+    def output(self, part: tree.Substitution) -> str:
         outer, self._printed = self._printed, []
         self._subshell(partial(self._block, part.body))
         text, self._printed = "".join(self._printed).rstrip("\n"), outer
-        return unknown(" ".join(part.source.split()), NOT_RUN) if _SOMETHING in text else text
+        return unknown(" ".join(part.source.split()), NOT_RUN) if _UNKNOWN_OUTPUT in text else text
 
     def _script(self, text: str, name: str) -> Status:
         self.spend(8 * len(text))
@@ -89,17 +89,17 @@ class Reader(Expander):
             self._name = outer
 
     @contextmanager
-    def _until(self, *words: str) -> Iterator[None]:
+    def _catching(self, *words: str) -> Iterator[None]:
         try:
             yield
-        except _Leave as leave:
-            if leave.word not in words:
+        except _ControlFlow as jump:
+            if jump.word not in words:
                 raise
 
     def _subshell(self, run: Callable[[], Status]) -> Status:
         self.spend(len(self.variables))
         outer, exported, status = dict(self.variables), dict(self._exported), None
-        with self._until("exit", "return", "break", "continue"):
+        with self._catching("exit", "return", "break", "continue"):
             status = run()
         self.variables, self._exported = outer, exported
         return status
@@ -117,14 +117,14 @@ class Reader(Expander):
                 return self._command(node)
             case tree.If():
                 if (answer := self._test(node.test)) is None:
-                    self._either(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
+                    self._follow_all(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
                     return None
                 branch = node.then if answer else node.otherwise
                 return answer if node.chained and not branch else self._block(branch)
             case tree.Not():
                 return negated(self._block(node.body))
             case tree.Case():
-                self.doubts = {}
+                self.unknowns_read = {}
                 return self._case(node.line, self.text(node.subject), node.arms)
             case tree.For():
                 self._for(node)
@@ -140,78 +140,78 @@ class Reader(Expander):
                     del self._printed[length:]
                     status = self._subshell(partial(self._node, command))
                 return status
-            case tree.Sum():
+            case tree.Arithmetic():
                 return None if is_unknown(result := self.calculate(self.text(node.expression))) else result != "0"
         return True
 
     def _test(self, block: Block) -> Status:
-        self.doubts = {}
+        self.unknowns_read = {}
         return self._block(block)
 
     def _case(self, line: int, subject: str, arms: list[tuple[list[Word], Block]]) -> Status:
-        ways: list[Block] = []
+        branches: list[Block] = []
         for patterns, body in arms:
             if (answer := matches(subject, map(self.pattern, patterns))) is not False:
-                ways.append(body)
+                branches.append(body)
             if answer:
                 break
         else:
-            ways.append([])
-        if len(ways) == 1:
-            return self._block(ways[0])
-        self._either(line, *(partial(self._block, way) for way in ways))
+            branches.append([])
+        if len(branches) == 1:
+            return self._block(branches[0])
+        self._follow_all(line, *(partial(self._block, branch) for branch in branches))
         return None
 
     def _for(self, loop: tree.For) -> None:
-        self.doubts = {}
+        self.unknowns_read = {}
         items = self.fields(loop.items)
         if is_unknown(items) or any(glob.has_magic(item) for item in items):
             self.store(loop.name, unknown(f"${loop.name}", f"an item of the loop at {self._name}:{loop.line}"))
-            self._either(loop.line, partial(self._round, loop.body), lambda: True)
+            self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
             return
-        with self._until("break"):
+        with self._catching("break"):
             for item in items:
                 self.store(loop.name, item)
-                with self._until("continue"):
+                with self._catching("continue"):
                     self._block(loop.body)
 
     def _while(self, loop: tree.While) -> None:
-        with self._until("break"):
+        with self._catching("break"):
             while answer := self._test(loop.test):
                 outer = dict(self.variables)
                 self.spend(len(outer))
-                with self._until("continue"):
+                with self._catching("continue"):
                     self._block(loop.body)
                 self._block(loop.step)
                 if self.variables == outer:  # it waits, or tries again, until something outside changes
                     return
             if answer is None:
-                self._either(loop.line, partial(self._round, loop.body), lambda: True)
+                self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
 
-    def _round(self, body: Block) -> Status:
-        with self._until("break", "continue"):
+    def _iteration(self, body: Block) -> Status:
+        with self._catching("break", "continue"):
             self._block(body)
         return None
 
-    def _either(self, line: int, *ways: Callable[[], Status]) -> None:
-        needs = f", which needs {', '.join(list(self.doubts)[:5])}" if self.doubts else ""
+    def _follow_all(self, line: int, *branches: Callable[[], Status]) -> None:
+        needs = f", which needs {', '.join(list(self.unknowns_read)[:5])}" if self.unknowns_read else ""
         place, start, ends = f"{self._name}:{line}", self.variables, list[dict[str, Variable]]()
         printed, files = len(self._printed), dict(self._files)
         self._undecided += 1
-        for way in ways:
+        for branch in branches:
             self.spend(8 * len(start))
             self.variables = dict(start)
             try:
-                way()
-            except _Leave as leave:
-                if leave.word == "exit":
+                branch()
+            except _ControlFlow as jump:
+                if jump.word == "exit":
                     continue
-                note = f"{place}: whether the script takes this {leave.word} cannot be told; it was read on."
+                note = f"{place}: whether the script takes this {jump.word} cannot be told; it was read on."
                 self.notes[note] = None
             ends.append(self.variables)
         self._undecided -= 1
-        self._printed[printed:] = [_SOMETHING] if self._printed[printed:] else []
-        self._files = {name: text if files.get(name) == text else _SOMETHING for name, text in self._files.items()}
+        self._printed[printed:] = [_UNKNOWN_OUTPUT] if self._printed[printed:] else []
+        self._files = {name: text if files.get(name) == text else _UNKNOWN_OUTPUT for name, text in self._files.items()}
         names = dict.fromkeys(name for end in ends for name in end)
         why = f"decided at {place}{needs}"
         self.variables = {name: self._merged(name, [end.get(name) for end in ends], why) for name in names} or start
@@ -234,7 +234,7 @@ class Reader(Expander):
     def _command(self, command: tree.Command) -> Status:
         if command.words and self.text(command.words[0][:1]) == "[[":
             words = [self.text(word) for word in command.words[1:]]
-            return holds(words, [self.pattern(word) for word in command.words[1:]], self._is_empty)
+            return evaluate_test(words, [self.pattern(word) for word in command.words[1:]], self._is_empty)
         words = self.fields(command.words)
         names = [assignment.name for assignment in command.assignments]
         if not words or words[0] in DECLARATIONS:
@@ -279,13 +279,13 @@ class Reader(Expander):
             case [name, *rest] if name in self._functions:
                 return self._call(partial(self._block, self._functions[name]), rest)
             case ["[", *rest, "]"] | ["test", *rest]:
-                return holds(rest, None, self._is_empty)
+                return evaluate_test(rest, None, self._is_empty)
             case ["true" | "false" | ":" | "mkdir" as name, *_]:
                 return name != "false"
             case ["exit", *_] if not (self._undecided or self.calls):
                 self.notes[f"{place}: with what it is given, the script would stop here; it was read on."] = None
             case ["exit" | "return" | "break" | "continue" as word, *rest]:
-                raise _Leave(word, rest == ["0"] if rest and not is_unknown(rest) else None)
+                raise _ControlFlow(word, rest == ["0"] if rest and not is_unknown(rest) else None)
             case ["shift", *rest] if re.fullmatch("[0-9]{0,4}", count := "".join(rest)):
                 self.store_items("@", list(self.variables["@"].values())[int(count or 1) :])
             case ["set", "--", *rest]:
@@ -310,7 +310,7 @@ class Reader(Expander):
             case _ if (printed := printed_by(words, self.value("PWD") or ".", document)) is not None:
                 self._printed.append(printed)
             case _:
-                self._printed.append(_SOMETHING)
+                self._printed.append(_UNKNOWN_OUTPUT)
                 self._subshell(partial(self._start, words, place, exported))
                 return None
         return True
@@ -322,10 +322,10 @@ class Reader(Expander):
             self.store_items("@", arguments)
         try:
             return run()
-        except _Leave as leave:
-            if leave.word != "return":
+        except _ControlFlow as jump:
+            if jump.word != "return":
                 raise
-            return leave.status
+            return jump.status
         finally:
             self._restore(self._locals)
             self._locals = outer
@@ -343,7 +343,7 @@ class Reader(Expander):
                 return self._script(words[at + 1], place)
             elif word.endswith((".sh", ".slurm", ".sbatch")) and (not at or {"sh", "bash", "sbatch"} & {*words[:at]}):
                 return self._call(partial(self._follow, word, place), words[at + 1 :])
-        if self.trains(words):
+        if self.is_training(words):
             self.spend(8 * len(self.variables))
             self.calls.append(Call(place, words, dict(self.variables), tuple(self._exported), self._files))
         return None
@@ -351,9 +351,9 @@ class Reader(Expander):
     def _follow(self, name: str, place: str) -> Status:
         try:
             if found := find(name, self.value("PWD"), self._files, [Path(self._name).parent]):
-                return self._script(found[1].replace(_SOMETHING, ""), found[0])
+                return self._script(found[1].replace(_UNKNOWN_OUTPUT, ""), found[0])
             self.notes[f"{place}: {spelled(name)} was not found, so what it sets is missing."] = None
-        except TooMuch:
+        except OverBudget:
             raise
         except InputError as error:
             self.notes[f"{place}: what {spelled(name)} sets is missing ({error})."] = None

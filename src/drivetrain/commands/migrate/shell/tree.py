@@ -22,7 +22,7 @@ class Parameter:
 
 
 @dataclass
-class Output:
+class Substitution:
     """`$(...)`"""
 
     body: "Block"
@@ -31,14 +31,14 @@ class Output:
 
 
 @dataclass
-class Sum:
+class Arithmetic:
     """`$((...))`, or as a command `((...))`."""
 
     expression: "Word"
     quoted: bool = True
 
 
-Word = list[Text | Parameter | Output | Sum]
+Word = list[Text | Parameter | Substitution | Arithmetic]
 
 
 @dataclass
@@ -114,5 +114,5 @@ class Pipeline:
     commands: "Block"
 
 
-Node = Command | If | Not | Case | For | While | Function | Group | Pipeline | Sum
+Node = Command | If | Not | Case | For | While | Function | Group | Pipeline | Arithmetic
 Block = list[Node]

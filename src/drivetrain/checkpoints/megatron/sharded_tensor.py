@@ -10,7 +10,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints.megatron.pickles import Stored
+from drivetrain.checkpoints.megatron.pickles import LazyTensor
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import Region, overlap, whole, within
 
@@ -34,26 +34,27 @@ def standard_name(key: str) -> str:
 
 
 @dataclass
-class Pieces:
+class ShardedTensor:
     size: tuple[int, ...]
     dtype: torch.dtype
-    places: dict[Region, Callable[[], Stored]] = field(default_factory=dict)
+    places: dict[Region, Callable[[], LazyTensor]] = field(default_factory=dict)
     """A piece may have more axes than its place, in front, each of length one."""
 
     def check(self, name: str) -> None:
-        inside = all(overlap(box, whole(self.size)) == box for box in self.places)
+        inside = all(overlap(region, whole(self.size)) == region for region in self.places)
         apart = not any(overlap(*pair) for pair in combinations(self.places, 2))
-        if not (inside and apart and sum(math.prod(map(len, box)) for box in self.places) == math.prod(self.size)):
+        count = sum(math.prod(map(len, region)) for region in self.places)
+        if not (inside and apart and count == math.prod(self.size)):
             raise InputError(f"the saved pieces of {name} do not make up its shape {list(self.size)}")
 
     def read(self, rows: range | None = None) -> Tensor:
         wanted = (rows or range(self.size[0]), *whole(self.size[1:]))
         tensor = torch.empty(list(map(len, wanted)), dtype=self.dtype)
 
-        def paste(box: Region) -> None:
-            if common := overlap(box, wanted):
-                stored, own = self.places[box](), tuple(range(s.start, s.stop) for s in within(common, box))
-                front = len(stored.size) - len(box)
+        def paste(region: Region) -> None:
+            if common := overlap(region, wanted):
+                stored, own = self.places[region](), tuple(range(s.start, s.stop) for s in within(common, region))
+                front = len(stored.size) - len(region)
                 stored.part(*[range(1)] * front, *own).read_into(tensor[within(common, wanted)][(None,) * front])
 
         with ThreadPoolExecutor(_READERS) as pool:
@@ -61,13 +62,13 @@ class Pieces:
         return tensor
 
 
-def stacked(parts: list[Pieces], axis: int = 0) -> Pieces:
+def concatenated(parts: list[ShardedTensor], axis: int = 0) -> ShardedTensor:
     """The parts one after another, along an axis."""
     size, places = list(parts[0].size), {}
     size[axis] = 0
     for part in parts:
-        for box, piece in part.places.items():
-            moved = range(box[axis].start + size[axis], box[axis].stop + size[axis])
-            places[*box[:axis], moved, *box[axis + 1 :]] = piece
+        for region, shard in part.places.items():
+            moved = range(region[axis].start + size[axis], region[axis].stop + size[axis])
+            places[*region[:axis], moved, *region[axis + 1 :]] = shard
         size[axis] += part.size[axis]
-    return Pieces(tuple(size), parts[0].dtype, places)
+    return ShardedTensor(tuple(size), parts[0].dtype, places)
