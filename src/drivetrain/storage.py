@@ -22,6 +22,7 @@ _BLOCK = 2**23  # values that are converted and written at once
 
 
 def partial_path(destination: Path) -> Path:
+    """The hidden path at which `publish` writes."""
     return destination.with_name(f".{destination.name}.partial")
 
 
@@ -46,6 +47,7 @@ def publish(destination: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Reports an `OSError` as the failure to write this path."""
     try:
         yield
     except OSError as error:
@@ -61,6 +63,7 @@ def discard(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -95,6 +98,7 @@ def write_tensors(path: Path, like: Mapping[str, Tensor], tensors: Iterable[Tens
 
 
 def _write_values(file: BinaryIO, like: Tensor, tensor: Tensor) -> None:
+    """Writes a tensor's bytes in the type of `like`, a block at a time."""
     assert tensor.shape == like.shape
     for block in tensor.flatten().split(_BLOCK) if tensor.numel() else ():
         file.write(block.to("cpu", like.dtype).contiguous().view(torch.uint8).numpy().data)
@@ -102,6 +106,7 @@ def _write_values(file: BinaryIO, like: Tensor, tensor: Tensor) -> None:
 
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
+    """Opens a safetensors file, and reports any failure to read it as bad input."""
     try:
         with safe_open(path, framework="pt") as file:
             yield file
@@ -115,6 +120,7 @@ def checksum(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, within the limits on size and depth."""
     is_manifest = path.name == "manifest.json"
     most = limits.MAX_MANIFEST if is_manifest else limits.MAX_JSON
     try:
@@ -134,6 +140,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON file of ours, whose format version may be up to `version`."""
     content = read_json(path)
     if (found := content.get("format_version")) is None:
         raise InputError(f"{path} was not written by Drivetrain")

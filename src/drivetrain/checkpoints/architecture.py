@@ -17,7 +17,10 @@ from drivetrain.storage import read_json
 
 
 def source_spec(settings: ModelConfig) -> ModelSpec:
-    """Quicker than a `Source`, because it loads no tokenizer. So the vocabulary lacks any added tokens."""
+    """A model's `ModelSpec`, without loading its tokenizer.
+
+    So it is quicker than a `ModelSource`, but the vocabulary lacks any added tokens.
+    """
     if is_checkpoint(own := model_folder(settings)):
         return source_spec(RunCheckpoint(own).origin)
     base, folder = base_of(settings, own)
@@ -38,6 +41,7 @@ def read_architecture(
 
 
 def open_megatron(folder: Path) -> MegatronCheckpoint | None:
+    """The latest Megatron checkpoint in a folder, if it has any."""
     if not (iteration := find_iteration(folder)):
         return None
     with blame(iteration):

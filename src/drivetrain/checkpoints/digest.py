@@ -9,10 +9,11 @@ from drivetrain.seeds import derive_seed
 
 
 def bit_sum(pieces: Iterable[tuple[str, Tensor]]) -> int:
-    """Of the fp32 bit patterns, with another factor for each canonical name."""
+    """The sum of the fp32 bit patterns, with another factor for each canonical name."""
     sums = ((name, piece.detach().float().view(torch.int32).sum(dtype=torch.int64)) for name, piece in pieces)
     return sum(int(total) * derive_seed(name) for name, total in sums)
 
 
 def digest(total: int) -> str:
+    """A `bit_sum` as twelve hex digits."""
     return f"{derive_seed(total):016x}"[-12:]

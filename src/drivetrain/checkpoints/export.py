@@ -31,7 +31,7 @@ SHARD_BYTES = 2**30
 def export_model(
     destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None
 ) -> None:
-    """The canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
+    """Writes the canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
 
     With no dtype, each tensor keeps the one that it has in the source.
     """
@@ -45,7 +45,10 @@ def export_model(
 
 
 def check_tokenizer(source: ModelSource) -> None:
-    """Before training: that the export will give the ids that are trained on. Where it may not, each text is tried."""
+    """Checks before training that the export will give the ids that are trained on.
+
+    Where it may not, each text is tried.
+    """
     with tempfile.TemporaryDirectory() as name:
         write_json(Path(name, "config.json"), exported_config(source.config))
         reader = _write_tokenizer(Path(name), source, generation=False)
@@ -63,9 +66,10 @@ def check_tokenizer(source: ModelSource) -> None:
 def export_adapted(
     destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], dtype: str
 ) -> None:
-    """The adapter, and the model with it merged in. The base is read again, as training may have rounded its copy.
+    """Writes a LoRA run's adapter, and the model with it merged in.
 
-    Random weights are stored nowhere that an adapter could name, so with those there is only the merged model.
+    The base is read again, as training may have rounded its copy. Random weights are stored nowhere that an adapter
+    could name, so with those there is only the merged model.
     """
     source.open()
     changes, result = source.changes(trained, lora), copy.copy(source)
@@ -87,6 +91,7 @@ def export_adapted(
 
 
 def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor]) -> None:
+    """Writes a PEFT folder for the run's adapter, together with any that it started from."""
     under = _as_adapter(source) or source
     assert under.weights and lora.rank
     changes, local = under.changes(trained, lora), Path(under.base.source).expanduser().exists()
@@ -122,6 +127,7 @@ def _as_adapter(source: ModelSource) -> ModelSource | None:
 
 
 def _config(source: ModelSource) -> dict[str, Any]:
+    """The exported `config.json`, with the end token that was trained among its own."""
     config, end = exported_config(source.config), source.end_token
     listed = config.get("eos_token_id")
     if end is None or end == listed or (isinstance(listed, list) and end in listed):
@@ -130,7 +136,10 @@ def _config(source: ModelSource) -> dict[str, Any]:
 
 
 def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True) -> Tokenizer | None:
-    """With the generation config, which names the stop tokens too."""
+    """Writes the tokenizer and the generation config, which names the stop tokens too.
+
+    It returns what `write_tokenizer` does.
+    """
     if generation:
         stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
         special = {key: source.config.get(key) for key in ("bos_token_id", "pad_token_id")}
@@ -160,7 +169,7 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
 
 
 def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """In files named as transformers names them."""
+    """Writes the tensors in shards that are named as transformers names them."""
     shards: list[dict[str, Tensor]] = []
     total = room = 0
     for name, tensor in planned.items():

@@ -23,6 +23,8 @@ _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_ga
 
 
 class StoredWeights(Protocol):
+    """A model's weights on disk, in any format, which are read by canonical name."""
+
     family: str
     spec: ModelSpec
 
@@ -30,7 +32,7 @@ class StoredWeights(Protocol):
     def read(self) -> Callable[[str], Tensor]: ...
 
     def dtype(self, name: str) -> torch.dtype:
-        """One that holds the tensor exactly."""
+        """A type that holds the tensor exactly."""
 
     def stored_factor(self, name: str) -> int: ...
 
@@ -38,9 +40,10 @@ class StoredWeights(Protocol):
 
 
 class FolderWeights:
-    """Accounts for every tensor from the files' headers, before any is read.
+    """The weights in a Hugging Face folder.
 
-    As in transformers, a stored head that differs from the embedding is kept, and its `spec` is then not tied.
+    It accounts for every tensor from the files' headers, before any is read. As in transformers, a stored head that
+    differs from the embedding is kept, and its `spec` is then not tied.
     """
 
     def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
@@ -70,7 +73,10 @@ class FolderWeights:
             return {"BF16": torch.bfloat16, "F16": torch.float16}.get(file.get_slice(stored).get_dtype(), torch.float32)
 
     def stored_factor(self, name: str) -> int:
-        """An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it."""
+        """The factor by which a tensor is stored scaled.
+
+        An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it.
+        """
         gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored
         return 2 if gated and _ungated(self.spec) else 1
 
@@ -103,6 +109,7 @@ class FolderWeights:
         return stored, index
 
     def _check_spare(self, name: str) -> None:
+        """Refuses a stored tensor that the model does not use, unless it changes nothing."""
         if name == HEAD and self.spec.tied_embeddings:
             return
         if name.endswith(_SHARED_GATE) and self.spec.moe:
@@ -135,6 +142,7 @@ def _ungated(spec: ModelSpec) -> bool:
 
 
 def stored_name(name: str, family: str) -> str:
+    """A canonical name as the family's own files spell it."""
     if family != "mixtral":
         return name
     if match := _EXPERT.fullmatch(name):

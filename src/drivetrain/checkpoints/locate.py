@@ -17,6 +17,7 @@ _PRESETS = Path(__file__).parents[1] / "presets"
 
 
 def model_folder(settings: ModelConfig) -> Path:
+    """The folder of `model.source`. Of a hub model, only the small files are downloaded yet."""
     name = settings.source
     if name.startswith(PRESET):
         presets = {PRESET + folder.name: folder for folder in sorted(_PRESETS.iterdir())}
@@ -27,6 +28,7 @@ def model_folder(settings: ModelConfig) -> Path:
 
 
 def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
+    """The settings and folder of an adapter's base, or those of any other model itself."""
     if not (folder / peft.CONFIG).exists():
         return settings, folder
     with blame(f"the adapter {settings.source}"):
@@ -45,6 +47,7 @@ def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
 
 
 def adapter_beside(model: Path) -> Path:
+    """The folder for the adapter of an exported model."""
     return model.with_name("adapter" if model.name == "model" else f"{model.name}-adapter")
 
 
@@ -54,7 +57,7 @@ def with_files(name: str, folder: Path, patterns: list[str]) -> Path:
 
 
 def local_folder(name: str) -> Path | None:
-    """None for a name to look for on the hub."""
+    """The folder of a local model or finished run, or None for a name to look for on the hub."""
     path = Path(name).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it accepts names that are too long
         if not hub.could_be_hub_id(name):
@@ -75,6 +78,7 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def tokenizer_path(name: str) -> Path:
+    """The file or folder of a named tokenizer, downloaded if it is on the hub."""
     path = Path(name).expanduser()
     if os.path.isfile(path):  # noqa: PTH113
         return path.parent if path.name in ("tokenizer.json", "tokenizer_config.json") else path
@@ -84,7 +88,10 @@ def tokenizer_path(name: str) -> Path:
 
 
 def use_template(tokenizer: Tokenizer, template: str) -> None:
-    """`template` is Jinja text, a file of it, or the name of a model that has one."""
+    """Gives a tokenizer another chat template.
+
+    `template` is Jinja text, a file of it, or the name of a model that has one.
+    """
     path = Path(template).expanduser()
     if "{{" in template or "{%" in template:
         tokenizer.chat_template = template

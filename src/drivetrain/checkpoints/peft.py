@@ -51,12 +51,13 @@ class AdapterWeights:
 
     @property
     def vocab_size(self) -> int:
-        """The least that it needs."""
+        """The smallest vocabulary that it fits."""
         sizes = [len(self.whole[name]) for name in _TABLES if name in self.whole]
         sizes += [len(self.factors[HEAD][1])] if HEAD in self.factors else []
         return max([0, *sizes, *(max(ids) + 1 for ids, _ in self.rows.values())])
 
     def replaced(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor with whatever the adapter holds in its place, or in that of some rows."""
         if name in self.whole or name in self.rows:
             tensor = tensor.to(torch.float32, copy=True)
         if name in self.whole:
@@ -66,6 +67,7 @@ class AdapterWeights:
         return tensor
 
     def merged(self, name: str, tensor: Tensor) -> Tensor:
+        """A matrix with B @ A added."""
         if name not in self.factors:
             return tensor
         a, b = self.factors[name]
@@ -75,7 +77,10 @@ class AdapterWeights:
 def trained_changes(
     trained: dict[str, Tensor], lora: LoraConfig, ids: list[int], before: Callable[[str], Tensor]
 ) -> AdapterWeights:
-    """From a run's tensors. `before` gives the embedding or the head as the run found it, apart from any factors."""
+    """The adapter that a run's tensors make.
+
+    `before` gives the embedding or the head as the run found it, apart from any factors.
+    """
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
     pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
     changes = AdapterWeights(pairs, unties=HEAD in pairs)
@@ -86,6 +91,7 @@ def trained_changes(
 
 
 def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A base's config with the rope that the adapter in `folder` was trained with."""
     if not (folder / ROPE).exists():
         return config
     own = read_versioned(folder / ROPE, _ROPE_VERSION)
@@ -99,6 +105,7 @@ def write_rope(folder: Path, config: dict[str, Any]) -> None:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
+    """An adapter's `adapter_config.json`, if it describes plain LoRA."""
     settings = read_json(folder / CONFIG)
     unsupported = [] if settings.get("peft_type") == "LORA" else ["peft_type"]
     unsupported += [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
@@ -114,7 +121,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
-    """Accounts for every tensor."""
+    """Reads an adapter's weights, and accounts for every tensor."""
     if not (folder / TENSORS).exists():
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
     settings, sizes = read_settings(folder), canonical_shapes(base.spec)
@@ -152,11 +159,12 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
 
 
 def _fits(name: str, size: tuple[int, ...], sizes: dict[str, tuple[int, ...]]) -> bool:
-    """The vocabulary may have been resized."""
+    """Whether the base has a tensor of this name and shape. The vocabulary may have been resized."""
     return name in sizes and (size == sizes[name] or (name in _TABLES and size[1:] == sizes[name][1:]))
 
 
 def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
+    """The ids of the embedding's or head's rows that the adapter has trained."""
     ids: Any = settings.get("trainable_token_indices")
     ids = next((each for key, each in ids.items() if key.endswith(_kind(name))), None) if isinstance(ids, dict) else ids
     are_ids = isinstance(ids, list) and all(type(each) is int and 0 <= each < 2**24 for each in ids)
@@ -166,7 +174,10 @@ def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
 
 
 def _follow_tie(changes: AdapterWeights, settings: dict[str, Any], base: StoredWeights) -> None:
-    """What is loaded into one of two tied matrices reaches both, unless `modules_to_save` has made a copy of it."""
+    """Applies an adapter's changes to a tied embedding and head as PEFT would.
+
+    What is loaded into one of two tied matrices reaches both, unless `modules_to_save` has made a copy of it.
+    """
     copied = [] if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or []
     for name, other in (_TABLES, _TABLES[::-1]):
         if name in changes.whole and not any(str(module).endswith(_kind(name)) for module in copied):
@@ -187,11 +198,11 @@ def write_adapter(
     base: StoredWeights,
     settings: dict[str, Any],
 ) -> None:
-    """One adapter that does what the whole `stack` does, so its rank is the sum of theirs.
+    """Writes one adapter that does what the whole `stack` does, so its rank is the sum of theirs.
 
-    `before` gives a tensor as the stack leaves it, apart from the factors.
-    PEFT chooses matrices by their last name, and loads the experts' gate or up only with all three of their
-    matrices. Those that it will expect without our having trained them get zeros.
+    `before` gives a tensor as the stack leaves it, apart from the factors. PEFT chooses matrices by their last name,
+    and loads the experts' gate or up only with all three of their matrices. Those that it will expect without our
+    having trained them get zeros.
     """
     layers = [changes.factors for changes in stack]
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
@@ -222,7 +233,10 @@ def write_adapter(
 def _replacements(
     stack: list[AdapterWeights], kinds: set[str], before: Callable[[str], Tensor], base: StoredWeights
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Tensors and settings. PEFT takes single rows only if the head has no adapter, and otherwise whole matrices."""
+    """The tensors and settings for what the stack replaces.
+
+    PEFT takes single rows only if the head has no adapter, and otherwise whole matrices.
+    """
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
     whole = {name for changes in stack for name in changes.whole}
     if ids and not (whole.intersection(_TABLES) or "lm_head" in kinds or any(each.unties for each in stack)):
@@ -241,6 +255,7 @@ def _replacements(
 
 
 def _kind(name: str) -> str:
+    """The module's own name in a tensor's, such as `q_proj`."""
     return name.split(".")[-2]
 
 
@@ -258,6 +273,8 @@ def _unstacked(module: str, a: Tensor, b: Tensor, base: StoredWeights) -> Iterat
 
 
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
+    """A module's alpha over its rank, or with rsLoRA over the root of that."""
+
     def setting(key: str, patterns: str) -> float:
         matches = (v for k, v in (settings.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({k})", module))
         return float(next(matches, settings.get(key, 8)))

@@ -20,7 +20,10 @@ def has_any_tokenizer(path: Path) -> bool:
 
 
 def plain_part(folder: Path) -> Tokenizer | None:
-    """What its `tokenizer.json` says, if it has one. Otherwise only its code knows all of its ids."""
+    """The tokenizer that its `tokenizer.json` describes, if it has one.
+
+    Otherwise only its code knows all of its ids.
+    """
     if not (folder / "tokenizer.json").exists():
         return None
     from transformers import PreTrainedTokenizerFast
@@ -30,6 +33,7 @@ def plain_part(folder: Path) -> Tokenizer | None:
 
 
 def copy(folder: Path, destination: Path) -> None:
+    """Copies the tokenizer's files, and none of the model's."""
     for path in folder.iterdir():
         if path.is_file() and any(map(path.match, FILES)) and not any(map(path.match, _OF_THE_MODEL)):
             shutil.copyfile(path, destination / path.name)

@@ -24,9 +24,10 @@ _ONLY_IN_5 = ("TokenizersBackend", "PythonBackend", "SentencePieceBackend", "Mis
 def write_tokenizer(
     folder: Path, tokenizer: Tokenizer, original: Path, new_template: bool, end: int | None
 ) -> Tokenizer | None:
-    """`end` becomes the end token. If transformers will read the folder in some other way, returns what it reads.
+    """Writes a tokenizer, with `end` as its end token.
 
-    The folder must have its `config.json` by now, since the model's type can decide the tokenizer's class.
+    If transformers will read the folder in some other way, it returns what that reads. The folder must have its
+    `config.json` by now, since the model's type can decide the tokenizer's class.
     """
     if (original / "tokenizer_config.json").is_file():
         copy_files(original, folder)
@@ -62,7 +63,7 @@ def copy_files(original: Path, folder: Path) -> None:
 
 
 def check_ids(found: Tokenizer, trained: Tokenizer, text: str) -> None:
-    """On that text, on a plain one, and on one with special tokens."""
+    """Checks that two tokenizers agree on that text, on a plain one, and on one with special tokens."""
     marks = [token.content for token in trained.added_tokens_decoder.values()]
     for each in (text, PLAIN_TEXT, "".join(f"{mark}user\nhi" for mark in marks[:8] + marks[-8:])):
         if found.encode(each, verbose=False) != trained.encode(each, verbose=False):
@@ -70,6 +71,7 @@ def check_ids(found: Tokenizer, trained: Tokenizer, text: str) -> None:
 
 
 def unreadable(found: Tokenizer, text: str) -> InputError:
+    """The error for a text to which the exported tokenizer would give other ids."""
     return InputError(
         f"transformers reads this type of model's tokenizer as a {type(found).__name__}, whatever its files say, and "
         f"that gives other ids for {text!r:.60}. So the export would not get the ids that it was trained on. Give "
@@ -78,6 +80,7 @@ def unreadable(found: Tokenizer, text: str) -> InputError:
 
 
 def _write_vocabulary(folder: Path, tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Adds the run's new tokens to the files and to `config`."""
     from tokenizers import Tokenizer as Backend
 
     path, backend = folder / "tokenizer.json", tokenizer.backend_tokenizer
@@ -95,6 +98,7 @@ def _write_vocabulary(folder: Path, tokenizer: Tokenizer, config: dict[str, Any]
 
 
 def _write_template(folder: Path, template: str | dict[str, str], config: dict[str, Any]) -> None:
+    """Replaces the chat template in the files and in `config`."""
     for old in (*folder.glob("chat_template.*"), *folder.glob("additional_chat_templates/*")):
         old.unlink()
     if isinstance(template, dict):
@@ -106,6 +110,7 @@ def _write_template(folder: Path, template: str | dict[str, str], config: dict[s
 
 
 def _write_special_tokens(folder: Path, tokenizer: Tokenizer, config: dict[str, Any], end: int | None) -> None:
+    """Records the start and end tokens in the files and in `config`."""
     mapping = read_json(path) if (path := folder / "special_tokens_map.json").exists() else {}
     for key in ("bos_token", "eos_token"):  # these may have come from the defaults of a class
         if getattr(tokenizer, key) and key not in config and key not in mapping:
@@ -156,6 +161,8 @@ def _rules(tokenizer: Tokenizer) -> Any:
 
 
 def _state(step: Any) -> Any:
+    """The settings of a normalizer or pre-tokenizer that bear on the ids."""
+
     def relevant(settings: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in settings.items() if key != "trim_offsets"}
 

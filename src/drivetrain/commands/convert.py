@@ -21,6 +21,7 @@ _LONGEST_NAME = 220  # it is written under a longer one first
 
 
 def convert(config: ConvertConfig) -> Path:
+    """Writes the model, and gives its folder."""
     folder, destination = Path(config.model.source).expanduser(), Path(config.destination).expanduser()
     _check_free(destination)
     is_local = os.path.isdir(folder)  # noqa: PTH112 - unlike Path.is_dir, it accepts names that are too long
@@ -43,7 +44,10 @@ def convert(config: ConvertConfig) -> Path:
 
 
 def _settle_tokens(source: ModelSource) -> None:
-    """A new template brings its end of a turn, and an adapter the end token that it was trained with."""
+    """Chooses the end token, and records which tokens are untrained.
+
+    A new template brings its end of a turn, and an adapter the end token that it was trained with.
+    """
     end = None
     if source.settings.chat_template:
         source.renderer.has_turns, end = True, source.renderer.end_of_turn
@@ -55,6 +59,7 @@ def _settle_tokens(source: ModelSource) -> None:
 
 
 def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) -> None:
+    """Converts one of a run's checkpoints. That of a LoRA run gives its adapter too."""
     if config.model != type(config.model)(source=config.model.source):
         raise InputError("a run's checkpoint keeps the run's own tokenizer and model settings")
     source, dtype = ModelSource(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
@@ -71,6 +76,7 @@ def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) ->
 
 
 def _check_free(destination: Path) -> None:
+    """Refuses a destination that is not a new or empty folder which can be replaced."""
     try:
         if len(os.fsencode(destination.resolve().name)) > _LONGEST_NAME:
             raise InputError(f"the destination's name may have up to {_LONGEST_NAME} bytes")
@@ -86,6 +92,7 @@ def _check_free(destination: Path) -> None:
 
 
 def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+    """Exports the tensors with a progress bar, if the disk has room."""
     planned, destination = outline(source, dtype), destination.resolve()
     needed = sum(tensor.nbytes for tensor in planned.values())
     if needed > (free := shutil.disk_usage(next(filter(Path.exists, destination.parents))).free):
@@ -104,6 +111,7 @@ def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, 
 
 
 def _announce(source: ModelSource, name: str) -> None:
+    """Logs the architecture that was read."""
     spec, moe, megatron = source.spec, source.spec.moe, source.megatron if source.name == name else None
     parts = [
         f"width {spec.hidden_size:,}",
@@ -123,6 +131,7 @@ def _announce(source: ModelSource, name: str) -> None:
 
 
 def _announce_vocabulary(source: ModelSource, padded: int, unpadded: int) -> None:
+    """Logs what becomes of the padding in Megatron's vocabulary."""
     size, name = source.spec.vocab_size, source.settings.tokenizer or source.own_tokenizer_path
     if source.remote_code_tokenizer:
         log.warning(f"the tokenizer {name} has its own code, which is copied and was not run")

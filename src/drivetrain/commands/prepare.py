@@ -17,6 +17,7 @@ from drivetrain.results import Prepared
 
 
 def prepare(config: PrepareConfig) -> Prepared:
+    """Writes the corpus, and gives its counts."""
     tokens, index = files_of(config.output)
     if (taken := [path for path in (index, tokens) if path.exists()]) and not config.overwrite:
         raise InputError(f"{taken[0]} exists; choose another --output, or add --overwrite")

@@ -119,6 +119,7 @@ class DataConfig(BaseDataConfig):
 
 
 def _shares(split: str) -> tuple[float, float, float]:
+    """The three fractions of a split such as "95,5"."""
     parts = [part.strip() for part in split.split(",")]
     if len(parts) > 3 or not all(part.replace(".", "", 1).isdecimal() for part in parts) or not float(parts[0]):
         raise ValueError('expected up to three shares, the first above zero, such as "95,5"')

@@ -18,6 +18,7 @@ _NESTING = (dict, list, tuple)
 
 
 def check_depth(value: Any, name: object) -> None:
+    """Refuses a value that is nested too deeply, without recursing."""
     level = [value] if isinstance(value, _NESTING) else []
     for _ in range(MAX_DEPTH):
         items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))

@@ -79,6 +79,7 @@ def flag_value(kind: type[ConfigSection], key: str, text: str) -> Any:
 
 
 def _accepts(field: FieldInfo, value: Any) -> bool:
+    """Whether a value is valid for a key."""
     try:
         TypeAdapter(field.rebuild_annotation()).validate_python(value)
     except ValidationError:
@@ -87,6 +88,7 @@ def _accepts(field: FieldInfo, value: Any) -> bool:
 
 
 def _toml(text: str) -> dict[str, Any]:
+    """Parses TOML, unless a key has so many parts that it would take too long."""
     if _LONG_KEY.search(text):
         raise RecursionError
     return tomllib.loads(text)
@@ -105,6 +107,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _culprit(text: str, problem: str) -> str:
+    """The line that a TOML error points to, with a hint for Windows paths."""
     if not (found := re.search(r"\(at line (\d+), column \d+\)$", problem)):
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip()
@@ -113,6 +116,7 @@ def _culprit(text: str, problem: str) -> str:
 
 
 def _section(kind: type[ConfigSection] | None, name: str) -> type[ConfigSection] | None:
+    """The class of the section under a name, if it is one."""
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     return annotation if isinstance(annotation, type) and issubclass(annotation, ConfigSection) else None
 
@@ -144,6 +148,7 @@ def _nest(value: Any, depth: int = 0) -> Any:
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[ConfigSection] | None) -> None:
+    """Merges a layer into `base`. A key in the layer also removes its alternatives."""
     rivals = [key.rpartition(".")[::2] for key in kind.alternatives] if kind else []
     if any(_table(layer, section).get(key) is not None for section, key in rivals):
         for section, key in rivals:
@@ -161,6 +166,7 @@ def _table(tables: dict[str, Any], section: str) -> dict[str, Any]:
 
 
 def _explain(kind: type[ConfigSection], problem: Any) -> str:
+    """One of pydantic's errors, in terms of our keys."""
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     value = problem["input"]
     if problem["type"] == "missing":
@@ -184,6 +190,7 @@ _SYNONYMS = {"learning_rate": "optim.lr", "output_dir": "run.dir", "model_name_o
 
 
 def _suggestion(kind: type[ConfigSection], key: str) -> str:
+    """A hint at the key that an unknown one may have meant."""
     table, _, name = key.rpartition(".")
     known = [known for known, _ in keys(kind)]
     if table.rpartition(".")[2].isdigit():

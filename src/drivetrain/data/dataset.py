@@ -49,6 +49,7 @@ class RowEncoder:
         return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
     def pair(self, row: FileRow, remarks: set[str]) -> Example:
+        """A chosen and a rejected reply, for `dpo`."""
         row_formats.check_weight(row)
         chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
@@ -57,11 +58,13 @@ class RowEncoder:
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
     def rated_pair(self, row: FileRow, remarks: set[str]) -> Example:
+        """A pair with its win rate, for SPPO."""
         if (rate := row_formats.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
     def prompt(self, row: FileRow, remarks: set[str]) -> Example:
+        """A prompt to sample from, with the row's columns for the rewards."""
         for name in row_formats.EXTRAS if row.get("prompt") and "input" not in self._named else ():
             if row.get(name) and str(row[name]).strip() not in str(row["prompt"]):
                 raise InputError(
@@ -83,6 +86,7 @@ class RowEncoder:
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
     def _tokenized(self, row: FileRow, remarks: set[str]) -> Example:
+        """The example of a row of `input_ids`."""
         tokenizer = self.renderer.tokenizer
         sequence = token_sequence(row, self.renderer.vocab_size, (tokenizer.pad_token_id, tokenizer.eos_token_id))
         row_formats.check_wanted(row, "label" in self._named)
@@ -93,6 +97,7 @@ class RowEncoder:
         return Example(tuple(self._fitted([sequence], remarks)))
 
     def _sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
+        """The token sequences of the replies that `data.train_on` selects."""
         limit, train_on = self.max_length, self.settings.train_on
         row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, ChatRow) else set()
         turns = []
@@ -128,6 +133,8 @@ def _is_cut(remark: str) -> bool:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The examples for training, validation and the test."""
+
     train: list[Spooled[Example]]  # by source
     valid: abc.Sequence[Example] = ()
     test: abc.Sequence[Example] = ()
@@ -136,7 +143,10 @@ class Dataset:
         return chain(*self.train, self.valid, self.test)
 
     def fingerprint(self) -> str:
-        """Changes with any change to the files, the tokenizer or the template that changes an example."""
+        """A digest of all examples.
+
+        It changes with any change to the rows, the tokenizer or the template that changes one.
+        """
         digest = hashlib.sha256()
         for examples in (*self.train, self.valid, self.test):
             digest.update(b"source")
@@ -149,6 +159,7 @@ class Dataset:
 
 
 def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
+    """Reads and converts every source, and holds out the shares of `data.split`."""
     # Find every source before reading any: a mistyped name should not wait for a large file.
     train_files = [locate(source, settings, settings.hub_split) for source in settings.train]
     valid_files = [locate(source, settings, "validation") for source in settings.valid]
@@ -183,6 +194,8 @@ def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
 
 
 def _with_overlap_counted(dataset: Dataset) -> Dataset:
+    """Warns of training rows that are in the held-out data too, and returns the dataset."""
+
     def key(example: Example) -> int:
         return hash(tuple(sequence.tokens.tobytes() for sequence in example.sequences))
 
@@ -199,6 +212,7 @@ def _with_overlap_counted(dataset: Dataset) -> Dataset:
 def locate(
     source: DataSource, settings: BaseDataConfig, default_split: str, other_kinds: tuple[str, ...] = ()
 ) -> list[Path]:
+    """A source's files, downloaded if it is on the hub. Mock data and rows from Python have none."""
     path, trains = local_path(source.path), default_split == settings.hub_split
     if source.in_memory and not source.rows:
         raise InputError(f"{source.path} stands for rows that were given from Python; give them again")
@@ -216,6 +230,7 @@ def locate(
 def _read(
     source: DataSource, files: list[Path], settings: DataConfig, convert: Convert, found: set[str]
 ) -> Iterator[Example]:
+    """One source's examples, under the user's column names. It adds the columns that it has seen to `found`."""
     columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
     options = ReadOptions(settings.encoding, tuple(columns.values()))
 
@@ -278,6 +293,7 @@ def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Conv
 
 
 def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
+    """Refuses an entry of `data.columns` that names a column which no row has."""
     for role, name in columns.items():
         if column_name(name) not in found:
             present = ", ".join(sorted(found))
@@ -285,7 +301,7 @@ def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
 
 
 def _split(examples: Spooled[Example], shares: tuple[float, ...], seed: int, source: int) -> list[Spooled[Example]]:
-    """Each part keeps the file's order."""
+    """Divides a source at random for training, validation and the test. Each part keeps the file's order."""
     order = permutation(len(examples), seed, "split", source)
     train, valid, _ = apportion(len(examples), shares)
     parts = order[:train], order[train : train + valid], order[train + valid :]

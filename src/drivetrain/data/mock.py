@@ -21,12 +21,12 @@ def mock_ids(count: int, below: int, *keys: int | str) -> np.ndarray:
 
 
 def mock_text(words: int, *keys: int | str) -> str:
-    """Most tokenizers have a token for each of these words."""
+    """Made-up text of that many words. Most tokenizers have a token for each of these words."""
     return " ".join(_WORDS[index] for index in mock_ids(words, len(_WORDS), *keys))
 
 
 def mock_rows(length: int) -> Iterator[tuple[str, FileRow]]:
-    """Each suits every recipe, and fills the length, an eighth of it with the prompt."""
+    """Made-up rows. Each suits every recipe, and fills the length, an eighth of it with the prompt."""
     for number in range(1, MOCK_ROWS + 1):
         prompt, chosen, rejected = (mock_text(n, number, i) for i, n in enumerate((length // 8 + 1, length, length)))
         row = {"prompt": prompt, "completion": chosen, "chosen": chosen, "rejected": rejected}

@@ -10,7 +10,10 @@ from drivetrain.data.readers.row_formats import ChatRow, TextRow
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prompt(Example):
-    """It is ordered and inspected as any example is, but its one sequence has no target."""
+    """A prompt to sample replies from.
+
+    It is ordered and inspected as any example is, but its one sequence has no target.
+    """
 
     start: ChatRow | TextRow
     row: Row  # all of its columns, for the rewards
@@ -22,7 +25,7 @@ class Prompt(Example):
 
     @property
     def as_given(self) -> str | list[Message]:
-        """A string if the row gave it as one, and otherwise its messages."""
+        """The prompt as a string if the row gave it as one, and otherwise as messages."""
         if isinstance(self.start, TextRow):
             return self.start.prompt
         given = next(

@@ -10,7 +10,10 @@ from drivetrain.seeds import derive_seed
 
 
 class BatchSampler:
-    """An epoch has as many examples as the sources together, shared among them by weight."""
+    """Deals the examples of several sources into batches.
+
+    An epoch has as many examples as the sources together, shared among them by weight.
+    """
 
     def __init__(
         self, sources: Sequence[Sequence[Example]], weights: tuple[float, ...] | None, batch_size: int, seed: int | None
@@ -35,6 +38,7 @@ class BatchSampler:
         return [self.sources[source][at] for source, at in zip(sources, numbers - self._starts[sources], strict=True)]
 
     def _epoch(self, epoch: int) -> np.ndarray:
+        """The numbers of an epoch's examples, in order."""
         drawn = np.concatenate([cycle for source in range(len(self.sources)) for cycle in self._draw(source, epoch)])
         if self.seed is not None:
             return drawn[permutation(len(drawn), self.seed, "epoch", epoch)]
@@ -44,7 +48,10 @@ class BatchSampler:
         return drawn
 
     def _draw(self, source: int, epoch: int) -> Iterator[np.ndarray]:
-        """A source goes on where the last epoch left it, so no row repeats before all its rows were seen."""
+        """A source's examples for an epoch.
+
+        A source goes on where the last epoch left it, so no row repeats before all its rows were seen.
+        """
         size, count, drawn = len(self.sources[source]), self.counts[source], 0
         while drawn < count:
             cycle, start = divmod(epoch * count + drawn, size)
@@ -55,7 +62,10 @@ class BatchSampler:
 
 
 def permutation(count: int, *keys: int | str) -> np.ndarray:
-    """Sorts raw PCG64 output, which numpy keeps the same across its releases; its shuffles may change."""
+    """A seeded order of `count` items.
+
+    It sorts raw PCG64 output, which numpy keeps the same across its releases; its shuffles may change.
+    """
     return np.argsort(np.random.PCG64(derive_seed(*keys)).random_raw(count), kind="stable")
 
 

@@ -20,7 +20,10 @@ IN_MEMORY = 2**20  # bytes; up to here no file is made
 
 
 class Spool(Generic[Item]):
-    """The file has no name: nobody else can write the pickles in it, and not even a crash leaves it behind."""
+    """A list of pickled items in a temporary file.
+
+    The file has no name: nobody else can write the pickles in it, and not even a crash leaves it behind.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115 - it lives as long as this object
@@ -28,6 +31,7 @@ class Spool(Generic[Item]):
         weakref.finalize(self, _close, self._file)
 
     def add(self, items: Iterable[Item]) -> "Spooled[Item]":
+        """Appends items, and gives a view of them."""
         first = len(self._offsets) - 1
         self._file.seek(0, os.SEEK_END)
         for item in items:

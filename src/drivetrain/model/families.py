@@ -77,7 +77,7 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
 
 
 def read_spec(config: Config) -> ModelSpec:
-    """Takes the result of `standard_config`."""
+    """The `ModelSpec` of a config that `standard_config` has made."""
     family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
     rope, context, pad = config["rope_parameters"], config["max_position_embeddings"], config.get("pad_token_id")
@@ -112,13 +112,16 @@ def read_spec(config: Config) -> ModelSpec:
 
 
 def exported_config(config: Config) -> Config:
-    """Adds the old rope spelling: transformers 4 and other readers would silently use a base of 10,000 without it."""
+    """The config with the old rope spelling too.
+
+    transformers 4 and other readers would silently use a base of 10,000 without it.
+    """
     rope = config["rope_parameters"]
     return config | {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
 def _resized(config: Config, sizes: Config) -> Config:
-    """Drops what followed from the old sizes."""
+    """The config with new sizes, and without what followed from the old ones."""
     stale = {"architectures", "layer_types"}
     stale |= {"head_dim"} if sizes.keys() & {"hidden_size", "num_attention_heads"} else set()
     stale |= {"num_local_experts"} if "num_experts" in sizes else set()
@@ -134,6 +137,7 @@ def _resized(config: Config, sizes: Config) -> Config:
 
 
 def _complete(config: Config) -> Config:
+    """The config as transformers reads it, with its family's defaults."""
     from transformers import CONFIG_MAPPING
 
     try:
@@ -144,6 +148,7 @@ def _complete(config: Config) -> Config:
 
 
 def _unscaled_context(config: Config) -> int:
+    """The context length before any rope scaling."""
     rope, length = config["rope_parameters"], config["max_position_embeddings"]
     if rope.get("rope_type") == "linear":
         return max(1, round(length / (rope.get("factor") or 1)))
@@ -151,6 +156,7 @@ def _unscaled_context(config: Config) -> int:
 
 
 def _rope(config: Config, rope: Config, overrides: Config, unscaled: int) -> Config:
+    """The rope parameters with the user's overrides, each of which must have an effect."""
     if overrides.get("rope_type", rope.get("rope_type")) != rope.get("rope_type"):
         rope = {"rope_theta": rope["rope_theta"]}
     rope |= overrides
@@ -175,6 +181,7 @@ def _rope(config: Config, rope: Config, overrides: Config, unscaled: int) -> Con
 
 
 def _windows(config: Config) -> tuple[int | None, ...]:
+    """Each layer's sliding window, or None."""
     family, kinds = config["model_type"], config.get("layer_types")
     window = None if family == "llama" else config.get("sliding_window") or None
     uniform = (window,) * config["num_hidden_layers"]
@@ -188,6 +195,7 @@ def _windows(config: Config) -> tuple[int | None, ...]:
 
 
 def _moe_spec(config: Config) -> MoeSpec | None:
+    """The model's experts, or None if it is dense."""
     family, layers = config["model_type"], range(config["num_hidden_layers"])
     experts = config.get("num_local_experts") or config.get("num_experts")
     if family not in ("mixtral", "qwen2_moe", "qwen3_moe") or not experts:

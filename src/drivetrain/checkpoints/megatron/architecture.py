@@ -35,7 +35,10 @@ _NEUTRAL_MOE: dict[str, Any] = {
 
 
 def config_of(args: Arguments, tensors: Tensors) -> Config:
-    """A part counts as present if the arguments or the tensors have it, so that one without the other shows later."""
+    """The Hugging Face config of a checkpoint.
+
+    A part counts as present if the arguments or the tensors have it, so that one without the other shows later.
+    """
     _check_arithmetic(args)
     if EMBEDDING not in tensors:
         raise InputError(f"it lacks {EMBEDDING}, so it is no GPT model in the format torch_dist or torch")
@@ -83,6 +86,7 @@ def _head_dim(args: Arguments) -> int:
 
 
 def _check_arithmetic(args: Arguments) -> None:
+    """Refuses the arguments whose computation no supported family has."""
     unsupported = []
     for key, allowed in {"position_embedding_type": ("rope", "yarn"), "normalization": ("RMSNorm",)}.items():
         if getattr(args, key) not in allowed:
@@ -102,10 +106,12 @@ def _check_arithmetic(args: Arguments) -> None:
 
 
 def rope_factor(args: Arguments) -> float:
+    """The Llama 3 scaling factor that the model was really trained with."""
     return args.rope_scaling_factor if args.passes_rope_factor else 8.0
 
 
 def _rope(args: Arguments) -> Config:
+    """The scaling among the config's `rope_parameters`."""
     stretch = args.rotary_seq_len_interpolation_factor
     if stretch != 1 and (args.use_rope_scaling or args.position_embedding_type == "yarn"):
         _refuse("rotary_seq_len_interpolation_factor together with another rope scaling")
@@ -133,7 +139,10 @@ def _rope(args: Arguments) -> Config:
 
 
 def _windows(args: Arguments) -> list[int | None]:
-    """Megatron counts the tokens to the left, and transformers counts the token itself too."""
+    """Each layer's sliding window, or None.
+
+    Megatron counts the tokens to the left, and transformers counts the token itself too.
+    """
     left, right = args.window_size or (-1, 0)
     if left < 0:
         return [None] * args.num_layers
@@ -147,6 +156,7 @@ def _windows(args: Arguments) -> list[int | None]:
 
 
 def _window_keys(family: str, windows: list[int | None]) -> Config:
+    """The config keys by which a family says these windows."""
     window = next(filter(None, windows), None)
     if window and family in ("qwen2", "qwen3", "qwen2_moe"):
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
@@ -158,7 +168,10 @@ def _window_keys(family: str, windows: list[int | None]) -> Config:
 
 
 def _experts(args: Arguments, tensors: Tensors, qk_norm: bool, bias: bool, windowed: bool) -> Config:
-    """Qwen2-MoE takes whatever Mixtral cannot, as its shared expert may have no rows."""
+    """The family and config keys of a mixture of experts.
+
+    Qwen2-MoE takes whatever Mixtral cannot, as its shared expert may have no rows.
+    """
     dense = [n for n in range(args.num_layers) if f"decoder.layers.{n}.mlp.linear_fc1.weight" in tensors]
     shared = (each.size[-1] for name, each in tensors.items() if name.endswith("shared_experts.linear_fc2.weight"))
     shared_width = args.moe_shared_expert_intermediate_size or next(shared, 0)

@@ -28,7 +28,10 @@ _RENAMED = {
 
 
 class Arguments(BaseModel):
-    """Those that are not listed stay in `model_extra`. One that is missing or None has Megatron's default."""
+    """Megatron's arguments, as far as they are used.
+
+    Those that are not listed stay in `model_extra`. One that is missing or None has Megatron's default.
+    """
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
@@ -107,7 +110,7 @@ class Arguments(BaseModel):
 
 
 def read_arguments(common: Any, folder: Path) -> Arguments:
-    """`common` is the part of the checkpoint that is not split over ranks."""
+    """The arguments that a checkpoint records. `common` is the part of the checkpoint that is not split over ranks."""
     has_config = (folder / RUN_CONFIG).exists()
     with parsing(folder):
         if args := common.get("args"):
@@ -137,7 +140,7 @@ def _renamed(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """A value with a tag, such as a Python object's, is read as a list or as nothing."""
+    """A YAML loader that reads a value with a tag, such as a Python object's, as a list or as nothing."""
 
 
 _Loader.add_multi_constructor(
@@ -146,7 +149,10 @@ _Loader.add_multi_constructor(
 
 
 def _run_config(path: Path) -> dict[str, Any]:
-    """Megatron-Bridge has the model's fields in one section, and Megatron itself has most of them one level down."""
+    """The arguments in `run_config.yaml`.
+
+    Megatron-Bridge has the model's fields in one section, and Megatron itself has most of them one level down.
+    """
     with parsing(path):
         config = yaml.load(path.read_bytes(), _Loader)
         model = config["model"] | (config["model"].get("transformer") or {})

@@ -39,7 +39,10 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
 
 
 def _latest(folder: Path, highest: int) -> int | str:
-    """A later folder may be one that was still being written."""
+    """The iteration that Megatron's tracker file names, or else the highest.
+
+    A later folder may be one that was still being written.
+    """
     if (path := folder / _LATEST).exists():
         with parsing(path):
             return text if (text := path.read_text("utf-8-sig").strip()) == "release" else int(text)
@@ -50,6 +53,8 @@ def _latest(folder: Path, highest: int) -> int | str:
 
 
 class MegatronCheckpoint:
+    """One iteration of a Megatron run, in either format."""
+
     def __init__(self, folder: Path) -> None:
         """It reads the index and the arguments, but no weight."""
         self.folder, self.is_legacy = folder, any(folder.glob(legacy.RANKS))
@@ -62,7 +67,7 @@ class MegatronCheckpoint:
             self.config = config_of(self.args, self.tensors)
 
     def tokenizer(self) -> tuple[Path, Path | None] | None:
-        """The one saved beside the weights, or else the one at the recorded path; with any file of merges."""
+        """The tokenizer saved beside the weights, or else the one at the recorded path; with any file of merges."""
         args = self.args
         if args.tokenizer_type.startswith(("Null", "TikToken", "Bert")):
             return None
@@ -94,6 +99,7 @@ class MegatronCheckpoint:
             )
 
     def describe(self) -> str:
+        """Its format, layout and progress, for the log."""
         args = self.args
         sizes = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.expert_model_parallel_size
         return (

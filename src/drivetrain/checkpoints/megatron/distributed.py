@@ -1,4 +1,4 @@
-"""The `torch_dist` format: an index of global tensors, whose pieces are archives within the `.distcp` files."""
+"""The `torch_dist` format: an index of global tensors, whose shards are archives within the `.distcp` files."""
 
 import re
 from functools import partial
@@ -22,6 +22,8 @@ _MOST_STACKED = 2**20
 
 
 class TorchDistReader:
+    """Reads the index of a `torch_dist` checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with parsing(folder / INDEX):
@@ -31,12 +33,14 @@ class TorchDistReader:
             self._places = {(key["fqn"], key.get("offset")): place for key, place in places}
 
     def common(self) -> Any:
+        """The state that is not sharded, which holds the arguments."""
         if ("common_state/shard_0_1", None) in self._places:
             with parsing(self.folder / INDEX):
                 return read_archive(*self._archive("common_state/shard_0_1", None))[0]
         return read_archive(path) if (path := self.folder / "common.pt").exists() else {}
 
     def tensors(self) -> dict[str, ShardedTensor]:
+        """The model's tensors by standard name, one for each layer and expert."""
         tensors: dict[str, ShardedTensor] = {}
         with parsing(self.folder / INDEX):
             for key, entry in self._entries.items():
@@ -49,7 +53,10 @@ class TorchDistReader:
         return tensors
 
     def _unstacked(self, key: str, entry: dict[str, Any]) -> dict[str, ShardedTensor]:
-        """Where a name lacks the number of a layer or an expert, the tensor has an axis for it."""
+        """The tensors that one entry holds.
+
+        Where a name lacks the number of a layer or an expert, the tensor has an axis for it.
+        """
         name, kind = standard_name(key), entry["properties"]
         axes = [pattern for pattern in (_LAYERS, _EXPERTS) if pattern.search(name)]
         if (dtype := kind.fields[0].__name__) not in _DTYPES:
@@ -73,6 +80,7 @@ class TorchDistReader:
         return found
 
     def _archive(self, key: str, offsets: tuple[int, ...] | None) -> tuple[Path, int]:
+        """The file that holds a shard, and the byte at which its archive ends."""
         place = self._places[key, offsets]
         file = place["relative_path"]
         if Path(file).name != file:
@@ -87,6 +95,7 @@ class TorchDistReader:
 
 
 def _shard(path: Path, end: int, sizes: tuple[int, ...], front: Region) -> LazyTensor:
+    """The part of a saved shard that belongs to one layer and expert, which `front` selects."""
     stored = read_archive(path, end)
     if not isinstance(stored, LazyTensor) or stored.size != sizes:
         raise InputError(f"{path} does not hold the tensor that {INDEX} puts before byte {end:,}")

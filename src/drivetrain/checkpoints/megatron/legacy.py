@@ -26,10 +26,13 @@ _GATED = ("linear_fc1.weight", "linear_fc1.bias")
 
 
 class LegacyReader:
+    """Reads the per-rank files of a legacy checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def common(self) -> Any:
+        """The first rank's state, which holds the arguments."""
         return read_archive(min(self.folder.glob(RANKS)) / _FILE)
 
     @cached_property
@@ -37,6 +40,7 @@ class LegacyReader:
         return read_arguments(self.common(), self.folder)
 
     def tensors(self) -> dict[str, ShardedTensor]:
+        """The model's tensors by standard name, with the layers numbered through all stages."""
         chunks = defaultdict[tuple[int, int], dict[str, dict[int, LazyTensor]]](dict)
         for folder, (tensor, stage, expert) in self._ranks().items():
             with parsing(path := self.folder / folder / _FILE):
@@ -54,7 +58,10 @@ class LegacyReader:
         return tensors
 
     def _ranks(self) -> dict[str, tuple[int, int, int]]:
-        """By their folders. Only one copy of each expert is saved, with whatever else its rank holds."""
+        """The tensor, pipeline and expert rank of each folder.
+
+        Only one copy of each expert is saved, with whatever else its rank holds.
+        """
         args = self._args
         tp, pp, ep = args.tensor_model_parallel_size, args.pipeline_model_parallel_size, args.expert_model_parallel_size
         ranks = list(product(range(tp), range(pp), range(ep)))
@@ -90,7 +97,10 @@ def _renumbered(number: re.Pattern[str], name: str, by: int) -> str:
 
 
 def _ungrouped(name: str, stored: LazyTensor, experts: int, width: int) -> dict[str, LazyTensor]:
-    """The old grouped experts share two buffers, which hold each one's transposed matrix in turn."""
+    """A tensor under its name, or each expert's part of it.
+
+    The old grouped experts share two buffers, which hold each one's transposed matrix in turn.
+    """
     if not (match := re.fullmatch(r"(.*\.experts)\.weight([12])", name)):
         return {name: stored}
     each = torch.Size(stored.size).numel() // experts
@@ -104,7 +114,7 @@ def _ungrouped(name: str, stored: LazyTensor, experts: int, width: int) -> dict[
 
 
 def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
-    """Of what each tensor rank holds."""
+    """The whole tensor, from what each tensor-parallel rank holds."""
     if name.endswith(_GATED):
         halves = [(share, share.size[0] // 2) for share in shares]
         shares = [s.part(range(at * n, at * n + n), *whole(s.size[1:])) for at in (0, 1) for s, n in halves]

@@ -20,7 +20,10 @@ _HARMLESS = re.compile(b"(?:%s)*+" % b"|".join(map(_harmless, (0, 1, 2, 4, 8))),
 
 
 def check_opcodes(content: bytes) -> None:
-    """The loader makes room for as many bytes as a string claims, and as many objects as a slot's number suggests."""
+    """Refuses a pickle that claims more than it holds.
+
+    The loader makes room for as many bytes as a string claims, and as many objects as a slot's number suggests.
+    """
     stream = io.BytesIO(content)
     while stream.seek(_HARMLESS.match(content, stream.tell()).end()) < len(content):  # type: ignore[union-attr]
         op, argument, _ = next(pickletools.genops(stream))

@@ -68,6 +68,7 @@ class LazyTensor:
     stride: tuple[int, ...]
 
     def part(self, *region: range) -> "LazyTensor":
+        """A region of it, still on disk."""
         offset = self.offset + sum(side.start * step for side, step in zip(region, self.stride, strict=True))
         return replace(self, offset=offset, size=tuple(map(len, region)))
 
@@ -77,6 +78,7 @@ class LazyTensor:
         return tensor
 
     def read_into(self, target: Tensor) -> None:
+        """Reads its values into `target`, with no copy where the layouts and types agree."""
         record, width = self.record, self.record.dtype.itemsize
         with parsing(record.path), record.path.open("rb") as file:
             span = 1 + sum((side - 1) * step for side, step in zip(self.size, self.stride, strict=True))
@@ -98,7 +100,10 @@ class LazyTensor:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """A damaged pickle can make its reader, or the code that looks up its fields, raise any exception."""
+    """Reports any exception as a fault of this file.
+
+    A damaged pickle can make its reader, or the code that looks up its fields, raise any exception.
+    """
     try:
         yield
     except InputError:
@@ -149,6 +154,8 @@ class _TruncatedFile(io.FileIO):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that builds only containers, lazy tensors and stubs."""
+
     def __init__(self, content: bytes, record: Callable[[Any], Any]) -> None:
         check_opcodes(content)
         super().__init__(io.BufferedReader(io.BytesIO(content)))
@@ -158,7 +165,10 @@ class _Unpickler(pickle.Unpickler):
         return self._record(key)
 
     def find_class(self, module: str, name: str) -> Any:
-        """Each answer is a new object, because a pickle can also set the attributes of what it gets."""
+        """A harmless stand-in for a class or function.
+
+        Each answer is a new object, because a pickle can also set the attributes of what it gets.
+        """
         match module, name:
             case "collections", "OrderedDict":
                 return type(name, (dict,), {})

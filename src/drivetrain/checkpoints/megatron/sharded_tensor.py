@@ -1,4 +1,4 @@
-"""A tensor of one layer and expert, which is put together from the pieces that the ranks saved."""
+"""A tensor of one layer and expert, which is put together from the shards that the ranks saved."""
 
 import math
 import re
@@ -28,6 +28,7 @@ _SPELLINGS = [
 
 
 def standard_name(key: str) -> str:
+    """A tensor's name in one spelling for all versions and backends."""
     for pattern, spelling in _SPELLINGS:
         key = re.sub(pattern, spelling, key)
     return key
@@ -35,12 +36,15 @@ def standard_name(key: str) -> str:
 
 @dataclass
 class ShardedTensor:
+    """A tensor whose shards lie in a checkpoint's files."""
+
     size: tuple[int, ...]
     dtype: torch.dtype
     places: dict[Region, Callable[[], LazyTensor]] = field(default_factory=dict)
-    """A piece may have more axes than its place, in front, each of length one."""
+    """The shard for each region. It may have more axes than that region, in front, each of length one."""
 
     def check(self, name: str) -> None:
+        """Refuses shards that overlap or leave a gap."""
         inside = all(overlap(region, whole(self.size)) == region for region in self.places)
         apart = not any(overlap(*pair) for pair in combinations(self.places, 2))
         count = sum(math.prod(map(len, region)) for region in self.places)
@@ -48,6 +52,7 @@ class ShardedTensor:
             raise InputError(f"the saved pieces of {name} do not make up its shape {list(self.size)}")
 
     def read(self, rows: range | None = None) -> Tensor:
+        """The whole tensor, or some of its rows."""
         wanted = (rows or range(self.size[0]), *whole(self.size[1:]))
         tensor = torch.empty(list(map(len, wanted)), dtype=self.dtype)
 

@@ -36,7 +36,7 @@ _NAMES = [
 
 
 class MegatronWeights:
-    """Accounts for every tensor from the checkpoint's index, before any is read."""
+    """A Megatron checkpoint's weights. It accounts for every tensor from the index, before any is read."""
 
     def __init__(self, tensors: dict[str, ShardedTensor], args: Arguments, family: str, spec: ModelSpec) -> None:
         """The shape may leave out the last rows of the vocabulary."""
@@ -56,6 +56,7 @@ class MegatronWeights:
             self._check_spare(place)
 
     def read(self, name: str) -> Tensor:
+        """A canonical tensor: unfused, with rope's channels in Hugging Face's order, and without padded rows."""
         if name not in self._places:
             return torch.zeros(self._sizes[name])
         sharded, part, rows = self.tensors[self._places[name]], name.split(".")[-2], self._sizes[name][0]
@@ -71,17 +72,17 @@ class MegatronWeights:
         return tensor[: self.spec.vocab_size] if name in (EMBEDDING, HEAD) else tensor
 
     def dtype(self, name: str) -> torch.dtype:
-        """One that holds the tensor exactly."""
+        """A type that holds the tensor exactly."""
         sharded = self.tensors[self._places.get(name, architecture.EMBEDDING)]
         return torch.float32 if self._is_centred(name) else sharded.dtype
 
     def stored_factor(self, name: str) -> int:
-        """That of the conversion, for which adapters are written."""
+        """The factor by which a conversion would store the tensor scaled, as adapters are written for that."""
         moe = self.spec.moe
         return 2 if moe and not moe.shared_gate and name.endswith("shared_expert.down_proj.weight") else 1
 
     def fingerprint(self) -> str:
-        """Of the tensors, because the files also hold the optimizer's state."""
+        """A digest of the tensors and not of the files, which also hold the optimizer's state."""
         digest = hashlib.sha256()
         for name in self._sizes:
             digest.update(self.read(name).contiguous().view(torch.uint8).numpy().data)
@@ -91,12 +92,14 @@ class MegatronWeights:
         return self.args.layernorm_zero_centered_gamma and name.endswith("norm.weight")
 
     def _fused_size(self, name: str) -> tuple[int, ...]:
+        """The shape of the fused tensor that holds a canonical one."""
         (rows, *rest), spec, part = self._sizes[name], self.spec, name.split(".")[-2]
         if part in ("q_proj", "k_proj", "v_proj"):
             return (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, *rest
         return rows * (2 if part in ("gate_proj", "up_proj") else 1), *rest
 
     def _check_spare(self, place: str) -> None:
+        """Refuses a stored tensor that the model does not use, unless it changes nothing."""
         if place == _HEAD:  # a pipeline's last stage has a copy of a tied embedding
             self.tensors[place].check(place)
             if not torch.equal(self.tensors[place].read(), self.tensors[architecture.EMBEDDING].read()):

@@ -53,7 +53,10 @@ _TOTAL, _MICRO, _STEPS = (DEEPSPEED + key for key in ("train_batch_size", *list(
 
 
 def reconcile(args: SettingMap, equivalents: Mapping[str, tuple[str, type]]) -> None:
-    """`auto` takes the argument's value. A value of its own stands in for a missing argument, or must equal it."""
+    """Settles the values that both DeepSpeed and the trainer have a setting for.
+
+    `auto` takes the argument's value. A value of its own stands in for a missing argument, or must equal it.
+    """
     name = DEEPSPEED + "optimizer.params.betas"
     if betas := args.entries.get(name):
         pair = ["auto"] * 2 if betas.value == "auto" else args.items(name, float)
@@ -95,7 +98,10 @@ def _contradict(args: SettingMap, name: str, note: str, action: str) -> None:
 
 
 def complete_batch(args: SettingMap, micro: str, steps: str) -> None:
-    """DeepSpeed derives whichever of its three batch settings is missing. All three give the number of devices."""
+    """Derives whichever of the three batch settings is missing, as DeepSpeed does.
+
+    All three give the number of devices.
+    """
     if args.raw(_TOTAL) in (None, "auto"):
         return
     total, each = args.count(_TOTAL), args.count(micro) * args.count(steps)
@@ -110,6 +116,7 @@ def complete_batch(args: SettingMap, micro: str, steps: str) -> None:
 
 
 def check_batch(args: SettingMap, size: int, formula: str) -> None:
+    """Compares DeepSpeed's `train_batch_size` with the size that the trainer's settings give."""
     if args.raw(_TOTAL) == "auto":
         args.carried(f"resolved to {size}", _TOTAL)
     elif args.count(_TOTAL) in (None, size):
@@ -119,7 +126,7 @@ def check_batch(args: SettingMap, size: int, formula: str) -> None:
 
 
 def check_accumulation(args: SettingMap, steps: int | None) -> None:
-    """For Megatron, which has no setting for it."""
+    """Compares DeepSpeed's accumulation with what Megatron's batch sizes need, as Megatron has no setting for it."""
     if steps is None or args.raw(_STEPS) in (None, "auto") or args.count(_STEPS) == steps:
         args.skip("accumulation follows from train.batch_size", _STEPS)
     else:
@@ -127,6 +134,7 @@ def check_accumulation(args: SettingMap, steps: int | None) -> None:
 
 
 def optimizer(args: SettingMap) -> None:
+    """The rules for DeepSpeed's optimizer and clipping."""
     name, mode = DEEPSPEED + "optimizer.type", DEEPSPEED + "optimizer.params.adam_w_mode"
     kind = (args.get(name, str) or "adamw").lower()
     if kind not in ("adam", "adamw"):
@@ -142,7 +150,7 @@ def optimizer(args: SettingMap) -> None:
 
 
 def schedule(args: SettingMap, section: str) -> str | None:
-    """Ours for DeepSpeed's scheduler, which replaces the trainer's."""
+    """Migrates DeepSpeed's scheduler, which replaces the trainer's, and gives our name for it."""
     name, params = f"{DEEPSPEED}scheduler.type", f"{DEEPSPEED}scheduler.params"
     shape, floor = f"{params}.warmup_type", f"{params}.cos_min_ratio"
     if not args.has(name):
@@ -163,7 +171,10 @@ def schedule(args: SettingMap, section: str) -> str | None:
 
 
 def sharding(args: SettingMap, switches: Mapping[str, bool]) -> None:
-    """`switches` are the trainer's own ways to shard, and whether each is on."""
+    """The rules for the number of workers, sharding and offloading.
+
+    `switches` are the trainer's own ways to shard, and whether each is on.
+    """
     if (args.devices or 1) > 1:
         args.hardcode("parallel.workers", args.devices, "the devices of the original run")
     stages = [f"{DEEPSPEED}zero_optimization.stage", LAUNCH + "zero_stage", "zero_stage"]
@@ -187,5 +198,5 @@ def sharding(args: SettingMap, switches: Mapping[str, bool]) -> None:
 
 
 def rounded(number: float) -> float:
-    """Without the noise of binary arithmetic."""
+    """A number without the noise of binary arithmetic."""
     return float(f"{number:.12g}")

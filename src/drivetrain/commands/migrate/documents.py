@@ -15,6 +15,7 @@ Document = dict[str, Any]
 
 
 def checked_text(text: str, name: object) -> str:
+    """The text, unless it is too long, or has a NUL or half of a surrogate pair."""
     if len(text) > MAX_TEXT:
         raise InputError(f"{name} has more than {MAX_TEXT:,} characters, which is the limit")
     if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in set(text)):
@@ -27,6 +28,7 @@ def is_document(name: str) -> bool:
 
 
 def parse_document(text: str, name: str) -> Document:
+    """The settings in YAML or JSON text."""
     is_json = name.lower().endswith(".json")
     try:
         content = json.loads(text) if is_json else _yaml(text, name)
@@ -41,7 +43,7 @@ def parse_document(text: str, name: str) -> Document:
 
 
 def leaves(document: Document, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Its values under dotted keys."""
+    """A document's values under dotted keys."""
     for key, value in document.items():
         if isinstance(value, dict) and value:
             yield from leaves(value, f"{prefix}{key}.")
@@ -50,7 +52,7 @@ def leaves(document: Document, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _yaml(text: str, name: str) -> Any:
-    """Aliases are counted as what they stand for, before anything is built."""
+    """Loads YAML that stays within the limits. Aliases are counted as what they stand for, before anything is built."""
     waiting, count, size = [yaml.compose(text, yaml.SafeLoader)], 0, 0
     while waiting:
         node = waiting.pop()
@@ -67,7 +69,7 @@ def _yaml(text: str, name: str) -> Any:
 
 
 def _plain(value: Any, name: str, depth: int = 0) -> Any:
-    """Keys, dates and the like become text."""
+    """A value of only JSON's types. Keys, dates and the like become text."""
     if depth > 20:
         raise RecursionError
     if isinstance(value, dict):

@@ -26,11 +26,12 @@ _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 
 def name_of(flag: str) -> str:
+    """A flag's name, with underscores for dashes."""
     return flag.partition("=")[0].lstrip("-").replace("-", "_")
 
 
 def split(words: list[str]) -> tuple[list[str], str, list[str]]:
-    """The launcher's words, the program and its own words."""
+    """Divides a command into the launcher's words, the program and its own words."""
     if words[0].startswith("--"):
         return [], "", words
     for at, word in enumerate(words):
@@ -64,11 +65,12 @@ def is_training(words: list[str]) -> bool:
 
 
 def stem(program: str) -> str:
+    """A program's name in lower case, without its folder and ending."""
     return PurePosixPath(spelled(program)).name.removesuffix(".py").lower()
 
 
 def launcher_of(words: list[str]) -> str:
-    """The innermost."""
+    """The innermost launcher among these words, if any."""
     return next((_LAUNCHERS[name] for word in reversed(words) if (name := word.rpartition("/")[2]) in _LAUNCHERS), "")
 
 
@@ -88,6 +90,7 @@ def flags(words: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def add_launcher(args: SettingMap, words: list[str]) -> None:
+    """Adds the launcher's flags to the settings."""
     for at, word in enumerate(words):
         if _FLAG.fullmatch(word) and word != "-m":
             flag, equals, value = word.partition("=")
@@ -97,7 +100,7 @@ def add_launcher(args: SettingMap, words: list[str]) -> None:
 
 
 def count_devices(args: SettingMap, launcher: str, call: Call | None) -> int | None:
-    """None where the launcher would take whatever the machine has."""
+    """The number of devices over all machines, or None where the launcher would take whatever a machine has."""
 
     def number(*names: str, otherwise: int | None) -> int | None:
         for name in names:
@@ -141,5 +144,8 @@ def _takes_value(word: str) -> bool:
 
 
 def _stands_alone(word: str, name: str) -> bool:
-    """After a flag's value, `$EXTRA` is further flags, and `key=value` is one of LLaMA-Factory's overrides."""
+    """Whether a word is no further value of the flag before it.
+
+    After a flag's value, `$EXTRA` is further flags, and `key=value` is one of LLaMA-Factory's overrides.
+    """
     return (is_wholly_unknown(word) and not _LISTS.fullmatch(name)) or bool(re.match(r"[a-z_]+=", word))

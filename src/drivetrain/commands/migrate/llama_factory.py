@@ -62,6 +62,8 @@ _TAGS = {
 
 
 class _Dataset(BaseModel):
+    """An entry of `dataset_info.json`."""
+
     file_name: str | None = None
     hf_hub_url: str | None = None
     subset: str | None = None
@@ -73,6 +75,7 @@ class _Dataset(BaseModel):
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
+    """Applies LLaMA-Factory's rules, and gives the trainer's name for the report."""
     args = sources.args
     trainer.begin(args, DEFAULTS | {"wsd_in_thirds": True})
     stage = args.get("stage", str)
@@ -106,6 +109,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
 
 def _model(args: SettingMap) -> None:
+    """The rules for the model, its template and LoRA."""
     if len(adapters := args.items("adapter_name_or_path", str)) == 1:
         args.put("model.source", adapters[0], "adapter_name_or_path", note="merged into its base")
         args.skip("the adapter names its base", "model_name_or_path")
@@ -143,6 +147,7 @@ def _model(args: SettingMap) -> None:
 
 
 def _data(sources: Sources) -> None:
+    """The rules for the datasets, which `dataset_info.json` describes."""
     args = sources.args
     folder, info = args.get("dataset_dir", str), None
     if given := sources.documents["datasets"]:
@@ -174,6 +179,7 @@ def _data(sources: Sources) -> None:
 
 
 def _source(args: SettingMap, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:
+    """The entry of `data.train` or `data.valid` for a named dataset."""
     try:
         dataset = _Dataset.model_validate(info[name])
     except ValidationError as error:
@@ -199,6 +205,7 @@ def _source(args: SettingMap, setting: str, name: str, info: Document, folder: s
 
 
 def _preference(args: SettingMap) -> None:
+    """The rules for DPO's loss and reference."""
     why_not = "the losses are sigmoid, ipo and sppo; sigmoid is used"
     args.choose("pref_loss", "preference.loss", ("sigmoid", "ipo"), why_not)
     args.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})

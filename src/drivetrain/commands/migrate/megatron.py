@@ -29,6 +29,7 @@ _MAX_RAMP = 10**6  # steps
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
+    """Applies Megatron's rules, and gives the trainer's name for the report."""
     args = sources.args
     if recipe not in (None, "pretrain"):
         raise InputError(f"Megatron's flags migrate to pretrain, not to {recipe}")
@@ -56,7 +57,10 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
 
 def _checkpoints(args: SettingMap) -> bool:
-    """Whether the run starts from one. Scripts name one folder for `--load` and `--save` before it has any."""
+    """The rules for `--load` and `--save`, and whether the run starts from a checkpoint.
+
+    Scripts name one folder for both before it has any.
+    """
     load, save = args.get("load", str), args.get("save", str)
     folder(args, save, "save")
     is_there = bool(load) and os.path.isfile(Path(load, "latest_checkpointed_iteration.txt"))  # noqa: PTH113
@@ -78,6 +82,7 @@ def _checkpoints(args: SettingMap) -> bool:
 
 
 def _layout(args: SettingMap) -> None:
+    """The rules for parallelism, precision and recomputation."""
     for key, name in (_AXES | {"ep": "expert_model_parallel_size"}).items():
         args.put(f"parallel.{key}", args.count(name), name)
     stages, layers = args.count(_AXES["pp"]), args.count("num_layers")
@@ -97,6 +102,7 @@ def _layout(args: SettingMap) -> None:
 
 
 def _batch(args: SettingMap) -> None:
+    """The rules for the batch sizes, the seed and the run's length."""
     micro, size, length = map(args.count, ("micro_batch_size", "global_batch_size", "seq_length"))
     sizes = [args.count(name) for name in _AXES.values()]
     replicas = None
@@ -127,6 +133,7 @@ def _batch(args: SettingMap) -> None:
 
 
 def _optimizer(args: SettingMap) -> None:
+    """The rules for the optimizer."""
     names = {"lr": "lr", "min_lr": "min_lr", "weight_decay": "weight_decay", "clip_grad": "clip", "adam_eps": "eps"}
     args.copy({name: (f"optim.{key}", float) for name, key in names.items()})
     args.put("optim.betas", [args.get(name, float) for name in BETAS], *BETAS)
@@ -142,6 +149,8 @@ def _optimizer(args: SettingMap) -> None:
 
 
 def _schedule(args: SettingMap) -> None:
+    """The rules for the learning rate's warm-up and decay."""
+
     def steps(part: str) -> tuple[int | None, str]:
         """Megatron has each length in iterations or in samples."""
         name = f"{part}_samples"
@@ -176,6 +185,7 @@ def _schedule(args: SettingMap) -> None:
 
 
 def _steps_of(args: SettingMap, samples: int | None) -> int | None:
+    """The steps that take that many samples, through any batch ramp."""
     size, ramp = args.config.get("train.batch_size"), args.config.get("train.ramp")
     if not samples or not size or size < 1:
         return None
@@ -189,6 +199,7 @@ def _steps_of(args: SettingMap, samples: int | None) -> int | None:
 
 
 def _data(args: SettingMap) -> None:
+    """The rules for the corpora, their split and the document masks."""
     if args.has("mock_data"):
         args.put("data.train", "mock", "mock_data")
         args.skip("the data is mock", *args.matching("*data_path *data_args_path"))
@@ -206,6 +217,7 @@ def _data(args: SettingMap) -> None:
 
 
 def _blend(args: SettingMap, name: str, key: str) -> None:
+    """Migrates a list of prefixes, each after its weight or all without."""
     paths, weights = args.items(name, str, separator=None), None
     if paths and not len(paths) % 2 and all(map(_WEIGHT.fullmatch, paths[::2])):
         paths, weights = paths[1::2], [float(word) for word in paths[::2]]
@@ -215,6 +227,7 @@ def _blend(args: SettingMap, name: str, key: str) -> None:
 
 
 def _terms(args: SettingMap) -> None:
+    """The rules for the MoE losses, multi-token prediction and fill-in-the-middle."""
     kinds, name = args.items("moe_router_load_balancing_type", str), "moe_router_load_balancing_type"
     if (args.get("num_experts", int) or 1) > 1:
         weight, kind = next(iter(args.items("moe_aux_loss_coeff", float)), None), next(iter(kinds), "none")
@@ -240,6 +253,7 @@ def _terms(args: SettingMap) -> None:
 
 
 def _run(args: SettingMap) -> None:
+    """The rules for saving, stopping, logging and evaluating."""
     kept = "only the last run.keep checkpoints stay"
     args.put("run.save_every", args.get("save_interval", int), "save_interval", note=kept)
     args.copy({"exit_interval": ("run.stop_at", int), "wandb_project": ("run.wandb", str)})

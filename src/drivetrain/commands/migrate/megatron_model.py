@@ -25,6 +25,7 @@ _TOKENIZERS = ("HuggingFaceTokenizer", "Llama2Tokenizer", "SentencePieceTokenize
 
 
 def architecture(args: SettingMap, has_checkpoint: bool) -> None:
+    """The rules for the model and its tokenizer. A checkpoint brings its own shape."""
     if has_checkpoint and args.has("use_checkpoint_args"):
         names = args.matching(f"{' '.join(_PARTS)} *rope* rotary_*")
         args.skip("the checkpoint has the model's architecture", *names)
@@ -40,7 +41,7 @@ def architecture(args: SettingMap, has_checkpoint: bool) -> None:
 
 
 def _parts(args: SettingMap) -> None:
-    """Ours is a Llama, and Megatron's by default a GPT-2."""
+    """Refuses the layers that the decoder does not have. Ours is a Llama, and Megatron's by default a GPT-2."""
     if args.has("use_rotary_position_embeddings"):
         args.defaults["position_embedding_type"] = "rope"
         args.carried("the decoder has it too", "use_rotary_position_embeddings")
@@ -57,6 +58,8 @@ def _parts(args: SettingMap) -> None:
 
 
 def _shape(args: SettingMap) -> None:
+    """Fills `model.shape`, with the nearest family."""
+
     def put(key: str, value: object, *names: str) -> None:
         args.put(f"model.shape.{key}", value, *names)
 
@@ -111,7 +114,10 @@ def _shape(args: SettingMap) -> None:
 
 
 def _factor(args: SettingMap, has_checkpoint: bool) -> float | None:
-    """Megatron once recorded the flag's factor and trained with 8. A checkpoint shows whether it is of that time."""
+    """The rope scaling factor that the run really had, if that can be told.
+
+    Megatron once recorded the flag's factor and trained with 8. A checkpoint shows whether it is of that time.
+    """
     factor, source = args.get("rope_scaling_factor", float), args.config.get("model.source")
     if not has_checkpoint or factor == 8:
         return factor
@@ -126,6 +132,7 @@ def _factor(args: SettingMap, has_checkpoint: bool) -> float | None:
 
 
 def _rope(args: SettingMap, has_checkpoint: bool) -> None:
+    """Fills `model.rope`."""
     args.copy({"rotary_base": ("model.rope.rope_theta", int)})
     rope: dict[str, object] = {}
     if args.has("use_rope_scaling"):
@@ -141,6 +148,7 @@ def _rope(args: SettingMap, has_checkpoint: bool) -> None:
 
 
 def _tokenizer(args: SettingMap, has_checkpoint: bool) -> None:
+    """The rules for the tokenizer and the vocabulary's size."""
     kind, size = args.get("tokenizer_type", str), args.count("vocab_size")
     if args.has("vocab_file") and kind in (None, "GPT2BPETokenizer"):
         names = ("vocab_file", "merge_file")

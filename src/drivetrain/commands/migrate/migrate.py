@@ -19,6 +19,7 @@ def migrate(
     variables: Mapping[str, str],
     launch: int,
 ) -> Migration:
+    """Reads the files and the command, and gives the config with its report."""
     variables = {checked_text(name, "a variable"): checked_text(value, name) for name, value in variables.items()}
     sources = Sources(files, command, variables, launch)
     args, program = sources.args, stem(sources.program)

@@ -27,6 +27,7 @@ _SPELLED_OUT = re.compile("[\n\u2028\u2029]")
 
 
 def finish(args: SettingMap, origin: str) -> Migration:
+    """The result, with its to-do list. `origin` names the other trainer."""
     for key, what in _REQUIRED.items():
         if not (args.config.keys() | args.to_fill.keys()) & {key, _STAND_INS[key]}:
             args.to_fill[key] = what
@@ -45,7 +46,7 @@ def finish(args: SettingMap, origin: str) -> Migration:
 
 
 def listing(settings: list[Setting]) -> list[str]:
-    """Under each heading, settings with the same note share it."""
+    """The report's lines. Under each heading, settings with the same note share it."""
     lines: list[str] = []
     for outcome, heading in HEADINGS.items():
         groups: dict[str, list[str]] = {}
@@ -62,6 +63,7 @@ def listing(settings: list[Setting]) -> list[str]:
 
 
 def _unknowns(values: list[Any]) -> Iterator[str]:
+    """A to-do for each reason that these values could not be read."""
     by_cause: dict[str, list[str]] = {}
     texts = [item for value in values for item in (value if isinstance(value, list) else [value])]
     for name, why in causes("".join(text for text in texts if isinstance(text, str))).items():
@@ -82,6 +84,7 @@ def _faults(args: SettingMap) -> Iterator[str]:
 
 
 def _tables(args: SettingMap) -> Iterator[str]:
+    """The config's tables as TOML, in the order of our sections."""
     tables: dict[str, Any] = {}
     for key in dict(keys(RECIPES[args.recipe])):
         section, _, name = key.rpartition(".")
@@ -96,6 +99,7 @@ def _tables(args: SettingMap) -> Iterator[str]:
 
 
 def _item(value: Any) -> Any:
+    """A value as tomlkit's item, on one line if it is short."""
     if isinstance(value, str) and printable(value) != value:
         raise InputError(f"{value!r:.80} has a control character")
     if isinstance(value, dict):
@@ -110,6 +114,7 @@ def _item(value: Any) -> Any:
 
 
 def _line(text: str) -> str:
+    """Text with its line breaks and control characters spelled out."""
     return _SPELLED_OUT.sub(lambda found: repr(found[0])[1:-1], printable(text))
 
 

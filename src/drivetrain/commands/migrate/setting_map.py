@@ -34,6 +34,8 @@ _SECRET = re.compile(r"(hub|auth|access|hf)_token$|^_*token$|api_key|secret|pass
 
 @dataclass
 class Entry:
+    """One of the other trainer's settings, and what the rules have made of it."""
+
     label: str
     """Its name as the user wrote it."""
     value: Any
@@ -44,13 +46,16 @@ class Entry:
 
 
 class SettingMap:
-    """A value that could not be read counts as not given, and keeps whatever depends on it out of the config."""
+    """The other trainer's arguments, which its rules turn into our config key by key.
+
+    A value that could not be read counts as not given, and keeps whatever depends on it out of the config.
+    """
 
     def __init__(self) -> None:
         self.recipe = ""
         self.entries: dict[str, Entry] = {}
         self.defaults: dict[str, Any] = {}
-        """Those of the other trainer."""
+        """The other trainer's defaults."""
         self.config: dict[str, Any] = {}
         self.to_fill: dict[str, str] = {}
         """The keys that the user must fill in, and with what."""
@@ -64,41 +69,46 @@ class SettingMap:
         self._replaced: list[Entry] = []
 
     def add(self, name: str, label: str, value: Any) -> None:
+        """Adds a setting, in the place of any earlier one of that name."""
         if old := self.entries.pop(name, None):
             self._replaced.append(old)
         self.entries[name] = Entry(label, value)
 
     def rename(self, old: str, new: str) -> None:
-        """If both are given, the one that has the new name wins."""
+        """Files a setting under another name. If both are given, the one that has the new name wins."""
         if old in self.entries and self.has(new):
             self.skip(f"{self.entries[new].label} replaces it", old)
         elif entry := self.entries.pop(old, None):
             self.add(new, entry.label, entry.value)
 
     def has(self, *names: str) -> bool:
+        """Whether the user gave any of these a value."""
         return any(name in self.entries and self.entries[name].given and self.raw(name) is not None for name in names)
 
     def raw(self, name: str) -> Any:
+        """A setting's value as it was given, or None. Asking marks it as known."""
         if entry := self.entries.get(name):
             entry.asked = True
         return entry.value if entry and entry.given and entry.value not in ("None", "null") else None
 
     def is_unread(self, *names: str) -> bool:
+        """Whether any of these has a value that only running the script would tell."""
         return any(name in self.entries and is_unknown(self.entries[name].value) for name in names)
 
     def get(self, name: str, kind: type[T]) -> T:
-        """Its value, or else its default, which may be None."""
+        """A setting's value, or else its default, which may be None."""
         if (value := self.raw(name)) is None or is_unknown(value):
             return self.defaults.get(name)  # type: ignore[return-value]
         return self._converted(name, value[0] if isinstance(value, list) and len(value) == 1 else value, kind)
 
     def count(self, name: str) -> int:
+        """`get` for a whole number above 0."""
         if (value := self.get(name, int)) is not None and value < 1:
             raise self.wrong(name, "a whole number above 0")
         return value
 
     def items(self, name: str, kind: type[T], separator: str | None = ",") -> list[T]:
-        """A list, also from one text."""
+        """A setting's list of values, also from one text."""
         if (value := self.raw(name)) is None or is_unknown(value):
             value = self.defaults.get(name, [])
         items = [item.strip() for item in value.split(separator)] if isinstance(value, str) else value
@@ -106,7 +116,7 @@ class SettingMap:
         return [self._converted(name, item, kind) for item in items if item != ""]
 
     def table(self, name: str) -> dict[str, Any]:
-        """A mapping, also from JSON text."""
+        """A setting's mapping, also from JSON text."""
         if (value := self.raw(name)) is None or is_unknown(value):
             return {}
         try:
@@ -115,10 +125,12 @@ class SettingMap:
             raise self.wrong(name, "a JSON object") from None
 
     def wrong(self, name: str, wanted: str) -> InputError:
+        """The error for a value of the wrong kind."""
         entry = self.entries[name]
         return InputError(f"{entry.label} should be {wanted}, not {_shown(entry.value)!r:.80}")
 
     def label(self, name: str) -> str:
+        """A setting's name as the user wrote it, or would."""
         if name in self.entries:
             return self.entries[name].label
         return name.replace(DEEPSPEED, "DeepSpeed ") if name.startswith(DEEPSPEED) else self.spelled(name)
@@ -138,6 +150,7 @@ class SettingMap:
             self._mark("carried", f"{key} ({note})" if note else key, names)
 
     def copy(self, pairs: Mapping[str, tuple[str, type]]) -> None:
+        """Sets a key from each of these settings, read as that type."""
         for name, (key, kind) in pairs.items():
             self.put(key, self.get(name, kind), name)
 
@@ -158,24 +171,28 @@ class SettingMap:
         self.config[key], self.remarks[key] = value, why
 
     def unread(self, why: str, name: str) -> None:
+        """Reports a setting as one that could not be read."""
         self._mark("unread", why, [name])
 
     def carried(self, note: str, *names: str) -> None:
+        """Reports settings as carried over, though they set no key."""
         self._mark("carried", note, [name for name in names if self.has(name) and not self.is_unread(name)])
 
     def mark_known(self, *names: str) -> None:
-        """These are known, and have no effect unless a rule takes them."""
+        """Marks settings as known. They have no effect unless a rule takes them."""
         for name in names:
             self.raw(name)
 
     def skip(self, why: str, *names: str) -> None:
+        """Reports settings as not needed here."""
         self._mark("unneeded", why, [name for name in names if name in self.entries])
 
     def refuse(self, why: str, *names: str) -> None:
-        """A default is listed too, since it shaped the run all the same."""
+        """Reports settings as unsupported. A default is listed too, since it shaped the run all the same."""
         self._mark("unsupported", why, [name for name in names if not self.is_unread(name)])
 
     def matching(self, patterns: str) -> list[str]:
+        """The names of the settings that match any of these space-separated wildcards."""
         return [name for name in self.entries if any(fnmatchcase(name, pattern) for pattern in patterns.split())]
 
     def classify_rest(self, unneeded: Tables, unsupported: Tables) -> None:
@@ -196,7 +213,7 @@ class SettingMap:
                 self.refuse(refusal[0] if refusal else f"migrate does not know it as a setting for {self.recipe}", name)
 
     def settings(self) -> Iterator[tuple[Setting, Any]]:
-        """Each with its value as it was read."""
+        """Each setting as the report lists it, with its value as it was read."""
         for entry in self._replaced:
             entry.notes = {"unneeded": {"a later value replaces it": None}}
         for entry in (*self._replaced, *self.entries.values()):
@@ -207,6 +224,7 @@ class SettingMap:
             yield Setting(spelled(entry.label), value, outcome, spelled(note), entry.given), entry.value
 
     def _mark(self, outcome: Outcome, note: str, names: list[str] | tuple[str, ...]) -> None:
+        """Notes an outcome for these settings. One that has only its default is listed from now on."""
         for name in names:
             if name not in self.entries and self.defaults.get(name) is not None:
                 self.entries[name] = Entry(self.label(name), self.defaults[name], given=False)
@@ -233,6 +251,7 @@ def _default(recipe: str, key: str) -> Any:
 
 
 def _rows(tables: Tables, name: str) -> Iterator[tuple[str, str, str]]:
+    """The reason, value when off and pattern of each row of the tables that names a setting."""
     for reason, patterns in (row for table in tables for row in table.items()):
         for pattern, _, off in (word.partition("=") for word in patterns.split()):
             if pattern == name or ("*" in pattern and fnmatchcase(name, pattern)):

@@ -29,6 +29,8 @@ _FOR_LAUNCHER = (
 
 
 class Sources:
+    """Everything that `migrate` was given, with its settings gathered in `args`."""
+
     def __init__(self, files: list[Path], command: str | None, variables: Mapping[str, str], launch: int) -> None:
         self.args, self.launcher, self.program = SettingMap(), "", ""
         self.documents: dict[str, list[Document]] = {"arguments": [], "deepspeed": [], "accelerate": [], "datasets": []}
@@ -52,14 +54,19 @@ class Sources:
         self._add_deepspeed()
 
     def variable(self, name: str) -> str | None:
+        """A variable's value at the training command, if it is known."""
         value = self.call.value(name) if self.call else None
         return None if is_unknown(value) else value
 
     def find(self, name: str) -> tuple[str, str] | None:
-        """A named file is looked for where the script runs, and then beside and above the files that were given."""
+        """The path and text of a named file.
+
+        It is looked for where the script runs, and then beside and above the files that were given.
+        """
         return find(name, self.variable("PWD"), self.call.files if self.call else {}, self._folders)
 
     def _chosen(self, reader: Reader, launch: int) -> Call:
+        """The training command to migrate. What reading the scripts had to assume goes on the to-do list."""
         actions, calls = self.args.actions, list[Call]()
         for call in reader.calls:
             if not (calls and call.words[0].startswith("--")):
@@ -87,6 +94,7 @@ class Sources:
         return call
 
     def _add_arguments(self) -> None:
+        """Adds the environment, the launcher's flags, any files of arguments and then the program's own flags."""
         args, call = self.args, self.call
         before, self.program, own = launches.split(call.words) if call else ([], "", [])
         self.launcher, given = launches.launcher_of(before), list(launches.flags(own))
@@ -118,7 +126,7 @@ class Sources:
             args.rename(name, LAUNCH + name)
 
     def _add_accelerate(self) -> None:
-        """Its keys are named like the flags of `accelerate launch`, which win."""
+        """Adds Accelerate's config. Its keys are named like the flags of `accelerate launch`, which win."""
         self.args.rename(LAUNCH + "accelerate_config", LAUNCH + "config_file")
         name = self.args.raw(LAUNCH + "config_file")
         if shipped := re.fullmatch(r"(?:deepspeed_)?zero([123])|(fsdp)[12]|multi_gpu", str(name)):
@@ -131,13 +139,14 @@ class Sources:
             self.args.rename(f"file:{key}", LAUNCH + key.rpartition(".")[2])
 
     def _add_deepspeed(self) -> None:
+        """Adds DeepSpeed's config."""
         names = ["deepspeed_config", LAUNCH + "deepspeed_config_file", "deepspeed"]
         name = next((name for name in names if self.args.has(name)), names[-1])
         for key, value in leaves(self._only("deepspeed", name)):
             self.args.add(DEEPSPEED + key, self.args.label(DEEPSPEED + key), value)
 
     def _only(self, kind: str, name: str) -> Document:
-        """A file that was given takes the place of the one that the setting names."""
+        """The one config of a kind. A file that was given takes the place of the one that the setting names."""
         value = self.args.raw(name)
         if self.documents[kind][1:]:
             raise InputError(f"give one {kind} config, not {len(self.documents[kind])}")
@@ -152,12 +161,14 @@ class Sources:
         return document or {}
 
     def _account_for(self, name: str, is_read: bool) -> None:
+        """Gives its outcome to a setting that names a file."""
         if is_read:
             self.args.carried("the file's settings are listed on their own", name)
         else:
             self.args.unread("the file's settings are missing", name)
 
     def _named(self, name: str, has_stand_in: bool) -> Document | None:
+        """The settings in a file that the command names, or None if it cannot be read."""
         found = self.find(name)
         if found and not is_unknown(found[1]):
             return parse_document(found[1], found[0])
@@ -173,6 +184,7 @@ def _names_document(value: Any) -> bool:
 
 
 def _kind_of(document: Document) -> str:
+    """Whose settings a file holds, by its keys."""
     places = {"file_name", "hf_hub_url", "script_url", "ms_hub_url"}
     if all(isinstance(each, dict) and each.keys() & places for each in document.values()):
         return "datasets"

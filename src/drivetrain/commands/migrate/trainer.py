@@ -113,12 +113,13 @@ def batch_size(args: SettingMap) -> int:
 
 
 def formula(args: SettingMap) -> str:
+    """How the batch size comes about, for the report."""
     each, steps = map(args.count, BATCH)
     return f"{each} a device x {steps} accumulated x {args.devices or 1} devices".replace("x 1 devices", "x 1 device")
 
 
 def update(args: SettingMap, section: str = "optim", train: str = "train") -> None:
-    """The optimizer, its schedule and the run's length."""
+    """The rules for the optimizer, its schedule and the run's length."""
     if (steps := args.get("max_steps", int)) > 0 or args.is_unread("max_steps"):
         args.put(f"{train}.steps", steps, "max_steps")
         args.skip("max_steps replaces it", "num_train_epochs")
@@ -145,6 +146,7 @@ def update(args: SettingMap, section: str = "optim", train: str = "train") -> No
 
 
 def _schedule(args: SettingMap, section: str) -> None:
+    """The rules for `lr_scheduler_type` and its options."""
     name, extra = "lr_scheduler_type", "lr_scheduler_kwargs"
     if not (ours := _SCHEDULES.get(kind := args.get(name, str))):
         args.refuse(NO_SCHEDULE, name, extra)
@@ -175,7 +177,10 @@ def _schedule(args: SettingMap, section: str) -> None:
 
 
 def _wsd_lengths(args: SettingMap, section: str, stable: int, decay: int) -> None:
-    """A length that is not given is -1. LLaMA-Factory then holds the rate for a third of what follows the warm-up."""
+    """The rules for the phases of a warm-up, stable and decay schedule.
+
+    A length that is not given is -1. LLaMA-Factory then holds the rate for a third of what follows the warm-up.
+    """
     steps, warmup = args.get("max_steps", int), _warmup(args)
     rest = steps - (math.ceil(steps * warmup) if warmup < 1 else int(warmup)) if steps > 0 else None
     thirds = args.defaults.get("wsd_in_thirds")
@@ -191,11 +196,12 @@ def _wsd_lengths(args: SettingMap, section: str, stable: int, decay: int) -> Non
 
 
 def _warmup(args: SettingMap) -> float:
-    """In steps, or below 1 as a share."""
+    """The warm-up's length in steps, or below 1 as a share."""
     return args.get("warmup_steps", float) or args.get("warmup_ratio", float) or 0
 
 
 def machine(args: SettingMap) -> None:
+    """The rules for the seed, precision, recomputation, compilation, devices and sharding."""
     args.put("train.seed", args.get("seed", int), "seed")
     halves = [name for name in ("bf16", "fp16") if args.get(name, bool) or args.is_unread(name)]
     loaded = [name for name in ("dtype", "torch_dtype") if args.get(name, str) in ("bfloat16", "float16")]
@@ -225,7 +231,7 @@ def precision(args: SettingMap, halves: list[str]) -> None:
 
 
 def folder(args: SettingMap, path: str | None, name: str) -> None:
-    """Our run folder must be empty, and theirs may hold their checkpoints."""
+    """Sets `run.dir`. Our run folder must be empty, and theirs may hold their checkpoints."""
     try:
         is_taken = bool(path) and any(Path(str(path)).expanduser().iterdir())
     except (OSError, ValueError, RuntimeError):
@@ -235,7 +241,7 @@ def folder(args: SettingMap, path: str | None, name: str) -> None:
 
 
 def run(args: SettingMap) -> None:
-    """Saving, evaluating and reporting. It comes after the data."""
+    """The rules for saving, evaluating and reporting. They come after those for the data."""
     strategy = args.get("save_strategy", str)
     if strategy == "steps":
         kept = "" if args.has("save_total_limit") else "only the last run.keep checkpoints stay"
@@ -271,6 +277,7 @@ def run(args: SettingMap) -> None:
 
 
 def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
+    """The rules for LoRA, given the trainer's names for the rank, the targets and what turns it on."""
     size, alpha = args.count(rank), args.get("lora_alpha", float)
     args.put("lora.rank", size, rank, *switches)
     if args.get("use_rslora", bool):
@@ -287,6 +294,7 @@ def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
 
 
 def _interval(args: SettingMap, name: str) -> int | None:
+    """An interval in steps. Below 1 it is given as a share of the run."""
     if not 0 < (every := args.get(name, float) or 0) < 1:
         return int(every)
     if steps := args.config.get("train.steps"):
@@ -296,4 +304,5 @@ def _interval(args: SettingMap, name: str) -> int | None:
 
 
 def _whole(number: float | None) -> float | None:
+    """A number as an int if it is whole."""
     return int(number) if number is not None and number == int(number) else number

@@ -35,6 +35,7 @@ _SELFPLAY_ONLY = "rl_* mcts_sample_size self_play_languages max_new_tokens bleur
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
+    """Applies Trans-Zero's rules, and gives the trainer's name for the report."""
     args = sources.args
     args.rename("m", "mode")
     trainer.begin(args, DEFAULTS)
@@ -65,6 +66,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
 
 def _sft(args: SettingMap) -> None:
+    """The rules for the mode SFT."""
     args.skip("only self-play uses it", *args.matching(_SELFPLAY_ONLY))
     args.actions.append(
         "sft reads rows with an instruction and an output. Rows with a translation column need selfplay's cold "
@@ -75,6 +77,7 @@ def _sft(args: SettingMap) -> None:
 
 
 def _selfplay(args: SettingMap, scorer: str | None) -> None:
+    """The rules for the mode RL."""
     folder = Path(args.get("nas_base_path", str), "dataset", "monolingual")
     args.put("data.train", str(folder), "nas_base_path")
     args.put("translation.languages", args.items("self_play_languages", str), "self_play_languages")
@@ -105,5 +108,6 @@ def _selfplay(args: SettingMap, scorer: str | None) -> None:
 
 
 def _adapters(args: SettingMap, dropout: float, targets: list[str] | None) -> None:
+    """Sets the LoRA settings that Trans-Zero's code fixes."""
     for key, value in {"rank": 64, "alpha": 128, "dropout": dropout, "targets": targets}.items():
         args.put(f"lora.{key}", value, "use_lora")

@@ -79,6 +79,7 @@ _NO_LIMIT = 2**20
 
 
 def migrate(sources: Sources, recipe: str | None) -> str:
+    """Applies the rules of TRL's or transformers' trainer, and gives its name for the report."""
     args = sources.args
     kind = _trainer(args, stem(sources.program), recipe)
     for old, new in _OTHER_NAMES.items():
@@ -108,7 +109,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
 
 
 def _trainer(args: SettingMap, program: str, recipe: str | None) -> str:
-    """Also sets the recipe."""
+    """The trainer class that the program and its settings point to. It also sets the recipe."""
     if not recipe and (other := re.search(rf"(?<![a-z])({_OTHER_TRAINERS})(?![a-z])", program)):
         raise InputError(f"there is no recipe for {other[1]}; give another recipe to migrate the rest of its settings")
     by_name = [kind for kind, (name, _) in _MARKERS.items() if re.search(name, program)]
@@ -125,6 +126,7 @@ def _trainer(args: SettingMap, program: str, recipe: str | None) -> str:
 
 
 def _model(args: SettingMap) -> None:
+    """The rules for the model, its template and LoRA."""
     args.copy({"model_name_or_path": ("model.source", str), "tokenizer_name_or_path": ("model.tokenizer", str)})
     if args.get("model_revision", str) != "main":
         args.copy({"model_revision": ("model.revision", str)})
@@ -137,6 +139,7 @@ def _model(args: SettingMap) -> None:
 
 
 def _data(args: SettingMap) -> None:
+    """The rules for the datasets and files."""
     evaluates = args.get("eval_strategy", str) != "no"
     name, subset = args.get("dataset_name", str), args.get("dataset_config", str)
     listed = args.raw("datasets")
@@ -164,6 +167,7 @@ def _data(args: SettingMap) -> None:
 
 
 def _mixed(args: SettingMap, entry: Any) -> dict[str, Any]:
+    """The entry of `data.train` for one of a mixture's datasets."""
     if not (isinstance(entry, dict) and isinstance(entry.get("path"), str)):
         raise args.wrong("datasets", "a list of datasets, each with a path")
     if isinstance(entry.get("data_files"), str):
@@ -177,6 +181,7 @@ def _mixed(args: SettingMap, entry: Any) -> dict[str, Any]:
 
 
 def held_out(args: SettingMap, name: str) -> None:
+    """Sets `data.split` from a setting that holds out a share."""
     if (share := args.get(name, float) or 0) >= 1:
         args.refuse("data.split takes shares, not a number of rows", name)
     else:
@@ -184,7 +189,10 @@ def held_out(args: SettingMap, name: str) -> None:
 
 
 def _sft(args: SettingMap) -> None:
-    """By default TRL trains on the whole of a conversation, but only on the completion of a prompt."""
+    """The rules for SFT's targets.
+
+    By default TRL trains on the whole of a conversation, but only on the completion of a prompt.
+    """
     names = ("assistant_only_loss", "completion_only_loss")
     only_replies, only_completion = (args.get(name, bool) for name in names)
     has_prompts = _has_prompts(args.config.get("data.train"))
@@ -199,7 +207,7 @@ def _sft(args: SettingMap) -> None:
 
 
 def _has_prompts(source: Any) -> bool | None:
-    """None unless the data is on this machine."""
+    """Whether the rows are prompts with completions, or None unless the data is on this machine."""
     with suppress(InputError, OSError, ValueError, RuntimeError):
         if isinstance(source, str) and (file := data_files(Path(source).expanduser())[0]).is_file():
             return next(({"prompt", "completion"} <= row.keys() for _, row in read_rows(file)), None)
@@ -207,6 +215,7 @@ def _has_prompts(source: Any) -> bool | None:
 
 
 def _dpo(args: SettingMap) -> None:
+    """The rules for DPO's losses."""
     kinds = args.items("loss_type", str)
     weights = args.items("loss_weights", float) or [1.0] * len(kinds)
     if len(weights) != len(kinds):
@@ -224,7 +233,7 @@ def _dpo(args: SettingMap) -> None:
 
 
 def _grpo(args: SettingMap, replies: int) -> None:
-    """TRL's batch counts replies, and ours prompts."""
+    """The rules for GRPO. TRL's batch counts replies, and ours prompts."""
     samples = args.count("num_generations")
     if replies % samples:
         args.actions.append(f"Contradiction: a step's {replies} replies are not whole groups of {samples}.")
@@ -252,6 +261,7 @@ def _grpo(args: SettingMap, replies: int) -> None:
 
 
 def _online_dpo(args: SettingMap) -> None:
+    """The rules for online DPO."""
     betas, loss = args.items("beta", float), args.get("loss_type", str)
     args.put("preference.beta", next(iter(betas), None), "beta")
     if betas[1:]:
@@ -265,6 +275,7 @@ def _online_dpo(args: SettingMap) -> None:
 
 
 def _rollouts(args: SettingMap) -> None:
+    """The rules for sampling and rewards."""
     args.copy({"temperature": ("sampling.temperature", float), "top_p": ("sampling.top_p", float)})
     args.put("sampling.top_k", max(args.get("top_k", int), 0), "top_k")
     model, names = args.get("reward_model_name_or_path", str), args.items("reward_funcs", str)

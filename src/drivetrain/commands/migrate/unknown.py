@@ -8,11 +8,12 @@ _MARK = re.compile("\0((?:[0-9a-f]{2})+)\0")
 
 
 def unknown(name: str, why: str) -> str:
-    """It is spelled in hex, so that splitting and quoting leave it whole."""
+    """The mark for an unknown part of a text. It is spelled in hex, so that splitting and quoting leave it whole."""
     return "\0" + f"{name:.80}\0{why:.300}".encode().hex() + "\0"
 
 
 def is_unknown(value: object) -> bool:
+    """Whether a text, or any in a list, has an unknown part."""
     if isinstance(value, list):
         return any(map(is_unknown, value))
     return isinstance(value, str) and "\0" in value
@@ -28,7 +29,7 @@ def causes(text: str) -> dict[str, str]:
 
 
 def spelled(text: str) -> str:
-    """With each unknown part under its name."""
+    """A text with each unknown part under its name."""
     return _MARK.sub(lambda mark: _cause(mark)[0], text)
 
 

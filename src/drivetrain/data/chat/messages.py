@@ -34,6 +34,7 @@ _TURNS = [re.compile(rf"(?:\A\s*|{gap})(Human|User|Assistant): ?") for gap in ("
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
+    """A column's messages, each with a standard role and with text as its content."""
     if not isinstance(value, list | dict):
         raise InputError(f"{column} must be a list of messages, not {value!r:.60}")
     messages = []
@@ -93,6 +94,7 @@ def text_of(value: Any, name: str) -> str:
 
 
 def _message(message: Any) -> Message:
+    """One message in the form that templates take. A turn that is masked gets the weight 0."""
     if not isinstance(message, dict) or not (message.keys() & {"role", "from"}):
         raise InputError(f"expected an object with a role and content, found {message!r:.60}")
     rest = {name: value for name, value in message.items() if value is not None}
@@ -118,6 +120,7 @@ def _message(message: Any) -> Message:
 
 
 def _call(call: Any) -> dict[str, Any]:
+    """A tool call in OpenAI's form, however the row spells it."""
     call = decoded(call, "a tool call")
     if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
         raise InputError(f"a tool call must be an object with a name and arguments, not {call!r:.60}")
@@ -152,7 +155,7 @@ def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
 
 
 def _is_trained(rest: Message, role: str) -> bool:
-    """Takes out the keys by which trainers mask a turn."""
+    """Whether a turn is trained on. It takes out the keys by which trainers mask one."""
     trained = True
     for key in [key for key in rest if key.lower() in (*_TRAINED, *_MASKED)]:
         if (value := rest.pop(key)) in ("", None) or role != "assistant":

@@ -23,7 +23,10 @@ _CONTROL = re.compile(r"\s*(<\|[^\s|]+\|>|<start_of_turn>|(<s>\s*)?\[/?INST\])")
 
 
 class Renderer:
-    """Each reply is trained after exactly the ids from which it would be generated."""
+    """Turns conversations and text into token ids and targets.
+
+    Each reply is trained after exactly the ids from which it would be generated.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, template_args: dict[str, Any], now: datetime | None = None
@@ -37,12 +40,13 @@ class Renderer:
         self.endings: set[int] = set()
         """The tokens that tool calls have ended with."""
         self.check: Callable[[str, list[int]], None] | None = None
-        """It is given each text with its ids."""
+        """A hook that is given each text with its ids."""
         self._start = start_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder.items()
         self._added = {index for index, token in added if token.special and token.content.strip()}
 
     def prompt(self, item: ChatRow | TextRow) -> list[int]:
+        """The ids from which a reply is generated."""
         item = self.as_written(item)
         if isinstance(item, TextRow):
             return self._started(self._encode(item.prompt))
@@ -74,7 +78,7 @@ class Renderer:
             yield TokenSequence.completing(prompt, tokens)
 
     def as_written(self, item: ChatRow | TextRow) -> ChatRow | TextRow:
-        """A lone prompt that is in the template already, and its reply, are used as they are."""
+        """The item, or as plain text a lone prompt that is in the template already, with its reply."""
         if isinstance(item, TextRow):
             return replace(item, templated=self._is_templated(item.prompt or item.completion))
         system = "".join(message["content"] for message in item.messages if message["role"] == "system")
@@ -102,12 +106,15 @@ class Renderer:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def decode_after(self, prompt: list[int], tokens: list[int]) -> str:
-        """Decoded alone, the first word of a continuation can lose its space."""
+        """The text of tokens that follow a prompt.
+
+        Decoded alone, the first word of a continuation can lose its space.
+        """
         before, whole = self.decode(prompt[-4:]), self.decode(prompt[-4:] + tokens)
         return whole[len(before) :] if whole.startswith(before) else self.decode(tokens)
 
     def reply_text(self, prompt: list[int], tokens: list[int], continues: bool) -> str:
-        """Without special tokens, which a reward model would take for the turns of its own template."""
+        """A reply's text, without the special tokens that a reward model would take for its own template's."""
         words = [token for token in tokens if token not in self._added]
         return self.decode_after(prompt, words) if continues else self.decode(words)
 
@@ -124,6 +131,7 @@ class Renderer:
         return self.tokenizer.eos_token_id
 
     def _plain(self, item: TextRow) -> TokenSequence:
+        """The sequence of text that goes through no template, with one end token after it."""
         prompt = self._encode(item.prompt)
         completion = self._continuation(item.prompt, prompt, item.completion)
         self.has_turns |= item.templated
@@ -194,6 +202,7 @@ class Renderer:
         return context, reply
 
     def _reply_text(self, messages: list[Message], arguments: dict[str, Any], context: str) -> str:
+        """The text that the template adds to the context for the last message."""
         whole = self.template.render(messages, arguments)
         if whole.startswith(context):
             return whole[len(context) :]
@@ -224,7 +233,10 @@ class Renderer:
         return self._encode(text)
 
     def _ended(self, reply: list[int]) -> list[int]:
-        """Nothing after the end-of-turn token is generated, so nothing after it is a target."""
+        """A reply's ids up to its end token, which is added if it is missing.
+
+        Nothing after the end-of-turn token is generated, so nothing after it is a target.
+        """
         last_word = next((token for token in reversed(reply) if self.decode([token]).strip()), None)
         for end in (self.end_of_turn, last_word if last_word in self._added else None):  # tool calls may end otherwise
             if end in reply:
@@ -232,9 +244,11 @@ class Renderer:
         return [*reply, _required(self.end_of_turn)]
 
     def _started(self, tokens: list[int]) -> list[int]:
+        """The ids with the start token in front, if the tokenizer uses one."""
         return tokens if tokens[:1] == self._start else self._start + tokens
 
     def _encode(self, text: str) -> list[int]:
+        """The ids of a text, checked against the model's vocabulary."""
         if len(text) > limits.MAX_TOKENISED:
             raise InputError(f"the text has {len(text):,} characters, and the limit is {limits.MAX_TOKENISED:,}")
         try:
@@ -251,7 +265,10 @@ class Renderer:
 
 
 def _with_reasoning(context: str, reply: str, message: Message) -> str | None:
-    """Some templates drop a reply's reasoning, or open or close its block in the prompt. None if it cannot go in."""
+    """The reply with its reasoning, or None if that cannot go in.
+
+    Some templates drop it, or open or close its block in the prompt.
+    """
     thought, closed, answer = message["content"].rpartition("</think>")
     thought = thought.lstrip().removeprefix("<think>").lstrip("\n")
     if not context.rstrip().endswith("<think>"):

@@ -27,6 +27,7 @@ class Template:
         self._lost: dict[str, set[tuple[str, int]]] = {}
 
     def render(self, messages: list[Message], arguments: dict[str, Any], generate: bool = False) -> str:
+        """The text of a conversation. With `generate`, it ends in the opening of a reply."""
         if not self.tokenizer.chat_template:
             raise InputError("these are chat messages, but the model has no chat template; try chatml as its template")
         with library_errors("the chat template failed"):
@@ -38,7 +39,7 @@ class Template:
             )
 
     def adapted(self, chat: ChatRow) -> ChatRow:
-        """With the roles, keys and form of tool arguments that this template knows."""
+        """The conversation with the roles, keys and form of tool arguments that this template knows."""
         messages, first_reply = list[Message](), chat.first_reply
         arguments = chat.template_args
         for index, given in enumerate(chat.messages):
@@ -65,6 +66,7 @@ class Template:
         return ChatRow(messages, first_reply, arguments)
 
     def unread_keys(self, chat: ChatRow) -> set[str]:
+        """The keys of messages that neither we nor the template read."""
         return {key for message in chat.messages for key in message} - KNOWN_KEYS - self._words
 
     def lost(self, messages: list[Message], arguments: dict[str, Any], generate: bool) -> set[tuple[str, int]]:
@@ -81,6 +83,7 @@ class Template:
         return self._lost[key]
 
     def _probe(self, messages: list[Message], arguments: dict[str, Any], generate: bool) -> set[tuple[str, int]]:
+        """Renders the conversation with a mark in each part, and gives the parts whose mark is missing."""
         marks: dict[str, tuple[str, int]] = {}
 
         def mark(part: str, index: int) -> str:
@@ -100,6 +103,7 @@ class Template:
         return lost
 
     def _adapted_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """A tool call with its arguments as an object or as JSON text, whichever the template needs."""
         arguments = call["function"].get("arguments")
         if isinstance(arguments, str) and self._takes_objects:
             try:
@@ -111,6 +115,7 @@ class Template:
         return call if arguments is None else _with_function(call, arguments=arguments)
 
     def _shows(self, messages: list[Message]) -> bool:
+        """Whether `MARK` survives the rendering of these messages."""
         try:
             return MARK in self.render(messages, {})
         except InputError:
@@ -118,7 +123,10 @@ class Template:
 
     @cached_property
     def _has_developer(self) -> bool:
-        """Many print any role that they get, though their model has never seen this one."""
+        """Whether it knows the developer role.
+
+        Many print any role that they get, though their model has never seen this one.
+        """
         return "developer" in self._words and self._shows([{"role": "developer", "content": MARK}, _ASKED])
 
     @cached_property
@@ -149,7 +157,7 @@ def _with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def reasoning_of(message: Message) -> str:
-    """That in a field of its own."""
+    """The reasoning that a message has in a field of its own, if any."""
     return next((message[key] for key in REASONING if isinstance(message.get(key), str) and message[key].strip()), "")
 
 

@@ -33,7 +33,7 @@ def has_tokenizer(path: Path) -> bool:
 
 
 def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokenizer:
-    """From a Hugging Face folder, or from a bare vocabulary or SentencePiece model, or a folder with one."""
+    """Loads a Hugging Face folder's tokenizer, or a bare vocabulary or SentencePiece model, or a folder with one."""
     if not has_tokenizer(path):  # transformers would return one with an empty vocabulary
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with model.tokenizer")
     path = path.parent if path.name in _DESCRIPTIONS and path.is_file() else path
@@ -48,7 +48,10 @@ def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokeniz
 
 
 def _from_folder(folder: Path) -> Tokenizer:
-    """As its `tokenizer.json` says. `AutoTokenizer` may choose a class by the model's type, with rules of its own."""
+    """Loads a tokenizer as its `tokenizer.json` says.
+
+    `AutoTokenizer` may choose a class by the model's type, with rules of its own.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     config = json.loads(path.read_bytes()) if (path := folder / "tokenizer_config.json").exists() else {}
@@ -67,7 +70,7 @@ def _from_folder(folder: Path) -> Tokenizer:
 
 
 def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
-    """GPT-2's kind, whose one special token ends documents."""
+    """Loads GPT-2's kind of tokenizer, whose one special token ends documents."""
     from transformers import GPT2Tokenizer
 
     if merges == vocabulary or not merges.is_file():
@@ -79,7 +82,7 @@ def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
-    """As in Megatron's corpora, it puts no start token before a text."""
+    """Loads a bare SentencePiece model. As in Megatron's corpora, it puts no start token before a text."""
     from sentencepiece import SentencePieceProcessor
     from transformers import PreTrainedTokenizerFast
 
@@ -95,6 +98,7 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
 
 
 def use_chatml(tokenizer: Tokenizer) -> None:
+    """Gives a tokenizer the ChatML template, and any of its tokens that it lacks."""
     missing = [token for token in CHATML_TOKENS if token not in tokenizer.get_vocab()]
     tokenizer.add_tokens(missing, special_tokens=True)
     tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML

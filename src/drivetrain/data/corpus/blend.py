@@ -15,10 +15,13 @@ _LEAD = 64  # steps that a guess gets, to fall in with the true sequence
 
 
 def normalized(weights: Sequence[float]) -> list[float]:
+    """The weights scaled to a sum of 1, with Megatron's rounding."""
     return (np.array(weights, np.float64) / np.sum(np.array(weights, np.float64))).tolist()
 
 
 class BlendedSamples:
+    """The samples of several sources, interleaved by weight as in Megatron's `BlendedDataset`."""
+
     def __init__(self, sources: list[Samples], weights: Sequence[float], count: int, cache: Cache) -> None:
         self.sources, self.count, shares = sources, count, normalized(weights)
         names = ("choices", "taken")
@@ -36,7 +39,10 @@ class BlendedSamples:
 
 
 class RepeatedSamples:
-    """Goes on past the end, where Megatron would run out. Each later epoch strides through the samples another way."""
+    """Samples that go on past their end, where Megatron would run out.
+
+    Each later epoch strides through them another way.
+    """
 
     def __init__(self, samples: Samples, count: int, seed: int | None) -> None:
         self.samples, self.count, self.seed = samples, count, seed
@@ -87,7 +93,7 @@ def _guess(shares: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _advance(shares: np.ndarray, firsts: np.ndarray, taken: np.ndarray, steps: int) -> np.ndarray:
-    """Counts in `taken` itself, and returns the choices as [steps, lanes]."""
+    """Makes that many choices in each lane, and returns them as [steps, lanes]. It counts in `taken` itself."""
     choices = np.empty((steps, len(firsts)), np.min_scalar_type(len(shares)))
     rows, flat, behind = np.arange(len(firsts)) * len(shares), taken.reshape(-1), np.empty_like(taken)
     for step in range(steps):

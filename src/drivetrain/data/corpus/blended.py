@@ -26,6 +26,8 @@ class SampleOptions:
 
 
 class BlendedDataset:
+    """The weighted sources of one split, from which any number of samples can be drawn."""
+
     def __init__(self, parts: list[CorpusSplit], weights: list[float] | None, options: SampleOptions) -> None:
         self.parts, self.weights, self.options = parts, weights and normalized(weights), options
 
@@ -47,7 +49,7 @@ class BlendedDataset:
         return [(p, count * share / size) for p, share, size in zip(self.parts, shares, self.sizes, strict=True)]
 
     def draw(self, count: int) -> Samples:
-        """There may be more. The order depends on the count."""
+        """At least `count` samples, in an order that depends on that number."""
         options = self.options
         if self.weights:
             shares = [math.ceil(count * weight) for weight in self.weights]

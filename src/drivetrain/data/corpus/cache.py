@@ -19,21 +19,24 @@ Arrays = dict[str, np.ndarray]
 
 
 def name_of(*inputs: object) -> str:
+    """A digest of some values' `repr`."""
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
 def stamp(path: Path) -> tuple[str, int, int]:
-    """Tells that a file is as it was, without reading it."""
+    """A file's path, size and time, which tell that it is as it was without reading it."""
     status = path.stat()
     return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
 
 class Cache:
+    """The folder `data.cache`, with an entry for each piece of work."""
+
     def __init__(self, folder: str | Path) -> None:
         self.root = Path(folder).expanduser()
 
     def folder(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
-        """The first process to come fills it, and the others wait."""
+        """The entry for these inputs. The first process to come fills it, and the others wait."""
         folder = self.root / f"{kind}-{name_of(FORMAT_VERSION, inputs)}"
         if not folder.is_dir():
             with phase(f"building the cached {kind}"), ExitStack() as stack:
@@ -51,7 +54,7 @@ class Cache:
     def arrays(
         self, kind: str, inputs: object, names: tuple[str, ...], build: Callable[[], Arrays]
     ) -> list[np.ndarray]:
-        """They are memory-mapped."""
+        """The named arrays of an entry, memory-mapped. They are built if it is missing."""
 
         def fill(folder: Path) -> None:
             for name, array in build().items():

@@ -1,4 +1,4 @@
-"""The documents in text files and in rows. A long one comes in pieces, so that it need not fit in memory."""
+"""The documents in text files and in rows. A long one comes in chunks, so that it need not fit in memory."""
 
 import re
 from collections.abc import Iterator
@@ -24,13 +24,15 @@ from drivetrain.data.readers.row_formats import ONLY_SFT
 from drivetrain.errors import InputError
 
 TEXT_KINDS = (".txt", ".text", ".md")
-"""Those that are read from a folder. A file that is named is text whatever it is called."""
+"""The endings of the text files that are read from a folder. A file that is named is text whatever it is called."""
 PIECE = 2**16  # characters
 _SEAM = re.compile(r"(?<=[^\W\d_])(?=[ 。])")  # no usual tokenizer joins a word to these
 _LINE_END = re.compile(r"\r\n?")
 
 
 class DocumentChunk(NamedTuple):
+    """A stretch of a document, and whether it is that document's first and last."""
+
     text: str
     first: bool
     last: bool
@@ -52,6 +54,7 @@ def read_chunks(
 
 
 def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+    """Each row's text, as a document of one line."""
     for place, row in read_rows(path, ReadOptions(encoding, (column,))):
         if row.repeats_header:
             continue
@@ -71,6 +74,7 @@ def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Itera
 
 
 def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
+    """Each document of a text file, as its lines."""
     lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, encoding, documents == "file"))
     if documents == "file":
         yield lines
@@ -81,6 +85,7 @@ def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[I
 
 
 def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
+    """A paragraph's lines, without the line break that ends the last."""
     previous = ""
     for line in lines:
         yield previous
@@ -89,6 +94,7 @@ def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _cut(lines: Iterator[str], path: object) -> Iterator[DocumentChunk]:
+    """One document in chunks, cut only where tokenising them apart changes no id."""
     held: list[str] = []
     size, first, enough = 0, True, 2 * PIECE
     for line in lines:

@@ -13,7 +13,10 @@ Ids = list[int]
 
 
 class FimTransform:
-    """It draws from its generator in the order that Megatron does."""
+    """Rearranges a sample's documents for fill-in-the-middle.
+
+    It draws from its generator in the order that Megatron does.
+    """
 
     def __init__(self, settings: FimConfig, tokenizer: Tokenizer, eod: int) -> None:
         self.settings, self.tokenizer, self.eod = settings, tokenizer, eod
@@ -24,13 +27,14 @@ class FimTransform:
         self.marks = {key: vocabulary[token] for key, token in names.items() if token}
 
     def __call__(self, tokens: np.ndarray, generator: np.random.RandomState, length: int, ragged: bool) -> np.ndarray:
-        """The result is cut to the length and, unless samples are `ragged`, padded to it."""
+        """The rearranged tokens, cut to the length and, unless samples are `ragged`, padded to it."""
         ids, ended = tokens.tolist(), bool(ragged and tokens[-1] == self.eod)  # then no document follows
         changed = _each(ids[: len(ids) - ended], self.eod, partial(self._document, generator)) + [self.eod] * ended
         padding = 0 if ragged else length - len(changed)
         return np.array(changed[:length] + [self.marks["pad"]] * padding, np.int32)
 
     def _document(self, generator: np.random.RandomState, ids: Ids) -> Ids:
+        """Perhaps rearranges a document, whole or fragment by fragment."""
         if self.marks.get("split") not in ids:
             return self._rearranged(generator, self.settings.rate, ids)
         if not generator.binomial(1, self.settings.rate):
@@ -38,6 +42,7 @@ class FimTransform:
         return _each(ids, self.marks["split"], partial(self._rearranged, generator, self.settings.fragment_rate))
 
     def _rearranged(self, generator: np.random.RandomState, rate: float, ids: Ids) -> Ids:
+        """With the probability `rate`, the ids in PSM or SPM order, cut at two random characters."""
         if not generator.binomial(1, rate):
             return ids
         text, marks = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), self.marks
@@ -52,7 +57,10 @@ class FimTransform:
 
 
 def _each(ids: Ids, separator: int, change: Callable[[Ids], Ids]) -> Ids:
-    """An empty piece goes, with its separator. The last is changed even if it is empty."""
+    """Applies `change` to each piece between separators.
+
+    An empty piece goes, with its separator. The last is changed even if it is empty.
+    """
     changed, start = [], 0
     for end in (place for place, token in enumerate(ids) if token == separator):
         if end > start:

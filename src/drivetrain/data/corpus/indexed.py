@@ -22,19 +22,19 @@ _SCANNED = 2**28  # tokens that are checked before a run; the others are as it r
 
 
 def files_of(prefix: str | Path) -> tuple[Path, Path]:
-    """Either file's own name may stand for the prefix."""
+    """The `.bin` and `.idx` files of a prefix. Either file's own name may stand for the prefix."""
     name = str(Path(prefix).expanduser())
     name = name[:-4] if name.endswith((".bin", ".idx")) else name
     return Path(f"{name}.bin"), Path(f"{name}.idx")
 
 
 def token_type(vocab_size: int) -> np.dtype:
-    """Megatron's choice."""
+    """The type in which Megatron stores the ids of such a vocabulary."""
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
 
 
 def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents: np.ndarray) -> None:
-    """`documents` has each one's first sequence, and then the number of sequences."""
+    """Writes an `.idx` file. `documents` has each one's first sequence, and then the number of sequences."""
     code = next(code for code, kind in _TYPES.items() if kind == dtype)
     file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
     offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
@@ -43,7 +43,10 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents:
 
 
 class IndexedDataset:
-    """Opening one reads only its header, once the cache has the result of checking it."""
+    """A `.bin/.idx` corpus, as Megatron's class of that name reads it.
+
+    Opening one reads only its header, once the cache has the result of checking it.
+    """
 
     def __init__(self, prefix: str | Path, cache: Cache) -> None:
         self.bin, self.idx = files_of(prefix)
@@ -52,15 +55,16 @@ class IndexedDataset:
             self.size = self.offset(len(self.lengths))
             facts = cache.arrays("check", (stamp(self.bin), stamp(self.idx)), ("digest", "extremes"), self._check)
         self.digest, self.extremes = facts[0].tobytes().hex(), facts[1]
-        """They are of the index and of the first tokens."""
+        """A digest of the index and the first tokens, and the lowest and highest id among those tokens."""
 
     def offset(self, sequence: int) -> int:
-        """In tokens. That of the sequence after the last is the end."""
+        """Where a sequence starts, in tokens. That of the sequence after the last is the end."""
         if sequence < len(self.lengths):
             return int(self._offsets[sequence]) // self.dtype.itemsize
         return self.offset(sequence - 1) + int(self.lengths[-1]) if sequence else 0
 
     def offsets(self, sequences: np.ndarray) -> np.ndarray:
+        """`offset` for an array of sequences."""
         inside = self._offsets[np.minimum(sequences, len(self.lengths) - 1)] // self.dtype.itemsize
         return np.where(sequences < len(self.lengths), inside, self.size)
 
@@ -80,6 +84,7 @@ class IndexedDataset:
         return self.read([(int(end) - 1, 1) for end in np.unique(self.offsets(after)) if end])
 
     def _map_index(self) -> None:
+        """Checks the header, and maps the index's three arrays into memory."""
         with self.idx.open("rb") as file:
             header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
@@ -95,6 +100,7 @@ class IndexedDataset:
         self.documents = np.frombuffer(content, "<i8", bounds, _HEADER.size + 12 * count)
 
     def _check(self) -> Arrays:
+        """Checks the index against the tokens, and gives a digest with the lowest and highest id."""
         end = 0
         for start in range(0, len(self.lengths), _BLOCK):
             sizes = self.lengths[start : start + _BLOCK].astype(np.int64) * self.dtype.itemsize
@@ -132,7 +138,7 @@ class CorpusSplit:
 
     @classmethod
     def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["CorpusSplit"]:
-        """Megatron's rule, with Python's rounding of halves to even."""
+        """Divides a corpus into shares by Megatron's rule, with Python's rounding of halves to even."""
         count, ends = len(corpus.lengths), list(pairwise([0.0, *accumulate(shares)]))
         spans = [range(round(low * count), round(high * count)) for low, high in ends]
         if is_text and any(share and not span for share, span in zip(shares, spans, strict=True)):
@@ -145,5 +151,5 @@ class CorpusSplit:
         return self.corpus.digest, self.sequences, self.tokens
 
     def starts(self, sequences: np.ndarray) -> np.ndarray:
-        """Of sequences that are counted from this part's first."""
+        """The offsets of sequences that are counted from this split's first."""
         return self.corpus.offsets(sequences + np.int64(self.sequences.start)).clip(self.tokens.start, self.tokens.stop)

@@ -42,6 +42,7 @@ def with_listed(settings: CorpusConfig) -> CorpusConfig:
 
 
 def _sources(words: list[Any]) -> tuple[list[str], list[float] | None]:
+    """A listed blend's prefixes, and its weights if it has any."""
     numbers = [_number(word) for word in words]
     if all(number is None for number in numbers):
         return list(map(str, words)), None

@@ -21,10 +21,10 @@ from drivetrain.storage import publish
 
 _BATCH = 2**22  # characters that the tokenizer spreads over the cores at once
 _LONGEST = 2**30  # tokens in a sequence, whose length is an int32
-_ANCHOR = "a"  # goes before a piece, so that it is not tokenised as the start of a text
+_ANCHOR = "a"  # goes before a chunk, so that it is not tokenised as the start of a text
 
 Report = Callable[[int, int], None]
-"""It gets the bytes read so far, and the tokens written since the last call."""
+"""A progress callback. It gets the bytes read so far, and the tokens written since the last call."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,17 @@ def size_of(file: Path | InMemoryRows) -> int:
 
 
 def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:
+    """The given id, or else the tokenizer's end token. `key` is the setting that an error names."""
     if eod is None and (eod := tokenizer.eos_token_id) is None:
         raise InputError(f"the tokenizer has no end token to put after a document; give its id with {key}")
     return eod
 
 
 def prepare(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path, report: Report) -> Prepared:
-    """The index is published last, and without it there is no corpus."""
+    """Tokenises text into `.bin` and `.idx` files at a prefix.
+
+    The index is published last, and without it there is no corpus.
+    """
     tokens, index = files_of(prefix)
     with publish(index) as index_path, publish(tokens) as tokens_path:
         with tokens_path.open("wb") as file, ThreadPoolExecutor(1) as pool:
@@ -70,7 +74,7 @@ def prepare(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path, repo
 
 
 def _batches(text: TextSource) -> Iterator[tuple[list[DocumentChunk], int]]:
-    """Each with the bytes read by then. There is always a last one."""
+    """Batches of chunks, each with the bytes read by then. There is always a last one."""
     batch: list[DocumentChunk] = []
     handles: list[BinaryIO] = []
     size = done = documents = 0
@@ -93,6 +97,8 @@ def _batches(text: TextSource) -> Iterator[tuple[list[DocumentChunk], int]]:
 
 
 class _Writer:
+    """Tokenises chunks into the `.bin` file, and keeps the lengths for its index."""
+
     def __init__(self, file: BinaryIO, tokenizer: Tokenizer, eod: int) -> None:
         self.file, self.tokenizer, self.eod = file, tokenizer, eod
         self.dtype, self.start = token_type(max(len(tokenizer), eod + 1)), start_tokens(tokenizer)
@@ -100,6 +106,7 @@ class _Writer:
         self._anchor = self._encode([_ANCHOR])[0]
 
     def add(self, batch: list[DocumentChunk]) -> int:
+        """Writes a batch, and gives its number of tokens."""
         kept, tokens = [chunk for chunk in batch if chunk.text], array("i")
         self.empty += len(batch) - len(kept)
         encoded = self._encode([chunk.text if chunk.first else _ANCHOR + chunk.text for chunk in kept]) if kept else []
@@ -116,6 +123,7 @@ class _Writer:
         return len(tokens)
 
     def _unanchored(self, chunk: DocumentChunk, ids: list[int]) -> list[int]:
+        """A later chunk's ids, without those of the anchor before it."""
         size = len(self._anchor)
         return ids[size:] if ids[:size] == self._anchor else self._encode([chunk.text])[0]
 

@@ -11,12 +11,13 @@ from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample(Example):
-    """Its sequences are the parts of `whole` that see each other and have a target."""
+    """One pretraining sample. Its sequences are the parts of `whole` that see each other and have a target."""
 
     whole: TokenSequence
 
 
 def sample_of(window: np.ndarray, origin: str, settings: CorpusConfig, eod: int | None) -> Sample:
+    """The example whose inputs are all of a window's tokens but the last."""
     tokens, targets = window[:-1].astype(np.int32), window[1:].astype(np.int32)
     if settings.mask_eod:
         targets[tokens == eod] = NO_TARGET

@@ -17,18 +17,22 @@ _BLOCK = 2**16  # sequences at once
 
 @dataclass(frozen=True)
 class TokenWindow:
+    """The tokens of one sample, and where they come from."""
+
     tokens: np.ndarray  # one more than the sample has inputs, in the file's own type
     origin: str
 
 
 class Samples(Protocol):
+    """Samples that can be read by their index."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> TokenWindow: ...
 
 
 class GptSamples:
-    """Each has `length` + 1 tokens, and its last is the next one's first."""
+    """The samples of Megatron's `GPTDataset`. Each has `length` + 1 tokens, and its last is the next one's first."""
 
     def __init__(self, part: CorpusSplit, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
         """There are at least as many as are wanted, and at least an epoch's. With no seed, nothing is shuffled."""
@@ -54,6 +58,7 @@ class GptSamples:
         return _read(self.part, starts, stops)
 
     def _build(self) -> Arrays:
+        """Megatron's document, sample and shuffle indexes. The second is held as `places` and `offsets`."""
         generator, part = np.random.RandomState(self.seed or 0), self.part
 
         def shuffled(blocks: list[np.ndarray]) -> np.ndarray:
@@ -92,7 +97,10 @@ class SequentialSamples:
 
 
 class PackedSamples:
-    """Each takes the next documents while they fit in `length` + 1 tokens. A longer one is cut in pieces first."""
+    """Samples of whole documents.
+
+    Each takes the next ones while they fit in `length` + 1 tokens. A longer one is cut in pieces first.
+    """
 
     def __init__(self, part: CorpusSplit, length: int, wanted: int, seed: int | None, cache: Cache) -> None:
         self.part, self.room, self.wanted, self.seed = part, length + 1, wanted, seed
@@ -107,6 +115,7 @@ class PackedSamples:
         return _read(self.part, self._bounds[pieces], self._bounds[pieces + 1])
 
     def _build(self) -> Arrays:
+        """The bounds of the pieces, their order over all epochs, and the first piece of each sample."""
         corpus, tokens = self.part.corpus, self.part.tokens
         whole = np.unique(corpus.offsets(corpus.documents).clip(tokens.start, tokens.stop))
         cuts = -(-np.diff(whole) // self.room)
@@ -137,6 +146,8 @@ class PackedSamples:
 
 @dataclass(frozen=True)
 class MockSamples:
+    """Samples of random ids."""
+
     count: int
     length: int
     vocab_size: int

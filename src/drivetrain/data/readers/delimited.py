@@ -22,9 +22,10 @@ class Header(dict[str, str]):
 def delimited_rows(
     read: Callable[[], Iterator[str]], name: object, tabs: bool, known: set[str]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """`read` gives the lines, each time from the start. The header shows the separator, and any space in it.
+    """The rows of a table, each with its place.
 
-    The header is the first line of only `known` columns, or else the first with one, or else the first of all.
+    `read` gives the lines, each time from the start. The header shows the separator, and any space in it. The header is
+    the first line of only `known` columns, or else the first with one, or else the first of all.
     """
     csv.field_size_limit(limits.MAX_RECORD)
     numbered = enumerate(read())
@@ -55,6 +56,7 @@ def delimited_rows(
 
 
 def _known_cells(line: str, known: set[str]) -> list[bool]:
+    """For each cell of a line, whether it is the name of a known column."""
     cells = (cell.strip().strip('"').strip().lower() for cell in re.split("[,;\t|]", line))
     return [cell in known for cell in cells if cell]
 
@@ -73,7 +75,10 @@ def _without_titles(lines: Iterator[str], title: set[str], header: str) -> Itera
 
 
 def _unescaped_quote(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> str | None:
-    """Spreadsheets quote a TSV's cells, and most scripts do not. Where a file shows that it is of the second kind."""
+    """Where a TSV file shows that its quotes are only text, if it does.
+
+    Spreadsheets quote its cells, and most scripts do not.
+    """
     try:
         for _ in _records(lines, name, dialect):
             pass
@@ -85,11 +90,13 @@ def _unescaped_quote(lines: Iterator[str], name: object, dialect: dict[str, Any]
 
 
 class _BadQuotes(InputError):
+    """A quoting error, with its place."""
+
     place = ""
 
 
 def _records(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    """Those that are not blank."""
+    """The records that are not blank, each with its place."""
     place, size, tabs = f"{name}:1", 0, list[int]()  # the last is for each line of a record
 
     def counted() -> Iterator[str]:
@@ -123,6 +130,7 @@ def _records(lines: Iterator[str], name: object, dialect: dict[str, Any]) -> Ite
 
 
 def _named(records: Iterator[tuple[str, list[str]]]) -> Iterator[tuple[str, dict[str, str]]]:
+    """The records after the first, under the names in that header."""
     place, header = next(records, ("", list[str]()))
     if sum(map(len, header)) > limits.MAX_HEADER:
         raise _long_header(place)

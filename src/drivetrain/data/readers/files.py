@@ -30,7 +30,7 @@ _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=lambda file: None)
-"""It is given each file that is opened for reading, so that a progress bar can follow its position."""
+"""A hook that is given each file that is opened for reading, so that a progress bar can follow its position."""
 
 
 class FileRow(Row):
@@ -40,7 +40,7 @@ class FileRow(Row):
         super().__init__(columns)
         self.written, self.read = written, set[str]()
         self.unread_keys: set[str] = set()
-        """Those of its messages."""
+        """The keys of its messages that nothing reads."""
 
     def __getitem__(self, name: str) -> Any:
         self.read.add(name)
@@ -48,7 +48,7 @@ class FileRow(Row):
 
     @property
     def repeats_header(self) -> bool:
-        """As a row of CSV files that were joined does."""
+        """Whether it is the header again, as in CSV files that were joined."""
         return isinstance(self.written, Header)
 
 
@@ -64,7 +64,7 @@ PLAIN = ReadOptions()
 
 
 def local_path(name: str) -> Path:
-    """It need not exist, but can be looked for."""
+    """A name as a path that can be looked for, though it need not exist."""
     try:
         (path := Path(name).expanduser()).exists()
     except OSError as error:
@@ -79,12 +79,12 @@ def is_data_file(path: Path) -> bool:
 
 
 def kind_of(path: Path) -> str:
-    """Its ending, apart from that of any compression."""
+    """A file's ending, apart from that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
 
 
 def open_bytes(path: Path) -> BinaryIO:
-    """The content, decompressed."""
+    """Opens a file, and decompresses it as it is read."""
     import pyarrow
 
     file = path.open("rb")
@@ -115,12 +115,16 @@ def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterat
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """`plain_lines` of a file."""
     with reading(path):
         yield from plain_lines(path.open("rb"), path, encoding)
 
 
 def plain_lines(stream: BinaryIO, name: object, encoding: str | None = None) -> Iterator[str]:
-    """Those of plain text, stripped. Where LF ends lines, a stray CR is a space, so that they count as `wc` counts."""
+    """The lines of plain text, stripped.
+
+    Where LF ends lines, a stray CR is a space, so that they count as `wc` counts.
+    """
     pieces, head, size = decoded_lines(stream, name, encoding), list[str](), 0
     for piece in islice(pieces, 1000):
         head.append(piece)
@@ -148,7 +152,10 @@ def column_name(name: str) -> str:
 
 
 def decoded_lines(stream: BinaryIO, name: object, encoding: str | None, in_parts: bool = False) -> Iterator[str]:
-    """Only CR and LF end a line: U+2028 and its kin are text. A long one may come `in_parts`."""
+    """The lines of a stream, with their ends.
+
+    Only CR and LF end a line: U+2028 and its kin are text. A long one may come `in_parts`.
+    """
     number, most, held = 1, _PART if in_parts else limits.MAX_RECORD + 1, ""
     codec = "utf-8-sig" if codecs.lookup(encoding or "utf-8").name == "utf-8" else encoding
     with io.TextIOWrapper(stream, encoding=codec, errors="surrogateescape", newline="") as file:

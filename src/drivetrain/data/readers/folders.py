@@ -35,6 +35,7 @@ def data_files(
 
 
 def of_split(folder: Path, files: list[Path], split: str, subset: str | None = None) -> list[Path]:
+    """Those of a folder's files that make up a split."""
     by_name = {file.relative_to(folder).as_posix(): file for file in files}
     inner, patterns = splits.card_patterns(folder, str(folder), subset, split)
     if patterns is None and not inner:
@@ -51,7 +52,7 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
 
 
 def all_files(folder: Path) -> list[Path]:
-    """Links are followed. Hidden files and run folders are passed over."""
+    """The files in and below a folder, sorted. Links are followed. Hidden files and run folders are passed over."""
     with reading(folder):
         return sorted(_walk(folder, set()))
 
@@ -75,7 +76,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    """Empty unless it is a small JSON object."""
+    """A file's content if that is a small JSON object, and otherwise an empty one."""
     try:
         content = json.loads(path.read_bytes()) if path.stat().st_size < 2**27 else None
     except (OSError, ValueError, RecursionError):

@@ -21,7 +21,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 class _SlowDownloadBar(tqdm):
-    """Appears only on a terminal, and only when there is something to wait for."""
+    """A progress bar that appears only on a terminal, and only when there is something to wait for."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings | {"delay": 2, "leave": False, "disable": not console.is_terminal})
@@ -57,6 +57,7 @@ def download(repo: str, patterns: list[str], kind: str = "model", revision: str 
 
 @contextmanager
 def _reported(repo: str, kind: str) -> Iterator[None]:
+    """Turns any failure to fetch from the hub into one message."""
     try:
         yield
     except InputError:
@@ -94,4 +95,5 @@ def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
 
 
 def _any_case(word: str) -> str:
+    """A glob pattern for a word in any case."""
     return "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in word)

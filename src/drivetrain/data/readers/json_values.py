@@ -18,6 +18,7 @@ _DECODER = json.JSONDecoder()
 
 
 def json_lines(lines: Iterable[str], name: object) -> Values:
+    """The value on each line that is not blank."""
     for number, line in enumerate(lines, 1):
         if text := line.lstrip("\ufeff").strip():
             try:
@@ -62,11 +63,13 @@ class _Buffer:
                 return self.text[self.at : self.at + 1]
 
     def take(self, mark: str) -> bool:
+        """Passes over the next character if it is `mark`, and says whether it was."""
         found = self.peek() == mark
         self.at += found
         return found
 
     def value(self) -> tuple[str, Any]:
+        """Decodes the next value, reading on until it is whole, and gives it after its place."""
         self.peek()
         while True:
             try:
@@ -85,6 +88,7 @@ class _Buffer:
         return self._invalid(json.JSONDecodeError(message, self.text, self.at))
 
     def _may_be_cut(self, error: Exception) -> bool:
+        """Whether more text could cure this error."""
         if not isinstance(error, json.JSONDecodeError):
             return False
         return error.pos + _MARGIN >= len(self.text) or error.msg.startswith("Unterminated string")
@@ -120,7 +124,7 @@ class _Buffer:
 
 
 def _problem(error: Exception, earlier: int = 0) -> str:
-    """The decoded text began after `earlier` characters of a line."""
+    """A decoding error in the user's terms. The decoded text began after `earlier` characters of a line."""
     if not isinstance(error, json.JSONDecodeError):
         return f"the JSON {limits.TOO_DEEP}" if isinstance(error, RecursionError) else first_line(error)
     before, after = error.doc[max(error.pos - 10, 0) : error.pos], error.doc[error.pos : error.pos + 10]
@@ -129,6 +133,7 @@ def _problem(error: Exception, earlier: int = 0) -> str:
 
 
 def _advice(before: str, after: str) -> str:
+    """A hint for the usual mistakes, from the text on either side of an error."""
     if after.startswith("```"):
         return "; remove the Markdown fence"
     if after.startswith(("//", "/*", "#")):

@@ -30,6 +30,7 @@ def table_rows(file: BinaryIO, name: object, is_stream: bool) -> Iterator[tuple[
 
 
 def _rows(batches: Iterable[Any], name: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows of Arrow's batches, each with its place."""
     number = 0
     for batch in batches:
         for at in range(len(batch)) if batch.nbytes > limits.MAX_RECORD else ():
@@ -43,7 +44,7 @@ def _rows(batches: Iterable[Any], name: object) -> Iterator[tuple[str, dict[str,
 
 
 def _check_footer(table: Any, name: object) -> None:
-    """What it can tell before anything is decompressed."""
+    """Refuses a file for what its footer shows, before anything is decompressed."""
     footer, done = table.metadata, 0
     if footer.num_columns > limits.MAX_COLUMNS:
         raise InputError(f"{name} may have at most {limits.MAX_COLUMNS:,} columns")
@@ -60,7 +61,10 @@ def _too_large(place: str) -> InputError:
 
 
 def _without_null_fields(value: Any) -> Any:
-    """Parquet gives each struct every field that any row has. Those that a row never had are null."""
+    """A value without its structs' null fields.
+
+    Parquet gives each struct every field that any row has. Those that a row never had are null.
+    """
     if isinstance(value, dict):
         return {name: _without_null_fields(item) for name, item in value.items() if item is not None}
     return [_without_null_fields(item) for item in value] if isinstance(value, list) else value

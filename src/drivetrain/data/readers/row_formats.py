@@ -32,6 +32,8 @@ class Dropped(InputError):
 
 @dataclass(frozen=True)
 class ChatRow:
+    """A conversation, with the arguments for its chat template."""
+
     messages: list[Message]
     first_reply: int = 0  # messages before this one are context only
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -60,7 +62,7 @@ def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) 
 
 
 def supervised(row: Row, raw: bool) -> ChatRow | TextRow:
-    """`raw` keeps string prompts and replies out of the chat template."""
+    """What `sft` trains on in a row of any format. `raw` keeps string prompts and replies out of the chat template."""
     if column := _first(row, "messages", "conversations"):
         start = _start(row, raw, column)
         answer = _first(row, *_ANSWERS)
@@ -110,7 +112,7 @@ def check_wanted(row: Row, labelled: bool) -> None:
 
 
 def check_weight(row: Row) -> None:
-    """A row is either trained or not."""
+    """Drops a row whose weight is 0. A row is either trained or not, so any weight but 0 and 1 is refused."""
     for name in ("weight", "loss_mask", "loss_weight"):
         if row.get(name) in (None, ""):
             continue
@@ -124,6 +126,7 @@ def check_weight(row: Row) -> None:
 
 
 def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
+    """The chosen and the rejected side of a row, each with the prompt."""
     if not (_has(row, "chosen") and _has(row, "rejected")):
         raise _unknown(row, "chosen and rejected")
     sides = row["chosen"], row["rejected"]
@@ -148,6 +151,7 @@ def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
 
 
 def win_rate(row: Row) -> float | None:
+    """How often the chosen reply wins, if the row says."""
     if not (name := _first(row, "win_rate", "winrates")) or (given := row[name]) == "":  # the second is Trans-Zero's
         return None
     try:  # below 1, a comma can only be a decimal one
@@ -226,6 +230,7 @@ def _check_question(row: Row, column: str) -> None:
 
 
 def _chat(row: Row, messages: list[Message]) -> ChatRow:
+    """Messages with the row's system message, template arguments and tools."""
     if (system := _system(row)) and not (messages and messages[0]["role"] in ("system", "developer")):
         messages = [{"role": "system", "content": system}, *messages]
     for name in (name for name in EXTRAS if _has(row, name) and row[name] != ""):
@@ -243,6 +248,7 @@ def _system(row: Row) -> str:
 
 
 def _extra(row: Row, name: str) -> str:
+    """The text of a column that joins the prompt."""
     if isinstance(row[name], list | dict):
         raise InputError(
             f"{name} is not text, so it cannot join the prompt; make it text, or set data.ignore to {name}"
@@ -251,7 +257,7 @@ def _extra(row: Row, name: str) -> str:
 
 
 def tools_of(row: Row) -> list[Any]:
-    """Those of a row, or of one of its messages."""
+    """The tools of a row, or of one of its messages."""
     if not (name := _first(row, "tools", "functions")):
         return []
     if not isinstance(tools := decoded(row[name], name) or [], list):
@@ -269,6 +275,7 @@ def _prompt_column(row: Row) -> str | None:
 
 
 def _answered(row: Row, question: str, answer: str, raw: bool) -> ChatRow | TextRow:
+    """The prompt in the column `question`, with the reply in the column `answer`."""
     structured = isinstance(row[answer], list | dict)
     if question == "prompt":
         _check_question(row, question)
@@ -290,6 +297,7 @@ def _answered(row: Row, question: str, answer: str, raw: bool) -> ChatRow | Text
 def _whole_conversations(
     row: Row, chosen: list[Message], rejected: list[Message], error: type[InputError]
 ) -> tuple[ChatRow, ChatRow]:
+    """A pair from two whole conversations, whose shared start is the prompt."""
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
@@ -315,15 +323,20 @@ def _history(row: Row) -> list[Message]:
 
 
 def _first(row: Row, *names: str) -> str | None:
+    """The first of these columns that the row has."""
     return next((name for name in names if _has(row, name)), None)
 
 
 def _has(row: Row, name: str) -> bool:
-    """An empty cell under `messages` is absent; an empty string under `completion` is an empty reply."""
+    """Whether a row has a value in a column.
+
+    An empty cell under `messages` is absent; an empty string under `completion` is an empty reply.
+    """
     return row.get(name) is not None and (row.get(name) != "" or name not in ("messages", "conversations"))
 
 
 def _unknown(row: Row, wanted: str) -> InputError:
+    """The error for a row in no format that this recipe reads."""
     if row.get("input_ids") not in (None, ""):
         return InputError(f"{ONLY_SFT}, and this recipe needs {wanted}")
     found = ", ".join(name if value is not None else f"{name} (null)" for name, value in row.items())

@@ -21,9 +21,10 @@ _GAP = "[-._ 0-9]"
 
 
 def named_splits(names: list[str], other: str = "train") -> dict[str, list[str]]:
-    """Shards like `data/NAME-00000-of-00001` decide, or else the folders' names, or else the files'.
+    """The files of each split that their names reveal.
 
-    An `other` split than the usual three is looked for under its own name.
+    Shards like `data/NAME-00000-of-00001` decide, or else the folders' names, or else the files'. An `other` split than
+    the usual three is looked for under its own name.
     """
     found: dict[str, list[str]] = {}
     for name in names:
@@ -38,7 +39,10 @@ def named_splits(names: list[str], other: str = "train") -> dict[str, list[str]]
 
 
 def split_files(names: list[str], split: str) -> list[str]:
-    """With no name that says `train`, that split has every file which is not named for another."""
+    """The files of one split.
+
+    With no name that says `train`, that split has every file which is not named for another.
+    """
     while found := named_splits(names, split):
         if split in found:
             return found[split]
@@ -96,6 +100,7 @@ def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tu
 
 
 def select_files(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
+    """The files that match a card's patterns, or without those the split's files in a subset's folder."""
     if patterns is not None:
         return [name for name in names if any(_matches(name.split("/"), each.split("/")) for each in patterns)]
     start = f"{folder}/" if folder else ""
@@ -104,6 +109,7 @@ def select_files(names: list[str], folder: str, patterns: list[str] | None, spli
 
 
 def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
+    """`card_patterns` for a card that lists subsets."""
     defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
     name = subset or next(iter(defaults or (by_name if len(by_name) == 1 else ())), None)
     if name not in by_name:
@@ -121,7 +127,7 @@ def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: st
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """As in a shell: `*` stays within a folder, and `**` stands for any number of folders."""
+    """Whether a path matches a pattern, in which `*` stays within a folder and `**` spans any number of them.."""
     if not (parts and pattern):
         return not (parts or pattern)
     if pattern[0] == "**":

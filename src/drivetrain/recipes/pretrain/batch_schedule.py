@@ -26,6 +26,7 @@ class BatchSchedule:
             self.steps -= 1
 
     def of(self, step: int) -> range:
+        """The numbers of a step's samples."""
         return range(self._start(step - 1), min(self._start(step), self.samples))
 
     def steps_over(self, samples: int) -> int | None:
@@ -34,5 +35,6 @@ class BatchSchedule:
         return steps if self._start(steps) == samples else None
 
     def _start(self, done: int) -> int:
+        """The samples that this many steps have taken."""
         ramped = min(done, len(self._starts) - 1)
         return self._starts[ramped] + (done - ramped) * self.size

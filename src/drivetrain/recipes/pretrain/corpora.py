@@ -30,6 +30,7 @@ _ENDINGS = 256  # documents that are looked at for their separator
 
 
 def tokenise(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path) -> Prepared:
+    """Writes text as a corpus, with a progress bar and a summary."""
     size = sum(map(size_of, text.files))
     with display.get()("MiB", 0, -(-size // 2**20), True) as progress:
         made = prepare(text, tokenizer, eod, prefix, lambda done, tokens: progress.update(-(-done // 2**20), tokens))
@@ -54,6 +55,8 @@ def _stamp(file: Path | InMemoryRows, text: TextSource) -> object:
 
 
 class CorpusLoader:
+    """Opens the sources of `pretrain`, and checks their ids against the model."""
+
     def __init__(self, settings: CorpusConfig, source: ModelSource, separates: bool) -> None:
         """`separates` says that the run tells documents apart by `eod`."""
         self.separates = separates
@@ -63,6 +66,7 @@ class CorpusLoader:
 
     @cached_property
     def eod(self) -> int:
+        """The id that ends a document."""
         source, given = self.source, self.settings.eod
         if source.has_tokenizer:
             given = end_of_document(given, source.tokenizer, "data.eod")
@@ -108,7 +112,10 @@ class CorpusLoader:
         return prefixes
 
     def check_separator(self, corpus: IndexedDataset, name: str) -> None:
-        """A corpus from elsewhere may end its documents in another id than this model's tokenizer would."""
+        """Refuses a corpus whose documents do not end in `eod`.
+
+        A corpus from elsewhere may end its documents in another id than this model's tokenizer would.
+        """
         ids = np.unique(corpus.endings(_ENDINGS))
         if self.settings.eod is None and self.eod not in ids:
             found = f"in the id {ids[0]}" if len(ids) == 1 else "in no one id"
@@ -118,6 +125,7 @@ class CorpusLoader:
             )
 
     def check_ids(self, ids: np.ndarray, place: object) -> None:
+        """Refuses ids outside the model's vocabulary."""
         size = self.source.spec.vocab_size
         if len(outside := ids[~((ids >= 0) & (ids < size))]):
             raise InputError(

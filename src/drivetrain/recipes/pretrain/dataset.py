@@ -1,4 +1,4 @@
-"""Pretraining's feed: the samples of each step, and the held-out sets."""
+"""Pretraining's dataset: the samples of each step, and the held-out sets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,6 +36,8 @@ _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
 
 class PretrainDataset:
+    """The batches of `pretrain`, with its validation and test sets."""
+
     def __init__(self, config: PretrainConfig, source: ModelSource) -> None:
         self.config, self.settings = config, with_listed(config.data)
         if "max_length" not in config.data.model_fields_set and source.spec.context_length < self.settings.max_length:
@@ -71,7 +73,7 @@ class PretrainDataset:
         return map(self._trained, range(self.batches.of(self.done + 1).start, self.batches.of(self.batches.steps).stop))
 
     def batch(self, number: int) -> list[Example]:
-        """A sample whose inputs are all masked has nothing to learn, and is left out."""
+        """The samples of a step. A sample whose inputs are all masked has nothing to learn, and is left out."""
         if not (samples := [each for each in map(self._trained, self.batches.of(number)) if each.sequences]):
             raise LateInputError("all of this step's tokens are data.eod, which data.mask_eod leaves out")
         return samples
@@ -80,6 +82,7 @@ class PretrainDataset:
         return name_of(self._keys)
 
     def announce(self, epochs: float, context: int) -> None:
+        """Says how much of each source the run will see."""
         length, count = self.settings.max_length, self.batches.samples
         log.info(f"{plural(count, 'sample')} of {'up to ' if self.settings.pack_documents else ''}{length:,} tokens")
         for part, seen in self.blend.epochs(count) if self.blend else ():
@@ -92,6 +95,7 @@ class PretrainDataset:
             log.warning(f"data.max_length is {length:,}, but the model's context is {context:,}")
 
     def example(self, samples: Samples, index: int, fim: FimTransform | None = None) -> Example:
+        """Reads one sample, and applies any fill-in-the-middle and the document masks."""
         try:
             drawn = samples[index]
             self.loader.check_ids(drawn.tokens, f"the sample at {drawn.origin},")
@@ -108,7 +112,10 @@ class PretrainDataset:
         return self.example(self.samples, index, self.fim)
 
     def _blend(self, split: str, found: list[Splits], share: int, weights: BlendWeights) -> BlendedDataset | None:
-        """None for mock data. The corpora in a folder divide its weight by their sizes."""
+        """The blend of each source's share for a split, or None for mock data.
+
+        The corpora in a folder divide its weight by their sizes.
+        """
         if not all(found):
             if len(found) > 1:
                 raise InputError("mock data cannot be blended with other sources")
@@ -128,6 +135,7 @@ class PretrainDataset:
         return BlendedDataset(parts, shares if weights else None, options)
 
     def _draw(self, blend: BlendedDataset | None, count: int, split: str) -> Samples:
+        """That many samples of a blend, or without one of mock data."""
         if blend:
             return blend.draw(count)
         vocabulary = self.loader.source.spec.vocab_size
@@ -136,6 +144,7 @@ class PretrainDataset:
     def _held_out(
         self, split: str, trained: list[Splits], entries: tuple[DataSource, ...], weights: BlendWeights
     ) -> "HeldOutSets":
+        """The validation or test sets, from their own sources or from a share of the training ones."""
         share, limit = list(_SPLITS).index(split), self.settings.eval_samples
         found = {e.path: self.loader.parts(e, "validation" if split == "valid" else "test") for e in entries}
         if len(found) < len(entries):
@@ -168,7 +177,7 @@ class HeldOutSets(Sequence[Example]):
     length: int
 
     def examples(self, name: str) -> Iterator[Example]:
-        """Those with a target."""
+        """The samples of a set that have a target."""
         return (example for example in self._read(name) if example.sequences)
 
     def __len__(self) -> int:

@@ -10,7 +10,10 @@ from drivetrain.recipes.pretrain.config import PretrainConfig
 
 
 def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedule) -> int:
-    """Megatron's schedule counts samples, so with another batch size this is still its place there."""
+    """The steps that a Megatron checkpoint's consumed samples count as.
+
+    Megatron's schedule counts samples, so with another batch size this is still its place there.
+    """
     if not config.train.resume_source:
         return 0
     if not (source.megatron and config.model.init == "pretrained"):
@@ -39,6 +42,7 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
 
 
 def announce_resume(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
+    """Says where the run goes on, and warns of settings that differ from Megatron's."""
     assert source.megatron
     args = source.megatron.args
     log.info(

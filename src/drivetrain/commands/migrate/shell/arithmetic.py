@@ -8,6 +8,7 @@ _TOKEN = re.compile(r"\w+(?:#\w+)?|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 
 
 def _divide(left: int, right: int) -> int:
+    """Division that rounds towards zero, as C's does."""
     return abs(left) // abs(right) * (-1 if (left < 0) != (right < 0) else 1)
 
 
@@ -35,7 +36,10 @@ _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos,
 
 
 def calculate(text: str, read: Callable[[str], int], write: Callable[[str, int], None]) -> int:
-    """Raises `ValueError` or `ZeroDivisionError` where it has no answer."""
+    """Evaluates an expression, whose variables go through `read` and `write`.
+
+    Raises `ValueError` or `ZeroDivisionError` where it has no answer.
+    """
     tokens = ["", *reversed(_TOKEN.findall(text))]
 
     def take(*signs: str) -> str:
@@ -95,4 +99,5 @@ def _number(token: str) -> int:
 
 
 def _wrapped(value: int) -> int:
+    """A number as a signed 64-bit integer."""
     return (value + 2**63) % 2**64 - 2**63

@@ -10,7 +10,7 @@ _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "
 
 
 def evaluate_test(words: list[str], patterns: list[str] | None, is_empty: Callable[[str], bool | None]) -> bool | None:
-    """`patterns` are the same words with their quoted wildcards escaped, for `[[`."""
+    """The answer of a test. `patterns` are the same words with their quoted wildcards escaped, for `[[`."""
 
     def between(start: int, stop: int) -> bool | None:
         part = words[start:stop]
@@ -46,6 +46,8 @@ def negated(answer: bool | None) -> bool | None:
 
 
 def matches(text: str, patterns: Iterable[str]) -> bool | None:
+    """Whether a text matches any pattern of a `case` arm."""
+
     def one(pattern: str) -> bool | None:
         return pattern == "*" or (None if is_unknown(text + pattern) else fnmatchcase(text, pattern))
 
@@ -53,10 +55,12 @@ def matches(text: str, patterns: Iterable[str]) -> bool | None:
 
 
 def _any_or_all(answers: list[bool | None], decisive: bool) -> bool | None:
+    """`any` if `decisive` is true and otherwise `all`, in three-valued logic."""
     return decisive if decisive in answers else None if None in answers else not decisive
 
 
 def _compared(left: str, sign: str, right: str, pattern: str | None) -> bool | None:
+    """Compares two texts or numbers. Inside `[[`, the right one is a pattern."""
     if is_unknown(left + right):
         return None
     if sign in ("<", ">"):

@@ -17,7 +17,7 @@ STEP = 2**8
 """A character of expanded text is one unit of work, and a command is this many."""
 
 Variable = Mapping[str, str]
-"""Its items by index. A plain value is item 0."""
+"""A variable's items by index. A plain value is item 0."""
 Piece = tuple[str, bool] | None
 """Text and whether it is quoted, or the gap between two of an array's items."""
 
@@ -25,10 +25,12 @@ _BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{},]*+,[^{}]*+))\}")
 
 
 class OverBudget(InputError):
-    """It ends the reading, even inside a file whose other faults are only noted."""
+    """The script takes too much work. That ends the reading, even inside a file whose other faults are only noted."""
 
 
 class Expander(ABC):
+    """A script's variables, and bash's expansion of words with them."""
+
     def __init__(self, given: Mapping[str, str]) -> None:
         self.given = given
         self.variables: dict[str, Variable] = {name: {"0": value} for name, value in given.items()}
@@ -44,6 +46,7 @@ class Expander(ABC):
         """What a command in `$(...)` would print."""
 
     def spend(self, work: int) -> None:
+        """Counts work against the budget that stops a runaway script."""
         self._work += work
         if self._work > MAX_WORK:
             raise OverBudget(f"the script takes over {MAX_WORK // STEP:,} steps, or expands to {MAX_WORK:,} characters")
@@ -58,6 +61,7 @@ class Expander(ABC):
         self.variables[name] = {str(index): item for index, item in enumerate(items)}
 
     def assign(self, assignment: Assignment) -> None:
+        """Carries out an assignment to a variable, an array or one of its items."""
         name, old = assignment.name, self.variables.get(assignment.name, {})
         self.spend(STEP // 4 + 8 * len(old))
         if not assignment.is_array:
@@ -77,12 +81,15 @@ class Expander(ABC):
         self.variables[name] = items
 
     def text(self, word: Word) -> str:
+        """A word expanded, without splitting."""
         return "".join(piece[0] if piece else " " for piece in self._pieces(word))
 
     def pattern(self, word: Word) -> str:
+        """A word expanded as a pattern, in which quoted wildcards are only text."""
         return "".join(glob.escape(text) if quoted else text for text, quoted in filter(None, self._pieces(word)))
 
     def fields(self, words: list[Word]) -> list[str]:
+        """Words expanded and split, as a command's arguments are."""
         fields: list[list[str]] = []
         for word in (variant for each in words for variant in self._braced(each)):
             is_open = False
@@ -98,6 +105,7 @@ class Expander(ABC):
         return ["".join(field) for field in fields]
 
     def calculate(self, text: str) -> str:
+        """The result of arithmetic, or the unknowns that it depends on."""
         missing: list[str] = []
 
         def read(name: str) -> int:
@@ -118,7 +126,10 @@ class Expander(ABC):
         return _marks(*missing) or str(result)
 
     def _named(self, name: str, value: str) -> str:
-        """What a command would print takes the variable's name, so that the user can give it."""
+        """The value to store in a variable.
+
+        What a command would print takes the variable's name, so that the user can give it.
+        """
         if is_unknown(value) and name in self.given:
             return self.given[name]
         if sources := [source for source, why in causes(value).items() if why in (NOT_RUN, PLACEHOLDER)]:
@@ -126,6 +137,7 @@ class Expander(ABC):
         return value
 
     def _braced(self, word: Word) -> Iterator[Word]:
+        """The words that brace expansion makes of one."""
         for at, part in enumerate(word):
             if isinstance(part, Text) and not part.quoted and (found := _BRACES.search(part.text)):
                 first, last = int(found[1] or 0), int(found[2] or 0)
@@ -139,6 +151,7 @@ class Expander(ABC):
         yield word
 
     def _pieces(self, word: Word) -> list[Piece]:
+        """The expansion of each part of a word."""
         pieces: list[Piece] = []
         for part in word:
             match part:
@@ -157,6 +170,7 @@ class Expander(ABC):
         return pieces
 
     def _index(self, name: str, word: Word) -> str:
+        """An array's subscript, as a key of its `Variable`."""
         text = self.text(word)
         if name in self.tables or text in ("@", "*") or is_unknown(text := self.calculate(text)):
             return text
@@ -166,6 +180,7 @@ class Expander(ABC):
         return unknown(f"${name}", UNSET) if value is None else value
 
     def _parameter(self, part: Parameter) -> list[Piece]:
+        """The expansion of `$name` or of one of its `${...}` forms."""
         name, prefix, sign = part.name, part.prefix, part.operator.lstrip(":")
         index = "0" if part.index is None else self._index(name, part.index)
         if prefix == "!" and part.index is None:
@@ -202,6 +217,7 @@ class Expander(ABC):
         return [piece for item in items for piece in (None, (item, part.quoted))][1:]
 
     def _edited(self, items: list[str], part: Parameter, is_list: bool) -> list[str]:
+        """Values after the slicing, change of case, trimming or replacement in a `${...}`."""
         sign, argument = part.operator, self.text(part.argument)
         if marks := _marks(*items, argument):
             return [marks]
@@ -223,6 +239,7 @@ class Expander(ABC):
         return [unknown(f"${{{part.name}{sign}{argument}}}", "an expansion that is not read")]
 
     def _trimmed(self, text: str, pattern: str, sign: str) -> str:
+        """A text without the shortest or longest start or end that matches, as for `#`, `##`, `%` and `%%`."""
         self.spend(len(text) * (len(text) + len(pattern)) // 16)
         cuts = range(len(text) + 1)
         for cut in cuts if sign in ("#", "%%") else reversed(cuts):
@@ -233,9 +250,10 @@ class Expander(ABC):
 
 
 def is_unset(text: str) -> bool:
+    """Whether a text is nothing but variables that are not set."""
     return is_wholly_unknown(text) and set(causes(text).values()) == {UNSET}
 
 
 def _marks(*texts: str) -> str:
-    """Only the unknown parts of these."""
+    """Only the unknown parts of these texts."""
     return "".join(unknown(*cause) for cause in causes("".join(texts)).items())

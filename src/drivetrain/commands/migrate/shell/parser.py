@@ -18,6 +18,7 @@ _OPERATORS = r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|:|@"
 
 
 def parse(text: str, name: str) -> Block:
+    """The syntax tree of a script. `name` is for errors."""
     parser = _Parser(text, name)
     block = parser.block()
     parser.expect(r"\Z", "a command")
@@ -25,6 +26,8 @@ def parse(text: str, name: str) -> Block:
 
 
 class _Parser:
+    """A recursive-descent parser, which matches patterns at its place in the text."""
+
     def __init__(self, text: str, name: str) -> None:
         self.text, self.name, self.at = text, name, 0
         self._breaks = [found.end() for found in re.finditer("\n", text)]
@@ -35,9 +38,11 @@ class _Parser:
         return bisect(self._breaks, self.at) + 1
 
     def sees(self, pattern: str) -> re.Match[str] | None:
+        """Matches a pattern here, without moving on."""
         return re.compile(pattern, re.DOTALL).match(self.text, self.at)
 
     def take(self, pattern: str) -> re.Match[str] | None:
+        """Matches a pattern here, and moves past it."""
         if found := self.sees(pattern):
             self.at = found.end()
         return found
@@ -48,6 +53,7 @@ class _Parser:
         return self.take(pattern)
 
     def expect(self, pattern: str, what: str) -> re.Match[str]:
+        """`token` for something that must come. `what` names it in the error."""
         if found := self.token(pattern):
             return found
         raise self.error(what)
@@ -61,11 +67,13 @@ class _Parser:
         self.expect(re.escape(word) + _END, word)
 
     def newlines(self) -> None:
+        """Passes over line ends, and reads the here-documents that start after them."""
         while self.token(r"\n"):
             while self._documents:
                 self._document(*self._documents.pop(0))
 
     def block(self) -> Block:
+        """Commands up to a word that closes a construct."""
         nodes: Block = []
         self.newlines()
         while not self.sees(_CLOSERS):
@@ -75,11 +83,13 @@ class _Parser:
         return nodes
 
     def _until(self, word: str) -> Block:
+        """A block and the keyword that closes it."""
         block = self.block()
         self.keyword(word)
         return block
 
     def _chain(self) -> tree.Node:
+        """Pipelines joined by `&&` and `||`."""
         line, node = self.line, self._pipeline()
         while link := self.token(r"&&|\|\|"):
             self.newlines()
@@ -104,6 +114,7 @@ class _Parser:
         return node
 
     def _compound(self) -> tree.Node | None:
+        """A compound command or a function's definition, if one starts here."""
         line = self.line
         if self.token(r"\(\("):
             return self._arithmetic(r"\)\)", True)
@@ -155,6 +166,7 @@ class _Parser:
         return case
 
     def _for(self) -> tree.Node:
+        """A loop over words, or C's kind, which becomes a `while`."""
         line, name, items = self.line, "", list[Word]()
         if self.token(r"\(\("):
             header = [self._arithmetic(end, True) for end in (";", ";", r"\)\)")]
@@ -172,6 +184,7 @@ class _Parser:
         )
 
     def _test(self) -> tree.Command:
+        """`[[ ... ]]`, as a command whose words are its operands and operators."""
         command = tree.Command(self.line, words=[[Text("[[", False)]])
         while self.newlines() or not self.take(r"\]\]"):  # type: ignore[func-returns-value]
             sign = self.take(r"&&|\|\|?|[()<>]")
@@ -179,6 +192,7 @@ class _Parser:
         return command
 
     def _simple(self) -> tree.Command:
+        """A simple command: its assignments, words and redirections."""
         command, start, declares = tree.Command(self.line), self.at, False
         while True:
             if self._redirect(command):
@@ -205,6 +219,7 @@ class _Parser:
         return tree.Assignment(found[1], index, bool(found[3]), values, True)
 
     def _redirect(self, command: tree.Command) -> bool:
+        """Adds a redirection to the command if one starts here, and says whether it did."""
         if not (found := self.token(rf"(?!{_PLACEHOLDER})(?:[0-9]?(?:<<<|<<-?|>>|[<>]&|>\||[<>])|&>>?)(?!\()")):
             return False
         sign, target = found[0], self._needed_word()
@@ -217,6 +232,7 @@ class _Parser:
         return True
 
     def _document(self, target: Word, ending: str, literal: bool, indented: bool) -> None:
+        """Reads a here-document into `target`."""
         text = ""
         while found := self.take(r"([^\n]+)\n?|()\n"):
             if (line := (found[1] or "").lstrip("\t" if indented else "")) == ending:
@@ -273,6 +289,7 @@ class _Parser:
         return word
 
     def _expansion(self, quoted: bool) -> tree.Parameter | tree.Substitution | tree.Arithmetic | None:
+        """A parameter, command substitution or arithmetic, if one starts here."""
         start = self.at
         if not self.sees("[$`]"):
             return None

@@ -10,6 +10,7 @@ from drivetrain.config.text import read_text
 
 
 def located(folder: str | None, name: str) -> str:
+    """A name as a path from the script's current folder."""
     return os.path.normpath(name if name.startswith("~") else Path(folder or ".", name))
 
 

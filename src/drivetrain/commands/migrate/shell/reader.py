@@ -1,4 +1,4 @@
-"""Follows a script's flow. Where a test cannot be decided it follows both ways, and what differs becomes unknown."""
+"""Follows a script's flow. It follows both branches of a test that cannot be decided, and what differs is unknown."""
 
 import glob
 import os
@@ -39,13 +39,15 @@ class Call:
 
 
 class _ControlFlow(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """The jump of an `exit`, `return`, `break` or `continue`."""
 
     def __init__(self, word: str, status: Status = True) -> None:
         self.word, self.status = word, status
 
 
 class Reader(Expander):
+    """Interprets scripts without running any program, and collects the training commands in `calls`."""
+
     def __init__(self, given: Mapping[str, str], is_training: Callable[[list[str]], bool]) -> None:
         """`given` has variables and numbered arguments. `is_training` tells which commands to collect."""
         super().__init__({"PWD": ".", "HOME": "~"} | dict(given))
@@ -62,6 +64,7 @@ class Reader(Expander):
         self._name, self._undecided = "", 0
 
     def read(self, text: str, name: str) -> None:
+        """Follows one script, with the variables that earlier ones have left."""
         try:
             with self._catching("exit", "return", "break", "continue"):
                 self._script(text, name)
@@ -77,6 +80,7 @@ class Reader(Expander):
         return unknown(" ".join(part.source.split()), NOT_RUN) if _UNKNOWN_OUTPUT in text else text
 
     def _script(self, text: str, name: str) -> Status:
+        """Parses and follows shell text, with the variables that its `#SBATCH` lines imply."""
         self.spend(8 * len(text))
         block, outer = parse(text, name), self._name
         self.variables = {key: {"0": value} for key, value in slurm_variables(text).items()} | self.variables
@@ -90,6 +94,7 @@ class Reader(Expander):
 
     @contextmanager
     def _catching(self, *words: str) -> Iterator[None]:
+        """Ends the jumps of these words here."""
         try:
             yield
         except _ControlFlow as jump:
@@ -97,6 +102,7 @@ class Reader(Expander):
                 raise
 
     def _subshell(self, run: Callable[[], Status]) -> Status:
+        """Runs something whose changes to the variables do not last."""
         self.spend(len(self.variables))
         outer, exported, status = dict(self.variables), dict(self._exported), None
         with self._catching("exit", "return", "break", "continue"):
@@ -112,6 +118,7 @@ class Reader(Expander):
         return status
 
     def _node(self, node: tree.Node) -> Status:
+        """Follows one node, and gives whether it succeeds, or None if that cannot be told."""
         match node:
             case tree.Command():
                 return self._command(node)
@@ -149,6 +156,7 @@ class Reader(Expander):
         return self._block(block)
 
     def _case(self, line: int, subject: str, arms: list[tuple[list[Word], Block]]) -> Status:
+        """Follows the arm that matches, or every one that might."""
         branches: list[Block] = []
         for patterns, body in arms:
             if (answer := matches(subject, map(self.pattern, patterns))) is not False:
@@ -163,6 +171,7 @@ class Reader(Expander):
         return None
 
     def _for(self, loop: tree.For) -> None:
+        """Follows a loop item by item, or if those are unknown, as one iteration that may not happen."""
         self.unknowns_read = {}
         items = self.fields(loop.items)
         if is_unknown(items) or any(glob.has_magic(item) for item in items):
@@ -176,6 +185,7 @@ class Reader(Expander):
                     self._block(loop.body)
 
     def _while(self, loop: tree.While) -> None:
+        """Follows a loop while its test holds, and as one that may go on if that cannot be told."""
         with self._catching("break"):
             while answer := self._test(loop.test):
                 outer = dict(self.variables)
@@ -194,6 +204,7 @@ class Reader(Expander):
         return None
 
     def _follow_all(self, line: int, *branches: Callable[[], Status]) -> None:
+        """Follows every branch of an undecided test from the same state, and merges what they leave."""
         needs = f", which needs {', '.join(list(self.unknowns_read)[:5])}" if self.unknowns_read else ""
         place, start, ends = f"{self._name}:{line}", self.variables, list[dict[str, Variable]]()
         printed, files = len(self._printed), dict(self._files)
@@ -217,7 +228,10 @@ class Reader(Expander):
         self.variables = {name: self._merged(name, [end.get(name) for end in ends], why) for name in names} or start
 
     def _merged(self, name: str, versions: list[Variable | None], why: str) -> Variable:
-        """Options that were there before the test stay known."""
+        """A variable after branches that may have left it different.
+
+        Options that were there before the test stay known.
+        """
         if (first := versions[0]) is not None and all(version == first for version in versions):
             return first
         if name in self.given:
@@ -232,6 +246,7 @@ class Reader(Expander):
         return {str(index): item for index, item in enumerate([*shared, mark] if is_array else shared)}
 
     def _command(self, command: tree.Command) -> Status:
+        """Follows a simple command, with its assignments and redirections."""
         if command.words and self.text(command.words[0][:1]) == "[[":
             words = [self.text(word) for word in command.words[1:]]
             return evaluate_test(words, [self.pattern(word) for word in command.words[1:]], self._is_empty)
@@ -263,18 +278,20 @@ class Reader(Expander):
         return status
 
     def _restore(self, outer: Mapping[str, Variable | None]) -> None:
+        """Puts variables back. None stands for one that was not set."""
         for name, variable in outer.items():
             self.variables.pop(name, None)
             self.variables |= {} if variable is None else {name: variable}
 
     def _is_empty(self, text: str) -> Status:
-        """Asking whether an unset variable is empty is how a script offers a default."""
+        """Whether a text is empty. Asking whether an unset variable is empty is how a script offers a default."""
         if is_unset(text):
             self.assumed |= dict.fromkeys(causes(text))
             return True
         return None if is_wholly_unknown(text) else not text
 
     def _run(self, words: list[str], place: str, exported: list[str], document: str | None) -> Status:
+        """Follows a function or a builtin. Any other command is a program that the script would start."""
         match words:
             case [name, *rest] if name in self._functions:
                 return self._call(partial(self._block, self._functions[name]), rest)
@@ -316,6 +333,7 @@ class Reader(Expander):
         return True
 
     def _call(self, run: Callable[[], Status], arguments: list[str] | None) -> Status:
+        """Runs a function or script with its own local variables and, unless they are None, arguments."""
         outer, self._locals = self._locals, {}
         if arguments is not None:
             self._locals["@"] = self.variables["@"]
@@ -331,7 +349,10 @@ class Reader(Expander):
             self._locals = outer
 
     def _start(self, words: list[str], place: str, exported: list[str]) -> Status:
-        """A shell under `srun`, `docker` and the like is followed too."""
+        """Records a program that would start, if it trains.
+
+        A shell under `srun`, `docker` and the like is followed too.
+        """
         self._exported |= dict.fromkeys(exported)
         for at, word in enumerate(words):
             follows_shell = at > 0 and Path(words[at - 1]).name in ("sh", "bash")
@@ -349,6 +370,7 @@ class Reader(Expander):
         return None
 
     def _follow(self, name: str, place: str) -> Status:
+        """Follows another script, or notes why it cannot."""
         try:
             if found := find(name, self.value("PWD"), self._files, [Path(self._name).parent]):
                 return self._script(found[1].replace(_UNKNOWN_OUTPUT, ""), found[0])

@@ -12,7 +12,7 @@ _ALIASES = {"SLURM_JOB_NUM_NODES": "SLURM_NNODES", "SLURM_GPUS_PER_NODE": "SLURM
 
 
 def slurm_variables(script: str) -> dict[str, str]:
-    """Those that Slurm would set, as far as they count nodes, tasks and devices."""
+    """The variables that Slurm would set, as far as they count nodes, tasks and devices."""
     header = " ".join(re.findall(r"^#SBATCH[ \t]([^#\n]*)", script, re.MULTILINE))
     found = {
         name: int(counts[-1])

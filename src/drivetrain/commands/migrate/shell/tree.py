@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Text:
+    """Literal text in a word."""
+
     text: str
     quoted: bool
 
@@ -23,7 +25,7 @@ class Parameter:
 
 @dataclass
 class Substitution:
-    """`$(...)`"""
+    """A command substitution, `$(...)`."""
 
     body: "Block"
     source: str
@@ -43,6 +45,8 @@ Word = list[Text | Parameter | Substitution | Arithmetic]
 
 @dataclass
 class Assignment:
+    """`name[index]=value`, `name+=value` or `name=(values)`."""
+
     name: str
     index: Word | None
     appends: bool
@@ -52,6 +56,8 @@ class Assignment:
 
 @dataclass
 class Command:
+    """A simple command."""
+
     line: int
     assignments: list[Assignment] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
@@ -60,7 +66,7 @@ class Command:
 
 @dataclass
 class If:
-    """It also stands for `&&` and `||`."""
+    """An `if`. With `chained`, it stands for `&&` or `||`."""
 
     line: int
     test: "Block"
@@ -71,11 +77,15 @@ class If:
 
 @dataclass
 class Not:
+    """`! pipeline`"""
+
     body: "Block"
 
 
 @dataclass
 class Case:
+    """A `case`, with the patterns and body of each arm."""
+
     line: int
     subject: Word
     arms: list[tuple[list[Word], "Block"]]
@@ -83,6 +93,8 @@ class Case:
 
 @dataclass
 class For:
+    """A loop over words."""
+
     line: int
     name: str
     items: list[Word]
@@ -91,6 +103,8 @@ class For:
 
 @dataclass
 class While:
+    """A `while` or `until`, or with a `step` C's kind of `for`."""
+
     line: int
     test: "Block"
     body: "Block"
@@ -99,18 +113,24 @@ class While:
 
 @dataclass
 class Function:
+    """A function's definition."""
+
     name: str
     body: "Block"
 
 
 @dataclass
 class Group:
+    """Commands in braces, or as a subshell in parentheses."""
+
     body: "Block"
     is_subshell: bool = False
 
 
 @dataclass
 class Pipeline:
+    """Commands joined by `|`."""
+
     commands: "Block"
 
 
