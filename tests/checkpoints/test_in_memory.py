@@ -86,3 +86,10 @@ def test_names_are_told_from_objects_without_an_import():
         "assert not (is_loaded_model('a') or is_loaded_tokenizer('a') or {'torch', 'transformers'} & set(sys.modules))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_any_rank_writes_the_weights(model, tmp_path, monkeypatch):
+    loaded = tiny.oracle(model)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *group: 1)
+    assert (save_loaded_model(loaded, None, tmp_path) / "model.safetensors").exists()

@@ -84,12 +84,13 @@ def _saveable(model: Any) -> Any:
         if type(tensor) is not torch.Tensor:
             raise InputError(f"{name} of this {kind} is quantised or sharded ({type(tensor).__name__}); give it whole")
 
-    twin = copy.copy(model)
-    twin.config = copy.deepcopy(model.config)
-    twin.config.architectures, twin.config.dtype = [kind], model.dtype
+    clone = copy.copy(model)
+    clone.should_save_on_this_rank = lambda is_main_process: True  # in a process group, only rank 0 would write
+    clone.config = copy.deepcopy(model.config)
+    clone.config.architectures, clone.config.dtype = [kind], model.dtype
     if hasattr(model, "generation_config"):
-        twin.generation_config = copy.deepcopy(model.generation_config)
-    return twin
+        clone.generation_config = copy.deepcopy(model.generation_config)
+    return clone
 
 
 def _save_weights(model: Any, folder: Path) -> None:

@@ -35,7 +35,7 @@ class DataSource(ConfigSection):
     def _name_rows(cls, given: Any) -> Any:
         table = {"path": given} if isinstance(given, str | InMemoryRows) else given
         if isinstance(table, dict) and "rows" in table:
-            raise ValueError("rows is no key; give the rows themselves as path")
+            raise ValueError("unknown key rows (did you mean max_rows? Rows from Python go in path)")
         if isinstance(table, dict) and isinstance(rows := table.get("path"), InMemoryRows):
             if table.get("subset") or table.get("split"):
                 raise ValueError("subset and split choose among the files of a dataset, and these are rows")

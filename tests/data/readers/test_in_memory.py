@@ -157,3 +157,11 @@ def test_neither_library_is_imported():
         "assert list(read_rows(config.data.train[0].rows)) and not {'pandas', 'datasets'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_dataset_is_read_in_its_own_order_and_with_the_columns_of_its_format(config):
+    table = datasets.Dataset.from_list([row | {"weight": 0} for row in tiny.chat_rows(9)]).shuffle(0).select(range(5))
+    expected = drivetrain.inspect("sft", config, {"data.train": table.remove_columns("weight").to_list()}, count=9)
+    formatted = table.with_format("numpy", columns=["prompt", "completion"])
+    assert drivetrain.inspect("sft", config, {"data.train": formatted}, count=9) == expected
+    assert formatted.format["type"] == "numpy"
