@@ -96,7 +96,11 @@ def test_trl_with_deepspeed_trains(trainer, talker):
     arguments = {"model_name_or_path": str(talker), "dataset_name": "rows.jsonl", "max_steps": 2, "bf16": False}
     arguments |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "deepspeed": "ds.json"}
     if trainer == "grpo":
-        arguments |= {"reward_funcs": ["scorers.low_ids"], "num_generations": 2, "max_completion_length": 6}
+        arguments |= {
+            "reward_funcs": ["tests.support.scorers.low_ids"],
+            "num_generations": 2,
+            "max_completion_length": 6,
+        }
     saved("ds.json", AUTO | {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}})
     result = drivetrain.migrate(command=f"trl {trainer} --config {saved('a.yaml', yaml.dump(arguments))}", devices=1)
     assert (named(result, "unsupported"), result.actions) == (set(), [])
@@ -285,7 +289,7 @@ def test_megatron_s_lengths_and_layout():
     result = drivetrain.migrate(command=f"{LLAMA} {MOCK} {flags}", devices=8)
     config = loaded(result)
     assert (config.batches, config.optim.warmup_steps, config.optim.decay_steps) == (10 + 100, 5, 10 + 50)
-    assert (config.model.spec.vocab_size, config.data.eod, config.parallel.shards) == (256, 99, 1)
+    assert (config.model.shape.vocab_size, config.data.eod, config.parallel.shards) == (256, 99, 1)
     assert not contradictions(result)
     for devices, message in ((12, "global batch of 8"), (6, "6 devices")):
         assert message in contradictions(drivetrain.migrate(command=f"{LLAMA} {MOCK} {flags}", devices=devices))[0]

@@ -62,7 +62,7 @@ def test_a_long_text_in_pieces_is_tokenised_as_a_whole(tmp_path, monkeypatch, se
     text = "".join(tiny.sentence(rng) + rng.choice([".\n", "\n\n", "\n    ", "  ", "!" * 99]) for _ in range(300))
     (tmp_path / "book.txt").write_bytes(text.replace("\n", ending).encode("utf-8-sig"))
     made = drivetrain.prepare([tmp_path / "book.txt"], tokenizer=tmp_path / "words", output=tmp_path / "book")
-    assert len(list(documents.shards(tmp_path / "book.txt", "text", "file"))) > 50
+    assert len(list(documents.read_chunks(tmp_path / "book.txt", "text", "file"))) > 50
     assert files(made.prefix) == expected_files(tokenizer, [text])
 
 
