@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoTokenizer
 
 import drivetrain
 from drivetrain.console import console
@@ -55,3 +56,22 @@ def test_in_a_notebook_one_bar_is_updated_in_place(config, layout, monkeypatch):
     monkeypatch.setattr(console, "is_jupyter", True)
     drivetrain.sft(config, layout)
     assert shown.count("new") == 1 and '<progress value="3" max="3">' in shown[-1]["text/html"]
+
+
+@LAYOUTS
+def test_a_loaded_model_trains_and_resumes_as_its_folder_does(config, layout, tmp_path):
+    loaded, tokenizer = tiny.oracle(config["model.source"]), AutoTokenizer.from_pretrained(config["model.source"])
+    loaded.model.norm.weight.data.mul_(1.5)
+    loaded.save_pretrained(tmp_path / "edited")
+    tokenizer.save_pretrained(tmp_path / "edited")
+    config |= layout | {"lora.rank": 2}
+    expected = drivetrain.sft(config, {"model.source": tmp_path / "edited", "run.dir": tmp_path / "from-folder"})
+    given = {"model": {"source": loaded, "tokenizer": tokenizer}}
+    drivetrain.sft(config, given, {"run.stop_at": 1})
+    assert losses(drivetrain.sft(config, given).folder) == losses(expected.folder)
+    greedy = {"prompts": ["the cat"], "temperature": 0, "max_new_tokens": 5}
+    assert drivetrain.generate(tmp_path / "run/adapter", **greedy) == drivetrain.generate(expected.model, **greedy)
+    assert drivetrain.generate(loaded, **greedy) == drivetrain.generate(tmp_path / "edited", **greedy)
+    loaded.model.norm.weight.data.mul_(2)
+    with pytest.raises(drivetrain.InputError, match=r"model\.source was"):
+        drivetrain.sft(config, given)

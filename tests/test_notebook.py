@@ -19,7 +19,7 @@ def calls(folder, output, settings):
     weighted = drivetrain.loss(per="example")(lambda x, batch: -batch.sum_by_reply(x) * batch.columns["weight"])
     with drivetrain.load(folder, SETTINGS, settings) as model:
         numbers = [model.forward_backward(ROWS)["loss"], model.step()["grad_norm"]]
-        with pytest.raises(drivetrain.InputError, match="row 1: "):
+        with pytest.raises(drivetrain.InputError, match="index 1: "):
             model.forward_backward([ROWS[0], {"nothing": 1}])
         numbers += [model.forward_backward(ROWS, weighted, {"weight": [1.0, -1.0, 0.5, 0.0, 2.0]})["loss"]]
         numbers += [*model.step(lr=1e-3).values(), *torch.cat(model.logprobs(ROWS)).tolist()]

@@ -162,20 +162,23 @@ def plan(
     recipe = find_recipe(recipe)
     if not (isinstance(devices, int) and 1 <= devices <= 2**16):
         raise InputError("plan takes 1 to 65,536 devices")
-    config = load_config(recipe.config, *configs, fallback=recipe.config.plan_fallback | {"data.train": "mock"})
-    if (name := (hardware or ("cpu" if config.device == "cpu" else "h100")).lower()) not in HARDWARE:
+    if (name := (hardware or "h100").lower()) not in HARDWARE:
         raise InputError(f"there is no hardware preset {hardware}; there are {', '.join(HARDWARE)}")
     if unknown := [key for key in figures or {} if key not in FIGURES]:
         raise InputError(f"there is no hardware figure {unknown[0]}; there are {', '.join(FIGURES)}")
     given = {**(figures or {}), **({} if memory is None else {"memory": memory})}
-    machine = load_config(Hardware, HARDWARE[name].model_dump(), given)
-    from drivetrain.commands.plan import plan
+    with loaded_config(
+        recipe.config, *configs, fallback=recipe.config.plan_fallback | {"data.train": "mock"}
+    ) as config:
+        preset = HARDWARE["cpu" if config.device == "cpu" and not hardware else name]
+        machine = load_config(Hardware, preset.model_dump(), given)
+        from drivetrain.commands.plan import plan
 
-    return plan(recipe, config, devices, machine)
+        return plan(recipe, config, devices, machine)
 
 
 def generate(
-    model: str | os.PathLike[str],
+    model: Any,
     prompts: Iterable[PromptLike],
     *,
     samples: int | None = None,
@@ -189,6 +192,7 @@ def generate(
 ) -> list[list[Completion]]:
     """The completions of each prompt, in order.
 
+    `model` is anything that `model.source` takes, a loaded transformers model included.
     A prompt is text, a list of messages, or a row such as `{"prompt": "Hello", "seed": 7}`. By default there is one
     sample of up to 256 tokens, at temperature 1, unfiltered; the model's own sampling defaults are never used.
     `settings` takes the command's other flags, as in `{"parallel.pp": 2, "raw": True}`.
@@ -200,13 +204,12 @@ def generate(
         f"sampling.{key}": value for key, value in (sampling | {"max_new_tokens": max_new_tokens}).items()
     }
     given |= {"seed": seed, "precision": precision, "model.source": model}
-    config = load_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None})
-    from drivetrain.commands.generate import GenerateCommand
-    from drivetrain.launch import start
+    with loaded_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None}) as config:
+        from drivetrain.commands.generate import GenerateCommand
+        from drivetrain.launch import start
 
-    generator = GenerateCommand(config)
-    requests = generator.requests(prompts)
-    return start.decode(partial(generator.job, requests, False), config)[0]
+        command = GenerateCommand(config)
+        return start.decode(partial(command.job, command.requests(prompts), False), config)[0]
 
 
 def translate(

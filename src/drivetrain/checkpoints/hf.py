@@ -23,6 +23,8 @@ _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_ga
 
 
 class StoredWeights(Protocol):
+    """A model's weights on disk, in any format, which are read by canonical name."""
+
     family: str
     spec: ModelSpec
 
@@ -30,7 +32,7 @@ class StoredWeights(Protocol):
     def read(self) -> Callable[[str], Tensor]: ...
 
     def dtype(self, name: str) -> torch.dtype:
-        """One that holds the tensor exactly."""
+        """A type that holds the tensor exactly."""
 
     def stored_factor(self, name: str) -> int: ...
 
@@ -38,9 +40,10 @@ class StoredWeights(Protocol):
 
 
 class FolderWeights:
-    """Accounts for every tensor from the files' headers, before any is read.
+    """The weights in a Hugging Face folder.
 
-    As in transformers, a stored head that differs from the embedding is kept, and its `spec` is then not tied.
+    It accounts for every tensor from the files' headers, before any is read. As in transformers, a stored head that
+    differs from the embedding is kept, and its `spec` is then not tied.
     """
 
     def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
@@ -65,11 +68,15 @@ class FolderWeights:
         return tensor if (factor := self.stored_factor(name)) == 1 else tensor.float() / factor
 
     def dtype(self, name: str) -> torch.dtype:
-        with open_tensors(self.stored[stored := self.places[name][0]][0]) as file:
+        stored, _ = self.places[name]
+        with open_tensors(self.stored[stored][0]) as file:
             return {"BF16": torch.bfloat16, "F16": torch.float16}.get(file.get_slice(stored).get_dtype(), torch.float32)
 
     def stored_factor(self, name: str) -> int:
-        """An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it."""
+        """The factor by which a tensor is stored scaled.
+
+        An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it.
+        """
         gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored
         return 2 if gated and _ungated(self.spec) else 1
 
@@ -83,11 +90,9 @@ class FolderWeights:
 
     def _find(self, name: str, size: tuple[int, ...]) -> tuple[str, tuple[int | slice, ...]]:
         """The stored tensor that holds a canonical one, and where in it."""
-        spellings = [
-            stored_name(name, self.family),
-            name,
-            *([HEAD] if self.spec.tied_embeddings and name == EMBEDDING else []),
-        ]
+        spellings = [stored_name(name, self.family), name]
+        if self.spec.tied_embeddings and name == EMBEDDING:
+            spellings.append(HEAD)
         stored, expected = next((s for s in spellings if s in self.stored), spellings[0]), list(size)
         index: tuple[int | slice, ...] = ()
         if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.spec.moe:
@@ -104,6 +109,7 @@ class FolderWeights:
         return stored, index
 
     def _check_spare(self, name: str) -> None:
+        """Refuses a stored tensor that the model does not use, unless it changes nothing."""
         if name == HEAD and self.spec.tied_embeddings:
             return
         if name.endswith(_SHARED_GATE) and self.spec.moe:
@@ -127,9 +133,8 @@ def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, spec: Mod
                 yield prefix + _SHARED_GATE, torch.zeros(1, spec.hidden_size)
             if not spec.moe.shared_intermediate_size:
                 yield prefix + _SHARED_DOWN, torch.zeros(spec.hidden_size, 0)
-                yield from (
-                    (f"{prefix}shared_expert.{p}_proj.weight", torch.zeros(0, spec.hidden_size)) for p in ("gate", "up")
-                )
+                for part in ("gate_proj", "up_proj"):
+                    yield f"{prefix}shared_expert.{part}.weight", torch.zeros(0, spec.hidden_size)
 
 
 def _ungated(spec: ModelSpec) -> bool:
@@ -137,6 +142,7 @@ def _ungated(spec: ModelSpec) -> bool:
 
 
 def stored_name(name: str, family: str) -> str:
+    """A canonical name as the family's own files spell it."""
     if family != "mixtral":
         return name
     if match := _EXPERT.fullmatch(name):

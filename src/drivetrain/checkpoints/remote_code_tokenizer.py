@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from drivetrain.config.text import library_errors
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer
-from drivetrain.errors import InputError, first_line
 from drivetrain.storage import read_json
 
 FILES = ["*.py", "*.json", "*.txt", "*.model", "*.tiktoken", "*.vocab", "*.bpe", "*.jinja"]
@@ -20,18 +20,20 @@ def has_any_tokenizer(path: Path) -> bool:
 
 
 def plain_part(folder: Path) -> Tokenizer | None:
-    """What its `tokenizer.json` says, if it has one. Otherwise only its code knows all of its ids."""
+    """The tokenizer that its `tokenizer.json` describes, if it has one.
+
+    Otherwise only its code knows all of its ids.
+    """
     if not (folder / "tokenizer.json").exists():
         return None
     from transformers import PreTrainedTokenizerFast
 
-    try:
+    with library_errors(f"cannot read the tokenizer in {folder}"):
         return PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"cannot read the tokenizer in {folder}: {first_line(error)}") from error
 
 
 def copy(folder: Path, destination: Path) -> None:
+    """Copies the tokenizer's files, and none of the model's."""
     for path in folder.iterdir():
         if path.is_file() and any(map(path.match, FILES)) and not any(map(path.match, _OF_THE_MODEL)):
             shutil.copyfile(path, destination / path.name)

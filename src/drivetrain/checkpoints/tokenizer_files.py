@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from drivetrain.config.text import library_errors
 from drivetrain.data.chat.tokenizer import Tokenizer
-from drivetrain.errors import InputError, first_line
+from drivetrain.errors import InputError
 from drivetrain.storage import read_json, write_json
 
 FILES = [
@@ -23,14 +24,13 @@ _ONLY_IN_5 = ("TokenizersBackend", "PythonBackend", "SentencePieceBackend", "Mis
 def write_tokenizer(
     folder: Path, tokenizer: Tokenizer, original: Path, new_template: bool, end: int | None
 ) -> Tokenizer | None:
-    """`end` becomes the end token. If transformers will read the folder in some other way, returns what it reads.
+    """Writes a tokenizer, with `end` as its end token.
 
-    The folder must have its `config.json` by now, since the model's type can decide the tokenizer's class.
+    If transformers will read the folder in some other way, it returns what that reads. The folder must have its
+    `config.json` by now, since the model's type can decide the tokenizer's class.
     """
     if (original / "tokenizer_config.json").is_file():
-        for path in (path for pattern in FILES for path in original.glob(pattern)):
-            (copy := folder / path.relative_to(original)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+        copy_files(original, folder)
     else:
         tokenizer.save_pretrained(folder)
     config = read_json(folder / "tokenizer_config.json")
@@ -39,23 +39,31 @@ def write_tokenizer(
     if new_template:
         _write_template(folder, tokenizer.chat_template, config)
     _write_special_tokens(folder, tokenizer, config, end)
-    own = _portable(config, tokenizer)
-    for settings in (own, _generic(config, tokenizer)):
+    generic = config | {"tokenizer_class": _ONLY_IN_5[0]}
+    for settings in (_portable(config, tokenizer), _portable(generic, tokenizer)):
         if json.dumps(settings) != before:
             write_json(folder / "tokenizer_config.json", settings)
             before = json.dumps(settings)
         found, named = _read_back(folder), settings["tokenizer_class"]
         # transformers 4 takes the class at its word, even where 5 does not, and then adds that class's special tokens.
-        if _rules(found) == _rules(tokenizer) and (
-            named == _GENERIC or named.removesuffix("Fast") == type(found).__name__
-        ):
+        is_named_right = named == _GENERIC or named.removesuffix("Fast") == type(found).__name__
+        if is_named_right and _rules(found) == _rules(tokenizer):
             return None
     check_ids(found, tokenizer, "")
     return found
 
 
+def copy_files(original: Path, folder: Path) -> None:
+    """Copies a tokenizer's files as they are."""
+    for pattern in FILES:
+        for path in original.glob(pattern):
+            copy = folder / path.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
 def check_ids(found: Tokenizer, trained: Tokenizer, text: str) -> None:
-    """On that text, on a plain one, and on one with special tokens."""
+    """Checks that two tokenizers agree on that text, on a plain one, and on one with special tokens."""
     marks = [token.content for token in trained.added_tokens_decoder.values()]
     for each in (text, PLAIN_TEXT, "".join(f"{mark}user\nhi" for mark in marks[:8] + marks[-8:])):
         if found.encode(each, verbose=False) != trained.encode(each, verbose=False):
@@ -63,6 +71,7 @@ def check_ids(found: Tokenizer, trained: Tokenizer, text: str) -> None:
 
 
 def unreadable(found: Tokenizer, text: str) -> InputError:
+    """The error for a text to which the exported tokenizer would give other ids."""
     return InputError(
         f"transformers reads this type of model's tokenizer as a {type(found).__name__}, whatever its files say, and "
         f"that gives other ids for {text!r:.60}. So the export would not get the ids that it was trained on. Give "
@@ -71,6 +80,7 @@ def unreadable(found: Tokenizer, text: str) -> InputError:
 
 
 def _write_vocabulary(folder: Path, tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Adds the run's new tokens to the files and to `config`."""
     from tokenizers import Tokenizer as Backend
 
     path, backend = folder / "tokenizer.json", tokenizer.backend_tokenizer
@@ -88,6 +98,7 @@ def _write_vocabulary(folder: Path, tokenizer: Tokenizer, config: dict[str, Any]
 
 
 def _write_template(folder: Path, template: str | dict[str, str], config: dict[str, Any]) -> None:
+    """Replaces the chat template in the files and in `config`."""
     for old in (*folder.glob("chat_template.*"), *folder.glob("additional_chat_templates/*")):
         old.unlink()
     if isinstance(template, dict):
@@ -99,6 +110,7 @@ def _write_template(folder: Path, template: str | dict[str, str], config: dict[s
 
 
 def _write_special_tokens(folder: Path, tokenizer: Tokenizer, config: dict[str, Any], end: int | None) -> None:
+    """Records the start and end tokens in the files and in `config`."""
     mapping = read_json(path) if (path := folder / "special_tokens_map.json").exists() else {}
     for key in ("bos_token", "eos_token"):  # these may have come from the defaults of a class
         if getattr(tokenizer, key) and key not in config and key not in mapping:
@@ -131,17 +143,11 @@ def _portable(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     return config
 
 
-def _generic(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    return _portable(config | {"tokenizer_class": _ONLY_IN_5[0]}, tokenizer)
-
-
 def _read_back(folder: Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    try:
+    with library_errors("transformers could not load the exported tokenizer"):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"transformers could not load the exported tokenizer: {first_line(error)}") from error
 
 
 def _rules(tokenizer: Tokenizer) -> Any:
@@ -150,17 +156,13 @@ def _rules(tokenizer: Tokenizer) -> Any:
         return None
     model = [bool(getattr(backend.model, key, None)) for key in ("ignore_merges", "byte_fallback")]
     steps = _state(backend.normalizer), _state(backend.pre_tokenizer)
-    return (
-        steps,
-        type(backend.model),
-        model,
-        len(tokenizer),
-        tokenizer.encode(ODD_TEXT + PLAIN_TEXT),
-        tokenizer.chat_template,
-    )
+    ids = tokenizer.encode(ODD_TEXT + PLAIN_TEXT)
+    return steps, type(backend.model), model, len(tokenizer), ids, tokenizer.chat_template
 
 
 def _state(step: Any) -> Any:
+    """The settings of a normalizer or pre-tokenizer that bear on the ids."""
+
     def relevant(settings: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in settings.items() if key != "trim_offsets"}
 

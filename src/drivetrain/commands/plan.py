@@ -57,7 +57,9 @@ def _spec(config: RecipeConfig) -> ModelSpec:
 def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
     """The first rows, if they are on this machine and their lengths matter."""
     sources = config.data.train
-    if not isinstance(config.data, DataConfig) or not all(local_path(s.path).exists() for s in sources):
+    if not isinstance(config.data, DataConfig):
+        return []
+    if not all(source.rows or local_path(source.path).exists() for source in sources):
         return []
     from drivetrain.training.start import first_examples
 

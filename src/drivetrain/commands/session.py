@@ -1,6 +1,6 @@
 """Each rank's side of `drivetrain.load`: the calls of a `TrainingClient`, on rows and prompts as users have them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from drivetrain.commands.generate import GenerateCommand
 from drivetrain.config.loading import load_config
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.memory import memory_advice
+from drivetrain.config.rows import InMemoryRows
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, with_column
-from drivetrain.data.readers.files import FileRow
+from drivetrain.data.readers.files import read_rows
 from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
@@ -118,15 +119,15 @@ class Session:
         if not rows:
             raise InputError("there are no rows")
         examples, remarks = [], set[str]()
-        for index, row in enumerate(rows):
-            with blame(f"row {index}"):
-                if not isinstance(row, Mapping):
-                    raise InputError(f"it must be a dictionary, not {type(row).__name__}")
+        for place, row in read_rows(InMemoryRows(rows, "rows")):
+            with blame(place):
                 convert = self.encoder.pair if "chosen" in row else self.encoder.supervised
                 try:
-                    examples.append(convert(FileRow(dict(row), dict(row)), remarks))
+                    examples.append(convert(row, remarks))
                 except Dropped as reason:
                     raise InputError(str(reason)) from None
+        if len(examples) < len(rows):
+            raise InputError("one of the rows is empty")
         for remark in sorted(remarks):
             log.warning(f"there are rows {remark}")
         return examples

@@ -2,22 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, InstanceOf, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from drivetrain.config.base import ConfigSection, Name, OneOrMore, as_list
-
-Column = Literal[
-    "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
-    "chosen", "rejected", "win_rate", "system", "tools", "label",
-]  # fmt: skip
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.rows import IN_MEMORY, Column, InMemoryRows
 
 
 def _known_encoding(name: str) -> str:
@@ -32,20 +20,35 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class DataSource(ConfigSection):
-    """One file, folder or hub dataset in a list of them."""
+    """One file, folder or hub dataset in a list of them, or rows from Python."""
 
     path: Name
     subset: Name | None = None
     split: Name | None = None
     columns: dict[Column, str] = {}
     max_rows: PositiveInt | None = None
+    rows: InstanceOf[InMemoryRows] | None = Field(None, exclude=True)
+    """Rows that were given in the place of `path`, which then only names them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_rows(cls, given: Any) -> Any:
+        table = {"path": given} if isinstance(given, str | InMemoryRows) else given
+        if isinstance(table, dict) and "rows" in table:
+            raise ValueError("unknown key rows (did you mean max_rows? Rows from Python go in path)")
+        if isinstance(table, dict) and isinstance(rows := table.get("path"), InMemoryRows):
+            if table.get("subset") or table.get("split"):
+                raise ValueError("subset and split choose among the files of a dataset, and these are rows")
+            return table | {"path": rows.name, "rows": rows}
+        return table
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether it stands for rows from Python. One that was read from `config.json` no longer has them."""
+        return self.path.endswith(IN_MEMORY)
 
 
-def _as_sources(value: Any) -> list[Any]:
-    return [{"path": item} if isinstance(item, str) else item for item in as_list(value)]
-
-
-Sources = Annotated[tuple[DataSource, ...], BeforeValidator(_as_sources)]
+Sources = Annotated[tuple[DataSource, ...], OneOrMore]
 
 
 class BaseDataConfig(ConfigSection):
@@ -90,7 +93,7 @@ class DataConfig(BaseDataConfig):
 
     train: Annotated[Sources, Field(min_length=1)]
     """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
-    `subset`, `split`, `columns` and `max_rows`."""
+    `subset`, `split`, `columns` and `max_rows`. From Python, also a list of rows, a `Dataset` or a DataFrame."""
     weights: tuple[NonNegativeFloat, ...] | None = None
     """Each training source's share of an epoch; by default every row is seen once."""
     split: str | None = None
@@ -116,6 +119,7 @@ class DataConfig(BaseDataConfig):
 
 
 def _shares(split: str) -> tuple[float, float, float]:
+    """The three fractions of a split such as "95,5"."""
     parts = [part.strip() for part in split.split(",")]
     if len(parts) > 3 or not all(part.replace(".", "", 1).isdecimal() for part in parts) or not float(parts[0]):
         raise ValueError('expected up to three shares, the first above zero, such as "95,5"')

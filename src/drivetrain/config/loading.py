@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from drivetrain.config.base import ConfigSection
 from drivetrain.config.data import DataSource
 from drivetrain.config.limits import MAX_DEPTH, TOO_DEEP
+from drivetrain.config.rows import ROW_KEYS, InMemoryRows, wrap_rows
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError, blame, first_line
 
@@ -34,7 +35,9 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
     """
     merged: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
     for layer in layers:
-        _merge(merged, _nest(layer) if isinstance(layer, Mapping) else _read_toml(Path(layer)), kind)
+        _merge(
+            merged, _nest(_with_rows_wrapped(layer)) if isinstance(layer, Mapping) else _read_toml(Path(layer)), kind
+        )
     try:
         return kind.model_validate(merged)
     except ValidationError as error:
@@ -42,8 +45,9 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
         if needed := {key: value for key, value in (fallback or {}).items() if key.partition(".")[0] in faulty}:
             return load_config(kind, needed, *layers)
         problems = [_explain(kind, problem) for problem in error.errors()[:_MOST_PROBLEMS]]
-        more = error.error_count() - len(problems)
-        raise InputError("; ".join(problems + [f"and {more:,} more"] * bool(more))) from None
+        if more := error.error_count() - len(problems):
+            problems.append(f"and {more:,} more")
+        raise InputError("; ".join(problems)) from None
 
 
 def keys(kind: type[ConfigSection], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -75,6 +79,7 @@ def flag_value(kind: type[ConfigSection], key: str, text: str) -> Any:
 
 
 def _accepts(field: FieldInfo, value: Any) -> bool:
+    """Whether a value is valid for a key."""
     try:
         TypeAdapter(field.rebuild_annotation()).validate_python(value)
     except ValidationError:
@@ -83,6 +88,7 @@ def _accepts(field: FieldInfo, value: Any) -> bool:
 
 
 def _toml(text: str) -> dict[str, Any]:
+    """Parses TOML, unless a key has so many parts that it would take too long."""
     if _LONG_KEY.search(text):
         raise RecursionError
     return tomllib.loads(text)
@@ -101,16 +107,29 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _culprit(text: str, problem: str) -> str:
+    """The line that a TOML error points to, with a hint for Windows paths."""
     if not (found := re.search(r"\(at line (\d+), column \d+\)$", problem)):
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip()
     escapes = "\\" in line and re.search("escaped|hex value", problem, re.IGNORECASE)
-    return f", in: {line:.80}" + "; a path with backslashes goes in single quotes" * bool(escapes)
+    return f", in: {line:.80}" + ("; a path with backslashes goes in single quotes" if escapes else "")
 
 
 def _section(kind: type[ConfigSection] | None, name: str) -> type[ConfigSection] | None:
+    """The class of the section under a name, if it is one."""
     annotation = kind.model_fields[name].annotation if kind and name in kind.model_fields else None
     return annotation if isinstance(annotation, type) and issubclass(annotation, ConfigSection) else None
+
+
+def _with_rows_wrapped(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A layer in which rows from Python are opaque, so that their columns are not taken for keys."""
+    wrapped = dict(table)
+    for name, value in table.items():
+        if (key := f"{prefix}{name}") in ROW_KEYS:
+            wrapped[name] = wrap_rows(value, key)
+        elif isinstance(value, Mapping) and not prefix:
+            wrapped[name] = _with_rows_wrapped(value, f"{key}.")
+    return wrapped
 
 
 def _nest(value: Any, depth: int = 0) -> Any:
@@ -129,6 +148,7 @@ def _nest(value: Any, depth: int = 0) -> Any:
 
 
 def _merge(base: dict[str, Any], layer: dict[str, Any], kind: type[ConfigSection] | None) -> None:
+    """Merges a layer into `base`. A key in the layer also removes its alternatives."""
     rivals = [key.rpartition(".")[::2] for key in kind.alternatives] if kind else []
     if any(_table(layer, section).get(key) is not None for section, key in rivals):
         for section, key in rivals:
@@ -146,6 +166,7 @@ def _table(tables: dict[str, Any], section: str) -> dict[str, Any]:
 
 
 def _explain(kind: type[ConfigSection], problem: Any) -> str:
+    """One of pydantic's errors, in terms of our keys."""
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     value = problem["input"]
     if problem["type"] == "missing":
@@ -157,6 +178,8 @@ def _explain(kind: type[ConfigSection], problem: Any) -> str:
         return f"unknown key {key:.200}{_suggestion(kind, key[:200])}"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
+    if isinstance(value, InMemoryRows):
+        return f"{key.removesuffix('.0')} takes only files and folders in this recipe; write the rows to a file"
     if problem["type"] == "model_type":
         return f"{key} should be a table, not {value!r:.80}"
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {value!r:.80}"
@@ -167,10 +190,11 @@ _SYNONYMS = {"learning_rate": "optim.lr", "output_dir": "run.dir", "model_name_o
 
 
 def _suggestion(kind: type[ConfigSection], key: str) -> str:
+    """A hint at the key that an unknown one may have meant."""
     table, _, name = key.rpartition(".")
     known = [known for known, _ in keys(kind)]
     if table.rpartition(".")[2].isdigit():
-        known = [f"{table}.{field}" for field in DataSource.model_fields]
+        known = [f"{table}.{field}" for field, info in DataSource.model_fields.items() if not info.exclude]
     same_name = [other for other in known if other.endswith(f".{name.lower()}") or other == _SYNONYMS.get(name)]
     nearest = difflib.get_close_matches(key.lower(), same_name or known, n=1, cutoff=0 if same_name else 0.6)
     return f" (did you mean {nearest[0]}?)" if nearest else ""

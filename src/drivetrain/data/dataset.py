@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from drivetrain.config.data import BaseDataConfig, Column, DataConfig, DataSource
+from drivetrain.config.data import BaseDataConfig, DataConfig, DataSource
+from drivetrain.config.rows import Column
 from drivetrain.console import log, plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.example import Example, TokenSequence, join_turns
@@ -20,7 +21,8 @@ from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
 from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, local_path, read_rows
 from drivetrain.data.readers.folders import data_files
-from drivetrain.data.readers.row_formats import Dropped
+from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
+from drivetrain.data.readers.tokenized import token_sequence
 from drivetrain.data.sampler import apportion, permutation
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError
@@ -38,36 +40,43 @@ class RowEncoder:
         self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
 
     def supervised(self, row: FileRow, remarks: set[str]) -> Example:
+        """A conversation, a prompt with its completion, plain text or token ids, for `sft`."""
+        if row_formats.is_tokenized(row):
+            return self._tokenized(row, remarks)
+        if row.get("input_ids"):
+            remarks.add("with both text and input_ids, of which the text is used (data.ignore leaves either out)")
         row_formats.check_wanted(row, "label" in self._named)
         return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
     def pair(self, row: FileRow, remarks: set[str]) -> Example:
+        """A chosen and a rejected reply, for `dpo`."""
         row_formats.check_weight(row)
         chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
-            raise Dropped("chosen and rejected are the same" + " once they are cut" * any(map(_is_cut, remarks)))
+            when = " once they are cut" if any(map(_is_cut, remarks)) else ""
+            raise Dropped(f"chosen and rejected are the same{when}")
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
     def rated_pair(self, row: FileRow, remarks: set[str]) -> Example:
+        """A pair with its win rate, for SPPO."""
         if (rate := row_formats.win_rate(row)) is None:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
     def prompt(self, row: FileRow, remarks: set[str]) -> Example:
-        for name in (
-            name for name in row_formats.EXTRAS if row.get(name) and row.get("prompt") and "input" not in self._named
-        ):
-            if str(row[name]).strip() not in str(row["prompt"]):
+        """A prompt to sample from, with the row's columns for the rewards."""
+        for name in row_formats.EXTRAS if row.get("prompt") and "input" not in self._named else ():
+            if row.get(name) and str(row[name]).strip() not in str(row["prompt"]):
                 raise InputError(
                     f"{name} may be part of the prompt, or only for the rewards; "
                     f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
                 )
         start = row_formats.any_prompt(row, self.raw)
         row.read |= row.keys()  # the rewards get them all
-        said = start.prompt if isinstance(start, row_formats.TextRow) else "".join(m["content"] for m in start.messages)
+        said = start.prompt if isinstance(start, TextRow) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
-        if isinstance(start, row_formats.ChatRow) and start.messages[-1]["role"] == "assistant":
+        if row_formats.ends_with_reply(start):
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
         tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
         if len(tokens) >= length:
@@ -76,21 +85,37 @@ class RowEncoder:
         sequence = TokenSequence.completing(tokens, [])
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
-    def _sequences(
-        self, item: row_formats.ChatRow | row_formats.TextRow, row: FileRow, remarks: set[str]
-    ) -> list[TokenSequence]:
+    def _tokenized(self, row: FileRow, remarks: set[str]) -> Example:
+        """The example of a row of `input_ids`."""
+        tokenizer = self.renderer.tokenizer
+        sequence = token_sequence(row, self.renderer.vocab_size, (tokenizer.pad_token_id, tokenizer.eos_token_id))
+        row_formats.check_wanted(row, "label" in self._named)
+        if not len(sequence.target_positions):
+            raise Dropped("none of its tokens is a target")
+        if self.settings.train_on != "assistant":
+            remarks.add("with input_ids, whose labels and masks decide the targets, and not data.train_on")
+        return Example(tuple(self._fitted([sequence], remarks)))
+
+    def _sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
+        """The token sequences of the replies that `data.train_on` selects."""
         limit, train_on = self.max_length, self.settings.train_on
-        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, row_formats.ChatRow) else set()
+        row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, ChatRow) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
             turns.append(TokenSequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
             if len(turn.tokens) > limit and turn.target_positions[0] >= limit:
                 break  # later turns start later still
+        return self._fitted(turns, remarks)
+
+    def _fitted(self, turns: list[TokenSequence], remarks: set[str]) -> list[TokenSequence]:
+        """The turns within `data.max_length`, joined where they can be. Raises `Dropped` if no target is left."""
+        limit = self.max_length
         if too_long := any(len(turn.tokens) > limit for turn in turns):
             if self.settings.overlong == "drop":
                 raise Dropped(f"longer than data.max_length ({limit})")
             remarks.add(f"{_CUT} ({limit})")
-        kept = join_turns([cut for turn in turns if len((cut := turn.cut(limit)).target_positions)])
+        cut = (turn.cut(limit) for turn in turns)
+        kept = join_turns([turn for turn in cut if len(turn.target_positions)])
         if not kept:
             reason = ", ".join(["no reply to train on", *sorted(remarks)])
             raise Dropped(f"the prompt fills data.max_length ({limit})" if too_long else reason)
@@ -108,6 +133,8 @@ def _is_cut(remark: str) -> bool:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The examples for training, validation and the test."""
+
     train: list[Spooled[Example]]  # by source
     valid: abc.Sequence[Example] = ()
     test: abc.Sequence[Example] = ()
@@ -116,7 +143,10 @@ class Dataset:
         return chain(*self.train, self.valid, self.test)
 
     def fingerprint(self) -> str:
-        """Changes with any change to the files, the tokenizer or the template that changes an example."""
+        """A digest of all examples.
+
+        It changes with any change to the rows, the tokenizer or the template that changes one.
+        """
         digest = hashlib.sha256()
         for examples in (*self.train, self.valid, self.test):
             digest.update(b"source")
@@ -129,6 +159,7 @@ class Dataset:
 
 
 def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
+    """Reads and converts every source, and holds out the shares of `data.split`."""
     # Find every source before reading any: a mistyped name should not wait for a large file.
     train_files = [locate(source, settings, settings.hub_split) for source in settings.train]
     valid_files = [locate(source, settings, "validation") for source in settings.valid]
@@ -163,6 +194,8 @@ def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
 
 
 def _with_overlap_counted(dataset: Dataset) -> Dataset:
+    """Warns of training rows that are in the held-out data too, and returns the dataset."""
+
     def key(example: Example) -> int:
         return hash(tuple(sequence.tokens.tobytes() for sequence in example.sequences))
 
@@ -179,8 +212,11 @@ def _with_overlap_counted(dataset: Dataset) -> Dataset:
 def locate(
     source: DataSource, settings: BaseDataConfig, default_split: str, other_kinds: tuple[str, ...] = ()
 ) -> list[Path]:
+    """A source's files, downloaded if it is on the hub. Mock data and rows from Python have none."""
     path, trains = local_path(source.path), default_split == settings.hub_split
-    if is_mock(source.path):
+    if source.in_memory and not source.rows:
+        raise InputError(f"{source.path} stands for rows that were given from Python; give them again")
+    if is_mock(source.path) or source.rows:
         return []
     if path.exists():
         if (source.subset or source.split) and not path.is_dir():
@@ -194,11 +230,12 @@ def locate(
 def _read(
     source: DataSource, files: list[Path], settings: DataConfig, convert: Convert, found: set[str]
 ) -> Iterator[Example]:
+    """One source's examples, under the user's column names. It adds the columns that it has seen to `found`."""
     columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
     options = ReadOptions(settings.encoding, tuple(columns.values()))
 
     def renamed() -> Iterator[tuple[str, FileRow]]:
-        found = chain.from_iterable(read_rows(file, options) for file in files)
+        found = chain.from_iterable(read_rows(file, options) for file in ([source.rows] if source.rows else files))
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
@@ -247,7 +284,8 @@ def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Conv
     if cut:
         reasons.insert(0, f"{cut:,} {how}, first at {first[how]}")
     for what, names in (("columns", filled - read), ("keys of messages", keys)):
-        reasons += [f"{what} that nothing reads: {', '.join(sorted(names)):.300}"] * bool(names)
+        if names:
+            reasons.append(f"{what} that nothing reads: {', '.join(sorted(names)):.300}")
     counts = f"{plural(used + lost, 'row')} read, {used:,} used, {cut:,} cut, {lost:,} dropped"
     log.info("\n  ".join([f"{name}: {counts}", *reasons]))
     for remark, count in remarked.items():
@@ -255,15 +293,15 @@ def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Conv
 
 
 def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
+    """Refuses an entry of `data.columns` that names a column which no row has."""
     for role, name in columns.items():
         if column_name(name) not in found:
-            raise InputError(
-                f"no row has the column {name!r}, named for {role}; there are {', '.join(sorted(found)):.300}"
-            )
+            present = ", ".join(sorted(found))
+            raise InputError(f"no row has the column {name!r}, named for {role}; there are {present:.300}")
 
 
 def _split(examples: Spooled[Example], shares: tuple[float, ...], seed: int, source: int) -> list[Spooled[Example]]:
-    """Each part keeps the file's order."""
+    """Divides a source at random for training, validation and the test. Each part keeps the file's order."""
     order = permutation(len(examples), seed, "split", source)
     train, valid, _ = apportion(len(examples), shares)
     parts = order[:train], order[train : train + valid], order[train + valid :]

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from drivetrain.checkpoints.megatron.arguments import Arguments
-from drivetrain.checkpoints.megatron.pieces import Pieces
+from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor
 from drivetrain.errors import InputError
 from drivetrain.model.families import UNGATED_KEY, Config
+
+Tensors = Mapping[str, ShardedTensor]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 
 # Arguments that change the arithmetic, with the value at which they do not. The last few are from forks.
-_PLAIN: dict[str, Any] = {
+_NEUTRAL: dict[str, Any] = {
     "rotary_percent": 1, "no_rope_freq": 0, "multi_latent_attention": False, "qk_l2_norm": False,
     "attention_output_gate": False, "softmax_type": "vanilla", "attn_logit_softcapping": 0,
     "experimental_attention_variant": "", "apply_residual_connection_post_layernorm": False, "glu_linear_offset": 0,
@@ -24,7 +26,7 @@ _PLAIN: dict[str, Any] = {
     "mup_embedding_mult": 1, "mup_output_mult": 1, "use_legacy_models": False,
     "final_logit_softcapping": 0, "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
 }  # fmt: skip
-_PLAIN_EXPERTS: dict[str, Any] = {
+_NEUTRAL_MOE: dict[str, Any] = {
     "moe_router_score_function": "softmax", "moe_router_topk_scaling_factor": 1, "moe_router_enable_expert_bias": False,
     "moe_router_topk_limited_devices": 0, "moe_apply_probs_on_input": False,
     "moe_latent_size": 0, "moe_shortcut_connection": False, "moe_num_hash_layers": 0,
@@ -32,8 +34,11 @@ _PLAIN_EXPERTS: dict[str, Any] = {
 }  # fmt: skip
 
 
-def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
-    """A part counts as present if the arguments or the tensors have it, so that one without the other shows later."""
+def config_of(args: Arguments, tensors: Tensors) -> Config:
+    """The Hugging Face config of a checkpoint.
+
+    A part counts as present if the arguments or the tensors have it, so that one without the other shows later.
+    """
     _check_arithmetic(args)
     if EMBEDDING not in tensors:
         raise InputError(f"it lacks {EMBEDDING}, so it is no GPT model in the format torch_dist or torch")
@@ -68,7 +73,7 @@ def config_of(args: Arguments, tensors: Mapping[str, Pieces]) -> Config:
     return config | _window_keys(config["model_type"], windows)
 
 
-def has_qkv_bias(args: Arguments, tensors: Mapping[str, Pieces]) -> bool:
+def has_qkv_bias(args: Arguments, tensors: Tensors) -> bool:
     return args.add_qkv_bias or args.add_bias_linear or any(name.endswith("linear_qkv.bias") for name in tensors)
 
 
@@ -81,34 +86,38 @@ def _head_dim(args: Arguments) -> int:
 
 
 def _check_arithmetic(args: Arguments) -> None:
-    odd = [f"position_embedding_type = {args.position_embedding_type}"]
-    odd *= args.position_embedding_type not in ("rope", "yarn")
-    odd += [f"normalization = {args.normalization}"] * (args.normalization != "RMSNorm")
-    odd += ["an MLP other than swiglu"] * (not args.swiglu)
+    """Refuses the arguments whose computation no supported family has."""
+    unsupported = []
+    for key, allowed in {"position_embedding_type": ("rope", "yarn"), "normalization": ("RMSNorm",)}.items():
+        if getattr(args, key) not in allowed:
+            unsupported.append(f"{key} = {getattr(args, key)}")
+    if not args.swiglu:
+        unsupported.append("an MLP other than swiglu")
     if args.softmax_scale and not math.isclose(args.softmax_scale**2 * _head_dim(args), 1, rel_tol=1e-6):
-        odd.append(f"softmax_scale = {args.softmax_scale}")
+        unsupported.append(f"softmax_scale = {args.softmax_scale}")
     others = args.model_extra or {}
-    of_experts = _PLAIN_EXPERTS | {"moe_router_group_topk": others.get("moe_router_num_groups")}
-    for key, plain in (_PLAIN | (of_experts if args.num_experts else {})).items():
+    of_experts = _NEUTRAL_MOE | {"moe_router_group_topk": others.get("moe_router_num_groups")}
+    for key, plain in (_NEUTRAL | (of_experts if args.num_experts else {})).items():
         value = others.get(key, plain)
         if any(each != plain for each in (value if isinstance(value, list) else [value])):
-            odd.append(f"{key} = {reprlib.repr(value)}")
-    if odd:
-        _refuse(", ".join(odd))
+            unsupported.append(f"{key} = {reprlib.repr(value)}")
+    if unsupported:
+        _refuse(", ".join(unsupported))
 
 
 def rope_factor(args: Arguments) -> float:
+    """The Llama 3 scaling factor that the model was really trained with."""
     return args.rope_scaling_factor if args.passes_rope_factor else 8.0
 
 
 def _rope(args: Arguments) -> Config:
+    """The scaling among the config's `rope_parameters`."""
     stretch = args.rotary_seq_len_interpolation_factor
     if stretch != 1 and (args.use_rope_scaling or args.position_embedding_type == "yarn"):
         _refuse("rotary_seq_len_interpolation_factor together with another rope scaling")
     if args.position_embedding_type == "yarn":
-        up, down = (
-            1 + 0.1 * m * math.log(max(args.rotary_scaling_factor, 1)) for m in (args.mscale, args.mscale_all_dim)
-        )
+        log_factor = math.log(max(args.rotary_scaling_factor, 1))
+        up, down = (1 + 0.1 * scale * log_factor for scale in (args.mscale, args.mscale_all_dim))
         return {
             "rope_type": "yarn",
             "factor": args.rotary_scaling_factor,
@@ -130,7 +139,10 @@ def _rope(args: Arguments) -> Config:
 
 
 def _windows(args: Arguments) -> list[int | None]:
-    """Megatron counts the tokens to the left, and transformers counts the token itself too."""
+    """Each layer's sliding window, or None.
+
+    Megatron counts the tokens to the left, and transformers counts the token itself too.
+    """
     left, right = args.window_size or (-1, 0)
     if left < 0:
         return [None] * args.num_layers
@@ -144,6 +156,7 @@ def _windows(args: Arguments) -> list[int | None]:
 
 
 def _window_keys(family: str, windows: list[int | None]) -> Config:
+    """The config keys by which a family says these windows."""
     window = next(filter(None, windows), None)
     if window and family in ("qwen2", "qwen3", "qwen2_moe"):
         kinds = ["sliding_attention" if each else "full_attention" for each in windows]
@@ -154,10 +167,13 @@ def _window_keys(family: str, windows: list[int | None]) -> Config:
     return {"sliding_window": window, **switch} if window else {}
 
 
-def _experts(args: Arguments, tensors: Mapping[str, Pieces], qk_norm: bool, bias: bool, windowed: bool) -> Config:
-    """Qwen2-MoE takes whatever Mixtral cannot, as its shared expert may have no rows."""
+def _experts(args: Arguments, tensors: Tensors, qk_norm: bool, bias: bool, windowed: bool) -> Config:
+    """The family and config keys of a mixture of experts.
+
+    Qwen2-MoE takes whatever Mixtral cannot, as its shared expert may have no rows.
+    """
     dense = [n for n in range(args.num_layers) if f"decoder.layers.{n}.mlp.linear_fc1.weight" in tensors]
-    shared = (pieces.size[-1] for name, pieces in tensors.items() if name.endswith("shared_experts.linear_fc2.weight"))
+    shared = (each.size[-1] for name, each in tensors.items() if name.endswith("shared_experts.linear_fc2.weight"))
     shared_width = args.moe_shared_expert_intermediate_size or next(shared, 0)
     gated = args.moe_shared_expert_gate or any(name.endswith("shared_experts.gate_weight") for name in tensors)
     sinkhorn = "sinkhorn" in args.moe_router_load_balancing_type  # outside training, it is a softmax or a sigmoid

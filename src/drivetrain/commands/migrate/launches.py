@@ -26,11 +26,12 @@ _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
 
 def name_of(flag: str) -> str:
+    """A flag's name, with underscores for dashes."""
     return flag.partition("=")[0].lstrip("-").replace("-", "_")
 
 
 def split(words: list[str]) -> tuple[list[str], str, list[str]]:
-    """The launcher's words, the program and its own words."""
+    """Divides a command into the launcher's words, the program and its own words."""
     if words[0].startswith("--"):
         return [], "", words
     for at, word in enumerate(words):
@@ -47,7 +48,7 @@ def split(words: list[str]) -> tuple[list[str], str, list[str]]:
     return words[:at], words[at], words[at + 1 :]
 
 
-def trains(words: list[str]) -> bool:
+def is_training(words: list[str]) -> bool:
     """Whether a command looks like a training run."""
     before, program, own = split(words)
     if not program or program.startswith(("trl ", _FACTORY[0])):
@@ -64,11 +65,12 @@ def trains(words: list[str]) -> bool:
 
 
 def stem(program: str) -> str:
+    """A program's name in lower case, without its folder and ending."""
     return PurePosixPath(spelled(program)).name.removesuffix(".py").lower()
 
 
 def launcher_of(words: list[str]) -> str:
-    """The innermost."""
+    """The innermost launcher among these words, if any."""
     return next((_LAUNCHERS[name] for word in reversed(words) if (name := word.rpartition("/")[2]) in _LAUNCHERS), "")
 
 
@@ -87,21 +89,22 @@ def flags(words: list[str]) -> Iterator[tuple[str, Any]]:
         yield flag, values if values[1:] else values[0] if values else True
 
 
-def add_launcher(sheet: SettingMap, words: list[str]) -> None:
+def add_launcher(args: SettingMap, words: list[str]) -> None:
+    """Adds the launcher's flags to the settings."""
     for at, word in enumerate(words):
         if _FLAG.fullmatch(word) and word != "-m":
             flag, equals, value = word.partition("=")
             after = words[at + 1] if words[at + 1 :] else "-"
             is_switch = not equals and (after.startswith(("-", "python")) or after in _LAUNCHERS)
-            sheet.add(LAUNCH + name_of(flag), flag, value if equals else is_switch or after)
+            args.add(LAUNCH + name_of(flag), flag, value if equals else is_switch or after)
 
 
-def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | None:
-    """None where the launcher would take whatever the machine has."""
+def count_devices(args: SettingMap, launcher: str, call: Call | None) -> int | None:
+    """The number of devices over all machines, or None where the launcher would take whatever a machine has."""
 
     def number(*names: str, otherwise: int | None) -> int | None:
         for name in names:
-            value = (call and call.value(name)) if name.isupper() else sheet.raw(LAUNCH + name)
+            value = (call and call.value(name)) if name.isupper() else args.raw(LAUNCH + name)
             if re.fullmatch("[1-9][0-9]{0,5}", str(value)):
                 used.append(f"env:{name}" if name.isupper() else LAUNCH + name)
                 return int(str(value))
@@ -113,15 +116,15 @@ def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | 
     listed = str(call and call.value("CUDA_VISIBLE_DEVICES"))
     visible = listed.count(",") + 1 if re.fullmatch(r"[0-9]+(,[0-9]+)*", listed) else None
     nodes: int | None = 1
-    if sheet.has(LAUNCH + "num_processes"):
+    if args.has(LAUNCH + "num_processes"):
         each = number("num_processes", otherwise=None)
-    elif launcher == "torchrun" or sheet.has(LAUNCH + "nproc_per_node"):
+    elif launcher == "torchrun" or args.has(LAUNCH + "nproc_per_node"):
         each, nodes = number("nproc_per_node", otherwise=1), number("nnodes", otherwise=1)
-    elif launcher == "deepspeed" and re.fullmatch(r"([^:@]+:[0-9,]+@?)+", chosen := str(sheet.raw(LAUNCH + "include"))):
+    elif launcher == "deepspeed" and re.fullmatch(r"([^:@]+:[0-9,]+@?)+", chosen := str(args.raw(LAUNCH + "include"))):
         each, used = chosen.count(":") + chosen.count(","), [LAUNCH + "include"]
     elif launcher == "deepspeed":
         each = number("num_gpus", otherwise=visible)
-        nodes = number("num_nodes", otherwise=None if sheet.has(LAUNCH + "hostfile") else 1)
+        nodes = number("num_nodes", otherwise=None if args.has(LAUNCH + "hostfile") else 1)
     elif launcher == "mpi" or (not launcher and int(number("SLURM_NTASKS", otherwise=1) or 1) > 1):
         each = number("ntasks", "np", "n", "SLURM_NTASKS", otherwise=None)
     elif launcher == "factory":
@@ -130,9 +133,9 @@ def count_devices(sheet: SettingMap, launcher: str, call: Call | None) -> int | 
         each = visible
     if not (each and nodes):
         return None
-    sheet.carried("the number of devices", *used)
+    args.carried("the number of devices", *used)
     if max(nodes, number("num_machines", "SLURM_NNODES", otherwise=1) or 1) > 1:
-        sheet.actions.append("The run spans several machines, so start it with torchrun or on Ray.")
+        args.actions.append("The run spans several machines, so start it with torchrun or on Ray.")
     return each * nodes
 
 
@@ -141,5 +144,8 @@ def _takes_value(word: str) -> bool:
 
 
 def _stands_alone(word: str, name: str) -> bool:
-    """After a flag's value, `$EXTRA` is further flags, and `key=value` is one of LLaMA-Factory's overrides."""
+    """Whether a word is no further value of the flag before it.
+
+    After a flag's value, `$EXTRA` is further flags, and `key=value` is one of LLaMA-Factory's overrides.
+    """
     return (is_wholly_unknown(word) and not _LISTS.fullmatch(name)) or bool(re.match(r"[a-z_]+=", word))

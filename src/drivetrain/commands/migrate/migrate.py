@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drivetrain.commands.migrate import llama_factory, megatron, transzero, trl
 from drivetrain.commands.migrate.documents import checked_text
-from drivetrain.commands.migrate.launches import stem
+from drivetrain.commands.migrate.launches import count_devices, stem
 from drivetrain.commands.migrate.report import finish
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.results import Migration
@@ -19,16 +19,18 @@ def migrate(
     variables: Mapping[str, str],
     launch: int,
 ) -> Migration:
+    """Reads the files and the command, and gives the config with its report."""
     variables = {checked_text(name, "a variable"): checked_text(value, name) for name, value in variables.items()}
     sources = Sources(files, command, variables, launch)
-    sheet, program = sources.sheet, stem(sources.program)
-    if program.startswith("llamafactory") or sheet.matching(llama_factory.SIGNS):
+    args, program = sources.args, stem(sources.program)
+    if program.startswith("llamafactory") or args.matching(llama_factory.MARKER_FLAGS):
         rules = llama_factory.migrate
-    elif program.startswith("pretrain_gpt") or sheet.matching(megatron.SIGNS):
+    elif program.startswith("pretrain_gpt") or args.matching(megatron.MARKER_FLAGS):
         rules = megatron.migrate
-    elif sheet.matching(transzero.SIGNS):
+    elif args.matching(transzero.MARKER_FLAGS):
         rules = transzero.migrate
     else:
         rules = trl.migrate
-    sheet.devices = devices or sources.count_devices("factory" if rules is llama_factory.migrate else "")
-    return finish(sheet, rules(sources, recipe))
+    launcher = sources.launcher or ("factory" if rules is llama_factory.migrate else "")
+    args.devices = devices or count_devices(args, launcher, sources.call)
+    return finish(args, rules(sources, recipe))

@@ -26,28 +26,27 @@ _STAND_INS = {"model.source": "model.shape.hidden_size", "data.train": "data.ble
 _SPELLED_OUT = re.compile("[\n\u2028\u2029]")
 
 
-def finish(sheet: SettingMap, origin: str) -> Migration:
+def finish(args: SettingMap, origin: str) -> Migration:
+    """The result, with its to-do list. `origin` names the other trainer."""
     for key, what in _REQUIRED.items():
-        if not (sheet.config.keys() | sheet.open.keys()) & {key, _STAND_INS[key]}:
-            sheet.open[key] = what
-    listed = list(sheet.settings())
-    actions = [f"Fill in {key}: {what}." for key, what in sheet.open.items()]
-    actions += [
-        *_unknowns([value for setting, value in listed if setting.outcome == "unread"]),
-        *sheet.actions,
-        *_faults(sheet),
-    ]
+        if not (args.config.keys() | args.to_fill.keys()) & {key, _STAND_INS[key]}:
+            args.to_fill[key] = what
+    listed = list(args.settings())
+    actions = [f"Fill in {key}: {what}." for key, what in args.to_fill.items()]
+    unread = [value for setting, value in listed if setting.outcome == "unread"]
+    actions += [*_unknowns(unread), *args.actions, *_faults(args)]
     actions = [_line(spelled(item)) for item in dict.fromkeys(actions)]
     settings = [setting for setting, _ in listed]
 
-    head = [f"For `drivetrain {sheet.recipe}`, migrated from {origin}."]
-    head += ["", "To do"] * bool(actions) + [line for item in actions for line in _wrapped(item)]
-    text = "\n".join([_comment(head), *_tables(sheet), _comment(listing(settings))])
-    return Migration(sheet.recipe, text, settings, actions)
+    head = [f"For `drivetrain {args.recipe}`, migrated from {origin}."]
+    if actions:
+        head += ["", "To do", *(line for item in actions for line in _wrapped(item))]
+    text = "\n".join([_comment(head), *_tables(args), _comment(listing(settings))])
+    return Migration(args.recipe, text, settings, actions)
 
 
 def listing(settings: list[Setting]) -> list[str]:
-    """Under each heading, settings with the same note share it."""
+    """The report's lines. Under each heading, settings with the same note share it."""
     lines: list[str] = []
     for outcome, heading in HEADINGS.items():
         groups: dict[str, list[str]] = {}
@@ -55,8 +54,8 @@ def listing(settings: list[Setting]) -> list[str]:
             if setting.outcome == outcome:
                 value = "" if setting.value == "true" and setting.name.startswith("-") else setting.value
                 named = f"{setting.name} {textwrap.shorten(value, 300, break_on_hyphens=False) or value[:300]}".strip()
-                groups.setdefault(setting.note, []).append(named + " (by default)" * (not setting.given))
-        lines += ["", heading] * bool(groups)
+                groups.setdefault(setting.note, []).append(named if setting.given else f"{named} (by default)")
+        lines += ["", heading] if groups else []
         for note, names in groups.items():
             sign = " -> " if outcome == "carried" else ": "
             lines += _wrapped(_line(", ".join(names) + (sign + note if note else "")))
@@ -64,40 +63,43 @@ def listing(settings: list[Setting]) -> list[str]:
 
 
 def _unknowns(values: list[Any]) -> Iterator[str]:
+    """A to-do for each reason that these values could not be read."""
     by_cause: dict[str, list[str]] = {}
     texts = [item for value in values for item in (value if isinstance(value, list) else [value])]
     for name, why in causes("".join(text for text in texts if isinstance(text, str))).items():
         by_cause.setdefault(why, []).append(name)
     for why, names in by_cause.items():
         can_be_given = all(re.fullmatch(r"\$\w+", name) for name in names)
-        advice = f" Give --set {names[0][1:]}=VALUE{', and so on' * bool(names[1:])}." * can_be_given
+        advice = f" Give --set {names[0][1:]}=VALUE{', and so on' if names[1:] else ''}." if can_be_given else ""
         yield f"{', '.join(names)}: {why}.{advice}"
 
 
-def _faults(sheet: SettingMap) -> Iterator[str]:
+def _faults(args: SettingMap) -> Iterator[str]:
     """What our own loader says, once the required keys that are still open have stand-ins."""
-    config = dict.fromkeys(sheet.open.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | sheet.config
+    config = dict.fromkeys(args.to_fill.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | args.config
     try:
-        load_config(RECIPES[sheet.recipe].config, config)
+        load_config(RECIPES[args.recipe].config, config)
     except InputError as error:
         yield f"The config is refused as it stands: {error}."
 
 
-def _tables(sheet: SettingMap) -> Iterator[str]:
+def _tables(args: SettingMap) -> Iterator[str]:
+    """The config's tables as TOML, in the order of our sections."""
     tables: dict[str, Any] = {}
-    for key in dict(keys(RECIPES[sheet.recipe].config)):
+    for key in dict(keys(RECIPES[args.recipe].config)):
         section, _, name = key.rpartition(".")
-        if key in sheet.config:
+        if key in args.config:
             with blame(key):
-                item = _item(sheet.config[key])
+                item = _item(args.config[key])
             table = tables.setdefault(section, tomlkit.document())
-            table.add(name, item.comment(sheet.remarks[key]) if key in sheet.remarks else item)
-        elif key in sheet.open:
+            table.add(name, item.comment(args.remarks[key]) if key in args.remarks else item)
+        elif key in args.to_fill:
             tables.setdefault(section, tomlkit.document()).add(tomlkit.comment(f"{name} = (fill in)"))
     return (f"[{section}]\n{tomlkit.dumps(table)}" for section, table in tables.items())
 
 
 def _item(value: Any) -> Any:
+    """A value as tomlkit's item, on one line if it is short."""
     if isinstance(value, str) and printable(value) != value:
         raise InputError(f"{value!r:.80} has a control character")
     if isinstance(value, dict):
@@ -112,6 +114,7 @@ def _item(value: Any) -> Any:
 
 
 def _line(text: str) -> str:
+    """Text with its line breaks and control characters spelled out."""
     return _SPELLED_OUT.sub(lambda found: repr(found[0])[1:-1], printable(text))
 
 

@@ -34,24 +34,30 @@ _SECRET = re.compile(r"(hub|auth|access|hf)_token$|^_*token$|api_key|secret|pass
 
 @dataclass
 class Entry:
+    """One of the other trainer's settings, and what the rules have made of it."""
+
     label: str
     """Its name as the user wrote it."""
     value: Any
     given: bool = True
     asked: bool = False
-    notes: dict[Outcome, list[str]] = field(default_factory=dict)
+    notes: dict[Outcome, dict[str, None]] = field(default_factory=dict)
+    """The reasons for each outcome that a rule gave it, in order and each once."""
 
 
 class SettingMap:
-    """A value that could not be read counts as not given, and keeps whatever depends on it out of the config."""
+    """The other trainer's arguments, which its rules turn into our config key by key.
+
+    A value that could not be read counts as not given, and keeps whatever depends on it out of the config.
+    """
 
     def __init__(self) -> None:
         self.recipe = ""
         self.entries: dict[str, Entry] = {}
         self.defaults: dict[str, Any] = {}
-        """Those of the other trainer."""
+        """The other trainer's defaults."""
         self.config: dict[str, Any] = {}
-        self.open: dict[str, str] = {}
+        self.to_fill: dict[str, str] = {}
         """The keys that the user must fill in, and with what."""
         self.remarks: dict[str, str] = {}
         """The reasons for keys that follow from no setting."""
@@ -63,41 +69,46 @@ class SettingMap:
         self._replaced: list[Entry] = []
 
     def add(self, name: str, label: str, value: Any) -> None:
+        """Adds a setting, in the place of any earlier one of that name."""
         if old := self.entries.pop(name, None):
             self._replaced.append(old)
         self.entries[name] = Entry(label, value)
 
     def rename(self, old: str, new: str) -> None:
-        """If both are given, the one that has the new name wins."""
+        """Files a setting under another name. If both are given, the one that has the new name wins."""
         if old in self.entries and self.has(new):
             self.skip(f"{self.entries[new].label} replaces it", old)
         elif entry := self.entries.pop(old, None):
             self.add(new, entry.label, entry.value)
 
     def has(self, *names: str) -> bool:
+        """Whether the user gave any of these a value."""
         return any(name in self.entries and self.entries[name].given and self.raw(name) is not None for name in names)
 
     def raw(self, name: str) -> Any:
+        """A setting's value as it was given, or None. Asking marks it as known."""
         if entry := self.entries.get(name):
             entry.asked = True
         return entry.value if entry and entry.given and entry.value not in ("None", "null") else None
 
     def is_unread(self, *names: str) -> bool:
+        """Whether any of these has a value that only running the script would tell."""
         return any(name in self.entries and is_unknown(self.entries[name].value) for name in names)
 
     def get(self, name: str, kind: type[T]) -> T:
-        """Its value, or else its default, which may be None."""
+        """A setting's value, or else its default, which may be None."""
         if (value := self.raw(name)) is None or is_unknown(value):
             return self.defaults.get(name)  # type: ignore[return-value]
         return self._converted(name, value[0] if isinstance(value, list) and len(value) == 1 else value, kind)
 
     def count(self, name: str) -> int:
+        """`get` for a whole number above 0."""
         if (value := self.get(name, int)) is not None and value < 1:
             raise self.wrong(name, "a whole number above 0")
         return value
 
     def items(self, name: str, kind: type[T], separator: str | None = ",") -> list[T]:
-        """A list, also from one text."""
+        """A setting's list of values, also from one text."""
         if (value := self.raw(name)) is None or is_unknown(value):
             value = self.defaults.get(name, [])
         items = [item.strip() for item in value.split(separator)] if isinstance(value, str) else value
@@ -105,7 +116,7 @@ class SettingMap:
         return [self._converted(name, item, kind) for item in items if item != ""]
 
     def table(self, name: str) -> dict[str, Any]:
-        """A mapping, also from JSON text."""
+        """A setting's mapping, also from JSON text."""
         if (value := self.raw(name)) is None or is_unknown(value):
             return {}
         try:
@@ -114,10 +125,12 @@ class SettingMap:
             raise self.wrong(name, "a JSON object") from None
 
     def wrong(self, name: str, wanted: str) -> InputError:
+        """The error for a value of the wrong kind."""
         entry = self.entries[name]
         return InputError(f"{entry.label} should be {wanted}, not {_shown(entry.value)!r:.80}")
 
     def label(self, name: str) -> str:
+        """A setting's name as the user wrote it, or would."""
         if name in self.entries:
             return self.entries[name].label
         return name.replace(DEEPSPEED, "DeepSpeed ") if name.startswith(DEEPSPEED) else self.spelled(name)
@@ -127,45 +140,62 @@ class SettingMap:
 
         A learning rate never is, since its default depends on LoRA.
         """
-        if unread := [name for name in names if self.is_unread(name)]:
-            self.open[key] = f"it follows from {self.label(unread[0])}, which could not be read"
+        if unread := list(filter(self.is_unread, names)):
+            self.to_fill[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
         elif value is not None and (
-            self.has(*names) or key.endswith("optim.lr") or value != _our_defaults(self.recipe)[key]
+            self.has(*names) or key.endswith("optim.lr") or value != _default(self.recipe, key)
         ):
             self.config[key] = value
             self._mark("carried", f"{key} ({note})" if note else key, names)
 
     def copy(self, pairs: Mapping[str, tuple[str, type]]) -> None:
+        """Sets a key from each of these settings, read as that type."""
         for name, (key, kind) in pairs.items():
             self.put(key, self.get(name, kind), name)
 
-    def fix(self, key: str, value: Any, why: str) -> None:
+    def switch(self, name: str, key: str, value: Any) -> None:
+        """Sets a key to `value` if the setting `name` is on."""
+        if self.get(name, bool):
+            self.put(key, value, name)
+
+    def choose(self, name: str, key: str, allowed: tuple[str, ...], why_not: str, note: str = "") -> None:
+        """Copies a setting whose value is one of those allowed here, and refuses any other."""
+        if self.get(name, str) in allowed:
+            self.put(key, self.get(name, str), name, note=note)
+        else:
+            self.refuse(why_not, name)
+
+    def hardcode(self, key: str, value: Any, why: str) -> None:
         """Sets a key to what the other trainer always does."""
         self.config[key], self.remarks[key] = value, why
 
     def unread(self, why: str, name: str) -> None:
+        """Reports a setting as one that could not be read."""
         self._mark("unread", why, [name])
 
     def carried(self, note: str, *names: str) -> None:
+        """Reports settings as carried over, though they set no key."""
         self._mark("carried", note, [name for name in names if self.has(name) and not self.is_unread(name)])
 
-    def consider(self, *names: str) -> None:
-        """These are known, and have no effect unless a rule takes them."""
+    def mark_known(self, *names: str) -> None:
+        """Marks settings as known. They have no effect unless a rule takes them."""
         for name in names:
             self.raw(name)
 
     def skip(self, why: str, *names: str) -> None:
+        """Reports settings as not needed here."""
         self._mark("unneeded", why, [name for name in names if name in self.entries])
 
     def refuse(self, why: str, *names: str) -> None:
-        """A default is listed too, since it shaped the run all the same."""
+        """Reports settings as unsupported. A default is listed too, since it shaped the run all the same."""
         self._mark("unsupported", why, [name for name in names if not self.is_unread(name)])
 
     def matching(self, patterns: str) -> list[str]:
+        """The names of the settings that match any of these space-separated wildcards."""
         return [name for name in self.entries if any(fnmatchcase(name, pattern) for pattern in patterns.split())]
 
-    def close(self, unneeded: Tables, unsupported: Tables) -> None:
+    def classify_rest(self, unneeded: Tables, unsupported: Tables) -> None:
         """Gives an outcome to each setting that no rule has taken."""
         for name, entry in self.entries.items():
             if entry.notes:
@@ -183,9 +213,9 @@ class SettingMap:
                 self.refuse(refusal[0] if refusal else f"migrate does not know it as a setting for {self.recipe}", name)
 
     def settings(self) -> Iterator[tuple[Setting, Any]]:
-        """Each with its value as it was read."""
+        """Each setting as the report lists it, with its value as it was read."""
         for entry in self._replaced:
-            entry.notes = {"unneeded": ["a later value replaces it"]}
+            entry.notes = {"unneeded": {"a later value replaces it": None}}
         for entry in (*self._replaced, *self.entries.values()):
             outcome = max(entry.notes, key=_RANKS.index)
             value, note = _shown(entry.value), ", ".join(entry.notes[outcome])
@@ -194,11 +224,12 @@ class SettingMap:
             yield Setting(spelled(entry.label), value, outcome, spelled(note), entry.given), entry.value
 
     def _mark(self, outcome: Outcome, note: str, names: list[str] | tuple[str, ...]) -> None:
+        """Notes an outcome for these settings. One that has only its default is listed from now on."""
         for name in names:
             if name not in self.entries and self.defaults.get(name) is not None:
                 self.entries[name] = Entry(self.label(name), self.defaults[name], given=False)
-            if name in self.entries and note not in (notes := self.entries[name].notes.setdefault(outcome, [])):
-                notes.append(note)
+            if name in self.entries:
+                self.entries[name].notes.setdefault(outcome, {})[note] = None
 
     def _converted(self, name: str, value: Any, kind: type[T]) -> T:
         if kind is str and isinstance(value, int | float) and value is not True:
@@ -213,12 +244,14 @@ class SettingMap:
 
 
 @cache
-def _our_defaults(recipe: str) -> dict[str, Any]:
-    defaults = {key: field.default for key, field in keys(RECIPES[recipe].config)}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in defaults.items()}
+def _default(recipe: str, key: str) -> Any:
+    """Our default for a key, as TOML would give it."""
+    default = dict(keys(RECIPES[recipe].config))[key].default
+    return list(default) if isinstance(default, tuple) else default
 
 
 def _rows(tables: Tables, name: str) -> Iterator[tuple[str, str, str]]:
+    """The reason, value when off and pattern of each row of the tables that names a setting."""
     for reason, patterns in (row for table in tables for row in table.items()):
         for pattern, _, off in (word.partition("=") for word in patterns.split()):
             if pattern == name or ("*" in pattern and fnmatchcase(name, pattern)):

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from drivetrain.errors import InputError, first_line
+from drivetrain.config.text import library_errors
+from drivetrain.errors import InputError
 
 Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to import
 
@@ -32,24 +33,25 @@ def has_tokenizer(path: Path) -> bool:
 
 
 def load_tokenizer(path: Path, name: str, merges: Path | None = None) -> Tokenizer:
-    """From a Hugging Face folder, or from a bare vocabulary or SentencePiece model, or a folder with one."""
+    """Loads a Hugging Face folder's tokenizer, or a bare vocabulary or SentencePiece model, or a folder with one."""
     if not has_tokenizer(path):  # transformers would return one with an empty vocabulary
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with model.tokenizer")
     path = path.parent if path.name in _DESCRIPTIONS and path.is_file() else path
     if path.is_dir() and not any((path / file).exists() for file in _DESCRIPTIONS):
         path = next(path / file for file in _VOCABULARIES if (path / file).exists())
-    try:
+    with library_errors(f"cannot load the tokenizer of {name}"):
         if path.is_dir():
             return _from_folder(path)
         if path.suffix == ".json":
             return _from_merges(path, merges or path.with_name(path.name.replace("vocab.json", "merges.txt")))
         return _from_sentencepiece(path)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
 
 
 def _from_folder(folder: Path) -> Tokenizer:
-    """As its `tokenizer.json` says. `AutoTokenizer` may choose a class by the model's type, with rules of its own."""
+    """Loads a tokenizer as its `tokenizer.json` says.
+
+    `AutoTokenizer` may choose a class by the model's type, with rules of its own.
+    """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     config = json.loads(path.read_bytes()) if (path := folder / "tokenizer_config.json").exists() else {}
@@ -68,7 +70,7 @@ def _from_folder(folder: Path) -> Tokenizer:
 
 
 def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
-    """GPT-2's kind, whose one special token ends documents."""
+    """Loads GPT-2's kind of tokenizer, whose one special token ends documents."""
     from transformers import GPT2Tokenizer
 
     if merges == vocabulary or not merges.is_file():
@@ -80,7 +82,7 @@ def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
-    """As in Megatron's corpora, it puts no start token before a text."""
+    """Loads a bare SentencePiece model. As in Megatron's corpora, it puts no start token before a text."""
     from sentencepiece import SentencePieceProcessor
     from transformers import PreTrainedTokenizerFast
 
@@ -96,6 +98,7 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
 
 
 def use_chatml(tokenizer: Tokenizer) -> None:
+    """Gives a tokenizer the ChatML template, and any of its tokens that it lacks."""
     missing = [token for token in CHATML_TOKENS if token not in tokenizer.get_vocab()]
     tokenizer.add_tokens(missing, special_tokens=True)
     tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML

@@ -1,4 +1,4 @@
-"""The documents in text files and in rows. A long one comes in pieces, so that it need not fit in memory."""
+"""The documents in text files and in rows. A long one comes in chunks, so that it need not fit in memory."""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from drivetrain.config import limits
 from drivetrain.config.corpus import Documents
+from drivetrain.config.rows import InMemoryRows
+from drivetrain.config.text import reading
 from drivetrain.data.readers.delimited import HEADER_ADVICE
 from drivetrain.data.readers.files import (
     ReadOptions,
@@ -18,41 +20,50 @@ from drivetrain.data.readers.files import (
     open_bytes,
     read_rows,
 )
-from drivetrain.errors import InputError, first_line
+from drivetrain.data.readers.row_formats import ONLY_SFT
+from drivetrain.errors import InputError
 
 TEXT_KINDS = (".txt", ".text", ".md")
-"""Those that are read from a folder. A file that is named is text whatever it is called."""
+"""The endings of the text files that are read from a folder. A file that is named is text whatever it is called."""
 PIECE = 2**16  # characters
 _SEAM = re.compile(r"(?<=[^\W\d_])(?=[ 。])")  # no usual tokenizer joins a word to these
 _LINE_END = re.compile(r"\r\n?")
 
 
 class DocumentChunk(NamedTuple):
+    """A stretch of a document, and whether it is that document's first and last."""
+
     text: str
     first: bool
     last: bool
 
 
-def pieces(path: Path, column: str, documents: Documents, encoding: str | None = None) -> Iterator[DocumentChunk]:
-    """A document that is only white space comes as one empty piece."""
-    if not is_data_file(path) and is_data_file(path.with_suffix("")):
+def read_chunks(
+    path: Path | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
+) -> Iterator[DocumentChunk]:
+    """The documents of a file or of rows, in chunks. One that is only white space comes as one empty chunk."""
+    if isinstance(path, InMemoryRows) or is_data_file(path):
+        found = _rows(path, column, encoding)
+    elif is_data_file(path.with_suffix("")):
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
-    try:
-        for lines in _rows(path, column, encoding) if is_data_file(path) else _texts(path, documents, encoding):
+    else:
+        found = _texts(path, documents, encoding)
+    with reading(path):
+        for lines in found:
             yield from _cut(lines, path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
 
 
-def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+    """Each row's text, as a document of one line."""
     for place, row in read_rows(path, ReadOptions(encoding, (column,))):
         if row.repeats_header:
             continue
         if column_name(column) not in row:
-            raise InputError(
-                f"{place}: there is no column {column!r}, only {', '.join(row):.200}; name the one with text"
-                f"{f', and mind that {HEADER_ADVICE}' if kind_of(path) in ('.csv', '.tsv') else ''}"
-            )
+            if "input_ids" in row:
+                raise InputError(f"{place}: {ONLY_SFT}; give text in the column {column!r}, or a .bin/.idx corpus")
+            is_csv = isinstance(path, Path) and kind_of(path) in (".csv", ".tsv")
+            advice = f"name the one with text, and mind that {HEADER_ADVICE}" if is_csv else "name the one with text"
+            raise InputError(f"{place}: there is no column {column!r}, only {', '.join(row):.200}; {advice}")
         if not isinstance(text := row[column_name(column)], str | None):
             raise InputError(f"{place}: {column} should be text, not {text!r:.60}")
         try:
@@ -63,6 +74,7 @@ def _rows(path: Path, column: str, encoding: str | None) -> Iterator[Iterator[st
 
 
 def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
+    """Each document of a text file, as its lines."""
     lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, encoding, documents == "file"))
     if documents == "file":
         yield lines
@@ -73,6 +85,7 @@ def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[I
 
 
 def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
+    """A paragraph's lines, without the line break that ends the last."""
     previous = ""
     for line in lines:
         yield previous
@@ -80,7 +93,8 @@ def _without_last_end(lines: Iterator[str]) -> Iterator[str]:
     yield previous.removesuffix("\n")
 
 
-def _cut(lines: Iterator[str], path: Path) -> Iterator[DocumentChunk]:
+def _cut(lines: Iterator[str], path: object) -> Iterator[DocumentChunk]:
+    """One document in chunks, cut only where tokenising them apart changes no id."""
     held: list[str] = []
     size, first, enough = 0, True, 2 * PIECE
     for line in lines:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from drivetrain.config.text import reading
 from drivetrain.data.corpus.cache import Arrays, Cache, stamp
 from drivetrain.errors import InputError
 
@@ -21,19 +22,19 @@ _SCANNED = 2**28  # tokens that are checked before a run; the others are as it r
 
 
 def files_of(prefix: str | Path) -> tuple[Path, Path]:
-    """Either file's own name may stand for the prefix."""
+    """The `.bin` and `.idx` files of a prefix. Either file's own name may stand for the prefix."""
     name = str(Path(prefix).expanduser())
     name = name[:-4] if name.endswith((".bin", ".idx")) else name
     return Path(f"{name}.bin"), Path(f"{name}.idx")
 
 
 def token_type(vocab_size: int) -> np.dtype:
-    """Megatron's choice."""
+    """The type in which Megatron stores the ids of such a vocabulary."""
     return np.dtype("<u2" if vocab_size < 65500 else "<i4")
 
 
 def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents: np.ndarray) -> None:
-    """`documents` has each one's first sequence, and then the number of sequences."""
+    """Writes an `.idx` file. `documents` has each one's first sequence, and then the number of sequences."""
     code = next(code for code, kind in _TYPES.items() if kind == dtype)
     file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(documents)))
     offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
@@ -42,49 +43,48 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents:
 
 
 class IndexedDataset:
-    """Opening one reads only its header, once the cache has the result of checking it."""
+    """A `.bin/.idx` corpus, as Megatron's class of that name reads it.
+
+    Opening one reads only its header, once the cache has the result of checking it.
+    """
 
     def __init__(self, prefix: str | Path, cache: Cache) -> None:
         self.bin, self.idx = files_of(prefix)
-        try:
+        with reading(self.idx):
             self._map_index()
             self.size = self.offset(len(self.lengths))
             facts = cache.arrays("check", (stamp(self.bin), stamp(self.idx)), ("digest", "extremes"), self._check)
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename or self.idx}: {error.strerror}") from None
         self.digest, self.extremes = facts[0].tobytes().hex(), facts[1]
-        """They are of the index and of the first tokens."""
+        """A digest of the index and the first tokens, and the lowest and highest id among those tokens."""
 
     def offset(self, sequence: int) -> int:
-        """In tokens. That of the sequence after the last is the end."""
+        """Where a sequence starts, in tokens. That of the sequence after the last is the end."""
         if sequence < len(self.lengths):
             return int(self._offsets[sequence]) // self.dtype.itemsize
         return self.offset(sequence - 1) + int(self.lengths[-1]) if sequence else 0
 
     def offsets(self, sequences: np.ndarray) -> np.ndarray:
+        """`offset` for an array of sequences."""
         inside = self._offsets[np.minimum(sequences, len(self.lengths) - 1)] // self.dtype.itemsize
         return np.where(sequences < len(self.lengths), inside, self.size)
 
     def read(self, runs: list[tuple[int, int]]) -> np.ndarray:
         """The tokens of these starts and lengths, end to end. Unlike a map, a read of a shortened file is no crash."""
         size = self.dtype.itemsize
-        try:
-            with self.bin.open("rb", buffering=0) as file:
-                data = b"".join(os.pread(file.fileno(), length * size, start * size) for start, length in runs)
-        except OSError as error:
-            raise InputError(f"cannot read {self.bin}: {error.strerror}") from None
+        with reading(self.bin), self.bin.open("rb", buffering=0) as file:
+            data = b"".join(os.pread(file.fileno(), length * size, start * size) for start, length in runs)
         if len(data) < size * sum(length for _, length in runs):
             raise InputError(f"{self.bin} has been cut short since the run began")
         return np.frombuffer(data, self.dtype)
 
     def endings(self, most: int) -> np.ndarray:
         """The last token of some documents from all over the corpus."""
-        after = self.documents[
-            np.unique(np.linspace(1, len(self.documents) - 1, most).astype(np.int64))[: len(self.documents) - 1]
-        ]
+        count = len(self.documents) - 1
+        after = self.documents[np.unique(np.linspace(1, count, most).astype(np.int64))[:count]]
         return self.read([(int(end) - 1, 1) for end in np.unique(self.offsets(after)) if end])
 
     def _map_index(self) -> None:
+        """Checks the header, and maps the index's three arrays into memory."""
         with self.idx.open("rb") as file:
             header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
@@ -100,6 +100,7 @@ class IndexedDataset:
         self.documents = np.frombuffer(content, "<i8", bounds, _HEADER.size + 12 * count)
 
     def _check(self) -> Arrays:
+        """Checks the index against the tokens, and gives a digest with the lowest and highest id."""
         end = 0
         for start in range(0, len(self.lengths), _BLOCK):
             sizes = self.lengths[start : start + _BLOCK].astype(np.int64) * self.dtype.itemsize
@@ -117,7 +118,8 @@ class IndexedDataset:
             digest, extremes = hashlib.file_digest(file, "sha256"), [0.0, 0.0]
         scanned = min(self.size, _SCANNED)
         for start in range(0, scanned, _BLOCK):
-            digest.update((tokens := self.read([(start, min(_BLOCK, scanned - start))])).data)
+            tokens = self.read([(start, min(_BLOCK, scanned - start))])
+            digest.update(tokens.data)
             extremes = [np.minimum(extremes[0], tokens.min()), np.maximum(extremes[1], tokens.max())]
         return {"digest": np.frombuffer(digest.digest(), np.uint8), "extremes": np.array(extremes, np.float64)}
 
@@ -126,7 +128,7 @@ class IndexedDataset:
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusSplit:
     """Some sequences of a corpus. Only a text with too few of them for its split is cut inside one."""
 
     name: str
@@ -135,8 +137,8 @@ class Part:
     tokens: range
 
     @classmethod
-    def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["Part"]:
-        """Megatron's rule, with Python's rounding of halves to even."""
+    def split(cls, name: str, corpus: IndexedDataset, shares: tuple[float, ...], is_text: bool) -> list["CorpusSplit"]:
+        """Divides a corpus into shares by Megatron's rule, with Python's rounding of halves to even."""
         count, ends = len(corpus.lengths), list(pairwise([0.0, *accumulate(shares)]))
         spans = [range(round(low * count), round(high * count)) for low, high in ends]
         if is_text and any(share and not span for share, span in zip(shares, spans, strict=True)):
@@ -149,5 +151,5 @@ class Part:
         return self.corpus.digest, self.sequences, self.tokens
 
     def starts(self, sequences: np.ndarray) -> np.ndarray:
-        """Of sequences that are counted from this part's first."""
+        """The offsets of sequences that are counted from this split's first."""
         return self.corpus.offsets(sequences + np.int64(self.sequences.start)).clip(self.tokens.start, self.tokens.stop)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from drivetrain.config.text import reading
 from drivetrain.console import log, plural
 from drivetrain.data.readers import splits
 from drivetrain.data.readers.files import KINDS, kind_of
@@ -34,6 +35,7 @@ def data_files(
 
 
 def of_split(folder: Path, files: list[Path], split: str, subset: str | None = None) -> list[Path]:
+    """Those of a folder's files that make up a split."""
     by_name = {file.relative_to(folder).as_posix(): file for file in files}
     inner, patterns = splits.card_patterns(folder, str(folder), subset, split)
     if patterns is None and not inner:
@@ -50,11 +52,9 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
 
 
 def all_files(folder: Path) -> list[Path]:
-    """Links are followed. Hidden files and run folders are passed over."""
-    try:
+    """The files in and below a folder, sorted. Links are followed. Hidden files and run folders are passed over."""
+    with reading(folder):
         return sorted(_walk(folder, set()))
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -76,7 +76,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    """Empty unless it is a small JSON object."""
+    """A file's content if that is a small JSON object, and otherwise an empty one."""
     try:
         content = json.loads(path.read_bytes()) if path.stat().st_size < 2**27 else None
     except (OSError, ValueError, RecursionError):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 from drivetrain.data.chat.messages import Message, decoded, flag, messages_of, text_of, transcript
@@ -17,6 +18,7 @@ _QUESTIONS = ("question", "query", "problem")  # these need `data.columns`
 _SYSTEM = ("system", "system_prompt", "system_message")
 EXTRAS = ("input", "context")
 """The columns whose text joins the prompt."""
+ONLY_SFT = "the row has input_ids, but only sft reads tokenised rows"
 _FEEDBACK = dict.fromkeys(("good", "thumbs_up", "thumbsup", "up", "like", "desirable", "chosen", "correct"), True)
 _FEEDBACK |= dict.fromkeys(("bad", "thumbs_down", "thumbsdown", "down", "dislike", "undesirable", "rejected"), False)
 _FEEDBACK |= dict.fromkeys(("-1", "-1.0", "incorrect", "wrong"), False)
@@ -30,6 +32,8 @@ class Dropped(InputError):
 
 @dataclass(frozen=True)
 class ChatRow:
+    """A conversation, with the arguments for its chat template."""
+
     messages: list[Message]
     first_reply: int = 0  # messages before this one are context only
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -44,6 +48,10 @@ class TextRow:
     templated: bool = False  # it is written in the model's template already, so it ends as a turn does
 
 
+def ends_with_reply(item: ChatRow | TextRow) -> bool:
+    return isinstance(item, ChatRow) and bool(item.messages) and item.messages[-1]["role"] == "assistant"
+
+
 def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) -> Row:
     """Fills roles from the user's columns. Naming a role also settles which format the row is read as."""
     found = {role: row[column_name(name)] for role, name in columns.items() if column_name(name) in row}
@@ -54,21 +62,33 @@ def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) 
 
 
 def supervised(row: Row, raw: bool) -> ChatRow | TextRow:
-    """`raw` keeps string prompts and replies out of the chat template."""
+    """What `sft` trains on in a row of any format. `raw` keeps string prompts and replies out of the chat template."""
     if column := _first(row, "messages", "conversations"):
         start = _start(row, raw, column)
-        answered = isinstance(start, ChatRow) and start.messages and start.messages[-1]["role"] == "assistant"
-        return start if answered or not (answer := _first(row, *_ANSWERS)) else _answered(row, column, answer, raw)
+        answer = _first(row, *_ANSWERS)
+        return _answered(row, column, answer, raw) if answer and not ends_with_reply(start) else start
     for question, own in (("prompt", "completion"), ("instruction", "output")):
         if _has(row, question) and _has(row, own):
             return _answered(row, question, own, raw)
     if (asked := _first(row, "prompt", "instruction")) and (answer := _first(row, *_ANSWERS)):
         return _answered(row, asked, answer, raw)
-    if _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS)):
+    if _is_plain_text(row):
         _check_media(row)
         _check_question(row, "text")
         return TextRow("", text_of(row["text"], "text"))
     raise _unknown(row, "messages, conversations, prompt and completion, instruction and output, or only text")
+
+
+def is_tokenized(row: Row) -> bool:
+    """Whether a row is trained on its `input_ids`. One that also has text in a known format is trained on that."""
+    if row.get("input_ids") in (None, ""):
+        return False
+    is_answered = _first(row, "prompt", "instruction") and _first(row, *_ANSWERS)
+    return not (_first(row, "messages", "conversations") or is_answered or _is_plain_text(row))
+
+
+def _is_plain_text(row: Row) -> bool:
+    return _has(row, "text") and not (_first(row, *_QUESTIONS, *EXTRAS) and _first(row, *_ANSWERS))
 
 
 def check_wanted(row: Row, labelled: bool) -> None:
@@ -92,7 +112,7 @@ def check_wanted(row: Row, labelled: bool) -> None:
 
 
 def check_weight(row: Row) -> None:
-    """A row is either trained or not."""
+    """Drops a row whose weight is 0. A row is either trained or not, so any weight but 0 and 1 is refused."""
     for name in ("weight", "loss_mask", "loss_weight"):
         if row.get(name) in (None, ""):
             continue
@@ -106,6 +126,7 @@ def check_weight(row: Row) -> None:
 
 
 def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
+    """The chosen and the rejected side of a row, each with the prompt."""
     if not (_has(row, "chosen") and _has(row, "rejected")):
         raise _unknown(row, "chosen and rejected")
     sides = row["chosen"], row["rejected"]
@@ -130,6 +151,7 @@ def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
 
 
 def win_rate(row: Row) -> float | None:
+    """How often the chosen reply wins, if the row says."""
     if not (name := _first(row, "win_rate", "winrates")) or (given := row[name]) == "":  # the second is Trans-Zero's
         return None
     try:  # below 1, a comma can only be a decimal one
@@ -146,12 +168,7 @@ def prompt(row: Row, raw: bool) -> ChatRow | TextRow:
         wanted = "a prompt, messages or an instruction"
         raise InputError(f"the row has {', '.join(row):.300}, but needs {wanted}; {HEADER_ADVICE}")
     start = _start(row, raw, column)
-    if (
-        column != "prompt"
-        and isinstance(start, ChatRow)
-        and start.messages
-        and start.messages[-1]["role"] == "assistant"
-    ):
+    if column != "prompt" and isinstance(start, ChatRow) and ends_with_reply(start):
         return replace(start, messages=start.messages[:-1])
     return start
 
@@ -160,11 +177,9 @@ def any_prompt(row: Row, raw: bool) -> ChatRow | TextRow:
     """What to generate from, in a row of any format. A pair gives what its sides share, and plain text is continued."""
     if _has(row, "chosen") and _has(row, "rejected"):
         side = pair(row, raw)[0]
-        return (
-            TextRow(side.prompt)
-            if isinstance(side, TextRow)
-            else replace(side, messages=side.messages[: side.first_reply])
-        )
+        if isinstance(side, TextRow):
+            return TextRow(side.prompt)
+        return replace(side, messages=side.messages[: side.first_reply])
     if _prompt_column(row):
         return prompt(row, raw)
     if _has(row, "text"):
@@ -188,8 +203,8 @@ def _start(row: Row, raw: bool, column: str) -> ChatRow | TextRow:
             text += f"\n\n{extra}"
     history = _history(row)
     if raw and not history:
-        system, text = _system(row), text + "\n\n" * (column == "instruction")
-        if _first(row, "tools", "functions") and tools_of(row):
+        system, text = _system(row), f"{text}\n\n" if column == "instruction" else text
+        if tools_of(row):
             raise Dropped("it has tools, which only a chat template can show")
         return TextRow(f"{system}\n\n{text}" if system else text)
     return _chat(row, [*history, {"role": "user", "content": text}])
@@ -215,13 +230,15 @@ def _check_question(row: Row, column: str) -> None:
 
 
 def _chat(row: Row, messages: list[Message]) -> ChatRow:
+    """Messages with the row's system message, template arguments and tools."""
     if (system := _system(row)) and not (messages and messages[0]["role"] in ("system", "developer")):
         messages = [{"role": "system", "content": system}, *messages]
     for name in (name for name in EXTRAS if _has(row, name) and row[name] != ""):
         if not any(_extra(row, name).strip() in message["content"] for message in messages):
             raise InputError(f"{name} is in none of the messages; put it in one, or set data.ignore to {name}")
     arguments = decoded(row["chat_template_kwargs"], "chat_template_kwargs") if "chat_template_kwargs" in row else {}
-    if not isinstance(arguments := arguments or {}, dict):
+    arguments = arguments or {}
+    if not isinstance(arguments, dict):
         raise InputError("chat_template_kwargs must be an object")
     return ChatRow(messages, template_args={**arguments, "tools": tools} if (tools := tools_of(row)) else arguments)
 
@@ -231,6 +248,7 @@ def _system(row: Row) -> str:
 
 
 def _extra(row: Row, name: str) -> str:
+    """The text of a column that joins the prompt."""
     if isinstance(row[name], list | dict):
         raise InputError(
             f"{name} is not text, so it cannot join the prompt; make it text, or set data.ignore to {name}"
@@ -239,7 +257,7 @@ def _extra(row: Row, name: str) -> str:
 
 
 def tools_of(row: Row) -> list[Any]:
-    """Those of a row, or of one of its messages."""
+    """The tools of a row, or of one of its messages."""
     if not (name := _first(row, "tools", "functions")):
         return []
     if not isinstance(tools := decoded(row[name], name) or [], list):
@@ -257,6 +275,7 @@ def _prompt_column(row: Row) -> str | None:
 
 
 def _answered(row: Row, question: str, answer: str, raw: bool) -> ChatRow | TextRow:
+    """The prompt in the column `question`, with the reply in the column `answer`."""
     structured = isinstance(row[answer], list | dict)
     if question == "prompt":
         _check_question(row, question)
@@ -278,6 +297,7 @@ def _answered(row: Row, question: str, answer: str, raw: bool) -> ChatRow | Text
 def _whole_conversations(
     row: Row, chosen: list[Message], rejected: list[Message], error: type[InputError]
 ) -> tuple[ChatRow, ChatRow]:
+    """A pair from two whole conversations, whose shared start is the prompt."""
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
@@ -298,22 +318,27 @@ def _history(row: Row) -> list[Message]:
     turns = (decoded(row["history"], "history") if "history" in row else None) or []
     if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
         raise InputError("history must be a list of [question, answer] pairs; data.ignore leaves a column out")
-    speakers = ("user", "assistant")
-    return [
-        {"role": r, "content": text_of(t, "history")} for turn in turns for r, t in zip(speakers, turn, strict=True)
-    ]
+    texts = (text_of(text, "history") for turn in turns for text in turn)
+    return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
 
 
 def _first(row: Row, *names: str) -> str | None:
+    """The first of these columns that the row has."""
     return next((name for name in names if _has(row, name)), None)
 
 
 def _has(row: Row, name: str) -> bool:
-    """An empty cell under `messages` is absent; an empty string under `completion` is an empty reply."""
+    """Whether a row has a value in a column.
+
+    An empty cell under `messages` is absent; an empty string under `completion` is an empty reply.
+    """
     return row.get(name) is not None and (row.get(name) != "" or name not in ("messages", "conversations"))
 
 
 def _unknown(row: Row, wanted: str) -> InputError:
+    """The error for a row in no format that this recipe reads."""
+    if row.get("input_ids") not in (None, ""):
+        return InputError(f"{ONLY_SFT}, and this recipe needs {wanted}")
     found = ", ".join(name if value is not None else f"{name} (null)" for name, value in row.items())
     return InputError(
         f"the row has {found:.300}, but needs {wanted}; data.columns renames columns, and {HEADER_ADVICE}"

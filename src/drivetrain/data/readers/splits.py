@@ -6,7 +6,9 @@ from fnmatch import translate
 from pathlib import Path
 from typing import Any
 
-from drivetrain.errors import InputError, first_line
+from drivetrain.config.base import as_list
+from drivetrain.config.text import library_errors
+from drivetrain.errors import InputError
 
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -19,9 +21,10 @@ _GAP = "[-._ 0-9]"
 
 
 def named_splits(names: list[str], other: str = "train") -> dict[str, list[str]]:
-    """Shards like `data/NAME-00000-of-00001` decide, or else the folders' names, or else the files'.
+    """The files of each split that their names reveal.
 
-    An `other` split than the usual three is looked for under its own name.
+    Shards like `data/NAME-00000-of-00001` decide, or else the folders' names, or else the files'. An `other` split than
+    the usual three is looked for under its own name.
     """
     found: dict[str, list[str]] = {}
     for name in names:
@@ -36,7 +39,10 @@ def named_splits(names: list[str], other: str = "train") -> dict[str, list[str]]
 
 
 def split_files(names: list[str], split: str) -> list[str]:
-    """With no name that says `train`, that split has every file which is not named for another."""
+    """The files of one split.
+
+    With no name that says `train`, that split has every file which is not named for another.
+    """
     while found := named_splits(names, split):
         if split in found:
             return found[split]
@@ -87,19 +93,14 @@ def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tu
     """The folder of a subset's files, and the patterns that the dataset's card gives for the split, if it has any."""
     import huggingface_hub
 
-    try:
+    with library_errors(f"the card of the dataset {name} cannot be read"):  # its YAML can hold anything
         card = huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
         by_name = {str(config.get("config_name", "default")): config for config in (card or {}).get("configs") or ()}
-        if not by_name:
-            return subset or "", None
-        return _listed(by_name, name, subset, split)
-    except InputError:
-        raise
-    except Exception as error:  # its YAML can hold anything
-        raise InputError(f"the card of the dataset {name} cannot be read: {first_line(error)}") from error
+        return _listed(by_name, name, subset, split) if by_name else (subset or "", None)
 
 
 def select_files(names: list[str], folder: str, patterns: list[str] | None, split: str) -> list[str]:
+    """The files that match a card's patterns, or without those the split's files in a subset's folder."""
     if patterns is not None:
         return [name for name in names if any(_matches(name.split("/"), each.split("/")) for each in patterns)]
     start = f"{folder}/" if folder else ""
@@ -108,6 +109,7 @@ def select_files(names: list[str], folder: str, patterns: list[str] | None, spli
 
 
 def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
+    """`card_patterns` for a card that lists subsets."""
     defaults = [name for name, config in by_name.items() if config.get("default") or name == "default"]
     name = subset or next(iter(defaults or (by_name if len(by_name) == 1 else ())), None)
     if name not in by_name:
@@ -116,22 +118,18 @@ def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: st
     if not listed:
         return folder, None
     splits: dict[str, list[str]] = {}
-    for entry in _as_list(listed):
+    for entry in as_list(listed):
         entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
-        splits.setdefault(str(entry["split"]), []).extend(_as_list(entry["path"]))
+        splits.setdefault(str(entry["split"]), []).extend(as_list(entry["path"]))
     if split not in splits:
         raise InputError(f"the dataset {dataset} has no split {split!r}; it has {', '.join(splits)}")
     return folder, [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in splits[split]]
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """As in a shell: `*` stays within a folder, and `**` stands for any number of folders."""
+    """Whether a path matches a pattern, in which `*` stays within a folder and `**` spans any number of them.."""
     if not (parts and pattern):
         return not (parts or pattern)
     if pattern[0] == "**":
         return len(pattern) == 1 or _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
     return bool(re.match(translate(pattern[0]), parts[0])) and _matches(parts[1:], pattern[1:])
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -22,9 +22,11 @@ class BatchSchedule:
             self._starts.append(self._starts[-1] + first + raises * increment)
         self.samples = self._start(settings.steps) if settings.steps else samples
         self.steps = len(self._starts) - 1 + max(0, -(-(self.samples - self._starts[-1]) // self.size))
-        self.steps -= bool(settings.samples and self._start(self.steps) > samples)
+        if settings.samples and self._start(self.steps) > samples:  # Megatron leaves out a last short batch
+            self.steps -= 1
 
     def of(self, step: int) -> range:
+        """The numbers of a step's samples."""
         return range(self._start(step - 1), min(self._start(step), self.samples))
 
     def steps_over(self, samples: int) -> int | None:
@@ -33,5 +35,6 @@ class BatchSchedule:
         return steps if self._start(steps) == samples else None
 
     def _start(self, done: int) -> int:
+        """The samples that this many steps have taken."""
         ramped = min(done, len(self._starts) - 1)
         return self._starts[ramped] + (done - ramped) * self.size

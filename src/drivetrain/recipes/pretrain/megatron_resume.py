@@ -1,5 +1,7 @@
 """Where pretraining goes on from a Megatron run."""
 
+from operator import attrgetter
+
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
@@ -8,7 +10,10 @@ from drivetrain.recipes.pretrain.config import PretrainConfig
 
 
 def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedule) -> int:
-    """Megatron's schedule counts samples, so with another batch size this is still its place there."""
+    """The steps that a Megatron checkpoint's consumed samples count as.
+
+    Megatron's schedule counts samples, so with another batch size this is still its place there.
+    """
     if not config.train.resume_source:
         return 0
     if not (source.megatron and config.model.init == "pretrained"):
@@ -16,12 +21,9 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
             f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
         )
     args = source.megatron.args
-    for key, section, theirs in (
-        ("train.seed", config.train, args.seed),
-        ("data.max_length", config.data, args.seq_length),
-    ):
-        name = key.partition(".")[2]
-        if name not in section.model_fields_set and theirs not in (None, getattr(section, name)):
+    for key, theirs in {"train.seed": args.seed, "data.max_length": args.seq_length}.items():
+        section, name = key.split(".")
+        if name not in getattr(config, section).model_fields_set and theirs not in (None, attrgetter(key)(config)):
             raise InputError(
                 f"Megatron's samples go on in their order only with {key} = {theirs}; set it to that, or to another"
             )
@@ -39,7 +41,8 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
     return steps
 
 
-def announce_onward(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
+def announce_resume(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
+    """Says where the run goes on, and warns of settings that differ from Megatron's."""
     assert source.megatron
     args = source.megatron.args
     log.info(

@@ -8,6 +8,7 @@ _TOKEN = re.compile(r"\w+(?:#\w+)?|\+\+|--|\*\*|&&|\|\||<<|>>|[-+*/%<>=!]=|\S")
 
 
 def _divide(left: int, right: int) -> int:
+    """Division that rounds towards zero, as C's does."""
     return abs(left) // abs(right) * (-1 if (left < 0) != (right < 0) else 1)
 
 
@@ -35,15 +36,18 @@ _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos,
 
 
 def calculate(text: str, read: Callable[[str], int], write: Callable[[str, int], None]) -> int:
-    """Raises `ValueError` or `ZeroDivisionError` where it has no answer."""
+    """Evaluates an expression, whose variables go through `read` and `write`.
+
+    Raises `ValueError` or `ZeroDivisionError` where it has no answer.
+    """
     tokens = ["", *reversed(_TOKEN.findall(text))]
 
     def take(*signs: str) -> str:
         return tokens.pop() if tokens[-1] in signs else ""
 
     def stored(name: str, value: int) -> int:
-        write(name, value := _wrapped(value))
-        return value
+        write(name, _wrapped(value))
+        return _wrapped(value)
 
     def expression() -> int:
         if tokens[-1].isidentifier() and tokens[-2] in ("=", "+=", "-=", "*=", "/=", "%="):
@@ -55,13 +59,15 @@ def calculate(text: str, read: Callable[[str], int], write: Callable[[str, int],
         then = expression()
         if not take(":"):
             raise ValueError
-        return (expression(), then)[bool(value)]
+        otherwise = expression()
+        return then if value else otherwise
 
     def binary(lowest: int) -> int:
         value = operand()
         while tokens[-1] in _BINARY and _BINARY[tokens[-1]][0] >= lowest:
-            level, apply = _BINARY[sign := tokens.pop()]
-            value = _wrapped(apply(value, binary(level + (sign != "**"))))
+            sign = tokens.pop()
+            level, apply = _BINARY[sign]
+            value = _wrapped(apply(value, binary(level if sign == "**" else level + 1)))  # only ** groups to the right
         return value
 
     def operand() -> int:
@@ -93,4 +99,5 @@ def _number(token: str) -> int:
 
 
 def _wrapped(value: int) -> int:
+    """A number as a signed 64-bit integer."""
     return (value + 2**63) % 2**64 - 2**63

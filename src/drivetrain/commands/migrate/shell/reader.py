@@ -1,4 +1,4 @@
-"""Follows a script's flow. Where a test cannot be decided it follows both ways, and what differs becomes unknown."""
+"""Follows a script's flow. It follows both branches of a test that cannot be decided, and what differs is unknown."""
 
 import glob
 import os
@@ -9,32 +9,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from drivetrain.commands.migrate.shell.conditions import holds, matches, negated
-from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, TooMuch, Variable, is_unset
+from drivetrain.commands.migrate.shell import tree
+from drivetrain.commands.migrate.shell.conditions import evaluate_test, matches, negated
+from drivetrain.commands.migrate.shell.expansion import NOT_RUN, STEP, Expander, OverBudget, Variable, is_unset
 from drivetrain.commands.migrate.shell.parser import DECLARATIONS, NAME, parse
 from drivetrain.commands.migrate.shell.paths import find, located, printed_by
 from drivetrain.commands.migrate.shell.slurm import slurm_variables
-from drivetrain.commands.migrate.shell.tree import (
-    Block,
-    Case,
-    Command,
-    For,
-    Function,
-    Group,
-    If,
-    Node,
-    Not,
-    Output,
-    Pipeline,
-    Sum,
-    While,
-    Word,
-)
+from drivetrain.commands.migrate.shell.tree import Block, Word
 from drivetrain.commands.migrate.unknown import causes, is_unknown, is_wholly_unknown, spelled, unknown
 from drivetrain.errors import InputError
 
 Status = bool | None
-_SOMETHING = unknown("output", NOT_RUN)
+_UNKNOWN_OUTPUT = unknown("output", NOT_RUN)
 
 
 @dataclass(frozen=True)
@@ -52,18 +38,20 @@ class Call:
         return self.variables.get(name, {}).get("0")
 
 
-class _Leave(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+class _ControlFlow(Exception):
+    """The jump of an `exit`, `return`, `break` or `continue`."""
 
     def __init__(self, word: str, status: Status = True) -> None:
         self.word, self.status = word, status
 
 
 class Reader(Expander):
-    def __init__(self, given: Mapping[str, str], trains: Callable[[list[str]], bool]) -> None:
-        """`given` has variables and numbered arguments. `trains` tells which commands to collect."""
+    """Interprets scripts without running any program, and collects the training commands in `calls`."""
+
+    def __init__(self, given: Mapping[str, str], is_training: Callable[[list[str]], bool]) -> None:
+        """`given` has variables and numbered arguments. `is_training` tells which commands to collect."""
         super().__init__({"PWD": ".", "HOME": "~"} | dict(given))
-        self.given, self.trains = given, trains
+        self.given, self.is_training = given, is_training
         count = max((int(name) for name in given if name.isdigit()), default=0)
         self.store_items("@", [self._or_unset(str(n), given.get(str(n))) for n in range(1, count + 1)])
         self.calls: list[Call] = []
@@ -76,21 +64,23 @@ class Reader(Expander):
         self._name, self._undecided = "", 0
 
     def read(self, text: str, name: str) -> None:
+        """Follows one script, with the variables that earlier ones have left."""
         try:
-            with self._until("exit", "return", "break", "continue"):
+            with self._catching("exit", "return", "break", "continue"):
                 self._script(text, name)
         except RecursionError:
             raise InputError(f"{name} is nested too deeply, or calls itself") from None
-        except TooMuch as error:
+        except OverBudget as error:
             raise InputError(f"{name}: {error}") from None
 
-    def output(self, part: Output) -> str:
+    def output(self, part: tree.Substitution) -> str:
         outer, self._printed = self._printed, []
         self._subshell(partial(self._block, part.body))
         text, self._printed = "".join(self._printed).rstrip("\n"), outer
-        return unknown(" ".join(part.source.split()), NOT_RUN) if _SOMETHING in text else text
+        return unknown(" ".join(part.source.split()), NOT_RUN) if _UNKNOWN_OUTPUT in text else text
 
     def _script(self, text: str, name: str) -> Status:
+        """Parses and follows shell text, with the variables that its `#SBATCH` lines imply."""
         self.spend(8 * len(text))
         block, outer = parse(text, name), self._name
         self.variables = {key: {"0": value} for key, value in slurm_variables(text).items()} | self.variables
@@ -103,17 +93,19 @@ class Reader(Expander):
             self._name = outer
 
     @contextmanager
-    def _until(self, *words: str) -> Iterator[None]:
+    def _catching(self, *words: str) -> Iterator[None]:
+        """Ends the jumps of these words here."""
         try:
             yield
-        except _Leave as leave:
-            if leave.word not in words:
+        except _ControlFlow as jump:
+            if jump.word not in words:
                 raise
 
     def _subshell(self, run: Callable[[], Status]) -> Status:
+        """Runs something whose changes to the variables do not last."""
         self.spend(len(self.variables))
         outer, exported, status = dict(self.variables), dict(self._exported), None
-        with self._until("exit", "return", "break", "continue"):
+        with self._catching("exit", "return", "break", "continue"):
             status = run()
         self.variables, self._exported = outer, exported
         return status
@@ -125,114 +117,121 @@ class Reader(Expander):
             status = self._node(node)
         return status
 
-    def _node(self, node: Node) -> Status:
+    def _node(self, node: tree.Node) -> Status:
+        """Follows one node, and gives whether it succeeds, or None if that cannot be told."""
         match node:
-            case Command():
+            case tree.Command():
                 return self._command(node)
-            case If():
+            case tree.If():
                 if (answer := self._test(node.test)) is None:
-                    self._either(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
+                    self._follow_all(node.line, partial(self._block, node.then), partial(self._block, node.otherwise))
                     return None
                 branch = node.then if answer else node.otherwise
                 return answer if node.chained and not branch else self._block(branch)
-            case Not():
+            case tree.Not():
                 return negated(self._block(node.body))
-            case Case():
-                self.doubts = {}
+            case tree.Case():
+                self.unknowns_read = {}
                 return self._case(node.line, self.text(node.subject), node.arms)
-            case For():
+            case tree.For():
                 self._for(node)
-            case While():
+            case tree.While():
                 self._while(node)
-            case Function():
+            case tree.Function():
                 self._functions[node.name] = node.body
-            case Group():
+            case tree.Group():
                 return self._subshell(partial(self._block, node.body)) if node.is_subshell else self._block(node.body)
-            case Pipeline():
+            case tree.Pipeline():
                 length = len(self._printed)
                 for command in node.commands:
                     del self._printed[length:]
                     status = self._subshell(partial(self._node, command))
                 return status
-            case Sum():
+            case tree.Arithmetic():
                 return None if is_unknown(result := self.calculate(self.text(node.expression))) else result != "0"
         return True
 
     def _test(self, block: Block) -> Status:
-        self.doubts = {}
+        self.unknowns_read = {}
         return self._block(block)
 
     def _case(self, line: int, subject: str, arms: list[tuple[list[Word], Block]]) -> Status:
-        ways: list[Block] = []
+        """Follows the arm that matches, or every one that might."""
+        branches: list[Block] = []
         for patterns, body in arms:
             if (answer := matches(subject, map(self.pattern, patterns))) is not False:
-                ways.append(body)
+                branches.append(body)
             if answer:
                 break
         else:
-            ways.append([])
-        if len(ways) == 1:
-            return self._block(ways[0])
-        self._either(line, *(partial(self._block, way) for way in ways))
+            branches.append([])
+        if len(branches) == 1:
+            return self._block(branches[0])
+        self._follow_all(line, *(partial(self._block, branch) for branch in branches))
         return None
 
-    def _for(self, loop: For) -> None:
-        self.doubts = {}
+    def _for(self, loop: tree.For) -> None:
+        """Follows a loop item by item, or if those are unknown, as one iteration that may not happen."""
+        self.unknowns_read = {}
         items = self.fields(loop.items)
         if is_unknown(items) or any(glob.has_magic(item) for item in items):
             self.store(loop.name, unknown(f"${loop.name}", f"an item of the loop at {self._name}:{loop.line}"))
-            self._either(loop.line, partial(self._round, loop.body), lambda: True)
+            self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
             return
-        with self._until("break"):
+        with self._catching("break"):
             for item in items:
                 self.store(loop.name, item)
-                with self._until("continue"):
+                with self._catching("continue"):
                     self._block(loop.body)
 
-    def _while(self, loop: While) -> None:
-        with self._until("break"):
+    def _while(self, loop: tree.While) -> None:
+        """Follows a loop while its test holds, and as one that may go on if that cannot be told."""
+        with self._catching("break"):
             while answer := self._test(loop.test):
                 outer = dict(self.variables)
                 self.spend(len(outer))
-                with self._until("continue"):
+                with self._catching("continue"):
                     self._block(loop.body)
                 self._block(loop.step)
                 if self.variables == outer:  # it waits, or tries again, until something outside changes
                     return
             if answer is None:
-                self._either(loop.line, partial(self._round, loop.body), lambda: True)
+                self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
 
-    def _round(self, body: Block) -> Status:
-        with self._until("break", "continue"):
+    def _iteration(self, body: Block) -> Status:
+        with self._catching("break", "continue"):
             self._block(body)
         return None
 
-    def _either(self, line: int, *ways: Callable[[], Status]) -> None:
-        needs = f", which needs {', '.join(list(self.doubts)[:5])}" if self.doubts else ""
+    def _follow_all(self, line: int, *branches: Callable[[], Status]) -> None:
+        """Follows every branch of an undecided test from the same state, and merges what they leave."""
+        needs = f", which needs {', '.join(list(self.unknowns_read)[:5])}" if self.unknowns_read else ""
         place, start, ends = f"{self._name}:{line}", self.variables, list[dict[str, Variable]]()
         printed, files = len(self._printed), dict(self._files)
         self._undecided += 1
-        for way in ways:
+        for branch in branches:
             self.spend(8 * len(start))
             self.variables = dict(start)
             try:
-                way()
-            except _Leave as leave:
-                if leave.word == "exit":
+                branch()
+            except _ControlFlow as jump:
+                if jump.word == "exit":
                     continue
-                self.notes[f"{place}: whether the script takes this {leave.word} cannot be told; it was read on."] = (
-                    None
-                )
+                note = f"{place}: whether the script takes this {jump.word} cannot be told; it was read on."
+                self.notes[note] = None
             ends.append(self.variables)
         self._undecided -= 1
-        self._printed[printed:] = [_SOMETHING] * bool(self._printed[printed:])
-        self._files = {name: text if files.get(name) == text else _SOMETHING for name, text in self._files.items()}
+        self._printed[printed:] = [_UNKNOWN_OUTPUT] if self._printed[printed:] else []
+        self._files = {name: text if files.get(name) == text else _UNKNOWN_OUTPUT for name, text in self._files.items()}
         names = dict.fromkeys(name for end in ends for name in end)
         why = f"decided at {place}{needs}"
         self.variables = {name: self._merged(name, [end.get(name) for end in ends], why) for name in names} or start
 
     def _merged(self, name: str, versions: list[Variable | None], why: str) -> Variable:
-        """Options that were there before the test stay known."""
+        """A variable after branches that may have left it different.
+
+        Options that were there before the test stay known.
+        """
         if (first := versions[0]) is not None and all(version == first for version in versions):
             return first
         if name in self.given:
@@ -246,11 +245,12 @@ class Reader(Expander):
             shared = [" ".join([*shared, mark]) if any(word.startswith("-") for word in shared) else mark]
         return {str(index): item for index, item in enumerate([*shared, mark] if is_array else shared)}
 
-    def _command(self, command: Command) -> Status:
-        is_test = bool(command.words) and self.text(command.words[0][:1]) == "[["
-        words = [self.text(word) for word in command.words] if is_test else self.fields(command.words)
-        if is_test:
-            return holds(words[1:], [self.pattern(word) for word in command.words[1:]], self._is_empty)
+    def _command(self, command: tree.Command) -> Status:
+        """Follows a simple command, with its assignments and redirections."""
+        if command.words and self.text(command.words[0][:1]) == "[[":
+            words = [self.text(word) for word in command.words[1:]]
+            return evaluate_test(words, [self.pattern(word) for word in command.words[1:]], self._is_empty)
+        words = self.fields(command.words)
         names = [assignment.name for assignment in command.assignments]
         if not words or words[0] in DECLARATIONS:
             names += [word for word in words[1:] if re.fullmatch(NAME, word)]
@@ -269,7 +269,8 @@ class Reader(Expander):
         status = self._run(words, f"{self._name}:{command.line}", names, redirects.get("<<"))
         self._restore(outer)
         if target := redirects.get(">") or redirects.get(">>"):
-            before = self._files.get(path := located(self.value("PWD"), target), "") * (">>" in redirects)
+            path = located(self.value("PWD"), target)
+            before = self._files.get(path, "") if ">>" in redirects else ""
             self.spend(len(before) // 8 + len(self._files))
             self._files = self._files | {path: before + "".join(self._printed[start:])}
         if target or ">&" in redirects:
@@ -277,29 +278,31 @@ class Reader(Expander):
         return status
 
     def _restore(self, outer: Mapping[str, Variable | None]) -> None:
+        """Puts variables back. None stands for one that was not set."""
         for name, variable in outer.items():
             self.variables.pop(name, None)
             self.variables |= {} if variable is None else {name: variable}
 
     def _is_empty(self, text: str) -> Status:
-        """Asking whether an unset variable is empty is how a script offers a default."""
+        """Whether a text is empty. Asking whether an unset variable is empty is how a script offers a default."""
         if is_unset(text):
             self.assumed |= dict.fromkeys(causes(text))
             return True
         return None if is_wholly_unknown(text) else not text
 
     def _run(self, words: list[str], place: str, exported: list[str], document: str | None) -> Status:
+        """Follows a function or a builtin. Any other command is a program that the script would start."""
         match words:
             case [name, *rest] if name in self._functions:
                 return self._call(partial(self._block, self._functions[name]), rest)
             case ["[", *rest, "]"] | ["test", *rest]:
-                return holds(rest, None, self._is_empty)
+                return evaluate_test(rest, None, self._is_empty)
             case ["true" | "false" | ":" | "mkdir" as name, *_]:
                 return name != "false"
             case ["exit", *_] if not (self._undecided or self.calls):
                 self.notes[f"{place}: with what it is given, the script would stop here; it was read on."] = None
             case ["exit" | "return" | "break" | "continue" as word, *rest]:
-                raise _Leave(word, rest == ["0"] if rest and not is_unknown(rest) else None)
+                raise _ControlFlow(word, rest == ["0"] if rest and not is_unknown(rest) else None)
             case ["shift", *rest] if re.fullmatch("[0-9]{0,4}", count := "".join(rest)):
                 self.store_items("@", list(self.variables["@"].values())[int(count or 1) :])
             case ["set", "--", *rest]:
@@ -324,51 +327,55 @@ class Reader(Expander):
             case _ if (printed := printed_by(words, self.value("PWD") or ".", document)) is not None:
                 self._printed.append(printed)
             case _:
-                self._printed.append(_SOMETHING)
+                self._printed.append(_UNKNOWN_OUTPUT)
                 self._subshell(partial(self._start, words, place, exported))
                 return None
         return True
 
     def _call(self, run: Callable[[], Status], arguments: list[str] | None) -> Status:
+        """Runs a function or script with its own local variables and, unless they are None, arguments."""
         outer, self._locals = self._locals, {}
         if arguments is not None:
             self._locals["@"] = self.variables["@"]
             self.store_items("@", arguments)
         try:
             return run()
-        except _Leave as leave:
-            if leave.word != "return":
+        except _ControlFlow as jump:
+            if jump.word != "return":
                 raise
-            return leave.status
+            return jump.status
         finally:
             self._restore(self._locals)
             self._locals = outer
 
     def _start(self, words: list[str], place: str, exported: list[str]) -> Status:
-        """A shell under `srun`, `docker` and the like is followed too."""
+        """Records a program that would start, if it trains.
+
+        A shell under `srun`, `docker` and the like is followed too.
+        """
         self._exported |= dict.fromkeys(exported)
         for at, word in enumerate(words):
-            if pair := re.fullmatch(rf"({NAME})=(.*)", word) if "env" in words[:at] else None:
+            follows_shell = at > 0 and Path(words[at - 1]).name in ("sh", "bash")
+            if "env" in words[:at] and (pair := re.fullmatch(rf"({NAME})=(.*)", word)):
                 self.store(pair[1], pair[2])
             elif word.endswith(".py"):
                 break
-            elif (
-                at and re.fullmatch("-[a-z]?c", word) and Path(words[at - 1]).name in ("sh", "bash") and words[at + 1 :]
-            ):
+            elif follows_shell and re.fullmatch("-[a-z]?c", word) and words[at + 1 :]:
                 return self._script(words[at + 1], place)
             elif word.endswith((".sh", ".slurm", ".sbatch")) and (not at or {"sh", "bash", "sbatch"} & {*words[:at]}):
                 return self._call(partial(self._follow, word, place), words[at + 1 :])
-        if self.trains(words):
+        if self.is_training(words):
             self.spend(8 * len(self.variables))
             self.calls.append(Call(place, words, dict(self.variables), tuple(self._exported), self._files))
         return None
 
     def _follow(self, name: str, place: str) -> Status:
+        """Follows another script, or notes why it cannot."""
         try:
             if found := find(name, self.value("PWD"), self._files, [Path(self._name).parent]):
-                return self._script(found[1].replace(_SOMETHING, ""), found[0])
+                return self._script(found[1].replace(_UNKNOWN_OUTPUT, ""), found[0])
             self.notes[f"{place}: {spelled(name)} was not found, so what it sets is missing."] = None
-        except TooMuch:
+        except OverBudget:
             raise
         except InputError as error:
             self.notes[f"{place}: what {spelled(name)} sets is missing ({error})."] = None
