@@ -35,7 +35,7 @@ format: $(READY)
 	$(BIN)/ruff format
 
 docs: $(READY)
-	$(BIN)/python -m drivetrain.cli.reference > docs/config.md
+	$(BIN)/python -m drivetrain.cli.reference > docs/reference/config.md
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)

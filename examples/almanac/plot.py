@@ -17,4 +17,4 @@ for axes, run, label in curves:
     axes.legend()
 left.set(title="The model", xlabel="step", ylabel="loss", ylim=(0.5, 1.6))
 right.set(title="A small student, on validation data", xlabel="step")
-figure.savefig("docs/almanac.png", dpi=100)
+figure.savefig("docs/images/almanac.png", dpi=100)

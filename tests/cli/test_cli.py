@@ -197,7 +197,7 @@ def test_help_and_config_errors_import_nothing_heavy(words):
 
 
 def test_the_config_reference_is_current():
-    assert (ROOT / "docs" / "config.md").read_text("utf-8") == reference.markdown(), "run `make docs`"
+    assert (ROOT / "docs/reference/config.md").read_text("utf-8") == reference.markdown(), "run `make docs`"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.stem)
