@@ -20,20 +20,23 @@ from tests.support import megatron, tiny
 from tests.support.paths import ROOT
 from tests.support.scripts import LLAMA
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALLER = {"workers 8": "workers 2", "--parallel.pp 4 ": "", "iteration 200": "iteration 2", "preset:30m": "preset:5m"}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SMALLER = {"workers 8": "workers 2", "--parallel.pp 4 ": "", "iteration 200": "iteration 2"}
 BRIEF = {
     "online": "--sampling.max_new_tokens 4 --data.max_rows 40 --train.steps 2",
     "selfplay": "--data.max_rows 8 --cold.steps 150 --selfplay.rounds 1 --selfplay.sentences 12",
 }
 # What a page takes to have been done before it.
 EARLIER = {
-    "converting": ["drivetrain sft run.toml --run.dir runs/sft"],
-    "generation": ["drivetrain sft run.toml --run.dir runs/tuned"],
-    "pretraining": ["drivetrain pretrain student.toml --run.dir runs/large"],
-    "report": ["drivetrain sft run.toml --run.dir runs/phrases"],
-    "translation": ["drivetrain selfplay examples/phrases/selfplay.toml"],
+    "guide/converting": ["drivetrain sft run.toml --run.dir runs/sft"],
+    "guide/dpo": ["drivetrain sft run.toml --run.dir runs/tuned"],
+    "guide/generation": ["drivetrain sft run.toml --run.dir runs/tuned"],
+    "guide/pretraining": ["drivetrain pretrain student.toml --run.dir runs/large"],
 }
+
+
+def page_name(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
 
 
 def blocks(page, language):
@@ -42,7 +45,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = "".join(blocks(page, ("sh", ""))).replace("\\\n", " ").splitlines()
+    lines = "".join(blocks(page, ("sh", "console", ""))).replace("\\\n", " ").splitlines()
     return [line.removeprefix("$ ") for line in lines if re.match(r"(\$ |echo .* \| )?drivetrain ", line)]
 
 
@@ -68,7 +71,6 @@ def workplace(talker, tmp_path, monkeypatch):
         "pairs.toml": common + 'data.train = "examples/captain/pairs.jsonl"',
         "tuned.toml": "optim.clip = 0.5",
         "b.csv": "text\na cat\n",
-        "book.txt": "\n".join(text * 300),
         "german.txt": "Der Hund schläft im Garten.\n",
         "prompts.jsonl": '{"prompt": "why"}\n',
         "train_llama.sh": f"python pretrain_gpt.py {LLAMA} --data-path $1 --tokenizer-type HuggingFaceTokenizer "
@@ -92,14 +94,14 @@ def shell_words(line):
     return [each for word in words[1:] for each in (glob.glob(word) if "*" in word else [word])], given  # noqa: PTH207
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=page_name)
 def test_the_commands_run(page, workplace, cli, monkeypatch):
-    for line in EARLIER.get(page.stem, []) + commands(page):
+    for line in EARLIER.get(page_name(page), []) + commands(page):
         words, given = shell_words(line)
         if recipe := next((word for word in words[: 1 + (words[0] == "teach")] if word in RECIPES), None):
             words += BRIEF.get(recipe, "" if "--train.epochs" in words else "--train.steps 2").split()
             words += ["--data.cache", "cache"] * (recipe == "pretrain")
-        if page.stem in ("parallel", "pretraining") and "--run.dir" not in words:  # these commands are alternatives
+        if page_name(page) == "guide/parallel" and "--run.dir" not in words:  # these commands are alternatives
             shutil.rmtree(f"runs/{recipe}", ignore_errors=True)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(given.encode()), "utf-8"))
         code, _, messages = cli(*words)
@@ -107,12 +109,12 @@ def test_the_commands_run(page, workplace, cli, monkeypatch):
 
 
 def test_the_python_example_runs(workplace, capsys):
-    exec(blocks(ROOT / "docs/python.md", ["python"])[0], names := {})
+    exec(blocks(ROOT / "docs/reference/python.md", ["python"])[0], names := {})
     assert names["result"].step == 10 and capsys.readouterr().out == names["replies"][0][0].text + "\n"
 
 
 def test_the_example_of_a_loss_is_cross_entropy_where_its_weights_are_one(model):
-    exec(blocks(ROOT / "docs/extending.md", ["python"])[0], names := {"Loss": Loss})
+    exec(blocks(ROOT / "docs/internals/extending.md", ["python"])[0], names := {"Loss": Loss})
     examples, engine = tiny.random_examples(4), tiny.make_engine(model, micro_tokens=50)
     weighted = with_column(examples, "weight", [torch.ones(example.target_count) for example in examples])
     expected = engine.evaluate(examples, CrossEntropyLoss())["loss"].item()
@@ -120,15 +122,37 @@ def test_the_example_of_a_loss_is_cross_entropy_where_its_weights_are_one(model)
 
 
 def test_the_python_reference_has_every_public_name():
-    text = (ROOT / "docs/python.md").read_text("utf-8")
+    text = (ROOT / "docs/reference/python.md").read_text("utf-8")
     assert [name for name in drivetrain.__all__ if not re.search(rf"`{name}[`(]", text)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def prose(page):
+    """The page without its code blocks, whose comments would pass for headings."""
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / (target or page.name)).resolve(), anchor) for target, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page).lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        path = page.parent / (target or page.name)
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (target, anchor)
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {path for path, _ in links(ROOT / "README.md")}
+    assert [page for page in ROOT.glob("docs/**/*.md") if page.resolve() not in linked] == []
+
+
+def test_every_guide_has_a_command_that_is_run():
+    guides = {page.stem for page in ROOT.glob("docs/guide/*.md") if not commands(page)}
+    assert guides <= {"python", "troubleshooting"}
