@@ -113,6 +113,12 @@ def test_the_python_example_runs(workplace, capsys):
     assert names["result"].step == 10 and capsys.readouterr().out == names["replies"][0][0].text + "\n"
 
 
+def test_the_python_guide_runs(workplace):
+    exec("\n".join(blocks(ROOT / "docs/guide/python.md", ["python"])), names := {"__name__": "guide"})
+    assert (names["result"].step, len(tiny.metrics(Path("runs/focal")))) == (3, 4)
+    assert Path("runs/by-hand-adapter").is_dir()
+
+
 def test_the_example_of_a_loss_is_cross_entropy_where_its_weights_are_one(model):
     exec(blocks(ROOT / "docs/internals/extending.md", ["python"])[0], names := {"Loss": Loss})
     examples, engine = tiny.random_examples(4), tiny.make_engine(model, micro_tokens=50)
@@ -155,4 +161,4 @@ def test_the_readme_links_to_every_page():
 
 def test_every_guide_has_a_command_that_is_run():
     guides = {page.stem for page in ROOT.glob("docs/guide/*.md") if not commands(page)}
-    assert guides <= {"python", "troubleshooting"}
+    assert guides <= {"troubleshooting"}
