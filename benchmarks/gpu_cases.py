@@ -140,6 +140,31 @@ def selfplay(place: Place) -> str:
     return f"{len(trees)} trees"
 
 
+def own_recipe(place: Place) -> str:
+    """The example of a user's recipe and loss, on workers, against one process with the references."""
+    hinge, settings = "examples/python/hinge.py:hinge", {"optim.lr": 1e-4}
+    found = drivetrain.train(hinge, place.settings("dpo", "fast"), settings, {"parallel.workers": 2})
+    return same_losses(
+        found.metrics, drivetrain.train(hinge, place.settings("dpo", "plain"), settings, REFERENCE).metrics
+    )
+
+
+def call_by_call(place: Place) -> str:
+    rows, losses = list(map(json.loads, (place.inputs / "sft.jsonl").read_text().splitlines()))[:8], []
+    for changes in ({}, REFERENCE):
+        with drivetrain.load(place.inputs / "tiny", {"train.device": place.device, "optim.lr": 1e-3}, changes) as model:
+            losses.append([model.forward_backward(rows) | model.step() for _ in range(4)])
+            assert model.generate([rows[0]["prompt"]], max_new_tokens=4)[0][0].tokens, "it generated nothing"
+    return same_losses(*losses)
+
+
+def triton_attention(place: Place) -> str:
+    if place.device == "cpu":
+        skip("it runs only on a GPU")
+    found = place.run("dpo", "fast", {"optim.lr": 1e-4, "train.attention": "triton"})
+    return same_losses(found, place.run("dpo", "reference", {"optim.lr": 1e-4}, REFERENCE))
+
+
 def kill_and_resume(place: Place) -> str:
     changes = {"train.steps": 60, "train.batch_size": 2, "run.save_every": 5}
     settings = json.dumps([place.settings("sft", "killed"), changes], default=str)
@@ -195,6 +220,9 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "grpo-moe": partial(grpo, {}, "tiny-moe"),
         "generate": generate,
         "selfplay": selfplay,
+        "triton-attention": triton_attention,
+        "own-recipe": own_recipe,
+        "load": call_by_call,
     },
     "resume": {"kill": kill_and_resume, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
