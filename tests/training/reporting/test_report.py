@@ -185,8 +185,10 @@ def test_many_names_and_long_texts_are_capped(folder):
 
 
 def test_a_later_report_reads_only_new_lines_unless_the_log_was_rewound(folder, monkeypatch):
-    read, add, log = [], history.Metrics.add, folder / "metrics.jsonl"
-    monkeypatch.setattr(history.Metrics, "add", lambda self, step, line: (read.append(step), add(self, step, line)))
+    read, add, log = [], history.MetricsSummary.add, folder / "metrics.jsonl"
+    monkeypatch.setattr(
+        history.MetricsSummary, "add", lambda self, step, line: (read.append(step), add(self, step, line))
+    )
     whole = "".join(json.dumps(line) + "\n" for line in steps([1, 2, 3]))
     log.write_text(whole[:-9])
     assert ((page := Page(folder)).tiles["Step"][0], page.notes) == ("2", [])

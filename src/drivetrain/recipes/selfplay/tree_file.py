@@ -1,7 +1,6 @@
 """The trees that a round saves as it searches, and reading them back."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from drivetrain.data.readers.files import read_rows
 from drivetrain.errors import InputError
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.storage import publish, sync, writing
-
-_ROUND = re.compile(r"round-(\d+)\.jsonl")
+from drivetrain.training.reporting.samples import round_files
 
 
 def as_lines(records: list[TreeRecord]) -> str:
@@ -52,13 +50,12 @@ def read_trees(name: str, number: int | None) -> Iterator[tuple[str, TreeRecord]
     """Those of a file, or of a run's round; by default of its last."""
     path = Path(name).expanduser()
     if path.is_dir():
-        named = ((_ROUND.fullmatch(file.name), file) for file in path.glob("trees/*"))
-        saved = {int(name[1]): file for name, file in named if name and file.stat().st_size}
+        saved = {at: file for at, file in round_files(path).items() if file.stat().st_size}
         if not saved:
             raise InputError(f"{path} is no self-play run with saved trees")
-        if (number := max(saved) if number is None else number) not in saved:
+        if number is not None and number not in saved:
             raise InputError(f"{path} has the trees of rounds {min(saved)} to {max(saved)}, not of round {number}")
-        path = saved[number]
+        path = saved[max(saved) if number is None else number]
     elif number is not None:
         raise InputError(f"{path} is no run folder, so it has no rounds")
     for place, row in read_rows(path):

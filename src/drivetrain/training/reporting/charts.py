@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from drivetrain.training.reporting.curves import Curves, Stretch
-from drivetrain.training.reporting.history import Incident, Metrics, Scores
+from drivetrain.training.reporting.curves import Bucket, Curves
+from drivetrain.training.reporting.history import EvaluationTable, Incident, MetricsSummary
 from drivetrain.training.reporting.text import label, title
 
 Trace = dict[str, Any]
@@ -21,49 +21,55 @@ _LOG_RANGE = 50  # if their highest value is this many times their lowest
 
 
 class Chart(NamedTuple):
+    """One plot: its title, its traces, and whether it has a log scale and a legend."""
+
     title: str
     traces: list[Trace]
     log: bool = False
     legend: bool = False
 
 
-def leading(metrics: Metrics, incidents: Iterable[Incident]) -> list[Chart]:
-    """The loss with the incidents, and any reward. Both have their evaluations beside them."""
+def leading(metrics: MetricsSummary, incidents: Iterable[Incident]) -> list[Chart]:
+    """The wide plots at the top: the loss with the incidents, and any reward, each beside its evaluations."""
     charts = []
     for name in ("loss", "reward") if "reward" in metrics.steps else ("loss",):
-        held = {split: metrics.evaluations.curves.curve((name, split)) for split in ("valid", "test")}
-        charts.append(_chart(name, {"train": metrics.steps.curve(name)} | held)._replace(legend=True))
+        evaluated = {split: metrics.evaluations.curves.curve((name, split)) for split in ("valid", "test")}
+        charts.append(line_chart(name, {"train": metrics.steps.curve(name)} | evaluated, legend=True))
     if marked := list(incidents):
         charts[0].traces.append(_marks(marked))
     return charts
 
 
 def main(steps: Curves[str]) -> list[Chart]:
-    return [_chart(name, {"train": steps.curve(name)}) for name in _MAIN if name in steps]
+    """The plots of the gradient norm, the learning rate and the speed."""
+    return [line_chart(name, {"train": steps.curve(name)}) for name in _MAIN if name in steps]
 
 
 def others(steps: Curves[str]) -> tuple[list[Chart], dict[str, float]]:
-    """The remaining metrics, and apart from them those that never changed."""
+    """The plots of the remaining metrics, and the values of those that never changed."""
     names = {name: steps.varies(name) for name in steps if name not in ("loss", "reward", "round", *_MAIN)}
-    charts = [_chart(name, {"train": steps.curve(name)}) for name, varies in names.items() if varies]
+    charts = [line_chart(name, {"train": steps.curve(name)}) for name, varies in names.items() if varies]
     return charts, {name: steps.last[name] for name, varies in names.items() if not varies}
 
 
-def scores(scores: Scores) -> list[Chart]:
-    """The table is their legend, and alone has the metrics that never changed."""
+def scores(scores: EvaluationTable) -> list[Chart]:
+    """A plot for each evaluated metric that changed, with a curve for each row. The table is their legend."""
     changed = dict.fromkeys(metric for metric, row in scores.curves if scores.curves.varies((metric, row)))
-    return [_chart(metric, {row: scores.curves.curve((metric, row)) for row in scores.rows}) for metric in changed]
+    return [line_chart(metric, {row: scores.curves.curve((metric, row)) for row in scores.rows}) for metric in changed]
 
 
 def shares(phases: Curves[str], names: list[str]) -> Chart:
-    """Shares rather than seconds, in which one start-up or save would dwarf every step."""
-    walls = {index: sum(s.total for s in each.values()) for index, each in sorted(phases.stretches.items())}
+    """Stacked bars of each phase's share of the time.
+
+    Shares rather than seconds, in which one start-up or save would dwarf every step.
+    """
+    walls = {index: sum(s.total for s in each.values()) for index, each in sorted(phases.buckets.items())}
     walls = {index: wall for index, wall in walls.items() if wall > 1e-9}
     middles = [index * phases.width + (phases.width + 1) / 2 for index in walls]
     traces = []
     for place, name in enumerate(names):
-        found = [(phases.stretches[index].get(name), wall) for index, wall in walls.items()]
-        parts = _rounded(100 * stretch.total / wall if stretch else 0 for stretch, wall in found)
+        found = [(phases.buckets[index].get(name), wall) for index, wall in walls.items()]
+        parts = _rounded(100 * bucket.total / wall if bucket else 0 for bucket, wall in found)
         style = {"type": "bar", "width": phases.width, "marker": {"color": colour(place)}}
         traces.append({"name": label(name), "x": middles, "y": parts, "yhoverformat": ".1f"} | style)
     return Chart("Share of the time, %", traces)
@@ -73,37 +79,32 @@ def colour(place: int) -> str:
     return _COLOURS[place % len(_COLOURS)]
 
 
-def _chart(metric: str, curves: dict[str, list[Stretch]]) -> Chart:
+def line_chart(metric: str, curves: dict[str, list[Bucket]], legend: bool = False) -> Chart:
+    """One metric's named curves in one plot. A curve's colour follows from its place, even if others are empty."""
     traces = []
     for place, (name, curve) in enumerate(curves.items()):
-        if any(stretch.count > 1 for stretch in curve):
-            traces.append(_extremes(name, curve, colour(place)) | {"legendgroup": str(place)})
+        group = {"legendgroup": str(place)}
+        if any(bucket.count > 1 for bucket in curve):
+            # Each bucket's lowest and highest value at its own step, so that a mean hides no spike.
+            extremes = sorted({point for b in curve for point in ((b.low_step, b.low), (b.high_step, b.high))})
+            pale = {"mode": "lines", "opacity": 0.45, "showlegend": False}
+            traces.append(_line(f"{label(name)}, extremes", extremes, colour(place), 1) | pale | group)
         if curve:
-            points = {"x": [stretch.middle for stretch in curve], "y": _rounded(stretch.mean for stretch in curve)}
+            means = [(bucket.middle, bucket.mean) for bucket in curve]
             style = {"mode": "lines" if len(curve) > _MARKED else "lines+markers", "marker": {"size": 5}}
-            line = {"color": colour(place), "width": 1.6}
-            traces.append({"name": label(name), "legendgroup": str(place), "line": line} | points | style)
-    every = [stretch for curve in curves.values() for stretch in curve]
-    low, high = min((s.low for s in every), default=0), max((s.high for s in every), default=0)
-    return Chart(title(metric), traces, metric in _LOG_SCALED and 0 < low * _LOG_RANGE < high)
+            traces.append(_line(label(name), means, colour(place), 1.6) | style | group)
+    every = [bucket for curve in curves.values() for bucket in curve]
+    low, high = min((b.low for b in every), default=0), max((b.high for b in every), default=0)
+    return Chart(title(metric), traces, metric in _LOG_SCALED and 0 < low * _LOG_RANGE < high, legend)
 
 
-def _extremes(name: str, curve: list[Stretch], colour: str) -> Trace:
-    """Each stretch's lowest and highest value at its own step, so that a mean hides no spike."""
-    points = sorted({point for s in curve for point in ((s.low_step, s.low), (s.high_step, s.high))})
-    return {
-        "name": f"{label(name)}, extremes",
-        "x": [step for step, _ in points],
-        "y": _rounded(value for _, value in points),
-        "mode": "lines",
-        "line": {"color": colour, "width": 1},
-        "opacity": 0.45,
-        "showlegend": False,
-    }
+def _line(name: str, points: list[tuple[int, float]], colour: str, width: float) -> Trace:
+    steps, values = zip(*points, strict=True)
+    return {"name": name, "x": steps, "y": _rounded(values), "line": {"color": colour, "width": width}}
 
 
 def _marks(incidents: list[Incident]) -> Trace:
-    """Markers along the top, whose error bars are the lines down to their steps."""
+    """The incidents, as markers along the top whose error bars are the lines down to their steps."""
     return {
         "name": "incidents",
         "x": [incident.step for incident in incidents],

@@ -1,14 +1,16 @@
-"""Named numbers by step, in bounded memory. Steps merge into stretches that keep their means and their extremes."""
+"""Named numbers by step, in bounded memory. Steps merge into buckets that keep their means and their extremes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-Name = TypeVar("Name")
+Key = TypeVar("Key")
 
 
 @dataclass(slots=True)
-class Stretch:
+class Bucket:
+    """One metric over some consecutive steps: enough for its mean, and its extremes with their steps."""
+
     count: int
     total: float
     total_steps: int
@@ -25,66 +27,76 @@ class Stretch:
     def middle(self) -> int:
         return self.total_steps // self.count
 
-    def __add__(self, other: "Stretch") -> "Stretch":
+    def __add__(self, other: "Bucket") -> "Bucket":
         low = min((self.low, self.low_step), (other.low, other.low_step))
         high = max((self.high, self.high_step), (other.high, other.high_step))
         sums = self.count + other.count, self.total + other.total, self.total_steps + other.total_steps
-        return Stretch(*sums, *low, *high)
+        return Bucket(*sums, *low, *high)
 
 
-class Curves(Generic[Name]):
-    def __init__(self, stretches: int, names: int) -> None:
-        self._most_stretches, self._most_names = stretches, names
+class Curves(Generic[Key]):
+    """Metrics by step, in at most `buckets` buckets and under at most `names` names.
+
+    When the buckets run out, neighbours merge and each is twice as wide.
+    """
+
+    def __init__(self, buckets: int, names: int) -> None:
+        self._max_buckets, self._max_names = buckets, names
         self.width = 1
-        """Steps in a stretch."""
-        self.stretches: dict[int, dict[Name, Stretch]] = {}
-        self.first: dict[Name, float] = {}
-        self.last: dict[Name, float] = {}
+        """Steps in a bucket."""
+        self.buckets: dict[int, dict[Key, Bucket]] = {}
+        self.first: dict[Key, float] = {}
+        self.last: dict[Key, float] = {}
         self.overflowed = False
         """Whether some names found no room."""
 
-    def __iter__(self) -> Iterator[Name]:
+    def __iter__(self) -> Iterator[Key]:
         return iter(self.first)
 
-    def add(self, step: int, values: dict[Name, float]) -> None:
+    def add(self, step: int, values: dict[Key, float]) -> None:
+        """Records one step's values."""
         if not values.keys() <= self.first.keys():
             values = self._admitted(values)
         self.last |= values
-        stretches = self.stretches.setdefault((step - 1) // self.width, {})
+        buckets = self.buckets.setdefault((step - 1) // self.width, {})
         for name, value in values.items():
-            if (stretch := stretches.get(name)) is None:
-                stretches[name] = Stretch(1, value, step, value, step, value, step)
+            if (bucket := buckets.get(name)) is None:
+                buckets[name] = Bucket(1, value, step, value, step, value, step)
                 continue
             # Not through `+`, as this runs for every number of every step.
-            stretch.count += 1
-            stretch.total += value
-            stretch.total_steps += step
-            if value < stretch.low:
-                stretch.low, stretch.low_step = value, step
-            elif value > stretch.high:
-                stretch.high, stretch.high_step = value, step
-        while len(self.stretches) > self._most_stretches:
+            bucket.count += 1
+            bucket.total += value
+            bucket.total_steps += step
+            if value < bucket.low:
+                bucket.low, bucket.low_step = value, step
+            elif value > bucket.high:
+                bucket.high, bucket.high_step = value, step
+        while len(self.buckets) > self._max_buckets:
             self._widen()
 
-    def curve(self, name: Name) -> list[Stretch]:
-        return [each[name] for _, each in sorted(self.stretches.items()) if name in each]
+    def curve(self, name: Key) -> list[Bucket]:
+        """A metric's buckets, in the order of their steps."""
+        return [each[name] for _, each in sorted(self.buckets.items()) if name in each]
 
-    def total(self, name: Name) -> float:
-        return sum(stretch.total for stretch in self.curve(name))
+    def total(self, name: Key) -> float:
+        return sum(bucket.total for bucket in self.curve(name))
 
-    def varies(self, name: Name) -> bool:
-        return any(not stretch.low == stretch.high == self.first[name] for stretch in self.curve(name))
+    def varies(self, name: Key) -> bool:
+        """Whether a metric ever differed from its first value."""
+        return any(not bucket.low == bucket.high == self.first[name] for bucket in self.curve(name))
 
-    def _admitted(self, values: dict[Name, float]) -> dict[Name, float]:
+    def _admitted(self, values: dict[Key, float]) -> dict[Key, float]:
+        """The values whose names are known or still find room."""
         for name, value in values.items():
-            if len(self.first) < self._most_names:
+            if len(self.first) < self._max_names:
                 self.first.setdefault(name, value)
         self.overflowed |= not values.keys() <= self.first.keys()
         return {name: value for name, value in values.items() if name in self.first}
 
     def _widen(self) -> None:
-        narrow, self.stretches, self.width = self.stretches, {}, self.width * 2
-        for index, stretches in narrow.items():
-            wide = self.stretches.setdefault(index // 2, {})
-            for name, stretch in stretches.items():
-                wide[name] = wide[name] + stretch if name in wide else stretch
+        """Merges each two neighbouring buckets."""
+        narrow, self.buckets, self.width = self.buckets, {}, self.width * 2
+        for index, buckets in narrow.items():
+            wide = self.buckets.setdefault(index // 2, {})
+            for name, bucket in buckets.items():
+                wide[name] = wide[name] + bucket if name in wide else bucket

@@ -2,29 +2,123 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from drivetrain.console import plural
 from drivetrain.errors import InputError, first_line
-from drivetrain.training.reporting.history import Incidents, Metrics, Timings
+from drivetrain.training.reporting.history import IncidentsSummary, MetricsSummary, TimingsSummary
+from drivetrain.training.reporting.logs import following
 from drivetrain.training.reporting.text import duration, number, title
 
 FORMAT_VERSION = 1
 COLD_START = "cold-start"
 _SETTINGS = 300
-_LOST = {"saving": ("saving",), "restarts": ("restarts", "replays")}
 
 
 class Tile(NamedTuple):
+    """One headline figure, with a line of detail below it."""
+
     name: str
     value: str
     detail: str = ""
     alarming: bool = False
 
 
+@dataclass(frozen=True)
+class RunOverview:
+    """One run's settings and summarised logs, and the figures that a page shows of them."""
+
+    folder: Path
+    settings: dict[str, Any]
+    metrics: MetricsSummary
+    timings: TimingsSummary
+    incidents: IncidentsSummary
+    notes: list[str]
+    """What could not be read, or is left out."""
+
+    @property
+    def status(self) -> str:
+        """`finished`, `not finished` or `not started`."""
+        is_cold_start = self.folder.name == COLD_START
+        if (self.folder / "model").is_dir() or (is_cold_start and (self.folder.parent / "cold").is_dir()):
+            return "finished"
+        return "not finished" if self.settings else "not started"
+
+    @property
+    def times(self) -> TimingsSummary:
+        """The time per phase. A run without `timings.jsonl` may have some in its metrics."""
+        return self.timings if self.timings.phases.first else self.metrics.times
+
+    def listed_settings(self) -> dict[str, str]:
+        """The settings that have a value, each written as JSON."""
+        shown = {key: value for key, value in self.settings.items() if value not in (None, [])}
+        return {key: json.dumps(value, ensure_ascii=False) for key, value in list(shown.items())[:_SETTINGS]}
+
+    def facts(self) -> Iterator[str]:
+        """The items of the line under the title: recipe, model, hardware, workers and start."""
+        settings = self.settings
+        yield from (str(settings[k]) for k in ("recipe", "model.source", "automatic.hardware") if settings.get(k))
+        if isinstance(workers := settings.get("automatic.layout.workers"), int):
+            yield plural(workers, "worker")
+        if started := settings.get("started"):
+            yield f"started {str(started)[:19].replace('T', ' ')}"
+
+    def tiles(self) -> Iterator[Tile]:
+        """The headline figures: progress, loss or reward, validation, speed, time and incidents."""
+        metrics, steps, total = self.metrics, self.metrics.steps, self.settings.get("total_steps")
+        details = [f"of {total:,}"] if isinstance(total, int) else []
+        unused = {"skipped": metrics.skipped, "without an update": metrics.idle}
+        details += [f"{count:,} {why}" for why, count in unused.items() if count]
+        yield Tile("Step", f"{metrics.step:,}", ", ".join(details))
+        name = "reward" if "reward" in steps else "loss"
+        if name in steps:
+            yield Tile(title(name), number(steps.last[name]), f"from {number(steps.first[name])}")
+        valid = metrics.evaluations.rows.get("valid")
+        if valid and (key := valid.headline):
+            since = f"from {number(valid.first[key])} " if valid.step != valid.first_step else ""
+            yield Tile(f"{title(key)}, valid", number(valid.latest[key]), f"{since}at step {valid.first_step:,}")
+        if (seconds := steps.total("seconds")) > 1e-9:
+            tokens, wall = steps.total("tokens"), sum(self.timings.totals().values())
+            yield Tile("Tokens per second", number(tokens / seconds), f"{number(tokens)} in all")
+            yield Tile("Time", duration(wall or seconds), "with start-up and restarts" if wall else "in steps")
+        kinds = [f"{count:,} {kind}" for kind, count in self.incidents.kinds.most_common()]
+        commonest = ", ".join([*kinds[:3], "…"] if kinds[3:] else kinds)
+        yield Tile("Incidents", f"{self.incidents.kinds.total():,}", commonest, alarming=bool(kinds))
+
+    def lost_time(self) -> Iterator[Tile]:
+        """The shares of the wall time that went to waiting for other ranks, to saving and to restarts."""
+        seconds = self.timings.totals()
+        if wall := sum(seconds.values()):
+            for cause, lost, detail in (
+                ("waiting", self.timings.waiting, ", within the phases"),
+                ("saving", seconds.get("saving", 0), ""),
+                ("restarts", seconds.get("restarts", 0) + seconds.get("replays", 0), ", with replayed steps"),
+            ):
+                yield Tile(f"Lost to {cause}", f"{lost / wall:.1%}", duration(lost) + (detail if lost else ""))
+
+
+@contextmanager
+def read_run(folder: Path) -> Iterator[RunOverview]:
+    """Reads a run folder. The overview is valid only inside the block, as the next report updates its summaries."""
+    settings, folder, notes = read_settings(folder), folder.resolve(), list[str]()
+    with (
+        following(folder / "metrics.jsonl", MetricsSummary, notes) as metrics,
+        following(folder / "timings.jsonl", TimingsSummary, notes) as timings,
+        following(folder / "incidents.jsonl", IncidentsSummary, notes) as incidents,
+    ):
+        run = RunOverview(folder, settings, metrics, timings, incidents, notes)
+        if metrics.steps.overflowed:
+            notes.append(f"Only the first {plural(len(metrics.steps.first), 'metric')} of metrics.jsonl are plotted.")
+        if run.times.phases.overflowed:
+            notes.append(f"Only the first {plural(len(run.times.phases.first), 'phase')} are counted.")
+        yield run
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
-    """`config.json` under dotted keys. A run that failed as it was set up has incidents and no config yet."""
+    """Reads `config.json`, under dotted keys. A run that failed in its set-up has incidents and no config yet."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_bytes())
@@ -46,63 +140,6 @@ def read_settings(folder: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade Drivetrain"
         )
     return settings
-
-
-def listed(settings: dict[str, Any]) -> dict[str, str]:
-    shown = {key: value for key, value in settings.items() if value not in (None, [])}
-    return {key: json.dumps(value, ensure_ascii=False) for key, value in list(shown.items())[:_SETTINGS]}
-
-
-def facts(settings: dict[str, Any]) -> Iterator[str]:
-    yield from (str(settings[key]) for key in ("recipe", "model.source", "automatic.hardware") if settings.get(key))
-    if isinstance(workers := settings.get("automatic.layout.workers"), int):
-        yield plural(workers, "worker")
-    if started := settings.get("started"):
-        yield f"started {str(started)[:19].replace('T', ' ')}"
-
-
-def finished(folder: Path) -> bool:
-    return (folder / "model").is_dir() or (folder.name == COLD_START and (folder.parent / "cold").is_dir())
-
-
-def tiles(settings: dict[str, Any], metrics: Metrics, timings: Timings, incidents: Incidents) -> Iterator[Tile]:
-    steps, total = metrics.steps, settings.get("total_steps")
-    unused = {"skipped": metrics.skipped, "without an update": metrics.idle}
-    planned = [f"of {total:,}"] if isinstance(total, int) else []
-    yield Tile("Step", f"{metrics.step:,}", ", ".join(planned + [f"{n:,} {why}" for why, n in unused.items() if n]))
-    if (name := "reward" if "reward" in steps else "loss") in steps:
-        yield Tile(title(name), number(steps.last[name]), f"from {number(steps.first[name])}")
-    if valid := metrics.evaluations.rows.get("valid"):
-        for name in [name for name in ("chrf", "reward", "loss") if name in valid.latest and name in valid.first][:1]:
-            since = f"from {number(valid.first[name])} " * (valid.step != valid.first_step)
-            yield Tile(f"{title(name)}, valid", number(valid.latest[name]), f"{since}at step {valid.first_step:,}")
-    if (seconds := steps.total("seconds")) > 1e-9:
-        tokens, wall = steps.total("tokens"), sum(phase_seconds(timings).values())
-        yield Tile("Tokens per second", number(tokens / seconds), f"{number(tokens)} in all")
-        yield Tile("Time", duration(wall or seconds), "with start-up and restarts" if wall else "in steps")
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in incidents.kinds.most_common(3))
-    yield Tile("Incidents", f"{incidents.kinds.total():,}", kinds + ", …" * (len(incidents.kinds) > 3), bool(kinds))
-
-
-def phase_seconds(timings: Timings) -> dict[str, float]:
-    """The longest first."""
-    totals = {name: timings.phases.total(name) for name in timings.phases}
-    return {name: totals[name] for name in sorted(totals, key=lambda name: -totals[name]) if totals[name] > 0}
-
-
-def lost_time(timings: Timings) -> Iterator[Tile]:
-    if wall := sum((seconds := phase_seconds(timings)).values()):
-        lost = {cause: sum(seconds.get(phase, 0) for phase in phases) for cause, phases in _LOST.items()}
-        details = {"waiting": ", within the phases", "saving": "", "restarts": ", with replayed steps"}
-        for cause, each in ({"waiting": timings.waiting} | lost).items():
-            yield Tile(f"Lost to {cause}", f"{each / wall:.1%}", duration(each) + details[cause] * bool(each))
-
-
-def omissions(metrics: Metrics, timings: Timings) -> Iterator[str]:
-    if metrics.steps.overflowed:
-        yield f"Only the first {plural(len(metrics.steps.first), 'metric')} of metrics.jsonl are plotted."
-    if timings.phases.overflowed:
-        yield f"Only the first {plural(len(timings.phases.first), 'phase')} are counted."
 
 
 def _flat(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

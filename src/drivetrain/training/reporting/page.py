@@ -13,88 +13,70 @@ import jinja2
 
 from drivetrain.errors import RunError, first_line
 from drivetrain.training.reporting import charts, overview, samples, text
-from drivetrain.training.reporting.history import Incidents, Metrics, Timings
-from drivetrain.training.reporting.logs import following
 
 _HERE = Path(__file__).parent
 _ABANDONED_SECONDS = 60
 
+# Every value is escaped, and every text is also made printable and cut to size.
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.DictLoader({path.name: path.read_text("utf-8") for path in _HERE.glob("*.html")}),
+    autoescape=True,
+    finalize=lambda value: text.shortened(value) if type(value) is str else value,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    optimized=False,
+)
+_TEMPLATES.filters |= {"number": text.number, "duration": text.duration, "metric": text.title}
+_TEMPLATES.globals |= {"charts": charts, "samples": samples, "style": (_HERE / "page.css").read_text("utf-8")}
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+for _name in ("shared.html", "page.html"):  # on import, so that ranks forked from one process compile them once
+    _TEMPLATES.get_template(_name)
+
 
 def write_report(folder: Path) -> Path:
-    """Any thread or process may call this at any time, also while the run goes on."""
-    settings, nonce = overview.read_settings(folder), secrets.token_hex(16)
-    body = _body(folder.resolve(), settings, nonce).encode()
-    scripts = [part for code in _scripts() for part in (f'<script nonce="{nonce}">'.encode(), code, b"</script>\n")]
-    _replace(path := folder / "report.html", [body, *scripts, b"</body>\n</html>\n"])
-    return path
+    """Writes a run's `report.html`. Any thread or process may call this at any time, also while the run goes on."""
+    with overview.read_run(folder) as run:
+        notes: list[str] = []
+        prompts, translations = samples.samples(folder / "samples.jsonl", notes)
+        searched, trees = samples.trees(folder, notes)
+        shown = {"prompts": prompts, "translations": translations, "searched": searched, "trees": trees}
+        has_cold_start = (folder / overview.COLD_START / "report.html").exists()
+        path = folder / "report.html"
+        return write_page(path, "page.html", notes + run.notes, run=run, has_cold_start=has_cold_start, **shown)
 
 
 def write_reports(folder: Path) -> Path:
-    """The cold start's comes first, so that the run's can link to it."""
+    """Writes a run's page, and first that of any cold start, so that the run's can link to it."""
     overview.read_settings(folder)
     if (folder / overview.COLD_START / "config.json").exists():
         write_report(folder / overview.COLD_START)
     return write_report(folder)
 
 
-def _body(folder: Path, settings: dict[str, object], nonce: str) -> str:
-    notes: list[str] = []
-    prompts, translations = samples.samples(folder / "samples.jsonl", notes)
-    searched, trees = samples.trees(folder, notes)
-    with (
-        following(folder / "metrics.jsonl", Metrics, notes) as metrics,
-        following(folder / "timings.jsonl", Timings, notes) as timings,
-        following(folder / "incidents.jsonl", Incidents, notes) as incidents,
-    ):
-        times = timings if timings.phases.first else metrics.times
-        return _TEMPLATE.render(
-            folder=folder,
-            settings=settings,
-            metrics=metrics,
-            timings=timings,
-            times=times,
-            incidents=incidents,
-            prompts=prompts,
-            translations=translations,
-            searched=searched,
-            trees=trees,
-            notes=dict.fromkeys([*notes, *overview.omissions(metrics, times)]),
-            has_cold_start=(folder / overview.COLD_START / "report.html").exists(),
-            written=datetime.now().astimezone(),
-            nonce=nonce,
-        )
-
-
-def _template() -> jinja2.Template:
-    """Every value is escaped, and every text is also made printable and cut to size."""
-    environment = jinja2.Environment(
-        autoescape=True,
-        finalize=lambda value: text.shortened(value) if type(value) is str else value,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        optimized=False,
-    )
-    environment.filters |= {"number": text.number, "duration": text.duration, "metric": text.title}
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    helpers = {"charts": charts, "overview": overview, "samples": samples, "style": _read("page.css")}
-    return environment.from_string(_read("page.html"), helpers)
+def write_page(path: Path, template: str, notes: list[str], **values: object) -> Path:
+    """Renders a template, adds the scripts that draw its plots, and replaces the file with the result."""
+    nonce, written = secrets.token_hex(16), datetime.now().astimezone()
+    body = _TEMPLATES.get_template(template).render(values, notes=dict.fromkeys(notes), nonce=nonce, written=written)
+    scripts = [part for code in _scripts() for part in (f'<script nonce="{nonce}">'.encode(), code, b"</script>\n")]
+    _replace(path, [body.encode(), *scripts, b"</body>\n</html>\n"])
+    return path
 
 
 @cache
 def _scripts() -> tuple[bytes, bytes]:
-    """Plotly's bundle is read without importing its package, which takes longer than the whole report."""
+    """Plotly's code and ours.
+
+    Plotly's bundle is read without importing its package, which takes longer than the whole report.
+    """
     if not ((plotly := importlib.util.find_spec("plotly")) and plotly.origin):
         raise RunError("the report needs a package that is not installed: pip install plotly")
-    return (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_bytes(), _read("page.js").encode()
-
-
-def _read(name: str) -> str:
-    return (_HERE / name).read_text("utf-8")
+    bundle = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
+    return bundle.read_bytes(), (_HERE / "page.js").read_bytes()
 
 
 def _replace(path: Path, parts: Iterable[bytes]) -> None:
-    """Each writer has its own hidden file, and clears away those that a kill left."""
+    """Replaces a file atomically. Each writer has its own hidden file, and clears away those that a kill left."""
     for other in path.parent.glob(f".{path.name}.*.partial"):
         with suppress(OSError):
             if other.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -109,6 +91,3 @@ def _replace(path: Path, parts: Iterable[bytes]) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
-
-
-_TEMPLATE = _template()  # on import, so that ranks forked from one process compile it once between them

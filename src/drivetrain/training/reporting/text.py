@@ -13,14 +13,14 @@ _TITLES = {
 
 
 def shortened(text: str, most: int = 2000) -> str:
-    """Both ends stay, since a reply's answer and a traceback's error come last."""
+    """A printable text of about `most` characters. Both ends stay, as an answer or an error comes last."""
     if len(text) > most + 40:
         text = f"{text[: most // 2]} [… {len(text) - most:,} characters …] {text[-most // 2 :]}"
     return printable(text)
 
 
 def label(text: str, most: int = 40) -> str:
-    """For inside a plot. Plotly reads tags, entities, `%{templates}` and `$TeX$` in its strings."""
+    """A short text that is safe inside a plot. Plotly reads tags, entities, `%{templates}` and `$TeX$`."""
     text = text if len(text) <= most else f"{text[: most // 2]}…{text[-most // 2 :]}"
     return "".join(f"&#{ord(c)};" if c in "<>&%$" else c for c in printable(text).replace("\n", " "))
 
