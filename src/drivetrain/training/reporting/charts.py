@@ -1,6 +1,6 @@
 """The plots, as Plotly's traces. `page.js` adds the layout that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from drivetrain.training.reporting.curves import Bucket, Curves
@@ -14,7 +14,7 @@ _COLOURS = (
     "#d9659f", "#8a9a3b", "#a1765a", "#6c7ae0", "#7d8896", "#c2574f",
 )  # fmt: skip
 _ALARM = "#d6403a"
-_MAIN = ("grad_norm", "lr", "tokens_per_second")
+MAIN = ("grad_norm", "lr", "tokens_per_second")
 _MARKED = 40  # a curve with no more points than this shows each one
 _LOG_SCALED = ("loss", "grad_norm", "perplexity", "seconds")
 _LOG_RANGE = 50  # if their highest value is this many times their lowest
@@ -42,12 +42,12 @@ def leading(metrics: MetricsSummary, incidents: Iterable[Incident]) -> list[Char
 
 def main(steps: Curves[str]) -> list[Chart]:
     """The plots of the gradient norm, the learning rate and the speed."""
-    return [line_chart(name, {"train": steps.curve(name)}) for name in _MAIN if name in steps]
+    return [line_chart(name, {"train": steps.curve(name)}) for name in MAIN if name in steps]
 
 
 def others(steps: Curves[str]) -> tuple[list[Chart], dict[str, float]]:
     """The plots of the remaining metrics, and the values of those that never changed."""
-    names = {name: steps.varies(name) for name in steps if name not in ("loss", "reward", "round", *_MAIN)}
+    names = {name: steps.varies(name) for name in steps if name not in ("loss", "reward", "round", *MAIN)}
     charts = [line_chart(name, {"train": steps.curve(name)}) for name, varies in names.items() if varies]
     return charts, {name: steps.last[name] for name, varies in names.items() if not varies}
 
@@ -79,7 +79,14 @@ def colour(place: int) -> str:
     return _COLOURS[place % len(_COLOURS)]
 
 
-def line_chart(metric: str, curves: dict[str, list[Bucket]], legend: bool = False) -> Chart:
+def run_colour(place: int) -> str:
+    """A colour that no earlier place has. Beyond the palette, hues are a golden angle apart."""
+    return colour(place) if place < len(_COLOURS) else f"hsl({place * 137.5 % 360:.0f}, 60%, 45%)"
+
+
+def line_chart(
+    metric: str, curves: dict[str, list[Bucket]], legend: bool = False, colour: Callable[[int], str] = colour
+) -> Chart:
     """One metric's named curves in one plot. A curve's colour follows from its place, even if others are empty."""
     traces = []
     for place, (name, curve) in enumerate(curves.items()):

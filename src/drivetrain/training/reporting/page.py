@@ -34,15 +34,15 @@ for _name in ("shared.html", "page.html"):  # on import, so that ranks forked fr
     _TEMPLATES.get_template(_name)
 
 
-def write_report(folder: Path) -> Path:
-    """Writes a run's `report.html`. Any thread or process may call this at any time, also while the run goes on."""
+def write_report(folder: Path, output: Path | None = None) -> Path:
+    """Writes a run's page, by default as its `report.html`. Any thread or process may call this at any time."""
     with overview.read_run(folder) as run:
         notes: list[str] = []
         prompts, translations = samples.samples(folder / "samples.jsonl", notes)
         searched, trees = samples.trees(folder, notes)
         shown = {"prompts": prompts, "translations": translations, "searched": searched, "trees": trees}
-        has_cold_start = (folder / overview.COLD_START / "report.html").exists()
-        path = folder / "report.html"
+        has_cold_start = not output and (folder / overview.COLD_START / "report.html").exists()
+        path = output or folder / "report.html"
         return write_page(path, "page.html", notes + run.notes, run=run, has_cold_start=has_cold_start, **shown)
 
 
