@@ -271,15 +271,18 @@ def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[st
     return [tree for _, tree in read_trees(os.fspath(run), round)]
 
 
-def report(run: str | os.PathLike[str]) -> Path:
-    """Writes `report.html` in a run's folder from its logs, and returns that path. The run need not have ended.
+def report(
+    run: str | os.PathLike[str], *others: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
+) -> Path:
+    """Writes a page from the logs of a run, or one that compares several, and returns its path. None need have ended.
 
-    Self-play's cold start gets a page of its own. Raises `InputError` if `run` is no run folder, and `RunError` if the
-    page cannot be written.
+    One run's page is `report.html` in its folder, and self-play's cold start gets one of its own. A comparison is
+    `comparison.html` in the current folder. `output` names another file for either. Raises `InputError` if a run is no
+    run folder, and `RunError` if the page cannot be written.
     """
-    from drivetrain.training.reporting.page import write_reports
+    from drivetrain.training.reporting.destination import report
 
-    return write_reports(Path(os.path.expanduser(run)))  # noqa: PTH111 - pathlib's raises for an unknown user
+    return report([run, *others], output)
 
 
 def convert(

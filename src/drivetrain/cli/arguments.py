@@ -30,7 +30,7 @@ _SUMMARIES = {
     "translate": "translate a file, standard input or what you type, line by line",
     "evaluate": "score a model's translations of parallel text",
     "trees": "show saved search trees, with their pairs",
-    "report": "write a run's report.html, with its plots, incidents and samples",
+    "report": "write a run's report.html, with its plots, incidents and samples; or compare several runs",
     "convert": "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
     "migrate": "turn a Megatron, TRL, DeepSpeed, LLaMA-Factory or Trans-Zero run into a config",
 }
@@ -189,7 +189,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     trees.add_argument("--first", type=int, default=1, metavar="N", help="the first tree to show (1)")
     trees.add_argument("--count", type=int, default=3, metavar="N", help="how many (3)")
 
-    add("report", "RUN", "").add_argument("run", metavar="RUN", help="a run's folder; the run need not have ended")
+    report = add("report", "RUN [RUN ...] [--output FILE]", "")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run need not have ended")
+    report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or for several comparison.html")
 
     flags = "[--tokenizer NAME] [--dtype float32|bfloat16] [--iteration N]"
     convert = add("convert", f"SOURCE DESTINATION {flags}", "It also takes a recipe's --model settings.")

@@ -130,7 +130,7 @@ def _trees(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    print(printable(str(api.report(arguments.run))))
+    print(printable(str(api.report(*arguments.runs, output=arguments.output))))
 
 
 def _convert(arguments: argparse.Namespace) -> None:
