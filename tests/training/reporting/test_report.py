@@ -8,7 +8,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import lxml.html
 import pytest
 
 import drivetrain
@@ -17,47 +16,13 @@ from drivetrain.training.monitoring.metrics import StepLog
 from drivetrain.training.reporting import history, overview
 from drivetrain.training.reporting.page import write_report
 from tests.support import tiny
+from tests.support.pages import SAVED, Page, append, points, steps
 from tests.support.paths import ROOT
 
-SAVED = ROOT / "tests" / "saved" / "format-1" / "run"
 PHRASES = ROOT / "examples" / "phrases"
 MARKUP = "</script><script>window.hit=1</script><img src=x.png onerror='window.hit=1'><!-- {{ 7 * 7 }} &amp; "
 HOSTILE, SPELLED = MARKUP + "\x1b[2J\x00\u202e\ud800", MARKUP + r"\x1b[2J\x00\u202e\ud800"
 NAME = "<a href='x'>a</a><br>%{y}$x$&lt;"
-
-
-def append(path, lines):
-    path.parent.mkdir(exist_ok=True)
-    with path.open("a") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
-
-
-def steps(numbers, **more):
-    return [{"step": n, "loss": 9 / n, "grad_norm": 1.0, "lr": 0.1, "tokens": 8, "seconds": 2} | more for n in numbers]
-
-
-class Page:
-    def __init__(self, folder):
-        self.root = lxml.html.parse(drivetrain.report(folder)).getroot()
-        self.tiles = {tile[0].text: [tile[1].text, tile[2].text] for tile in self.root.xpath("//dl/div")}
-        self.notes = [note.text for note in self.root.xpath("//header/p[contains(@class, 'note')]")]
-        self.status = self.root.xpath("//h1/span")[0].text
-
-    def plots(self, section="training"):
-        charts = map(json.loads, self.root.xpath(f"//*[@id='{section}']//script/text()"))
-        return {c["title"]: {t["name"]: list(zip(t["x"], t["y"], strict=True)) for t in c["traces"]} for c in charts}
-
-    def rows(self, section):
-        rows = self.root.xpath(f"//*[@id='{section}']//tr")
-        return [[cell.text_content().strip() for cell in row] for row in rows]
-
-    def text(self, section):
-        return " ".join(self.root.get_element_by_id(section).text_content().split())
-
-
-def points(lines, value):
-    assert lines
-    return [(line["step"], pytest.approx(value(line), rel=1e-5)) for line in lines]
 
 
 @pytest.fixture
@@ -323,3 +288,25 @@ def test_a_browser_draws_the_plots_offline_and_shows_text_as_text(hostile, tab):
         setTimeout(done, 5000);
     })"""
     assert (tab.evaluate(injected), tab.evaluate("window.hit")) == (["img-src", "script-src-attr"], None)
+
+
+@pytest.mark.browser
+def test_a_browser_draws_a_comparison_and_shows_text_as_text(hostile, tab, tmp_path):
+    other = shutil.copytree(hostile, tmp_path / "<b>%{y}")
+    tiny.edit_json(other / "config.json", recipe=HOSTILE, model={"source": HOSTILE, HOSTILE: 1})
+    requests, errors, address = [], [], drivetrain.report(hostile, other, output=tmp_path / "both.html").as_uri()
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.on("console", lambda message: errors.append(message.text))
+    tab.on("pageerror", lambda error: errors.append(str(error)))
+    tab.goto(address)
+    tab.wait_for_selector("body.drawn")
+
+    colours = "plots => plots.map(p => new Set([...p.querySelectorAll('.js-line')].map(l => l.style.stroke)).size)"
+    assert tab.eval_on_selector_all(".plot", colours) == [2] * 8
+    assert tab.evaluate("document.documentElement.scrollWidth") == 400
+    names = [hostile.name, other.name]
+    assert tab.locator(".legendtext").all_text_contents() == tab.locator("#legend bdi").all_text_contents() == names
+    assert tab.title() == f"{hostile.name}, {other.name} · Drivetrain"
+    assert all(SPELLED in tab.inner_text(f"#{name}") for name in ("results", "differences", "directions", "others"))
+    assert (tab.evaluate("window.hit"), tab.locator("img, i, b, svg a").count()) == (None, 0)
+    assert (requests, errors) == ([address], [])
