@@ -5,10 +5,9 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from itertools import count
 from pathlib import Path
 
-from drivetrain.cli.output import shown, writable, write
+from drivetrain.cli.output import shown, typed_lines, writable, write
 from drivetrain.commands.config import GenerateConfig
 from drivetrain.commands.generate import GenerateCommand
 from drivetrain.console import log
@@ -55,15 +54,8 @@ def chat(config: GenerateConfig) -> None:
         raise InputError("a chat runs in one process; with several workers, give --prompt or --input")
     generator, history = GenerateCommand(config), list[Message]()
     engine = generator.load(Mesh(choose_device(config.device)))
-    if interactive := sys.stdin.isatty():
-        import readline  # noqa: F401 - importing it gives `input` line editing
-
-        log.info("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
-    for turn in count():
-        try:
-            text = input("> " if interactive else "")
-        except (EOFError, KeyboardInterrupt):
-            return
+    greeting = "Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it."
+    for turn, text in enumerate(typed_lines("> " if sys.stdin.isatty() else "", greeting)):
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":

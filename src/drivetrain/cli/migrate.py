@@ -35,9 +35,7 @@ def migrate(arguments: argparse.Namespace) -> None:
         print("\n".join(listing(result.settings)), flush=True)
 
     counts = Counter(setting.outcome for setting in result.settings)
-    log.info(
-        ", ".join(f"{counts[key]} {heading.lower()}" for key, heading in reversed(HEADINGS.items()) if counts[key])
-    )
+    log.info(", ".join(f"{counts[key]} {HEADINGS[key].lower()}" for key in reversed(HEADINGS) if counts[key]))
     if names := [setting.name for setting in result.settings if setting.outcome == "unsupported"]:
         log.warning(f"unsupported: {', '.join(names):.1000}")
     for item in result.actions:

@@ -1,11 +1,13 @@
-"""Where a command's results go."""
+"""A command's typed input, and where its results go."""
 
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from drivetrain.console import printable
+from drivetrain.console import log, printable
 from drivetrain.errors import InputError
 from drivetrain.storage import publish, writing
 
@@ -14,12 +16,25 @@ def shown(text: str) -> str:
     return printable(text) if sys.stdout.isatty() else text
 
 
+def typed_lines(prompt: str, greeting: str) -> Iterator[str]:
+    """The lines of standard input as they come, until its end or Ctrl-C. A terminal gets the greeting first."""
+    if sys.stdin.isatty():
+        import readline  # noqa: F401 - importing it gives `input` line editing
+
+        log.info(greeting)
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input(prompt)
+
+
 def writable(flag: str, destination: str, source: str | None) -> Path:
     """Checked before the work, which a mistyped name would otherwise waste."""
     path = Path(destination).expanduser()
     if source and path.exists() and path.samefile(Path(source).expanduser()):
         raise InputError(f"{flag} {path} would overwrite the input")
-    needed = [path] * path.exists() + [path.resolve().parent] * (path.is_file() or not path.exists())
+    needed = [path] if path.exists() else []
+    if path.is_file() or not path.exists():  # it is written beside its place, and then renamed
+        needed.append(path.resolve().parent)
     if path.is_dir() or not path.parent.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
         raise InputError(f"cannot write {flag} {path}: it must be a file in a writable folder")
     return path
@@ -31,7 +46,8 @@ def write(path: Path, text: str) -> None:
         with writing(path):
             path.write_text(text, "utf-8")
         return
-    with publish(real := path.resolve()) as partial:
+    real = path.resolve()
+    with publish(real) as partial:
         partial.write_text(text, "utf-8")
         if real.exists():
             shutil.copymode(real, partial)

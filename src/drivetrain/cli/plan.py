@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from drivetrain.console import plural, printable
 from drivetrain.results import Layout, Plan
@@ -22,28 +22,22 @@ def show_plan(plan: Plan, count: int, as_json: bool) -> None:
         print("\nNo layout is estimated to fit. Any one of these would:", *plan.remedies, sep="\n  ")
         return
     shown = plan.layouts[:count]
-    print(
-        f"\nEstimates, not measurements, for the best {len(shown)} of {plural(len(plan.layouts), 'layout')} that fit:"
-    )
-    _table([{"": str(place), **_settings(each), **_times(each)} for place, each in enumerate(shown, 1)])
+    fitting = plural(len(plan.layouts), "layout")
+    print(f"\nEstimates, not measurements, for the best {len(shown)} of {fitting} that fit:")
+    _table([_row(each) for each in shown])
     print("\nEstimated GiB on the fullest device, at its peak:")
     kinds = [kind for kind in _KINDS if any(kind in each.memory for each in shown)]
     sizes = [{kind: each.memory.get(kind, 0) for kind in kinds} | {"total": each.peak} for each in shown]
-    _table([{"": str(place)} | {k: f"{v:.2f}" for k, v in row.items()} for place, row in enumerate(sizes, 1)])
+    _table([{kind: f"{gib:.2f}" for kind, gib in row.items()} for row in sizes])
     print(f"\nThe flags for the best:\n{shown[0].flags}")
 
 
-def _settings(layout: Layout) -> dict[str, str]:
+def _row(layout: Layout) -> dict[str, str]:
     sizes = {axis: layout.settings[f"parallel.{axis}"] for axis in _AXES}
     data = layout.settings["parallel.workers"] // (sizes["tp"] * sizes["pp"] * sizes["cp"])
     return {key: str(size) for key, size in ({"dp": data} | sizes).items()} | {
         "micro_tokens": str(layout.settings["train.micro_tokens"]),
         "recompute": "yes" if layout.settings["train.recompute"] else "no",
-    }
-
-
-def _times(layout: Layout) -> dict[str, str]:
-    return {
         "GiB sent": f"{sum(layout.sent.values()):,.1f}",
         "communication": f"{layout.communication:.0%}",
         "bubble": f"{layout.bubble:.0%}",
@@ -53,9 +47,8 @@ def _times(layout: Layout) -> dict[str, str]:
 
 
 def _table(rows: list[dict[str, str]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for name in rows[0]:
-        table.add_column(name, justify="right")
-    for row in rows:
-        table.add_row(*row.values())
+    """Prints the rows, numbered from 1, under their keys."""
+    table = Table(*(Column(name, justify="right") for name in ("", *rows[0])), box=None, pad_edge=False)
+    for number, row in enumerate(rows, 1):
+        table.add_row(str(number), *row.values())
     Console(width=200).print(table)  # a narrow terminal wraps the lines, and no digit is cut

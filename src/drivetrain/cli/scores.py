@@ -31,7 +31,7 @@ def show_scores(result: Evaluation, arguments: argparse.Namespace) -> None:
     lines += ["", *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
     everywhere = max(map(len, result.signatures.values()))
     for signature, directions in result.signatures.items():
-        lines.append(signature + f"  ({', '.join(directions)})" * (len(directions) < everywhere))
+        lines.append(f"{signature}  ({', '.join(directions)})" if len(directions) < everywhere else signature)
     output.print(printable("\n".join(lines)))
 
 
@@ -40,4 +40,4 @@ def _cell(result: Evaluation, name: str, metric: str) -> str:
     if not (result.against and result.intervals):
         return f"{score:5.1f}"
     lead, (low, high) = score - result.against.scores[name][metric], result.intervals[name][metric]
-    return f"{score:5.1f} {lead:+5.1f} [{low:+.1f}, {high:+.1f}]{'*' * (low > 0 or high < 0)}"
+    return f"{score:5.1f} {lead:+5.1f} [{low:+.1f}, {high:+.1f}]{'*' if low > 0 or high < 0 else ''}"

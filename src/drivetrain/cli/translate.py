@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from drivetrain.cli.output import shown, writable, write
+from drivetrain.cli.output import shown, typed_lines, writable, write
 from drivetrain.commands.config import TranslateConfig
 from drivetrain.commands.translate import TranslateCommand
 from drivetrain.console import log
@@ -20,24 +19,23 @@ from drivetrain.recipes.selfplay.tree_file import as_lines
 
 
 def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
-    way, name = direction(arguments.source, arguments.target), arguments.input
+    wanted, name = direction(arguments.source, arguments.target), arguments.input
     if arguments.trees and not arguments.search:
         raise InputError("--trees needs --search")
     if name is None and torchrun.world_size():
         raise InputError("under torchrun the workers cannot share standard input; give --input")
     if name is None and sys.stdin.isatty() and not (arguments.output or arguments.trees):
-        return _converse(TranslateCommand(config, arguments.search, [way]))
+        return _translate_typed(TranslateCommand(config, arguments.search, [wanted]))
 
-    lines = list(
-        plain_lines(sys.stdin.buffer, "standard input") if name is None else read_lines(Path(name).expanduser())
-    )
+    origin = "standard input" if name is None else name
+    lines = list(plain_lines(sys.stdin.buffer, origin) if name is None else read_lines(Path(name).expanduser()))
     output = arguments.output and writable("--output", arguments.output, name)
     trees = arguments.trees and writable("--trees", arguments.trees, name)
     if output and trees and output.resolve() == trees.resolve():
         raise InputError("--output and --trees name the same file")
-    interpreter = TranslateCommand(config, arguments.search, [way])
-    asks = interpreter.asks((f"{name or 'standard input'}:{number}", line) for number, line in enumerate(lines, 1))
-    result = start.decode(partial(interpreter.job, asks), config)
+    command = TranslateCommand(config, arguments.search, [wanted])
+    requests = command.asks((f"{origin}:{number}", line) for number, line in enumerate(lines, 1))
+    result = start.decode(partial(command.job, requests), config)
     if torchrun.follows():
         return
     text = "".join(f"{line}\n" for line in result.texts)
@@ -49,23 +47,12 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
         write(trees, as_lines(result.trees))
 
 
-def _converse(interpreter: TranslateCommand) -> None:
-    if not start.runs_here(interpreter.config):
-        raise InputError("typed lines are translated in one process; with several workers, give --input")
-    translated = interpreter.load(Mesh(choose_device(interpreter.config.device)))
-    for text in _typed():
+def _translate_typed(command: TranslateCommand) -> None:
+    if not start.runs_here(command.config):
+        raise InputError("typed lines are translator in one process; with several workers, give --input")
+    translator = command.load(Mesh(choose_device(command.config.device)))
+    for text in typed_lines("> " if sys.stdout.isatty() else "", "Type a line to translate. Ctrl-D ends."):
         try:
-            print(shown(translated(interpreter.asks([("this line", text)])).texts[0]), flush=True)
+            print(shown(translator(command.asks([("this line", text)])).texts[0]), flush=True)
         except InputError as error:
             log.warning(str(error))
-
-
-def _typed() -> Iterator[str]:
-    import readline  # noqa: F401 - importing it gives `input` line editing
-
-    log.info("Type a line to translate. Ctrl-D ends.")
-    try:
-        while True:
-            yield input("> " * sys.stdout.isatty())
-    except (EOFError, KeyboardInterrupt):
-        return

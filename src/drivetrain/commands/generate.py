@@ -23,16 +23,15 @@ from drivetrain.training.monitoring.progress import display
 
 
 def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> ComputeSettings:
-    settings = TrainConfig(device=config.device, precision=config.precision)
-    return frozen_compute(settings, source.spec, mesh)
+    return frozen_compute(TrainConfig(device=config.device, precision=config.precision), source.spec, mesh)
 
 
 def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
     compute = decoding_compute(config, source, mesh)
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
-        view = engine.only_generate()
-    log.info(f"{engine.compute.describe(source.spec)}{view.describe()}")
+        model = engine.only_generate()
+    log.info(f"{engine.compute.describe(source.spec)}{model.describe()}")
     if mesh.world.size > 1:
         log.info(mesh.dims.describe())
     return engine
@@ -51,9 +50,8 @@ class GenerateCommand:
         return GenerateCommand, (self.config,)
 
     def request(self, row: Row, place: int) -> Request:
-        start = row_formats.prompt(
-            row | {"system": row.get("system") or row.get("system_prompt") or self.config.system}, self.raw
-        )
+        system = row.get("system") or row.get("system_prompt") or self.config.system
+        start = row_formats.prompt(row | {"system": system}, self.raw)
         prompt, context = self.source.renderer.prompt(start), self.source.spec.context_length
         if not 0 < len(prompt) < context:
             raise InputError(f"the prompt has {len(prompt):,} tokens; the model takes 1 to {context - 1:,}")
@@ -68,15 +66,15 @@ class GenerateCommand:
         return load_decoder(self.config, self.source, mesh)
 
     def complete(
-        self, engine: Engine, requests: list[Request], watch: Callable[[Reply], None] | None = None
+        self, engine: Engine, requests: list[Request], on_token: Callable[[Reply], None] | None = None
     ) -> list[list[Completion]]:
         with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
-            groups = engine.generate(requests, self.config.sampling, watch)
+            groups = engine.generate(requests, self.config.sampling, on_token)
         return [[self.completion(requests[reply.request], reply) for reply in group] for group in groups]
 
     def completion(self, request: Request, reply: Reply) -> Completion:
-        renderer, said = self.source.renderer, reply.tokens[: len(reply.tokens) - reply.stopped]
-        text = renderer.decode_after(request.prompt, said) if self.raw else renderer.decode(said)
+        renderer = self.source.renderer
+        text = renderer.decode_after(request.prompt, reply.content) if self.raw else renderer.decode(reply.content)
         return Completion(text, list(reply.tokens), reply.stopped)
 
     def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
@@ -85,10 +83,10 @@ class GenerateCommand:
         began = time.perf_counter()
         with display.get()("reply", 0, total, True) as progress:
 
-            def watch(reply: Reply) -> None:
+            def on_token(reply: Reply) -> None:
                 nonlocal done
                 if reply.done:  # the other decoders are taken to be as far as this one
                     done = min(done + mesh.dims.decoding_replicas, total)
                     progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
 
-            return self.complete(engine, requests, watch if shown else None), time.perf_counter() - began
+            return self.complete(engine, requests, on_token if shown else None), time.perf_counter() - began

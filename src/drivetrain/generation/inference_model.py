@@ -24,7 +24,7 @@ class InferenceModel:
     """It is valid until the weights change."""
 
     def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
-        """With `consume`, the weights give up each matrix that the view has its own form of."""
+        """With `consume`, the weights give up each matrix that this has its own form of."""
         self.spec, self.mesh, self.stages = weights.spec, weights.mesh, weights.decoding_stages()
         self.device, self.dtype = self.mesh.device, self.stages[0].dtype
         layers = [int(index) for stage in self.stages for index in stage.layers]
@@ -44,11 +44,8 @@ class InferenceModel:
         return 2 * len(self.places) * self.kv_heads * self.spec.head_dim * self.dtype.itemsize
 
     def describe(self) -> str:
-        return (
-            ", pre-packed weights" * self.packed
-            + ", a paged KV cache" * self.paged
-            + ", CUDA graphs" * self.uses_graphs
-        )
+        features = {"pre-packed weights": self.packed, "a paged KV cache": self.paged, "CUDA graphs": self.uses_graphs}
+        return "".join(f", {name}" for name, used in features.items() if used)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None = None) -> Tensor:
         """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
@@ -81,11 +78,8 @@ class InferenceModel:
         return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
 
     def _anyone_works(self, working: bool) -> bool:
-        return (
-            bool(self.mesh.ep_group.all_reduce(torch.tensor([float(working)])))
-            if self.mesh.ep_group.size > 1
-            else working
-        )
+        experts = self.mesh.ep_group
+        return bool(experts.all_reduce(torch.tensor([float(working)]))) if experts.size > 1 else working
 
     def _pass(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None) -> Tensor:
         pipeline, x = self.mesh.pp_group, tokens

@@ -37,10 +37,8 @@ def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefil
         entries[model.places[layer], 0], entries[model.places[layer], 1] = k, v
         return attention(layer, q, k, v)
 
-    hidden, visible = (
-        model(batch.tokens, batch.positions, recording, batch.target_indices).split(1),
-        batch.layout.visible(),
-    )
+    hidden = model(batch.tokens, batch.positions, recording, batch.target_indices).split(1)
+    visible = batch.layout.visible()
     rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
     each = zip(prompts.items(), rows, hidden, strict=True)
     return [Prefilled(request, entries, own, prompt[-1], state) for (request, prompt), own, state in each]

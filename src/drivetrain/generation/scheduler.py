@@ -40,6 +40,11 @@ class Reply:
     drawn: int = field(default=0, compare=False)  # its tokens, with those that the host has yet to read
 
     @property
+    def content(self) -> list[int]:
+        """The tokens without any stop token."""
+        return self.tokens[:-1] if self.stopped else self.tokens
+
+    @property
     def done(self) -> bool:
         return self.stopped or len(self.tokens) == self.limit
 
@@ -66,11 +71,10 @@ class Scheduler:
         Every rank must run this to its end, with the same requests.
         """
         mesh = self.model.mesh
-        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[
-            mesh.decoding_rank :: mesh.dims.decoding_replicas
-        ]
+        longest_first = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))
+        waiting = longest_first[mesh.decoding_rank :: mesh.dims.decoding_replicas]
         while waiting:
-            count, cache = self._paged(waiting) if self.model.paged else self._shared(waiting)
+            count, cache = self._paged_cache(waiting) if self.model.paged else self._shared_cache(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
             yield from self._serve(deque(alike), cache)
             waiting = waiting[count:]
@@ -81,13 +85,13 @@ class Scheduler:
         room = self.model.spec.context_length - len(request.prompt)
         return min(self.settings.max_new_tokens, room, request.limit or room)
 
-    def _paged(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+    def _paged_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
         """A cache, and how many of the requests it is for."""
         slots = min(self.limits.slots, len(waiting) * self.settings.samples)
         sizes = [(len(request.prompt), self.limit(request)) for _, request in waiting]
         return len(waiting), PagedCache(self.model, self.settings, slots, sizes, self.limits.cache_tokens)
 
-    def _shared(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+    def _shared_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
         """Its slots are all of one size. The longest prompts come first."""
         longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
         wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
@@ -97,7 +101,7 @@ class Scheduler:
         if not slots:  # the longest prompt and the longest reply do not fit together
             slots, count, reply = 1, 1, self.limit(waiting[0][1])
         alike = sorted((request for _, request in waiting[:count]), key=lambda request: request.prompt)
-        common = _common(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
+        common = _shared_prefix(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
         return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
@@ -133,8 +137,9 @@ class Scheduler:
         taken = dict([waiting.popleft()])
         room = self.limits.prefill_tokens - len(next(iter(taken.values())).prompt)
         while waiting:
-            size, shared = len(waiting[0][1].prompt), _common(next(reversed(taken.values())), waiting[0][1])
-            if (room := room - max(size - shared, size // 2)) < 0:  # shared tokens are still gathered as keys
+            size, shared = len(waiting[0][1].prompt), _shared_prefix(next(reversed(taken.values())), waiting[0][1])
+            room -= max(size - shared, size // 2)  # shared tokens are still gathered as keys
+            if room < 0:
                 break
             taken.update([waiting.popleft()])
         for prompt in prefill(self.model, {index: request.prompt for index, request in taken.items()}):
@@ -149,9 +154,8 @@ class Scheduler:
             if reply.stopped:
                 continue
             if token < 0:
-                raise RetryableError(
-                    "the model's scores are not finite; its weights are damaged, or its training diverged"
-                )
+                why = "its weights are damaged, or its training diverged"
+                raise RetryableError(f"the model's scores are not finite; {why}")
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens
@@ -159,7 +163,7 @@ class Scheduler:
         return grown
 
 
-def _common(one: Request, other: Request) -> int:
+def _shared_prefix(one: Request, other: Request) -> int:
     """The length of a start that is worth sharing."""
     length = common_length(np.array(one.prompt), np.array(other.prompt))
     return length if length >= MIN_SHARED else 0

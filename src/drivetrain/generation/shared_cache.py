@@ -17,7 +17,7 @@ from drivetrain.kernels.cpu.attention import decode
 from drivetrain.kernels.dispatch import enabled
 from drivetrain.model.attention import AttentionFn
 
-_HIDDEN = -1e30  # finite, because a sliding window can hide a whole prompt
+_MASKED = -1e30  # finite, because a sliding window can hide a whole prompt
 
 
 class SharedPrefixCache:
@@ -90,10 +90,8 @@ class SharedPrefixCache:
         return self.model(table[3], table[1] + table[2], attend)
 
     def _fused(self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        at = self.model.places[layer]
-        return decode(
-            q, k, v, table, self.prompt_entries[at], self.reply_entries[at], self.model.spec.sliding_windows[layer]
-        )
+        at, window = self.model.places[layer], self.model.spec.sliding_windows[layer]
+        return decode(q, k, v, table, self.prompt_entries[at], self.reply_entries[at], window)
 
     def _blended(self, owner: Tensor, prompt_length: Tensor, length: Tensor) -> AttentionFn:
         """A token attends to its prompt and to its reply separately, and the results are blended by their weight."""
@@ -102,23 +100,23 @@ class SharedPrefixCache:
         counters = {request: count() for request, _ in self.prompts}
         lanes = [next(counters[request]) for request in self.requests]
         lane, slot = torch.tensor(lanes, device=device), torch.arange(len(lanes), device=device)
-        dims = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
+        grid = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
         prompt_span, reply_span = max(size for _, size in self.prompts), max(self.lengths) + 1
         group, masks = spec.num_heads // spec.num_kv_heads, {}
         for window in set(spec.sliding_windows):
             over_prompt = _mask(prompt_length + length, prompt_length, prompt_span, window, self.model.dtype)
             over_reply = _mask(length, length + 1, reply_span, window, self.model.dtype)
-            masks[window] = over_prompt[dims].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
+            masks[window] = over_prompt[grid].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
 
         # A step is mostly the overhead of small operators, so all that the layers have in common is worked out here.
         heads, width = self.model.kv_heads, spec.head_dim
         head = torch.arange(heads, device=device)
         written = ((slot[:, None] * heads + head) * self.reply_entries.shape[4] + length[:, None]).flatten()
-        to_lanes = (dims[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
-        from_lanes = ((owner[:, None] * heads + head) * dims.shape[1] + lane[:, None]).flatten()
+        to_lanes = (grid[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
+        from_lanes = ((owner[:, None] * heads + head) * grid.shape[1] + lane[:, None]).flatten()
         rows = self.reply_entries.flatten(2, 4).flatten(0, 1).unbind()
         replies = self.reply_entries[:, :, : len(lanes), :, :reply_span].flatten(0, 1).unbind()
-        prompts = self.prompt_entries[:, :, : len(dims), :, :prompt_span].flatten(0, 1).unbind()
+        prompts = self.prompt_entries[:, :, : len(grid), :, :prompt_span].flatten(0, 1).unbind()
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # A group's heads act as several queries of one key-value head, which is then read once.
@@ -127,7 +125,7 @@ class SharedPrefixCache:
             rows[at].index_copy_(0, written, k.reshape(-1, width))
             rows[at + 1].index_copy_(0, written, v.reshape(-1, width))
             own, own_weight = _attend(q.view(-1, heads, group, width), replies[at], replies[at + 1], reply_mask)
-            in_lanes = q.index_select(0, to_lanes).view(len(dims), heads, -1, width)
+            in_lanes = q.index_select(0, to_lanes).view(len(grid), heads, -1, width)
             shared, weight = _attend(in_lanes, prompts[at], prompts[at + 1], prompt_mask)
             shared = shared.reshape(-1, group, width).index_select(0, from_lanes).view(own.shape)
             weight = weight.reshape(-1, group).index_select(0, from_lanes).view(own_weight.shape)
@@ -153,10 +151,10 @@ def _move_last(entries: Tensor, slot: int, last: int, length: int) -> None:
 def _mask(query: Tensor, keys: Tensor, span: int, window: int | None, dtype: torch.dtype) -> Tensor:
     """[slots, span]: a query at a position sees the first so many keys, as far back as the window goes."""
     positions = torch.arange(span, device=query.device)
-    hidden = positions >= keys[:, None]
+    masked = positions >= keys[:, None]
     if window:
-        hidden |= positions <= query[:, None] - window
-    return hidden.to(dtype) * _HIDDEN
+        masked |= positions <= query[:, None] - window
+    return masked.to(dtype) * _MASKED
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,15 +35,15 @@ def decode(
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
-        out, normalizers = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+        out, logsumexp = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         ctx.layout = bounds, bounds.shape[1] - 1, q.shape[1], *k.shape[1:], longest, window
-        call("attend", q.dtype, q, k, v, out, normalizers, *ctx.layout)
-        ctx.save_for_backward(q, k, v, normalizers)
+        call("attend", q.dtype, q, k, v, out, logsumexp, *ctx.layout)
+        ctx.save_for_backward(q, k, v, logsumexp)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, normalizers = ctx.saved_tensors
+        q, k, v, logsumexp = ctx.saved_tensors
         grads = [torch.empty_like(x) for x in (q, k, v)]
-        call("attend_backward", q.dtype, grad.contiguous(), q, k, v, normalizers, *grads, *ctx.layout)
+        call("attend_backward", q.dtype, grad.contiguous(), q, k, v, logsumexp, *grads, *ctx.layout)
         return *grads, None, None, None

@@ -25,7 +25,8 @@ def norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tup
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     assert cos.dtype == sin.dtype == x.dtype and len(cos) == len(sin) == len(x)
-    x, out = x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous(), x.new_empty(x.shape)
+    x = x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
+    out = x.new_empty(x.shape)
     call("rotate", x.dtype, x, x.stride(0), cos.contiguous(), sin.contiguous(), out, *x.shape, float(direction))
     return out
 
@@ -45,10 +46,10 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
 def softmax(logits: Tensor, out: Tensor | None, temperature: float = 1) -> Tensor:
     """Gives each row's logsumexp. The softmax goes to `out`: the logits themselves, or a tensor in fp32."""
     assert out is None or (out.is_contiguous() and out.shape == logits.shape)
-    normalizers = logits.new_empty(len(logits), 1, dtype=torch.float32)
+    logsumexp = logits.new_empty(len(logits), 1, dtype=torch.float32)
     outs = (out, None) if out is logits else (None, out)
-    call("softmax", logits.dtype, logits.contiguous(), normalizers, *outs, *logits.shape, 1 / temperature)
-    return normalizers
+    call("softmax", logits.dtype, logits.contiguous(), logsumexp, *outs, *logits.shape, 1 / temperature)
+    return logsumexp
 
 
 def accumulate(total: Tensor, term: Tensor) -> Tensor:

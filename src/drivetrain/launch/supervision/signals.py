@@ -31,7 +31,8 @@ def heeding() -> Iterator[None]:
         if not current.stop:
             current.stop, first = number, time.monotonic()
             with suppress(RuntimeError):  # the signal came in the middle of a message
-                log.info("Finishing the step, to save it." + " Ctrl-C again quits at once." * (number == signal.SIGINT))
+                hint = " Ctrl-C again quits at once." if number == signal.SIGINT else ""
+                log.info(f"Finishing the step, to save it.{hint}")
 
     for number in taken:
         signal.signal(number, handle)
@@ -49,21 +50,21 @@ def leaving(number: int, saved: bool = False) -> BaseException:
     return Interrupted() if saved else KeyboardInterrupt()
 
 
-def _hold() -> None:
+def _block_sigterm() -> None:
     """A SIGTERM that reached a fork before it had its handler would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def _release() -> None:
+def _restore_mask() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
-def _as_usual() -> None:
+def _reset_handlers() -> None:
     """A reward function may fork a helper, and expect SIGTERM to end it."""
     for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         if getattr(signal.getsignal(number), "__module__", "").startswith("drivetrain."):
             signal.signal(number, usual)
-    _release()
+    _restore_mask()
 
 
-os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_as_usual)
+os.register_at_fork(before=_block_sigterm, after_in_parent=_restore_mask, after_in_child=_reset_handlers)

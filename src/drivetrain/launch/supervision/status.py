@@ -32,7 +32,7 @@ class Status:
     rank: int
     host: str
     moves: int  # how often it was seen to have moved
-    beats: int  # how often it was looked at
+    heartbeats: int  # how often it was looked at
     doing: str  # the phase and the step
     place: str  # a file and line
     waits: str  # the operation that it waits in, if that involves other ranks
@@ -53,14 +53,14 @@ def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Ite
     current.step = 0
 
     def observe() -> None:
-        moves, beats, before = 0, 0, None
-        while not ended.wait(interval(timeout) if beats else 0):
+        moves, heartbeats, before = 0, 0, None
+        while not ended.wait(interval(timeout) if heartbeats else 0):
             position, place, (waits, peers) = _look(thread, before)
-            moves, beats, before = moves + (position != before), beats + 1, position
-            doing = " of ".join([current.phase] * bool(current.phase) + [f"step {current.step}"] * bool(current.step))
-            doing = doing or "set-up"
+            moves, heartbeats, before = moves + (position != before), heartbeats + 1, position
+            step = f"step {current.step}" if current.step else ""
+            doing = " of ".join(filter(None, (current.phase, step))) or "set-up"
             quits = 0 if current.stoppable else current.stop
-            report(Status(rank, host, moves, beats, doing, place, waits, peers, current.step, quits))
+            report(Status(rank, host, moves, heartbeats, doing, place, waits, peers, current.step, quits))
 
     threading.Thread(target=observe, daemon=True).start()
     try:
@@ -76,7 +76,7 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
     if any("huggingface_hub" in file for file in files):
         position = object()  # a download runs in other threads, and has timeouts of its own
     elif any("_inductor" in file or file.endswith("cpu/library.py") for file in files):
-        position = position, _children_s_time()  # compilers are other processes
+        position = position, _children_cpu_seconds()  # compilers are other processes
     return position, _place(stack), _operation(saving) if position == before else ("", [])
 
 
@@ -92,7 +92,7 @@ def _stack(thread: int) -> tuple[list[FrameType], bool]:
     return own, False
 
 
-def _children_s_time() -> float:
+def _children_cpu_seconds() -> float:
     seconds = 0.0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

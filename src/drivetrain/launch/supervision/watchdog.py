@@ -25,25 +25,25 @@ class Watchdog:
         self.workers, self.timeout = workers, timeout
         self.latest: dict[int, Status] = {}
         self.steps: dict[int, int] = {}
-        """A status can be a second old, so by those, crashes in different steps could seem to be one that recurs."""
+        """Each rank's exact step. By a status, which can be a second old, two crashes could seem to be in one step."""
         self.finished: set[int] = set()
-        self._heard: dict[int, float] = {}
-        self._awake = self._moved = 0.0
+        self._last_heartbeat: dict[int, float] = {}
+        self._awake = self._last_progress = 0.0
         self._clock = time.monotonic()
 
     def note(self, status: Status) -> None:
         before, self.latest[status.rank] = self.latest.get(status.rank), status
-        if before is None or status.beats != before.beats:
-            self._heard[status.rank] = self._awake
+        if before is None or status.heartbeats != before.heartbeats:
+            self._last_heartbeat[status.rank] = self._awake
         if before is None or status.moves != before.moves:
-            self._moved = self._awake
+            self._last_progress = self._awake
 
     def diagnosis(self) -> Hang | None:
         """None unless the job is hung. Call it at least once an interval."""
         now = time.monotonic()
         self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
-        allowed = self.timeout + _START_SECONDS * (len(self.latest) < self.workers)
-        if not self.timeout or self._awake - self._moved <= allowed:
+        allowed = self.timeout + (_START_SECONDS if len(self.latest) < self.workers else 0)
+        if not self.timeout or self._awake - self._last_progress <= allowed:
             return None
         alike: dict[str, list[int]] = {}
         # Those that wait for nobody come first, since the others wait for them.
@@ -55,7 +55,7 @@ class Watchdog:
         return (RankUnresponsive if frozen else Hang)(text, step=self._step)
 
     def answers(self, rank: int) -> bool:
-        return rank in self._heard and self._awake - self._heard[rank] < self.timeout / 2
+        return rank in self._last_heartbeat and self._awake - self._last_heartbeat[rank] < self.timeout / 2
 
     def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
         seen = self._last_seen(rank) if isinstance(death, RetryableError) else ""
@@ -82,17 +82,14 @@ class Watchdog:
         status = self.latest[rank]
         if not self.answers(rank):
             return f"no answer, so it is frozen or cut off{self._last_seen(rank)}"
-        return f"{f'waiting for {status.waits}' if status.waits else 'stuck'}, in {status.doing}, at {status.place}"
+        state = f"waiting for {status.waits}" if status.waits else "stuck"
+        return f"{state}, in {status.doing}, at {status.place}"
 
     def _absent(self, ranks: list[int]) -> str:
-        """The members of these ranks' groups that are not in the same operation."""
-        waits = {(self.latest[rank].waits, tuple(self.latest[rank].peers)) for rank in ranks if self._waits(rank)}
-        absent = {
-            peer
-            for operation, peers in waits
-            for peer in peers
-            if not self._waits(peer) or (self.latest[peer].waits, tuple(self.latest[peer].peers)) != (operation, peers)
-        }
+        """Names the members of these ranks' groups that are not in the same operation."""
+        waiting = {rank: (each.waits, tuple(each.peers)) for rank, each in self.latest.items() if self._waits(rank)}
+        own = {waiting[rank] for rank in ranks if rank in waiting}
+        absent = {peer for operation, peers in own for peer in peers if waiting.get(peer) != (operation, peers)}
         return f"; {_ranks(sorted(absent))} never arrived" if absent else ""
 
 
@@ -102,23 +99,24 @@ def guarded(
     workers: int,
     timeout: float,
     record: Callable[[Hang], None],
-    trade: Callable[[Status, bool], list[Status]] | None = None,
+    exchange: Callable[[Status, bool], list[Status]] | None = None,
 ) -> Iterator[None]:
     """For a rank that no launcher of ours watches.
 
-    `record` gets a hang that cannot be raised. `trade` publishes the rank's status, and if asked fetches the others'.
+    `record` gets a hang that cannot be raised. `exchange` publishes this status, and if asked fetches the other ranks'.
     """
-    watchdog, verdict, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
+    watchdog, hangs, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
     interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
     thread, earlier, helpers = threading.get_ident(), descendants(os.getpid()), set[psutil.Process]()
 
     def report(status: Status) -> None:
         still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
-        for each in [*(trade(status, still) if trade else []), status]:
+        for each in [*(exchange(status, still) if exchange else []), status]:
             watchdog.note(each)
-        if not (diagnosis := watchdog.diagnosis()) or ended.is_set():
+        diagnosis = watchdog.diagnosis()
+        if not diagnosis or ended.is_set():
             return
-        verdict.append(diagnosis)
+        hangs.append(diagnosis)
         helpers.update(descendants(os.getpid()) - earlier)
         if interruptible:
             current.stoppable = False
@@ -135,9 +133,9 @@ def guarded(
         with observed(rank, timeout, report):
             yield
     except KeyboardInterrupt:
-        if verdict:
+        if hangs:
             kill(helpers)
-            raise verdict[0] from None
+            raise hangs[0] from None
         raise
     finally:
         ended.set()
