@@ -40,13 +40,12 @@ class RewardModel:
         # RoBERTa's positions start after its padding id.
         unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
         positions = (getattr(config, "max_position_embeddings", None) or 2**30) - (0 if unused is None else unused + 1)
-        self.longest = min(self.tokenizer.model_max_length, positions)
+        self.max_length = min(self.tokenizer.model_max_length, positions)
         self.pad_id = config.pad_token_id if (config.pad_token_id or 0) >= 0 else None
         self.tokenizer.truncation_side = "left"  # the end of the reply matters more than the start of the prompt
-        self.metrics: dict[str, float] = {}
 
     @phase("the reward model")
-    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+    def __call__(self, rollouts: list[Rollout]) -> list[float | None]:
         """Equal texts are scored once, so they tie exactly."""
         encodings, world = [self._encode(rollout) for rollout in rollouts], self.mesh.world
         mine = sorted(set(encodings), key=lambda encoding: (-len(encoding[0]), encoding))[world.rank :: world.size]
@@ -67,7 +66,7 @@ class RewardModel:
 
     def _encode(self, rollout: Rollout) -> Encoding:
         start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
-        options = {"truncation": True, "max_length": self.longest}
+        options = {"truncation": True, "max_length": self.max_length}
         if not isinstance(start, ChatRow):
             encoded = tokenizer(start.prompt + reply, **options)
         elif tokenizer.chat_template:
@@ -75,14 +74,13 @@ class RewardModel:
             try:
                 text = tokenizer.apply_chat_template(messages, tokenize=False, **start.template_args)
             except Exception as error:  # a template can fail in any way that Python can
-                place = rollout.prompt.origin
-                raise SaveAndAbort(
-                    f"the chat template of {self.name} failed on {place}: {first_line(error)}"
-                ) from error
+                failure = f"failed on {rollout.prompt.origin}: {first_line(error)}"
+                raise SaveAndAbort(f"the chat template of {self.name} {failure}") from error
             encoded = tokenizer(text, add_special_tokens=False, **options)
         else:
             asked = "\n\n".join(message["content"] for message in start.messages)
-            encoded = tokenizer(*((asked, reply) if tokenizer.sep_token else (f"{asked}\n\n{reply}",)), **options)
+            texts = [asked, reply] if tokenizer.sep_token else [f"{asked}\n\n{reply}"]
+            encoded = tokenizer(*texts, **options)
         return tuple(tuple(encoded[name]) for name in ("input_ids", "token_type_ids") if name in encoded)
 
     @torch.no_grad()

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import functools
-import importlib
 import importlib.util
 import inspect
 import math
@@ -24,10 +23,10 @@ from drivetrain.recipes.online.config import function_name
 from drivetrain.recipes.online.rewards.groups import Rollout
 from drivetrain.recipes.online.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
 
-_ALWAYS = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
+_STANDARD = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
 
 
-class _Fault(Exception):
+class _RewardError(Exception):
     """The message says what the function did."""
 
     def __init__(self, message: str, index: int | None = None) -> None:
@@ -57,24 +56,23 @@ class RewardFunction:
         self._logged = {}
         try:
             return self._scores(rollouts, state)
-        except _Fault as fault:
-            raise SaveAndAbort(
-                f"the reward function {self.name} {self._located(fault, rollouts, state)}"
-            ) from fault.__cause__
+        except _RewardError as failure:
+            what = self._located(failure, rollouts, state)
+            raise SaveAndAbort(f"the reward function {self.name} {what}") from failure.__cause__
 
-    def _located(self, fault: _Fault, rollouts: list[Rollout], state: Any) -> str:
+    def _located(self, failure: _RewardError, rollouts: list[Rollout], state: Any) -> str:
         """A call has many rows, so each row is tried alone until one fails too."""
-        if fault.index is not None:
-            return f"{fault} for a reply to {rollouts[fault.index].prompt.origin}"
+        if failure.index is not None:
+            return f"{failure} for a reply to {rollouts[failure.index].prompt.origin}"
         for prompt, group in groupby(rollouts, lambda rollout: rollout.prompt):
             try:
                 self._scores(list(group), state)
-            except _Fault as again:
-                return f"{again if again.__cause__ else fault}, on {prompt.origin}"
-        return f"{fault}, on the batch that starts at {rollouts[0].prompt.origin}"
+            except _RewardError as again:
+                return f"{again if again.__cause__ else failure}, on {prompt.origin}"
+        return f"{failure}, on the batch that starts at {rollouts[0].prompt.origin}"
 
     def _scores(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
-        arguments = self._values(rollouts, state)
+        arguments = self._keywords(rollouts, state)
         try:
             with phase(f"the reward function {self.name}", foreign=True):
                 result = self.function(**arguments)
@@ -83,13 +81,13 @@ class RewardFunction:
                 listed = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
                 scores = list(result) if listed else None
         except (Exception, SystemExit) as error:
-            raise _Fault(f"raised {_described(error)}") from error
+            raise _RewardError(f"raised {_described(error)}") from error
         if scores is None or len(scores) != len(rollouts):
             found = f"{result!r:.60}" if scores is None else f"a list of {len(scores)}"
-            raise _Fault(f"returned {found} instead of a reward for each of {len(rollouts)} replies")
+            raise _RewardError(f"returned {found} instead of a reward for each of {len(rollouts)} replies")
         return [_number(score, index) for index, score in enumerate(scores)]
 
-    def _values(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
+    def _keywords(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
                 self._logged.setdefault(name, []).append(float(value))
@@ -105,7 +103,7 @@ class RewardFunction:
             for rollout, prompt in zip(rollouts, prompts, strict=True)
         ]
         ids, stopped = [list(r.reply.tokens) for r in rollouts], [r.reply.stopped for r in rollouts]
-        own = dict(zip(_ALWAYS, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
+        own = dict(zip(_STANDARD, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
         columns = {name: [r.prompt.row.get(name) for r in rollouts] for name in self.arguments if name not in own}
         # Copies, because a function that edits its arguments would otherwise change the data for later epochs.
         columns = {name: list(map(copy.deepcopy, values)) for name, values in (columns | {"prompts": prompts}).items()}
@@ -121,7 +119,8 @@ def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """In a thread of its own, because a notebook's thread runs one already."""
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
@@ -138,7 +137,8 @@ def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
         module = run_file(path.absolute()) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {place} raised {_described(error)}") from error
-    if not callable(function := getattr(module, attribute, None)) or inspect.isclass(function):
+    function = getattr(module, attribute, None)
+    if not callable(function) or inspect.isclass(function):
         raise InputError(f"{place} has no function {attribute!r}")
     return function
 
@@ -157,7 +157,7 @@ def _run_file(path: Path) -> Any:
 
 def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list[str]:
     """The names to call it with: all that there are if it takes any keyword, and otherwise its own."""
-    offered = [*_ALWAYS, *(name for name in columns if name not in _ALWAYS and name != "prompt")]
+    offered = [*_STANDARD, *(name for name in columns if name not in _STANDARD and name != "prompt")]
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     for parameter in named:
@@ -174,7 +174,7 @@ def _number(score: Any, index: int) -> float | None:
     if score is None or (isinstance(score, float) and math.isnan(score)):  # as in TRL
         return None
     if not (isinstance(score, Real) and -1e30 < score < 1e30):  # type: ignore[operator]
-        raise _Fault(f"returned {score!r:.60}", index)
+        raise _RewardError(f"returned {score!r:.60}", index)
     return float(score)
 
 

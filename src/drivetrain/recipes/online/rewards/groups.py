@@ -34,7 +34,7 @@ def scores(group: RolloutGroup) -> list[float]:
     return [rollout.reward for rollout in group if rollout.reward is not None]
 
 
-def ranks(group: RolloutGroup) -> bool:
+def has_ranking(group: RolloutGroup) -> bool:
     """Weighted sums that differ only by rounding are tied too."""
     rewards = scores(group) or [0]
     return not math.isclose(max(rewards), min(rewards), rel_tol=1e-12, abs_tol=1e-12)
@@ -42,7 +42,7 @@ def ranks(group: RolloutGroup) -> bool:
 
 def best_and_worst(groups: list[RolloutGroup]) -> list[Example]:
     pairs = []
-    for group in filter(ranks, groups):
+    for group in filter(has_ranking, groups):
         high, low = max(scores(group)), min(scores(group))
         best, worst = (next(rollout for rollout in group if rollout.reward == reward) for reward in (high, low))
         win_rate = torch.tensor([1 / (1 + math.exp(low - high))])
@@ -56,24 +56,20 @@ def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) ->
     Tied groups matter only to a KL term. If they are left out, the advantages shrink so that the mean over the
     remaining tokens is the mean over all.
     """
-    if not any(map(ranks, groups)):
+    if not any(map(has_ranking, groups)):
         return []
-    kept = [group for group in groups if keep_tied or ranks(group)]
+    kept = [group for group in groups if keep_tied or has_ranking(group)]
     share, examples = _reply_tokens(kept) / _reply_tokens(groups), []
     for group in kept:
-        mean, spread = (statistics.mean(scores(group)), statistics.stdev(scores(group))) if ranks(group) else (0, 0)
-        scale = ranks(group) * share / (spread + _STD_FLOOR)
-        for part in _within(group, budget):
-            columns = {
-                "advantage": [
-                    0.0 if r.reward is None else (r.reward - mean) * scale for r in part for _ in r.reply.tokens
-                ],
-                "sampled": [logprob for rollout in part for logprob in rollout.reply.logprobs],
-            }
+        rewards = scores(group) if has_ranking(group) else []
+        mean = statistics.mean(rewards) if rewards else 0
+        scale = share / (statistics.stdev(rewards) + _STD_FLOOR) if rewards else 0.0
+        for part in _split_by_budget(group, budget):
+            advantages = [0.0 if r.reward is None else (r.reward - mean) * scale for r in part for _ in r.reply.tokens]
+            sampled = [logprob for rollout in part for logprob in rollout.reply.logprobs]
+            columns = {"advantage": torch.tensor(advantages), "sampled": torch.tensor(sampled)}
             sequences = tuple(rollout.sequence(number) for number, rollout in enumerate(part))
-            examples.append(
-                Example(sequences, group[0].prompt.origin, {k: torch.tensor(v) for k, v in columns.items()})
-            )
+            examples.append(Example(sequences, group[0].prompt.origin, columns))
     return examples
 
 
@@ -83,7 +79,7 @@ def describe(groups: list[RolloutGroup]) -> dict[str, float | None]:
         "reward": scores(rollouts),
         "reward_std": [statistics.stdev(each) for each in map(scores, groups) if len(each) > 1],
         "unscored": [rollout.reward is None for rollout in rollouts],
-        "tied": [not ranks(group) for group in groups],
+        "tied": [not has_ranking(group) for group in groups],
         "reply_length": [len(rollout.reply.tokens) for rollout in rollouts],
         "cut_off": [not rollout.reply.stopped for rollout in rollouts],
     }
@@ -107,7 +103,7 @@ def _reply_tokens(groups: list[RolloutGroup]) -> int:
     return sum(len(rollout.reply.tokens) for group in groups for rollout in group)
 
 
-def _within(group: RolloutGroup, budget: int) -> list[RolloutGroup]:
+def _split_by_budget(group: RolloutGroup, budget: int) -> list[RolloutGroup]:
     """A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size."""
     prompt = len(group[0].prompt.tokens)
     parts: list[RolloutGroup] = [[]]
