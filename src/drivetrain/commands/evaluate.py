@@ -13,7 +13,6 @@ from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.corpus import references
 from drivetrain.recipes.selfplay.translation.evaluation import Scores, cases
 from drivetrain.recipes.selfplay.translation.languages import Detector, directions, languages
-from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 from drivetrain.results import Evaluation
 
 
@@ -30,9 +29,9 @@ class EvaluateCommand:
         among = wanted or sorted({each for row in rows for each in row.texts})
         with blame("translation.directions"):
             chosen = directions(settings.directions, among)
-        if not (
-            chosen := [each for each in chosen if settings.directions or wanted or any(row.has(each) for row in rows)]
-        ):
+        if not (settings.directions or wanted):
+            chosen = [each for each in chosen if any(row.has(each) for row in rows)]
+        if not chosen:
             raise InputError(f"{data} has no sentence in two languages")
         self.cases, self.models = cases(rows, chosen, data), [TranslateCommand(config, searches, chosen)]
         if against is not None:
@@ -43,14 +42,14 @@ class EvaluateCommand:
         for model in self.models:
             for case in self.cases:
                 with blame(rows[case.row].origin):
-                    model.wording.check(TranslationRequest(case.source, case.direction), model.source)
+                    model.wording.check(case.request, model.source)
 
     def job(self, mesh: Mesh) -> Evaluation:
         """What each rank runs. One model is in memory at a time."""
-        first, asks = self.models[0], [TranslationRequest(case.source, case.direction) for case in self.cases]
+        first, requests = self.models[0], [case.request for case in self.cases]
         dtype, detect = decoding_compute(self.config, first.source, mesh).dtype, Detector(first.languages)
         scorers: dict[str, Metric] = {name: Scorer(name, mesh, dtype) for name in self.config.scorers}
-        ours, *others = (Scores(self.cases, model.job(asks, mesh).texts, detect, scorers) for model in self.models)
+        ours, *others = (Scores(self.cases, each.job(requests, mesh).texts, detect, scorers) for each in self.models)
         names = [digest(bit_sum(model.source.tensors())) if mesh.is_rank0 else "" for model in self.models]
         if not others:
             return Evaluation(names[0], ours.table(), ours.signatures)

@@ -1,12 +1,14 @@
 """Translations by a finished model, greedy or by search."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import TranslateConfig
 from drivetrain.commands.generate import load_decoder
 from drivetrain.console import log, plural
+from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, blame
 from drivetrain.parallel.mesh import Mesh
@@ -50,51 +52,47 @@ class TranslateCommand:
 
     def asks(self, lines: Iterable[tuple[str, str]]) -> list[TranslationRequest]:
         """In its one direction, for texts that each come with their place."""
-        asks = []
+        requests = []
         for place, text in lines:
             with blame(place):
                 if not isinstance(text, str):
                     raise InputError(f"expected a string, not {text!r:.60}")
-                asks.append(TranslationRequest(text.strip(), self.directions[0]))
-                self.wording.check(asks[-1], self.source)
-        return asks
+                requests.append(TranslationRequest(text.strip(), self.directions[0]))
+                self.wording.check(requests[-1], self.source)
+        return requests
 
     def load(self, mesh: Mesh) -> Callable[[list[TranslationRequest]], Translated]:
+        """Loads the weights and any scorer, and returns the function that translates with them."""
         config, engine, search = self.config, load_decoder(self.config, self.source, mesh), None
         if self.searches:
             scorer = Scorer(config.search.scorer, mesh, engine.compute.dtype)
             search = TreeSearch(config.search, config.sampling, self.wording, self.languages, scorer)
+        return partial(self._translate, engine, search)
 
-        def translate(asks: list[TranslationRequest]) -> Translated:
-            """A line whose tree has no sound candidate gets its greedy translation."""
-            wanted, size = (
-                [ask for ask in dict.fromkeys(asks) if ask.text],
-                config.search.trees if search else _GREEDY_GROUP,
-            )
-            texts, trees, cut = dict[TranslationRequest, str](), dict[TranslationRequest, TreeRecord](), 0
-            with display.get()("line", 0, len(wanted), True) as progress:
-                for start in range(0, len(wanted), size):
-                    group, greedy, tokens = (
-                        wanted[start : start + size],
-                        Translator(engine, self.wording, config.sampling),
-                        0,
-                    )
-                    with explain_failures("lower --batch-size, --cache-gib or --max-new-tokens"):
-                        if search:
-                            roots = [Tree(a.text, a.direction, derive_seed(config.seed, a.text)) for a in group]
-                            grown, tokens = search(engine, roots, config.seed)
-                            trees |= zip(group, grown, strict=True)
-                            texts |= {ask: trees[ask]["best"] for ask in group if trees[ask]["best"]}
-                        drafts = greedy(ask for ask in group if ask not in texts)
-                    texts |= {ask: draft.text for ask, draft in drafts.items()}
-                    cut += sum(not draft.stopped for draft in drafts.values())
-                    progress.update(start + len(group), tokens + greedy.tokens)
-            if cut:
-                log.warning(f"{plural(cut, 'translation')} did not end within --max-new-tokens or the model's context")
-            return Translated([one_line(texts.get(ask, "")) for ask in asks], [trees[a] for a in asks if a in trees])
+    def _translate(self, engine: Engine, search: TreeSearch | None, requests: list[TranslationRequest]) -> Translated:
+        """Translates each distinct line once. One whose tree has no sound candidate gets its greedy translation."""
+        config, wanted = self.config, [each for each in dict.fromkeys(requests) if each.text]
+        size = config.search.trees if search else _GREEDY_GROUP
+        texts, trees, cut = dict[TranslationRequest, str](), dict[TranslationRequest, TreeRecord](), 0
+        with display.get()("line", 0, len(wanted), True) as progress:
+            for start in range(0, len(wanted), size):
+                group, tokens = wanted[start : start + size], 0
+                greedy = Translator(engine, self.wording, config.sampling)
+                with explain_failures("lower --batch-size, --cache-gib or --max-new-tokens"):
+                    if search:
+                        roots = [Tree(each.text, each.direction, derive_seed(config.seed, each.text)) for each in group]
+                        grown, tokens = search(engine, roots, config.seed)
+                        trees |= zip(group, grown, strict=True)
+                        texts |= {each: trees[each]["best"] for each in group if trees[each]["best"]}
+                    drafts = greedy(each for each in group if each not in texts)
+                texts |= {request: draft.text for request, draft in drafts.items()}
+                cut += sum(not draft.stopped for draft in drafts.values())
+                progress.update(start + len(group), tokens + greedy.tokens)
+        if cut:
+            log.warning(f"{plural(cut, 'translation')} did not end within --max-new-tokens or the model's context")
+        lines = [one_line(texts.get(each, "")) for each in requests]
+        return Translated(lines, [trees[each] for each in requests if each in trees])
 
-        return translate
-
-    def job(self, asks: list[TranslationRequest], mesh: Mesh) -> Translated:
+    def job(self, requests: list[TranslationRequest], mesh: Mesh) -> Translated:
         """What each rank runs."""
-        return self.load(mesh)(asks)
+        return self.load(mesh)(requests)

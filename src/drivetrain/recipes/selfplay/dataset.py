@@ -34,7 +34,7 @@ class Sentence(Example):
 
 
 class SelfplayDataset:
-    """The directions take turns, and each language's sentences come in a seeded order, lap after lap."""
+    """The directions take turns, and each language's sentences come in a seeded order, which is new in each epoch."""
 
     done = 0
 
@@ -60,13 +60,13 @@ class SelfplayDataset:
         source.renderer.has_turns |= not self.wording.raw
         source.config[RECORD] = self.wording.record(self.languages)
 
-        trained = self.directions + [each.back for each in self.directions] * bool(config.selfplay.back_translation)
-        held = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
+        trained = self.directions + [each.back for each in self.directions if config.selfplay.back_translation]
+        valid = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
         self.cold = self._cold_start(trained) if config.cold.data else None
-        self.cases = cases(held, sorted(trained), "data.valid") if data.valid else []
+        self.cases = cases(valid, sorted(trained), "data.valid") if data.valid else []
         for case in self.cases:
-            with blame(held[case.row].origin):
-                self.wording.check(TranslationRequest(case.source, case.direction), source)
+            with blame(valid[case.row].origin):
+                self.wording.check(case.request, source)
         self.valid, self.test = [Example((), name) for name in data.valid], list[Example]()
 
         self.epoch_size = sum(len(self.texts[each]) for each in {each.source for each in self.directions})
@@ -82,14 +82,14 @@ class SelfplayDataset:
 
     def fingerprint(self) -> str:
         first = self.reader.renderer.prompt(self.wording.start(TranslationRequest("?", self.directions[0])))
-        held = [(str(case.direction), case.source, case.reference) for case in self.cases]
-        rest = held, first, self.wording.instructions, self.cold and self.cold.fingerprint()
+        valid = [(str(case.direction), case.source, case.reference) for case in self.cases]
+        rest = valid, first, self.wording.instructions, self.cold and self.cold.fingerprint()
         # Saved runs have the hash of `ascii(({code: [text, ...], ...}, *rest))`, which would not fit in memory.
         digest = hashlib.sha256(b"({")
         for number, (each, lines) in enumerate(self.texts.items()):
-            digest.update(f"{', ' * bool(number)}{each.code!a}: [".encode())
+            digest.update(f"{', ' if number else ''}{each.code!a}: [".encode())
             for at, line in enumerate(lines):
-                digest.update(f"{', ' * bool(at)}{line.text!a}".encode())
+                digest.update(f"{', ' if at else ''}{line.text!a}".encode())
             digest.update(b"]")
         digest.update(b"}, " + ascii(rest).removeprefix("(").encode())
         return digest.hexdigest()
@@ -106,17 +106,16 @@ class SelfplayDataset:
         seed, (turn, place) = self.config.train.seed, divmod(number, len(self.directions))
         direction, sources = self.directions[place], [each.source for each in self.directions]
         lines, language = self.texts[direction.source], direction.source
-        lap, at = divmod(turn * sources.count(language) + sources[:place].count(language), len(lines))
+        epoch, at = divmod(turn * sources.count(language) + sources[:place].count(language), len(lines))
         if self.config.data.shuffle:
-            if self._orders.get(language, (-1,))[0] != lap:
-                self._orders[language] = lap, permutation(len(lines), seed, "sentences", language.code, lap)
+            if self._orders.get(language, (-1,))[0] != epoch:
+                self._orders[language] = epoch, permutation(len(lines), seed, "sentences", language.code, epoch)
             at = self._orders[language][1][at]
         origin, text = lines[at]
         with blame(origin):
-            prompt = TokenSequence.completing(
-                self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction))), []
-            )
-        return Sentence((prompt,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
+            prompt = self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction)))
+        sequence = TokenSequence.completing(prompt, [])
+        return Sentence((sequence,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
 
     def _cold_start(self, trained: list[Direction]) -> RowDataset:
         """Adds the directions that it has examples of to those that are trained."""
@@ -126,9 +125,8 @@ class SelfplayDataset:
         found: set[Direction] = set()
 
         def rows(name: str) -> Iterator[tuple[str, FileRow]]:
-            for number, row in enumerate(
-                corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
-            ):
+            parallel = corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
+            for number, row in enumerate(parallel):
                 if not isinstance(row, corpus.ParallelRow):
                     yield row[0], _for_sft(*row)
                     continue
@@ -145,12 +143,10 @@ class SelfplayDataset:
 
 
 def _for_sft(place: str, row: FileRow) -> FileRow:
-    """Trans-Zero's files may say context for instruction."""
+    """A cold start's row that has no translations, as `sft` reads it. Trans-Zero's say context for instruction."""
     if not row.keys() & {"messages", "conversations", "prompt", "instruction", "context", "text"}:
-        raise InputError(
-            f"{place}: the row has {', '.join(row):.300}, but needs a translation column, as in "
-            '{"translation": {"de": ..., "fr": ...}}, or the columns of a row for sft'
-        )
-    return (
-        row if row.keys() & {"instruction", "prompt"} else FileRow(rename(row, {"instruction": "context"}), row.written)
-    )
+        needed = f"{corpus.TRANSLATION_COLUMN}, or the columns of a row for sft"
+        raise InputError(f"{place}: the row has {', '.join(row):.300}, but needs {needed}")
+    if row.keys() & {"instruction", "prompt"}:
+        return row
+    return FileRow(rename(row, {"instruction": "context"}), row.written)

@@ -4,15 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
-from drivetrain.data.readers import files
-from drivetrain.data.readers.files import Row
+from drivetrain.data.readers.files import FileRow, Row
 from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.data.sampler import BatchSampler, permutation
 from drivetrain.errors import RetryableError
@@ -46,7 +44,7 @@ class ExampleBuilder:
             for row, roles in self._rows(sentence, tree):
                 convert = self.data.reader.pair if len(roles) == 2 else self.data.reader.supervised
                 try:
-                    example = replace(convert(files.FileRow(row, {}), set()), origin=sentence.origin)
+                    example = replace(convert(FileRow(row, {}), set()), origin=sentence.origin)
                     examples.append(_labelled(example, roles, number, row.get("win_rate", 1.0)))
                 except Dropped as reason:
                     dropped[str(reason)] += 1
@@ -62,12 +60,12 @@ class ExampleBuilder:
     def of_step(self, examples: list[Example], step: int) -> list[Example]:
         """Those of a batch of the round's trees. Replay comes with them, and never alone."""
         settings, size = self.config.selfplay, self.config.train.batch_size
-        lap, place = divmod(step - 1, math.ceil(settings.sentences / size))
-        order = permutation(settings.sentences, self.config.train.seed, "trees", lap).tolist()
+        number, place = divmod(step - 1, math.ceil(settings.sentences / size))
+        order = permutation(settings.sentences, self.config.train.seed, "trees", number).tolist()
         chosen = set(order[place * size :][:size])
         own = [example for example in examples if example.columns["tree"].item() in chosen]
         replayed = self.replay.batch(step) if self.replay and own else []
-        return list(chain(own, (_labelled(example, [Role.REPLAY], -1) for example in replayed)))
+        return own + [_labelled(example, [Role.REPLAY], -1) for example in replayed]
 
     def _rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[tuple[Row, list[Role]]]:
         preference = self.config.preference
@@ -82,9 +80,7 @@ class ExampleBuilder:
 
 
 def _labelled(example: Example, roles: list[Role], tree: int, win_rate: float = 1.0) -> Example:
-    columns = {
-        "role": torch.tensor(roles),
-        "win_rate": torch.full([len(roles)], win_rate),
-        "tree": torch.tensor([tree]),
-    }
-    return replace(example, columns=columns | {"reference": torch.zeros(example.target_count)})
+    """The example with the columns that self-play's loss reads, and the number of its tree."""
+    by_reply = {"role": torch.tensor(roles), "win_rate": torch.full([len(roles)], win_rate)}
+    others = {"tree": torch.tensor([tree]), "reference": torch.zeros(example.target_count)}
+    return replace(example, columns=by_reply | others)

@@ -30,7 +30,8 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
 def with_preset(given: Any, sections: Any) -> Any:
     """Fills in those of the preset's sections that the command has."""
     search = given.get("search") if isinstance(given, dict) else None
-    if not (isinstance(search, dict) and isinstance(name := search.get("preset"), str) and name in _OWN):
+    name = search.get("preset") if isinstance(search, dict) else None
+    if not (isinstance(name, str) and name in _OWN):
         return given
     return given | {
         section: values | _OWN[name].get(section, {}) | given.get(section, {})

@@ -23,7 +23,8 @@ _CROSS_LINGUAL = ("embedding", "cometkiwi")
 
 def _known_scorer(name: str) -> str:
     kind, colon, model = name.partition(":")
-    if (kind := kind.lower()) not in SCORERS or (colon and not (model and SCORERS[kind])):
+    kind = kind.lower()
+    if kind not in SCORERS or (colon and not (model and SCORERS[kind])):
         raise ValueError(f"expected one of {', '.join(SCORERS)}, and for another model KIND:MODEL; not {name!r:.80}")
     return kind + colon + model
 

@@ -28,7 +28,8 @@ class TreeFile:
         trees: list[TreeRecord] = []
         for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
             try:
-                if (tree := json.loads(line))["weights"] != weights:
+                tree = json.loads(line)
+                if tree["weights"] != weights:
                     break
             except (ValueError, KeyError, TypeError):  # a crash can tear a line, and the tree can be grown again
                 break

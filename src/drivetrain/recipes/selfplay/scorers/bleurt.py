@@ -7,55 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drivetrain.checkpoints.locate import local_folder
-from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
-from drivetrain.recipes.selfplay.scorers import encoder
+from drivetrain.recipes.selfplay.scorers import encoder, stored
 from drivetrain.recipes.selfplay.scorers.metric import Triple
-from drivetrain.recipes.selfplay.scorers.stored import (
-    Weights,
-    choice,
-    read_weights,
-    reading,
-    refuse_unexpected,
-    take_linear,
-    take_part,
-)
+from drivetrain.recipes.selfplay.scorers.stored import Weights, choice, reading
 from drivetrain.storage import read_json
 
 _ARCHITECTURE = (
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act",
     "max_position_embeddings", "type_vocab_size", "layer_norm_eps",
 )  # fmt: skip
-_MARKS = ("[CLS]", "[SEP]", "[PAD]", "[UNK]", "[MASK]")
+_SPECIAL_TOKENS = ("[CLS]", "[SEP]", "[PAD]", "[UNK]", "[MASK]")
 
 
 class Bleurt:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
-            files = ["config.json", "tokenizer_config.json", "spm.model"]
-            folder = local_folder(name) or hub.download(name, files, revision=hub.model_commit(name, None))
+            folder = stored.model_folder(name, ["config.json", "tokenizer_config.json", "spm.model"])
             kind, config = _architecture(folder / "config.json")
-            self.pieces = _Pieces(folder)
-            encoder.check_vocabulary(len(self.pieces.model), config)
-            weights = read_weights(name, folder)
+            self.tokenizer = _SentencePieceTokenizer(folder)
+            encoder.check_vocabulary(len(self.tokenizer.model), config)
+            weights = stored.read_weights(name, folder)
             # In bf16, scores near 1 would come in steps of 1/256, and many would tie.
             self.head = nn.Sequential(
-                take_linear(weights, "bleurt.pooler.dense", config.hidden_size, config.hidden_size),
+                stored.take_linear(weights, "bleurt.pooler.dense", config.hidden_size, config.hidden_size),
                 nn.Tanh(),
-                take_linear(weights, "classifier", config.hidden_size, 1),
+                stored.take_linear(weights, "classifier", config.hidden_size, 1),
             ).to(device)
             self.model = encoder.build(kind, config, _encoder_part(weights), dtype, add_pooling_layer=False).to(device)
-            refuse_unexpected(weights)
+            stored.refuse_unexpected(weights)
 
     def __call__(self, triples: list[Triple]) -> list[float]:
         if not triples:
             return []
-        start, end = self.pieces.marks["[CLS]"], self.pieces.marks["[SEP]"]
+        start, end = self.tokenizer.special["[CLS]"], self.tokenizer.special["[SEP]"]
         room = self.model.config.max_position_embeddings - 3
         rows, boundaries = [], []
         for triple in triples:
-            reference, translation = self.pieces(triple.reference), self.pieces(triple.translation)
+            reference, translation = self.tokenizer(triple.reference), self.tokenizer(triple.translation)
             # The longer text is cut first, and the translation on a tie.
             reference = reference[: max(room - len(translation), (room + 1) // 2)]
             rows.append([start, *reference, end, *translation[: room - len(reference)], end])
@@ -68,27 +57,28 @@ class Bleurt:
         return self.head(states[:, 0].float())[:, 0]
 
 
-class _Pieces:
+class _SentencePieceTokenizer:
     """SentencePiece itself, because the tokenizers that transformers converts from it split some texts differently."""
 
     def __init__(self, folder: Path) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        if not (path := folder / "spm.model").exists():
+        path = folder / "spm.model"
+        if not path.exists():
             raise InputError("it has no spm.model; the English BLEURTs before BLEURT-20 are not supported")
-        if (settings := folder / "tokenizer_config.json").exists():
-            for key in ("do_lower_case", "split_by_punct"):
-                choice(key, read_json(settings).get(key, False), [False])
+        settings = stored.optional_json(folder / "tokenizer_config.json")
+        for key in ("do_lower_case", "split_by_punct"):
+            choice(key, settings.get(key, False), [False])
         with reading(path):
             self.model = SentencePieceProcessor(model_file=str(path))
-            ids = {mark: self.model.piece_to_id(mark) for mark in _MARKS}
-            self.marks = {mark: index for mark, index in ids.items() if self.model.id_to_piece(index) == mark}
-        if not {"[CLS]", "[SEP]"} <= self.marks.keys():
+            ids = {token: self.model.piece_to_id(token) for token in _SPECIAL_TOKENS}
+            self.special = {token: index for token, index in ids.items() if self.model.id_to_piece(index) == token}
+        if not {"[CLS]", "[SEP]"} <= self.special.keys():
             raise InputError(f"{path} lacks [CLS] or [SEP]")
-        self._at_marks = re.compile(f"({'|'.join(map(re.escape, self.marks))})")
+        self._at_special = re.compile(f"({'|'.join(map(re.escape, self.special))})")
 
     def __call__(self, text: str) -> list[int]:
-        parts = ([self.marks[p]] if p in self.marks else self.model.encode(p) for p in self._at_marks.split(text))
+        parts = ([self.special[p]] if p in self.special else self.model.encode(p) for p in self._at_special.split(text))
         return [token for part in parts for token in part]
 
 
@@ -102,10 +92,10 @@ def _architecture(path: Path) -> tuple[Any, Any]:
         shared = {key: settings[key] for key in _ARCHITECTURE} | {"use_cache": False}
         if (width := settings.get("embedding_size")) is None:
             return transformers.BertModel, transformers.BertConfig(**shared)
-        no_marks = {"bos_token_id": None, "eos_token_id": None}  # its defaults may lie outside the vocabulary
-        return transformers.RemBertModel, transformers.RemBertConfig(input_embedding_size=width, **shared, **no_marks)
+        no_ids = {"bos_token_id": None, "eos_token_id": None}  # its defaults may lie outside the vocabulary
+        return transformers.RemBertModel, transformers.RemBertConfig(input_embedding_size=width, **shared, **no_ids)
 
 
 def _encoder_part(weights: Weights) -> Weights:
-    part = take_part(weights, "bleurt.")
+    part = stored.take_part(weights, "bleurt.")
     return {key.replace("embedding_projection", "embedding_hidden_mapping_in"): value for key, value in part.items()}

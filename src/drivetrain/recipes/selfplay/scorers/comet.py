@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import yaml
@@ -11,18 +11,9 @@ from torch import Tensor, nn
 from drivetrain.checkpoints.locate import local_folder
 from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
-from drivetrain.recipes.selfplay.scorers import encoder
+from drivetrain.recipes.selfplay.scorers import encoder, stored
 from drivetrain.recipes.selfplay.scorers.metric import Triple
-from drivetrain.recipes.selfplay.scorers.stored import (
-    Weights,
-    choice,
-    read_pickle,
-    reading,
-    refuse_unexpected,
-    take,
-    take_linear,
-    take_part,
-)
+from drivetrain.recipes.selfplay.scorers.stored import Weights, choice, reading
 from drivetrain.storage import read_json
 
 _SETTINGS, _CHECKPOINT = "hparams.yaml", "checkpoints/model.ckpt"
@@ -36,18 +27,19 @@ class Comet:
 
         with blame(name):
             folder, checkpoint = _locate(name)
-            settings = _settings(folder / _SETTINGS)
+            settings = _Hparams(folder / _SETTINGS)
             self.needs_reference, self.standardize = settings.needs_reference, settings.standardize
             with blame(f"its encoder {settings.encoder}"):
                 config, self.tokenizer = _encoder_files(settings.encoder, folder)
             checkpoint = checkpoint or hub.download(name, [_CHECKPOINT], revision=folder.name) / _CHECKPOINT
-            weights = {k: v for k, v in read_pickle(checkpoint, "state_dict").items() if not k.startswith(_UNUSED)}
+            weights = stored.read_pickle(checkpoint, "state_dict")
+            weights = {key: value for key, value in weights.items() if not key.startswith(_UNUSED)}
             self.mix = _mix(weights, config.num_hidden_layers + 1, settings.sparse)
             self.head = _head(weights, config.hidden_size * (6 if self.needs_reference else 1), settings).to(device)
-            self.model = encoder.build(
-                XLMRobertaModel, config, take_part(weights, "encoder.model."), dtype, "pooler", add_pooling_layer=False
-            ).to(device)
-            refuse_unexpected(weights)
+            body = stored.take_part(weights, "encoder.model.")
+            self.model = encoder.build(XLMRobertaModel, config, body, dtype, "pooler", add_pooling_layer=False)
+            self.model.to(device)
+            stored.refuse_unexpected(weights)
         self.positions, self.pad_id = config.max_position_embeddings - 2, self.tokenizer.pad_token_id
 
     @torch.no_grad()
@@ -97,18 +89,38 @@ def _standardized(states: Tensor, mask: Tensor) -> Tensor:
     return centred * (encoder.mean_of_tokens(centred.square(), mask).mean(1)[:, None, None] + 1e-12).rsqrt()
 
 
-class _Settings(NamedTuple):
-    needs_reference: bool
-    encoder: str
-    sparse: bool
-    standardize: bool
-    hidden_sizes: list[int]
-    sigmoid: bool
+class _Hparams:
+    """What `hparams.yaml` says of the network. Any setting that would need other code is refused."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise InputError(f"there is no {path}, so it is not a COMET model")
+        with reading(path):
+            found = yaml.safe_load(path.read_bytes())
+            if not isinstance(found, dict):
+                raise InputError(f"{path} should hold a mapping")
+            kind = choice("class_identifier", found["class_identifier"], ["regression_metric", "unified_metric"])
+            joint = kind == "unified_metric"
+            pooling = {"sent_layer": "mix"} if joint else {"layer": "mix", "pool": "avg"}
+            for key, value in ({"encoder_model": "XLM-RoBERTa", "activations": "Tanh"} | pooling).items():
+                choice(key, found.get(key, value), [value])
+            if joint:
+                choice("input_segments", found["input_segments"], [["mt", "src"]])
+            transformation = found.get("layer_transformation", "sparsemax" if joint else "softmax")
+            choice("layer_transformation", transformation, ["softmax", "sparsemax", "sparsemax_patch"])
+            # CometKiwi was trained by a release that used softmax whatever this setting said. Newer copies of it say
+            # sparsemax_patch; older ones are known by word_weights, which no release that obeys the setting writes.
+            self.sparse = transformation == "sparsemax" and not (joint and "word_weights" in found)
+            self.needs_reference, self.encoder = not joint, str(found["pretrained_model"])
+            self.standardize = bool(found.get("layer_norm", True))
+            self.hidden_sizes = [int(size) for size in found["hidden_sizes"]]
+            self.sigmoid = bool(choice("final_activation", found.get("final_activation"), [None, "Sigmoid"]))
 
 
 def _locate(name: str) -> tuple[Path, Path | None]:
     """The folder, and the checkpoint unless it is still on the hub."""
-    if (path := Path(name).expanduser()).suffix == ".ckpt":
+    path = Path(name).expanduser()
+    if path.suffix == ".ckpt":
         if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it accepts names that are too long
             raise InputError("there is no such file")
         return path.parent.resolve().parent, path  # in the hub's cache, the file itself is a link to elsewhere
@@ -117,54 +129,25 @@ def _locate(name: str) -> tuple[Path, Path | None]:
     return hub.download(name, [_SETTINGS]), None
 
 
-def _settings(path: Path) -> _Settings:
-    if not path.exists():
-        raise InputError(f"there is no {path}, so it is not a COMET model")
-    with reading(path):
-        if not isinstance(found := yaml.safe_load(path.read_bytes()), dict):
-            raise InputError(f"{path} should hold a mapping")
-        kind = choice("class_identifier", found["class_identifier"], ["regression_metric", "unified_metric"])
-        joint = kind == "unified_metric"
-        fixed = {"encoder_model": "XLM-RoBERTa", "activations": "Tanh"}
-        for key, value in (fixed | ({"sent_layer": "mix"} if joint else {"layer": "mix", "pool": "avg"})).items():
-            choice(key, found.get(key, value), [value])
-        if joint:
-            choice("input_segments", found["input_segments"], [["mt", "src"]])
-        transformation = found.get("layer_transformation", "sparsemax" if joint else "softmax")
-        choice("layer_transformation", transformation, ["softmax", "sparsemax", "sparsemax_patch"])
-        # CometKiwi was trained by a release that used softmax whatever this setting said. Newer copies of it say
-        # sparsemax_patch; older ones are known by word_weights, which no release that obeys the setting writes.
-        sparse = transformation == "sparsemax" and not (joint and "word_weights" in found)
-        return _Settings(
-            needs_reference=not joint,
-            encoder=str(found["pretrained_model"]),
-            sparse=sparse,
-            standardize=bool(found.get("layer_norm", True)),
-            hidden_sizes=[int(size) for size in found["hidden_sizes"]],
-            sigmoid=bool(choice("final_activation", found.get("final_activation"), [None, "Sigmoid"])),
-        )
-
-
 def _encoder_files(name: str, beside: Path) -> tuple[Any, Any]:
     """Its config and tokenizer; the weights are the checkpoint's. A relative path may start at the model's folder."""
     from transformers import XLMRobertaConfig
 
-    folder = beside / name if os.path.isdir(beside / name) else local_folder(name)  # noqa: PTH112
-    folder = folder or hub.download(
-        name, ["config.json", *encoder.TOKENIZER_FILES], revision=hub.model_commit(name, None)
-    )
-    settings = read_json(path := folder / "config.json")
+    folder = beside / name
+    if not os.path.isdir(folder):  # noqa: PTH112 - unlike Path.is_dir, it accepts names that are too long
+        folder = stored.model_folder(name, ["config.json", *encoder.TOKENIZER_FILES])
+    settings = read_json(folder / "config.json")
     choice("model_type", settings.get("model_type"), ["xlm-roberta"])
-    with reading(path):
+    with reading(folder / "config.json"):
         config = XLMRobertaConfig.from_dict(settings | {"use_cache": False})
     return config, encoder.read_tokenizer(folder, config)
 
 
 def _mix(weights: Weights, layers: int, sparse: bool) -> list[float]:
     """Each layer's factor, with the embeddings as the first layer."""
-    scores = torch.cat([take(weights, f"layerwise_attention.scalar_parameters.{k}", 1) for k in range(layers)])
+    scores = torch.cat([stored.take(weights, f"layerwise_attention.scalar_parameters.{k}", 1) for k in range(layers)])
     shares = _sparsemax(scores) if sparse else scores.softmax(0)
-    return (shares * take(weights, "layerwise_attention.gamma", 1)).tolist()
+    return (shares * stored.take(weights, "layerwise_attention.gamma", 1)).tolist()
 
 
 def _sparsemax(scores: Tensor) -> Tensor:
@@ -174,10 +157,10 @@ def _sparsemax(scores: Tensor) -> Tensor:
     return (scores - drops.max()).clamp(min=0)
 
 
-def _head(weights: Weights, width: int, settings: _Settings) -> nn.Sequential:
+def _head(weights: Weights, width: int, settings: _Hparams) -> nn.Sequential:
     layers: list[nn.Module] = []
     for number, size in enumerate([*settings.hidden_sizes, 1]):
         # COMET's numbering counts an activation and a dropout after each.
-        layers += [take_linear(weights, f"estimator.ff.{3 * number}", width, size), nn.Tanh()]
+        layers += [stored.take_linear(weights, f"estimator.ff.{3 * number}", width, size), nn.Tanh()]
         width = size
     return nn.Sequential(*layers[:-1], nn.Sigmoid() if settings.sigmoid else nn.Identity())

@@ -1,4 +1,8 @@
-"""The cosine between the sentence embeddings of a translation and its reference."""
+"""The cosine between the sentence embeddings of a translation and its reference.
+
+It reads the folders of sentence-transformers without that package, which imports whatever names in `torch` or in itself
+a folder gives, and goes on with random weights or default modules where a folder lacks some.
+"""
 
 import json
 from pathlib import Path
@@ -8,12 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from drivetrain.checkpoints.locate import local_folder
-from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
-from drivetrain.recipes.selfplay.scorers import encoder
+from drivetrain.recipes.selfplay.scorers import encoder, stored
 from drivetrain.recipes.selfplay.scorers.metric import Triple
-from drivetrain.recipes.selfplay.scorers.stored import choice, read_weights, reading, refuse_unexpected, take_linear
+from drivetrain.recipes.selfplay.scorers.stored import choice, reading
 from drivetrain.storage import read_json
 
 _ACTIVATIONS = {f"{k.__module__}.{k.__name__}": k for k in (nn.Tanh, nn.Identity, nn.ReLU, nn.GELU, nn.Sigmoid)}
@@ -27,13 +29,12 @@ class EmbeddingMetric:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
             files = ["config*.json", "[0-9]*/config.json", "sentence_bert_config.json", "modules.json"]
-            files += encoder.TOKENIZER_FILES
-            folder = local_folder(name) or hub.download(name, files, revision=hub.model_commit(name, None))
+            folder = stored.model_folder(name, files + encoder.TOKENIZER_FILES)
             (_, body), (_, pooling), *rest = _modules(folder)
             self.pooling = _pooling(folder / pooling / "config.json")
             self.model = _transformer(name, folder, body, dtype).to(device)
-            self.tokenizer, self.longest, self.lower_case = _tokenizer(folder / body, self.model)
-            general = _optional_json(folder / _GENERAL)
+            self.tokenizer, self.max_length, self.lower_case = _tokenizer(folder / body, self.model)
+            general = stored.optional_json(folder / _GENERAL)
             choice("truncate_dim", general.get("truncate_dim"), [None])
             self.prompt = _prompt(general, folder / pooling)
             self.head = _head(name, folder, rest, self.model.config.hidden_size).to(device)
@@ -43,7 +44,7 @@ class EmbeddingMetric:
         vectors, texts = self._vectors, (text for each in triples for text in (each.translation, each.reference))
         if new := [text for text in dict.fromkeys(texts) if text not in vectors]:
             inputs = [(self.prompt + text).lower() if self.lower_case else self.prompt + text for text in new]
-            rows = encoder.token_ids(self.tokenizer, inputs, self.longest)
+            rows = encoder.token_ids(self.tokenizer, inputs, self.max_length)
             vectors.update(zip(new, encoder.in_batches(self._embed, rows, self.model).cpu().numpy(), strict=True))
         # A text's cosine with itself would be 1 only to within rounding, which would break ties.
         return [1.0 if text == other else float(vectors[text] @ vectors[other]) for _, text, other, _ in triples]
@@ -65,7 +66,8 @@ class _Normalize(nn.Module):
 
 def _modules(folder: Path) -> list[tuple[str, str]]:
     """Each module's class and subfolder."""
-    if not (path := folder / "modules.json").exists():
+    path = folder / "modules.json"
+    if not path.exists():
         raise InputError("it has no modules.json, so it is not a sentence-transformers model")
     with reading(path):
         listed = [(module["type"], Path(module["path"])) for module in json.loads(path.read_bytes())]
@@ -85,7 +87,8 @@ def _pooling(path: Path) -> str:
 def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
-    settings = read_json(path := folder / part / "config.json")
+    path = folder / part / "config.json"
+    settings = read_json(path)
     with reading(path):
         if "auto_map" in settings or settings["model_type"] not in CONFIG_MAPPING:
             raise InputError(f"its model type {settings['model_type']} needs code that is not in transformers")
@@ -93,13 +96,14 @@ def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
         if config.is_encoder_decoder:
             raise InputError(f"its model type {config.model_type} is an encoder-decoder, which is not supported")
         config.use_cache, kind = False, MODEL_MAPPING[type(config)]
-    return encoder.build(kind, config, read_weights(name, folder, part), dtype, unused="pooler")
+    return encoder.build(kind, config, stored.read_weights(name, folder, part), dtype, unused="pooler")
 
 
 def _tokenizer(folder: Path, model: Any) -> tuple[Any, int, bool]:
     """With the most tokens that a text may have, and whether to put it in lower case."""
     tokenizer = encoder.read_tokenizer(folder, model.config)
-    settings = _optional_json(path := folder / "sentence_bert_config.json")
+    path = folder / "sentence_bert_config.json"
+    settings = stored.optional_json(path)
     choice("transformer_task", settings.get("transformer_task", "feature-extraction"), ["feature-extraction"])
     for key in settings:
         if key.endswith(("_args", "_kwargs")):  # they would change how transformers loads or tokenizes
@@ -128,17 +132,14 @@ def _head(name: str, folder: Path, modules: list[tuple[str, str]], width: int) -
         if kind == "Normalize":
             head.append(_Normalize())
             continue
-        settings, weights = read_json(path := folder / part / "config.json"), read_weights(name, folder, part)
+        path = folder / part / "config.json"
+        settings, weights = read_json(path), stored.read_weights(name, folder, part)
         with reading(path), blame(part):
             for key in ("module_input_name", "module_output_name"):
                 choice(key, settings.get(key) or "sentence_embedding", ["sentence_embedding"])
             activation = settings.get("activation_function", "torch.nn.modules.activation.Tanh")
             inputs, width = width, settings["out_features"]
-            head.append(take_linear(weights, "linear", inputs, width, settings.get("bias", True)))
+            head.append(stored.take_linear(weights, "linear", inputs, width, settings.get("bias", True)))
             head.append(_ACTIVATIONS[choice("activation_function", activation, list(_ACTIVATIONS))]())
-            refuse_unexpected(weights)
+            stored.refuse_unexpected(weights)
     return head
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -13,7 +13,7 @@ _UNSPACED = {"zho": "zh", "jpn": "char", "tha": "char"}
 
 
 @functools.lru_cache(1024)
-def _grams(text: str) -> list[frozenset[object]]:
+def _ngrams(text: str) -> list[frozenset[object]]:
     """By order. A repeat is numbered, so that intersecting two sets counts clipped matches."""
     text, orders = "".join(text.split()), []
     grams = list(text)
@@ -27,9 +27,8 @@ def _grams(text: str) -> list[frozenset[object]]:
 
 def chrf(translation: str, reference: str) -> float:
     """sacreBLEU's sentence chrF, from 0 to 1. A search compares each text with many, so its n-grams are kept."""
-    orders = [
-        (len(a & b), len(a), len(b)) for a, b in zip(_grams(translation), _grams(reference), strict=True) if a and b
-    ]
+    by_order = zip(_ngrams(translation), _ngrams(reference), strict=True)
+    orders = [(len(said & wanted), len(said), len(wanted)) for said, wanted in by_order if said and wanted]
     if not any(shared for shared, _, _ in orders):
         return 0.0
     precision = sum(shared / said for shared, said, _ in orders) / len(orders)
@@ -46,8 +45,6 @@ def bleu_tokenizer(language: str) -> str:
 
 
 def sentence_bleu(triples: list[Triple]) -> list[float]:
-    metrics = {
-        name: BLEU(effective_order=True, tokenize=name) for name in {bleu_tokenizer(t.language) for t in triples}
-    }
-    scores = (metrics[bleu_tokenizer(t.language)].sentence_score(t.translation, [t.reference]) for t in triples)
-    return [each.score / 100 for each in scores]
+    """sacreBLEU's sentence BLEU, from 0 to 1, with the tokenizer that suits each translation's language."""
+    bleu = functools.cache(lambda language: BLEU(effective_order=True, tokenize=bleu_tokenizer(language)))
+    return [bleu(each.language).sentence_score(each.translation, [each.reference]).score / 100 for each in triples]

@@ -15,7 +15,7 @@ from drivetrain.recipes.selfplay.scorers.lexical import sentence_bleu, sentence_
 from drivetrain.recipes.selfplay.scorers.metric import Metric, Triple
 from drivetrain.recipes.selfplay.search_config import SCORERS
 
-Pairs = Iterable[tuple[str, str]]
+TextPairs = Iterable[tuple[str, str]]
 
 
 class Scorer:
@@ -23,41 +23,42 @@ class Scorer:
         self.name, self.world = name, mesh.world
         with blame(f"the scorer {name}"), phase("loading"):
             self.metric = _load(name, mesh.device, dtype)
-        self._known: dict[Triple, float] = {}
+        self._cache: dict[Triple, float] = {}
 
     @phase("the scorer")
     def __call__(self, triples: list[Triple]) -> list[float]:
         """A rank gets a run of neighbours, as those have texts in common."""
-        new = [triple for triple in dict.fromkeys(triples) if triple not in self._known]
+        new = [triple for triple in dict.fromkeys(triples) if triple not in self._cache]
         share = math.ceil(len(new) / self.world.size)
         mine = new[self.world.rank * share :][:share]
         scores = [score for theirs in self.world.all_gather_object(self.metric(mine)) for score in theirs]
         for triple, score in zip(new, scores, strict=True):
             if not math.isfinite(score):
                 raise SaveAndAbort(f"the scorer {self.name} gave {score} for {triple.translation!r:.80}")
-            self._known[triple] = score
-        return [self._known[triple] for triple in triples]
+            self._cache[triple] = score
+        return [self._cache[triple] for triple in triples]
 
-    def consistency(self, pairs: Pairs, languages: Mapping[str, str]) -> dict[tuple[str, str], float]:
+    def consistency(self, pairs: TextPairs, languages: Mapping[str, str]) -> dict[tuple[str, str], float]:
         """The mean of scoring each text against the other. `languages` has that of each pair's first text."""
         listed = list(dict.fromkeys(pairs))
         scores = self([Triple(x, y, x, languages[a]) for a, b in listed for x, y in ((a, b), (b, a))])
         return {pair: (one + other) / 2 for pair, one, other in zip(listed, scores[::2], scores[1::2], strict=True)}
 
-    def adequacy(self, pairs: Pairs) -> dict[tuple[str, str], float]:
+    def adequacy(self, pairs: TextPairs) -> dict[tuple[str, str], float]:
         """Scores each translation against its source."""
         listed = list(dict.fromkeys(pairs))
         return dict(zip(listed, self([Triple(source, text, source) for source, text in listed]), strict=True))
 
     def forget(self) -> None:
-        self._known = {}
+        self._cache = {}
         if isinstance(self.metric, EmbeddingMetric):
             self.metric.forget()
 
 
 def _load(name: str, device: torch.device, dtype: torch.dtype) -> Metric:
     kind, _, model = name.partition(":")
-    if not (model := model or SCORERS[kind] or ""):
+    model = model or SCORERS[kind] or ""
+    if not model:
         return sentence_chrf if kind == "chrf" else sentence_bleu
     if kind in ("embedding", "bleurt"):
         return (EmbeddingMetric if kind == "embedding" else Bleurt)(model, device, dtype)

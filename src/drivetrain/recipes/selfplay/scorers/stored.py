@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from drivetrain.checkpoints.locate import local_folder, with_files
 from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, first_line
-from drivetrain.storage import open_tensors
+from drivetrain.storage import open_tensors, read_json
 
 Weights = dict[str, Tensor]
 
@@ -37,12 +38,21 @@ def choice(setting: str, value: Any, supported: Sequence[Any]) -> Any:
     return value
 
 
+def model_folder(name: str, files: list[str]) -> Path:
+    """A local model's folder, or the cached one with those files of a hub model."""
+    return local_folder(name) or hub.download(name, files, revision=hub.model_commit(name, None))
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    """A file of settings that a model may lack."""
+    return read_json(path) if path.exists() else {}
+
+
 def read_weights(name: str, folder: Path, part: str = "") -> Weights:
     """Those in a part of the model's folder. The hub is asked for the pickle only if it has no safetensors."""
     for file in (Path(part, file) for file in _WEIGHT_FILES):
-        if not Path(name).expanduser().exists():
-            hub.download(name, [file.as_posix()], revision=folder.name)
-        if (path := folder / file).exists():
+        path = with_files(name, folder, [file.as_posix()]) / file
+        if path.exists():
             if path.suffix == ".bin":
                 return read_pickle(path)
             with open_tensors(path) as stored:

@@ -15,13 +15,15 @@ from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language, find_language, language
 
+TRANSLATION_COLUMN = 'a translation column, as in {"translation": {"de": ..., "fr": ...}}'
+
 _MERGED = ("merged.txt", "merge.txt")
 _NESTED = ("monolingual", "dataset/monolingual")
 _CODE = re.compile(r"[a-z]{2,3}([_-][a-z]{2,4})?", re.IGNORECASE)
 _TEXT_ENDINGS = (".txt", ".dev", ".devtest")
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     origin: str
     text: str
 
@@ -38,23 +40,24 @@ class ParallelRow(NamedTuple):
 
 def monolingual(
     folders: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
-) -> dict[Language, Spooled[Line]]:
+) -> dict[Language, Spooled[TextLine]]:
     """With no languages wanted, all that there are."""
-    spool, found = Spool[Line](), dict[Language, list[Spooled[Line]]]()
+    spool, found = Spool[TextLine](), dict[Language, list[Spooled[TextLine]]]()
     for name in folders:
         if is_mock(name):
             for each in wanted or map(language, ("en", "de", "fr")):
-                lines = (Line(f"mock:{n}", mock_text(12, str(each), n)) for n in range(1, 1 + (limit or MOCK_ROWS)))
+                lines = (TextLine(f"mock:{n}", mock_text(12, str(each), n)) for n in range(1, 1 + (limit or MOCK_ROWS)))
                 found.setdefault(each, []).append(spool.add(lines))
             continue
-        if not (folder := _existing(name)).is_dir():
+        folder = _existing(name)
+        if not folder.is_dir():
             raise InputError(f"{folder} is a file; name the folder that has a text file for each language")
         folder = next((folder / part for part in _NESTED if (folder / part).is_dir()), folder)
         if not (files := _language_files(folder, wanted)):
             raise _no_languages(folder, wanted)
         for each, path in files.items():
             texts = enumerate(islice(read_lines(path, encoding), limit), 1)
-            if not (kept := spool.add(Line(f"{path}:{number}", text) for number, text in texts if text)):
+            if not (kept := spool.add(TextLine(f"{path}:{number}", text) for number, text in texts if text)):
                 raise InputError(f"{path} has no text")
             found.setdefault(each, []).append(kept)
     return {each: spool.joined(parts) for each, parts in found.items()}
@@ -87,9 +90,7 @@ def references(
     found = []
     for row in chain.from_iterable(parallel(name, wanted, limit, encoding, "validation") for name in names):
         if not isinstance(row, ParallelRow):
-            raise InputError(
-                f'{row[0]}: expected a translation column, as in {{"translation": {{"de": ..., "fr": ...}}}}'
-            )
+            raise InputError(f"{row[0]}: expected {TRANSLATION_COLUMN}")
         found.append(row)
     return found
 
@@ -115,12 +116,8 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
         if path.is_dir() or not (is_text or entry.suffix or entry.is_dir()) or _is_weights(path):
             continue
         sibling = entry.stem in stems and len(code) == 2 and code not in ("md", "gz", "xz", "sh", "py")
-        if (
-            not wanted
-            and (is_text or sibling or entry.is_dir())
-            and _CODE.fullmatch(code)
-            and code.lower() not in ("dev", "val")
-        ):
+        looks_like_code = _CODE.fullmatch(code) and code.lower() not in ("dev", "val")
+        if not wanted and looks_like_code and (is_text or sibling or entry.is_dir()):
             with blame(f"{entry} (translation.languages chooses among a folder's files)"):
                 language(code)
         found = find_language(code)
@@ -158,7 +155,8 @@ def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Langu
         if each and text is not None and (not wanted or each in wanted):
             if not isinstance(text, str):
                 raise InputError(f"the translation under {code} must be text, not {text!r:.60}")
-            found |= {each: text.strip()} if text.strip() else {}
+            if text.strip():
+                found[each] = text.strip()
     return found
 
 

@@ -76,7 +76,8 @@ def find_language(code: str) -> Language | None:
     A region is dropped unless it decides the script. A script that the language is not known in gives None.
     """
     key = code.strip().lower().replace("-", "_")
-    if key in _known() or not (parts := _TAG.fullmatch(key)) or not (base := _known().get(parts["language"])):
+    parts = _TAG.fullmatch(key)
+    if key in _known() or not parts or not (base := _known().get(parts["language"])):
         return _known().get(key)
     script = parts["script"] or _SCRIPTS.get((base.iso, parts["region"]))
     return _known().get(f"{base.iso}_{script}") if script else base
@@ -95,7 +96,8 @@ ENGLISH = Language("eng_Latn", "English", "eng")
 
 
 def direction(source: str, target: str) -> Direction:
-    if (found := Direction(language(source), language(target))).source == found.target:
+    found = Direction(language(source), language(target))
+    if found.source == found.target:
         raise InputError(f"{source} and {target} are both {found.source.name}")
     return found
 

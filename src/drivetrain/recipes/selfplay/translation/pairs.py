@@ -18,7 +18,7 @@ class Candidate(NamedTuple):
     faulty: bool
 
 
-class Pair(NamedTuple):
+class PreferencePair(NamedTuple):
     chosen: str
     rejected: str
     win_rate: float
@@ -30,29 +30,28 @@ def best_text(tree: Tree, settings: TreeSearchConfig) -> str | None:
     return max(found, key=lambda each: each.value).text if found else None
 
 
-def pairs(tree: Tree, settings: TreeSearchConfig) -> list[Pair]:
+def pairs(tree: Tree, settings: TreeSearchConfig) -> list[PreferencePair]:
     nodes = tree.depth_first(last_child_first=True) if settings.pairs == "scan" else tree.level_order()
     listed = _merged(nodes, settings, halved=settings.faults == "halve" and tree.has_language)
     if settings.pairs == "best":
         found = _best_and_worst(listed, settings)
     else:
         found = (_sorting if settings.pairs == "sort" else _scanning)(listed, tree.root.utility)
-    rated = (Pair(a.text, b.text, _win_rate(a.value - b.value)) for a, b in found if _may_win(a, settings))
+    rated = (PreferencePair(a.text, b.text, _win_rate(a.value - b.value)) for a, b in found if _may_win(a, settings))
     return list(dict.fromkeys(rated))
 
 
 def record(tree: Tree, settings: TreeSearchConfig) -> TreeRecord:
     places = {node: place for place, node in enumerate(tree.nodes)}
     kept = ("text", "how", "fault", "recon", "reward", "utility", "visits")
+    nodes = [{"parent": n.parent and places.get(n.parent)} | {key: getattr(n, key) for key in kept} for n in places]
     return {
         "source": tree.direction.source.code,
         "target": tree.direction.target.code,
         "text": tree.text,
         "utility": tree.root.utility,
         "best": best_text(tree, settings),
-        "nodes": [
-            {"parent": n.parent and places.get(n.parent)} | {key: getattr(n, key) for key in kept} for n in places
-        ],
+        "nodes": nodes,
         "pairs": [pair._asdict() for pair in pairs(tree, settings)],
     }
 
@@ -70,10 +69,10 @@ def _merged(nodes: Iterable[Node], settings: TreeSearchConfig, halved: bool) -> 
     """Equal texts count as one, in the place of the first. A rejected one is worth nothing, whatever grew from it."""
     values: dict[str, list[float]] = {}
     faulty: dict[str, bool] = {}
+    faulty_share = 0 if settings.faults == "reject" else 0.5 if halved else 1
     for node in nodes:
         value = node.reward if settings.rank_by == "reward" else node.utility
-        share = 1 if not node.fault else 0 if settings.faults == "reject" else 0.5 if halved else 1
-        values.setdefault(node.text, []).append(share * value)
+        values.setdefault(node.text, []).append(faulty_share * value if node.fault else value)
         faulty[node.text] = faulty.get(node.text, True) and bool(node.fault)
     merge = math.fsum if settings.duplicates == "sum" else fmean
     return [Candidate(text, merge(each), faulty[text]) for text, each in values.items()]
@@ -83,22 +82,23 @@ def _best_and_worst(listed: list[Candidate], settings: TreeSearchConfig) -> Iter
     def rank(each: Candidate) -> tuple[bool, float]:
         return _may_win(each, settings), each.value
 
-    if rank(best := max(listed, key=rank)) > rank(worst := min(listed, key=rank)):
+    best, worst = max(listed, key=rank), min(listed, key=rank)
+    if rank(best) > rank(worst):
         yield best, worst
 
 
-def _sorting(listed: list[Candidate], bar: float) -> Iterator[tuple[Candidate, Candidate]]:
+def _sorting(listed: list[Candidate], threshold: float) -> Iterator[tuple[Candidate, Candidate]]:
     for place in range(len(listed)):
         top = max(range(place, len(listed)), key=lambda index: listed[index].value)
-        if top != place and listed[top].value > bar:
+        if top != place and listed[top].value > threshold:
             yield listed[top], listed[place]
         listed[place], listed[top] = listed[top], listed[place]
 
 
-def _scanning(listed: list[Candidate], bar: float) -> Iterator[tuple[Candidate, Candidate]]:
+def _scanning(listed: list[Candidate], threshold: float) -> Iterator[tuple[Candidate, Candidate]]:
     for place, loser in enumerate(listed):
         for later in range(place + 1, len(listed)):
-            if listed[later].value > max(loser.value, bar):
+            if listed[later].value > max(loser.value, threshold):
                 if not listed[later].faulty:
                     yield listed[later], loser
                     break

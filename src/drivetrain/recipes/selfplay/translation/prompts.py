@@ -59,25 +59,26 @@ class PromptFormat:
     def row(self, text: str, direction: Direction, seed: int | None, **replies: str) -> Row:
         """As `sft` and `dpo` read it. Without a chat template, a space keeps the reply apart from the prompt."""
         prompt = self.prompt(text, direction, seed)
-        gap = " " * (self.raw and not prompt[-1].isspace())
+        gap = " " if self.raw and not prompt[-1].isspace() else ""
         return {"prompt": prompt} | {name: gap + reply if reply else "" for name, reply in replies.items()}
 
-    def start(self, ask: TranslationRequest) -> ChatRow | TextRow:
-        shown = [self.row(text, ask.direction, ask.seed, reply=reply) for text, reply in ask.examples]
-        prompt = self.prompt(ask.text, ask.direction, ask.seed)
+    def start(self, request: TranslationRequest) -> ChatRow | TextRow:
+        shown = [self.row(text, request.direction, request.seed, reply=reply) for text, reply in request.examples]
+        prompt = self.prompt(request.text, request.direction, request.seed)
         if self.raw:
             return TextRow("".join(f"{row['prompt']}{row['reply']}\n\n" for row in shown) + prompt)
         turns = [turn for row in shown for turn in (("user", row["prompt"]), ("assistant", row["reply"]))]
         return ChatRow([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
 
-    def check(self, ask: TranslationRequest, source: ModelSource) -> None:
-        length, context = len(source.renderer.prompt(self.start(ask))), source.spec.context_length
+    def check(self, request: TranslationRequest, source: ModelSource) -> None:
+        length, context = len(source.renderer.prompt(self.start(request))), source.spec.context_length
         if length >= context:
             raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 
 
 def recorded(source: ModelSource) -> dict[str, Any]:
-    if not isinstance(record := source.config.get(RECORD), dict):
+    record = source.config.get(RECORD)
+    if not isinstance(record, dict):
         return {}
     with blame(f"{RECORD} in the config.json of {source.name}"):
         load_config(TranslationConfig, {key: record[key] for key in ("instructions", "languages") if key in record})

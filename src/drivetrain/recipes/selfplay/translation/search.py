@@ -27,7 +27,7 @@ class SearchPlan(NamedTuple):
     tree: Tree
     how: str
     parent: Node
-    ask: TranslationRequest  # if it is into a bridge language, its result is translated onward
+    request: TranslationRequest  # if it is into a bridge language, its result is translated on
     rival: TranslationRequest | None = None  # replaces it if the result is likelier
 
 
@@ -38,90 +38,84 @@ class Searcher:
     languages: list[Language]
     translate: Translate
     consistency: Callable[[Iterable[tuple[str, str]], Mapping[str, str]], dict[tuple[str, str], float]]
-    """It also gets the language of each pair's first text."""
-    """Of two texts in one language, and the same in either order."""
+    """Scores two texts in one language, the same in either order. It also gets the language of each first text."""
     adequacy: Compare
-    """Of a source and its translation."""
+    """Scores a translation against its source."""
     detect: Detect
 
     def grow(self, trees: list[Tree]) -> None:
         settings = self.settings
         for tree in trees:
             tree.has_language = self.detect(tree.text) is not None
-        self._add([plan for tree in trees for plan in self._first(tree)], settings.depth * settings.simulate_first)
+        first_depth = settings.depth if settings.simulate_first else 0
+        self._expand([plan for tree in trees for plan in self._first_plans(tree)], first_depth)
         for expansion in range(settings.expansions):
-            self._add([self._expansion(tree, expansion) for tree in trees], settings.depth)
+            self._expand([self._next_plan(tree, expansion) for tree in trees], settings.depth)
         for tree in trees:  # early nodes had few others to agree with
             for node in tree.nodes:
                 node.reward = self._reward(tree, node)
 
-    def _first(self, tree: Tree) -> list[SearchPlan]:
-        plans = [
-            SearchPlan(tree, "greedy", tree.root, TranslationRequest(tree.text, tree.direction))
-        ] * self.settings.greedy
-        for number in range(self.samples):
-            ask = TranslationRequest(tree.text, tree.direction, derive_seed(tree.seed, "sample", number))
-            plans.append(SearchPlan(tree, "sample", tree.root, ask))
-        return plans + [self._bridged(tree, tree.root, number) for number in range(self.settings.bridged)]
+    def _first_plans(self, tree: Tree) -> list[SearchPlan]:
+        """The plans for the root's first children: the greedy translation, samples, and those through a bridge."""
+        plans = [SearchPlan(tree, "greedy", tree.root, tree.request())] if self.settings.greedy else []
+        seeds = (derive_seed(tree.seed, "sample", number) for number in range(self.samples))
+        plans += [SearchPlan(tree, "sample", tree.root, tree.request(seed)) for seed in seeds]
+        return plans + [self._bridged_plan(tree, tree.root, number) for number in range(self.settings.bridged)]
 
-    def _expansion(self, tree: Tree, expansion: int) -> SearchPlan:
+    def _next_plan(self, tree: Tree, expansion: int) -> SearchPlan:
         node, seed = tree.select(self.settings.selection), derive_seed(tree.seed, "expansion", expansion)
         if not self._usable(node):
             if self.settings.bridged:
-                return self._bridged(tree, node, self.settings.bridged + expansion)
-            return SearchPlan(tree, "sample", node, TranslationRequest(tree.text, tree.direction, seed))
+                return self._bridged_plan(tree, node, self.settings.bridged + expansion)
+            return SearchPlan(tree, "sample", node, tree.request(seed))
         best = tree.best([each for each in tree.nodes if self._usable(each)])
         if node is best or not expansion:
             return SearchPlan(tree, "mutate", node, TranslationRequest(node.recon or tree.text, tree.direction, seed))
-        ask = TranslationRequest(tree.text, tree.direction, None, ((node.recon, node.text), (best.recon, best.text)))
-        return SearchPlan(
-            tree, "merge", node, ask, ask._replace(examples=()) if self.settings.merge == "likelier" else None
-        )
+        request = tree.request()._replace(examples=((node.recon, node.text), (best.recon, best.text)))
+        return SearchPlan(tree, "merge", node, request, tree.request() if self.settings.merge == "likelier" else None)
 
-    def _bridged(self, tree: Tree, parent: Node, number: int) -> SearchPlan:
-        """Every other one goes through English, which models know best. The first through each bridge is plain."""
-        others = sorted(self._bridges(tree), key=lambda each: (each != ENGLISH, derive_seed(tree.seed, each.code)))
-        route = [
-            others[1 + at // 2 % (len(others) - 1)] if at % 2 and others[1:] else others[0] for at in range(number + 1)
-        ]
-        seed = derive_seed(tree.seed, "bridge", number) if route[-1] in route[:-1] else None
-        return SearchPlan(
-            tree, "bridge", parent, TranslationRequest(tree.text, Direction(tree.direction.source, route[-1]), seed)
-        )
+    def _bridged_plan(self, tree: Tree, parent: Node, number: int) -> SearchPlan:
+        """The plan for a translation through a bridge language.
+
+        Every other one goes through English, which models know best. The first through each bridge is not sampled.
+        """
+        first, *rest = sorted(self._bridges(tree), key=lambda b: (b != ENGLISH, derive_seed(tree.seed, b.code)))
+        *earlier, bridge = (rest[at // 2 % len(rest)] if at % 2 and rest else first for at in range(number + 1))
+        seed = derive_seed(tree.seed, "bridge", number) if bridge in earlier else None
+        request = TranslationRequest(tree.text, Direction(tree.direction.source, bridge), seed)
+        return SearchPlan(tree, "bridge", parent, request)
 
     def _bridges(self, tree: Tree) -> list[Language]:
         return [each for each in self.languages if each not in tree.direction]
 
-    def _add(self, plans: list[SearchPlan], depth: int) -> None:
-        grown = [(plan.tree, plan.tree.add(node)) for plan, node in zip(plans, self._written(plans), strict=True)]
+    def _expand(self, plans: list[SearchPlan], depth: int) -> None:
+        grown = self._add_nodes(plans)
         usable = [(tree, node) for tree, node in grown if self._usable(node)]
         round_trip, direct, _ = self.settings.weights
         if round_trip or self.settings.expansions:
-            for (_, node), (score, recon) in zip(usable, self._simulate(usable, depth * bool(round_trip)), strict=True):
-                node.merit, node.recon = round_trip * score, recon
+            simulated = self._simulate(usable, depth if round_trip else 0)
+            for (_, node), (score, recon) in zip(usable, simulated, strict=True):
+                node.base_reward, node.recon = round_trip * score, recon
         if direct:
             scores = self.adequacy((tree.text, node.text) for tree, node in usable)
             for tree, node in usable:
-                node.merit += direct * scores[tree.text, node.text]
+                node.base_reward += direct * scores[tree.text, node.text]
         for tree, node in grown:
             node.back_propagate(self._reward(tree, node))
 
-    def _written(self, plans: list[SearchPlan]) -> list[Node]:
-        drafts = self.translate(ask for plan in plans for ask in (plan.ask, plan.rival) if ask)
+    def _add_nodes(self, plans: list[SearchPlan]) -> Grown:
+        """Carries out the plans. A text in a bridge language is translated on in a second batch."""
+        drafts = self.translate(request for plan in plans for request in (plan.request, plan.rival) if request)
 
-        def onward(plan: SearchPlan) -> TranslationRequest:
-            if plan.how != "bridge" or not drafts[plan.ask].stopped:
-                return max(filter(None, (plan.ask, plan.rival)), key=lambda ask: drafts[ask].logprob)
-            return TranslationRequest(
-                drafts[plan.ask].text, Direction(plan.ask.direction.target, plan.tree.direction.target)
-            )
+        def last_request(plan: SearchPlan) -> TranslationRequest:
+            if plan.how != "bridge" or not drafts[plan.request].stopped:
+                return max(filter(None, (plan.request, plan.rival)), key=lambda request: drafts[request].logprob)
+            from_bridge = Direction(plan.request.direction.target, plan.tree.direction.target)
+            return TranslationRequest(drafts[plan.request].text, from_bridge)
 
-        asks = [onward(plan) for plan in plans]
-        final = self.translate(asks)
-        return [
-            Node(final[ask].text, plan.how, plan.parent, self._fault(plan.tree, final[ask]))
-            for plan, ask in zip(plans, asks, strict=True)
-        ]
+        final = self.translate(map(last_request, plans))
+        written = ((plan.tree, plan.how, plan.parent, final[last_request(plan)]) for plan in plans)
+        return [(tree, tree.add(Node(d.text, how, parent, self._fault(tree, d)))) for tree, how, parent, d in written]
 
     def _fault(self, tree: Tree, draft: Draft) -> str | None:
         if self.settings.faults == "reject":
@@ -136,46 +130,42 @@ class Searcher:
             return 0.0
         others = [each.text for each in tree.nodes if each is not node and self._usable(each)]
         agreement = fmean(chrf(node.text, text) for text in others) if others and self.settings.agreement else 0
-        reward = (node.merit + self.settings.agreement * agreement) / sum(self.settings.weights)
+        reward = (node.base_reward + self.settings.agreement * agreement) / sum(self.settings.weights)
         return round(reward * _GRID) / _GRID
 
     def _simulate(self, grown: Grown, depth: int) -> list[tuple[float, str]]:
-        """How well each node's meaning survives its round trips, and the best text that came back."""
-        backs = [TranslationRequest(node.text, tree.direction.back) for tree, node in grown]
-        if not depth:
-            drafts = self.translate(backs)
-            scores = self.consistency(
-                ((tree.text, drafts[ask].text) for (tree, _), ask in zip(grown, backs, strict=True)),
-                {tree.text: tree.direction.source.iso for tree, _ in grown},
-            )
-            return [
-                (scores[t.text, drafts[ask].text], drafts[ask].text) for (t, _), ask in zip(grown, backs, strict=True)
-            ]
+        """For each node, how well its meaning survives the way back, and the best text that came back.
 
-        ends, wanted = [Counter([node.text]) for _, node in grown], backs if self.settings.free else []
+        With a depth that way is so many round trips through bridge languages, and without it one back-translation.
+        """
+        direct = self.settings.free or not depth
+        backs = [TranslationRequest(node.text, tree.direction.back) for tree, node in grown] if direct else []
+        ends = [Counter([node.text]) for _, node in grown]
         for level in range(depth):
-            ends = self._round_trips(grown, ends, level, [] if level else wanted)
-        drafts = self.translate(wanted)
-        anchors = [(t.text, *([drafts[a].text] if a in drafts else [])) for (t, _), a in zip(grown, backs, strict=True)]
-        found = self.consistency(
-            ((a, text) for some, end in zip(anchors, ends, strict=True) for a in some for text in end),
-            {a: tree.direction.source.iso for (tree, _), some in zip(grown, anchors, strict=True) for a in some},
-        )
-        scores = {pair: score * (score >= self.settings.floor) for pair, score in found.items()}
-        return [
-            (
-                max(fmean([scores[anchor, text] for text in end], list(end.values())) for anchor in some),
-                max(end, key=lambda text: sum(scores[anchor, text] for anchor in some)),
-            )
-            for some, end in zip(anchors, ends, strict=True)
-        ]
+            ends = self._round_trips(grown, ends, level, [] if level else backs)
+        drafts = self.translate(backs)
+        anchors = [[tree.text] for tree, _ in grown]  # what each node's ends are compared with
+        for index, request in enumerate(backs):
+            if depth:
+                anchors[index].append(drafts[request].text)
+            else:
+                ends[index] = Counter([drafts[request].text])
+
+        compared = list(zip(anchors, ends, strict=True))
+        spoken = {a: tree.direction.source.iso for (tree, _), some in zip(grown, anchors, strict=True) for a in some}
+        scores = self.consistency(((a, text) for some, end in compared for a in some for text in end), spoken)
+        if depth:
+            scores = {pair: score if score >= self.settings.floor else 0.0 for pair, score in scores.items()}
+        means = [max(fmean([scores[a, t] for t in end], list(end.values())) for a in some) for some, end in compared]
+        best = [max(end, key=lambda text: sum(scores[a, text] for a in some)) for some, end in compared]
+        return list(zip(means, best, strict=True))
 
     def _round_trips(
-        self, grown: Grown, starts: list[Counter[str]], level: int, along: list[TranslationRequest]
+        self, grown: Grown, starts: list[Counter[str]], level: int, extra: list[TranslationRequest]
     ) -> list[Counter[str]]:
         """Takes each text through the drawn bridges to the source language. Equal trips are made once, and counted.
 
-        Those `along` join the first batch, so that the translator knows them afterwards.
+        The `extra` requests join the first batch, so that the translator knows them afterwards.
         """
         trips = []
         for index, ((tree, node), texts) in enumerate(zip(grown, starts, strict=True)):
@@ -184,9 +174,9 @@ class Searcher:
             for bridge, times in Counter(bridges[draw % len(bridges)] for draw in draws).items():
                 out, home = Direction(source if level else target, bridge), Direction(bridge, source)
                 trips += [(index, TranslationRequest(text, out), home, times * count) for text, count in texts.items()]
-        halfway = self.translate([*(ask for _, ask, _, _ in trips), *along])
-        back = self.translate(TranslationRequest(halfway[ask].text, home) for _, ask, home, _ in trips)
+        halfway = self.translate([*(request for _, request, _, _ in trips), *extra])
+        back = self.translate(TranslationRequest(halfway[request].text, home) for _, request, home, _ in trips)
         ends = [Counter[str]() for _ in grown]
-        for index, ask, home, count in trips:
-            ends[index][back[TranslationRequest(halfway[ask].text, home)].text] += count
+        for index, request, home, count in trips:
+            ends[index][back[TranslationRequest(halfway[request].text, home)].text] += count
         return ends

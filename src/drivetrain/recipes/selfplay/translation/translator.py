@@ -1,6 +1,7 @@
 """The policy as a function from requests to translations, and the search that is built on it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from drivetrain.engine.engine import Engine
 from drivetrain.generation.scheduler import Request
@@ -28,47 +29,48 @@ class Translator:
         self.engine, self.wording, self.seed = engine, wording, seed
         self._sampled = sampling.model_copy(update={"samples": 1})
         self._plain = self._sampled.model_copy(update={"temperature": plain_temperature})
-        self._known: dict[TranslationRequest, Draft] = {}
+        self._cache: dict[TranslationRequest, Draft] = {}
         self.tokens = 0
         """How many it has generated."""
 
-    def __call__(self, asks: Iterable[TranslationRequest]) -> dict[TranslationRequest, Draft]:
-        wanted = list(dict.fromkeys(asks))
-        new = [ask for ask in wanted if ask not in self._known]
-        self._decode([ask for ask in new if ask.seed is None], self._plain)
-        self._decode([ask for ask in new if ask.seed is not None], self._sampled)
-        return {ask: self._known[ask] for ask in wanted}
+    def __call__(self, requests: Iterable[TranslationRequest]) -> dict[TranslationRequest, Draft]:
+        wanted = list(dict.fromkeys(requests))
+        new = [request for request in wanted if request not in self._cache]
+        self._decode([request for request in new if request.seed is None], self._plain)
+        self._decode([request for request in new if request.seed is not None], self._sampled)
+        return {request: self._cache[request] for request in wanted}
 
-    def _decode(self, asks: list[TranslationRequest], sampling: SearchSamplingConfig) -> None:
-        source, requests = self.engine.source, dict[TranslationRequest, Request]()
-        for ask in asks:
-            if not ask.text:
-                self._known[ask] = Draft("")
-            elif len(prompt := source.renderer.prompt(self.wording.start(ask))) >= source.spec.context_length:
-                self._known[ask] = Draft("", stopped=False, logprob=-float("inf"))
+    def _decode(self, requests: list[TranslationRequest], sampling: SearchSamplingConfig) -> None:
+        source, encoded = self.engine.source, dict[TranslationRequest, Request]()
+        for request in requests:
+            if not request.text:
+                self._cache[request] = Draft("")
+                continue
+            prompt = source.renderer.prompt(self.wording.start(request))
+            if len(prompt) >= source.spec.context_length:
+                self._cache[request] = Draft("", stopped=False, logprob=-float("inf"))
             else:
-                requests[ask] = Request(prompt, derive_seed(self.seed, *prompt) if ask.seed is None else ask.seed)
-        groups = self.engine.generate(list(requests.values()), sampling) if requests else []
-        for (ask, request), (reply,) in zip(requests.items(), groups, strict=True):
-            said = reply.tokens[: len(reply.tokens) - reply.stopped]
-            text = source.renderer.reply_text(request.prompt, said, continues=False).strip()
-            self._known[ask] = Draft(text, reply.stopped, sum(reply.logprobs) / len(reply.logprobs))
+                seed = derive_seed(self.seed, *prompt) if request.seed is None else request.seed
+                encoded[request] = Request(prompt, seed)
+        groups = self.engine.generate(list(encoded.values()), sampling) if encoded else []
+        for (request, given), (reply,) in zip(encoded.items(), groups, strict=True):
+            text = source.renderer.reply_text(given.prompt, reply.content, continues=False).strip()
+            self._cache[request] = Draft(text, reply.stopped, sum(reply.logprobs) / len(reply.logprobs))
             self.tokens += len(reply.tokens)
 
 
+@dataclass
 class TreeSearch:
     """All that a search keeps in memory from one group of trees to the next."""
 
-    def __init__(
-        self,
-        settings: TreeSearchConfig,
-        sampling: SearchSamplingConfig,
-        wording: PromptFormat,
-        languages: list[Language],
-        scorer: Scorer,
-    ) -> None:
-        self.settings, self.sampling, self.wording, self.languages = settings, sampling, wording, languages
-        self.scorer, self.detect = scorer, Detector(languages)
+    settings: TreeSearchConfig
+    sampling: SearchSamplingConfig
+    wording: PromptFormat
+    languages: list[Language]
+    scorer: Scorer
+
+    def __post_init__(self) -> None:
+        self.detect = Detector(self.languages)
 
     def __call__(self, engine: Engine, trees: list[Tree], seed: int) -> tuple[list[TreeRecord], int]:
         """The grown trees, and the tokens that they took. Nothing cached is left, so a resumed search is the same."""

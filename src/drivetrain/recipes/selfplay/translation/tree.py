@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from drivetrain.recipes.selfplay.translation.languages import Direction
+from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 
 
 @dataclass(eq=False)
@@ -13,8 +14,8 @@ class Node:
     how: str = "source"  # or greedy, sample, bridge, mutate or merge
     parent: "Node | None" = None
     fault: str | None = None
-    recon: str = ""  # what came back from it, in the source language
-    merit: float = 0.0  # the part of its reward that does not depend on the other candidates
+    recon: str = ""  # its reconstruction: what came back from it, in the source language
+    base_reward: float = 0.0  # the part of its reward that does not depend on the other candidates
     reward: float = 0.0
     visits: int = 0
     total: float = 0.0  # of the rewards of it and all nodes below it
@@ -42,6 +43,10 @@ class Tree:
         """All but the root, in the order in which they were added."""
         self.has_language = True
         """False if the source shows no language, so that none can be asked of its translations."""
+
+    def request(self, seed: int | None = None) -> TranslationRequest:
+        """The request to translate the sentence directly. With a seed it is sampled."""
+        return TranslationRequest(self.text, self.direction, seed)
 
     def add(self, node: Node) -> Node:
         node.parent = node.parent or self.root
@@ -72,5 +77,6 @@ class Tree:
         step = 1 if last_child_first else -1
         stack = self.root.children[::step]
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
+            yield node
             stack += node.children[::step]
