@@ -22,6 +22,7 @@ from drivetrain.parallel.mesh import Mesh
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:
+    """Replies to `--prompt` or to each row of `--input`, and prints or writes the completions."""
     rows = [("--prompt", {"prompt": prompt})] if source is None else _rows(source)
     if not rows:
         raise InputError(f"{source} has no rows")
@@ -50,6 +51,7 @@ def _rows(name: str) -> list[tuple[str, Row]]:
 
 
 def chat(config: GenerateConfig) -> None:
+    """Replies to each line of standard input, in one conversation."""
     if not start.runs_here(config):
         raise InputError("a chat runs in one process; with several workers, give --prompt or --input")
     generator, history = GenerateCommand(config), list[Message]()
@@ -68,7 +70,10 @@ def chat(config: GenerateConfig) -> None:
 
 
 def _answer(generator: GenerateCommand, engine: Engine, messages: list[Message], turn: int) -> list[Message]:
-    """Prints the reply as it grows. Ctrl-C ends the reply, not the chat. A base model continues each line alone."""
+    """Prints a reply as it grows, and returns the conversation with it.
+
+    Ctrl-C ends the reply, not the chat. A base model continues each line alone.
+    """
     request = generator.request({"prompt": messages[-1]["content"] if generator.raw else messages}, turn)
     printed = ""
 

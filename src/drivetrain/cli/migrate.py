@@ -14,7 +14,7 @@ from drivetrain.errors import InputError
 
 
 def migrate(arguments: argparse.Namespace) -> None:
-    """Without `--output`, standard output is the config, whose comments hold the report."""
+    """Runs the command. Without `--output`, standard output is the config, whose comments hold the report."""
     if wrong := [pair for pair in arguments.set if "=" not in pair]:
         raise InputError(f"--set takes NAME=VALUE, not {wrong[0]!r:.80}")
     words = arguments.pasted
@@ -46,6 +46,7 @@ def migrate(arguments: argparse.Namespace) -> None:
 
 
 def _write(path: Path, text: str, arguments: argparse.Namespace) -> None:
+    """Writes the config, but never over an input, and over another file only with `--overwrite`."""
     try:
         path = path.expanduser()
         if path.exists() and any(path.samefile(Path(file).expanduser()) for file in arguments.files):

@@ -13,6 +13,7 @@ from drivetrain.storage import publish, writing
 
 
 def shown(text: str) -> str:
+    """Text for standard output: on a terminal, with its control characters spelled out."""
     return printable(text) if sys.stdout.isatty() else text
 
 
@@ -28,7 +29,7 @@ def typed_lines(prompt: str, greeting: str) -> Iterator[str]:
 
 
 def writable(flag: str, destination: str, source: str | None) -> Path:
-    """Checked before the work, which a mistyped name would otherwise waste."""
+    """The path of an output flag, checked before the work, which a mistyped name would otherwise waste."""
     path = Path(destination).expanduser()
     if source and path.exists() and path.samefile(Path(source).expanduser()):
         raise InputError(f"{flag} {path} would overwrite the input")
@@ -41,7 +42,7 @@ def writable(flag: str, destination: str, source: str | None) -> Path:
 
 
 def write(path: Path, text: str) -> None:
-    """A file is replaced only by a whole one. A pipe or a device cannot be replaced."""
+    """Writes an output. A file is replaced atomically; a pipe or a device cannot be, and is written to."""
     if path.exists() and not path.is_file():
         with writing(path):
             path.write_text(text, "utf-8")

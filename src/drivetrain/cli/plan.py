@@ -14,6 +14,7 @@ _KINDS = ("weights", "gradients", "optimizer", "reference", "activations", "cach
 
 
 def show_plan(plan: Plan, count: int, as_json: bool) -> None:
+    """Prints the best `count` layouts with their memory, or the whole plan as JSON."""
     if as_json:
         print(json.dumps(asdict(plan)))
         return
@@ -33,6 +34,7 @@ def show_plan(plan: Plan, count: int, as_json: bool) -> None:
 
 
 def _row(layout: Layout) -> dict[str, str]:
+    """A layout's sizes and estimated speed, by column."""
     sizes = {axis: layout.settings[f"parallel.{axis}"] for axis in _AXES}
     data = layout.settings["parallel.workers"] // (sizes["tp"] * sizes["pp"] * sizes["cp"])
     return {key: str(size) for key, size in ({"dp": data} | sizes).items()} | {

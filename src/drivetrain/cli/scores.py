@@ -13,6 +13,7 @@ _HEADINGS = {"chrf": "chrF", "bleu": "BLEU", "off_target": "off-target %"}
 
 
 def show_scores(result: Evaluation, arguments: argparse.Namespace) -> None:
+    """Prints an evaluation, as a table with sacreBLEU's signatures or as JSON."""
     if torchrun.follows():
         return
     if arguments.json:
@@ -36,6 +37,7 @@ def show_scores(result: Evaluation, arguments: argparse.Namespace) -> None:
 
 
 def _cell(result: Evaluation, name: str, metric: str) -> str:
+    """A score, with its lead over any second model and that lead's interval."""
     score = result.scores[name][metric]
     if not (result.against and result.intervals):
         return f"{score:5.1f}"

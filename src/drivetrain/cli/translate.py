@@ -19,6 +19,7 @@ from drivetrain.recipes.selfplay.tree_file import as_lines
 
 
 def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
+    """Runs the command, with all its files checked before the model loads."""
     wanted, name = direction(arguments.source, arguments.target), arguments.input
     if arguments.trees and not arguments.search:
         raise InputError("--trees needs --search")
@@ -48,6 +49,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
 
 
 def _translate_typed(command: TranslateCommand) -> None:
+    """Translates each line as it is typed."""
     if not start.runs_here(command.config):
         raise InputError("typed lines are translator in one process; with several workers, give --input")
     translator = command.load(Mesh(choose_device(command.config.device)))

@@ -13,6 +13,7 @@ _MAX_INDEX = 2**60  # islice refuses much more
 
 
 def show_trees(name: str, number: int | None, first: int, count: int) -> None:
+    """Prints `count` trees of a round or file, from the `first`."""
     start = min(first - 1, _MAX_INDEX)
     trees = list(islice(read_trees(name, number), start, start + min(count, _MAX_INDEX)))
     if not trees:
@@ -26,6 +27,7 @@ def show_trees(name: str, number: int | None, first: int, count: int) -> None:
 
 
 def _drawn(tree: TreeRecord) -> Iterator[str]:
+    """The lines of one tree: its source, its candidates and its pairs."""
     yield f"utility reward visits  {tree['text']}"
     for node in tree_nodes(tree["nodes"]):
         notes = ", ".join(filter(None, [node.how, node.fault, "best" if node.text == tree["best"] else ""]))

@@ -17,7 +17,7 @@ from drivetrain.results import Evaluation
 
 
 class EvaluateCommand:
-    """It reads the data and opens the models at once, so that bad input is refused before any work."""
+    """A checked `evaluate` job. It reads the data and opens the models at once, to refuse bad input early."""
 
     def __init__(self, config: EvaluateConfig, data: str, against: str | None, searches: bool) -> None:
         self.config, settings = config, config.translation
@@ -45,7 +45,7 @@ class EvaluateCommand:
                     model.wording.check(case.request, model.source)
 
     def job(self, mesh: Mesh) -> Evaluation:
-        """What each rank runs. One model is in memory at a time."""
+        """Translates with each model in turn, and scores the results. Each rank runs this."""
         first, requests = self.models[0], [case.request for case in self.cases]
         dtype, detect = decoding_compute(self.config, first.source, mesh).dtype, Detector(first.languages)
         scorers: dict[str, Metric] = {name: Scorer(name, mesh, dtype) for name in self.config.scorers}

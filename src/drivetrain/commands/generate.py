@@ -23,10 +23,12 @@ from drivetrain.training.monitoring.progress import display
 
 
 def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> ComputeSettings:
+    """The precision and other compute settings of a model that only decodes."""
     return frozen_compute(TrainConfig(device=config.device, precision=config.precision), source.spec, mesh)
 
 
 def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
+    """Loads an engine that can only generate, and logs how it will."""
     compute = decoding_compute(config, source, mesh)
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
@@ -38,7 +40,7 @@ def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Eng
 
 
 class GenerateCommand:
-    """The weights load only in `load`, so a bad prompt is refused before that."""
+    """A checked `generate` job. The weights load only in `load`, so a bad prompt is refused before that."""
 
     def __init__(self, config: GenerateConfig) -> None:
         self.config = config
@@ -46,10 +48,11 @@ class GenerateCommand:
         self.raw = config.raw or not self.source.renderer.has_template
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker opens the source for itself."""
+        """Pickles only the settings, as a worker opens the source for itself."""
         return GenerateCommand, (self.config,)
 
     def request(self, row: Row, place: int) -> Request:
+        """Tokenises and checks a row's prompt. Unless the row has a seed, that follows from its index, `place`."""
         system = row.get("system") or row.get("system_prompt") or self.config.system
         start = row_formats.prompt(row | {"system": system}, self.raw)
         prompt, context = self.source.renderer.prompt(start), self.source.spec.context_length
@@ -68,17 +71,19 @@ class GenerateCommand:
     def complete(
         self, engine: Engine, requests: list[Request], on_token: Callable[[Reply], None] | None = None
     ) -> list[list[Completion]]:
+        """The completions of each request. `on_token` gets a reply each time that it has grown."""
         with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
             groups = engine.generate(requests, self.config.sampling, on_token)
         return [[self.completion(requests[reply.request], reply) for reply in group] for group in groups]
 
     def completion(self, request: Request, reply: Reply) -> Completion:
+        """A reply so far, with its text."""
         renderer = self.source.renderer
         text = renderer.decode_after(request.prompt, reply.content) if self.raw else renderer.decode(reply.content)
         return Completion(text, list(reply.tokens), reply.stopped)
 
     def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
-        """What each rank runs. Gives the completions, and the seconds that they took after loading."""
+        """Loads the model, and returns the completions and the seconds that they then took. Each rank runs this."""
         engine, total, done = self.load(mesh), len(requests) * self.config.sampling.samples, 0
         began = time.perf_counter()
         with display.get()("reply", 0, total, True) as progress:

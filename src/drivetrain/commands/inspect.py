@@ -15,7 +15,10 @@ _SIDES = ("chosen", "rejected")
 
 
 def records(example: Example) -> Iterator[dict[str, Any]]:
-    """One record, unless the template rewrites earlier turns: then each reply has its own context, and record."""
+    """An example's ids and targets, as `--json` prints them.
+
+    It gives one record, unless the template rewrites earlier turns: then each reply has its own context, and record.
+    """
     if isinstance(example, Sample):
         yield _record(example.whole)
         return
@@ -46,6 +49,7 @@ def marked(example: Example, source: ModelSource) -> Text:
 
 
 def _ids(before: list[int], tokens: list[int]) -> str:
+    """Stands in for decoding where there is no tokenizer."""
     return "".join(f" {token}" for token in tokens)
 
 

@@ -27,12 +27,14 @@ _GREEDY_GROUP = 2048  # lines between reports of progress
 
 
 class Translated(NamedTuple):
+    """A line for each request, and the trees of those that were searched."""
+
     texts: list[str]
     trees: list[TreeRecord]
 
 
 class TranslateCommand:
-    """The weights load only in `load`, so bad input is refused before that."""
+    """A checked `translate` job. The weights load only in `load`, so bad input is refused before that."""
 
     def __init__(self, config: TranslateConfig, searches: bool, directions: list[Direction]) -> None:
         self.config, self.searches, self.directions = config, searches, directions
@@ -47,11 +49,11 @@ class TranslateCommand:
             raise InputError("a search passes through a third language; add one to --translation.languages")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker opens the source for itself."""
+        """Pickles only the settings, as a worker opens the source for itself."""
         return TranslateCommand, (self.config, self.searches, self.directions)
 
     def asks(self, lines: Iterable[tuple[str, str]]) -> list[TranslationRequest]:
-        """In its one direction, for texts that each come with their place."""
+        """The checked requests, in its one direction, for texts that each come after their origin."""
         requests = []
         for place, text in lines:
             with blame(place):
@@ -94,5 +96,5 @@ class TranslateCommand:
         return Translated(lines, [trees[each] for each in requests if each in trees])
 
     def job(self, requests: list[TranslationRequest], mesh: Mesh) -> Translated:
-        """What each rank runs."""
+        """Loads the model and translates. Each rank runs this."""
         return self.load(mesh)(requests)

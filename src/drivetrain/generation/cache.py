@@ -17,7 +17,7 @@ class KvCache(Protocol):
     """The steps that may be queued behind the one whose tokens the host is waiting for."""
 
     def has_room(self, prompt: Prefilled, limit: int) -> bool:
-        """For a reply of up to that many tokens, if a slot is free."""
+        """Whether a reply of up to that many tokens fits, given a free slot."""
 
     def add(self, prompt: Prefilled, limit: int) -> None:
         """Starts a reply at the end of the list."""
@@ -26,4 +26,4 @@ class KvCache(Protocol):
         """Ends a reply. The last one takes its place."""
 
     def step(self, draws: np.ndarray) -> Tensor:
-        """[2, replies]: each reply's next token, and its log-probability. It is valid until the next step."""
+        """Decodes one step, and returns [2, replies]: each next token and its log-probability, valid until the next."""

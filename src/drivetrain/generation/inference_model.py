@@ -21,7 +21,7 @@ from drivetrain.parallel.weights import ParallelModel
 
 
 class InferenceModel:
-    """It is valid until the weights change."""
+    """This rank's part of a model, prepared for decoding. It is valid until the weights change."""
 
     def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
         """With `consume`, the weights give up each matrix that this has its own form of."""
@@ -40,10 +40,11 @@ class InferenceModel:
 
     @property
     def bytes_per_token(self) -> int:
-        """In this rank's KV cache."""
+        """The size of one token's keys and values in this rank's KV cache."""
         return 2 * len(self.places) * self.kv_heads * self.spec.head_dim * self.dtype.itemsize
 
     def describe(self) -> str:
+        """The optimisations in use, each after a comma, to end a line of the log."""
         features = {"pre-packed weights": self.packed, "a paged KV cache": self.paged, "CUDA graphs": self.uses_graphs}
         return "".join(f", {name}" for name, used in features.items() if used)
 
@@ -63,13 +64,13 @@ class InferenceModel:
         return mesh.pp_group.all_reduce(chosen)
 
     def serve_others(self) -> None:
-        """Call after the last pass. This rank's experts stay at work for as long as another rank needs them."""
+        """Runs idle passes for as long as another rank needs this one's experts. Call it after the last pass."""
         filler = torch.zeros(1, dtype=torch.long, device=self.device)
         while self._anyone_works(False):
             self._pass(filler, filler, lambda layer, q, k, v: q, None)
 
     def _can_capture(self) -> bool:
-        """A captured step cannot read a tensor's value, and experts do unless Hopper's grouped kernel runs them."""
+        """Whether a step can be a CUDA graph. That may read no tensor's value, and experts do except on Hopper."""
         dims = self.mesh.dims
         if self.device.type != "cuda" or dims.tp * dims.pp * dims.ep > 1:
             return False
@@ -78,6 +79,7 @@ class InferenceModel:
         return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
 
     def _anyone_works(self, working: bool) -> bool:
+        """Whether any rank of the expert group has a pass to run. It is a collective."""
         experts = self.mesh.ep_group
         return bool(experts.all_reduce(torch.tensor([float(working)]))) if experts.size > 1 else working
 

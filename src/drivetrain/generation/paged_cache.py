@@ -17,6 +17,8 @@ from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
 
 @dataclass
 class _Running:
+    """A reply in progress, with its pages."""
+
     request: int
     slot: int  # its row of the page table, which it keeps to its end
     pages: list[int]  # its own
@@ -26,7 +28,7 @@ class _Running:
 
 
 class PagedCache:
-    """A reply gets all the pages that it may need as it starts, so none is ever evicted.
+    """A paged KV cache. A reply gets all the pages that it may need as it starts, so none is ever evicted.
 
     Its first step takes the prompt's last token again, and later steps take their tokens from the device. So every
     token is drawn inside the graph, and the host can queue a step before it has read the one before.
@@ -71,7 +73,7 @@ class PagedCache:
         self._running.append(reply)
 
     def remove(self, index: int) -> None:
-        """A queued step may still write to these pages. That happens before their next owner does."""
+        """Frees a reply's pages. A queued step may still write to them, but does so before their next owner."""
         reply, self._running[index] = self._running[index], self._running[-1]
         self._running.pop()
         self._free_slots.append(reply.slot)
@@ -96,6 +98,7 @@ class PagedCache:
         return chosen
 
     def _forward(self, inputs: Tensor) -> Tensor:
+        """One decoding step with its sampling, which is what a graph captures."""
         slots, shared, positions, given, draws = inputs
         tokens = given.where(given >= 0, self.latest[slots].clamp(min=0))  # the host has yet to see a failed draw
         pages, model = Pages(self.table, slots, shared, positions), self.model
@@ -106,6 +109,7 @@ class PagedCache:
         return model.sample_tokens(model(tokens, positions, attend), draws.view(torch.float64), self.settings)
 
     def _write_table(self) -> None:
+        """Copies the new replies' rows of the page table to the device."""
         if self._new_rows:
             rows = np.zeros((len(self._new_rows), self.table.shape[1]), np.int32)
             for row, pages in zip(rows, self._new_rows.values(), strict=True):

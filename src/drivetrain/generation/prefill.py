@@ -22,11 +22,15 @@ class Prefilled:
     hidden: Tensor  # [1, width], after that
 
     def entries(self, tokens: slice = slice(None)) -> Tensor:
+        """Some of this prompt's keys and values: [layers, 2, tokens, kv_heads, head_dim]."""
         return self.pack_entries.index_select(2, self.rows[tokens])
 
 
 def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefilled]:
-    """Runs as a training batch whose only targets follow the prompts, so a common system prompt is computed once."""
+    """Computes the keys, values and last hidden state of some prompts, given by the index of their request.
+
+    They run as a training batch whose only targets follow the prompts, so a common system prompt is computed once.
+    """
     examples = [Example((TokenSequence.completing(prompt, [0]),)) for prompt in prompts.values()]
     batch, spec = pack(examples, model.device), model.spec
     attention = PackedAttention(batch.layout, spec, model.device)

@@ -16,6 +16,7 @@ _USUAL_ROWS = 64
 
 
 def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN can pre-pack matrices of that type on this device."""
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()):
         return False
@@ -23,7 +24,10 @@ def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def pack_matrices(model: Decoder, donor: Decoder | None) -> None:
-    """A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use."""
+    """Replaces the matrices of the model's linear layers and head by pre-packed ones.
+
+    A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use.
+    """
     for name, module in model.named_modules():
         if isinstance(module, Linear | LMHead) and module.weight.ndim == 2 and not is_adapter(f"{name}.weight"):
             dtype = module.weight.dtype
@@ -36,6 +40,8 @@ def pack_matrices(model: Decoder, donor: Decoder | None) -> None:
 
 
 class _PackedProduct:
+    """A linear layer's product with a pre-packed matrix."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
 

@@ -23,6 +23,8 @@ from drivetrain.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to sample replies to."""
+
     prompt: list[int]  # shorter than the model's context
     seed: int
     limit: int | None = None  # its longest reply, if that is less than the settings allow
@@ -30,6 +32,8 @@ class Request:
 
 @dataclass
 class Reply:
+    """One sample of one request, which grows as it is decoded."""
+
     request: int
     sample: int
     seed: int
@@ -51,7 +55,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class SchedulerLimits:
-    """They must be the same on all ranks."""
+    """The most replies at once, tokens in the cache, and tokens in a prefill. All ranks must have the same."""
 
     slots: int
     cache_tokens: int
@@ -59,6 +63,8 @@ class SchedulerLimits:
 
 
 class Scheduler:
+    """Decodes requests by continuous batching, in whichever KV cache suits the model's kernels."""
+
     def __init__(
         self, model: InferenceModel, settings: SamplingConfig, stop_tokens: Collection[int], limits: SchedulerLimits
     ) -> None:
@@ -82,17 +88,18 @@ class Scheduler:
         self.model.serve_others()
 
     def limit(self, request: Request) -> int:
+        """The most tokens that a reply to the request may have."""
         room = self.model.spec.context_length - len(request.prompt)
         return min(self.settings.max_new_tokens, room, request.limit or room)
 
     def _paged_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
-        """A cache, and how many of the requests it is for."""
+        """A paged cache, after the count of the requests that it is for: all of them."""
         slots = min(self.limits.slots, len(waiting) * self.settings.samples)
         sizes = [(len(request.prompt), self.limit(request)) for _, request in waiting]
         return len(waiting), PagedCache(self.model, self.settings, slots, sizes, self.limits.cache_tokens)
 
     def _shared_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
-        """Its slots are all of one size. The longest prompts come first."""
+        """A cache with slots of one size, after the count of the requests that it is for. The longest come first."""
         longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
         wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
         slots = min(wanted, self.limits.cache_tokens // (longest + reply))
@@ -105,6 +112,7 @@ class Scheduler:
         return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
+        """The decoding loop: fills free slots, runs a step, reads its tokens, and frees the slots of ended replies."""
         ready: deque[tuple[Reply, Prefilled]] = deque()
         running: list[Reply] = []  # in the cache's order
         queued: deque[tuple[list[Reply], Callable[[], Tensor]]] = deque()  # steps whose tokens are yet to be read
@@ -133,7 +141,7 @@ class Scheduler:
                     running.pop()
 
     def _prefill(self, waiting: deque[tuple[int, Request]]) -> Iterator[tuple[Reply, Prefilled]]:
-        """Takes a full pack of prompts, even if their samples must then wait: one prompt alone is slow."""
+        """Prefills a full pack of prompts, even if their samples must then wait: one prompt alone is slow."""
         taken = dict([waiting.popleft()])
         room = self.limits.prefill_tokens - len(next(iter(taken.values())).prompt)
         while waiting:
@@ -148,7 +156,10 @@ class Scheduler:
                 yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
 
     def _extend(self, replies: list[Reply], chosen: Tensor) -> list[Reply]:
-        """Gives those that grew. A step that was queued before a reply's stop token was read drew one too many."""
+        """Appends a step's tokens, and returns the replies that grew.
+
+        A step that was queued before a reply's stop token was read drew one too many.
+        """
         grown = []
         for reply, token, logprob in zip(replies, chosen[0].long().tolist(), chosen[1].tolist(), strict=True):
             if reply.stopped:
@@ -164,6 +175,6 @@ class Scheduler:
 
 
 def _shared_prefix(one: Request, other: Request) -> int:
-    """The length of a start that is worth sharing."""
+    """The length of two prompts' common prefix, or 0 if it is too short to be worth sharing."""
     length = common_length(np.array(one.prompt), np.array(other.prompt))
     return length if length >= MIN_SHARED else 0

@@ -21,6 +21,8 @@ _MASKED = -1e30  # finite, because a sliding window can hide a whole prompt
 
 
 class SharedPrefixCache:
+    """A KV cache with one tensor for prompts and one for replies, whose used slots are always the first."""
+
     ahead = 0  # on a CPU, a step for a reply that has ended would only cost time
 
     def __init__(
@@ -70,6 +72,7 @@ class SharedPrefixCache:
             self.prompts.pop()
 
     def _store(self, prompt: Prefilled) -> None:
+        """Gives a new reply the next slot, and stores its prompt unless another sample has."""
         request, shared = (0, self.common) if self.common else (prompt.request, len(prompt.rows))
         if request not in self.requests:
             self.prompt_entries[:, :, len(self.prompts), :, :shared] = prompt.entries(slice(shared)).transpose(2, 3)
@@ -90,11 +93,12 @@ class SharedPrefixCache:
         return self.model(table[3], table[1] + table[2], attend)
 
     def _fused(self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention by the C++ kernel."""
         at, window = self.model.places[layer], self.model.spec.sliding_windows[layer]
         return decode(q, k, v, table, self.prompt_entries[at], self.reply_entries[at], window)
 
     def _blended(self, owner: Tensor, prompt_length: Tensor, length: Tensor) -> AttentionFn:
-        """A token attends to its prompt and to its reply separately, and the results are blended by their weight."""
+        """Attention by SDPA: over the prompt and over the reply separately, merged by their log-sum-exps."""
         spec, device = self.model.spec, self.model.device
         # Against the prompts, queries are laid out as [prompt, lane], with a lane for each of a prompt's replies.
         counters = {request: count() for request, _ in self.prompts}
@@ -135,7 +139,7 @@ class SharedPrefixCache:
 
 
 def _zeros(model: InferenceModel, slots: int, tokens: int) -> Tensor:
-    """Zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
+    """A cache's tensor. It is zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
     size = (len(model.places), 2, slots, model.kv_heads, tokens, model.spec.head_dim)
     if model.device.type != "cpu":
         return torch.zeros(size, dtype=model.dtype, device=model.device)
@@ -144,12 +148,13 @@ def _zeros(model: InferenceModel, slots: int, tokens: int) -> Tensor:
 
 
 def _move_last(entries: Tensor, slot: int, last: int, length: int) -> None:
+    """Moves the last slot's entries into one that has been freed."""
     if slot != last:
         entries[:, :, slot, :, :length] = entries[:, :, last, :, :length]
 
 
 def _mask(query: Tensor, keys: Tensor, span: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """[slots, span]: a query at a position sees the first so many keys, as far back as the window goes."""
+    """An additive mask, [slots, span]: a query sees the first so many keys, as far back as the window goes."""
     positions = torch.arange(span, device=query.device)
     masked = positions >= keys[:, None]
     if window:

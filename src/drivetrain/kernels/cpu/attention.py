@@ -17,7 +17,10 @@ def is_fused(device: torch.device, dtype: torch.dtype, keys: float) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
-    """`bounds` is [2, segments + 1] in int32, for the queries and the keys. `longest` counts keys."""
+    """Causal attention over packed segments.
+
+    `bounds` is [2, segments + 1] in int32, for the queries and the keys. `longest` counts keys.
+    """
     return _Attend.apply(q.contiguous(), k.contiguous(), v.contiguous(), bounds, longest, window)
 
 
@@ -33,6 +36,8 @@ def decode(
 
 
 class _Attend(torch.autograd.Function):
+    """The kernel with its backward pass, which recomputes the softmax from the saved log-sum-exps."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int | None) -> Tensor:
         out, logsumexp = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)

@@ -23,11 +23,12 @@ _TYPES = {torch.float32: "float", torch.bfloat16: "Bf16"}
 
 
 def available(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the kernels can run on that device and type. The first call may compile them."""
     return device.type == "cpu" and dtype in _TYPES and _library(dtype) is not None
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
-    """The caller answers for each tensor's type, size and strides. Fake tensors have nothing to compute."""
+    """Calls a kernel. The caller answers for each tensor's type, size and strides. Fake tensors are skipped."""
     values: list[object] = [ctypes.c_int64(torch.get_num_threads())]
     for each in arguments:
         if not isinstance(each, Tensor):
@@ -41,6 +42,7 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None)
 
 @functools.cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """The kernels for one type, from the cache or newly compiled. None if they cannot be built."""
     try:
         command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, f"-DREAL={_TYPES[dtype]}"]
         # The macros name the compiler's version and the CPU's instructions, so machines can share a home folder.
@@ -58,7 +60,7 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 
 def _load(command: list[str], path: Path) -> ctypes.CDLL:
-    """Loading a damaged library would end the process, so its checksum is kept beside it."""
+    """Loads the library, and first builds it unless its checksum holds: a damaged one would end the process."""
     if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with phase("compiling the CPU kernels"), FileLock(path.with_name(f".{path.name}.lock")):

@@ -9,7 +9,7 @@ _BLOCK = 64  # rows whose gradients for a norm's weight one thread adds up
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Also gives each row's scale."""
+    """RMSNorm, and each row's scale for the backward pass."""
     x, weight = x.contiguous(), weight.to(x.dtype)
     out, scale = torch.empty_like(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
     call("norm", x.dtype, x, weight, out, scale, scale.numel(), x.shape[-1], float(eps))
@@ -17,6 +17,7 @@ def norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of RMSNorm's input and weight."""
     grad, x, rows, width = grad.contiguous(), x.contiguous(), scale.numel(), x.shape[-1]
     out, parts = torch.empty_like(x), scale.new_zeros(-(-rows // _BLOCK), width)
     call("norm_backward", x.dtype, grad, x, weight.to(x.dtype), scale, out, parts, rows, width, _BLOCK)
@@ -24,6 +25,7 @@ def norm_backward(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tup
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """Applies RoPE to [tokens, heads, head_dim]. A direction of -1 gives the backward pass."""
     assert cos.dtype == sin.dtype == x.dtype and len(cos) == len(sin) == len(x)
     x = x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
     out = x.new_empty(x.shape)
@@ -32,6 +34,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
+    """`silu(gate) * up`, from rows that hold the gate and then up."""
     out = gate_up.new_empty(gate_up.shape[0], gate_up.shape[1] // 2)
     call("swiglu", out.dtype, gate_up.contiguous(), out, *out.shape)
     return out
@@ -44,7 +47,7 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
 
 
 def softmax(logits: Tensor, out: Tensor | None, temperature: float = 1) -> Tensor:
-    """Gives each row's logsumexp. The softmax goes to `out`: the logits themselves, or a tensor in fp32."""
+    """Each row's log-sum-exp. The softmax goes to `out`: the logits themselves, or a tensor in fp32."""
     assert out is None or (out.is_contiguous() and out.shape == logits.shape)
     logsumexp = logits.new_empty(len(logits), 1, dtype=torch.float32)
     outs = (out, None) if out is logits else (None, out)
@@ -53,7 +56,7 @@ def softmax(logits: Tensor, out: Tensor | None, temperature: float = 1) -> Tenso
 
 
 def accumulate(total: Tensor, term: Tensor) -> Tensor:
-    """Adds to a tensor in fp32."""
+    """Adds a term to a tensor in fp32, in place."""
     assert total.is_contiguous() and total.shape == term.shape
     call("accumulate", term.dtype, total, term.contiguous(), total.numel())
     return total

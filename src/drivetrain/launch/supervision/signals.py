@@ -17,7 +17,10 @@ _forking = threading.local()
 
 @contextmanager
 def heeding() -> Iterator[None]:
-    """A program's own handlers are left alone, as is a signal that it ignores."""
+    """Within this, SIGTERM and Ctrl-C ask the run to save and stop, and a second Ctrl-C quits.
+
+    A program's own handlers are left alone, as is a signal that it ignores.
+    """
     main, first = threading.current_thread() is threading.main_thread(), 0.0
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
     usual = signal.SIG_DFL, signal.default_int_handler
@@ -44,14 +47,14 @@ def heeding() -> Iterator[None]:
 
 
 def leaving(number: int, saved: bool = False) -> BaseException:
-    """What ends the program as that signal would have."""
+    """The exception that ends the program as that signal would have."""
     if number != signal.SIGINT:
         return SystemExit(128 + number)
     return Interrupted() if saved else KeyboardInterrupt()
 
 
 def _block_sigterm() -> None:
-    """A SIGTERM that reached a fork before it had its handler would be lost."""
+    """Blocks SIGTERM during a fork. One that reached the child before it had its handler would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
@@ -60,7 +63,7 @@ def _restore_mask() -> None:
 
 
 def _reset_handlers() -> None:
-    """A reward function may fork a helper, and expect SIGTERM to end it."""
+    """Gives a fork the default handlers. A reward function may fork a helper, and expect SIGTERM to end it."""
     for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         if getattr(signal.getsignal(number), "__module__", "").startswith("drivetrain."):
             signal.signal(number, usual)

@@ -29,6 +29,8 @@ _LIBRARIES = sys.prefix, sys.base_prefix, "<"
 
 @dataclass(frozen=True)
 class Status:
+    """One rank's heartbeat: whether it has moved, where it is, and what it waits for."""
+
     rank: int
     host: str
     moves: int  # how often it was seen to have moved
@@ -42,13 +44,13 @@ class Status:
 
 
 def interval(timeout: float) -> float:
-    """Seconds between looks."""
+    """The seconds between heartbeats."""
     return min(timeout / 10, 1) if timeout else 1
 
 
 @contextmanager
 def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Iterator[None]:
-    """Reports on the calling thread at every interval."""
+    """Watches the calling thread from another, which passes its status to `report` at every interval."""
     thread, ended, host = threading.get_ident(), threading.Event(), socket.gethostname()
     current.step = 0
 
@@ -70,6 +72,7 @@ def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Ite
 
 
 def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
+    """A value that changes whenever the thread progresses, its line of code, and any collective that it waits in."""
     stack, saving = _stack(thread)
     files = [frame.f_code.co_filename for frame in ([] if current.foreign else stack)]
     position: Any = current.calls, () if current.foreign else [(id(frame), frame.f_lasti) for frame in stack]
@@ -81,7 +84,7 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
 
 
 def _stack(thread: int) -> tuple[list[FrameType], bool]:
-    """The thread's, under that of any thread whose work it waits for; and whether that is the one that saves."""
+    """A thread's stack, under that of any thread whose work it waits for; and whether that is the one that saves."""
     stacks = {ident: [frame for frame, _ in traceback.walk_stack(top)] for ident, top in sys._current_frames().items()}
     own = stacks.pop(thread)
     for saver in (each for each in threading.enumerate() if each.name == SAVING_THREAD and each.ident in stacks):
@@ -112,7 +115,7 @@ def _place(stack: list[FrameType]) -> str:
 
 
 def _operation(saving: bool) -> tuple[str, list[int]]:
-    """From torch's flight recorder, which misses messages between two ranks."""
+    """The unfinished collective and its ranks. Torch's flight recorder has all but messages between two ranks."""
     if not dist.is_initialized():
         return "", []
     dumps = [getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]

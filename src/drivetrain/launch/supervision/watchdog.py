@@ -19,7 +19,10 @@ _GRACE_SECONDS = 10
 
 
 class Watchdog:
-    """It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung."""
+    """Collects the ranks' statuses, and tells when the job is hung.
+
+    It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung.
+    """
 
     def __init__(self, workers: int, timeout: float) -> None:
         self.workers, self.timeout = workers, timeout
@@ -32,6 +35,7 @@ class Watchdog:
         self._clock = time.monotonic()
 
     def note(self, status: Status) -> None:
+        """Records a rank's status."""
         before, self.latest[status.rank] = self.latest.get(status.rank), status
         if before is None or status.heartbeats != before.heartbeats:
             self._last_heartbeat[status.rank] = self._awake
@@ -39,7 +43,7 @@ class Watchdog:
             self._last_progress = self._awake
 
     def diagnosis(self) -> Hang | None:
-        """None unless the job is hung. Call it at least once an interval."""
+        """The error that says where each rank is, or None unless the job is hung. Call it once an interval or more."""
         now = time.monotonic()
         self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
         allowed = self.timeout + (_START_SECONDS if len(self.latest) < self.workers else 0)
@@ -55,9 +59,11 @@ class Watchdog:
         return (RankUnresponsive if frozen else Hang)(text, step=self._step)
 
     def answers(self, rank: int) -> bool:
+        """Whether a rank's heartbeat is recent."""
         return rank in self._last_heartbeat and self._awake - self._last_heartbeat[rank] < self.timeout / 2
 
     def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
+        """A dead rank's error, with its step and with where the rank was last seen."""
         seen = self._last_seen(rank) if isinstance(death, RetryableError) else ""
         return type(death)(f"{death}{seen}", step=self.steps.get(rank, self._step))
 
@@ -66,6 +72,7 @@ class Watchdog:
         return max((status.step for status in self.latest.values()), default=0)
 
     def _waits(self, rank: int) -> bool:
+        """Whether a rank is alive and waiting for others."""
         return rank not in self.finished and self.answers(rank) and bool(self.latest[rank].waits)
 
     def _last_seen(self, rank: int) -> str:
@@ -77,6 +84,7 @@ class Watchdog:
         return _ranks(ranks) + (f" on {_listed(list(hosts), 3)}:" if hosts else "")
 
     def _state(self, rank: int) -> str:
+        """What a rank is doing, in words that ranks in the same state share."""
         if rank in self.finished or rank not in self.latest:
             return "finished" if rank in self.finished else "never started"
         status = self.latest[rank]
@@ -101,9 +109,10 @@ def guarded(
     record: Callable[[Hang], None],
     exchange: Callable[[Status, bool], list[Status]] | None = None,
 ) -> Iterator[None]:
-    """For a rank that no launcher of ours watches.
+    """Runs a watchdog inside a rank that no launcher of ours watches.
 
-    `record` gets a hang that cannot be raised. `exchange` publishes this status, and if asked fetches the other ranks'.
+    `record` gets a hang that cannot be raised. `exchange` publishes the rank's status, and if asked fetches the
+    others'.
     """
     watchdog, hangs, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
     interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
@@ -142,7 +151,7 @@ def guarded(
 
 
 def descendants(pid: int) -> set[psutil.Process]:
-    """A reward function may have started some, to run the code that a reply holds, say."""
+    """All processes below one. A reward function may have started some, to run a reply's code, say."""
     try:
         return set(psutil.Process(pid).children(recursive=True))
     except psutil.Error:
@@ -150,6 +159,7 @@ def descendants(pid: int) -> set[psutil.Process]:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kills those of the processes that still exist."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()

@@ -34,7 +34,10 @@ class Sentence(Example):
 
 
 class SelfplayDataset:
-    """The directions take turns, and each language's sentences come in a seeded order, which is new in each epoch."""
+    """Self-play's batch source, whose batches are the sentences of a round.
+
+    The directions take turns, and each language's sentences come in a seeded order, which is new in each epoch.
+    """
 
     done = 0
 
@@ -75,12 +78,14 @@ class SelfplayDataset:
         self._cached: tuple[int, list[Example]] = (0, [])
 
     def batch(self, number: int) -> list[Example]:
+        """The sentences of a round, counted from 1."""
         if self._cached[0] != number:
             size = self.config.selfplay.sentences
             self._cached = number, [self._sentence(at) for at in range((number - 1) * size, number * size)]
         return self._cached[1]
 
     def fingerprint(self) -> str:
+        """A hash of the texts, the prompts and the cold start's data, by which a resumed run knows them."""
         first = self.reader.renderer.prompt(self.wording.start(TranslationRequest("?", self.directions[0])))
         valid = [(str(case.direction), case.source, case.reference) for case in self.cases]
         rest = valid, first, self.wording.instructions, self.cold and self.cold.fingerprint()
@@ -95,6 +100,7 @@ class SelfplayDataset:
         return digest.hexdigest()
 
     def announce(self, epochs: float, context: int) -> None:
+        """Logs the size of the data, and warns of set-ups that cannot work well."""
         counts = ", ".join(f"{each} {len(lines):,}" for each, lines in sorted(self.texts.items()))
         log.info(f"sentences: {counts}; {plural(len(set(self.directions)), 'direction')}")
         if self.config.model.init == "random" and not self.config.cold.trains:
@@ -103,6 +109,7 @@ class SelfplayDataset:
             log.warning("without data.valid nothing shows whether a round helps or harms, and no best model is kept")
 
     def _sentence(self, number: int) -> Sentence:
+        """The run's sentence with that number, counted from 0 over all rounds."""
         seed, (turn, place) = self.config.train.seed, divmod(number, len(self.directions))
         direction, sources = self.directions[place], [each.source for each in self.directions]
         lines, language = self.texts[direction.source], direction.source
@@ -118,7 +125,7 @@ class SelfplayDataset:
         return Sentence((sequence,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
 
     def _cold_start(self, trained: list[Direction]) -> RowDataset:
-        """Adds the directions that it has examples of to those that are trained."""
+        """The cold start's dataset. The directions that it has examples of are added to `trained`."""
         settings = self.config.cold
         with blame("cold.directions"):
             wanted = list(dict.fromkeys(directions(settings.directions, self.languages)))

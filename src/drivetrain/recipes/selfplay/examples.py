@@ -24,6 +24,8 @@ Logprobs = Callable[[list[Example]], list[Tensor]]
 
 
 class ExampleBuilder:
+    """Turns trees into training examples: preference pairs, back-translations and replay of the cold start."""
+
     def __init__(self, config: SelfplayConfig, data: SelfplayDataset) -> None:
         self.config, self.data, self.replay = config, data, None
         if data.cold and config.selfplay.replay:
@@ -31,14 +33,14 @@ class ExampleBuilder:
             self.replay = BatchSampler(data.cold.data.train, None, size, derive_seed(seed, "replay"))
 
     def pair_rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[Row]:
-        """As `dpo` reads them."""
+        """A tree's pairs, as rows that `dpo` reads."""
         for number, pair in enumerate(tree["pairs"]):
             seed, replies = derive_seed(sentence.seed, number), {side: pair[side] for side in ("chosen", "rejected")}
             row = self.data.wording.row(sentence.text, sentence.direction, seed, **replies)
             yield row | {"win_rate": pair["win_rate"], "direction": str(sentence.direction)}
 
     def of_round(self, sentences: list[Sentence], trees: list[TreeRecord], reference: Logprobs) -> list[Example]:
-        """The reference scores the pairs before any update, so it may be the policy itself."""
+        """All examples of a round. The reference scores the pairs before any update, so it may be the policy."""
         examples, dropped = [], Counter[str]()
         for number, (sentence, tree) in enumerate(zip(sentences, trees, strict=True)):
             for row, roles in self._rows(sentence, tree):
@@ -58,7 +60,7 @@ class ExampleBuilder:
         return examples
 
     def of_step(self, examples: list[Example], step: int) -> list[Example]:
-        """Those of a batch of the round's trees. Replay comes with them, and never alone."""
+        """A step's examples: those of a batch of the round's trees. Replay comes with them, and never alone."""
         settings, size = self.config.selfplay, self.config.train.batch_size
         number, place = divmod(step - 1, math.ceil(settings.sentences / size))
         order = permutation(settings.sentences, self.config.train.seed, "trees", number).tolist()
@@ -68,6 +70,7 @@ class ExampleBuilder:
         return own + [_labelled(example, [Role.REPLAY], -1) for example in replayed]
 
     def _rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[tuple[Row, list[Role]]]:
+        """The rows that a tree gives, each with the role of each of its replies."""
         preference = self.config.preference
         for row in self.pair_rows(sentence, tree):
             if preference.weight:

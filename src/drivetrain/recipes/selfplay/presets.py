@@ -28,7 +28,7 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def with_preset(given: Any, sections: Any) -> Any:
-    """Fills in those of the preset's sections that the command has."""
+    """The given settings over those of their `search.preset`, in the sections that the command has."""
     search = given.get("search") if isinstance(given, dict) else None
     name = search.get("preset") if isinstance(search, dict) else None
     if not (isinstance(name, str) and name in _OWN):

@@ -22,6 +22,7 @@ _CROSS_LINGUAL = ("embedding", "cometkiwi")
 
 
 def _known_scorer(name: str) -> str:
+    """Checks `KIND` or `KIND:MODEL`, and puts the kind in lower case."""
     kind, colon, model = name.partition(":")
     kind = kind.lower()
     if kind not in SCORERS or (colon and not (model and SCORERS[kind])):
@@ -30,6 +31,7 @@ def _known_scorer(name: str) -> str:
 
 
 def _has_places(instruction: str) -> str:
+    """Checks an instruction's placeholders."""
     places = set(re.findall(r"\{(\w+)\}", instruction))
     if not {"text", "target"} <= places <= {"text", "target", "source"}:
         raise ValueError("an instruction needs {text} and {target}, and may have {source}, but no other such place")
@@ -126,7 +128,7 @@ class TreeSearchConfig(ConfigSection):
 
     @property
     def weights(self) -> tuple[float, float, float]:
-        """Those of the round trip, the direct similarity and the agreement."""
+        """The weights, in a reward, of the round trip, the direct similarity and the agreement."""
         usual = float(self.scorer.partition(":")[0] in _CROSS_LINGUAL)
         return self.round_trip, usual if self.direct is None else self.direct, self.agreement
 

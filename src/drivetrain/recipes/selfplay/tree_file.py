@@ -12,17 +12,21 @@ from drivetrain.training.reporting.samples import round_files
 
 
 def as_lines(records: list[TreeRecord]) -> str:
+    """Records as JSON lines."""
     return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
 
 
 class TreeFile:
-    """With no path, as on all ranks but one, it holds nothing."""
+    """A round's file of trees, from which its search resumes.
+
+    With no path, as on all ranks but one, it holds nothing.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
 
     def resume(self, weights: str, total: int, group: int) -> list[TreeRecord]:
-        """Keeps the whole groups of trees that these weights grew."""
+        """Cuts the file to the whole groups of trees that these weights grew, and returns those."""
         if not self.path:
             return []
         trees: list[TreeRecord] = []
@@ -40,6 +44,7 @@ class TreeFile:
         return trees
 
     def extend(self, trees: list[TreeRecord]) -> None:
+        """Appends trees, durably."""
         if self.path:
             with writing(self.path):
                 with self.path.open("a", encoding="utf-8") as file:
@@ -48,7 +53,7 @@ class TreeFile:
 
 
 def read_trees(name: str, number: int | None) -> Iterator[tuple[str, TreeRecord]]:
-    """Those of a file, or of a run's round; by default of its last."""
+    """The trees of a file or of a run's round, by default its last, each after its file and line."""
     path = Path(name).expanduser()
     if path.is_dir():
         saved = {at: file for at, file in round_files(path).items() if file.stat().st_size}

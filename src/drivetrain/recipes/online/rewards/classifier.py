@@ -23,10 +23,13 @@ Encoding = tuple[tuple[int, ...], ...]
 
 
 def classifier_folder(name: str) -> Path:
+    """A local model's folder, or the cached one of a hub model."""
     return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
 
 
 class RewardModel:
+    """A sequence classifier whose output, or one label's log-odds, is the reward. All ranks call it together."""
+
     def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.mesh = name, mesh
         with blame(f"reward.model {name}"):
@@ -46,7 +49,7 @@ class RewardModel:
 
     @phase("the reward model")
     def __call__(self, rollouts: list[Rollout]) -> list[float | None]:
-        """Equal texts are scored once, so they tie exactly."""
+        """Each rollout's score. Equal texts are scored once, so they tie exactly."""
         encodings, world = [self._encode(rollout) for rollout in rollouts], self.mesh.world
         mine = sorted(set(encodings), key=lambda encoding: (-len(encoding[0]), encoding))[world.rank :: world.size]
         scores: dict[Encoding, Any] = {}
@@ -65,6 +68,7 @@ class RewardModel:
         return [scores[encoding] for encoding in encodings]
 
     def _encode(self, rollout: Rollout) -> Encoding:
+        """Tokenises a prompt with its reply: through the classifier's chat template, as a pair, or as one text."""
         start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
         options = {"truncation": True, "max_length": self.max_length}
         if not isinstance(start, ChatRow):
@@ -85,6 +89,7 @@ class RewardModel:
 
     @torch.no_grad()
     def _score(self, encodings: list[Encoding]) -> list[float]:
+        """The scores of one batch, whose first text is its longest."""
         longest, device = len(encodings[0][0]), self.mesh.device
 
         def padded(rows: Any, filler: int | None) -> torch.Tensor:
@@ -101,6 +106,7 @@ class RewardModel:
 
 
 def _load(folder: Path, dtype: torch.dtype) -> Any:
+    """Loads the classifier without running its code, and refuses one with missing weights."""
     from transformers import AutoModelForSequenceClassification
     from transformers.utils import logging
 
@@ -118,7 +124,7 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _label(config: Any, wanted: str | None) -> int | None:
-    """None for a model with one output."""
+    """The index of the label whose log-odds is the reward, or None for a model with one output."""
     labels = {name.lower(): index for index, name in config.id2label.items()}
     if config.num_labels == 1:
         return None

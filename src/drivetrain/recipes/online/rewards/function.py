@@ -27,7 +27,7 @@ _STANDARD = ("prompts", "completions", "completion_ids", "stopped", "trainer_sta
 
 
 class _RewardError(Exception):
-    """The message says what the function did."""
+    """A reward function raised, or returned something unusable. The message says what it did."""
 
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)
@@ -35,6 +35,8 @@ class _RewardError(Exception):
 
 
 class RewardFunction:
+    """A loaded reward function, with the names of the arguments that it takes."""
+
     def __init__(
         self, given: str | Callable[..., Any], prompts: Iterable[Prompt], run_file: Callable[[Path], Any]
     ) -> None:
@@ -49,10 +51,11 @@ class RewardFunction:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The means of what it passed to `log_metric` in its last call."""
         return {f"reward/{name}": statistics.fmean(values) for name, values in self._logged.items()}
 
     def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
-        """None says that the function does not apply to a reply."""
+        """Each rollout's score. None says that the function does not apply to a reply."""
         self._logged = {}
         try:
             return self._scores(rollouts, state)
@@ -61,7 +64,7 @@ class RewardFunction:
             raise SaveAndAbort(f"the reward function {self.name} {what}") from failure.__cause__
 
     def _located(self, failure: _RewardError, rollouts: list[Rollout], state: Any) -> str:
-        """A call has many rows, so each row is tried alone until one fails too."""
+        """A failure's message with the row to blame. Each row is tried alone, until one fails too."""
         if failure.index is not None:
             return f"{failure} for a reply to {rollouts[failure.index].prompt.origin}"
         for prompt, group in groupby(rollouts, lambda rollout: rollout.prompt):
@@ -72,6 +75,7 @@ class RewardFunction:
         return f"{failure}, on the batch that starts at {rollouts[0].prompt.origin}"
 
     def _scores(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
+        """Calls the function once, and checks its result."""
         arguments = self._keywords(rollouts, state)
         try:
             with phase(f"the reward function {self.name}", foreign=True):
@@ -88,6 +92,8 @@ class RewardFunction:
         return [_number(score, index) for index, score in enumerate(scores)]
 
     def _keywords(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
+        """The keyword arguments of a call."""
+
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
                 self._logged.setdefault(name, []).append(float(value))
@@ -111,20 +117,21 @@ class RewardFunction:
 
 
 def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[RewardFunction]:
-    """A file that holds several of them runs once."""
+    """Loads the functions of `reward.function`. A file that holds several of them runs once."""
     run_file = functools.cache(_run_file)
     return [RewardFunction(each, prompts, run_file) for each in given]
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """In a thread of its own, because a notebook's thread runs one already."""
+    """The loop for async functions. It has a thread of its own, because a notebook's thread runs one already."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
+    """The function that a shipped name, `file.py:name` or `module:name` stands for."""
     if name in SHIPPED:
         return SHIPPED[name]
     place, _, attribute = name.rpartition(":")
@@ -144,7 +151,7 @@ def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
 
 
 def _run_file(path: Path) -> Any:
-    """As for a script, the files beside it can be imported."""
+    """Runs a file as a module. As for a script, the files beside it can be imported."""
     spec = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
     assert spec and spec.loader
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -156,7 +163,7 @@ def _run_file(path: Path) -> Any:
 
 
 def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list[str]:
-    """The names to call it with: all that there are if it takes any keyword, and otherwise its own."""
+    """The names to call a function with: all that there are if it takes any keyword, and otherwise its own."""
     offered = [*_STANDARD, *(name for name in columns if name not in _STANDARD and name != "prompt")]
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -169,6 +176,7 @@ def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list
 
 
 def _number(score: Any, index: int) -> float | None:
+    """One returned score as a float, or None if the function does not apply."""
     if hasattr(score, "item") and math.prod(getattr(score, "shape", ())) == 1:  # numpy's and torch's
         score = score.item()
     if score is None or (isinstance(score, float) and math.isnan(score)):  # as in TRL
@@ -179,7 +187,7 @@ def _number(score: Any, index: int) -> float | None:
 
 
 def _described(error: BaseException) -> str:
-    """With the user's own line, which is the innermost that is no library's."""
+    """An exception in one line, with the user's own line of code, which is the innermost that is no library's."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     own = [frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<"))]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""

@@ -16,6 +16,8 @@ _STD_FLOOR = 1e-4  # as in TRL
 
 @dataclass
 class Rollout:
+    """One sampled reply to a prompt, with its text and its reward."""
+
     prompt: Prompt
     reply: Reply
     text: str
@@ -24,6 +26,7 @@ class Rollout:
     notes: dict[str, Any] = field(default_factory=dict)  # what a reward function logged about it
 
     def sequence(self, number: int) -> TokenSequence:
+        """The prompt and the reply, as the reply with that number of an example."""
         return replace(TokenSequence.completing(self.prompt.tokens, self.reply.tokens), reply=number)
 
 
@@ -31,16 +34,18 @@ RolloutGroup = list[Rollout]
 
 
 def scores(group: RolloutGroup) -> list[float]:
+    """The rewards of the rollouts that have one."""
     return [rollout.reward for rollout in group if rollout.reward is not None]
 
 
 def has_ranking(group: RolloutGroup) -> bool:
-    """Weighted sums that differ only by rounding are tied too."""
+    """Whether a group's rewards differ. Weighted sums that differ only by rounding are tied."""
     rewards = scores(group) or [0]
     return not math.isclose(max(rewards), min(rewards), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def best_and_worst(groups: list[RolloutGroup]) -> list[Example]:
+    """A preference pair from each group that is not tied: its best reply and its worst."""
     pairs = []
     for group in filter(has_ranking, groups):
         high, low = max(scores(group)), min(scores(group))
@@ -51,10 +56,11 @@ def best_and_worst(groups: list[RolloutGroup]) -> list[Example]:
 
 
 def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) -> list[Example]:
-    """A group is one example, so that its prompt is computed once, or as few as keep within the token budget.
+    """GRPO's examples, in which each token has the advantage `(r - mean) / (std + 1e-4)` of its reply.
 
-    Tied groups matter only to a KL term. If they are left out, the advantages shrink so that the mean over the
-    remaining tokens is the mean over all.
+    A group is one example, so that its prompt is computed once, or as few as keep within the token budget. Tied groups
+    matter only to a KL term. If they are left out, the advantages shrink so that the mean over the remaining tokens is
+    the mean over all.
     """
     if not any(map(has_ranking, groups)):
         return []
@@ -74,6 +80,7 @@ def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) ->
 
 
 def describe(groups: list[RolloutGroup]) -> dict[str, float | None]:
+    """The metrics of a batch of rollouts."""
     rollouts = [rollout for group in groups for rollout in group]
     values: dict[str, list[float]] = {
         "reward": scores(rollouts),
@@ -89,7 +96,7 @@ def describe(groups: list[RolloutGroup]) -> dict[str, float | None]:
 
 
 def record(group: RolloutGroup) -> dict[str, Any]:
-    """For people to read."""
+    """A group as a line of `samples.jsonl`."""
     prompt, replies = group[0].prompt, []
     for rollout in group:
         said = {"text": rollout.text, "tokens": rollout.reply.tokens, "stopped": rollout.reply.stopped}
@@ -104,7 +111,10 @@ def _reply_tokens(groups: list[RolloutGroup]) -> int:
 
 
 def _split_by_budget(group: RolloutGroup, budget: int) -> list[RolloutGroup]:
-    """A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size."""
+    """Splits a group into parts within the token budget.
+
+    A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size.
+    """
     prompt = len(group[0].prompt.tokens)
     parts: list[RolloutGroup] = [[]]
     for rollout in group:

@@ -43,12 +43,12 @@ SHIPPED: dict[str, Any] = {"exact_answer": exact_answer, "no_stop_penalty": no_s
 
 
 def row_answer(row: Mapping[str, Any]) -> str:
-    """From the first of the columns that has one. It is empty if none has."""
+    """A row's final answer, from the first of `ANSWER_COLUMNS` that has one. It is empty if none has."""
     return next((answer for name in ANSWER_COLUMNS if (answer := _final(_text(row.get(name))))), "")
 
 
 def _text(value: Any) -> str:
-    """That of a list of messages is its last one's, if the assistant speaks it."""
+    """A cell or a completion as text. For a list of messages that is the last one's, if the assistant speaks it."""
     if isinstance(value, list) and value and isinstance(last := value[-1], dict):
         replied = last.get("role", last.get("from")) not in ("user", "human", "system")
         return _text(last.get("content", last.get("value"))) if replied else ""
@@ -69,10 +69,12 @@ def _marked(text: str) -> str | None:
 
 
 def _final(text: str) -> str:
+    """The marked answer, or else the whole text."""
     return text.strip() if (marked := _marked(text)) is None else marked
 
 
 def _same(reply: str, expected: str) -> bool:
+    """Whether a reply's final answer is the expected one: as a number if that is one, and otherwise as text."""
     found, expected, marked = _plain(_final(reply)), _plain(expected), _marked(reply) is not None
     if not (re.fullmatch(rf"{_NUMBER}%?", expected) and len(expected) <= _MOST_DIGITS):
         first_lines = (_plain(each[1] or "") for each in _MARKED.finditer(reply))  # a word, and then more text
@@ -90,6 +92,7 @@ def _value(number: str) -> Fraction:
 
 
 def _plain(text: str) -> str:
+    """An answer without Markdown, LaTeX's wrappers, letter case or a final full stop."""
     for pattern, replacement in _RESPELLED.items():
         text = re.sub(pattern, replacement, text)
     return " ".join(text.casefold().split()).removesuffix(".")

@@ -21,6 +21,8 @@ _SPECIAL_TOKENS = ("[CLS]", "[SEP]", "[PAD]", "[UNK]", "[MASK]")
 
 
 class Bleurt:
+    """A BLEURT model, which scores a translation against its reference."""
+
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
             folder = stored.model_folder(name, ["config.json", "tokenizer_config.json", "spm.model"])
@@ -52,13 +54,14 @@ class Bleurt:
         return encoder.in_batches(self._score, rows, self.model, boundaries).tolist()
 
     def _score(self, ids: Tensor, mask: Tensor, boundaries: Tensor) -> Tensor:
+        """A batch's scores. `boundaries` has the position at which each translation starts."""
         segments = torch.arange(ids.shape[1], device=ids.device) >= boundaries[:, None]
         states = self.model(ids, attention_mask=mask.long(), token_type_ids=segments.long()).last_hidden_state
         return self.head(states[:, 0].float())[:, 0]
 
 
 class _SentencePieceTokenizer:
-    """SentencePiece itself, because the tokenizers that transformers converts from it split some texts differently."""
+    """BLEURT's tokenizer. It uses SentencePiece itself, as transformers' conversions split some texts differently."""
 
     def __init__(self, folder: Path) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -97,5 +100,6 @@ def _architecture(path: Path) -> tuple[Any, Any]:
 
 
 def _encoder_part(weights: Weights) -> Weights:
+    """Takes the encoder's weights, under transformers' names."""
     part = stored.take_part(weights, "bleurt.")
     return {key.replace("embedding_projection", "embedding_hidden_mapping_in"): value for key, value in part.items()}

@@ -22,6 +22,8 @@ _HEAD_ROWS = 1024
 
 
 class Comet:
+    """A COMET model. It compares the embeddings of a triple, or as CometKiwi reads source and translation together."""
+
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import XLMRobertaModel
 
@@ -57,7 +59,10 @@ class Comet:
         return torch.cat([self._compare(*vectors[part].unbind(1)) for part in numbers.split(_HEAD_ROWS)]).tolist()
 
     def _join(self, translation: list[int], source: list[int]) -> list[int]:
-        """`<s> translation </s></s> source </s>`. COMET cuts off the end, even if that is the whole source."""
+        """CometKiwi's input.
+
+        `<s> translation </s></s> source </s>`. COMET cuts off the end, even if that is the whole source.
+        """
         ids = [*translation, self.tokenizer.sep_token_id, *source[1:]]
         return [token for token in ids if token != self.pad_id][: self.positions]
 
@@ -65,17 +70,19 @@ class Comet:
         return self.head(self._mixed_layers(ids, mask)[:, 0])[:, 0]
 
     def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """A batch's sentence embeddings."""
         # To COMET, a "<pad>" spelt out in a text is a token whose vector is zero.
         return encoder.mean_of_tokens(self._mixed_layers(ids, mask) * (ids != self.pad_id)[..., None], mask)
 
     def _compare(self, source: Tensor, translation: Tensor, reference: Tensor) -> Tensor:
+        """Scores from the embeddings of sources, translations and references."""
         features = [translation, reference]
         for other in (reference, source):
             features += [translation * other, (translation - other).abs()]
         return self.head(torch.cat(features, dim=1))[:, 0]
 
     def _mixed_layers(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """[texts, tokens, width], in fp32 like the head."""
+        """The learned mix of all layers' hidden states: [texts, tokens, width], in fp32 like the head."""
         layers = self.model(ids, attention_mask=mask.long(), output_hidden_states=True).hidden_states
         mixed = torch.zeros_like(layers[0], dtype=torch.float32)
         for share, states in zip(self.mix, layers, strict=True):
@@ -84,7 +91,7 @@ class Comet:
 
 
 def _standardized(states: Tensor, mask: Tensor) -> Tensor:
-    """Over all of a text's values, not token by token."""
+    """COMET's layer norm, which is over all of a text's values and not token by token."""
     centred = states - encoder.mean_of_tokens(states, mask).mean(1)[:, None, None]
     return centred * (encoder.mean_of_tokens(centred.square(), mask).mean(1)[:, None, None] + 1e-12).rsqrt()
 
@@ -118,7 +125,7 @@ class _Hparams:
 
 
 def _locate(name: str) -> tuple[Path, Path | None]:
-    """The folder, and the checkpoint unless it is still on the hub."""
+    """The model's folder, and its checkpoint unless that is still on the hub."""
     path = Path(name).expanduser()
     if path.suffix == ".ckpt":
         if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it accepts names that are too long
@@ -130,7 +137,7 @@ def _locate(name: str) -> tuple[Path, Path | None]:
 
 
 def _encoder_files(name: str, beside: Path) -> tuple[Any, Any]:
-    """Its config and tokenizer; the weights are the checkpoint's. A relative path may start at the model's folder."""
+    """The encoder's config and tokenizer; its weights are the checkpoint's. A relative path may start at `beside`."""
     from transformers import XLMRobertaConfig
 
     folder = beside / name
@@ -144,20 +151,21 @@ def _encoder_files(name: str, beside: Path) -> tuple[Any, Any]:
 
 
 def _mix(weights: Weights, layers: int, sparse: bool) -> list[float]:
-    """Each layer's factor, with the embeddings as the first layer."""
+    """Each layer's factor in the mix, with the embeddings as the first layer."""
     scores = torch.cat([stored.take(weights, f"layerwise_attention.scalar_parameters.{k}", 1) for k in range(layers)])
     shares = _sparsemax(scores) if sparse else scores.softmax(0)
     return (shares * stored.take(weights, "layerwise_attention.gamma", 1)).tolist()
 
 
 def _sparsemax(scores: Tensor) -> Tensor:
-    """Lowers all scores alike, until those above zero sum to one."""
+    """Sparsemax, which lowers all scores alike until those above zero sum to one."""
     # For each k, the drop that makes the k highest sum to one. Any but the right k gives too small a drop.
     drops = (scores.sort(descending=True).values.cumsum(0) - 1) / torch.arange(1, len(scores) + 1)
     return (scores - drops.max()).clamp(min=0)
 
 
 def _head(weights: Weights, width: int, settings: _Hparams) -> nn.Sequential:
+    """The feed-forward regressor on top of the encoder."""
     layers: list[nn.Module] = []
     for number, size in enumerate([*settings.hidden_sizes, 1]):
         # COMET's numbering counts an activation and a dropout after each.

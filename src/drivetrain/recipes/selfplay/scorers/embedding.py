@@ -24,7 +24,7 @@ _POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": 
 
 
 class EmbeddingMetric:
-    """Reads a sentence-transformers model: a Transformer, its Pooling, then any Dense and Normalize modules."""
+    """A sentence-transformers model as a metric: a Transformer, its Pooling, then any Dense and Normalize modules."""
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
@@ -54,12 +54,15 @@ class EmbeddingMetric:
         self._vectors.clear()
 
     def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """A batch's sentence embeddings, of unit length."""
         states = self.model(ids, attention_mask=mask.long()).last_hidden_state
         pooled = states[:, 0].float() if self.pooling == "cls" else encoder.mean_of_tokens(states, mask)
         return nn.functional.normalize(self.head(pooled))
 
 
 class _Normalize(nn.Module):
+    """The Normalize module of sentence-transformers."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return nn.functional.normalize(vectors)
 
@@ -79,12 +82,14 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
 
 
 def _pooling(path: Path) -> str:
+    """The pooling mode, `mean` or `cls`, from either form of its settings."""
     settings = read_json(path)
     flags = [_POOLING_FLAGS.get(key, key) for key, on in settings.items() if key.startswith("pooling_mode_") and on]
     return choice("pooling_mode", settings.get("pooling_mode") or " with ".join(flags) or "mean", ("mean", "cls"))
 
 
 def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
+    """The encoder, built only from transformers' own classes."""
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
     path = folder / part / "config.json"
@@ -100,7 +105,7 @@ def _transformer(name: str, folder: Path, part: str, dtype: torch.dtype) -> Any:
 
 
 def _tokenizer(folder: Path, model: Any) -> tuple[Any, int, bool]:
-    """With the most tokens that a text may have, and whether to put it in lower case."""
+    """The tokenizer, the most tokens that a text may have, and whether to put it in lower case."""
     tokenizer = encoder.read_tokenizer(folder, model.config)
     path = folder / "sentence_bert_config.json"
     settings = stored.optional_json(path)
@@ -117,7 +122,7 @@ def _tokenizer(folder: Path, model: Any) -> tuple[Any, int, bool]:
 
 
 def _prompt(settings: dict[str, Any], pooling: Path) -> str:
-    """What the model puts before every text."""
+    """The default prompt, which the model puts before every text."""
     with reading(_GENERAL):
         prompt = str(settings["prompts"][name] or "") if (name := settings.get("default_prompt_name")) else ""
     if prompt:
@@ -126,7 +131,7 @@ def _prompt(settings: dict[str, Any], pooling: Path) -> str:
 
 
 def _head(name: str, folder: Path, modules: list[tuple[str, str]], width: int) -> nn.Sequential:
-    """It stays in fp32, as it is a small part of the work."""
+    """The modules after the pooling. They stay in fp32, as they are a small part of the work."""
     head = nn.Sequential()
     for kind, part in modules:
         if kind == "Normalize":

@@ -46,6 +46,7 @@ def build(kind: Any, config: Any, weights: Weights, dtype: torch.dtype, unused: 
 
 
 def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
+    """The folder's tokenizer, once it is known to fit the model."""
     if not has_tokenizer(folder):
         raise InputError(f"{folder} has no tokenizer files")
     tokenizer = load_tokenizer(folder, str(folder))
@@ -54,6 +55,7 @@ def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
 
 
 def token_ids(tokenizer: Tokenizer, texts: list[str], longest: int) -> list[list[int]]:
+    """Each text's ids, cut to the longest allowed."""
     unwanted = {"return_attention_mask": False, "return_token_type_ids": False}
     return tokenizer(texts, truncation=True, max_length=longest, **unwanted)["input_ids"]
 
@@ -83,5 +85,5 @@ def in_batches(forward: Callable[..., Tensor], rows: list[list[int]], model: Any
 
 
 def mean_of_tokens(states: Tensor, mask: Tensor) -> Tensor:
-    """[texts, tokens, width] to [texts, width], in fp32."""
+    """Mean pooling over unmasked tokens: [texts, tokens, width] to [texts, width], in fp32."""
     return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)

@@ -14,7 +14,7 @@ _UNSPACED = {"zho": "zh", "jpn": "char", "tha": "char"}
 
 @functools.lru_cache(1024)
 def _ngrams(text: str) -> list[frozenset[object]]:
-    """By order. A repeat is numbered, so that intersecting two sets counts clipped matches."""
+    """A text's character n-grams, by order. A repeat is numbered, so that intersecting sets counts clipped matches."""
     text, orders = "".join(text.split()), []
     grams = list(text)
     for order in range(1, _ORDERS + 1):
@@ -41,6 +41,7 @@ def sentence_chrf(triples: list[Triple]) -> list[float]:
 
 
 def bleu_tokenizer(language: str) -> str:
+    """The name of sacreBLEU's tokenizer for an ISO 639-3 code."""
     return _UNSPACED.get(language, "13a")
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 
 class Triple(NamedTuple):
+    """A translation with its source and its reference."""
+
     source: str
     translation: str
     reference: str
@@ -11,5 +13,7 @@ class Triple(NamedTuple):
 
 
 class Metric(Protocol):
+    """A function that scores a batch of translations."""
+
     def __call__(self, triples: list[Triple]) -> list[float]:
         """A score for each, in order; higher is better. Texts may be empty, and of any length."""

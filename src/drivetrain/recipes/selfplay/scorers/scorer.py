@@ -19,6 +19,8 @@ TextPairs = Iterable[tuple[str, str]]
 
 
 class Scorer:
+    """A metric named as in `search.scorer`, with a cache of its scores. All ranks must call it together."""
+
     def __init__(self, name: str, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.world = name, mesh.world
         with blame(f"the scorer {name}"), phase("loading"):
@@ -27,7 +29,7 @@ class Scorer:
 
     @phase("the scorer")
     def __call__(self, triples: list[Triple]) -> list[float]:
-        """A rank gets a run of neighbours, as those have texts in common."""
+        """Scores the triples. Each rank takes a run of neighbours, as those have texts in common."""
         new = [triple for triple in dict.fromkeys(triples) if triple not in self._cache]
         share = math.ceil(len(new) / self.world.size)
         mine = new[self.world.rank * share :][:share]
@@ -50,12 +52,14 @@ class Scorer:
         return dict(zip(listed, self([Triple(source, text, source) for source, text in listed]), strict=True))
 
     def forget(self) -> None:
+        """Empties the caches."""
         self._cache = {}
         if isinstance(self.metric, EmbeddingMetric):
             self.metric.forget()
 
 
 def _load(name: str, device: torch.device, dtype: torch.dtype) -> Metric:
+    """The metric for `KIND` or `KIND:MODEL`."""
     kind, _, model = name.partition(":")
     model = model or SCORERS[kind] or ""
     if not model:

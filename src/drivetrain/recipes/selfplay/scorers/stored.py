@@ -22,7 +22,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """A damaged file can make a library, or the code that looks up its fields, raise any exception."""
+    """Turns any exception into an `InputError`. A damaged file can make a library, or a look-up, raise any."""
     try:
         yield
     except InputError:
@@ -33,6 +33,7 @@ def reading(what: object) -> Iterator[None]:
 
 
 def choice(setting: str, value: Any, supported: Sequence[Any]) -> Any:
+    """Returns a setting's value, or refuses it by name if it is not supported."""
     if value not in supported:
         raise InputError(f"{setting} is {value}; supported: {', '.join(map(str, supported))}")
     return value
@@ -49,7 +50,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 
 def read_weights(name: str, folder: Path, part: str = "") -> Weights:
-    """Those in a part of the model's folder. The hub is asked for the pickle only if it has no safetensors."""
+    """The tensors in a subfolder of the model. The hub is asked for the pickle only if it has no safetensors."""
     for file in (Path(part, file) for file in _WEIGHT_FILES):
         path = with_files(name, folder, [file.as_posix()]) / file
         if path.exists():
@@ -61,6 +62,7 @@ def read_weights(name: str, folder: Path, part: str = "") -> Weights:
 
 
 def read_pickle(path: Path, entry: str | None = None) -> Weights:
+    """The tensors in a torch pickle, or under one entry of it. No code in it runs."""
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -75,7 +77,7 @@ def read_pickle(path: Path, entry: str | None = None) -> Weights:
 
 
 def take(weights: Weights, key: str, *size: int) -> Tensor:
-    """Removes a tensor, so that those left at the end are the unexpected ones."""
+    """Removes a tensor of that size and returns it in fp32. Those left at the end are the unexpected ones."""
     if key not in weights:
         raise InputError(f"its weights lack {key}")
     if weights[key].shape != size:
@@ -84,12 +86,14 @@ def take(weights: Weights, key: str, *size: int) -> Tensor:
 
 
 def take_linear(weights: Weights, name: str, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    """Removes a linear layer's tensors, and returns the layer."""
     layer = nn.Linear(inputs, outputs, bias=bias, device="meta")
     layer.load_state_dict({k: take(weights, f"{name}.{k}", *v.shape) for k, v in layer.named_parameters()}, assign=True)
     return layer
 
 
 def take_part(weights: Weights, prefix: str) -> Weights:
+    """Removes the tensors under a prefix, and returns them without it."""
     return {key.removeprefix(prefix): weights.pop(key) for key in list(weights) if key.startswith(prefix)}
 
 

@@ -24,6 +24,8 @@ _TEXT_ENDINGS = (".txt", ".dev", ".devtest")
 
 
 class TextLine(NamedTuple):
+    """A line of monolingual text, with its file and line number."""
+
     origin: str
     text: str
 
@@ -41,7 +43,7 @@ class ParallelRow(NamedTuple):
 def monolingual(
     folders: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
 ) -> dict[Language, Spooled[TextLine]]:
-    """With no languages wanted, all that there are."""
+    """Each language's lines, from folders with a file for each. With no languages wanted, all that there are."""
     spool, found = Spool[TextLine](), dict[Language, list[Spooled[TextLine]]]()
     for name in folders:
         if is_mock(name):
@@ -66,7 +68,10 @@ def monolingual(
 def parallel(
     name: str, wanted: list[Language], limit: int | None, encoding: str | None = None, split: str = "train"
 ) -> Iterator[ParallelRow | tuple[str, FileRow]]:
-    """A row without a column of translations comes as it is, with its place."""
+    """The rows of a line-aligned folder or of data files.
+
+    A row without a column of translations comes as it is, with its place.
+    """
     path = _existing(name)
     if path.is_dir() and (files := _language_files(path, wanted)):
         yield from islice(_aligned(path, files, encoding), limit)
@@ -87,6 +92,7 @@ def parallel(
 def references(
     names: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
 ) -> list[ParallelRow]:
+    """The parallel rows to evaluate on. Any other row is refused."""
     found = []
     for row in chain.from_iterable(parallel(name, wanted, limit, encoding, "validation") for name in names):
         if not isinstance(row, ParallelRow):
@@ -102,7 +108,7 @@ def _existing(name: str) -> Path:
 
 
 def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path]:
-    """Those named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
+    """A folder's file for each language, named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
     files: dict[Language, Path] = {}
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
@@ -127,7 +133,7 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
 
 
 def _is_weights(path: Path) -> bool:
-    """`.pt` is Portuguese, and also what `torch.save` writes: an archive or a pickle, which no text starts like."""
+    """Whether a `.pt` file is torch's rather than Portuguese: an archive or a pickle, which no text starts like."""
     if path.suffix.lower() == ".pt":
         with suppress(OSError), path.open("rb") as file:
             return file.read(4).startswith((b"PK\x03\x04", b"\x80"))
@@ -135,7 +141,7 @@ def _is_weights(path: Path) -> bool:
 
 
 def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[ParallelRow]:
-    """Blank lines at the end do not count."""
+    """The rows of files whose lines correspond. Blank lines at the end do not count."""
     counts = {
         each: max((at for at, text in enumerate(read_lines(path, encoding), 1) if text), default=0)
         for each, path in files.items()
@@ -149,6 +155,7 @@ def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) ->
 
 
 def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Language, str]:
+    """A row's texts that are not blank, by language instead of by code."""
     found: dict[Language, str] = {}
     for code, text in texts.items():
         each = find_language(code) if wanted else language(code)

@@ -1,7 +1,7 @@
 """Scores translations by direction and by group of directions, and compares two sets of them."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
@@ -24,6 +24,8 @@ ScoreTable = dict[str, dict[str, float]]
 
 
 class EvalCase(NamedTuple):
+    """One sentence to translate in one direction, with its reference and the number of its row."""
+
     row: int
     direction: Direction
     source: str
@@ -46,17 +48,23 @@ def cases(rows: list[ParallelRow], directions: list[Direction], name: str) -> li
 
 
 class _Statistics(NamedTuple):
-    """A corpus score is a function of sums over lines, so a resample needs only other weights on them."""
+    """A metric's sufficient statistics for each line, and the function from their sums to the corpus score.
+
+    A bootstrap resample then needs only other weights on the lines.
+    """
 
     rows: list[int]
     counts: np.ndarray  # [lines, statistics]
-    score: Callable[[list[float]], float]
+    score: Callable[[list[Any]], float]
 
     def scores(self, weights: np.ndarray) -> np.ndarray:
+        """The corpus score under each row of weights, which are [resamples, rows]."""
         return np.array([self.score(sums) for sums in (weights[:, self.rows] @ self.counts).tolist()])
 
 
 class Scores:
+    """The scores of one model's translations of some cases."""
+
     def __init__(self, cases: list[EvalCase], texts: list[str], detect: Detect, scorers: dict[str, Metric]) -> None:
         self.rows = max(case.row for case in cases) + 1
         self.signatures: dict[str, list[str]] = {}
@@ -78,11 +86,12 @@ class Scores:
             found["off_target"] = _mean(rows, wrong)
 
     def table(self) -> ScoreTable:
+        """The corpus scores."""
         found = self._resampled(np.ones((1, self.rows)))
         return {name: {metric: float(value[0]) for metric, value in each.items()} for name, each in found.items()}
 
     def intervals(self, other: "Scores", seed: int) -> dict[str, dict[str, tuple[float, float]]]:
-        """95% intervals of this one's lead. Rows are drawn whole, since the directions share their sentences."""
+        """Paired bootstrap 95% intervals of the lead over `other`. Rows are drawn whole, as directions share them."""
         draws = np.random.default_rng(seed).multinomial(self.rows, np.full(self.rows, 1 / self.rows), RESAMPLES)
         ours, theirs = self._resampled(draws), other._resampled(draws)
         return {
@@ -91,6 +100,7 @@ class Scores:
         }
 
     def _resampled(self, weights: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
+        """The table under each row of weights."""
         found = {d: {key: stats.scores(weights) for key, stats in each.items()} for d, each in self._statistics.items()}
         return {str(direction): each for direction, each in found.items()} | dict(_grouped(found))
 
@@ -102,10 +112,12 @@ def _corpus(rows: list[int], metric: BLEU | CHRF, triples: list[Triple]) -> _Sta
 
 
 def _mean(rows: list[int], values: list[float]) -> _Statistics:
+    """The statistics of a metric that is a mean over lines."""
     return _Statistics(rows, np.array([[value, 1] for value in values]), lambda sums: 100 * sums[0] / max(sums[1], 1))
 
 
 def _grouped(found: dict[Direction, dict[str, np.ndarray]]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+    """The mean scores of each group of directions that has any."""
     for group in GROUPS:
         if members := [each for direction, each in found.items() if group in (direction.group, "all")]:
             yield group, {metric: np.mean([each[metric] for each in members], 0) for metric in members[0]}

@@ -25,12 +25,13 @@ _CHATTER = re.compile(
 
 
 def off_target(text: str, source: str, direction: Direction, detect: Detect) -> bool:
-    """A source that shows no language, such as a number, may have a translation that shows none."""
+    """Whether a text is in the wrong language. Where the source shows none, as a number does, it may show none too."""
     found = detect(text)
     return found != direction.target.iso and (found is not None or detect(source) is not None)
 
 
 def fault(draft: Draft, source: str, direction: Direction, detect: Detect) -> str | None:
+    """Why a draft is ruled out (empty, cut off, chatty, copied or in the wrong language), or None."""
     text, length, expected = draft.text, _length(draft.text), _length(source)
     if not text:
         return "empty" if draft.stopped else "cut off"
@@ -58,5 +59,5 @@ def _chats(text: str, source: str, direction: Direction) -> bool:
 
 
 def _length(text: str) -> float:
-    """In Latin letters. A Chinese, Japanese or Korean character says as much as several."""
+    """A text's length in Latin letters. A Chinese, Japanese or Korean character says as much as several."""
     return len(text) + 1.5 * list(map(unicodedata.east_asian_width, text)).count("W")

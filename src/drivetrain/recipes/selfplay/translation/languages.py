@@ -33,6 +33,8 @@ _WIDESPREAD = ("eng", "spa", "fra", "deu", "ita", "por", "rus", "zho", "ara")
 
 @dataclass(frozen=True, order=True)
 class Language:
+    """A language that can be translated and detected."""
+
     code: str  # as in FLORES-200
     name: str  # in English, for prompts
     iso: str  # the ISO 639-3 code by which it is detected
@@ -42,6 +44,8 @@ class Language:
 
 
 class Direction(NamedTuple):
+    """A source language and a target language."""
+
     source: Language
     target: Language
 
@@ -50,15 +54,18 @@ class Direction(NamedTuple):
 
     @property
     def back(self) -> "Direction":
+        """The reverse direction."""
         return Direction(self.target, self.source)
 
     @property
     def group(self) -> str:
+        """Its group in evaluations: `en-x`, `x-en` or `x-x`."""
         return "-".join("en" if side == ENGLISH else "x" for side in self)
 
 
 @functools.cache
 def _known() -> dict[str, Language]:
+    """The languages, under each spelling of their codes and names in lower case."""
     import lingua  # it is 96 MB, and only translation needs it
 
     known = {"zho_hant": Language("zho_Hant", "Traditional Chinese", "zho")}
@@ -71,9 +78,10 @@ def _known() -> dict[str, Language]:
 
 
 def find_language(code: str) -> Language | None:
-    """By a FLORES or ISO 639 code in any letter case, with or without a script and a region, or by its English name.
+    """The language with a FLORES or ISO 639 code, or an English name, in any letter case; or None.
 
-    A region is dropped unless it decides the script. A script that the language is not known in gives None.
+    A code may have a script and a region. A region is dropped unless it decides the script. A script that the language
+    is not known in gives None.
     """
     key = code.strip().lower().replace("-", "_")
     parts = _TAG.fullmatch(key)
@@ -84,6 +92,7 @@ def find_language(code: str) -> Language | None:
 
 
 def language(code: str) -> Language:
+    """Like `find_language`, but refuses an unknown code."""
     if found := find_language(code):
         return found
     raise InputError(
@@ -96,6 +105,7 @@ ENGLISH = Language("eng_Latn", "English", "eng")
 
 
 def direction(source: str, target: str) -> Direction:
+    """The direction between the languages of two codes, which must differ."""
     found = Direction(language(source), language(target))
     if found.source == found.target:
         raise InputError(f"{source} and {target} are both {found.source.name}")
@@ -107,11 +117,12 @@ def _listed(entries: Iterable[str]) -> list[str]:
 
 
 def languages(codes: Iterable[str]) -> list[Language]:
+    """The distinct languages of some codes, sorted. An entry may hold several, with commas."""
     return sorted({language(code) for code in _listed(codes)})
 
 
 def directions(names: Iterable[str], among: list[Language]) -> list[Direction]:
-    """Each name's directions in turn, so that one can occur twice. With no names, all."""
+    """The directions that names such as `de-fr` or `en-x` stand for; with no names, all. One can occur twice."""
     every, chosen = [Direction(*pair) for pair in permutations(among, 2)], []
     for name in _listed(names):
         sides = re.split(r"-|2|→", name.lower())
@@ -129,13 +140,17 @@ def directions(names: Iterable[str], among: list[Language]) -> list[Direction]:
 
 
 def _side(name: str, among: list[Language]) -> list[Language]:
+    """The languages that one side of a direction's name stands for."""
     if name in ("x", "all"):
         return [each for each in among if name == "all" or each != ENGLISH]
     return [language(name)]
 
 
 class Detector:
-    """It chooses among the given languages and those that models stray into, which is quicker and surer than all."""
+    """A language detector.
+
+    It chooses among the given languages and those that models stray into, which is quicker and surer than among all.
+    """
 
     def __init__(self, among: Iterable[Language]) -> None:
         import lingua

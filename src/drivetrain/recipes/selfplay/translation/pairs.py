@@ -13,24 +13,29 @@ TreeRecord = dict[str, Any]
 
 
 class Candidate(NamedTuple):
+    """A distinct text of a tree, with its merged value. It is faulty if all of its nodes are."""
+
     text: str
     value: float
     faulty: bool
 
 
 class PreferencePair(NamedTuple):
+    """Two translations, and the probability that the chosen one is the better."""
+
     chosen: str
     rejected: str
     win_rate: float
 
 
 def best_text(tree: Tree, settings: TreeSearchConfig) -> str | None:
-    """None if every candidate is ruled out. Of equals, the first."""
+    """The best translation, and of equals the first. None if every candidate is ruled out."""
     found = [each for each in _merged(tree.nodes, settings, halved=False) if _may_win(each, settings)]
     return max(found, key=lambda each: each.value).text if found else None
 
 
 def pairs(tree: Tree, settings: TreeSearchConfig) -> list[PreferencePair]:
+    """A tree's preference pairs, by the rule of `search.pairs`."""
     nodes = tree.depth_first(last_child_first=True) if settings.pairs == "scan" else tree.level_order()
     listed = _merged(nodes, settings, halved=settings.faults == "halve" and tree.has_language)
     if settings.pairs == "best":
@@ -42,6 +47,7 @@ def pairs(tree: Tree, settings: TreeSearchConfig) -> list[PreferencePair]:
 
 
 def record(tree: Tree, settings: TreeSearchConfig) -> TreeRecord:
+    """A finished tree in the form in which it is saved."""
     places = {node: place for place, node in enumerate(tree.nodes)}
     kept = ("text", "how", "fault", "recon", "reward", "utility", "visits")
     nodes = [{"parent": n.parent and places.get(n.parent)} | {key: getattr(n, key) for key in kept} for n in places]
@@ -57,7 +63,7 @@ def record(tree: Tree, settings: TreeSearchConfig) -> TreeRecord:
 
 
 def _win_rate(lead: float) -> float:
-    """Without the last digits, which depend on how a neural scorer's work was batched."""
+    """The sigmoid of a lead, without the last digits, which depend on how a neural scorer's work was batched."""
     return round(1 / (1 + math.exp(-lead)), 4)
 
 
@@ -66,7 +72,10 @@ def _may_win(candidate: Candidate, settings: TreeSearchConfig) -> bool:
 
 
 def _merged(nodes: Iterable[Node], settings: TreeSearchConfig, halved: bool) -> list[Candidate]:
-    """Equal texts count as one, in the place of the first. A rejected one is worth nothing, whatever grew from it."""
+    """The nodes as candidates.
+
+    Equal texts count as one, in the place of the first. A rejected one is worth nothing, whatever grew from it.
+    """
     values: dict[str, list[float]] = {}
     faulty: dict[str, bool] = {}
     faulty_share = 0 if settings.faults == "reject" else 0.5 if halved else 1
@@ -79,6 +88,8 @@ def _merged(nodes: Iterable[Node], settings: TreeSearchConfig, halved: bool) -> 
 
 
 def _best_and_worst(listed: list[Candidate], settings: TreeSearchConfig) -> Iterator[tuple[Candidate, Candidate]]:
+    """The one pair of the best and the worst, unless they tie."""
+
     def rank(each: Candidate) -> tuple[bool, float]:
         return _may_win(each, settings), each.value
 
@@ -88,6 +99,7 @@ def _best_and_worst(listed: list[Candidate], settings: TreeSearchConfig) -> Iter
 
 
 def _sorting(listed: list[Candidate], threshold: float) -> Iterator[tuple[Candidate, Candidate]]:
+    """The Trans-Zero paper's pairs: the swaps of a selection sort whose winner is above the threshold."""
     for place in range(len(listed)):
         top = max(range(place, len(listed)), key=lambda index: listed[index].value)
         if top != place and listed[top].value > threshold:
@@ -96,6 +108,7 @@ def _sorting(listed: list[Candidate], threshold: float) -> Iterator[tuple[Candid
 
 
 def _scanning(listed: list[Candidate], threshold: float) -> Iterator[tuple[Candidate, Candidate]]:
+    """The pairs of Trans-Zero's code: each candidate loses to the next that beats both it and the threshold."""
     for place, loser in enumerate(listed):
         for later in range(place + 1, len(listed)):
             if listed[later].value > max(loser.value, threshold):

@@ -26,6 +26,8 @@ _PLACE = re.compile(r"\{(source|target|text)\}")
 
 
 class TranslationRequest(NamedTuple):
+    """A text to translate, and how."""
+
     text: str
     direction: Direction
     seed: int | None = None  # with one it is sampled, and without it is translated plainly
@@ -33,36 +35,43 @@ class TranslationRequest(NamedTuple):
 
 
 class Draft(NamedTuple):
+    """The model's reply to a request."""
+
     text: str
     stopped: bool = True  # False if it was cut off
     logprob: float = 0.0  # the mean over its tokens
 
 
 class PromptFormat:
+    """The instructions that ask for a translation, and whether they go without the chat template (`raw`)."""
+
     def __init__(self, instructions: tuple[str, ...], raw: bool) -> None:
         self.instructions, self.raw = instructions, raw
 
     @classmethod
     def chosen(cls, settings: TranslationConfig, source: ModelSource, raw: bool) -> "PromptFormat":
+        """The format that the settings give, or else the one that the model was trained with, or a built-in one."""
         record, built_in = recorded(source), _BUILT_IN if settings.varied else _BUILT_IN[:1]
         instructions = settings.instructions or record.get("instructions") or built_in
         return cls(tuple(instructions), raw or bool(record.get("raw")) or not source.renderer.has_template)
 
     def record(self, languages: list[Language]) -> dict[str, Any]:
+        """What the exported model's config keeps under `RECORD`."""
         return {"instructions": list(self.instructions), "languages": list(map(str, languages)), "raw": self.raw}
 
     def prompt(self, text: str, direction: Direction, seed: int | None = None) -> str:
-        """A seed chooses among the instructions."""
+        """The instruction, filled in. A seed chooses among the instructions."""
         values = {"source": direction.source.name, "target": direction.target.name, "text": text}
         return _PLACE.sub(lambda place: values[place[1]], self.instructions[(seed or 0) % len(self.instructions)])
 
     def row(self, text: str, direction: Direction, seed: int | None, **replies: str) -> Row:
-        """As `sft` and `dpo` read it. Without a chat template, a space keeps the reply apart from the prompt."""
+        """A row as `sft` and `dpo` read it. Without a chat template, a space keeps the reply apart from the prompt."""
         prompt = self.prompt(text, direction, seed)
         gap = " " if self.raw and not prompt[-1].isspace() else ""
         return {"prompt": prompt} | {name: gap + reply if reply else "" for name, reply in replies.items()}
 
     def start(self, request: TranslationRequest) -> ChatRow | TextRow:
+        """What the model continues for a request: any examples, and then its prompt."""
         shown = [self.row(text, request.direction, request.seed, reply=reply) for text, reply in request.examples]
         prompt = self.prompt(request.text, request.direction, request.seed)
         if self.raw:
@@ -71,12 +80,14 @@ class PromptFormat:
         return ChatRow([{"role": role, "content": content} for role, content in (*turns, ("user", prompt))])
 
     def check(self, request: TranslationRequest, source: ModelSource) -> None:
+        """Refuses a request that leaves no room for a reply in the model's context."""
         length, context = len(source.renderer.prompt(self.start(request))), source.spec.context_length
         if length >= context:
             raise InputError(f"with its instruction it has {length:,} tokens; the model takes {context - 1:,}")
 
 
 def recorded(source: ModelSource) -> dict[str, Any]:
+    """What self-play left in a model's config, once it is checked. It is empty for any other model."""
     record = source.config.get(RECORD)
     if not isinstance(record, dict):
         return {}
@@ -86,4 +97,5 @@ def recorded(source: ModelSource) -> dict[str, Any]:
 
 
 def one_line(text: str) -> str:
+    """A text with its lines joined, so that output stays aligned with input."""
     return " ".join(filter(None, map(str.strip, text.splitlines())))

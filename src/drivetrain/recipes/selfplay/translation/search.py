@@ -33,6 +33,8 @@ class SearchPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class Searcher:
+    """Grows trees of translations, given functions that translate, compare texts and detect a language."""
+
     settings: TreeSearchConfig
     samples: int
     languages: list[Language]
@@ -44,6 +46,7 @@ class Searcher:
     detect: Detect
 
     def grow(self, trees: list[Tree]) -> None:
+        """Runs the whole search on new trees: their first nodes, each expansion, and the final rewards."""
         settings = self.settings
         for tree in trees:
             tree.has_language = self.detect(tree.text) is not None
@@ -63,6 +66,7 @@ class Searcher:
         return plans + [self._bridged_plan(tree, tree.root, number) for number in range(self.settings.bridged)]
 
     def _next_plan(self, tree: Tree, expansion: int) -> SearchPlan:
+        """Selects a node by UCB and plans its child: a mutation of the best, or else a merge with the best."""
         node, seed = tree.select(self.settings.selection), derive_seed(tree.seed, "expansion", expansion)
         if not self._usable(node):
             if self.settings.bridged:
@@ -89,6 +93,7 @@ class Searcher:
         return [each for each in self.languages if each not in tree.direction]
 
     def _expand(self, plans: list[SearchPlan], depth: int) -> None:
+        """Adds the planned nodes, simulates and scores them, and backs their rewards up."""
         grown = self._add_nodes(plans)
         usable = [(tree, node) for tree, node in grown if self._usable(node)]
         round_trip, direct, _ = self.settings.weights
@@ -123,9 +128,11 @@ class Searcher:
         return None if self.detect(draft.text) == tree.direction.target.iso else WRONG_LANGUAGE
 
     def _usable(self, node: Node) -> bool:
+        """Whether a node may be scored and built on."""
         return not node.fault or self.settings.faults == "halve"
 
     def _reward(self, tree: Tree, node: Node) -> float:
+        """The weighted mean of a node's round trip, direct similarity and agreement with the other candidates."""
         if not self._usable(node):
             return 0.0
         others = [each.text for each in tree.nodes if each is not node and self._usable(each)]

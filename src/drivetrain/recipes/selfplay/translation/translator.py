@@ -16,7 +16,7 @@ from drivetrain.seeds import derive_seed
 
 
 class Translator:
-    """It remembers what it has translated, so it must not outlive the engine's weights."""
+    """Translates batches of requests with an engine. It caches, so it must not outlive the engine's weights."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Translator:
         return {request: self._cache[request] for request in wanted}
 
     def _decode(self, requests: list[TranslationRequest], sampling: SearchSamplingConfig) -> None:
+        """Generates the requests' drafts into the cache. A prompt beyond the context gets an empty, cut-off one."""
         source, encoded = self.engine.source, dict[TranslationRequest, Request]()
         for request in requests:
             if not request.text:
@@ -61,7 +62,7 @@ class Translator:
 
 @dataclass
 class TreeSearch:
-    """All that a search keeps in memory from one group of trees to the next."""
+    """The search on an engine, with all that it keeps in memory from one group of trees to the next."""
 
     settings: TreeSearchConfig
     sampling: SearchSamplingConfig

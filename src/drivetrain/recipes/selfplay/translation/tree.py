@@ -10,6 +10,8 @@ from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest
 
 @dataclass(eq=False)
 class Node:
+    """A candidate translation with its search statistics, or at the root the source."""
+
     text: str
     how: str = "source"  # or greedy, sample, bridge, mutate or merge
     parent: "Node | None" = None
@@ -23,20 +25,25 @@ class Node:
 
     @property
     def utility(self) -> float:
+        """The mean reward of this node and all below it."""
         return self.total / self.visits
 
     @property
     def ucb(self) -> float:
+        """The upper confidence bound by which nodes are selected."""
         assert self.parent
         return self.utility + 2 * math.sqrt(2 * math.log(self.parent.visits) / self.visits)
 
     def back_propagate(self, reward: float) -> None:
+        """Counts a visit with that reward, here and in every ancestor."""
         node: Node | None = self
         while node:
             node.visits, node.total, node = node.visits + 1, node.total + reward, node.parent
 
 
 class Tree:
+    """One sentence to translate, and the candidates found so far."""
+
     def __init__(self, text: str, direction: Direction, seed: int) -> None:
         self.root, self.text, self.direction, self.seed = Node(text), text, direction, seed
         self.nodes: list[Node] = []
@@ -55,7 +62,7 @@ class Tree:
         return node
 
     def select(self, rule: str) -> Node:
-        """The first of equals."""
+        """The node to expand, by the rule of `search.selection`; of equals, the first."""
         if rule == "node":
             return max(self.level_order(), key=lambda node: node.ucb)
         node = self.root
@@ -64,16 +71,18 @@ class Tree:
         return node
 
     def best(self, among: list[Node]) -> Node:
-        """By utility; of equals, the later or deeper."""
+        """The node with the highest utility; of equals, the later or deeper."""
         return max(reversed([node for node in self.depth_first() if node in among]), key=lambda node: node.utility)
 
     def level_order(self) -> list[Node]:
+        """All nodes but the root, breadth first."""
         nodes = list(self.root.children)
         for node in nodes:
             nodes += node.children
         return nodes
 
     def depth_first(self, last_child_first: bool = False) -> Iterator[Node]:
+        """All nodes but the root, each before its children."""
         step = 1 if last_child_first else -1
         stack = self.root.children[::step]
         while stack:
