@@ -107,7 +107,7 @@ def _place(stack: list[FrameType]) -> str:
     """The innermost line that is the user's or ours, and no mere wrapper."""
     for frame in stack:
         path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
-        if path.is_relative_to(_PACKAGE) and path.name not in ("group.py", "traffic.py", "activity.py"):
+        if path.is_relative_to(_PACKAGE) and path.name not in ("group.py", "comm_stats.py", "activity.py"):
             return f"{path.relative_to(_PACKAGE.parent)}:{frame.f_lineno} ({function})"
         if not path.is_relative_to(_PACKAGE) and not str(path).startswith(_LIBRARIES):
             return f"{path}:{frame.f_lineno} ({function})"
