@@ -134,7 +134,7 @@ def test_a_function_that_cannot_work_is_refused_before_the_run(online_config, tm
 
 
 def test_a_file_runs_once_and_any_message_can_be_saved(online_config, tmp_path, capsys):
-    (file := tmp_path / "mine.py").write_text("print('loaded')\nfrom scorers import low_ids, constant")
+    (file := tmp_path / "mine.py").write_text("print('loaded')\nfrom tests.support.scorers import low_ids, constant")
     message = {"role": "user", "content": "a", "sent": datetime.date(2020, 1, 1), "mood": float("nan")}
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [[message]]}), tmp_path / "rows.parquet")
     settings = {"reward.function": [f"{file}:low_ids", f"{file}:constant"], "data.train": tmp_path / "rows.parquet"}
