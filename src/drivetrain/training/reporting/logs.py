@@ -88,7 +88,8 @@ def from_end(path: Path, last: bool, read: Callable[[LogLine], Item], notes: lis
 
 def step_of(line: LogLine) -> int:
     """A line's step. Raises `ValueError` unless it is one that a plot can show."""
-    if type(step := line["step"]) is not int or not 0 <= step < 2**53:
+    step = line["step"]
+    if type(step) is not int or not 0 <= step < 2**53:
         raise ValueError(step)
     return step
 

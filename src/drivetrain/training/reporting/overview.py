@@ -59,9 +59,9 @@ class RunOverview:
 
     def facts(self) -> Iterator[str]:
         """The items of the line under the title: recipe, model, hardware, workers and start."""
-        settings = self.settings
+        settings, workers = self.settings, self.settings.get("automatic.layout.workers")
         yield from (str(settings[k]) for k in ("recipe", "model.source", "automatic.hardware") if settings.get(k))
-        if isinstance(workers := settings.get("automatic.layout.workers"), int):
+        if isinstance(workers, int):
             yield plural(workers, "worker")
         if started := settings.get("started"):
             yield f"started {str(started)[:19].replace('T', ' ')}"

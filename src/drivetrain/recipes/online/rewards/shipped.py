@@ -49,7 +49,8 @@ def row_answer(row: Mapping[str, Any]) -> str:
 
 def _text(value: Any) -> str:
     """A cell or a completion as text. For a list of messages that is the last one's, if the assistant speaks it."""
-    if isinstance(value, list) and value and isinstance(last := value[-1], dict):
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        last = value[-1]
         replied = last.get("role", last.get("from")) not in ("user", "human", "system")
         return _text(last.get("content", last.get("value"))) if replied else ""
     if isinstance(value, float):  # pandas writes a missing value as NaN
