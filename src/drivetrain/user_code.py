@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,20 +12,7 @@ import cloudpickle
 
 from drivetrain.errors import InputError, first_line
 
-
-def import_user_object(name: str) -> Any:
-    """The object, or None if its module has no such name."""
-    place, _, attribute = name.rpartition(":")
-    path = Path(place).expanduser().absolute()
-    if place.endswith(".py") and not path.is_file():
-        raise InputError(f"the file {place} does not exist")
-    try:
-        module = run_file(path) if place.endswith(".py") else importlib.import_module(place)
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"importing {place} raised {type(error).__name__}: {first_line(error)}") from error
-    return getattr(module, attribute, None)
+_PACKAGE = str(Path(__file__).parent)
 
 
 def run_file(path: Path) -> ModuleType:
@@ -37,3 +26,24 @@ def run_file(path: Path) -> ModuleType:
     # From the source, since cached bytecode misses a quick edit that keeps the file's size.
     exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     return module
+
+
+def import_user_object(name: str, run: Callable[[Path], Any] = run_file) -> Any:
+    """The object, or None if its module has no such name."""
+    place, _, attribute = name.rpartition(":")
+    path = Path(place).expanduser().absolute()
+    if place.endswith(".py") and not path.is_file():
+        raise InputError(f"the file {place} does not exist")
+    try:
+        module = run(path) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {place} raised {describe_error(error)}") from error
+    return getattr(module, attribute, None)
+
+
+def describe_error(error: BaseException) -> str:
+    """An exception in one line, with the user's own line of code, which is the innermost that is no library's."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PACKAGE)]
+    own = [frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<"))]
+    place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return f"{type(error).__name__}{place} ({first_line(error):.300})"

@@ -231,7 +231,9 @@ def _parsers(
     trees.add_argument("--first", type=int, default=1, metavar="N", help="the first tree to show (1)")
     trees.add_argument("--count", type=int, default=3, metavar="N", help="how many (3)")
 
-    add("report", "RUN", "").add_argument("run", metavar="RUN", help="a run's folder; the run need not have ended")
+    report = add("report", "RUN [RUN ...] [--output FILE]", "")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run need not have ended")
+    report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or for several comparison.html")
 
     flags = "[--tokenizer NAME] [--dtype float32|bfloat16] [--iteration N]"
     convert = add("convert", f"SOURCE DESTINATION {flags}", "It also takes a recipe's --model settings.")

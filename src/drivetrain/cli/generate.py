@@ -5,10 +5,9 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from itertools import count
 from pathlib import Path
 
-from drivetrain.cli.output import shown, writable, write
+from drivetrain.cli.output import shown, typed_lines, writable, write
 from drivetrain.commands.config import GenerateConfig
 from drivetrain.commands.generate import GenerateCommand
 from drivetrain.console import log
@@ -23,6 +22,7 @@ from drivetrain.parallel.mesh import Mesh
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:
+    """Replies to `--prompt` or to each row of `--input`, and prints or writes the completions."""
     rows = [("--prompt", {"prompt": prompt})] if source is None else _rows(source)
     if not rows:
         raise InputError(f"{source} has no rows")
@@ -51,19 +51,13 @@ def _rows(name: str) -> list[tuple[str, Row]]:
 
 
 def chat(config: GenerateConfig) -> None:
+    """Replies to each line of standard input, in one conversation."""
     if not start.runs_here(config):
         raise InputError("a chat runs in one process; with several workers, give --prompt or --input")
     generator, history = GenerateCommand(config), list[Message]()
     engine = generator.load(Mesh(choose_device(config.device)))
-    if interactive := sys.stdin.isatty():
-        import readline  # noqa: F401 - importing it gives `input` line editing
-
-        log.info("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
-    for turn in count():
-        try:
-            text = input("> " if interactive else "")
-        except (EOFError, KeyboardInterrupt):
-            return
+    greeting = "Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it."
+    for turn, text in enumerate(typed_lines("> " if sys.stdin.isatty() else "", greeting)):
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":
@@ -76,7 +70,10 @@ def chat(config: GenerateConfig) -> None:
 
 
 def _answer(generator: GenerateCommand, engine: Engine, messages: list[Message], turn: int) -> list[Message]:
-    """Prints the reply as it grows. Ctrl-C ends the reply, not the chat. A base model continues each line alone."""
+    """Prints a reply as it grows, and returns the conversation with it.
+
+    Ctrl-C ends the reply, not the chat. A base model continues each line alone.
+    """
     request = generator.request({"prompt": messages[-1]["content"] if generator.raw else messages}, turn)
     printed = ""
 

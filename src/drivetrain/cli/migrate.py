@@ -14,7 +14,7 @@ from drivetrain.errors import InputError
 
 
 def migrate(arguments: argparse.Namespace) -> None:
-    """Without `--output`, standard output is the config, whose comments hold the report."""
+    """Runs the command. Without `--output`, standard output is the config, whose comments hold the report."""
     if wrong := [pair for pair in arguments.set if "=" not in pair]:
         raise InputError(f"--set takes NAME=VALUE, not {wrong[0]!r:.80}")
     words = arguments.pasted
@@ -35,9 +35,7 @@ def migrate(arguments: argparse.Namespace) -> None:
         print("\n".join(listing(result.settings)), flush=True)
 
     counts = Counter(setting.outcome for setting in result.settings)
-    log.info(
-        ", ".join(f"{counts[key]} {heading.lower()}" for key, heading in reversed(HEADINGS.items()) if counts[key])
-    )
+    log.info(", ".join(f"{counts[key]} {HEADINGS[key].lower()}" for key in reversed(HEADINGS) if counts[key]))
     if names := [setting.name for setting in result.settings if setting.outcome == "unsupported"]:
         log.warning(f"unsupported: {', '.join(names):.1000}")
     for item in result.actions:
@@ -48,6 +46,7 @@ def migrate(arguments: argparse.Namespace) -> None:
 
 
 def _write(path: Path, text: str, arguments: argparse.Namespace) -> None:
+    """Writes the config, but never over an input, and over another file only with `--overwrite`."""
     try:
         path = path.expanduser()
         if path.exists() and any(path.samefile(Path(file).expanduser()) for file in arguments.files):

@@ -23,6 +23,8 @@ from drivetrain.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to sample replies to."""
+
     prompt: list[int]  # shorter than the model's context
     seed: int
     limit: int | None = None  # its longest reply, if that is less than the settings allow
@@ -30,6 +32,8 @@ class Request:
 
 @dataclass
 class Reply:
+    """One sample of one request, which grows as it is decoded."""
+
     request: int
     sample: int
     seed: int
@@ -40,13 +44,18 @@ class Reply:
     drawn: int = field(default=0, compare=False)  # its tokens, with those that the host has yet to read
 
     @property
+    def content(self) -> list[int]:
+        """The tokens without any stop token."""
+        return self.tokens[:-1] if self.stopped else self.tokens
+
+    @property
     def done(self) -> bool:
         return self.stopped or len(self.tokens) == self.limit
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
-    """They must be the same on all ranks."""
+    """The most replies at once, tokens in the cache, and tokens in a prefill. All ranks must have the same."""
 
     slots: int
     cache_tokens: int
@@ -54,6 +63,8 @@ class SchedulerLimits:
 
 
 class Scheduler:
+    """Decodes requests by continuous batching, in whichever KV cache suits the model's kernels."""
+
     def __init__(
         self, model: InferenceModel, settings: SamplingConfig, stop_tokens: Collection[int], limits: SchedulerLimits
     ) -> None:
@@ -66,11 +77,10 @@ class Scheduler:
         Every rank must run this to its end, with the same requests.
         """
         mesh = self.model.mesh
-        waiting = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))[
-            mesh.decoding_rank :: mesh.dims.decoding_replicas
-        ]
+        longest_first = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))
+        waiting = longest_first[mesh.decoding_rank :: mesh.dims.decoding_replicas]
         while waiting:
-            count, cache = self._paged(waiting) if self.model.paged else self._shared(waiting)
+            count, cache = self._paged_cache(waiting) if self.model.paged else self._shared_cache(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
             yield from self._serve(deque(alike), cache)
             waiting = waiting[count:]
@@ -78,17 +88,18 @@ class Scheduler:
         self.model.serve_others()
 
     def limit(self, request: Request) -> int:
+        """The most tokens that a reply to the request may have."""
         room = self.model.spec.context_length - len(request.prompt)
         return min(self.settings.max_new_tokens, room, request.limit or room)
 
-    def _paged(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
-        """A cache, and how many of the requests it is for."""
+    def _paged_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+        """A paged cache, after the count of the requests that it is for: all of them."""
         slots = min(self.limits.slots, len(waiting) * self.settings.samples)
         sizes = [(len(request.prompt), self.limit(request)) for _, request in waiting]
         return len(waiting), PagedCache(self.model, self.settings, slots, sizes, self.limits.cache_tokens)
 
-    def _shared(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
-        """Its slots are all of one size. The longest prompts come first."""
+    def _shared_cache(self, waiting: list[tuple[int, Request]]) -> tuple[int, KvCache]:
+        """A cache with slots of one size, after the count of the requests that it is for. The longest come first."""
         longest, reply = len(waiting[0][1].prompt), max(self.limit(request) for _, request in waiting)
         wanted = min(self.limits.slots, len(waiting) * self.settings.samples)
         slots = min(wanted, self.limits.cache_tokens // (longest + reply))
@@ -97,10 +108,11 @@ class Scheduler:
         if not slots:  # the longest prompt and the longest reply do not fit together
             slots, count, reply = 1, 1, self.limit(waiting[0][1])
         alike = sorted((request for _, request in waiting[:count]), key=lambda request: request.prompt)
-        common = _common(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
+        common = _shared_prefix(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
         return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
+        """The decoding loop: fills free slots, runs a step, reads its tokens, and frees the slots of ended replies."""
         ready: deque[tuple[Reply, Prefilled]] = deque()
         running: list[Reply] = []  # in the cache's order
         queued: deque[tuple[list[Reply], Callable[[], Tensor]]] = deque()  # steps whose tokens are yet to be read
@@ -129,12 +141,13 @@ class Scheduler:
                     running.pop()
 
     def _prefill(self, waiting: deque[tuple[int, Request]]) -> Iterator[tuple[Reply, Prefilled]]:
-        """Takes a full pack of prompts, even if their samples must then wait: one prompt alone is slow."""
+        """Prefills a full pack of prompts, even if their samples must then wait: one prompt alone is slow."""
         taken = dict([waiting.popleft()])
         room = self.limits.prefill_tokens - len(next(iter(taken.values())).prompt)
         while waiting:
-            size, shared = len(waiting[0][1].prompt), _common(next(reversed(taken.values())), waiting[0][1])
-            if (room := room - max(size - shared, size // 2)) < 0:  # shared tokens are still gathered as keys
+            size, shared = len(waiting[0][1].prompt), _shared_prefix(next(reversed(taken.values())), waiting[0][1])
+            room -= max(size - shared, size // 2)  # shared tokens are still gathered as keys
+            if room < 0:
                 break
             taken.update([waiting.popleft()])
         for prompt in prefill(self.model, {index: request.prompt for index, request in taken.items()}):
@@ -143,15 +156,17 @@ class Scheduler:
                 yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
 
     def _extend(self, replies: list[Reply], chosen: Tensor) -> list[Reply]:
-        """Gives those that grew. A step that was queued before a reply's stop token was read drew one too many."""
+        """Appends a step's tokens, and returns the replies that grew.
+
+        A step that was queued before a reply's stop token was read drew one too many.
+        """
         grown = []
         for reply, token, logprob in zip(replies, chosen[0].long().tolist(), chosen[1].tolist(), strict=True):
             if reply.stopped:
                 continue
             if token < 0:
-                raise RetryableError(
-                    "the model's scores are not finite; its weights are damaged, or its training diverged"
-                )
+                why = "its weights are damaged, or its training diverged"
+                raise RetryableError(f"the model's scores are not finite; {why}")
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.stopped = token in self.stop_tokens
@@ -159,7 +174,7 @@ class Scheduler:
         return grown
 
 
-def _common(one: Request, other: Request) -> int:
-    """The length of a start that is worth sharing."""
+def _shared_prefix(one: Request, other: Request) -> int:
+    """The length of two prompts' common prefix, or 0 if it is too short to be worth sharing."""
     length = common_length(np.array(one.prompt), np.array(other.prompt))
     return length if length >= MIN_SHARED else 0

@@ -29,10 +29,12 @@ _LIBRARIES = sys.prefix, sys.base_prefix, "<"
 
 @dataclass(frozen=True)
 class Status:
+    """One rank's heartbeat: whether it has moved, where it is, and what it waits for."""
+
     rank: int
     host: str
     moves: int  # how often it was seen to have moved
-    beats: int  # how often it was looked at
+    heartbeats: int  # how often it was looked at
     doing: str  # the phase and the step
     place: str  # a file and line
     waits: str  # the operation that it waits in, if that involves other ranks
@@ -42,25 +44,25 @@ class Status:
 
 
 def interval(timeout: float) -> float:
-    """Seconds between looks."""
+    """The seconds between heartbeats."""
     return min(timeout / 10, 1) if timeout else 1
 
 
 @contextmanager
 def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Iterator[None]:
-    """Reports on the calling thread at every interval."""
+    """Watches the calling thread from another, which passes its status to `report` at every interval."""
     thread, ended, host = threading.get_ident(), threading.Event(), socket.gethostname()
     current.step = 0
 
     def observe() -> None:
-        moves, beats, before = 0, 0, None
-        while not ended.wait(interval(timeout) if beats else 0):
+        moves, heartbeats, before = 0, 0, None
+        while not ended.wait(interval(timeout) if heartbeats else 0):
             position, place, (waits, peers) = _look(thread, before)
-            moves, beats, before = moves + (position != before), beats + 1, position
-            doing = " of ".join([current.phase] * bool(current.phase) + [f"step {current.step}"] * bool(current.step))
-            doing = doing or "set-up"
+            moves, heartbeats, before = moves + (position != before), heartbeats + 1, position
+            step = f"step {current.step}" if current.step else ""
+            doing = " of ".join(filter(None, (current.phase, step))) or "set-up"
             quits = 0 if current.stoppable else current.stop
-            report(Status(rank, host, moves, beats, doing, place, waits, peers, current.step, quits))
+            report(Status(rank, host, moves, heartbeats, doing, place, waits, peers, current.step, quits))
 
     threading.Thread(target=observe, daemon=True).start()
     try:
@@ -70,18 +72,19 @@ def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Ite
 
 
 def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
+    """A value that changes whenever the thread progresses, its line of code, and any collective that it waits in."""
     stack, saving = _stack(thread)
     files = [frame.f_code.co_filename for frame in ([] if current.foreign else stack)]
     position: Any = current.calls, () if current.foreign else [(id(frame), frame.f_lasti) for frame in stack]
     if any("huggingface_hub" in file for file in files):
         position = object()  # a download runs in other threads, and has timeouts of its own
     elif any("_inductor" in file or file.endswith("cpu/library.py") for file in files):
-        position = position, _children_s_time()  # compilers are other processes
+        position = position, _children_cpu_seconds()  # compilers are other processes
     return position, _place(stack), _operation(saving) if position == before else ("", [])
 
 
 def _stack(thread: int) -> tuple[list[FrameType], bool]:
-    """The thread's, under that of any thread whose work it waits for; and whether that is the one that saves."""
+    """A thread's stack, under that of any thread whose work it waits for; and whether that is the one that saves."""
     stacks = {ident: [frame for frame, _ in traceback.walk_stack(top)] for ident, top in sys._current_frames().items()}
     own = stacks.pop(thread)
     for saver in (each for each in threading.enumerate() if each.name == SAVING_THREAD and each.ident in stacks):
@@ -92,7 +95,7 @@ def _stack(thread: int) -> tuple[list[FrameType], bool]:
     return own, False
 
 
-def _children_s_time() -> float:
+def _children_cpu_seconds() -> float:
     seconds = 0.0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -104,7 +107,7 @@ def _place(stack: list[FrameType]) -> str:
     """The innermost line that is the user's or ours, and no mere wrapper."""
     for frame in stack:
         path, function = Path(frame.f_code.co_filename), frame.f_code.co_name
-        if path.is_relative_to(_PACKAGE) and path.name not in ("group.py", "traffic.py", "activity.py"):
+        if path.is_relative_to(_PACKAGE) and path.name not in ("group.py", "comm_stats.py", "activity.py"):
             return f"{path.relative_to(_PACKAGE.parent)}:{frame.f_lineno} ({function})"
         if not path.is_relative_to(_PACKAGE) and not str(path).startswith(_LIBRARIES):
             return f"{path}:{frame.f_lineno} ({function})"
@@ -112,7 +115,7 @@ def _place(stack: list[FrameType]) -> str:
 
 
 def _operation(saving: bool) -> tuple[str, list[int]]:
-    """From torch's flight recorder, which misses messages between two ranks."""
+    """The unfinished collective and its ranks. Torch's flight recorder has all but messages between two ranks."""
     if not dist.is_initialized():
         return "", []
     dumps = [getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]

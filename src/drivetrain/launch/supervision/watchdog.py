@@ -19,31 +19,35 @@ _GRACE_SECONDS = 10
 
 
 class Watchdog:
-    """It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung."""
+    """Collects the ranks' statuses, and tells when the job is hung.
+
+    It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung.
+    """
 
     def __init__(self, workers: int, timeout: float) -> None:
         self.workers, self.timeout = workers, timeout
         self.latest: dict[int, Status] = {}
         self.steps: dict[int, int] = {}
-        """A status can be a second old, so by those, crashes in different steps could seem to be one that recurs."""
+        """Each rank's exact step. By a status, which can be a second old, two crashes could seem to be in one step."""
         self.finished: set[int] = set()
-        self._heard: dict[int, float] = {}
-        self._awake = self._moved = 0.0
+        self._last_heartbeat: dict[int, float] = {}
+        self._awake = self._last_progress = 0.0
         self._clock = time.monotonic()
 
     def note(self, status: Status) -> None:
+        """Records a rank's status."""
         before, self.latest[status.rank] = self.latest.get(status.rank), status
-        if before is None or status.beats != before.beats:
-            self._heard[status.rank] = self._awake
+        if before is None or status.heartbeats != before.heartbeats:
+            self._last_heartbeat[status.rank] = self._awake
         if before is None or status.moves != before.moves:
-            self._moved = self._awake
+            self._last_progress = self._awake
 
     def diagnosis(self) -> Hang | None:
-        """None unless the job is hung. Call it at least once an interval."""
+        """The error that says where each rank is, or None unless the job is hung. Call it once an interval or more."""
         now = time.monotonic()
         self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
-        allowed = self.timeout + _START_SECONDS * (len(self.latest) < self.workers)
-        if not self.timeout or self._awake - self._moved <= allowed:
+        allowed = self.timeout + (_START_SECONDS if len(self.latest) < self.workers else 0)
+        if not self.timeout or self._awake - self._last_progress <= allowed:
             return None
         alike: dict[str, list[int]] = {}
         # Those that wait for nobody come first, since the others wait for them.
@@ -55,9 +59,11 @@ class Watchdog:
         return (RankUnresponsive if frozen else Hang)(text, step=self._step)
 
     def answers(self, rank: int) -> bool:
-        return rank in self._heard and self._awake - self._heard[rank] < self.timeout / 2
+        """Whether a rank's heartbeat is recent."""
+        return rank in self._last_heartbeat and self._awake - self._last_heartbeat[rank] < self.timeout / 2
 
     def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
+        """A dead rank's error, with its step and with where the rank was last seen."""
         seen = self._last_seen(rank) if isinstance(death, RetryableError) else ""
         return type(death)(f"{death}{seen}", step=self.steps.get(rank, self._step))
 
@@ -66,6 +72,7 @@ class Watchdog:
         return max((status.step for status in self.latest.values()), default=0)
 
     def _waits(self, rank: int) -> bool:
+        """Whether a rank is alive and waiting for others."""
         return rank not in self.finished and self.answers(rank) and bool(self.latest[rank].waits)
 
     def _last_seen(self, rank: int) -> str:
@@ -77,22 +84,20 @@ class Watchdog:
         return _ranks(ranks) + (f" on {_listed(list(hosts), 3)}:" if hosts else "")
 
     def _state(self, rank: int) -> str:
+        """What a rank is doing, in words that ranks in the same state share."""
         if rank in self.finished or rank not in self.latest:
             return "finished" if rank in self.finished else "never started"
         status = self.latest[rank]
         if not self.answers(rank):
             return f"no answer, so it is frozen or cut off{self._last_seen(rank)}"
-        return f"{f'waiting for {status.waits}' if status.waits else 'stuck'}, in {status.doing}, at {status.place}"
+        state = f"waiting for {status.waits}" if status.waits else "stuck"
+        return f"{state}, in {status.doing}, at {status.place}"
 
     def _absent(self, ranks: list[int]) -> str:
-        """The members of these ranks' groups that are not in the same operation."""
-        waits = {(self.latest[rank].waits, tuple(self.latest[rank].peers)) for rank in ranks if self._waits(rank)}
-        absent = {
-            peer
-            for operation, peers in waits
-            for peer in peers
-            if not self._waits(peer) or (self.latest[peer].waits, tuple(self.latest[peer].peers)) != (operation, peers)
-        }
+        """Names the members of these ranks' groups that are not in the same operation."""
+        waiting = {rank: (each.waits, tuple(each.peers)) for rank, each in self.latest.items() if self._waits(rank)}
+        own = {waiting[rank] for rank in ranks if rank in waiting}
+        absent = {peer for operation, peers in own for peer in peers if waiting.get(peer) != (operation, peers)}
         return f"; {_ranks(sorted(absent))} never arrived" if absent else ""
 
 
@@ -102,23 +107,25 @@ def guarded(
     workers: int,
     timeout: float,
     record: Callable[[Hang], None],
-    trade: Callable[[Status, bool], list[Status]] | None = None,
+    exchange: Callable[[Status, bool], list[Status]] | None = None,
 ) -> Iterator[None]:
-    """For a rank that no launcher of ours watches.
+    """Runs a watchdog inside a rank that no launcher of ours watches.
 
-    `record` gets a hang that cannot be raised. `trade` publishes the rank's status, and if asked fetches the others'.
+    `record` gets a hang that cannot be raised. `exchange` publishes the rank's status, and if asked fetches the
+    others'.
     """
-    watchdog, verdict, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
+    watchdog, hangs, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
     interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
     thread, earlier, helpers = threading.get_ident(), descendants(os.getpid()), set[psutil.Process]()
 
     def report(status: Status) -> None:
         still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
-        for each in [*(trade(status, still) if trade else []), status]:
+        for each in [*(exchange(status, still) if exchange else []), status]:
             watchdog.note(each)
-        if not (diagnosis := watchdog.diagnosis()) or ended.is_set():
+        diagnosis = watchdog.diagnosis()
+        if not diagnosis or ended.is_set():
             return
-        verdict.append(diagnosis)
+        hangs.append(diagnosis)
         helpers.update(descendants(os.getpid()) - earlier)
         if interruptible:
             current.stoppable = False
@@ -135,16 +142,16 @@ def guarded(
         with observed(rank, timeout, report):
             yield
     except KeyboardInterrupt:
-        if verdict:
+        if hangs:
             kill(helpers)
-            raise verdict[0] from None
+            raise hangs[0] from None
         raise
     finally:
         ended.set()
 
 
 def descendants(pid: int) -> set[psutil.Process]:
-    """A reward function may have started some, to run the code that a reply holds, say."""
+    """All processes below one. A reward function may have started some, to run a reply's code, say."""
     try:
         return set(psutil.Process(pid).children(recursive=True))
     except psutil.Error:
@@ -152,6 +159,7 @@ def descendants(pid: int) -> set[psutil.Process]:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kills those of the processes that still exist."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()

@@ -41,9 +41,8 @@ class Rollouts:
         requests = [Request(each.tokens, derive_seed(*key, place), each.limit) for place, each in enumerate(prompts)]
         with self.timed("generate"):
             for prompt, replies in zip(prompts, run.policy().generate(requests, self.config.sampling), strict=True):
-                said = (reply.tokens[: len(reply.tokens) - reply.stopped] for reply in replies)
                 is_raw = isinstance(prompt.start, TextRow)
-                texts = (run.source.renderer.reply_text(prompt.tokens, tokens, is_raw) for tokens in said)
+                texts = (run.source.renderer.reply_text(prompt.tokens, reply.content, is_raw) for reply in replies)
                 groups.append([Rollout(prompt, *each) for each in zip(replies, texts, strict=True)])
         return groups
 

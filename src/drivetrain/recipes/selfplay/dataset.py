@@ -34,7 +34,10 @@ class Sentence(Example):
 
 
 class SelfplayDataset(BatchSource):
-    """The directions take turns, and each language's sentences come in a seeded order, lap after lap."""
+    """Self-play's batch source, whose batches are the sentences of a round.
+
+    The directions take turns, and each language's sentences come in a seeded order, which is new in each epoch.
+    """
 
     def __init__(self, config: SelfplayConfig, source: ModelSource) -> None:
         self.config, settings, data = config, config.translation, config.data
@@ -58,13 +61,13 @@ class SelfplayDataset(BatchSource):
         source.renderer.has_turns |= not self.wording.raw
         source.config[RECORD] = self.wording.record(self.languages)
 
-        trained = self.directions + [each.back for each in self.directions] * bool(config.selfplay.back_translation)
-        held = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
+        trained = self.directions + [each.back for each in self.directions if config.selfplay.back_translation]
+        valid = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
         self.cold = self._cold_start(trained) if config.cold.data else None
-        self.cases = cases(held, sorted(trained), "data.valid") if data.valid else []
+        self.cases = cases(valid, sorted(trained), "data.valid") if data.valid else []
         for case in self.cases:
-            with blame(held[case.row].origin):
-                self.wording.check(TranslationRequest(case.source, case.direction), source)
+            with blame(valid[case.row].origin):
+                self.wording.check(case.request, source)
         self.valid, self.test = [Example((), name) for name in data.valid], list[Example]()
 
         self.epoch_size = sum(len(self.texts[each]) for each in {each.source for each in self.directions})
@@ -73,6 +76,7 @@ class SelfplayDataset(BatchSource):
         self._cached: tuple[int, list[Example]] = (0, [])
 
     def batch(self, number: int) -> list[Example]:
+        """The sentences of a round, counted from 1."""
         if self._cached[0] != number:
             size = self.config.selfplay.sentences
             self._cached = number, [self._sentence(at) for at in range((number - 1) * size, number * size)]
@@ -86,20 +90,22 @@ class SelfplayDataset(BatchSource):
         )
 
     def fingerprint(self) -> str:
+        """A hash of the texts, the prompts and the cold start's data, by which a resumed run knows them."""
         first = self.reader.renderer.prompt(self.wording.start(TranslationRequest("?", self.directions[0])))
-        held = [(str(case.direction), case.source, case.reference) for case in self.cases]
-        rest = held, first, self.wording.instructions, self.cold and self.cold.fingerprint()
+        valid = [(str(case.direction), case.source, case.reference) for case in self.cases]
+        rest = valid, first, self.wording.instructions, self.cold and self.cold.fingerprint()
         # Saved runs have the hash of `ascii(({code: [text, ...], ...}, *rest))`, which would not fit in memory.
         digest = hashlib.sha256(b"({")
         for number, (each, lines) in enumerate(self.texts.items()):
-            digest.update(f"{', ' * bool(number)}{each.code!a}: [".encode())
+            digest.update(f"{', ' if number else ''}{each.code!a}: [".encode())
             for at, line in enumerate(lines):
-                digest.update(f"{', ' * bool(at)}{line.text!a}".encode())
+                digest.update(f"{', ' if at else ''}{line.text!a}".encode())
             digest.update(b"]")
         digest.update(b"}, " + ascii(rest).removeprefix("(").encode())
         return digest.hexdigest()
 
     def announce(self, epochs: float, context: int) -> None:
+        """Logs the size of the data, and warns of set-ups that cannot work well."""
         counts = ", ".join(f"{each} {len(lines):,}" for each, lines in sorted(self.texts.items()))
         log.info(f"sentences: {counts}; {plural(len(set(self.directions)), 'direction')}")
         if self.config.model.init == "random" and not self.config.cold.trains:
@@ -108,32 +114,31 @@ class SelfplayDataset(BatchSource):
             log.warning("without data.valid nothing shows whether a round helps or harms, and no best model is kept")
 
     def _sentence(self, number: int) -> Sentence:
+        """The run's sentence with that number, counted from 0 over all rounds."""
         seed, (turn, place) = self.config.train.seed, divmod(number, len(self.directions))
         direction, sources = self.directions[place], [each.source for each in self.directions]
         lines, language = self.texts[direction.source], direction.source
-        lap, at = divmod(turn * sources.count(language) + sources[:place].count(language), len(lines))
+        epoch, at = divmod(turn * sources.count(language) + sources[:place].count(language), len(lines))
         if self.config.data.shuffle:
-            if self._orders.get(language, (-1,))[0] != lap:
-                self._orders[language] = lap, permutation(len(lines), seed, "sentences", language.code, lap)
+            if self._orders.get(language, (-1,))[0] != epoch:
+                self._orders[language] = epoch, permutation(len(lines), seed, "sentences", language.code, epoch)
             at = self._orders[language][1][at]
         origin, text = lines[at]
         with blame(origin):
-            prompt = TokenSequence.completing(
-                self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction))), []
-            )
-        return Sentence((prompt,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
+            prompt = self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction)))
+        sequence = TokenSequence.completing(prompt, [])
+        return Sentence((sequence,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
 
     def _cold_start(self, trained: list[Direction]) -> RowDataset:
-        """Adds the directions that it has examples of to those that are trained."""
+        """The cold start's dataset. The directions that it has examples of are added to `trained`."""
         settings = self.config.cold
         with blame("cold.directions"):
             wanted = list(dict.fromkeys(directions(settings.directions, self.languages)))
         found: set[Direction] = set()
 
         def rows(name: str) -> Iterator[tuple[str, FileRow]]:
-            for number, row in enumerate(
-                corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
-            ):
+            parallel = corpus.parallel(name, self.languages, settings.max_rows, self.config.data.encoding)
+            for number, row in enumerate(parallel):
                 if not isinstance(row, corpus.ParallelRow):
                     yield row[0], _for_sft(*row)
                     continue
@@ -150,12 +155,10 @@ class SelfplayDataset(BatchSource):
 
 
 def _for_sft(place: str, row: FileRow) -> FileRow:
-    """Trans-Zero's files may say context for instruction."""
+    """A cold start's row that has no translations, as `sft` reads it. Trans-Zero's say context for instruction."""
     if not row.keys() & {"messages", "conversations", "prompt", "instruction", "context", "text"}:
-        raise InputError(
-            f"{place}: the row has {', '.join(row):.300}, but needs a translation column, as in "
-            '{"translation": {"de": ..., "fr": ...}}, or the columns of a row for sft'
-        )
-    return (
-        row if row.keys() & {"instruction", "prompt"} else FileRow(rename(row, {"instruction": "context"}), row.written)
-    )
+        needed = f"{corpus.TRANSLATION_COLUMN}, or the columns of a row for sft"
+        raise InputError(f"{place}: the row has {', '.join(row):.300}, but needs {needed}")
+    if row.keys() & {"instruction", "prompt"}:
+        return row
+    return FileRow(rename(row, {"instruction": "context"}), row.written)

@@ -14,7 +14,7 @@ from drivetrain.recipes.selfplay.examples import ExampleBuilder
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.translation.evaluation import GROUPS, Scores
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
-from drivetrain.recipes.selfplay.translation.prompts import TranslationRequest, one_line
+from drivetrain.recipes.selfplay.translation.prompts import one_line
 from drivetrain.recipes.selfplay.translation.translator import Translator, TreeSearch
 from drivetrain.recipes.selfplay.translation.tree import Tree
 from drivetrain.recipes.selfplay.tree_file import TreeFile, as_lines
@@ -86,7 +86,7 @@ class SelfplayRounds:
     def evaluate(self, _: object) -> Metrics:
         """Scores greedy translations of the held-out lines, and warns of a round that has changed nothing."""
         policy, number, held = self.run.policy(), self.run.round_number, self.data.cases
-        asks = [TranslationRequest(case.source, case.direction) for case in held]
+        asks = [case.request for case in held]
         drafts = Translator(policy, self.data.wording, self.config.sampling)(asks)
         texts = [one_line(drafts[ask].text) for ask in asks]
         table = Scores(held, texts, self.search.detect, {}).table()

@@ -1,7 +1,6 @@
 """The trees that a round saves as it searches, and reading them back."""
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,28 +8,32 @@ from drivetrain.data.readers.files import read_rows
 from drivetrain.errors import InputError
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.storage import publish, sync, writing
-
-_ROUND = re.compile(r"round-(\d+)\.jsonl")
+from drivetrain.training.reporting.samples import round_files
 
 
 def as_lines(records: list[TreeRecord]) -> str:
+    """Records as JSON lines."""
     return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)
 
 
 class TreeFile:
-    """With no path, as on all ranks but one, it holds nothing."""
+    """A round's file of trees, from which its search resumes.
+
+    With no path, as on all ranks but one, it holds nothing.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
 
     def resume(self, weights: str, total: int, group: int) -> list[TreeRecord]:
-        """Keeps the whole groups of trees that these weights grew."""
+        """Cuts the file to the whole groups of trees that these weights grew, and returns those."""
         if not self.path:
             return []
         trees: list[TreeRecord] = []
         for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
             try:
-                if (tree := json.loads(line))["weights"] != weights:
+                tree = json.loads(line)
+                if tree["weights"] != weights:
                     break
             except (ValueError, KeyError, TypeError):  # a crash can tear a line, and the tree can be grown again
                 break
@@ -41,6 +44,7 @@ class TreeFile:
         return trees
 
     def extend(self, trees: list[TreeRecord]) -> None:
+        """Appends trees, durably."""
         if self.path:
             with writing(self.path):
                 with self.path.open("a", encoding="utf-8") as file:
@@ -49,16 +53,15 @@ class TreeFile:
 
 
 def read_trees(name: str, number: int | None) -> Iterator[tuple[str, TreeRecord]]:
-    """Those of a file, or of a run's round; by default of its last."""
+    """The trees of a file or of a run's round, by default its last, each after its file and line."""
     path = Path(name).expanduser()
     if path.is_dir():
-        named = ((_ROUND.fullmatch(file.name), file) for file in path.glob("trees/*"))
-        saved = {int(name[1]): file for name, file in named if name and file.stat().st_size}
+        saved = {at: file for at, file in round_files(path).items() if file.stat().st_size}
         if not saved:
             raise InputError(f"{path} is no self-play run with saved trees")
-        if (number := max(saved) if number is None else number) not in saved:
+        if number is not None and number not in saved:
             raise InputError(f"{path} has the trees of rounds {min(saved)} to {max(saved)}, not of round {number}")
-        path = saved[number]
+        path = saved[max(saved) if number is None else number]
     elif number is not None:
         raise InputError(f"{path} is no run folder, so it has no rounds")
     for place, row in read_rows(path):

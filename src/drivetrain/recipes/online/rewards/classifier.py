@@ -23,10 +23,13 @@ Encoding = tuple[tuple[int, ...], ...]
 
 
 def classifier_folder(name: str) -> Path:
+    """A local model's folder, or the cached one of a hub model."""
     return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
 
 
 class RewardModel:
+    """A sequence classifier whose output, or one label's log-odds, is the reward. All ranks call it together."""
+
     def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.mesh = name, mesh
         with blame(f"reward.model {name}"):
@@ -40,14 +43,13 @@ class RewardModel:
         # RoBERTa's positions start after its padding id.
         unused = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
         positions = (getattr(config, "max_position_embeddings", None) or 2**30) - (0 if unused is None else unused + 1)
-        self.longest = min(self.tokenizer.model_max_length, positions)
+        self.max_length = min(self.tokenizer.model_max_length, positions)
         self.pad_id = config.pad_token_id if (config.pad_token_id or 0) >= 0 else None
         self.tokenizer.truncation_side = "left"  # the end of the reply matters more than the start of the prompt
-        self.metrics: dict[str, float] = {}
 
     @phase("the reward model")
-    def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
-        """Equal texts are scored once, so they tie exactly."""
+    def __call__(self, rollouts: list[Rollout]) -> list[float | None]:
+        """Each rollout's score. Equal texts are scored once, so they tie exactly."""
         encodings, world = [self._encode(rollout) for rollout in rollouts], self.mesh.world
         mine = sorted(set(encodings), key=lambda encoding: (-len(encoding[0]), encoding))[world.rank :: world.size]
         scores: dict[Encoding, Any] = {}
@@ -66,8 +68,9 @@ class RewardModel:
         return [scores[encoding] for encoding in encodings]
 
     def _encode(self, rollout: Rollout) -> Encoding:
+        """Tokenises a prompt with its reply: through the classifier's chat template, as a pair, or as one text."""
         start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
-        options = {"truncation": True, "max_length": self.longest}
+        options = {"truncation": True, "max_length": self.max_length}
         if not isinstance(start, ChatRow):
             encoded = tokenizer(start.prompt + reply, **options)
         elif tokenizer.chat_template:
@@ -75,18 +78,18 @@ class RewardModel:
             try:
                 text = tokenizer.apply_chat_template(messages, tokenize=False, **start.template_args)
             except Exception as error:  # a template can fail in any way that Python can
-                place = rollout.prompt.origin
-                raise SaveAndAbort(
-                    f"the chat template of {self.name} failed on {place}: {first_line(error)}"
-                ) from error
+                failure = f"failed on {rollout.prompt.origin}: {first_line(error)}"
+                raise SaveAndAbort(f"the chat template of {self.name} {failure}") from error
             encoded = tokenizer(text, add_special_tokens=False, **options)
         else:
             asked = "\n\n".join(message["content"] for message in start.messages)
-            encoded = tokenizer(*((asked, reply) if tokenizer.sep_token else (f"{asked}\n\n{reply}",)), **options)
+            texts = [asked, reply] if tokenizer.sep_token else [f"{asked}\n\n{reply}"]
+            encoded = tokenizer(*texts, **options)
         return tuple(tuple(encoded[name]) for name in ("input_ids", "token_type_ids") if name in encoded)
 
     @torch.no_grad()
     def _score(self, encodings: list[Encoding]) -> list[float]:
+        """The scores of one batch, whose first text is its longest."""
         longest, device = len(encodings[0][0]), self.mesh.device
 
         def padded(rows: Any, filler: int | None) -> torch.Tensor:
@@ -103,6 +106,7 @@ class RewardModel:
 
 
 def _load(folder: Path, dtype: torch.dtype) -> Any:
+    """Loads the classifier without running its code, and refuses one with missing weights."""
     from transformers import AutoModelForSequenceClassification
     from transformers.utils import logging
 
@@ -120,7 +124,7 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _label(config: Any, wanted: str | None) -> int | None:
-    """None for a model with one output."""
+    """The index of the label whose log-odds is the reward, or None for a model with one output."""
     labels = {name.lower(): index for index, name in config.id2label.items()}
     if config.num_labels == 1:
         return None

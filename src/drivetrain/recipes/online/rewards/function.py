@@ -3,32 +3,30 @@
 import asyncio
 import copy
 import functools
-import importlib
-import importlib.util
 import inspect
 import math
 import statistics
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from drivetrain import user_code
 from drivetrain.activity import phase
 from drivetrain.data.prompt import Prompt
-from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
+from drivetrain.errors import InputError, SaveAndAbort, blame
 from drivetrain.recipes.online.config import function_name
 from drivetrain.recipes.online.rewards.groups import Rollout
 from drivetrain.recipes.online.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
+from drivetrain.user_code import describe_error
 
-_ALWAYS = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
+_STANDARD = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
 
 
-class _Fault(Exception):
-    """The message says what the function did."""
+class _RewardError(Exception):
+    """A reward function raised, or returned something unusable. The message says what it did."""
 
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)
@@ -36,6 +34,8 @@ class _Fault(Exception):
 
 
 class RewardFunction:
+    """A loaded reward function, with the names of the arguments that it takes."""
+
     def __init__(
         self, given: str | Callable[..., Any], prompts: Iterable[Prompt], run_file: Callable[[Path], Any]
     ) -> None:
@@ -50,31 +50,32 @@ class RewardFunction:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The means of what it passed to `log_metric` in its last call."""
         return {f"reward/{name}": statistics.fmean(values) for name, values in self._logged.items()}
 
     def __call__(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
-        """None says that the function does not apply to a reply."""
+        """Each rollout's score. None says that the function does not apply to a reply."""
         self._logged = {}
         try:
             return self._scores(rollouts, state)
-        except _Fault as fault:
-            raise SaveAndAbort(
-                f"the reward function {self.name} {self._located(fault, rollouts, state)}"
-            ) from fault.__cause__
+        except _RewardError as failure:
+            what = self._located(failure, rollouts, state)
+            raise SaveAndAbort(f"the reward function {self.name} {what}") from failure.__cause__
 
-    def _located(self, fault: _Fault, rollouts: list[Rollout], state: Any) -> str:
-        """A call has many rows, so each row is tried alone until one fails too."""
-        if fault.index is not None:
-            return f"{fault} for a reply to {rollouts[fault.index].prompt.origin}"
+    def _located(self, failure: _RewardError, rollouts: list[Rollout], state: Any) -> str:
+        """A failure's message with the row to blame. Each row is tried alone, until one fails too."""
+        if failure.index is not None:
+            return f"{failure} for a reply to {rollouts[failure.index].prompt.origin}"
         for prompt, group in groupby(rollouts, lambda rollout: rollout.prompt):
             try:
                 self._scores(list(group), state)
-            except _Fault as again:
-                return f"{again if again.__cause__ else fault}, on {prompt.origin}"
-        return f"{fault}, on the batch that starts at {rollouts[0].prompt.origin}"
+            except _RewardError as again:
+                return f"{again if again.__cause__ else failure}, on {prompt.origin}"
+        return f"{failure}, on the batch that starts at {rollouts[0].prompt.origin}"
 
     def _scores(self, rollouts: list[Rollout], state: Any) -> list[float | None]:
-        arguments = self._values(rollouts, state)
+        """Calls the function once, and checks its result."""
+        arguments = self._keywords(rollouts, state)
         try:
             with phase(f"the reward function {self.name}", foreign=True):
                 result = self.function(**arguments)
@@ -83,13 +84,15 @@ class RewardFunction:
                 listed = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
                 scores = list(result) if listed else None
         except (Exception, SystemExit) as error:
-            raise _Fault(f"raised {_described(error)}") from error
+            raise _RewardError(f"raised {describe_error(error)}") from error
         if scores is None or len(scores) != len(rollouts):
             found = f"{result!r:.60}" if scores is None else f"a list of {len(scores)}"
-            raise _Fault(f"returned {found} instead of a reward for each of {len(rollouts)} replies")
+            raise _RewardError(f"returned {found} instead of a reward for each of {len(rollouts)} replies")
         return [_number(score, index) for index, score in enumerate(scores)]
 
-    def _values(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
+    def _keywords(self, rollouts: list[Rollout], state: Any) -> dict[str, Any]:
+        """The keyword arguments of a call."""
+
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
                 self._logged.setdefault(name, []).append(float(value))
@@ -105,7 +108,7 @@ class RewardFunction:
             for rollout, prompt in zip(rollouts, prompts, strict=True)
         ]
         ids, stopped = [list(r.reply.tokens) for r in rollouts], [r.reply.stopped for r in rollouts]
-        own = dict(zip(_ALWAYS, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
+        own = dict(zip(_STANDARD, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
         columns = {name: [r.prompt.row.get(name) for r in rollouts] for name in self.arguments if name not in own}
         # Copies, because a function that edits its arguments would otherwise change the data for later epochs.
         columns = {name: list(map(copy.deepcopy, values)) for name, values in (columns | {"prompts": prompts}).items()}
@@ -113,51 +116,35 @@ class RewardFunction:
 
 
 def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[RewardFunction]:
-    """A file that holds several of them runs once."""
-    run_file = functools.cache(_run_file)
+    """Loads the functions of `reward.function`. A file that holds several of them runs once."""
+    run_file = functools.cache(user_code.run_file)
     return [RewardFunction(each, prompts, run_file) for each in given]
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """In a thread of its own, because a notebook's thread runs one already."""
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    """The loop for async functions. It has a thread of its own, because a notebook's thread runs one already."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
 def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:
+    """The function that a shipped name, `file.py:name` or `module:name` stands for."""
     if name in SHIPPED:
         return SHIPPED[name]
     place, _, attribute = name.rpartition(":")
     if not place:
         raise InputError(f"expected file.py:name, module:name, {' or '.join(SHIPPED)}")
-    path = Path(place).expanduser()
-    if place.endswith(".py") and not path.is_file():
-        raise InputError(f"the file {place} does not exist")
-    try:
-        module = run_file(path.absolute()) if place.endswith(".py") else importlib.import_module(place)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"importing {place} raised {_described(error)}") from error
-    if not callable(function := getattr(module, attribute, None)) or inspect.isclass(function):
+    function = user_code.import_user_object(name, run_file)
+    if not callable(function) or inspect.isclass(function):
         raise InputError(f"{place} has no function {attribute!r}")
     return function
 
 
-def _run_file(path: Path) -> Any:
-    """As for a script, the files beside it can be imported."""
-    spec = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    # From the source, since cached bytecode misses a quick edit that keeps the file's size.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    return module
-
-
 def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list[str]:
-    """The names to call it with: all that there are if it takes any keyword, and otherwise its own."""
-    offered = [*_ALWAYS, *(name for name in columns if name not in _ALWAYS and name != "prompt")]
+    """The names to call a function with: all that there are if it takes any keyword, and otherwise its own."""
+    offered = [*_STANDARD, *(name for name in columns if name not in _STANDARD and name != "prompt")]
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     for parameter in named:
@@ -169,18 +156,11 @@ def _arguments(function: Callable[..., Any], columns: Mapping[str, Any]) -> list
 
 
 def _number(score: Any, index: int) -> float | None:
+    """One returned score as a float, or None if the function does not apply."""
     if hasattr(score, "item") and math.prod(getattr(score, "shape", ())) == 1:  # numpy's and torch's
         score = score.item()
     if score is None or (isinstance(score, float) and math.isnan(score)):  # as in TRL
         return None
     if not (isinstance(score, Real) and -1e30 < score < 1e30):  # type: ignore[operator]
-        raise _Fault(f"returned {score!r:.60}", index)
+        raise _RewardError(f"returned {score!r:.60}", index)
     return float(score)
-
-
-def _described(error: BaseException) -> str:
-    """With the user's own line, which is the innermost that is no library's."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.base_prefix, sys.prefix, "<"))]
-    place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}{place} ({first_line(error):.300})"

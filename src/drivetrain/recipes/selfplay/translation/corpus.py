@@ -15,13 +15,17 @@ from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language, find_language, language
 
+TRANSLATION_COLUMN = 'a translation column, as in {"translation": {"de": ..., "fr": ...}}'
+
 _MERGED = ("merged.txt", "merge.txt")
 _NESTED = ("monolingual", "dataset/monolingual")
 _CODE = re.compile(r"[a-z]{2,3}([_-][a-z]{2,4})?", re.IGNORECASE)
 _TEXT_ENDINGS = (".txt", ".dev", ".devtest")
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
+    """A line of monolingual text, with its file and line number."""
+
     origin: str
     text: str
 
@@ -38,23 +42,24 @@ class ParallelRow(NamedTuple):
 
 def monolingual(
     folders: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
-) -> dict[Language, Spooled[Line]]:
-    """With no languages wanted, all that there are."""
-    spool, found = Spool[Line](), dict[Language, list[Spooled[Line]]]()
+) -> dict[Language, Spooled[TextLine]]:
+    """Each language's lines, from folders with a file for each. With no languages wanted, all that there are."""
+    spool, found = Spool[TextLine](), dict[Language, list[Spooled[TextLine]]]()
     for name in folders:
         if is_mock(name):
             for each in wanted or map(language, ("en", "de", "fr")):
-                lines = (Line(f"mock:{n}", mock_text(12, str(each), n)) for n in range(1, 1 + (limit or MOCK_ROWS)))
+                lines = (TextLine(f"mock:{n}", mock_text(12, str(each), n)) for n in range(1, 1 + (limit or MOCK_ROWS)))
                 found.setdefault(each, []).append(spool.add(lines))
             continue
-        if not (folder := _existing(name)).is_dir():
+        folder = _existing(name)
+        if not folder.is_dir():
             raise InputError(f"{folder} is a file; name the folder that has a text file for each language")
         folder = next((folder / part for part in _NESTED if (folder / part).is_dir()), folder)
         if not (files := _language_files(folder, wanted)):
             raise _no_languages(folder, wanted)
         for each, path in files.items():
             texts = enumerate(islice(read_lines(path, encoding), limit), 1)
-            if not (kept := spool.add(Line(f"{path}:{number}", text) for number, text in texts if text)):
+            if not (kept := spool.add(TextLine(f"{path}:{number}", text) for number, text in texts if text)):
                 raise InputError(f"{path} has no text")
             found.setdefault(each, []).append(kept)
     return {each: spool.joined(parts) for each, parts in found.items()}
@@ -63,7 +68,10 @@ def monolingual(
 def parallel(
     name: str, wanted: list[Language], limit: int | None, encoding: str | None = None, split: str = "train"
 ) -> Iterator[ParallelRow | tuple[str, FileRow]]:
-    """A row without a column of translations comes as it is, with its place."""
+    """The rows of a line-aligned folder or of data files.
+
+    A row without a column of translations comes as it is, with its place.
+    """
     path = _existing(name)
     if path.is_dir() and (files := _language_files(path, wanted)):
         yield from islice(_aligned(path, files, encoding), limit)
@@ -84,12 +92,11 @@ def parallel(
 def references(
     names: tuple[str, ...], wanted: list[Language], limit: int | None, encoding: str | None = None
 ) -> list[ParallelRow]:
+    """The parallel rows to evaluate on. Any other row is refused."""
     found = []
     for row in chain.from_iterable(parallel(name, wanted, limit, encoding, "validation") for name in names):
         if not isinstance(row, ParallelRow):
-            raise InputError(
-                f'{row[0]}: expected a translation column, as in {{"translation": {{"de": ..., "fr": ...}}}}'
-            )
+            raise InputError(f"{row[0]}: expected {TRANSLATION_COLUMN}")
         found.append(row)
     return found
 
@@ -101,7 +108,7 @@ def _existing(name: str) -> Path:
 
 
 def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path]:
-    """Those named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
+    """A folder's file for each language, named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
     files: dict[Language, Path] = {}
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
@@ -115,12 +122,8 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
         if path.is_dir() or not (is_text or entry.suffix or entry.is_dir()) or _is_weights(path):
             continue
         sibling = entry.stem in stems and len(code) == 2 and code not in ("md", "gz", "xz", "sh", "py")
-        if (
-            not wanted
-            and (is_text or sibling or entry.is_dir())
-            and _CODE.fullmatch(code)
-            and code.lower() not in ("dev", "val")
-        ):
+        looks_like_code = _CODE.fullmatch(code) and code.lower() not in ("dev", "val")
+        if not wanted and looks_like_code and (is_text or sibling or entry.is_dir()):
             with blame(f"{entry} (translation.languages chooses among a folder's files)"):
                 language(code)
         found = find_language(code)
@@ -130,7 +133,7 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
 
 
 def _is_weights(path: Path) -> bool:
-    """`.pt` is Portuguese, and also what `torch.save` writes: an archive or a pickle, which no text starts like."""
+    """Whether a `.pt` file is torch's rather than Portuguese: an archive or a pickle, which no text starts like."""
     if path.suffix.lower() == ".pt":
         with suppress(OSError), path.open("rb") as file:
             return file.read(4).startswith((b"PK\x03\x04", b"\x80"))
@@ -138,7 +141,7 @@ def _is_weights(path: Path) -> bool:
 
 
 def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[ParallelRow]:
-    """Blank lines at the end do not count."""
+    """The rows of files whose lines correspond. Blank lines at the end do not count."""
     counts = {
         each: max((at for at, text in enumerate(read_lines(path, encoding), 1) if text), default=0)
         for each, path in files.items()
@@ -152,13 +155,15 @@ def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) ->
 
 
 def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Language, str]:
+    """A row's texts that are not blank, by language instead of by code."""
     found: dict[Language, str] = {}
     for code, text in texts.items():
         each = find_language(code) if wanted else language(code)
         if each and text is not None and (not wanted or each in wanted):
             if not isinstance(text, str):
                 raise InputError(f"the translation under {code} must be text, not {text!r:.60}")
-            found |= {each: text.strip()} if text.strip() else {}
+            if text.strip():
+                found[each] = text.strip()
     return found
 
 
