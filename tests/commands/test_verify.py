@@ -28,9 +28,11 @@ def test_a_sound_layout_passes_and_nothing_is_written(pair_config, model_of, cli
 
 
 def dropping(kind):
-    weights._COPIES = tuple(other for other in weights._COPIES if other != kind)
+    weights._REPLICA_GROUPS = tuple(other for other in weights._REPLICA_GROUPS if other != kind)
     watch = OverlappedGradReducer.watch
-    OverlappedGradReducer.watch = lambda self, name, *rest: weights._replicas(name) == kind or watch(self, name, *rest)
+    OverlappedGradReducer.watch = lambda self, name, *rest: (
+        weights._replica_group(name) == kind or watch(self, name, *rest)
+    )
 
 
 def doubled_total():

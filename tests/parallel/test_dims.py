@@ -1,4 +1,4 @@
-"""Layouts on paper: groups, refusals, and the pipeline's timetable."""
+"""Layouts on paper: groups, refusals, and the pipeline's schedule."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ from drivetrain.config.sections import ParallelConfig
 from drivetrain.launch.ray_cluster import block_size
 from drivetrain.model.spec import ModelSpec, MoeSpec
 from drivetrain.parallel.dims import ParallelDims, choose_dims
-from drivetrain.parallel.pipeline import Pass, stage_layers, timetable
+from drivetrain.parallel.pipeline import Pass, schedule_1f1b, stage_layers
 
 DENSE = ModelSpec(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
 SPARSE = replace(DENSE, moe=MoeSpec(frozenset([1]), 6, 2, 32, True))
@@ -97,9 +97,9 @@ def test_the_last_stage_makes_room_for_the_head():
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 20), st.booleans())
-def test_a_timetable_keeps_order_and_memory_and_has_the_known_bubble(ranks, interleave, microbatches, backward):
+def test_a_schedule_keeps_order_and_memory_and_has_the_known_bubble(ranks, interleave, microbatches, backward):
     assume(ranks > 1 or interleave == 1)
-    ticks, stages = timetable(ranks, interleave, microbatches, backward), ranks * interleave
+    ticks, stages = schedule_1f1b(ranks, interleave, microbatches, backward), ranks * interleave
     when = {task: time for time, tick in enumerate(ticks) for task in tick}
     assert len(when) == sum(map(len, ticks)) == microbatches * stages * (1 + backward)
     for index in range(microbatches):

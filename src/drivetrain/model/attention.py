@@ -13,14 +13,17 @@ from drivetrain.model.spec import ModelSpec
 
 
 class AttentionFn(Protocol):
-    """Decides what each token sees. It is made once per batch, and called by every layer."""
+    """Attention under one batch's mask. It is made once per batch, and called by every layer."""
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """q and the result are [tokens, heads, head_dim]; k and v are [tokens, kv_heads, head_dim]."""
 
 
 class PackedAttention:
-    """Gathers each segment's keys into one run, so that its mask is plain causal, aligned at the bottom right."""
+    """Varlen attention over a packed batch with shared prefixes.
+
+    It gathers each segment's keys into one run, so that its mask is plain causal, aligned at the bottom right.
+    """
 
     def __init__(self, layout: PackingLayout, spec: ModelSpec, device: torch.device) -> None:
         visible = layout.visible()

@@ -1,4 +1,4 @@
-"""Canonical tensors: the unfused, per-expert pieces of the decoder's parameters, under Hugging Face's names."""
+"""Canonical tensors: the decoder's parameters unfused and per expert, under Hugging Face's names."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,7 +31,10 @@ class TensorShard:
 
 
 def shards(model: Decoder, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
-    """Those of a tensor that mirrors a parameter, as its gradient does, or that mirrors the `held` block of one."""
+    """The canonical shards in a parameter or in a tensor like it, such as its gradient, with their names.
+
+    `held` is the region of the parameter that the tensor covers, if FSDP has sharded it.
+    """
     held = held or whole(tensor.shape)
     for part, place, region in _parts(model, name):
         if common := overlap(place, held):
@@ -47,23 +50,27 @@ def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
 
 
 def whole(size: tuple[int, ...]) -> Region:
+    """The region that covers a tensor of this size."""
     return tuple(map(range, size))
 
 
 def overlap(one: Region, other: Region) -> Region | None:
+    """The intersection of two regions, or None if it is empty."""
     common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
     return common if all(common) else None
 
 
 def within(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
-    """The index of a block in a tensor that holds the outer block, or everything."""
+    """The slices that select a region from a tensor that holds the `outer` region, or from the full tensor."""
     starts = [side.start for side in outer] if outer else [0] * len(inner)
     return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
 
 
 def canonical_shapes(spec: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
+    """The shape of each of a model's canonical tensors, by name."""
     with torch.device("meta"):
-        add_adapters(model := Decoder(spec), lora, torch.device("meta"))
+        model = Decoder(spec)
+        add_adapters(model, lora, torch.device("meta"))
     return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
 
 
@@ -83,7 +90,7 @@ def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Te
 
 
 def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
-    """The canonical tensors in a parameter: each one's name, its place in the parameter, and which block is there."""
+    """The canonical tensors in a parameter: each one's name, its place in the parameter, and its region there."""
     path, _, kind = name.rpartition(".")
     module = model.get_submodule(path)
     place = whole(getattr(module, kind).shape)
@@ -97,12 +104,11 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
         matrix, _, factor = path.partition(".adapter")
         owner, _, own_name = matrix.rpartition(".")
         start = 0
-        for part, rows in module.out_ranges.items():
-            suffix, region = (
-                f"{part or own_name}{factor}.{kind}",
-                (rows, module.in_range) if kind == "weight" else (rows,),
-            )
-            place, start = (range(start, start + len(rows)), *map(range, map(len, region[1:]))), start + len(rows)
+        for part, out_range in module.out_ranges.items():
+            suffix = f"{part or own_name}{factor}.{kind}"
+            region = (out_range, module.in_range) if kind == "weight" else (out_range,)
+            place = (range(start, start + len(out_range)), *(range(len(side)) for side in region[1:]))
+            start += len(out_range)
             if not module.experts:
                 yield f"model.{owner}.{suffix}", place, region
             for index, expert in enumerate(module.experts):

@@ -80,16 +80,19 @@ class TransformerBlock(nn.Module):
         return self.after_attention(x, attended, seeds, batch.output_router_logits)
 
     def before_attention(self, x: Tensor, dropout_seeds: Tensor | None) -> Tensor:
+        """The input norm and the QKV projection."""
         return self.self_attn(self.input_layernorm(x), dropout_seeds)
 
     def after_attention(
         self, x: Tensor, attended: Tensor, dropout_seeds: Tensor | None, output_router_logits: bool
     ) -> tuple[Tensor, Tensor | None]:
+        """The output projection and the MLP, with their residuals. Also returns any router logits."""
         x, normed = self.add_norm(x, self.self_attn.o_proj(attended, dropout_seeds))
         logits = self.mlp.gate(normed) if output_router_logits and isinstance(self.mlp, MixtureOfExperts) else None
         return x + self.mlp(normed, dropout_seeds), logits
 
     def add_norm(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual stream with the update added, and its norm for the MLP."""
         x = x + update
         return x, self.post_attention_layernorm(x)
 
@@ -118,7 +121,8 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: ModelSpec, layers: range | None = None) -> None:
         super().__init__()
-        self.spec, layers, ids = spec, layers or range(spec.num_layers), range(spec.vocab_size)
+        self.spec = spec
+        layers, ids = layers or range(spec.num_layers), range(spec.vocab_size)
         self.is_first_stage, self.is_last_stage = layers.start == 0, layers.stop == spec.num_layers
         mtp_depth = spec.mtp_depth if self.is_last_stage else 0
         self.has_embedding = self.is_first_stage or mtp_depth > 0
@@ -186,5 +190,6 @@ class Decoder(nn.Module):
         return (angles.cos().repeat(1, 1, 2) * self.rope_scale).to(dtype), (angles.sin() * self.rope_scale).to(dtype)
 
     def _select(self, x: Tensor, indices: Tensor | None) -> Tensor:
+        """The hidden states at these indices, after any sequence-parallel all_gather."""
         x = self.before_head(x)
         return x if indices is None else x.index_select(0, indices)

@@ -36,7 +36,10 @@ class Fp8Linear:
 
 
 def use_fp8(model: Decoder, device: torch.device) -> None:
-    """The head, routers, routed experts and adapters stay in bf16, and so does a matrix with an unaligned side."""
+    """Switches the blocks' dense matmuls to FP8.
+
+    The head, routers, routed experts and adapters stay in bf16, and so does a matrix with an unaligned side.
+    """
     linear = Fp8Linear(device)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and name.endswith(_MATRICES) and not module.experts:

@@ -1,4 +1,4 @@
-"""Log-probabilities of given ids, one chunk of positions at a time, so that a batch's logits never exist at once."""
+"""The LM head: logprobs of given ids, a chunk of positions at a time, so that a batch's logits never exist at once."""
 
 from typing import Any
 
@@ -11,13 +11,15 @@ from drivetrain.model.layers import VocabMatrix
 
 
 class LMHead(VocabMatrix):
-    def __init__(self, width: int, ids: range) -> None:
-        super().__init__(width, ids)
+    """The output projection, fused with a chunked log-softmax."""
+
+    def __init__(self, hidden_size: int, ids: range) -> None:
+        super().__init__(hidden_size, ids)
         self.chunk_logits = 2**25  # logits per matmul
-        self.widest = len(ids)  # the most ids that any rank holds, since all must take the same chunks
+        self.max_shard_size = len(ids)  # the most ids that any rank holds, since all must take the same chunks
 
     def forward(self, hidden: Tensor, ids: Tensor, grad: float | None = None) -> Tensor:
-        """`ids` is [positions, K], and only a position's first may occur twice. The result has its shape, in fp32.
+        """The logprobs of `ids`, as [positions, K] in fp32. Only a position's first id may occur twice.
 
         `grad` is the loss's gradient for every one of the results, where that is known beforehand.
         """
@@ -28,11 +30,12 @@ class LMHead(VocabMatrix):
         return _LogProbs.apply(hidden, weight, ids, self, trained)
 
     def matrix(self) -> Tensor:
+        """The weight, with any adapter merged in."""
         return self.weight if self.adapter is None else self.adapter.added_to(self.weight, self.ids)
 
     @torch.no_grad()
     def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
-        """[positions, 2 * count] in fp32: the likeliest ids below a limit, and then their log-probabilities."""
+        """The top-k ids below a limit and then their logprobs, as [positions, 2 * count] in fp32."""
         found, weight = [], self.matrix()
         for chunk in self.chunks(len(hidden)):
             logits = F.linear(hidden[chunk], weight)
@@ -40,39 +43,51 @@ class LMHead(VocabMatrix):
             logits = logits[:, : max(0, below - self.ids.start)]
             scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)
             found.append(torch.cat([normalizer, ids + self.ids.start, scores], 1))
-        everyone = self.everyone(torch.cat(found))  # [ranks, positions, 1 + 2 * count]
-        ids, scores = (part.transpose(0, 1).flatten(1) for part in everyone[..., 1:].chunk(2, -1))
+        gathered = self.all_gather(torch.cat(found))  # [ranks, positions, 1 + 2 * count]
+        ids, scores = (part.transpose(0, 1).flatten(1) for part in gathered[..., 1:].chunk(2, -1))
         scores, places = scores.topk(count)
-        return torch.cat([ids.gather(1, places), scores - everyone[..., :1].logsumexp(0)], 1)
+        return torch.cat([ids.gather(1, places), scores - gathered[..., :1].logsumexp(0)], 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For decoding, which needs every id's score for a few positions."""
+        """The full logits, for decoding, which needs every id's score for a few positions."""
         return F.linear(hidden, self.matrix())
 
-    # A head that holds only some of the vocabulary replaces these four.
+    # A vocab-parallel head overrides these four.
 
     def pick(self, logits: Tensor, ids: Tensor) -> Tensor:
+        """The logits at the ids."""
         return logits.gather(1, ids)
 
     def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
-        """A repeated id has the same value each time. On a CPU, `scatter_` would copy all the logits to fp32."""
+        """Writes values into the logits at the ids.
+
+        A repeated id has the same value each time. On a CPU, `scatter_` would copy all the logits to fp32.
+        """
         logits[torch.arange(len(ids), device=ids.device).unsqueeze(1), ids] = values
 
-    def everyone(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
+        """All tensor-parallel ranks' values, stacked."""
         return x.unsqueeze(0)
 
     def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
+        """The logsumexp and the picked logits over the whole vocabulary, from those of this rank's shard."""
         return normalizer, picked
 
     def chunks(self, positions: int) -> list[slice]:
-        """The short chunk comes first, because the last is the one that backward need not compute again."""
-        size = max(1, self.chunk_logits // self.widest)
+        """The positions of each chunk.
+
+        The short chunk comes first, because the last is the one that backward need not compute again.
+        """
+        size = max(1, self.chunk_logits // self.max_shard_size)
         return [slice(max(0, end - size), end) for end in reversed(range(positions, 0, -size))] or [slice(0, 0)]
 
 
 class _LogProbs(torch.autograd.Function):
-    """A row of the logits' gradient is their softmax times a scale, except at the ids. The scale is applied to the
-    narrow side of each matmul, so the backward pass need not go over the logits."""
+    """Chunked logprobs, whose backward pass recomputes the logits of all chunks but the last.
+
+    A row of the logits' gradient is their softmax times a scale, except at the ids. The scale is applied to the narrow
+    side of each matmul, so the backward pass need not go over the logits.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: LMHead, trained: bool) -> Tensor:
@@ -82,8 +97,10 @@ class _LogProbs(torch.autograd.Function):
             ctx.kept = F.linear(hidden[chunk], weight)
             picked.append(head.pick(ctx.kept, ids[chunk]))
             normalizers.append(logsumexp(ctx.kept, overwrite=trained and chunk.stop == len(hidden)))
-        normalizer, scores = head.merge(own := torch.cat(normalizers), torch.cat(picked))
-        logprobs, mass = scores - normalizer, (own - normalizer).exp()  # the probability of this head's ids together
+        local_normalizer = torch.cat(normalizers)
+        normalizer, scores = head.merge(local_normalizer, torch.cat(picked))
+        logprobs = scores - normalizer
+        mass = (local_normalizer - normalizer).exp()  # the probability of this rank's vocabulary shard
         ctx.save_for_backward(hidden, weight, ids, mass, logprobs)
         ctx.head = head
         return logprobs
@@ -95,20 +112,21 @@ class _LogProbs(torch.autograd.Function):
         scaled, at_ids = (hidden * scale).to(hidden.dtype), at_ids.to(hidden.dtype)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         for chunk in reversed(ctx.head.chunks(len(hidden))):
-            rows, ctx.kept = ctx.kept, None
-            if rows is None:
-                logsumexp(rows := F.linear(hidden[chunk], weight), overwrite=True)
-            ctx.head.put(rows, ids[chunk], at_ids[chunk])
-            torch.mm(rows, weight, out=hidden_grad[chunk])
+            logits, ctx.kept = ctx.kept, None
+            if logits is None:
+                logits = F.linear(hidden[chunk], weight)
+                logsumexp(logits, overwrite=True)
+            ctx.head.put(logits, ids[chunk], at_ids[chunk])
+            torch.mm(logits, weight, out=hidden_grad[chunk])
             if weight_grad is not None:
-                weight_grad.addmm_(rows.T, scaled[chunk])
+                weight_grad.addmm_(logits.T, scaled[chunk])
             elif ctx.needs_input_grad[1]:
-                weight_grad = rows.T @ scaled[chunk]
+                weight_grad = logits.T @ scaled[chunk]
         return hidden_grad.mul_(scale), weight_grad, None, None, None
 
 
 class _OnePass(torch.autograd.Function):
-    """Makes each chunk's gradients while its logits exist, so that none is computed twice.
+    """Chunked logprobs that compute each chunk's gradients in the forward pass, so that no logits are recomputed.
 
     A row of the states' gradient can be scaled afterwards. The weight's is a sum over rows, and so needs `grad` now.
     """
@@ -117,18 +135,20 @@ class _OnePass(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: LMHead, grad: float | None) -> Tensor:
         hidden_grad, logprobs, scales, ctx.weight_grad = torch.empty_like(hidden), [], [], None
         for chunk in head.chunks(len(hidden)):
-            rows = F.linear(hidden[chunk], weight)
-            picked = head.pick(rows, ids[chunk])
-            normalizer, scores = head.merge(own := logsumexp(rows, overwrite=True), picked)
+            logits = F.linear(hidden[chunk], weight)
+            picked = head.pick(logits, ids[chunk])
+            own = logsumexp(logits, overwrite=True)
+            normalizer, scores = head.merge(own, picked)
             logprobs.append(scores - normalizer)
             scale, at_ids = _coefficients(torch.ones_like(own), ids[chunk], (own - normalizer).exp(), logprobs[-1])
             scales.append(scale)
-            head.put(rows, ids[chunk], at_ids.to(rows.dtype))
-            torch.mm(rows, weight, out=hidden_grad[chunk])
+            head.put(logits, ids[chunk], at_ids.to(logits.dtype))
+            torch.mm(logits, weight, out=hidden_grad[chunk])
             if grad is not None and ctx.needs_input_grad[1]:
-                scaled = (hidden[chunk] * (grad * scale)).to(rows.dtype)
-                ctx.weight_grad = rows.T @ scaled if ctx.weight_grad is None else ctx.weight_grad.addmm_(rows.T, scaled)
-            del rows  # before the next chunk's are made
+                scaled = (hidden[chunk] * (grad * scale)).to(logits.dtype)
+                total = ctx.weight_grad
+                ctx.weight_grad = logits.T @ scaled if total is None else total.addmm_(logits.T, scaled)
+            del logits  # before the next chunk's are made
         ctx.save_for_backward(hidden_grad, torch.cat(scales))
         return torch.cat(logprobs)
 
@@ -140,7 +160,7 @@ class _OnePass(torch.autograd.Function):
 
 
 def _coefficients(grad: Tensor, ids: Tensor, mass: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's scale, and its values at the ids in units of that."""
+    """The logits' gradient in factors: a scale for each row's softmax, and its values at the ids in units of that."""
     total = -grad.sum(1, keepdim=True)
     at_ids = torch.addcmul(grad, logprobs.exp(), total)  # these terms cancel, so add them in fp32
     if ids.shape[1] > 1:

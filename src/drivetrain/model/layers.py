@@ -11,59 +11,64 @@ from drivetrain.kernels import elementwise
 
 
 class Linear(nn.Module):
-    """One matrix, or several that read the same input and are stacked to run as one."""
+    """A linear layer. It may fuse several matrices that read the same input, or stack one for each expert."""
 
     def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False, experts: int = 0) -> None:
-        """A fused matrix names its parts, with their rows. With `experts`, there is one such matrix for each."""
+        """A fused matrix names its parts, with their output sizes. With `experts`, there is one matrix for each."""
         super().__init__()
         parts = outputs if isinstance(outputs, dict) else {"": outputs}
-        self.out_ranges = {part: range(rows) for part, rows in parts.items()}
+        self.out_ranges = {part: range(size) for part, size in parts.items()}
         self.in_range, self.experts, self.biased = range(inputs), range(experts), bias
         self.adapter: Any = None
         self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it
         self.allocate()
 
     def allocate(self) -> None:
-        """Makes parameters for the `rows`, `columns` and `experts` of the whole matrix that this module holds."""
+        """Creates empty parameters for this module's `out_ranges`, `in_range` and `experts`."""
         size = sum(map(len, self.out_ranges.values())), len(self.in_range)
         self.weight = nn.Parameter(torch.empty((len(self.experts), *size) if self.experts else size))
-        # Products over a share of the columns get added up, and only one of them may bring the bias.
+        # Row-parallel outputs are summed over the ranks, so only one rank may add the bias.
         self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.in_range.start == 0 else None
 
-    def keep_outputs(self, rows: dict[str, range]) -> None:
-        self.out_ranges = {part: rows[part] for part in self.out_ranges}
+    def keep_outputs(self, out_ranges: dict[str, range]) -> None:
+        """Keeps a range of each part's output features, as a column-parallel shard."""
+        self.out_ranges = {part: out_ranges[part] for part in self.out_ranges}
         self.allocate()
         if self.adapter:
-            self.adapter.lora_B.keep_outputs(rows)
+            self.adapter.lora_B.keep_outputs(out_ranges)
 
-    def keep_inputs(self, columns: range) -> None:
-        self.in_range = columns
+    def keep_inputs(self, in_range: range) -> None:
+        """Keeps a range of the input features, as a row-parallel shard."""
+        self.in_range = in_range
         self.allocate()
         if self.adapter:
-            self.adapter.lora_A.keep_inputs(columns)
+            self.adapter.lora_A.keep_inputs(in_range)
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
-        """`dropout_seeds` has a number for each token, from which an adapter's dropout follows."""
+        """The product, plus any adapter's. `dropout_seeds` has a seed for each token, for the adapter's dropout."""
         out = self.product(x)
         return out if self.adapter is None else self.adapter(x, out, dropout_seeds, self.out_ranges)
 
     def product(self, x: Tensor) -> Tensor:
+        """The base matmul, without any adapter. Decoding on a CPU replaces it with a prepacked one."""
         return self.linear(x, self.weight, self.bias)
 
 
 class VocabMatrix(nn.Module):
-    """A row for each of a range of token ids."""
+    """The base of the embedding and the LM head: a row for each of a range of token ids."""
 
-    def __init__(self, width: int, ids: range) -> None:
+    def __init__(self, hidden_size: int, ids: range) -> None:
         super().__init__()
         self.ids = ids
-        self.weight = nn.Parameter(torch.empty(len(ids), width))
+        self.weight = nn.Parameter(torch.empty(len(ids), hidden_size))
         self.adapter: Any = None
 
 
 class Embedding(VocabMatrix):
-    def __init__(self, width: int, ids: range, padding_id: int | None) -> None:
-        super().__init__(width, ids)
+    """The token embedding."""
+
+    def __init__(self, hidden_size: int, ids: range, padding_id: int | None) -> None:
+        super().__init__(hidden_size, ids)
         self.padding_row = ids.index(padding_id) if padding_id is not None and padding_id in ids else None
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -72,9 +77,11 @@ class Embedding(VocabMatrix):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    """Root-mean-square normalization, with a learned scale."""
+
+    def __init__(self, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.weight = nn.Parameter(torch.empty(hidden_size))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,10 +89,12 @@ class RMSNorm(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, inner: int, bias: bool = False) -> None:
+    """A SwiGLU MLP, with the gate and up projections fused."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool = False) -> None:
         super().__init__()
-        self.gate_up_proj = Linear(width, {"gate_proj": inner, "up_proj": inner}, bias)
-        self.down_proj = Linear(inner, width, bias)
+        self.gate_up_proj = Linear(hidden_size, {"gate_proj": intermediate_size, "up_proj": intermediate_size}, bias)
+        self.down_proj = Linear(intermediate_size, hidden_size, bias)
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
         return self.down_proj(elementwise.swiglu(self.gate_up_proj(x, dropout_seeds)), dropout_seeds)

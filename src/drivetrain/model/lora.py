@@ -17,6 +17,8 @@ TOKEN_ROWS = ".token_rows.weight"
 
 
 class LoraAdapter(nn.Module):
+    """The LoRA factors of one `Linear`, for those of its fused parts that are targets."""
+
     def __init__(self, matrix: Linear, parts: list[str], settings: LoraConfig, name: str, device: torch.device) -> None:
         super().__init__()
         assert settings.rank
@@ -28,46 +30,45 @@ class LoraAdapter(nn.Module):
             factor.allocate()
         # Not a buffer: it is neither sharded nor saved.
         bits = random_bits(derive_seed("dropout", name), np.arange(len(matrix.in_range)))
-        self.column_keys = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
+        self.feature_seeds = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
 
     def forward(
         self,
         x: Tensor,
         out: Tensor,
         dropout_seeds: Tensor | None,
-        rows: dict[str, range],
+        out_ranges: dict[str, range],
         matmul: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """Adds its term to the output of a matrix with these rows. Experts bring their own `matmul`."""
+        """Adds the low-rank term to `out`, the base matrix's output. Experts bring their grouped `matmul`."""
         if not self.enabled:
             return out
         scale = self.scale
         if dropout_seeds is not None:
             x, scale = x.masked_fill(self.dropped(dropout_seeds), 0), scale / (1 - self.dropout)
         if matmul:
-            return out.add(matmul(matmul(x, self.lora_A.weight), self._blocks(rows)), alpha=scale)
-        return out.addmm(F.linear(x, self.lora_A.weight), self._blocks(rows).T, alpha=scale)
+            return out.add(matmul(matmul(x, self.lora_A.weight), self._block_diagonal(out_ranges)), alpha=scale)
+        return out.addmm(F.linear(x, self.lora_A.weight), self._block_diagonal(out_ranges).T, alpha=scale)
 
     def dropped(self, dropout_seeds: Tensor) -> Tensor:
-        """[tokens, columns]. The product of two random odd numbers, wrapping around, is evenly spread."""
-        columns = self.column_keys[self.lora_A.in_range.start : self.lora_A.in_range.stop]
+        """The dropout mask, [tokens, in_features]. The wrapping product of two random odd numbers is uniform."""
+        columns = self.feature_seeds[self.lora_A.in_range.start : self.lora_A.in_range.stop]
         return dropout_seeds.unsqueeze(1) * columns < int(2**32 * self.dropout) - 2**31
 
-    def _blocks(self, rows: dict[str, range]) -> Tensor:
-        """The parts' second factors along a diagonal, so that one matmul serves them all."""
-        weight, width = self.lora_B.weight, self.rank * len(self.lora_B.out_ranges)
-        if len(rows) == 1:
+    def _block_diagonal(self, out_ranges: dict[str, range]) -> Tensor:
+        """The parts' B factors as a block-diagonal matrix, so that one matmul serves them all."""
+        weight, total_rank = self.lora_B.weight, self.rank * len(self.lora_B.out_ranges)
+        if len(out_ranges) == 1:
             return weight
         blocks, start = [], 0
-        own = dict(
-            zip(self.lora_B.out_ranges, weight.split(list(map(len, self.lora_B.out_ranges.values())), -2), strict=True)
-        )
-        for part, side in rows.items():
+        sizes = [len(side) for side in self.lora_B.out_ranges.values()]
+        own = dict(zip(self.lora_B.out_ranges, weight.split(sizes, -2), strict=True))
+        for part, side in out_ranges.items():
             if part in own:
-                blocks.append(F.pad(own[part], (start, width - start - self.rank)))
+                blocks.append(F.pad(own[part], (start, total_rank - start - self.rank)))
                 start += self.rank
             else:
-                blocks.append(weight.new_zeros(*weight.shape[:-2], len(side), width))
+                blocks.append(weight.new_zeros(*weight.shape[:-2], len(side), total_rank))
         return torch.cat(blocks, -2)
 
 
@@ -90,12 +91,13 @@ class VocabAdapter(nn.Module):
         self.lora_B: ReplicatedWeight | None = None
 
     def embedded(self, x: Tensor, tokens: Tensor) -> Tensor:
+        """The embeddings `x`, with the trained rows added for their tokens."""
         if not (self.enabled and self.token_rows):
             return x
         return x.addmm((tokens.unsqueeze(1) == self.ids).to(x.dtype), self.token_rows.weight)
 
     def added_to(self, weight: Tensor, held: range) -> Tensor:
-        """`weight` has the rows of the `held` ids."""
+        """The head's weight with this adapter merged in. `weight` is the vocabulary shard of the `held` ids."""
         if self.enabled and self.token_rows:
             rows = (self.ids - held.start).clamp(0, len(held) - 1)
             weight = weight.index_add(0, rows, self.token_rows.weight * (rows + held.start == self.ids).unsqueeze(1))
@@ -105,7 +107,7 @@ class VocabAdapter(nn.Module):
 
 
 def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.device) -> None:
-    """`device` is where the model will run."""
+    """Attaches LoRA adapters to the targeted matrices. `device` is where the model will run."""
     if not (settings and settings.rank):
         return
     for name, module in list(model.named_modules()):
@@ -114,34 +116,29 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
             module.adapter = LoraAdapter(module, parts, settings, name, device) if parts else None
 
     spec, ids = model.spec, model.spec.trained_ids
-    rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), spec.hidden_size) if ids else None
-    if model.has_embedding and rows:
-        model.embed_tokens.adapter = VocabAdapter(ids, rows, device)
-    if model.is_last_stage and (rows or "lm_head" in settings.targets):
-        rows = (
-            ReplicatedWeight("lm_head.token_rows.weight", len(ids), spec.hidden_size)
-            if rows and not spec.tied_embeddings
-            else rows
-        )
-        model.lm_head.adapter = head = VocabAdapter(ids, rows, device)
+    token_rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), spec.hidden_size) if ids else None
+    if model.has_embedding and token_rows:
+        model.embed_tokens.adapter = VocabAdapter(ids, token_rows, device)
+    if model.is_last_stage and (token_rows or "lm_head" in settings.targets):
+        if token_rows and not spec.tied_embeddings:
+            token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), spec.hidden_size)
+        model.lm_head.adapter = head = VocabAdapter(ids, token_rows, device)
         if "lm_head" in settings.targets:
             head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, spec.hidden_size)
-            head.lora_B, head.scale = (
-                ReplicatedWeight("lm_head.lora_B.weight", spec.vocab_size, settings.rank),
-                settings.scale,
-            )
+            head.lora_B = ReplicatedWeight("lm_head.lora_B.weight", spec.vocab_size, settings.rank)
+            head.scale = settings.scale
 
 
 def is_adapter(name: str) -> bool:
-    """Of a parameter's name, or a canonical one."""
+    """Whether the parameter or canonical tensor of this name belongs to an adapter."""
     return name.endswith((".lora_A.weight", ".lora_B.weight", TOKEN_ROWS))
 
 
 @contextmanager
 def without_adapters(models: Iterable[nn.Module]) -> Iterator[None]:
-    adapters = [
-        module for model in models for module in model.modules() if isinstance(module, LoraAdapter | VocabAdapter)
-    ]
+    """Disables the adapters for a while, so that the models compute what their base does."""
+    modules = (module for model in models for module in model.modules())
+    adapters = [module for module in modules if isinstance(module, LoraAdapter | VocabAdapter)]
     for adapter in adapters:
         adapter.enabled = False
     try:

@@ -13,11 +13,13 @@ from drivetrain.model.spec import MoeSpec
 
 
 def has_grouped_matmul(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `F.grouped_mm` takes matrices of these sizes on this device."""
     aligned = all(size * dtype.itemsize % 16 == 0 for size in sizes)
     return aligned and (device.type == "cpu" or (dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(False)))
 
 
 def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Multiplies each expert's tokens by its matrix. `ends` has the offset at which each expert's tokens end."""
     if len(x) and has_grouped_matmul(weights.shape[1:], x.device, x.dtype):
         return F.grouped_mm(x, weights.mT, offs=ends)
     # An expert without tokens runs too, so that every weight has a gradient.
@@ -26,24 +28,23 @@ def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 class Experts(nn.Module):
-    """Takes tokens to their experts and back. This is the module to replace when experts live on other ranks."""
+    """The routed experts: permute, grouped SwiGLU MLP, unpermute. Expert parallelism replaces this module."""
 
-    def __init__(self, width: int, moe: MoeSpec) -> None:
+    def __init__(self, hidden_size: int, moe: MoeSpec) -> None:
         super().__init__()
-        self.width, self.spec = width, moe
-        self.gate_up_proj = Linear(
-            width, {"gate_proj": moe.intermediate_size, "up_proj": moe.intermediate_size}, False, moe.num_experts
-        )
-        self.down_proj = Linear(moe.intermediate_size, width, False, moe.num_experts)
+        self.hidden_size, self.spec = hidden_size, moe
+        parts = {"gate_proj": moe.intermediate_size, "up_proj": moe.intermediate_size}
+        self.gate_up_proj = Linear(hidden_size, parts, experts=moe.num_experts)
+        self.down_proj = Linear(moe.intermediate_size, hidden_size, experts=moe.num_experts)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, dropout_seeds: Tensor | None) -> Tensor:
-        """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, active]."""
+        """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, top_k]."""
         order = Permutation(chosen, self.spec.num_experts)
         out = self.run(order.permute(x), order.ends, None if dropout_seeds is None else dropout_seeds[order.tokens])
         return order.unpermute(out, weights)
 
     def run(self, x: Tensor, ends: Tensor, dropout_seeds: Tensor | None) -> Tensor:
-        """The rows are sorted by expert, and `ends` says where each expert's rows end."""
+        """Runs the experts on tokens that are sorted by expert. `ends` says where each expert's tokens end."""
         matmul = partial(_grouped_matmul, ends=ends)
 
         def apply(matrix: Linear, x: Tensor) -> Tensor:
@@ -57,13 +58,15 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, width: int, moe: MoeSpec) -> None:
+    """An MoE layer: a top-k softmax router, the routed experts, and any shared expert."""
+
+    def __init__(self, hidden_size: int, moe: MoeSpec) -> None:
         super().__init__()
         self.spec = moe
-        self.gate = Linear(width, moe.num_experts)
-        self.experts = Experts(width, moe)
-        self.shared_expert = Mlp(width, moe.shared_intermediate_size) if moe.shared_intermediate_size else None
-        self.shared_expert_gate = Linear(width, 1) if moe.shared_intermediate_size and moe.shared_gate else None
+        self.gate = Linear(hidden_size, moe.num_experts)
+        self.experts = Experts(hidden_size, moe)
+        self.shared_expert = Mlp(hidden_size, moe.shared_intermediate_size) if moe.shared_intermediate_size else None
+        self.shared_expert_gate = Linear(hidden_size, 1) if moe.shared_intermediate_size and moe.shared_gate else None
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
         weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.spec.top_k)

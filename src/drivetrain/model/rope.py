@@ -26,6 +26,7 @@ def _linear(periods: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
 
 
 def _llama3(periods: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    """Llama 3's scaling: low frequencies are divided by the factor, high ones stay, and a ramp joins the two."""
     plain, low, high = 1 / periods, rope["low_freq_factor"], rope["high_freq_factor"]
     turns = rope["original_max_position_embeddings"] / (2 * math.pi / plain)
     kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
@@ -33,6 +34,7 @@ def _llama3(periods: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
 
 
 def _yarn(periods: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    """YaRN: a ramp from the original to the interpolated frequencies, and a scale for attention."""
     factor, pairs = rope["factor"], len(periods)
 
     def pair_that_turns(times: float) -> float:

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class MoeSpec:
+    """The architecture of a model's MoE layers."""
+
     layers: frozenset[int]  # the others are dense
     num_experts: int
     top_k: int  # experts per token
@@ -17,6 +19,8 @@ class MoeSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model's architecture: its sizes and options, without weights."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -47,19 +51,14 @@ class ModelSpec:
         """Multiply-adds in an average layer's matrices, for one token."""
         inner: float = self.intermediate_size
         if moe := self.moe:
-            inner += (
-                (moe.top_k * moe.intermediate_size + moe.shared_intermediate_size - inner)
-                * len(moe.layers)
-                / self.num_layers
-            )
+            active = moe.top_k * moe.intermediate_size + moe.shared_intermediate_size
+            inner += (active - inner) * len(moe.layers) / self.num_layers
         return self.hidden_size * (2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * inner)
 
     def forward_macs(self, tokens: int, targets: int) -> float:
         """Multiply-adds in the forward pass over one sequence."""
-        seen = sum(
-            min(tokens / 2, window or tokens)
-            for window in self.sliding_windows + self.sliding_windows[-1:] * self.mtp_depth
-        )
+        windows = self.sliding_windows + self.sliding_windows[-1:] * self.mtp_depth
+        seen = sum(min(tokens / 2, window or tokens) for window in windows)
         per_token = (self.num_layers + self.mtp_depth) * self.layer_macs + 2 * self.num_heads * self.head_dim * seen
         per_token += self.mtp_depth * 2 * self.hidden_size**2
         return tokens * per_token + (1 + self.mtp_depth) * targets * self.hidden_size * self.vocab_size

@@ -1,4 +1,7 @@
-"""How long this rank works and waits, and what it sends. None of it makes the host wait for the device."""
+"""Communication statistics: this rank's compute and wait times, and a trace of its collectives.
+
+Collecting them never synchronizes the host with the device.
+"""
 
 import math
 import time
@@ -11,13 +14,13 @@ import torch
 from torch import Tensor
 
 Trace = list[tuple[Hashable, float | None]]
-"""Each exchange that a rank took part in, in order: who else did, and the norm of what the rank gave, if anything."""
+"""A rank's collectives in order: the ranks that took part, and the norm of this rank's input, if it had one."""
 
 _ROUNDING = 1e-2  # a GPU's backward pass adds in no fixed order
 
 
 class _Stopwatch:
-    """A GPU runs behind the host, so its time is taken with events."""
+    """Accumulates elapsed time. A GPU runs behind the host, so its time is taken with CUDA events."""
 
     def __init__(self) -> None:
         self._seconds, self._events = 0.0, list[Any]()
@@ -32,6 +35,7 @@ class _Stopwatch:
             self._seconds += time.perf_counter() - start
 
     def take(self) -> float:
+        """The seconds since the last call."""
         for _, end in self._events[-1:]:
             end.synchronize()
         seconds = self._seconds + sum(start.elapsed_time(end) for start, end in self._events) / 1000
@@ -40,6 +44,8 @@ class _Stopwatch:
 
 
 class CommStats:
+    """This process's work, compute time and wait time, for straggler detection and the hang watchdog."""
+
     def __init__(self) -> None:
         self.measured = False
         """Only a run takes the measurements, which would otherwise pile up."""
@@ -53,7 +59,7 @@ class CommStats:
 
     @contextmanager
     def passes(self, device: torch.device) -> Iterator[None]:
-        """Around work whose amount is known."""
+        """Times forward and backward passes, whose amount of work is known. Nested uses count once."""
         if self._device or not self.measured:
             yield
             return
@@ -66,6 +72,7 @@ class CommStats:
 
     @contextmanager
     def waiting(self, peers: tuple[int, ...]) -> Iterator[None]:
+        """Times a wait for these ranks. Nested uses count once."""
         if self.peers:
             yield
             return
@@ -82,7 +89,7 @@ class CommStats:
         return work, self._passes.take() - stalled, stalled + self._waits.take()
 
     def note(self, parties: Hashable, given: Tensor | None) -> None:
-        """Call before each exchange."""
+        """Adds a collective to the trace, if one is being taken. Call it before the collective."""
         if self._given is not None and self._device:
             counts = given is not None and given.is_floating_point()
             self._given.append((parties, torch.linalg.vector_norm(given.detach()) if counts else None))  # type: ignore[union-attr]
@@ -102,13 +109,14 @@ comm_stats = CommStats()
 
 
 def read_trace(given: list[tuple[Hashable, Tensor | None]]) -> Trace:
+    """Copies a trace's norms to the host."""
     return [(parties, None if norm is None else norm.item()) for parties, norm in given]
 
 
 def first_to_differ(traces: list[tuple[Trace, Trace]]) -> list[int]:
-    """Of each rank's two runs of a step: the ranks that gave something else before they had got anything else.
+    """The ranks at which two runs of one step first diverged, given each rank's two traces.
 
-    A wrong value soon reaches every rank, but only the one that made it has such an exchange.
+    A wrong value soon reaches every rank, but only its source sends a different input before it has received one.
     """
     if any([parties for parties, _ in one] != [parties for parties, _ in other] for one, other in traces):
         return []
@@ -123,7 +131,7 @@ def _alike(one: float, other: float) -> bool:
 
 
 def _numbered(one: Trace, other: Trace) -> Iterator[tuple[Hashable, bool]]:
-    """All parties to an exchange give it the same number."""
+    """Each collective's id, which is the same on all its ranks, and whether this rank's two inputs differed."""
     seen = Counter[Hashable]()
     for (parties, first), (_, second) in zip(one, other, strict=True):
         seen[parties] += 1
@@ -131,5 +139,6 @@ def _numbered(one: Trace, other: Trace) -> Iterator[tuple[Hashable, bool]]:
 
 
 def _event() -> Any:
-    (event := torch.cuda.Event(enable_timing=True)).record()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
     return event

@@ -1,7 +1,7 @@
-"""The context axis: each rank holds a run of a microbatch's tokens.
+"""Context parallelism, as in Ulysses: each rank holds a contiguous shard of a microbatch's tokens.
 
-For attention the ranks trade those for all the tokens of some heads (Ulysses), so packing, shared prefixes and
-sliding windows need nothing of their own.
+An all_to_all turns sequence shards into head shards before attention, and another turns them back. So packing, shared
+prefixes and sliding windows need no code of their own.
 """
 
 import numpy as np
@@ -17,10 +17,11 @@ from drivetrain.parallel.group import Group
 
 
 def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
+    """Replaces each layer's attention core with Ulysses attention over the group."""
     for module in list(model.modules()):
         if isinstance(module, Attention):
             heads = len(module.o_proj.in_range) // module.head_dim
-            module.core = _SplitAttention(module.core.layer, heads, module.group, group, device)
+            module.core = _UlyssesAttention(module.core.layer, heads, module.group, group, device)
 
 
 class ContextShard:
@@ -30,66 +31,65 @@ class ContextShard:
     """
 
     def __init__(self, batch: Batch, group: Group, depth: int = 0) -> None:
-        self.group, self.targets, length = group, len(batch.target_indices), len(batch.tokens) // group.size
+        self.group, self.targets = group, len(batch.target_indices)
+        length = len(batch.tokens) // group.size
         start, device = group.rank * length, batch.target_indices.device
         self.token_range = slice(start, start + length)
-        self.tokens, self.positions, self.target_indices = (
-            batch.tokens[self.token_range],
-            batch.positions[self.token_range],
-            batch.target_indices,
-        )
+        self.tokens, self.positions = batch.tokens[self.token_range], batch.positions[self.token_range]
+        self.target_indices = batch.target_indices
         self._places: Tensor | None = None
         places = np.arange(self.targets)
         if depth:
             later, places = batch.layout.mtp_inputs(depth)
             self.tokens = to_device(later[self.token_range], device)
         if depth or group.size > 1:
-            self._places = to_device(
-                places[(batch.layout.target_indices[places] - depth) // length == group.rank], device
-            )
+            owners = (batch.layout.target_indices[places] - depth) // length
+            self._places = to_device(places[owners == group.rank], device)
             self.target_indices = batch.target_indices[self._places] - depth - start
 
     def local_values(self, values: Tensor) -> Tensor:
-        """From a value for each of the batch's targets to one for each of this rank's."""
+        """Selects this rank's entries from a tensor with a value for each of the batch's targets."""
         return values if self._places is None else values[self._places]
 
     def all_values(self, values: Tensor) -> Tensor:
-        """The reverse, as a loss needs them. A target that nothing predicts gets zero."""
+        """Gathers all ranks' values, one for each of the batch's targets. A target that nothing predicts gets zero."""
         if self._places is None:
             return values
-        return self.group.all_reduce_forward(
-            values.new_zeros(self.targets, *values.shape[1:]).index_copy(0, self._places, values)
-        )
+        padded = values.new_zeros(self.targets, *values.shape[1:]).index_copy(0, self._places, values)
+        return self.group.all_reduce_forward(padded)
 
 
-class _SplitAttention(AttentionCore):
-    def __init__(self, layer: int, heads: int, per_key: int, group: Group, device: torch.device) -> None:
-        """`per_key` query heads share a key-value head."""
+class _UlyssesAttention(AttentionCore):
+    """Attention over all tokens for this rank's heads, between two all_to_alls."""
+
+    def __init__(self, layer: int, heads: int, queries_per_kv: int, group: Group, device: torch.device) -> None:
+        """`queries_per_kv` query heads share a key-value head."""
         super().__init__(layer)
         self.group, self.queries = group, [shard_range(heads, group.size, rank) for rank in range(group.size)]
         # Heads are numbered as q, k and v lie side by side.
-        sent = [
-            [*queries, *(first + key for first in (heads, heads + heads // per_key) for key in _keys(queries, per_key))]
-            for queries in self.queries
-        ]
-        self.gather = Gather(to_device(np.concatenate(sent), device), heads + 2 * (heads // per_key))
+        kv_heads, sent = heads // queries_per_kv, []
+        for queries in self.queries:
+            kv = _kv_heads(queries, queries_per_kv)
+            sent.append([*queries, *(heads + head for head in kv), *(heads + kv_heads + head for head in kv)])
+        self.gather = Gather(to_device(np.concatenate(sent), device), heads + 2 * kv_heads)
         self.sent = [len(part) for part in sent]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
         by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
-        mine = _swap(self.group.all_to_all(by_head, self.sent, [heads] * size), size)
-        keys = (heads - queries) // 2
-        mixed = attend(self.layer, *mine.split([queries, keys, keys], 1))
-        return self.group.all_to_all(_swap(mixed, size), [queries] * size, list(map(len, self.queries))).transpose(0, 1)
+        mine = _transpose_blocks(self.group.all_to_all(by_head, self.sent, [heads] * size), size)
+        kv_heads = (heads - queries) // 2
+        attended = attend(self.layer, *mine.split([queries, kv_heads, kv_heads], 1))
+        received = list(map(len, self.queries))
+        return self.group.all_to_all(_transpose_blocks(attended, size), [queries] * size, received).transpose(0, 1)
 
 
-def _keys(queries: range, per_key: int) -> list[int]:
+def _kv_heads(queries: range, queries_per_kv: int) -> list[int]:
     """The key-value heads for these query heads. Unless each serves equally many, there is a copy for every query."""
-    each = [query // per_key for query in queries]
+    each = [query // queries_per_kv for query in queries]
     return sorted(set(each)) if len({each.count(key) for key in each}) == 1 else each
 
 
-def _swap(x: Tensor, blocks: int) -> Tensor:
-    """From [blocks * a, b, head_dim] to [blocks * b, a, head_dim]."""
+def _transpose_blocks(x: Tensor, blocks: int) -> Tensor:
+    """Transposes [blocks * a, b, head_dim] to [blocks * b, a, head_dim]."""
     return x.unflatten(0, (blocks, -1)).transpose(1, 2).flatten(0, 1).contiguous()

@@ -1,4 +1,4 @@
-"""The data axis: who holds the fp32 master weights, and how the model gets its working copy of them."""
+"""Data parallelism: where the fp32 master weights live, replicated (DDP) or sharded (FSDP and HSDP)."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -18,26 +18,29 @@ from drivetrain.parallel.mesh import Mesh
 
 
 class ParameterStore(Protocol):
-    """Gives memory to a model on the meta device. The master of a frozen parameter is in the compute precision."""
+    """Materializes a model that is on the meta device, and holds its master weights.
+
+    The master of a frozen parameter is in the compute precision.
+    """
 
     held: dict[str, Region]
-    """Which block of each parameter this rank's master is."""
+    """The region of each parameter that this rank's master weights cover."""
 
     @property
     def masters(self) -> dict[str, Tensor]: ...
 
     def take_gradients(self) -> dict[str, Tensor | None]:
-        """Those of the masters. The next backward pass starts from none."""
+        """Returns the master weights' gradients and clears them."""
 
     def refresh(self) -> None:
-        """Call after the masters change."""
+        """Updates the working copies. Call it after the master weights change."""
 
     def working(self) -> dict[str, Tensor]:
-        """The parameters whole, in the compute precision, on the device. All who share them must call this."""
+        """The unsharded parameters, in the compute precision and on the device. It is a collective over the shards."""
 
 
 class Replicated:
-    """The rank holds its parameters whole. In fp32 they are the masters themselves."""
+    """Unsharded parameters, as in DDP. In fp32 the working parameters are the master weights themselves."""
 
     def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
         self.masters: dict[str, Tensor] = {}
@@ -68,7 +71,7 @@ class Replicated:
 
 
 class Sharded:
-    """FSDP2 gathers a layer just before it runs, and afterwards leaves each rank the summed gradient of its shard."""
+    """Parameters sharded by FSDP2, which all_gathers a block before it runs and reduce_scatters its gradients."""
 
     def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool) -> None:
         from torch.distributed import fsdp
@@ -139,7 +142,7 @@ class _RecordedReduceScatter:
 
 
 def _time_all_gathers(unit: nn.Module, group: Group) -> None:
-    """Counts FSDP's own hooks, which wait for a unit's weights, as waiting. It puts a hook on each side of them."""
+    """Counts FSDP's waits for a unit's all_gather in `comm_stats`, with a hook on each side of FSDP's own."""
     waiting = ExitStack()
 
     def begin(*_: Any) -> None:
@@ -159,12 +162,12 @@ def _time_all_gathers(unit: nn.Module, group: Group) -> None:
 
 
 def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
-    """There may be fewer experts than ranks, so their rows are split if that comes out even and they do not."""
+    """The dimension that FSDP shards: the first, or the second for experts if only that one divides evenly."""
     return shard(int(parameter.ndim == 3 and len(parameter) % ranks > 0 and parameter.shape[1] % ranks == 0))
 
 
 def _held(parameter: Any) -> Region:
-    """FSDP splits as `torch.chunk` does, so the last ranks may hold less, or nothing."""
+    """The region of a DTensor on this rank. FSDP splits as `torch.chunk` does, so the last ranks may hold nothing."""
     region, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
     chunk = -(-len(region[dim]) // mesh.size())
     region[dim] = region[dim][chunk * mesh.get_local_rank() :][:chunk]
@@ -179,7 +182,7 @@ def _take_gradients(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _move_gradient(master: Tensor, working: Tensor) -> None:
-    """Microbatches add up in fp32, and a bf16 gradient lives only until it is added."""
+    """Accumulates a bf16 gradient into the master's fp32 gradient, and frees it."""
     assert working.grad is not None
     master.grad = working.grad.float() if master.grad is None else accumulate(master.grad, working.grad)
     working.grad = None

@@ -1,4 +1,4 @@
-"""How many ranks each axis has, which ranks those are, and whether a model can be divided that way."""
+"""The parallel layout: each axis's degree, the ranks of its groups, and whether a model can be divided that way."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,11 @@ from drivetrain.model.spec import ModelSpec
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Ranks are numbered by pipeline, data, context and tensor index, so that those who talk most are neighbours."""
+    """The world size and the degree of each kind of parallelism.
+
+    Ranks are numbered in the order pp, dp, cp, tp, so that those that communicate most are neighbours. `interleave` is
+    the number of virtual pipeline stages on a rank, and `shards` the FSDP degree. Below dp * cp, that gives HSDP.
+    """
 
     workers: int = 1
     tp: int = 1
@@ -40,7 +44,10 @@ class ParallelDims:
 
     @property
     def expert_shards(self) -> int:
-        """An expert lives on every ep-th data and context rank, and is sharded over as few as keep its share."""
+        """The FSDP degree of the experts' weights.
+
+        An expert lives on every ep-th data and context rank, and is sharded over as few of those as keep its share.
+        """
         return self.shards // math.gcd(self.shards, self.ep)
 
     def groups(self) -> dict[str, list[list[int]]]:
@@ -66,15 +73,17 @@ class ParallelDims:
     def describe(self) -> str:
         sizes = {"data": self.dp, "tensor": self.tp, "pipeline": self.pp, "context": self.cp}
         parts = [" x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)]
-        parts += [f"{self.interleave} stages each"] * (self.interleave > 1)
-        parts += [f"experts split over {self.ep}"] * (self.ep > 1)
+        if self.interleave > 1:
+            parts.append(f"{self.interleave} stages each")
+        if self.ep > 1:
+            parts.append(f"experts split over {self.ep}")
         if self.dp * self.cp > 1:
             parts.append(f"weights sharded over {self.shards}" if self.shards > 1 else "weights replicated")
         return f"{plural(self.workers, 'worker')}: {', '.join(parts)}"
 
 
 def shard_range(total: int, parts: int, index: int) -> range:
-    """One of the nearly equal runs that `range(total)` divides into."""
+    """The shard with this index, when `range(total)` is split into nearly equal contiguous parts."""
     return range(total * index // parts, total * (index + 1) // parts)
 
 
@@ -82,41 +91,44 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def choose_dims(settings: ParallelConfig, shapes: list[ModelSpec], started: int | None = None) -> ParallelDims:
-    """`started` is the number of ranks that someone else has launched. The grid must suit all the shapes."""
+def choose_dims(settings: ParallelConfig, specs: list[ModelSpec], started: int | None = None) -> ParallelDims:
+    """The layout that the settings ask for, which must suit all the models. An error suggests the nearest that do.
+
+    `started` is the world size, if another launcher has started the ranks.
+    """
     if started and settings.workers not in (None, started):
         raise InputError(f"parallel.workers is {settings.workers}, but {started} processes were started")
     sizes = settings.model_dump(include={"tp", "pp", "cp", "ep", "interleave"})
-    wish = ParallelDims(shards=settings.shards or 1, **sizes)
-    wish = replace(wish, workers=started or settings.workers or _fewest_workers(wish))
-    if problem := next(problems(wish, shapes), None):
-        nearest = _nearest(wish, shapes, fixed=bool(started))
-        flags = "".join(f"\n  {_flags(dims, wish)}" for dims in nearest)
+    requested = ParallelDims(shards=settings.shards or 1, **sizes)
+    requested = replace(requested, workers=started or settings.workers or _fewest_workers(requested))
+    if problem := next(problems(requested, specs), None):
+        nearest = _nearest(requested, specs, fixed=bool(started))
+        flags = "".join(f"\n  {_flags(dims, requested)}" for dims in nearest)
         raise InputError(f"this layout cannot work: {problem}. These changes give the nearest that can:{flags}")
-    return replace(wish, shards=settings.shards or wish.dp * wish.cp)
+    return replace(requested, shards=settings.shards or requested.dp * requested.cp)
 
 
 def _fewest_workers(dims: ParallelDims) -> int:
     return dims.tp * dims.pp * math.lcm(dims.cp, dims.ep, dims.shards)
 
 
-def problems(dims: ParallelDims, shapes: list[ModelSpec]) -> Iterator[str]:
-    for spec in shapes:
+def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
+    """The reasons why this layout cannot run these models. The first model is the one that is trained."""
+    for spec in specs:
         moe = spec.moe
-        widths = [
-            spec.intermediate_size,
-            *([moe.intermediate_size, moe.shared_intermediate_size or moe.intermediate_size] if moe else []),
-        ]
+        mlp_sizes = [spec.intermediate_size]
+        if moe:
+            mlp_sizes += [moe.intermediate_size, moe.shared_intermediate_size or moe.intermediate_size]
         if dims.tp > spec.num_kv_heads:
             yield f"parallel.tp is {dims.tp}, but the model has {plural(spec.num_kv_heads, 'key-value head')}"
-        if dims.tp > min(widths):
-            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {min(widths)} wide"
+        if dims.tp > min(mlp_sizes):
+            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {min(mlp_sizes)} wide"
         if dims.cp > (heads := spec.num_kv_heads // dims.tp * (spec.num_heads // spec.num_kv_heads)):
             yield f"parallel.cp is {dims.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
         if dims.stages > spec.num_layers:
             yield f"the pipeline has {dims.stages} stages, but the model has {plural(spec.num_layers, 'layer')}"
         # A dense reference may stand beside a policy with experts.
-        if dims.ep > (moe.num_experts if moe else 1) and (moe or spec is shapes[0]):
+        if dims.ep > (moe.num_experts if moe else 1) and (moe or spec is specs[0]):
             yield f"parallel.ep is {dims.ep}, but the model has {moe.num_experts if moe else 'no'} experts"
     if dims.interleave > 1 and dims.pp == 1:
         yield "parallel.interleave needs a pipeline, and parallel.pp is 1"
@@ -127,25 +139,27 @@ def problems(dims: ParallelDims, shapes: list[ModelSpec]) -> Iterator[str]:
             yield f"parallel.{key} must divide workers / (tp * pp), which is {dims.dp * dims.cp}"
 
 
-def _nearest(wish: ParallelDims, shapes: list[ModelSpec], fixed: bool) -> list[ParallelDims]:
+def _nearest(requested: ParallelDims, specs: list[ModelSpec], fixed: bool) -> list[ParallelDims]:
+    """Up to three valid layouts that are closest to the requested one. With `fixed`, the world size stays."""
+
     def distance(dims: ParallelDims) -> tuple[float, int]:
         """Of two that are equally near, the one that splits the model more is likelier to fit."""
-        ratios = [size / getattr(wish, key) for key, size in asdict(dims).items()]
+        ratios = [size / getattr(requested, key) for key, size in asdict(dims).items()]
         return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), dims.dp
 
-    spec, unit, candidates = shapes[0], _fewest_workers(wish), []
+    spec, unit, candidates = specs[0], _fewest_workers(requested), []
     if not fixed:
-        candidates = [replace(wish, workers=unit * max(1, wish.workers // unit + up)) for up in (0, 1)]
+        candidates = [replace(requested, workers=unit * max(1, requested.workers // unit + up)) for up in (0, 1)]
     limits = spec.num_kv_heads, spec.num_layers, spec.num_heads, spec.moe.num_experts if spec.moe else 1
-    factors = divisors(wish.workers)
+    factors = divisors(requested.workers)
     for tp, pp, cp, ep in product(*([size for size in factors if size <= limit] for limit in limits)):
-        interleave = min(wish.interleave, spec.num_layers // pp) if pp > 1 else 1
-        candidates.append(
-            ParallelDims(wish.workers, tp, pp, cp, ep, interleave, math.gcd(wish.shards, wish.workers // (tp * pp)))
-        )
-    return sorted((dims for dims in dict.fromkeys(candidates) if not any(problems(dims, shapes))), key=distance)[:3]
+        interleave = min(requested.interleave, spec.num_layers // pp) if pp > 1 else 1
+        shards = math.gcd(requested.shards, requested.workers // (tp * pp))
+        candidates.append(ParallelDims(requested.workers, tp, pp, cp, ep, interleave, shards))
+    return sorted((dims for dims in dict.fromkeys(candidates) if not any(problems(dims, specs))), key=distance)[:3]
 
 
-def _flags(dims: ParallelDims, wish: ParallelDims) -> str:
-    changes = {key: size for key, size in asdict(dims).items() if size != getattr(wish, key)}
+def _flags(dims: ParallelDims, requested: ParallelDims) -> str:
+    """The command-line flags that turn the requested layout into this one."""
+    changes = {key: size for key, size in asdict(dims).items() if size != getattr(requested, key)}
     return " ".join(f"--parallel.{key} {size}" for key, size in ({"workers": dims.workers} | changes).items())

@@ -6,6 +6,7 @@ Only contiguous tensors reach a collective: gloo silently corrupts any other.
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +24,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 def reduce_scatter(out: Tensor, x: Tensor, group: dist.ProcessGroup | None) -> None:
-    """gloo's own sums all of a copy on every rank, which sends twice as much as trading the shares does."""
+    """A reduce_scatter into `out`. On gloo it is an all_to_all and a sum, which sends half as much as gloo's own."""
     if x.is_cuda:
         _reduce_scatter(out, x, group=group)
     else:
@@ -33,6 +34,8 @@ def reduce_scatter(out: Tensor, x: Tensor, group: dist.ProcessGroup | None) -> N
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """A process group and its collectives. The default is a group of one, which needs no torch.distributed."""
+
     ranks: tuple[int, ...] = (0,)  # their ranks in the world
     rank: int = 0  # this process's place among them
     process_group: dist.ProcessGroup | None = None
@@ -44,16 +47,17 @@ class Group:
         return len(self.ranks)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place, and with no gradient."""
+        """Sums the tensor over the group, in place and with no gradient."""
         self.all_reduce_each([tensor])
         return tensor
 
     def all_reduce_each(self, tensors: Iterable[Tensor]) -> None:
+        """Starts an all_reduce for each tensor, and then waits for them all."""
         for wait in [self.all_reduce_async(tensor) for tensor in (tensors if self.size > 1 else ())]:
             wait()
 
     def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
-        """Gives the function that waits for it."""
+        """Starts an all_reduce, and returns the function that waits for it."""
         assert tensor.is_contiguous()
         with self._recorded(tensor):
             work = dist.all_reduce(tensor, group=self.process_group, async_op=True)
@@ -89,22 +93,21 @@ class Group:
         return buffer
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every member's rows, end to end. Each member's gradient is taken as a part of the whole."""
+        """An all_gather along the first dimension. Its backward is a reduce_scatter."""
         return _Collective.apply(x, self._all_gather, self._reduce_scatter)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """This member's share of the rows of the sum."""
+        """A reduce_scatter along the first dimension. Its backward is an all_gather."""
         return _Collective.apply(x, self._reduce_scatter, self._all_gather)
 
     def all_reduce_forward(self, x: Tensor) -> Tensor:
-        """The sum, for members that all go on to compute the same loss from it."""
+        """An all_reduce whose backward is the identity, for ranks that all compute the same loss from the sum."""
         return _Collective.apply(x, lambda x: self.all_reduce(x.clone()), lambda grad: grad)
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Sends each member its number of rows, and returns the rows from each, end to end."""
-        return _Collective.apply(
-            x, lambda x: self._all_to_all(x, sent, received), lambda g: self._all_to_all(g, received, sent)
-        )
+        """A differentiable all_to_all along the first dimension. `sent` and `received` are the split sizes, by rank."""
+        backward = partial(self._all_to_all, sent=received, received=sent)
+        return _Collective.apply(x, partial(self._all_to_all, sent=sent, received=received), backward)
 
     def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) * self.size, *x.shape[1:])
@@ -133,6 +136,8 @@ class Group:
 
 
 class _Collective(torch.autograd.Function):
+    """A collective with another as its backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Any) -> Tensor:
         ctx.reverse = backward

@@ -14,7 +14,10 @@ _ROUND = 2**25  # about the most values that a rank puts together at once
 
 
 class Matrices:
-    """Each matrix goes to one of the ranks that hold some of it, and the result goes back to all of them."""
+    """Gathers each sharded matrix on a root rank, applies a function there, and scatters the result.
+
+    The root is one of the ranks that hold a shard of the matrix. Muon orthogonalizes its updates this way.
+    """
 
     def __init__(self, weights: ParallelModel, names: set[str]) -> None:
         self.weights, self.world = weights, weights.mesh.world
@@ -30,33 +33,33 @@ class Matrices:
                 loads[root] += math.prod(size)
 
     def apply(self, tensors: Mapping[str, Tensor], function: Callable[[Tensor], Tensor]) -> None:
-        """In place, on tensors that mirror the masters."""
-        views, me = {name: shard.view for name, shard in self.weights.shards(tensors).items()}, self.world.rank
+        """Replaces each matrix with its `function`, in place. The tensors are sharded as the master weights are."""
+        views, rank = {name: shard.view for name, shard in self.weights.shards(tensors).items()}, self.world.rank
         if self.world.size == 1:
             for view in views.values():
                 view.copy_(function(view))
             return
         for roots in self._rounds.values():
-            whole = {name: torch.empty(self.weights.sizes[name], device=self._device) for name in roots[me]}
-            self._trade(_at_home(views, roots, self._owned[me]), _at_root(whole, self._owned))
+            whole = {name: torch.empty(self.weights.sizes[name], device=self._device) for name in roots[rank]}
+            self._all_to_all(_local_shards(views, roots, self._owned[rank]), _root_views(whole, self._owned))
             whole = {name: function(matrix) for name, matrix in whole.items()}
-            self._trade(_at_root(whole, self._held), _at_home(views, roots, self._held[me]))
+            self._all_to_all(_root_views(whole, self._held), _local_shards(views, roots, self._held[rank]))
 
-    def _trade(self, leaving: list[list[Tensor]], arriving: list[list[Tensor]]) -> None:
-        """Each has a list of blocks for each rank."""
-        sent, received = ([sum(map(torch.numel, blocks)) for blocks in side] for side in (leaving, arriving))
-        flat = torch.cat([torch.empty(0, device=self._device), *(b.flatten() for blocks in leaving for b in blocks)])
-        places = [block for blocks in arriving for block in blocks]
+    def _all_to_all(self, inputs: list[list[Tensor]], outputs: list[list[Tensor]]) -> None:
+        """One all_to_all over the world. Both arguments have a list of tensors for each rank."""
+        sent, received = ([sum(map(torch.numel, blocks)) for blocks in side] for side in (inputs, outputs))
+        flat = torch.cat([torch.empty(0, device=self._device), *(b.flatten() for blocks in inputs for b in blocks)])
+        places = [block for blocks in outputs for block in blocks]
         values = self.world.all_to_all(flat, sent, received).split([place.numel() for place in places])
         for place, value in zip(places, values, strict=False):
             place.copy_(value.view(place.shape))
 
 
-def _at_home(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, Region]) -> list[list[Tensor]]:
+def _local_shards(views: dict[str, Tensor], roots: list[list[str]], mine: dict[str, Region]) -> list[list[Tensor]]:
+    """This rank's shards, listed by their matrices' root rank."""
     return [[views[name] for name in names if name in mine] for names in roots]
 
 
-def _at_root(whole: dict[str, Tensor], everyone: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
-    return [
-        [matrix[within(regions[name])] for name, matrix in whole.items() if name in regions] for regions in everyone
-    ]
+def _root_views(whole: dict[str, Tensor], by_rank: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
+    """Views of the root's full matrices, listed by the rank that has that shard."""
+    return [[matrix[within(regions[name])] for name, matrix in whole.items() if name in regions] for regions in by_rank]

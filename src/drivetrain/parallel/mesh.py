@@ -1,4 +1,4 @@
-"""This rank's device, and its groups. A lone process is a mesh of one."""
+"""The device mesh: this rank's device and process groups. A single process is a mesh of one."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,28 +11,31 @@ from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.group import Group
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)
-"""That of torch, with any collective. The watchdog ends a hang long before, and can tell it from a long export."""
-_ALONE = Group()
+"""torch's timeout for collectives. The watchdog ends a hang long before, and can tell one from a long export."""
+_SINGLE_RANK = Group()
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's device, and its group on each parallel axis."""
+
     device: torch.device
     dims: ParallelDims = field(default_factory=ParallelDims)
-    world: Group = _ALONE
-    tp_group: Group = _ALONE
-    cp_group: Group = _ALONE
-    ep_group: Group = _ALONE
-    pp_group: Group = _ALONE
-    embedding_group: Group = _ALONE  # the pipeline's first and last rank, which both hold a tied embedding
-    shard_group: Group = _ALONE  # those that share one copy of the weights
-    replica_group: Group = _ALONE  # those that hold the same shard
-    expert_shard_group: Group = _ALONE
-    expert_replica_group: Group = _ALONE
-    checkpoint_group: Group = _ALONE  # all ranks, for the threads that write checkpoints
+    world: Group = _SINGLE_RANK
+    tp_group: Group = _SINGLE_RANK
+    cp_group: Group = _SINGLE_RANK
+    ep_group: Group = _SINGLE_RANK
+    pp_group: Group = _SINGLE_RANK
+    embedding_group: Group = _SINGLE_RANK  # the pipeline's first and last rank, which both hold a tied embedding
+    shard_group: Group = _SINGLE_RANK  # FSDP: the ranks that shard one copy of the weights
+    replica_group: Group = _SINGLE_RANK  # DDP and HSDP: the ranks that hold the same shard
+    expert_shard_group: Group = _SINGLE_RANK
+    expert_replica_group: Group = _SINGLE_RANK
+    checkpoint_group: Group = _SINGLE_RANK  # all ranks, for the threads that write checkpoints
 
     @classmethod
     def of_process_group(cls, device: torch.device, dims: ParallelDims) -> "Mesh":
+        """Creates the groups of a layout within the default process group. All ranks must call it."""
         rank, groups = dist.get_rank(), {}
         handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
         for kind, lists in dims.groups().items():
@@ -45,16 +48,14 @@ class Mesh:
             groups[kind] = Group(tuple(members), members.index(rank), handle, for_fsdp)
         # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.
         groups["pp_group"].all_reduce(torch.zeros(1, device=device))
-        everyone, saving = (
-            tuple(range(dims.workers)),
-            dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc="checkpoint_group"),
-        )
-        groups["checkpoint_group"] = Group(everyone, rank, saving, background=True)
-        return cls(device, dims, Group(everyone, rank, dist.group.WORLD), **groups)
+        all_ranks = tuple(range(dims.workers))
+        saving = dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc="checkpoint_group")
+        groups["checkpoint_group"] = Group(all_ranks, rank, saving, background=True)
+        return cls(device, dims, Group(all_ranks, rank, dist.group.WORLD), **groups)
 
     @property
     def is_rank0(self) -> bool:
-        """One rank prints, and writes the run's own files."""
+        """Whether this is the rank that prints, and writes the run's own files."""
         return self.world.rank == 0
 
     @property
@@ -69,5 +70,5 @@ class Mesh:
 
     @property
     def owns_results(self) -> bool:
-        """Of the ranks that end up with a microbatch's results, one counts them."""
+        """Whether this rank counts a microbatch's results, which its tensor and context groups all have."""
         return self.tp_group.rank == self.cp_group.rank == 0

@@ -1,6 +1,6 @@
-"""The pipeline axis: each rank holds one or more runs of layers, and microbatches flow through them.
+"""Pipeline parallelism, with an interleaved 1F1B schedule.
 
-All ranks derive the same timetable, so each knows what to receive and when, whatever the microbatches' shapes.
+All ranks derive the same schedule, so each knows what to receive and when, whatever the microbatches' shapes.
 """
 
 import functools
@@ -19,6 +19,8 @@ from drivetrain.parallel.group import Group
 
 
 class Pass(NamedTuple):
+    """The forward or backward pass of one microbatch through one stage."""
+
     microbatch: int
     stage: int  # it runs on the rank `stage % ranks`
     backward: bool
@@ -31,21 +33,21 @@ class Pass(NamedTuple):
 
 
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
-    """The last stage has fewer layers, to make up for the head."""
+    """The layers of each pipeline stage. The last stage has fewer layers, to make up for the head."""
     head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
     last = round((spec.num_layers + head) / stages - head)
     rest = spec.num_layers - min(max(last, 1), spec.num_layers - stages + 1)
     return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, spec.num_layers)]
 
 
-def most_held(ranks: int, interleave: int, rank: int) -> int:
-    """The forward passes whose activations keep the pipeline full."""
+def max_in_flight(ranks: int, interleave: int, rank: int) -> int:
+    """The most forward passes in flight on a rank: as many as keep the pipeline full."""
     return ranks * interleave - rank + (ranks - 1 - rank) * (interleave > 1)
 
 
 @functools.cache
-def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) -> list[list[Pass]]:
-    """The passes of each tick, at most one a rank: one forward, one backward (1F1B), over interleaved stages.
+def schedule_1f1b(ranks: int, interleave: int, microbatches: int, backward: bool) -> list[list[Pass]]:
+    """The interleaved 1F1B schedule, as the passes of each tick, with at most one for a rank.
 
     A rank runs forward passes until it holds enough; from then on it alternates.
     """
@@ -61,11 +63,8 @@ def timetable(ranks: int, interleave: int, microbatches: int, backward: bool) ->
     while any(any(pair) for pair in queues):
         tick = []
         for rank, (forwards, backwards) in enumerate(queues):
-            if (
-                forwards
-                and forwards[0] in ready
-                and len(backwards) - len(forwards) < most_held(ranks, interleave, rank)
-            ):
+            in_flight = len(backwards) - len(forwards)
+            if forwards and forwards[0] in ready and in_flight < max_in_flight(ranks, interleave, rank):
                 tick.append(forwards.popleft())
             elif backwards and backwards[0] in ready:
                 tick.append(backwards.popleft())
@@ -104,7 +103,7 @@ def run_pipeline(
         out.backward(given)
         return None if x is None else x.grad
 
-    travelling: list[dist.Work] = []
+    pending: list[dist.Work] = []
     messages: dict[Pass, dist.P2POp] = {}  # by the pass that each is for
 
     def message(call: Callable[..., Any], tensor: Tensor, peer: int) -> dist.P2POp:
@@ -112,17 +111,17 @@ def run_pipeline(
         comm_stats.note(("message", *(ends if sends else ends[::-1])), tensor if sends else None)
         return dist.P2POp(call, tensor, group.ranks[peer], group.process_group)
 
-    def settle() -> None:
-        while travelling:
+    def wait_for_messages() -> None:
+        while pending:
             with comm_stats.waiting(tuple(sorted({each.peer for each in messages.values()}))):
-                travelling.pop().wait()
+                pending.pop().wait()
 
-    for tick in timetable(group.size, interleave, microbatches, training):
+    for tick in schedule_1f1b(group.size, interleave, microbatches, training):
         mine = next((task for task in tick if task.stage % group.size == group.rank), None)
         if mine in messages:  # otherwise the last tick's messages travel while this pass runs
-            settle()
+            wait_for_messages()
         result = run(mine) if mine else None
-        settle()
+        wait_for_messages()
         messages = {}
         for task in tick:
             if (following := task.following(stages)) and following.stage != task.stage:
@@ -133,5 +132,5 @@ def run_pipeline(
                     arrived[following] = buffer(task.microbatch)
                     messages[following] = message(dist.irecv, arrived[following], sender)
         if messages:  # as one batch, or two ranks that send to each other would both wait
-            travelling += dist.batch_isend_irecv(list(messages.values()))
-    settle()
+            pending += dist.batch_isend_irecv(list(messages.values()))
+    wait_for_messages()

@@ -1,4 +1,4 @@
-"""Sums gradients over the data replicas while the rest of the last backward pass runs."""
+"""The gradient all_reduce over data-parallel replicas, overlapped with the last backward pass as in DDP."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from drivetrain.parallel.group import Group
 
 @dataclass
 class _Weight:
+    """A parameter whose gradient is to be all-reduced."""
+
     name: str
     master: Tensor
     group: Group
@@ -19,7 +21,10 @@ class _Weight:
 
 
 class OverlappedGradReducer:
-    """Sums start in a fixed order, the reverse of the model's, so replicas agree on it whatever autograd does."""
+    """Starts each gradient's all_reduce once the last microbatch's backward pass has reached it.
+
+    They start in a fixed order, the reverse of the model's, so replicas agree on it whatever autograd does.
+    """
 
     def __init__(self) -> None:
         self._weights: list[_Weight] = []
@@ -27,12 +32,15 @@ class OverlappedGradReducer:
         self._started: list[tuple[_Weight, Callable[[], None]]] = []
 
     def watch(self, name: str, parameter: Tensor, master: Tensor, group: Group) -> None:
-        """Call in the model's order, and after any hook that moves the parameter's gradient to the master."""
+        """Registers a parameter.
+
+        Call in the model's order, and after any hook that moves the parameter's gradient to the master.
+        """
         self._weights.append(weight := _Weight(name, master, group))
         parameter.register_post_accumulate_grad_hook(partial(self._reached, weight))
 
     def expect(self, passes: int) -> None:
-        """Call before that many backward passes. Sums from earlier ones stay on one replica, so they count once."""
+        """Prepares for that many backward passes. Gradients already reduced stay on one replica, to count once."""
         for weight in self._finished():
             weight.master.grad = None if weight.group.rank else weight.master.grad
         self._waiting = deque(reversed(self._weights))
@@ -40,7 +48,7 @@ class OverlappedGradReducer:
             weight.passes = passes
 
     def finish(self) -> set[str]:
-        """The names of the masters whose gradients are now summed."""
+        """Waits for the all_reduces that have started, and returns their parameters' names."""
         return {weight.name for weight in self._finished()}
 
     def _reached(self, weight: _Weight, parameter: Tensor) -> None:

@@ -1,8 +1,8 @@
-"""The tensor axis: each rank holds some heads, some of each MLP's width and some of the vocabulary.
+"""Tensor parallelism, as in Megatron: attention heads, the MLPs' intermediate size and the vocabulary are sharded.
 
-Between attention and the MLPs, the ranks hold a share of the tokens instead (sequence parallelism). So the gradient
-of a weight that all of them hold, such as a norm's, is a part of a sum. A decoding step has too few tokens to share
-out, so there every rank has them all.
+Between attention and the MLPs, activations are sharded by token (sequence parallelism). So each rank has only a partial
+gradient for a replicated weight, such as a norm's. A decoding step has too few tokens to shard, so it uses an
+all_reduce in place of the reduce_scatter and the all_gather.
 """
 
 from collections.abc import Callable
@@ -19,22 +19,20 @@ from drivetrain.parallel.group import Group
 
 
 def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
-    """Returns the names of the parameters that were split."""
+    """Shards the model over the group and hooks in the collectives. Returns the sharded parameters' names."""
     spec, before = model.spec, set(model.parameters())
     ids = shard_range(spec.vocab_size, group.size, group.rank)
-    add_up = group.all_reduce if decoding else group.reduce_scatter
+    reduce = group.all_reduce if decoding else group.reduce_scatter
     if model.has_embedding:
-        adapter, model.embed_tokens = (
-            model.embed_tokens.adapter,
-            _SplitEmbedding(spec.hidden_size, ids, spec.padding_id),
-        )
+        adapter = model.embed_tokens.adapter
+        model.embed_tokens = _VocabParallelEmbedding(spec.hidden_size, ids, spec.padding_id)
         model.embed_tokens.adapter = adapter
-        _after(model.embed_tokens, add_up)
+        _hook_output(model.embed_tokens, reduce)
     if model.is_last_stage:
-        adapter, model.lm_head = model.lm_head.adapter, _SplitHead(spec.hidden_size, ids, group)
-        model.lm_head.adapter, model.lm_head.widest = adapter, -(-spec.vocab_size // group.size)
+        adapter, model.lm_head = model.lm_head.adapter, _VocabParallelHead(spec.hidden_size, ids, group)
+        model.lm_head.adapter, model.lm_head.max_shard_size = adapter, -(-spec.vocab_size // group.size)
     if model.is_last_stage and not decoding:
-        _after(model.before_head, group.all_gather)
+        _hook_output(model.before_head, group.all_gather)
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
     model.tie()
 
@@ -46,13 +44,13 @@ def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
     for layer in model.blocks:
         for first, last in (("self_attn", "self_attn.o_proj"), ("mlp", "mlp")):
             if not decoding:
-                _before(layer.get_submodule(first), group.all_gather)
-            _after(layer.get_submodule(last), add_up)
+                _hook_input(layer.get_submodule(first), group.all_gather)
+            _hook_output(layer.get_submodule(last), reduce)
     return {name for name, parameter in model.named_parameters() if parameter not in before}
 
 
 def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | None:
-    """The whole vocabulary's, on the group's first rank only."""
+    """Gathers vocab-parallel logits on the group's first rank. The others get None."""
     if group.size == 1:
         return logits
     sizes = [0 if group.rank else len(shard_range(vocab_size, group.size, rank)) for rank in range(group.size)]
@@ -61,7 +59,7 @@ def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | Non
 
 
 def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None:
-    """Keeps the same units, such as heads, of one matrix's outputs and of the next one's inputs."""
+    """Makes the first matrix column-parallel and the second row-parallel, split into whole units such as heads."""
     mine = shard_range(units, group.size, group.rank)
 
     def cut(side: range) -> range:
@@ -71,45 +69,49 @@ def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None
     second.keep_inputs(cut(second.in_range))
 
 
-def _before(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+def _hook_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_pre_hook(lambda module, inputs: (change(inputs[0]), *inputs[1:]))
 
 
-def _after(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+def _hook_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_hook(lambda module, inputs, x: change(x))
 
 
-def _local(table: VocabMatrix, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id's row, which is arbitrary for another rank's id, and whether it is another's."""
+def _local_ids(table: VocabMatrix, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's index in this rank's vocabulary shard, and a mask of the ids outside it, whose index is arbitrary."""
     rows = (ids - table.ids.start).clamp(0, len(table.ids) - 1)
     return rows, rows != ids - table.ids.start
 
 
-class _SplitEmbedding(Embedding):
+class _VocabParallelEmbedding(Embedding):
+    """An embedding sharded by vocabulary. Other ranks' ids give zeros, and a hook sums over the ranks."""
+
     def forward(self, tokens: Tensor) -> Tensor:
-        rows, foreign = _local(self, tokens)
-        return super().forward(rows).masked_fill(foreign.unsqueeze(1), 0)
+        rows, outside = _local_ids(self, tokens)
+        return super().forward(rows).masked_fill(outside.unsqueeze(1), 0)
 
 
-class _SplitHead(LMHead):
-    def __init__(self, width: int, ids: range, group: Group) -> None:
-        super().__init__(width, ids)
+class _VocabParallelHead(LMHead):
+    """An LM head sharded by vocabulary. Ranks exchange only logsumexps and the selected logits."""
+
+    def __init__(self, hidden_size: int, ids: range, group: Group) -> None:
+        super().__init__(hidden_size, ids)
         self.group = group
 
     def pick(self, logits: Tensor, ids: Tensor) -> Tensor:
-        rows, foreign = _local(self, ids)
-        return logits.gather(1, rows).masked_fill_(foreign, 0)
+        rows, outside = _local_ids(self, ids)
+        return logits.gather(1, rows).masked_fill_(outside, 0)
 
     def put(self, logits: Tensor, ids: Tensor, values: Tensor) -> None:
-        # Foreign ids land on our first row, with the value that it is to have anyway.
-        rows, foreign = _local(self, ids)
+        # Other ranks' ids land on this shard's first id, with the value that it is to have anyway.
+        rows, outside = _local_ids(self, ids)
         named, place = (ids == self.ids.start).max(1, keepdim=True)
         first = values.gather(1, place).where(named, logits[:, :1])
-        super().put(logits, rows.masked_fill(foreign, 0), first.where(foreign, values))
+        super().put(logits, rows.masked_fill(outside, 0), first.where(outside, values))
 
-    def everyone(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         return self.group.all_gather(x.unsqueeze(0)) if len(x) else x.unsqueeze(0)
 
     def merge(self, normalizer: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
-        everyone = self.everyone(torch.cat([normalizer, picked], 1))
-        return everyone[..., :1].logsumexp(0), everyone[..., 1:].sum(0)
+        gathered = self.all_gather(torch.cat([normalizer, picked], 1))
+        return gathered[..., :1].logsumexp(0), gathered[..., 1:].sum(0)

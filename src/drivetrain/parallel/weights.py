@@ -1,4 +1,4 @@
-"""A rank's share of a model: every axis applied, and an account of which ranks hold the same weights."""
+"""A rank's part of a model with every kind of parallelism applied, and which ranks replicate each weight."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,15 +23,13 @@ from drivetrain.parallel.pipeline import stage_layers
 from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.parallel.tensor import apply_tp
 
-_COPIES = (
-    "replica_group",
-    "expert_replica_group",
-    "tp_group",
-    "embedding_group",
-)  # the groups whose members may hold the same weights
+# The groups whose members may hold the same weights.
+_REPLICA_GROUPS = ("replica_group", "expert_replica_group", "tp_group", "embedding_group")
 
 
 class ParallelModel:
+    """This rank's pipeline stages and their master weights, with gradient reduction and access by canonical name."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -47,34 +45,41 @@ class ParallelModel:
         self.stages: list[Decoder] = []
         self._stores: list[ParameterStore] = []
         self.grad_reducer = OverlappedGradReducer()
-        self._copies: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
+        self._replicated_in: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
+        # The last stage has a copy of the embedding if the head is tied to it, or for multi-token prediction.
+        on_both_ends = ("embed_tokens", "lm_head") if spec.tied_embeddings else ("embed_tokens",)
+        has_copy = spec.tied_embeddings or spec.mtp_depth > 0
         for stage, split in self._empty_stages(decoding=False):
             self.stages.append(stage)
             if mesh.cp_group.size > 1:
                 apply_cp(stage, mesh.cp_group, mesh.device)
             for name, parameter in stage.named_parameters():
                 parameter.requires_grad_(self.trains(name))
-                self._copies[name] = copies = {_replicas(name)}
-                copies |= set() if name in split else {"tp_group"}
-                twice = ("embed_tokens", "lm_head") if spec.tied_embeddings else ("embed_tokens",) * spec.mtp_depth
-                copies |= {"embedding_group"} if name.startswith(twice) and ".lora_" not in name else set()
+                self._replicated_in[name] = groups = {_replica_group(name)}
+                if name not in split:
+                    groups.add("tp_group")
+                if has_copy and name.startswith(on_both_ends) and ".lora_" not in name:
+                    groups.add("embedding_group")
             if mesh.shard_group.size > 1 or offload:
                 self._stores.append(Sharded(stage, mesh, dtype, offload))
             else:
-                self._stores.append(store := Replicated(stage, mesh.device, dtype))
+                store = Replicated(stage, mesh.device, dtype)
+                self._stores.append(store)
                 for name, working in self.trained(store.working()).items():
-                    if (group := getattr(mesh, _replicas(name))).size > 1:
+                    if (group := getattr(mesh, _replica_group(name))).size > 1:
                         self.grad_reducer.watch(name, working, store.masters[name], group)
 
     @property
     def masters(self) -> dict[str, Tensor]:
+        """This rank's master weights, by parameter name."""
         return {name: master for store in self._stores for name, master in store.masters.items()}
 
     def trains(self, name: str) -> bool:
-        """Of a parameter's name, or a canonical one."""
+        """Whether the parameter or canonical tensor of this name is trained."""
         return self.is_trained and (self.lora is None or is_adapter(name))
 
     def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
+        """The entries whose names are those of trained tensors."""
         return {name: value for name, value in named.items() if self.trains(name)}
 
     def forward_macs(self, examples: list[Example]) -> float:
@@ -83,13 +88,12 @@ class ParallelModel:
         layers = sum(len(stage.layers) + len(stage.ahead) for stage in self.stages)
         body = sum(spec.forward_macs(example.size, 0) for example in examples)
         head = spec.forward_macs(0, sum(example.target_count for example in examples)) * self.stages[-1].is_last_stage
-        part = max(
-            len(shard_range(spec.num_kv_heads, dims.tp, self.mesh.tp_group.rank)) / spec.num_kv_heads, 1 / dims.tp
-        )
+        kv_heads = len(shard_range(spec.num_kv_heads, dims.tp, self.mesh.tp_group.rank))
+        part = max(kv_heads / spec.num_kv_heads, 1 / dims.tp)
         return (body * layers / (spec.num_layers + spec.mtp_depth) + head) * part / dims.cp
 
     def refresh(self) -> None:
-        """Call after the masters change."""
+        """Updates the working copies. Call it after the master weights change."""
         for store in self._stores:
             store.refresh()
 
@@ -103,7 +107,10 @@ class ParallelModel:
         return stages
 
     def fill(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
-        """`read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time."""
+        """Loads the master weights.
+
+        `read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time.
+        """
 
         def fill_one(name: str, shard: TensorShard) -> None:
             shard.view.copy_(read(name, self.sizes[name])[within(shard.region)])
@@ -116,11 +123,11 @@ class ParallelModel:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
         masters = self.masters
         with comm_stats.passes(self.mesh.device):
-            summed = {(name, _replicas(name)) for name in self.grad_reducer.finish()}
+            summed = {(name, _replica_group(name)) for name in self.grad_reducer.finish()}
         taken = (item for store in self._stores for item in self.trained(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
-        for kind in _COPIES:
-            names = (name for name in gradients if kind in self._copies[name] and (name, kind) not in summed)
+        for kind in _REPLICA_GROUPS:
+            names = (name for name in gradients if kind in self._replicated_in[name] and (name, kind) not in summed)
             shared = (gradients[name] for name in names if gradients[name].numel())
             with comm_stats.passes(self.mesh.device):
                 getattr(self.mesh, kind).all_reduce_each(shared)
@@ -132,21 +139,22 @@ class ParallelModel:
             store.take_gradients()
 
     def owned(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Those that this rank answers for. Ranks with the same weights take turns, layer by layer."""
+        """The tensors that this rank owns, so that replicated ones count once. Replicas take turns by layer."""
 
         def owns(name: str) -> bool:
             turn = int(name.split(".")[1]) if name.startswith("layers.") else 0
-            return all(turn % (group := getattr(self.mesh, kind)).size == group.rank for kind in self._copies[name])
+            groups = (getattr(self.mesh, kind) for kind in self._replicated_in[name])
+            return all(turn % group.size == group.rank for group in groups)
 
         return {name: tensor for name, tensor in tensors.items() if owns(name)}
 
     def norm(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """Over the whole model, of tensors that mirror some of the masters."""
+        """The L2 norm over the whole model, of tensors that are sharded as the master weights are."""
         squares = square_sum([next(iter(self.masters.values())).new_zeros(1), *self.owned(tensors).values()])
         return self.mesh.world.all_reduce(squares).sqrt().float()
 
     def shards(self, tensors: Mapping[str, Tensor]) -> dict[str, TensorShard]:
-        """By canonical name, of tensors that mirror the masters."""
+        """This rank's shards by canonical name, of tensors that are laid out as the master weights are."""
         return {
             part: shard
             for stage, store in zip(self.stages, self._stores, strict=True)
@@ -156,7 +164,7 @@ class ParallelModel:
         }
 
     def gather_to_rank0(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Yields each whole canonical tensor in turn, on the leading rank only. Every rank must run it to its end."""
+        """Yields each full canonical tensor in turn, on rank 0 only. Every rank must run it to its end."""
         world, mine = self.mesh.world, self.shards(self.owned(tensors))
         regions: list[dict[str, Region]] = world.all_gather_object({name: shard.region for name, shard in mine.items()})
         for name, size in self.sizes.items():
@@ -175,7 +183,7 @@ class ParallelModel:
                 yield name, tensor
 
     def _empty_stages(self, decoding: bool) -> Iterator[tuple[Decoder, set[str]]]:
-        """This rank's, on the meta device, each with the names of the parameters that the tensor axis splits."""
+        """This rank's stages on the meta device, each with the names of its tensor-parallel parameters."""
         mesh = self.mesh
         for layers in stage_layers(self.spec, mesh.dims.stages)[mesh.pp_group.rank :: mesh.pp_group.size]:
             with torch.device("meta"):
@@ -187,11 +195,12 @@ class ParallelModel:
             yield stage, split
 
 
-def _replicas(name: str) -> str:
+def _replica_group(name: str) -> str:
+    """The name of the mesh's data-parallel replica group for a parameter."""
     return "expert_replica_group" if ".experts." in name else "replica_group"
 
 
 def square_sum(tensors: list[Tensor]) -> Tensor:
-    """Row by row: on a CPU, torch's norm of a whole large tensor loses its third digit."""
+    """The sum of squares, in fp64. It goes row by row, as torch's CPU norm of a large tensor loses its third digit."""
     rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten() for tensor in tensors]
     return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).square()

@@ -18,6 +18,8 @@ _COMPILING = 30  # seconds, with nothing in the cache
 
 @dataclass(frozen=True)
 class Estimate:
+    """The estimated memory and step time of a workload under one layout and its compute settings."""
+
     work: Workload
     dims: ParallelDims
     compute: ComputeSettings
@@ -30,12 +32,13 @@ class Estimate:
 
     @cached_property
     def memory(self) -> Memory:
-        """That of the fullest rank."""
+        """The peak memory of the fullest rank."""
         each = (peak_memory(self.work, *rank, self.micro, self.compute, self.hardware) for rank in self.ranks)
         return max(each, key=lambda memory: sum(memory.values()))
 
     @cached_property
     def timing(self) -> Timing:
+        """The step time of the slowest rank."""
         each = (step_time(self.work, *rank, self.micro, self.compute, self.hardware) for rank in self.ranks)
         return max(each, key=lambda timing: timing.seconds)
 
@@ -45,7 +48,7 @@ class Estimate:
 
     @property
     def needs(self) -> float:
-        """The GiB of a device that it fits on."""
+        """The device memory that it needs, in GiB, with a margin for error."""
         return self.gib / _USABLE
 
     @property
@@ -56,14 +59,16 @@ class Estimate:
 def choose(
     work: Workload, dims: ParallelDims, base: ComputeSettings, recompute: bool | None, hardware: Hardware
 ) -> Estimate:
-    """Fills in `recompute` if it is None, and the budget if `base` has none. If nothing fits, it gives the smallest."""
+    """The fastest estimate that fits, or else the smallest.
+
+    It chooses `recompute` if that is None, and the microbatch's token budget if `base` has none.
+    """
     ranks, fitting = _ranks(work, dims), list[Estimate]()
     budgets = [base.micro_tokens] if base.micro_tokens else list(_budgets(work, dims, base))
-    for again in (False, True)[: 1 + work.trained] if recompute is None else (recompute,):
-        options = [
-            Estimate(work, dims, replace(base, micro_tokens=budget, recompute=again), hardware, ranks)
-            for budget in budgets
-        ]
+    choices = (False, True) if work.trained else (False,)
+    for choice in choices if recompute is None else (recompute,):
+        settings = (replace(base, micro_tokens=budget, recompute=choice) for budget in budgets)
+        options = [Estimate(work, dims, compute, hardware, ranks) for compute in settings]
         if options[-1].fits:
             fitting += [option for option in options if option.fits]
             # Recomputation can pay for larger microbatches only where each of them gathers the weights.
@@ -75,7 +80,10 @@ def choose(
 
 
 def repays_compiling(estimate: Estimate, steps: int) -> bool:
-    """A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled."""
+    """Whether `torch.compile` saves more time over these steps than it takes.
+
+    A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled.
+    """
     if estimate.hardware.device == "cpu":
         return False
     eager, compiled = (replace(estimate, compute=replace(estimate.compute, compile=on)) for on in (False, True))
@@ -83,7 +91,7 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
 
 
 def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> Iterator[int]:
-    """Largest first, and none that divides a step as the one before does.
+    """The token budgets to try for a microbatch, largest first, without any that divides a step as the last did.
 
     A CPU's matmuls are at full speed by a thousand tokens.
     """
@@ -92,13 +100,17 @@ def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> It
         budget, least = 1280, 256
     before = None
     while budget >= least:
-        if before != (before := microbatches(work.examples, dims, budget)):
+        division = microbatches(work.examples, dims, budget)
+        if division != before:
             yield budget
-        budget //= 2
+        before, budget = division, budget // 2
 
 
 def _ranks(work: Workload, dims: ParallelDims) -> list[tuple[StageSize, StageSize | None]]:
-    """A later rank holds fewer microbatches, so it matters only if it has more layers, or the head."""
+    """The model's and the scorer's sizes on the pipeline ranks that may be the fullest or the slowest.
+
+    A later rank holds fewer microbatches, so it matters only if it has more layers, or the head.
+    """
     own = stage_sizes(work.spec, dims, work.lora)
     scorer = stage_sizes(work.scorer, dims) if work.scorer else None
     fullest = max(range(dims.pp), key=lambda rank: own[rank].layers)

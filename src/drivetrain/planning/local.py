@@ -24,7 +24,10 @@ from drivetrain.planning.workload import BatchStats, Workload
 def estimate_locally(
     settings: TrainConfig, work: Workload, mesh: Mesh, offload: bool = False, steps: int = 0
 ) -> Estimate:
-    """All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory."""
+    """The estimate for this machine, with all open compute settings chosen.
+
+    All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory.
+    """
     device = choose_device(settings.device)
     precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
     if precision == "bf16" and not fast_at_bf16(device):
@@ -33,9 +36,8 @@ def estimate_locally(
         check_fp8(device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
     hardware = hardware.model_copy(update={"memory": min(mesh.world.all_gather_object(total_share(mesh))) / 2**30})
-    base = ComputeSettings(
-        device, precision, settings.micro_tokens or 0, offload=offload, kernels=None if settings.fast_kernels else ()
-    )
+    kernels = None if settings.fast_kernels else ()
+    base = ComputeSettings(device, precision, settings.micro_tokens or 0, offload=offload, kernels=kernels)
     estimate = choose(work, mesh.dims, base, settings.recompute, hardware)
     compiles = settings.compile
     if compiles is None:
@@ -45,7 +47,7 @@ def estimate_locally(
 
 
 def frozen_compute(settings: TrainConfig, spec: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:
-    """For a model that only scores or decodes, and whose input may be of any amount."""
+    """The compute settings for a model that only scores or decodes, with any amount of input."""
     endless = Workload(spec, BatchStats(2**20, 512, 512, 512), trained=False)
     if settings.precision == "fp8":  # that is for training alone
         settings = settings.model_copy(update={"precision": "bf16"})

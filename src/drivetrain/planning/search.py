@@ -17,6 +17,8 @@ _INTERLEAVES = (1, 2, 4)
 
 @dataclass(frozen=True)
 class LayoutSearch:
+    """A search over the parallel layouts of some devices, for one workload."""
+
     work: Workload
     devices: int
     settings: ParallelConfig  # the sizes that it gives are kept
@@ -25,27 +27,31 @@ class LayoutSearch:
     hardware: Hardware
 
     def fitting(self) -> list[Estimate]:
-        """Fastest first. Each division into axes comes once, with its best sharding and interleaving."""
+        """The layouts that fit, fastest first.
+
+        Each (tp, pp, cp, ep) comes once, at its best sharding and interleave.
+        """
         best: dict[tuple[int, ...], Estimate] = {}
-        for each in sorted((each for each in self.estimates() if each.fits), key=_rank):
+        for each in sorted((each for each in self.estimates() if each.fits), key=_sort_key):
             best.setdefault((each.dims.tp, each.dims.pp, each.dims.cp, each.dims.ep), each)
         return list(best.values())
 
     def smallest(self) -> Estimate | None:
-        """None if no layout can divide the model over these devices."""
+        """The layout that needs the least memory, or None if none can divide the model over these devices."""
         return min(self.estimates(sharded=True), key=lambda each: each.gib, default=None)
 
     def any_fits(self) -> bool:
         return any(each.fits for each in self.estimates(sharded=True))
 
     def estimates(self, sharded: bool = False) -> Iterator[Estimate]:
-        """With `sharded`, only the layouts that need the least memory."""
+        """An estimate for each candidate. With `sharded`, only for those that need the least memory."""
         for dims in self.candidates(sharded):
             yield choose(self.work, dims, self.compute, self.recompute, self.hardware)
 
     def candidates(self, sharded: bool = False) -> Iterator[ParallelDims]:
+        """The valid layouts that keep the degrees which the settings give."""
         spec, given = self.work.spec, self.settings.model_dump(exclude_unset=True, exclude_none=True)
-        shapes, factors = [spec, self.work.scorer or spec], divisors(self.devices)
+        specs, factors = [spec, self.work.scorer or spec], divisors(self.devices)
 
         def sizes(key: str, usual: list[int]) -> list[int]:
             return [given[key]] if key in given else usual
@@ -60,11 +66,11 @@ class LayoutSearch:
             stages = [1] if sharded else list(_INTERLEAVES)
             for interleave, shard in product(sizes("interleave", stages), sizes("shards", sorted(shards))):
                 dims = ParallelDims(self.devices, tp, pp, cp, ep, interleave, shard)
-                if not any(problems(dims, shapes)):
+                if not any(problems(dims, specs)):
                     yield dims
 
 
-def _rank(estimate: Estimate) -> float:
-    """Between layouts that are about as fast, the estimate cannot tell, so the simpler one goes first."""
+def _sort_key(estimate: Estimate) -> float:
+    """The sort key: step time, with a 1% penalty for each axis, as the estimate cannot tell closer layouts apart."""
     dims = estimate.dims
     return estimate.timing.seconds * 1.01 ** sum(size > 1 for size in (dims.tp, dims.pp, dims.cp, dims.interleave))

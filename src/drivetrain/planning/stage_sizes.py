@@ -7,16 +7,16 @@ from functools import cached_property
 from drivetrain.config.lora import LoraConfig
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import ParallelDims
-from drivetrain.parallel.pipeline import most_held, stage_layers
+from drivetrain.parallel.pipeline import max_in_flight, stage_layers
 
 
 @dataclass(frozen=True)
 class BlockSize:
-    """An average layer, on the tensor and expert rank that has the most of it. The sides are numbers of values."""
+    """The sizes of an average transformer block, on the tensor and expert rank that has the most of it."""
 
     queries: float
     keys: float
-    inner: float  # the MLP's width, over all the experts that a token visits
+    inner: float  # the MLP's intermediate size, over all the experts that a token visits
     visits: float  # how many experts that is
     common: float  # parameters that are not in experts
     experts: float
@@ -27,36 +27,39 @@ class BlockSize:
 
 
 def block_of(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None) -> BlockSize:
-    width, moe = spec.hidden_size, spec.moe
+    """The average block's sizes under a layout. Dense and MoE layers count by their shares of the depth."""
+    hidden_size, moe = spec.hidden_size, spec.moe
     keys = math.ceil(spec.num_kv_heads / dims.tp) * spec.head_dim
     queries, sparse = keys * spec.num_heads // spec.num_kv_heads, len(moe.layers) / spec.num_layers if moe else 0
-    dense, narrow, held, visits, router = spec.intermediate_size * (1 - sparse) / dims.tp, 0.0, 0.0, 0.0, 0.0
+    dense, expert_size, held, visits, router = spec.intermediate_size * (1 - sparse) / dims.tp, 0.0, 0.0, 0.0, 0.0
     if moe:
-        dense, narrow = dense + sparse * moe.shared_intermediate_size / dims.tp, moe.intermediate_size / dims.tp
+        dense, expert_size = dense + sparse * moe.shared_intermediate_size / dims.tp, moe.intermediate_size / dims.tp
         held, visits = sparse * math.ceil(moe.num_experts / dims.ep), sparse * moe.top_k
         router = sparse * moe.num_experts
-    common = width * (2 * queries + 2 * keys + 3 * dense + router + 2)
+    common = hidden_size * (2 * queries + 2 * keys + 3 * dense + router + 2)
 
     def adapted(**sides: float) -> float:
         wanted = [side for name, side in sides.items() if side and lora and f"{name}_proj" in lora.targets]
-        return sum(width + side for side in wanted) * ((lora and lora.rank) or 0)
+        return sum(hidden_size + side for side in wanted) * ((lora and lora.rank) or 0)
 
     return BlockSize(
         queries=queries,
         keys=keys,
-        inner=dense + visits * narrow,
+        inner=dense + visits * expert_size,
         visits=visits,
         common=common,
-        experts=3 * width * held * narrow,
-        used=common + 3 * width * visits * narrow,
-        largest=2 * width * max(dense, held * narrow),
+        experts=3 * hidden_size * held * expert_size,
+        used=common + 3 * hidden_size * visits * expert_size,
+        largest=2 * hidden_size * max(dense, held * expert_size),
         adapters=adapted(q=queries, k=keys, v=keys, o=queries, gate=dense, up=dense, down=dense),
-        expert_adapters=held * adapted(gate=narrow, up=narrow, down=narrow),
+        expert_adapters=held * adapted(gate=expert_size, up=expert_size, down=expert_size),
     )
 
 
 @dataclass(frozen=True)
 class StageSize:
+    """What one pipeline rank holds, over all its virtual stages."""
+
     spec: ModelSpec
     dims: ParallelDims
     block: BlockSize
@@ -72,6 +75,7 @@ class StageSize:
 
     @cached_property
     def tables(self) -> float:
+        """Its parameters outside the blocks: the embedding, the head and the MTP projections."""
         embeds = self.last and self.spec.mtp_depth > 0 and not self.spec.tied_embeddings
         ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + self.last
         return ends * self.table + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2
@@ -83,10 +87,12 @@ class StageSize:
 
     @cached_property
     def sharded(self) -> float:
+        """Its parameters after FSDP has sharded them."""
         return self._sharded(self.tables + self.layers * self.block.common, self.layers * self.block.experts)
 
     @cached_property
     def adapters(self) -> float:
+        """Its LoRA parameters after FSDP has sharded them."""
         return self._sharded(self.layers * self.block.adapters, self.layers * self.block.expert_adapters)
 
     def _sharded(self, common: float, experts: float) -> float:
@@ -94,17 +100,11 @@ class StageSize:
 
 
 def stage_sizes(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None = None) -> list[StageSize]:
-    """One for each rank of a pipeline, in order."""
+    """The sizes for each rank of a pipeline, in order."""
     stages, block = stage_layers(spec, dims.stages), block_of(spec, dims, lora)
-    return [
-        StageSize(
-            spec,
-            dims,
-            block,
-            layers=sum(map(len, stages[rank :: dims.pp])) + spec.mtp_depth * (rank == dims.pp - 1),
-            first=rank == 0,
-            last=rank == dims.pp - 1,
-            held=most_held(dims.pp, dims.interleave, rank),
-        )
-        for rank in range(dims.pp)
-    ]
+    sizes = []
+    for rank in range(dims.pp):
+        first, last = rank == 0, rank == dims.pp - 1
+        layers = sum(map(len, stages[rank :: dims.pp])) + (spec.mtp_depth if last else 0)
+        sizes.append(StageSize(spec, dims, block, layers, first, last, max_in_flight(dims.pp, dims.interleave, rank)))
+    return sizes

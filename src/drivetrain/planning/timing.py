@@ -18,6 +18,8 @@ _HOST_BANDWIDTH = 20e9  # each worker's part of the host's
 
 @dataclass(frozen=True)
 class Timing:
+    """The estimated time of a step or of a microbatch."""
+
     seconds: float
     waiting: float  # of those, for communication that nothing hides
     bubble: float
@@ -32,7 +34,7 @@ def step_time(
     compute: ComputeSettings,
     hardware: Hardware,
 ) -> Timing:
-    """As if every rank of the pipeline were as slow as this one."""
+    """A step's time, if every rank of the pipeline were as slow as this one."""
     dims, size = own.dims, compute.dtype.itemsize
     backward = (1 if work.lora else 2) * work.trained
     rounds = [_microbatch(work, own, micro.tokens, compute, hardware, backward)]
@@ -44,12 +46,13 @@ def step_time(
 
     trained = (own.adapters if work.lora else own.sharded) * work.trained
     replicas = dims.decoding_replicas // dims.shards
-    sent["data"] += (summed := 2 * 4 * trained * (1 - 1 / replicas))
-    summing = summed / _ring(hardware, replicas, dims.tp * dims.shards)
+    summed = 2 * 4 * trained * (1 - 1 / replicas)
+    sent["data"] += summed
+    summing = summed / _ring_bandwidth(hardware, replicas, dims.tp * dims.shards)
     memory = _HOST_BANDWIDTH if compute.offload else hardware.bandwidth * 1e9 * _STREAM
     update = trained * (32 + (4 + size) * (size < 4)) / memory
     if work.muon:  # five rounds of three matmuls on each matrix
-        update += trained * 25 * own.spec.hidden_size / _rate(hardware, compute) / hardware.matmul
+        update += trained * 25 * own.spec.hidden_size / _peak_flops(hardware, compute) / hardware.matmul
     seconds = micro.number * each + bubble + summing + update + _sampling(work, own, compute, hardware)
     return Timing(seconds, micro.number * sum(timing.waiting for timing in rounds) + summing, bubble, sent)
 
@@ -57,49 +60,46 @@ def step_time(
 def _microbatch(
     work: Workload, own: StageSize, total: float, compute: ComputeSettings, hardware: Hardware, back: int
 ) -> Timing:
-    """`back` is the backward pass's matmuls for each of the forward pass's."""
+    """One microbatch's time on a rank. `back` is the backward pass's matmuls for each of the forward pass's."""
     spec, dims, block, size = own.spec, own.dims, own.block, compute.dtype.itemsize
-    tokens, again = total / dims.cp, compute.recompute and back > 0
-    peak, stream = _rate(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
-    passes, fused = 1 + again + (back > 0), 0.4 if compute.compile else 1
+    tokens, recompute = total / dims.cp, compute.recompute and back > 0
+    peak, stream = _peak_flops(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
+    passes, fused = 1 + recompute + (back > 0), 0.4 if compute.compile else 1
 
     seen = sum(min(work.examples.sequence / 2, window or math.inf) for window in spec.sliding_windows) / spec.num_layers
     # A matmul also reads its matrix and its input, and writes its output. That counts when any side is short.
     moved = block.common + block.experts + tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
-    matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + again + back)
+    matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + recompute + back)
     heads = math.ceil(block.queries / spec.head_dim / dims.cp)
-    attention = 4 * total * seen * heads * spec.head_dim / peak / hardware.attention * (1 + again + 2.5 * (back > 0))
+    attention = 4 * total * seen * heads * spec.head_dim / peak / hardware.attention
+    attention *= 1 + recompute + 2.5 * (back > 0)
     values = 10 * spec.hidden_size / dims.tp + 8 * (block.queries + block.keys) + 6 * block.inner
     values += 8 * block.visits * spec.hidden_size
-    rest = tokens * values * size * fused / stream * (1 + again + 2 * (back > 0))
+    rest = tokens * values * size * fused / stream * (1 + recompute + 2 * (back > 0))
     rest += (block.common + block.experts) * (8 + size) / stream * (back == 2)  # gradients add up in fp32
-    working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + again + back))
+    working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + recompute + back))
     if own.last:
         logits = tokens * work.examples.targets * own.table / spec.hidden_size * (1 + spec.mtp_depth)
         working += logits * (2 * spec.hidden_size * (1 + back) / peak / hardware.matmul + 5 * size / stream)
 
     state, layers = tokens * spec.hidden_size * size, own.layers * passes
+    kv_size = max(block.keys, dims.cp * spec.head_dim)
     sent = {
         "tensor": 4 * layers * state * (1 - 1 / dims.tp),
-        "context": layers
-        * tokens
-        * size
-        * (1 - 1 / dims.cp)
-        * 2
-        * (block.queries + max(block.keys, dims.cp * spec.head_dim)),
+        "context": layers * tokens * size * (1 - 1 / dims.cp) * 2 * (block.queries + kv_size),
         "expert": 2 * layers * state * block.visits * (1 - 1 / dims.ep),
         "pipeline": (1 + (back > 0)) * dims.interleave * state / dims.tp * (dims.pp > 1),
     }
     calls = layers * (4 * (dims.tp > 1) + 2 * (dims.cp > 1) + 3 * (dims.ep > 1))
-    waiting = calls * _LATENCY[hardware.device] + sent["tensor"] / _ring(hardware, dims.tp, 1)
-    waiting += sent["context"] / _all_to_all(hardware, dims.cp, dims.tp)
-    waiting += sent["expert"] / _all_to_all(hardware, dims.ep, dims.tp)
-    waiting += sent["pipeline"] / _all_to_all(hardware, dims.pp, dims.workers // dims.pp)
+    waiting = calls * _LATENCY[hardware.device] + sent["tensor"] / _ring_bandwidth(hardware, dims.tp, 1)
+    waiting += sent["context"] / _all_to_all_bandwidth(hardware, dims.cp, dims.tp)
+    waiting += sent["expert"] / _all_to_all_bandwidth(hardware, dims.ep, dims.tp)
+    waiting += sent["pipeline"] / _all_to_all_bandwidth(hardware, dims.pp, dims.workers // dims.pp)
 
     # FSDP gathers the weights for each pass, and sums each microbatch's gradients. On a GPU the layers hide that.
     per_parameter = size * (1 + (back > 0)) + 4 * (back == 2)
     sent["data"] = (own.whole - own.sharded) * per_parameter
-    sharding = sent["data"] / _ring(hardware, dims.shards, dims.tp)
+    sharding = sent["data"] / _ring_bandwidth(hardware, dims.shards, dims.tp)
     sharding += layers * _LATENCY[hardware.device] * math.sqrt(dims.shards - 1)
     sharding += own.sharded * 4 * (1 + back) / _HOST_LINK * (compute.offload and hardware.device == "cuda")
     hidden = min(sharding * (1 - own.tables / own.whole), working) * 0.85 * (hardware.device == "cuda")
@@ -108,10 +108,10 @@ def _microbatch(
 
 
 def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware: Hardware) -> float:
-    """A token passes the stages one after another, and each reads all its weights."""
+    """The seconds for a step's rollouts. A token passes the stages in turn, and each reads all its weights."""
     if not (rollouts := work.rollouts):
         return 0
-    dims, size, peak = own.dims, compute.dtype.itemsize, _rate(hardware, compute) * hardware.matmul
+    dims, size, peak = own.dims, compute.dtype.itemsize, _peak_flops(hardware, compute) * hardware.matmul
     prompts = math.ceil(rollouts.prompts / dims.decoding_replicas)
     slots = min(prompts * rollouts.samples, rollouts.slots or usual_slots(hardware.device))
     used = own.layers * own.block.used + own.table * own.last
@@ -124,18 +124,20 @@ def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware
     return dims.pp * (prefill + prompts * rollouts.samples / slots * rollouts.reply * token)
 
 
-def _rate(hardware: Hardware, compute: ComputeSettings) -> float:
+def _peak_flops(hardware: Hardware, compute: ComputeSettings) -> float:
+    """The device's peak FLOP/s in the compute precision."""
     return 1e12 * (hardware.fp32_tflops if compute.precision == "fp32" else hardware.tflops)
 
 
-def _ring(hardware: Hardware, members: int, stride: int) -> float:
-    """Bytes a second. A group's members in one node pool their links to the network."""
+def _ring_bandwidth(hardware: Hardware, members: int, stride: int) -> float:
+    """A ring collective's bytes a second. A group's members in one node pool their links to the network."""
     if members * stride <= hardware.node:
         return hardware.link * 1e9 * _LINK
     return min(hardware.link, hardware.network * max(1, hardware.node // stride)) * 1e9 * _LINK
 
 
-def _all_to_all(hardware: Hardware, members: int, stride: int) -> float:
+def _all_to_all_bandwidth(hardware: Hardware, members: int, stride: int) -> float:
+    """An all_to_all's bytes a second, for a group whose ranks are `stride` apart."""
     near = min(members, max(1, hardware.node // stride))
     far = (members - near) / max(1, members - 1)
     return 1e9 * _LINK / max(far / hardware.network, (1 - far) / hardware.link)

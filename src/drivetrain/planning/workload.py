@@ -73,7 +73,10 @@ def microbatches(examples: BatchStats, dims: ParallelDims, budget: int) -> Micro
 
 
 def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | None, sample: list[Example]) -> Workload:
-    """One pass over each example, beside the `frozen` model's. Without a sample, each is as long as it may be."""
+    """A workload of one pass over each example, and one by any `frozen` model.
+
+    Without a sample, each example is taken to be as long as it may be.
+    """
     count, length = config.train.batch_size, config.data.max_length
     examples = _measured(count, sample) if sample else BatchStats(count, length, length, length)
     lora, muon = config.lora if config.lora.rank else None, config.optim.name == "muon"
@@ -87,6 +90,7 @@ def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:
 
 
 def _measured(count: int, sample: list[Example]) -> BatchStats:
+    """The statistics of a step of `count` examples, from a sample."""
     lengths = [len(sequence.tokens) for example in sample for sequence in example.sequences]
     if not sample[0].target_count:  # these are only prompts
         return BatchStats(count, statistics.fmean(lengths), max(lengths), 0, spread=statistics.pstdev(lengths))
