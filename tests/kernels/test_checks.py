@@ -17,7 +17,9 @@ from tests.support.decoding import requests
 from tests.support.oracles import plain_sft
 from tests.support.ranks import losses, on_ranks
 
-SIZES = KernelSizes(width=40, heads=6, kv_heads=2, head_dim=24, vocab=301, windowed=True, active=3, qk_norm=True)
+SIZES = KernelSizes(
+    hidden_size=40, heads=6, kv_heads=2, head_dim=24, vocab_size=301, windowed=True, top_k=3, qk_norm=True
+)
 FUNCTIONS = [  # each kernel's forward and backward passes
     ("cpp_norm", "cpu.rows.norm"),
     ("cpp_norm", "cpu.rows.norm_backward"),

@@ -13,7 +13,7 @@ NO_TARGET = -1
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TokenSequence:
-    """Tokens that attend to one another."""
+    """A sequence of tokens that attend to one another, with a target for some of its positions."""
 
     tokens: np.ndarray  # [length]
     targets: np.ndarray  # [length]: the id to predict at each position, or NO_TARGET
@@ -35,11 +35,12 @@ class TokenSequence:
 
     @property
     def outline(self) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and the places from whose first to whose last it needs rows of its own."""
+        """What `share_prefixes` takes: the tokens, and positions whose first and last bound the unshared part."""
         at = self.target_positions
         return self.tokens, at if self.positions is None else np.array([0, at[-1]])
 
     def cut(self, length: int) -> "TokenSequence":
+        """The sequence truncated to this length."""
         if len(self.tokens) <= length:
             return self
         targets = self.targets[:length].copy()
@@ -49,7 +50,7 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Sequences that always share a microbatch. Each has at least one target."""
+    """One training example: sequences that always share a microbatch. Each has at least one target."""
 
     sequences: tuple[TokenSequence, ...]
     origin: str = ""  # the file and line
@@ -69,7 +70,7 @@ class Example:
 
     @cached_property
     def size(self) -> int:
-        """The tokens that the model computes for this example alone."""
+        """The number of tokens that the model computes for this example alone, with shared prefixes counted once."""
         if len(self.sequences) == 1:
             return self.lengths[0]
         segments, _ = share_prefixes([sequence.outline for sequence in self.sequences])
@@ -77,7 +78,7 @@ class Example:
 
     @property
     def lengths(self) -> list[int]:
-        """Each sequence's tokens up to its last target. Later ones are never computed."""
+        """Each sequence's length up to its last target. Later tokens are never computed."""
         return [int(sequence.target_positions[-1]) + 1 for sequence in self.sequences]
 
     def extras(self) -> str:

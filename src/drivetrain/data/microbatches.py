@@ -15,14 +15,14 @@ def plan_step(sizes: list[int], costs: list[float], ranks: int, budget: int, wan
     needed = max(needed, math.ceil(len(sizes) / max(1, budget // max(1, min(sizes, default=1))) / ranks))
     rounds = max(1, needed, min(wanted, math.ceil(len(sizes) / ranks)))
     while True:
-        bins = _spread(costs, rounds * ranks)
+        bins = _fill_bins(costs, rounds * ranks)
         if all(len(members) == 1 or sum(sizes[index] for index in members) <= budget for _, members in bins):
-            return _deal(bins, ranks)
+            return _assign_to_ranks(bins, ranks)
         rounds = math.ceil(rounds * 1.03)
 
 
-def _spread(costs: list[float], count: int) -> list[tuple[float, list[int]]]:
-    """Puts the dearest example left into the emptiest bin. The fullest bin comes first in the result."""
+def _fill_bins(costs: list[float], count: int) -> list[tuple[float, list[int]]]:
+    """Greedy bin packing: the costliest example left goes into the emptiest bin. The fullest bin is listed first."""
     bins: list[tuple[float, list[int]]] = [(0, []) for _ in range(count)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, members = bins[0]
@@ -31,8 +31,8 @@ def _spread(costs: list[float], count: int) -> list[tuple[float, list[int]]]:
     return sorted(bins, reverse=True)
 
 
-def _deal(bins: list[tuple[float, list[int]]], ranks: int) -> list[list[list[int]]]:
-    """Similar bins run at the same time, the fullest of them on the rank that has had the least to do."""
+def _assign_to_ranks(bins: list[tuple[float, list[int]]], ranks: int) -> list[list[list[int]]]:
+    """Assigns bins to ranks. Similar bins run at the same time, the fullest on the rank with the least work so far."""
     plan: list[list[list[int]]] = [[] for _ in range(ranks)]
     totals = [0.0] * ranks
     for start in range(0, len(bins), ranks):

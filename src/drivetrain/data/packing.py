@@ -1,4 +1,4 @@
-"""Lays examples end to end in one flat batch, without padding."""
+"""Sequence packing: examples end to end in one flat batch, without padding."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -18,26 +18,26 @@ class PackingLayout:
 
     segments: list[Segment]
     leaves: list[int]  # each sequence's last segment, in the order given
-    offsets: list[int]  # each segment's first row, and then the total
+    offsets: list[int]  # the index of each segment's first token, and then the total
     target_indices: np.ndarray  # as in the batch
 
     def visible(self) -> list[np.ndarray]:
-        """For each segment, the rows of its ancestors and its own, in position order."""
-        rows: list[np.ndarray] = []
+        """For each segment, the indices of the tokens that it attends to: its ancestors', and then its own."""
+        indices: list[np.ndarray] = []
         for index, segment in enumerate(self.segments):
             own = np.arange(self.offsets[index], self.offsets[index + 1])
-            rows.append(own if segment.parent is None else np.concatenate([rows[segment.parent], own]))
-        return rows
+            indices.append(own if segment.parent is None else np.concatenate([indices[segment.parent], own]))
+        return indices
 
     def mtp_inputs(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        """The token that many places after each, or 0; and which targets have that many rows before their own."""
+        """The inputs of one MTP depth: the token that far after each, or 0; and the targets that it can predict."""
         assert all(segment.parent is None for segment in self.segments), "what follows a shared prefix differs"
         later = [np.pad(segment.tokens, (0, depth))[depth:] for segment in self.segments]
         starts = np.array(self.offsets)[np.searchsorted(self.offsets, self.target_indices, side="right") - 1]
         return _joined(later), np.flatnonzero(self.target_indices - starts >= depth)
 
     def dropout_seeds(self, seed: int) -> np.ndarray:
-        """An odd int32 for each token, hashed from it and those before it. So sharing a prefix does not change it."""
+        """An odd int32 seed for each token, hashed from it and those before it, so prefix sharing changes none."""
         sums: list[np.ndarray] = []
         for segment in self.segments:
             before = np.uint64(0) if segment.parent is None else sums[segment.parent][-1]
@@ -48,7 +48,7 @@ class PackingLayout:
 
 @dataclass(frozen=True)
 class Batch:
-    """Targets come in the order of the examples and their sequences, wherever their tokens lie."""
+    """A packed microbatch. Targets come in the order of the examples and their sequences, wherever their tokens lie."""
 
     layout: PackingLayout
     tokens: Tensor  # [tokens]
@@ -61,16 +61,20 @@ class Batch:
     num_examples: int
 
     def sum_by_reply(self, values: Tensor) -> Tensor:
-        """From a value for each target to their sum for each reply. A pair has two replies, the chosen one first."""
+        """Sums a value for each target over each reply. A pair has two replies, the chosen one first."""
         return values.new_zeros(len(self.reply_sizes)).index_add(0, self.replies, values)
 
 
 def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Batch:
-    """A few tokens without targets make the length a multiple, and never zero: a rank with no work still takes part."""
+    """Packs examples into a batch on the device, with shared prefixes stored once.
+
+    Filler tokens make the length a multiple of `multiple`, and never zero: a rank with no work still takes part.
+    """
     sequences = [sequence for example in examples for sequence in example.sequences]
     target_positions = [sequence.target_positions for sequence in sequences]
     segments, leaves = share_prefixes([sequence.outline for sequence in sequences])
-    if filler := -sum(len(segment.tokens) for segment in segments) % multiple if segments else multiple:
+    filler = -sum(len(segment.tokens) for segment in segments) % multiple if segments else multiple
+    if filler:
         segments.append(Segment(np.zeros(filler, np.int32), 0, None))
     offsets = [0, *accumulate(len(segment.tokens) for segment in segments)]
 
@@ -88,19 +92,18 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
         if sequence.positions is not None:
             positions[leaf] = sequence.positions[: len(positions[leaf])]
     shifts = [offsets[leaf] - segments[leaf].position for leaf in leaves]
-    rows = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
+    target_indices = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
+    names = examples[0].columns if examples else ()
+    columns = {name: torch.cat([example.columns[name] for example in examples]) for name in names}
     return Batch(
-        layout=PackingLayout(segments, leaves, offsets, rows),
+        layout=PackingLayout(segments, leaves, offsets, target_indices),
         tokens=join([segment.tokens for segment in segments]),
         positions=join(positions),
-        target_indices=to_device(rows, device),
+        target_indices=to_device(target_indices, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
         replies=join([np.array(replies, np.int64).repeat([len(at) for at in target_positions])]),
         reply_sizes=join([np.array(reply_sizes, np.int64)]),
-        columns={
-            name: torch.cat([example.columns[name] for example in examples]).to(device, non_blocking=True)
-            for name in (examples[0].columns if examples else ())
-        },
+        columns={name: column.to(device, non_blocking=True) for name, column in columns.items()},
         num_examples=len(examples),
     )
 

@@ -1,4 +1,4 @@
-"""Finds the starts that sequences have in common, so that each is computed once."""
+"""Prefix sharing: finds the prefixes that sequences have in common, so that each is computed once."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -48,6 +48,7 @@ def share_prefixes(sequences: list[tuple[np.ndarray, np.ndarray]]) -> tuple[list
 
 
 def common_length(left: np.ndarray, right: np.ndarray) -> int:
+    """The length of two arrays' common prefix."""
     length = min(len(left), len(right))
     differences = (left[:length] != right[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length

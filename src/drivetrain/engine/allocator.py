@@ -10,14 +10,20 @@ _MATMULS = 32  # a microbatch has about 27 shapes
 
 
 def forget_old_matmuls() -> None:
-    """Call before the first matmul. By default 1,024 shapes stay, which takes a GiB, and few of them come again."""
+    """Shrinks oneDNN's primitive caches. Call it before the first matmul.
+
+    By default they keep 1,024 shapes, which takes a GiB, and few of those come again.
+    """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's own, and torch's above it
         os.environ.setdefault(name, str(_MATMULS))
 
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """By default large blocks go back to the system, and every step pays page faults to get them again."""
+    """Has glibc keep freed memory in the process.
+
+    By default large blocks go back to the system, and every step pays page faults to get them again.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)

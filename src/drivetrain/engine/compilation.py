@@ -1,4 +1,4 @@
-"""Compiled layers.
+"""Regional `torch.compile` for the transformer blocks.
 
 The parts of a layer that treat each token alone are compiled, each as one graph for every layer and any number of
 tokens. Attention, collectives and the routing of tokens to experts run between those parts, as they are.
@@ -43,34 +43,33 @@ class Compiler:
         self._agreed: set[Hashable] = set()
 
     def apply(self, model: Decoder) -> None:
+        """Replaces the blocks' compilable methods with ones that compile on first use."""
         for layer in model.blocks:
             for owner, name in _regions(layer, self.mesh.dims.tp > 1):
                 method = getattr(type(owner), name)
-                widths = tuple(parameter.shape for parameter in owner.parameters())
+                shapes = tuple(parameter.shape for parameter in owner.parameters())
                 adapter = next((module for module in owner.modules() if isinstance(module, LoraAdapter)), None)
                 # A weak reference, so that a model's memory is freed as soon as it is dropped.
-                setattr(owner, name, partial(self._call, method, weakref.ref(owner), widths, adapter))
+                setattr(owner, name, partial(self._call, method, weakref.ref(owner), shapes, adapter))
 
     def agree(self, kind: Hashable) -> None:
-        """All ranks call this after a pass. If the first of its kind showed a fault on any, all go on in eager mode."""
+        """Has all ranks fall back to eager mode if a graph failed on any. Call it on all ranks after each pass.
+
+        Only the first pass of each `kind` costs a collective.
+        """
         if self.enabled and kind not in self._agreed:
             self._agreed.add(kind)
             fault = next(filter(None, self._faults.values()), None)
             self.enabled = not report_fallback("the compiled layer", self.mesh.world.all_gather_object(fault))
 
-    def _call(self, method: Any, module: Any, widths: Hashable, adapter: LoraAdapter | None, *arguments: Any) -> Any:
+    def _call(self, method: Any, module: Any, shapes: Hashable, adapter: LoraAdapter | None, *arguments: Any) -> Any:
+        """Runs a method's compiled graph, which is checked on first use, or the eager method if that check failed."""
         owner = module()
         if not self.enabled or len(arguments[0]) < 2:  # sizes of 0 and 1 would each be compiled anew
             return method(owner, *arguments)
         kinds = tuple((x.shape[1:], x.requires_grad) if isinstance(x, Tensor) else x for x in arguments)
-        graph = (
-            method,
-            widths,
-            kinds,
-            torch.is_grad_enabled(),
-            adapter and adapter.enabled,
-            torch.is_inference_mode_enabled(),
-        )
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), adapter and adapter.enabled
+        graph = method, shapes, kinds, modes
         if graph not in self._faults:
             self._check(graph, method, owner, arguments)
         if self._faults.get(graph, "unchecked"):
@@ -79,6 +78,7 @@ class Compiler:
 
     @phase("compiling the layers")
     def _check(self, graph: Hashable, method: Any, owner: nn.Module, arguments: tuple[Any, ...]) -> None:
+        """Compiles a graph, and records whether its outputs and gradients differ from eager mode's."""
         expected = _both_passes(method, owner, arguments)
         if not all(x.isfinite().all() for x in expected):  # these inputs can show nothing
             return
@@ -100,13 +100,13 @@ def _compile(method: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     return torch.compile(method, backend=backend, fullgraph=True, dynamic=False, options=options)
 
 
-def _regions(layer: TransformerBlock, split: bool) -> Iterator[tuple[nn.Module, str]]:
-    """The methods to compile. Where tensors are `split`, the collectives are hooks around these modules."""
-    if split:
+def _regions(layer: TransformerBlock, tensor_parallel: bool) -> Iterator[tuple[nn.Module, str]]:
+    """The methods to compile. Under tensor parallelism they are smaller, as collectives are hooked between them."""
+    if tensor_parallel:
         yield from ((layer.input_layernorm, "forward"), (layer.self_attn, "forward"))
     else:
         yield layer, "before_attention"
-    if isinstance(layer.mlp, Mlp) and not split:
+    if isinstance(layer.mlp, Mlp) and not tensor_parallel:
         yield layer, "after_attention"
         return
     yield from ((layer.self_attn.o_proj, "forward"), (layer, "add_norm"))
@@ -115,7 +115,7 @@ def _regions(layer: TransformerBlock, split: bool) -> Iterator[tuple[nn.Module, 
 
 
 def _dynamic(arguments: Any) -> Any:
-    """Every tensor has a row for each token."""
+    """Marks each tensor's first dimension, that of the tokens, as dynamic."""
     for x in arguments:
         if isinstance(x, Tensor):
             torch._dynamo.maybe_mark_dynamic(x, 0)

@@ -55,25 +55,29 @@ class ComputeSettings:
         return next((name for name in _ATTENTION if name in (self.kernels or ())), None)
 
     def agreed(self, mesh: Mesh) -> "ComputeSettings":
-        """The first rank's choices, on this rank's device."""
+        """Rank 0's settings, on this rank's device."""
         return replace(mesh.world.broadcast_object(self), device=mesh.device)
 
     def describe(self, spec: ModelSpec) -> str:
+        """A line for the log, with the hardware, the precision and the kernels in use."""
         names = self.kernels or ()
         kernels = [] if "cpp_attention" in names else [_ATTENTION.get(self.attention or "", "SDPA per segment")]
-        kernels += ["fused CPU kernels"] * any(name.startswith("cpp_") for name in names)
-        kernels += ["Triton kernels"] * any(name.startswith("triton_") for name in names)
+        for prefix, label in (("cpp_", "fused CPU kernels"), ("triton_", "Triton kernels")):
+            if any(name.startswith(prefix) for name in names):
+                kernels.append(label)
         if self.device.type == "cpu" and not available(self.device, self.dtype):
             kernels.append("no fused kernels, which need a C++ compiler with OpenMP")
         if spec.moe:
             grouped = has_grouped_matmul((spec.hidden_size, spec.moe.intermediate_size), self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
-        kernels += ["compiled layers"] * self.compile + ["recomputed activations"] * self.recompute
-        kernels += ["weights in CPU memory"] * self.offload
+        kernels += ["compiled layers"] if self.compile else []
+        kernels += ["recomputed activations"] if self.recompute else []
+        kernels += ["weights in CPU memory"] if self.offload else []
         return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
 
 
 def wants_cuda(name: str) -> bool:
+    """Whether a device setting means CUDA on this machine."""
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("the device is set to cuda, but torch finds no CUDA device")
     return name != "cpu" and torch.cuda.is_available()
@@ -90,19 +94,20 @@ def synchronize(device: torch.device) -> None:
 
 
 def available_cores() -> int:
-    """Those that this process may run on. Hyper-threads do not count, as they gain nothing for matmuls."""
+    """The number of physical cores that this process may use. Hyper-threads gain nothing for matmuls."""
     physical = psutil.cpu_count(logical=False) or 1
     return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
 def fast_at_bf16(device: torch.device) -> bool:
-    """Elsewhere torch emulates bf16, several times slower than fp32."""
+    """Whether the device has native bf16. Elsewhere torch emulates it, several times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
 def check_fp8(device: torch.device) -> None:
+    """Raises unless FP8 training can run on this device."""
     if not importlib.util.find_spec("torchao"):
         raise InputError('train.precision = "fp8" needs torchao: pip install "drivetrain[fp8]"')
     if device.type == "cpu":
@@ -121,7 +126,7 @@ def hardware_name(device: torch.device) -> str:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The maker's dense bf16 figure for a known GPU, and otherwise the best rate of a few large matmuls."""
+    """Peak FLOP/s, for MFU: a known GPU's dense bf16 figure, and otherwise the best of a few large matmuls."""
     if dtype == torch.bfloat16 and (known := known_gpu(hardware_name(device))):
         return known.tflops * 1e12
     size, seconds = 8192 if device.type == "cuda" else 1024, []
@@ -134,12 +139,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def logit_bytes(device: str, memory: float) -> int:
-    """For one chunk of the head. On a CPU, a usual microbatch then needs one chunk, up to 50,000 ids."""
+    """The memory for one chunk of the head's logits. On a CPU, a usual microbatch of up to 50,000 ids fits in one."""
     return int(memory // 32) if device == "cuda" else 2**28
 
 
 def usual_slots(device: str) -> int:
-    """Replies that are decoded at once."""
+    """The default number of replies that are decoded at once."""
     return 256 if device == "cuda" else 128
 
 
@@ -161,11 +166,12 @@ def free_share(mesh: Mesh) -> int:
 
 
 def total_share(mesh: Mesh) -> int:
+    """This rank's part of its device's total memory."""
     return total_memory(mesh.device) // _sharers(mesh)
 
 
 def worth_copying(tensors: list[torch.Tensor]) -> bool:
-    """To the host, so that writing them holds nothing up.
+    """Whether to copy a checkpoint's tensors to host memory, so that they can be written asynchronously.
 
     A CPU's step takes longer than writing its state, unless that is small. A GPU's is copied if the host has room.
     """
@@ -177,7 +183,7 @@ def worth_copying(tensors: list[torch.Tensor]) -> bool:
 
 @contextmanager
 def explain_failures(advice: str) -> Iterator[None]:
-    """Gives a message for what the machine lacks: a compiler, or memory, for which the advice is."""
+    """Turns an out-of-memory error into a `RunError` with this advice, and a compiler's error into another."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -189,18 +195,18 @@ def explain_failures(advice: str) -> Iterator[None]:
 
 
 def _sharers(mesh: Mesh) -> int:
-    """The CPU ranks of one machine all draw on the same memory."""
+    """How many ranks use this rank's device memory. The CPU ranks of one machine all do."""
     return 1 if mesh.device.type == "cuda" else mesh.world.all_gather_object(platform.node()).count(platform.node())
 
 
 def _host_room() -> int:
-    """Each GPU's process counts as this one."""
+    """The free host memory, assuming that each GPU's process uses as much as this one."""
     used = psutil.Process().memory_info().rss * torch.cuda.device_count()
     return min([psutil.virtual_memory().available, *(limit - used for limit in _host_limits())])
 
 
 def _host_limits() -> Iterator[int]:
-    """A container or a Slurm job may have far less than its machine."""
+    """This process's cgroup memory limits. A container or a Slurm job may have far less than its machine."""
     groups = Path("/proc/self/cgroup")
     for line in groups.read_text().splitlines() if groups.exists() else ():
         own = Path(line.split(":", 2)[2].lstrip("/"))

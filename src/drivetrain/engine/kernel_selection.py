@@ -27,27 +27,29 @@ _GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom c
 def with_checked_kernels(
     compute: ComputeSettings, spec: ModelSpec, mesh: Mesh, decoding: bool = False
 ) -> ComputeSettings:
-    """Takes out the kernels that a rank lacks or that fail there. Those for decoding are tried only if it is asked."""
+    """The settings without the kernels that any rank lacks or that fail their check there.
+
+    The decoding kernels are checked only with `decoding`.
+    """
     sizes = sizes_of(spec)
     names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
     names = [name for name in names if (name not in TIMED if compute.kernels is None else name in compute.kernels)]
     due = [name for name in names if decoding or name not in DECODING]
     faults = dict.fromkeys(names) | {name: check(name, sizes, compute.device, compute.dtype) for name in due}
-    everyone = mesh.world.all_gather_object(faults)
-    names = [name for name in names if all(name in theirs for theirs in everyone)]
-    passed = [
-        name for name in names if not report_fallback(f"the kernel {name}", [theirs[name] for theirs in everyone])
-    ]
+    by_rank = mesh.world.all_gather_object(faults)
+    names = [name for name in names if all(name in theirs for theirs in by_rank)]
+    passed = [name for name in names if not report_fallback(f"the kernel {name}", [each[name] for each in by_rank])]
     return replace(compute, kernels=tuple(passed))
 
 
 def sizes_of(spec: ModelSpec) -> KernelSizes:
-    heads, active = (spec.num_heads, spec.num_kv_heads, spec.head_dim), spec.moe.top_k if spec.moe else 0
-    return KernelSizes(spec.hidden_size, *heads, spec.vocab_size, any(spec.sliding_windows), active, spec.qk_norm)
+    """The sizes at which this model's kernels are checked."""
+    heads, top_k = (spec.num_heads, spec.num_kv_heads, spec.head_dim), spec.moe.top_k if spec.moe else 0
+    return KernelSizes(spec.hidden_size, *heads, spec.vocab_size, any(spec.sliding_windows), top_k, spec.qk_norm)
 
 
 def report_fallback(what: str, faults: list[str | None]) -> bool:
-    """Takes each rank's fault, and says whether there is any. The first goes to the log."""
+    """Whether any rank has a fault, given each rank's. It logs the first as the reason for a fallback."""
     for rank, fault in enumerate(faults):
         if fault:
             where, who = (f" on rank {rank}", "all ranks use") if len(faults) > 1 else ("", "this run uses")
@@ -57,7 +59,7 @@ def report_fallback(what: str, faults: list[str | None]) -> bool:
 
 
 def with_attention(compute: ComputeSettings, name: str) -> ComputeSettings:
-    """Drops the other attention kernels. cuDNN's keeps one behind it, for batches of uneven lengths."""
+    """The settings with this attention kernel only. cuDNN's keeps a varlen kernel, for batches of uneven lengths."""
     kernels = compute.kernels or ()
     if name not in kernels:
         raise InputError(f"train.attention is {name}, which cannot run this model here in {compute.precision}")
@@ -69,16 +71,16 @@ def with_attention(compute: ComputeSettings, name: str) -> ComputeSettings:
 def fastest_attention(
     compute: ComputeSettings, spec: ModelSpec, examples: list[Example], mesh: Mesh
 ) -> ComputeSettings:
-    """Times each of the checked candidates on a microbatch of these examples. The slowest rank's time counts."""
+    """The settings with the attention kernel that is fastest on these examples. The slowest rank's time counts."""
     candidates = [name for name in (*reversed(VARLEN), "cudnn") if name in (compute.kernels or ())]
     if len(candidates) < 2 or not examples:
         return compute
     count = max(1, compute.micro_tokens * len(examples) // sum(example.size for example in examples))
     attend = PackedAttention(pack((examples * count)[:count], compute.device).layout, spec, compute.device)
     seconds = {name: _seconds(with_attention(compute, name), spec, attend) for name in candidates}
-    everyone, best = mesh.world.all_gather_object(seconds), candidates[0]
+    by_rank, best = mesh.world.all_gather_object(seconds), candidates[0]
     for name in candidates[1:]:
-        if _GAIN * max(theirs[name] for theirs in everyone) < max(theirs[best] for theirs in everyone):
+        if _GAIN * max(theirs[name] for theirs in by_rank) < max(theirs[best] for theirs in by_rank):
             best = name
     log.debug(f"seconds for a microbatch's attention: {seconds}")
     return with_attention(compute, best)
@@ -86,7 +88,7 @@ def fastest_attention(
 
 @torch.enable_grad()
 def _seconds(compute: ComputeSettings, spec: ModelSpec, attend: PackedAttention) -> float:
-    """The best of a few forward and backward passes through a layer of each kind."""
+    """Attention's time, as the best of a few forward and backward passes through a layer of each window size."""
     tokens, normal = sum(attend.segments.queries), SeededInputs(compute.device, compute.dtype, compute.dtype).normal
     sizes = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
     qkv = [normal(1, heads, spec.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]

@@ -1,10 +1,9 @@
-"""Pure functions from log-probabilities to sums.
+"""The losses: pure functions from logprobs to sums.
 
-A loss never averages. It returns named sums over a microbatch, and says what each is divided by in a whole step, so
-the result cannot depend on how the step was split.
+A loss never averages. It returns named sums over a microbatch, and says what each is divided by in a whole step, so the
+result cannot depend on how the step was split.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -36,10 +35,10 @@ class Loss(Protocol):
     """`verify` takes the loss's error relative to at least this. It is 1 for a loss whose terms may cancel."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        """What each sum over these examples is divided by. One that is left out is not part of this step."""
+        """The divisor of each sum over these examples. A sum that is left out is not part of this step."""
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """`logprobs` holds one value for each of the batch's targets."""
+        """The named sums over a microbatch. `logprobs` holds one value for each of the batch's targets."""
 
     def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
         """The gradient for a target's log-probability, and then for each MTP depth's, if all targets share them."""
@@ -84,7 +83,7 @@ class CrossEntropyLoss(Loss):
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:
-    """Adds a column for all other tokens together, with Megatron's floor."""
+    """Top-k logprobs with a column added for all other tokens together, floored as in Megatron."""
     return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=1e-8).log()], 1)
 
 
@@ -96,14 +95,12 @@ class PairwiseLoss(Loss):
         self.weights = {"preference_loss": 1.0, "chosen_nll": settings.nll_weight}
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        return dict.fromkeys(PAIR_METRICS, len(examples)) | {
-            "chosen_nll": sum(pair.reply_sizes[0] for pair in examples)
-        }
+        chosen_tokens = sum(pair.reply_sizes[0] for pair in examples)
+        return dict.fromkeys(PAIR_METRICS, len(examples)) | {"chosen_nll": chosen_tokens}
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        pairs = Pairs(
-            log_ratios(logprobs, batch).view(-1, 2), batch.reply_sizes.view(-1, 2), batch.columns.get("win_rate", 1)
-        )
+        ratios = log_ratios(logprobs, batch).view(-1, 2)
+        pairs = Pairs(ratios, batch.reply_sizes.view(-1, 2), batch.columns.get("win_rate", 1))
         sums = {name: values.sum() for name, values in pair_metrics(pairs, self.settings).items()}
         return sums | {"chosen_nll": -(logprobs * (batch.replies % 2 == 0)).sum()}
 
@@ -127,17 +124,13 @@ def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
 def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
     """The loss and the implicit rewards, with one value for each pair."""
     chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
-    values = (
-        PAIRWISE_LOSSES[settings.loss](pairs, settings.beta),
-        chosen - rejected,
-        chosen > rejected,
-        chosen,
-        rejected,
-    )
+    loss = PAIRWISE_LOSSES[settings.loss](pairs, settings.beta)
+    values = loss, chosen - rejected, chosen > rejected, chosen, rejected
     return dict(zip(PAIR_METRICS, values, strict=True))
 
 
 def _sigmoid(pairs: Pairs, beta: float) -> Tensor:
+    """The DPO loss."""
     return -F.logsigmoid(beta * (pairs.ratios[:, 0] - pairs.ratios[:, 1]))
 
 
@@ -155,9 +148,4 @@ def _sppo_hard(pairs: Pairs, beta: float) -> Tensor:
     return _sppo(pairs._replace(win_rate=1), beta)
 
 
-PAIRWISE_LOSSES: dict[str, Callable[[Pairs, float], Tensor]] = {
-    "sigmoid": _sigmoid,
-    "ipo": _ipo,
-    "sppo": _sppo,
-    "sppo_hard": _sppo_hard,
-}
+PAIRWISE_LOSSES = {"sigmoid": _sigmoid, "ipo": _ipo, "sppo": _sppo, "sppo_hard": _sppo_hard}

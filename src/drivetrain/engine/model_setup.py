@@ -12,6 +12,7 @@ from drivetrain.parallel.group import Group
 
 
 def set_up_model(model: Decoder, compute: ComputeSettings, tensor: Group) -> None:
+    """Applies the compute settings to a stage. `tensor` is its tensor-parallel group."""
     if model.is_last_stage:
         room = logit_bytes(compute.device.type, total_memory(compute.device))
         room = room if compute.device.type == "cpu" else min(tensor.all_gather_object(room))  # GPUs may differ

@@ -1,4 +1,4 @@
-"""Muon: Nesterov momentum, made nearly orthogonal for each canonical matrix as a whole."""
+"""The Muon optimizer: Nesterov momentum, orthogonalized for each full canonical matrix."""
 
 import math
 
@@ -15,6 +15,8 @@ _LEFT_TO_ADAM = (TOKEN_ROWS, "embed_tokens.weight", "lm_head.weight", "mlp.gate.
 
 
 class Muon:
+    """Updates the hidden matrices. Embeddings, the head, routers and vectors are left to AdamW."""
+
     def __init__(self, weights: ParallelModel, dtype: torch.dtype) -> None:
         trained = weights.trained(weights.masters).items()
         self.names = {name for name, master in trained if master.ndim > 1 and not name.endswith(_LEFT_TO_ADAM)}
@@ -30,7 +32,7 @@ class Muon:
         divisor: Tensor | None,
         finite: Tensor,
     ) -> None:
-        """It works in the gradients' memory. Unless they are finite the momenta stay, and `lr` must be zero."""
+        """Updates the weights, using the gradients' memory. Unless `finite`, the momenta stay and `lr` must be 0."""
         updates = {name: gradients[name] for name in self.names}
         for name, update in updates.items():
             torch.where(finite, update if divisor is None else update.div_(divisor), momenta[name], out=update)
@@ -40,7 +42,7 @@ class Muon:
             weights[name].addcmul_(update.add_(weights[name], alpha=settings.weight_decay), lr, value=-1)
 
     def _orthogonal(self, matrix: Tensor) -> Tensor:
-        """Scaled so that its root mean square is about 0.2, as that of AdamW's updates is."""
+        """Newton-Schulz orthogonalization, scaled to an RMS of about 0.2 to match AdamW's updates."""
         tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], _NEWTON_SCHULZ
         x = (matrix / matrix.norm().clamp(min=1e-7)).to(self.dtype)
         x = x.T if tall else x

@@ -12,20 +12,23 @@ from drivetrain.model.lora import TOKEN_ROWS
 
 
 class Optimizer:
+    """The optimizer's state and step, for this rank's master weights."""
+
     def __init__(self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None) -> None:
         self.schedule, self.muon = schedule, muon
         self.settings: OptimConfig = schedule.settings
         self.steps = schedule.done
         self.skipped = schedule.done  # steps that count for the schedule and not for Adam, as it made no update
         self._adam = [name for name in weights if not (muon and name in muon.names)]
-        self.moments = {
-            kind: {name: torch.zeros_like(weights[name]) for name in names}
-            for kind, names in (("exp_avg", list(weights)), ("exp_avg_sq", self._adam))
-        }
+        self.moments = {"exp_avg": {name: torch.zeros_like(weight) for name, weight in weights.items()}}
+        self.moments["exp_avg_sq"] = {name: torch.zeros_like(weights[name]) for name in self._adam}
 
     @torch.no_grad()
     def step(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], norm: Tensor) -> float:
-        """Returns the rate, and reads no tensor's value. If the gradient's norm is not finite, nothing is changed."""
+        """Clips and applies the gradients, and returns the learning rate. It never waits for the device.
+
+        If the gradient's norm is not finite, nothing is changed.
+        """
         settings = self.settings
         lr = self.schedule(self.steps + 1)
         divisor, finite = ((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None, norm.isfinite()
@@ -59,5 +62,6 @@ class Optimizer:
         return lr
 
     def skip(self) -> float:
+        """Advances the schedule by a step that makes no update, and returns its learning rate."""
         self.steps, self.skipped = self.steps + 1, self.skipped + 1
         return self.schedule(self.steps)

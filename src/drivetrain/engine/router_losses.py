@@ -1,7 +1,7 @@
-"""The routers' losses and the experts' load over one step.
+"""The MoE auxiliary losses (load balancing and router z-loss) and the experts' load over one step.
 
-The counts that a token is balanced by are its own example's, or the whole of the step before. So nothing depends on
-which examples share a microbatch or a rank. A prefix that several examples share counts once for each.
+The load-balancing loss takes its token counts from each example alone, or from the whole previous step. So nothing
+depends on which examples share a microbatch or a rank. A prefix that several examples share counts once for each.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ class RouterLosses:
         self._last_load = _relative(torch.ones_like(self.load) if last_load is None else last_load).float()
 
     def add_to(self, out: Tensor, logits: dict[int, Tensor], examples: list[Example], layout: PackingLayout) -> Tensor:
-        """A stage's output, with the weighted losses of its routers' logits tied to it."""
+        """Attaches the weighted auxiliary losses of a stage's router logits to its output, and counts the load."""
         mesh, experts, top_k = self.mesh, self.moe.num_experts, self.moe.top_k
         visible, sizes = layout.visible(), np.array([sum(example.lengths) for example in examples], np.int64)
         every = np.concatenate([np.zeros(0, np.int64), *(visible[leaf] for leaf in layout.leaves)])
@@ -78,7 +78,7 @@ def _relative(load: Tensor) -> Tensor:
 
 
 class _WithLoss(torch.autograd.Function):
-    """Adds a term to the objective, from any stage of a pipeline: it gets its gradient when the states get theirs."""
+    """Attaches an auxiliary loss to a tensor, so that any pipeline stage's backward pass takes its gradient too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step."""
+"""The learning-rate schedule."""
 
 import math
 
@@ -7,7 +7,10 @@ from drivetrain.errors import InputError
 
 
 class LrSchedule:
-    """As in transformers and Megatron, a step's rate follows from the steps before it: a warm-up starts at zero."""
+    """A linear warm-up, and then a constant rate or a decay: cosine, linear or WSD.
+
+    As in transformers and Megatron, a step's rate follows from the steps before it, so a warm-up starts at zero.
+    """
 
     def __init__(self, settings: OptimConfig, steps: int, done: int = 0) -> None:
         """`done` counts the steps that were taken elsewhere."""

@@ -63,18 +63,16 @@ class VerifyingEngine(Engine):
             found = Engine.topk_logprobs(self, examples, count, below)
             if not self.single_process:
                 return found, {}
-            both = [
-                torch.cat([v for _, v in each])
-                for each in (found, self.single_process.topk_logprobs(examples, count, below))
-            ]
-            return found, {"the teacher's log-probabilities": _error(both[0], both[1], floor=1)}
+            expected = self.single_process.topk_logprobs(examples, count, below)
+            ours, theirs = (torch.cat([logprobs for _, logprobs in top]) for top in (found, expected))
+            return found, {"the teacher's log-probabilities": _error(ours, theirs, floor=1)}
 
         return self._checked(attempt)
 
     def generate(
         self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
     ) -> list[list[Reply]]:
-        """A draw near a boundary may fall either way, so the single process scores the replies, and draws none."""
+        """Samples replies and checks their logprobs. The single process only scores them, as a draw can tip."""
         if not sampling.temperature:  # there are no log-probabilities to compare
             return super().generate(requests, sampling, watch)
 
@@ -88,6 +86,8 @@ class VerifyingEngine(Engine):
         return self._checked(attempt)
 
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
+        """Runs both passes, and checks the loss, each gradient and the gradient's norm."""
+
         def attempt() -> tuple[Metrics, Errors]:
             metrics = Engine.forward_backward(self, examples, loss)
             self._gradients = self.weights.gradients()
@@ -121,14 +121,18 @@ class VerifyingEngine(Engine):
         return result
 
     def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
+        """The error of these logprobs against the single process's, on rank 0."""
         if not (self.single_process and examples):
             return {}
-        return {
-            what: _error(torch.cat(values), torch.cat(self.single_process.logprobs(examples, temperature)), floor=1)
-        }
+        expected = self.single_process.logprobs(examples, temperature)
+        return {what: _error(torch.cat(values), torch.cat(expected), floor=1)}
 
     def _checked(self, attempt: Callable[[], tuple[Result, Errors]]) -> Result:
-        """Rounding can tip a router's near tie either way. Unlike a fault, that goes away if the weights move a bit."""
+        """Returns an attempt's result, or raises if any of its errors is beyond the tolerance.
+
+        Rounding can tip a router's near tie either way. Unlike a bug, that goes away if the weights move a little, so
+        an MoE model gets a few attempts.
+        """
         for left in reversed(range(_ATTEMPTS if self.source.spec.moe else 1)):
             result, errors = attempt()
             self.errors = self.mesh.world.broadcast_object(errors)
@@ -148,6 +152,7 @@ class VerifyingEngine(Engine):
         )
 
     def _copy_weights(self) -> None:
+        """Gathers the master weights into the single-process engine."""
         places = self.single_process.weights.shards(self.single_process.weights.masters) if self.single_process else {}
         for name, tensor in self.weights.gather_to_rank0(self.weights.masters):
             places[name].view.copy_(tensor)
@@ -156,5 +161,6 @@ class VerifyingEngine(Engine):
 
 
 def _error(found: Tensor | float, expected: Tensor | float, floor: float = 1e-12) -> float:
+    """The relative L2 error. The expected norm counts as at least `floor`."""
     found, expected = (torch.as_tensor(value).to("cpu", torch.float64) for value in (found, expected))
     return (found - expected).norm().item() / max(expected.norm().item(), floor)

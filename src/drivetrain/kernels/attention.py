@@ -1,4 +1,4 @@
-"""Causal attention within each of a batch's segments, with a segment's last query on its last key."""
+"""Varlen causal attention: within each of a batch's segments, with the mask aligned at the bottom right."""
 
 import importlib
 from collections.abc import Iterator
@@ -32,14 +32,14 @@ class Segments:
     def __init__(self, queries: list[int], keys: list[int], device: torch.device) -> None:
         self.queries, self.keys, self.device = queries, keys, device
         self.longest = max(queries), max(keys)
-        self.dense = queries == keys and min(keys) == max(keys) > 1  # cuDNN refuses a lone token, as a filler is
+        self.dense = queries == keys and min(keys) == max(keys) > 1  # cuDNN refuses a single token, as a filler is
         """Whether they are a plain batch of equally long sequences."""
         self.bounds = to_device(np.array([[0, *accumulate(queries)], [0, *accumulate(keys)]], np.int32), device)
         self._masks: dict[int | None, Tensor] = {}
         self._tiles: dict[tuple[int, int], Tensor] = {}
 
     def tiles(self, size: int, group: int) -> Tensor:
-        """[tiles, 5]: each one's segment, as its first query, queries, first key and keys; and its start in that.
+        """The Triton kernel's tiles, as [tiles, 5]: first query, queries, first key, keys, and start in the segment.
 
         The tiles cover `group` rows for each query or, if that is 0, the keys. In a segment, the costliest come first.
         """
@@ -53,7 +53,7 @@ class Segments:
         return self._tiles[size, group]
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Every tile's mask is the bottom right corner of this one."""
+        """The additive causal mask for SDPA. Every tile's mask is its bottom right corner."""
         if window not in self._masks:
             queries, keys = min(QUERY_TILE, self.longest[0]), self.longest[1]
             positions = torch.arange(keys, device=self.device)
@@ -64,7 +64,10 @@ class Segments:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
-    """q and the result are [queries, heads, head_dim]; k and v are [keys, kv_heads, head_dim]."""
+    """Attention by the first enabled kernel that takes this batch, or else by SDPA for each segment.
+
+    q and the result are [queries, heads, head_dim]; k and v are [keys, kv_heads, head_dim].
+    """
     if enabled("cudnn") and segments.dense and segments.longest[1] <= (window or segments.longest[1]):
         return _cudnn(q, k, v, len(segments.keys))
     for kernel, package in FLASH_PACKAGES.items():
@@ -83,7 +86,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int |
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
-    """It plans anew for each shape, so it suits only a run whose sequences all have one length."""
+    """cuDNN's attention. It plans anew for each shape, so it suits only a run whose sequences all have one length."""
     q, k, v = (x.unflatten(0, (sequences, -1)).transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
@@ -97,6 +100,7 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | No
 
 
 def _flash_package(package: str, q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    """FlashAttention 3 or 4, from its own package."""
     out = importlib.import_module(package).flash_attn_varlen_func(
         q,
         k,
@@ -112,6 +116,7 @@ def _flash_package(package: str, q: Tensor, k: Tensor, v: Tensor, segments: Segm
 
 
 def _segment(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Iterator[Tensor]:
+    """One segment's attention by SDPA, in tiles of queries if it needs an explicit mask."""
     if len(q) == len(k) <= (window or len(k)):
         yield _sdpa(q, k, v, None)
         return
@@ -129,14 +134,14 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
     if q.is_cpu and q.dtype == torch.bfloat16 and not _HAS_AMX and torch.is_grad_enabled():
-        out = _WideBackward.apply(q, k, v, mask)
+        out = _Fp32Backward.apply(q, k, v, mask)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)
     return out.transpose(1, 2).squeeze(0)
 
 
-class _WideBackward(torch.autograd.Function):
-    """The CPU kernel, keeping bf16 tensors. Its backward pass is two to three times as fast on fp32 copies."""
+class _Fp32Backward(torch.autograd.Function):
+    """CPU flash attention that saves bf16 tensors, and runs its backward in fp32: two to three times as fast."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

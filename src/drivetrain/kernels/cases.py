@@ -1,4 +1,4 @@
-"""A small case for each fast kernel, at a model's own widths and at odd lengths.
+"""A small test case for each fast kernel, at a model's own sizes and at odd lengths.
 
 A case calls the operation that the kernel serves, and gives its results and gradients. It is run twice: with the kernel
 enabled, and with none in fp32.
@@ -26,13 +26,13 @@ from drivetrain.kernels.softmax import logsumexp
 class KernelSizes:
     """The dimensions of a model at which a kernel is checked."""
 
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
     head_dim: int
-    vocab: int
+    vocab_size: int
     windowed: bool
-    active: int  # experts per token, or 0
+    top_k: int  # experts per token, or 0
     qk_norm: bool = False
 
     @property
@@ -52,12 +52,13 @@ class SeededInputs:
         return values.to(self._checked).to(self.device, self._dtype)
 
     def both_passes(self, operation: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
+        """An operation's output, and its inputs' gradients under a random upstream gradient."""
         out = operation(*(tensor.requires_grad_() for tensor in tensors))
         return [out.detach(), *torch.autograd.grad(out, tensors, self.normal(*out.shape))]
 
 
 def _norm(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    x, weight = inputs.normal(67, sizes.width), inputs.normal(sizes.width)
+    x, weight = inputs.normal(67, sizes.hidden_size), inputs.normal(sizes.hidden_size)
     return inputs.both_passes(partial(elementwise.rms_norm, eps=1e-5), x, weight)
 
 
@@ -79,24 +80,26 @@ def _heads(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
 
 
 def _swiglu(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    return inputs.both_passes(elementwise.swiglu, inputs.normal(7, 2 * (sizes.width + 3)))
+    return inputs.both_passes(elementwise.swiglu, inputs.normal(7, 2 * (sizes.hidden_size + 3)))
 
 
 def _accumulate(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    return [elementwise.accumulate(inputs.normal(7, sizes.width + 3).float(), inputs.normal(7, sizes.width + 3))]
+    size = 7, sizes.hidden_size + 3
+    return [elementwise.accumulate(inputs.normal(*size).float(), inputs.normal(*size))]
 
 
 def _softmax(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    logits = inputs.normal(3, sizes.vocab, std=2)
+    logits = inputs.normal(3, sizes.vocab_size, std=2)
     return [logsumexp(logits).exp(), logsumexp(logits, overwrite=True).exp(), logits]
 
 
 def _permute(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    experts, tokens = 2 * sizes.active + 1, 7
-    chosen = torch.rand(tokens, experts, generator=inputs.generator).topk(sizes.active).indices
+    experts, tokens = 2 * sizes.top_k + 1, 7
+    chosen = torch.rand(tokens, experts, generator=inputs.generator).topk(sizes.top_k).indices
     permutation = Permutation(chosen.to(inputs.device), experts)
-    rows, weights = inputs.normal(tokens * sizes.active, sizes.width), inputs.normal(tokens, sizes.active).float()
-    there = inputs.both_passes(permutation.permute, inputs.normal(tokens, sizes.width))
+    rows = inputs.normal(tokens * sizes.top_k, sizes.hidden_size)
+    weights = inputs.normal(tokens, sizes.top_k).float()
+    there = inputs.both_passes(permutation.permute, inputs.normal(tokens, sizes.hidden_size))
     return there + inputs.both_passes(permutation.unpermute, rows, weights)
 
 
@@ -113,7 +116,7 @@ def _sampler(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     results: list[Tensor] = []
     draws = torch.tensor([0.13, 0.58, 0.99], dtype=torch.float64, device=inputs.device)
     for settings in (SamplingConfig(temperature=1.3), SamplingConfig(temperature=1.7, top_k=11, top_p=0.8)):
-        tokens, logprobs = sample(inputs.normal(3, sizes.vocab, std=4), draws, settings)
+        tokens, logprobs = sample(inputs.normal(3, sizes.vocab_size, std=4), draws, settings)
         results += [tokens, logprobs.exp()]
     return results
 
@@ -123,7 +126,7 @@ def _new_tokens(sizes: KernelSizes, inputs: SeededInputs, replies: int) -> list[
 
 
 def _paged_attention(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    """Two samples of one prompt, and a reply without one. A wide table makes the kernel split the keys."""
+    """A case with two samples of one prompt, and a reply without one. A wide table makes the kernel split the keys."""
     table = torch.zeros(3, 40, dtype=torch.int32)
     table[:, :7] = torch.tensor([[4, 1, 9, 2, 7, 11, 5], [3, 0, 0, 0, 0, 0, 0], [4, 1, 9, 8, 6, 0, 0]])
     columns = torch.tensor([[2, 0, 1], [37, 37, 0], [37, 99, 0]], device=inputs.device)
@@ -138,7 +141,7 @@ def _paged_attention(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
 
 
 def _shared_attention(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
-    """The reference is plain attention over each reply's stored prompt and its own entries."""
+    """A case for decoding on a CPU. Its reference is plain attention over each reply's prompt and own entries."""
     table, results = torch.tensor([[1, 0, 1], [37, 5, 37], [0, 9, 18]]), []
     for window in sizes.windows:
         prompts, replies = (inputs.normal(2, 3, sizes.kv_heads, room, sizes.head_dim) for room in (40, 20))
@@ -170,7 +173,6 @@ CASES: dict[str, Callable[[KernelSizes, SeededInputs], list[Tensor]]] = {
     "triton_permute": _permute,
     "triton_sampler": _sampler,
     "triton_paged_attention": _paged_attention,
-    "triton": partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130]),
     "cudnn": partial(_attention, [200] * 3, [200] * 3),
     **dict.fromkeys(VARLEN, partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130])),
 }

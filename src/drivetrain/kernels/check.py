@@ -19,17 +19,18 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 
 def has_triton(device: torch.device) -> bool:
-    """On a CPU, Triton's interpreter runs the kernels if it is switched on. That is slow, and serves tests."""
+    """Whether Triton kernels can run. On a CPU that takes Triton's interpreter, which is slow and serves tests."""
     if device.type == "cuda":
         return _installed("triton") and torch.cuda.get_device_capability(device) >= (8, 0)
     return os.environ.get("TRITON_INTERPRET") == "1" and _installed("triton")
 
 
 def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The names of the kernels that this device offers for these sizes, before any check."""
     kernels = [name for name in CASES if name.startswith("cpp_")] if available(device, dtype) else []
     if has_triton(device):
         kernels += ["triton_heads", "triton_swiglu", "triton_softmax", "triton_sampler", "triton_paged_attention"]
-        kernels += ["triton_permute"] if sizes.active else []
+        kernels += ["triton_permute"] if sizes.top_k else []
     if device.type == "cuda" and dtype == torch.bfloat16 and sizes.head_dim % 8 == 0 and sizes.head_dim <= 256:
         generation = torch.cuda.get_device_capability(device)[0]
         fits = {
@@ -47,7 +48,7 @@ def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dty
 @torch.inference_mode(False)
 @torch.enable_grad()
 def check(kernel: str, sizes: KernelSizes, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What is wrong with a kernel, or None."""
+    """Runs a kernel's case against its fp32 reference, and returns what is wrong, or None."""
     with using(()):
         expected = CASES[kernel](sizes, SeededInputs(device, dtype, torch.float32))
     try:
@@ -62,7 +63,10 @@ def failure(error: Exception) -> str:
 
 
 def disagreement(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str | None:
-    """Integers must be equal. The tolerance is for a tensor's norm, and its largest error gets five times that."""
+    """How some results differ from their reference, or None.
+
+    Integers must be equal. The tolerance is for a tensor's norm, and its largest error gets five times that.
+    """
     for one, other in zip(found, expected, strict=True):
         if one.shape != other.shape:
             return f"gave the shape {list(one.shape)} where its reference gives {list(other.shape)}"

@@ -9,12 +9,13 @@ _enabled: Collection[str] = ()  # not a context variable: on a GPU, autograd run
 
 
 def enabled(kernel: str) -> bool:
-    """None is while `torch.compile` traces, as it makes its own."""
+    """Whether to use this kernel. None is used while `torch.compile` traces, as it generates its own."""
     return not torch.compiler.is_compiling() and kernel in _enabled
 
 
 @contextmanager
 def using(kernels: Collection[str]) -> Iterator[None]:
+    """Enables these kernels, and no others, for a while."""
     global _enabled
     before, _enabled = _enabled, kernels
     try:

@@ -24,14 +24,17 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, head_dim], cos is [tokens, 1, head_dim] and sin is [tokens, 1, head_dim / 2]."""
+    """Applies RoPE.
+
+    x is [tokens, heads, head_dim], cos is [tokens, 1, head_dim] and sin is [tokens, 1, head_dim / 2].
+    """
     return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotated(x, cos, sin, 1)
 
 
 def split_heads(
     qkv: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attention's q, k and v, from [tokens, all their heads, head_dim]. `norms` has the weights for q and k."""
+    """Splits a fused [tokens, heads, head_dim] into q, k and v, with RoPE and any QK `norms` applied."""
     if enabled("triton_heads"):
         from drivetrain.kernels.gpu.heads import SplitHeads
 
@@ -44,6 +47,7 @@ def split_heads(
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
+    """`silu(gate) * up`, from the two side by side."""
     if torch.compiler.is_compiling():
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
@@ -61,7 +65,7 @@ class Gather:
 
     @cached_property
     def bags(self) -> tuple[Tensor, Tensor]:
-        """The places in the index, sorted by row, and where each row's start."""
+        """The backward's `embedding_bag` arguments: the index's positions sorted by row, and each row's offset."""
         rows, places = self.index.sort(stable=True)
         return places, torch.searchsorted(rows, torch.arange(self.rows, device=rows.device))
 
@@ -72,6 +76,7 @@ def accumulate(total: Tensor, term: Tensor) -> Tensor:
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """RMSNorm's output, and the reciprocal RMS that its backward pass needs."""
     if enabled("cpp_norm"):
         return rows.norm(x, weight, eps)
     wide = x.to(torch.float32, copy=True)
@@ -81,6 +86,8 @@ def _normed(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 class _RmsNorm(torch.autograd.Function):
+    """RMSNorm that saves only its inputs and the reciprocal RMS."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out, scale = _normed(x, weight, eps)
@@ -102,6 +109,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """RoPE's rotation. A `direction` of -1 inverts it, which is its backward pass."""
     if enabled("cpp_rotate"):
         return rows.rotate(x, cos, sin, direction)
     out = x * cos
@@ -112,6 +120,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rotate(torch.autograd.Function):
+    """RoPE that saves only the cosines and sines."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -135,6 +145,8 @@ def _gated(gate_up: Tensor) -> Tensor:
 
 
 class _SwiGlu(torch.autograd.Function):
+    """SwiGLU that saves only its input, and recomputes the activation in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -157,6 +169,8 @@ class _SwiGlu(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
+    """`index_select` with a deterministic backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, gather: Gather) -> Tensor:
         ctx.gather, ctx.shape = gather, x.shape

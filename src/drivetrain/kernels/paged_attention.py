@@ -1,4 +1,4 @@
-"""One decoding step's attention over a KV cache that is kept in pages."""
+"""Paged attention: one decoding step over a paged KV cache."""
 
 from typing import NamedTuple
 

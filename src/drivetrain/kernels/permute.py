@@ -1,4 +1,4 @@
-"""The movement of tokens to their experts' rows of a grouped matmul, and back."""
+"""The MoE permute and unpermute: tokens sorted by expert for a grouped matmul, and back."""
 
 from typing import Any
 
@@ -13,24 +13,24 @@ class Permutation:
     """A row for each pair of a token and one of its experts, sorted by expert. The host reads nothing of it."""
 
     def __init__(self, chosen: Tensor, experts: int) -> None:
-        """`chosen` is [tokens, active]."""
+        """`chosen` has each token's experts, as [tokens, top_k]."""
         by_expert, self._order = chosen.flatten().sort(stable=True)
         every = torch.arange(experts, device=chosen.device)
         self.ends = torch.searchsorted(by_expert, every, right=True, out_int32=True)  # bincount would wait
         """Where each expert's rows end."""
         self.tokens = self._order // chosen.shape[1]
         """The token in each row."""
-        self._places: Tensor | None = None  # [tokens, active]: the row of each choice
+        self._places: Tensor | None = None  # [tokens, top_k]: the row of each choice
         if enabled("triton_permute"):
             rows = torch.arange(chosen.numel(), device=chosen.device)
             self._places = torch.empty_like(rows).scatter_(0, self._order, rows).view(chosen.shape)
 
     def permute(self, x: Tensor) -> Tensor:
-        """From [tokens, width] to [tokens * active, width]."""
+        """Copies each token to its experts' rows: from [tokens, hidden_size] to [tokens * top_k, hidden_size]."""
         return Gather(self.tokens, len(x))(x) if self._places is None else _Permute.apply(x, self._places)
 
     def unpermute(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of each token's rows. `weights` is [tokens, active], in fp32."""
+        """The weighted sum of each token's rows. `weights` is [tokens, top_k], in fp32."""
         if self._places is not None:
             return _Unpermute.apply(rows.contiguous(), weights.contiguous(), self._places)
         by_token = torch.empty_like(rows).index_copy_(0, self._order, rows).unflatten(0, weights.shape)
@@ -38,6 +38,8 @@ class Permutation:
 
 
 class _Permute(torch.autograd.Function):
+    """The permute, by the Triton kernels."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, places: Tensor) -> Tensor:
         from drivetrain.kernels.gpu.permute import scatter
@@ -53,6 +55,8 @@ class _Permute(torch.autograd.Function):
 
 
 class _Unpermute(torch.autograd.Function):
+    """The weighted unpermute, by the Triton kernels."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
         from drivetrain.kernels.gpu.permute import gather

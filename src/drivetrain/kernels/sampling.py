@@ -42,7 +42,7 @@ def sample(logits: Tensor, draws: Tensor, settings: SamplingConfig) -> tuple[Ten
 
 
 def _probabilities(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """In fp32. Also tells which rows have any."""
+    """The softmax at this temperature in fp32, and a mask of the rows whose logits are finite."""
     weights = logits.new_empty(logits.shape, dtype=torch.float32)
     if enabled("cpp_softmax"):
         return weights, ~softmax(logits, weights, temperature).isnan()
@@ -65,7 +65,7 @@ def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
 
 
 def _invert(weights: Tensor, draws: Tensor) -> Tensor:
-    """Finds where each draw falls in the running sum: first its block, then its token. That spares a long scan."""
+    """Inverse-CDF sampling. It finds each draw's block and then its token, which spares a long scan."""
     if padding := -weights.shape[1] % _BLOCK:
         weights = F.pad(weights, (0, padding))
     blocks = weights.unflatten(1, (-1, _BLOCK))

@@ -10,7 +10,7 @@ _BLOCK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # per pass of the reference, whos
 
 
 def logsumexp(logits: Tensor, overwrite: bool = False) -> Tensor:
-    """[positions, 1] in fp32. With `overwrite`, it leaves the logits' softmax in their place."""
+    """Each row's logsumexp, as [positions, 1] in fp32. With `overwrite`, the logits become their softmax."""
     if enabled("triton_softmax"):
         from drivetrain.kernels.gpu import softmax
 
@@ -23,7 +23,7 @@ def logsumexp(logits: Tensor, overwrite: bool = False) -> Tensor:
 
 
 def _block(logits: Tensor, wide: Tensor, overwrite: bool) -> Tensor:
-    """torch's softmax is one fused kernel, where its logsumexp is four."""
+    """A block's logsumexp by way of torch's softmax, which is one fused kernel where its logsumexp is four."""
     best = wide.copy_(logits).amax(-1, keepdim=True)
     torch.softmax(wide, -1, out=wide)
     if overwrite:
