@@ -28,6 +28,8 @@ class _ModelSections(ConfigSection):
 
 
 class _PretrainSections(_ModelSections):
+    """The same sections, of a pretraining run."""
+
     model: PretrainModelConfig
 
 
@@ -49,14 +51,20 @@ class RunCheckpoint:
 
     @cached_property
     def exported(self) -> ModelConfig | None:
-        """A model that the run has exported says it all, wherever its source has gone. Adapters need their own base."""
-        names = ["cold"] * (self.run / "cold-start").exists() if self.lora else ["model", "best", "cold"]
+        """A model that the run has exported, if there is one. It serves even if the run's source has gone.
+
+        Adapters need their own base, so for a LoRA run only the cold start's export counts.
+        """
+        names = ["model", "best", "cold"]
+        if self.lora:
+            names = ["cold"] if (self.run / "cold-start").exists() else []
         folder = next((self.run / name for name in names if (self.run / name).is_dir()), None)
         model = self.config.model
         return type(model)(source=str(folder), template_args=model.template_args) if folder else None
 
     @property
     def origin(self) -> ModelConfig:
+        """The model from which the checkpoint takes its config and tokenizer."""
         return self.exported or self.config.model
 
     def trained(self, spec: ModelSpec) -> dict[str, Tensor]:
@@ -84,4 +92,5 @@ class CheckpointWeights:
 
 
 def has_own_head(checkpoint: Path) -> bool:
+    """Whether the checkpoint stores an LM head that is not tied to the embedding."""
     return HEAD in read_json(checkpoint / "manifest.json").get("tensors", ())

@@ -28,7 +28,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def saved_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, in order."""
+    """A run's checkpoint folders by step, in order."""
     named = ((_CHECKPOINT.fullmatch(path.name), path) for path in run.glob("checkpoints/*"))
     return dict(sorted((int(name[1]), path) for name, path in named if name))
 
@@ -53,7 +53,10 @@ def recorded_sections(record: dict[str, Any], names: Iterable[str]) -> dict[str,
 
 
 def working_directory(folder: Path, record: dict[str, Any]) -> Path:
-    """Where the run was started. If its folder was named from there, the two may since have moved together."""
+    """The directory in which the run was started.
+
+    If the run's folder was named relative to it, the two may since have moved together.
+    """
     given = Path(record.get("run", {}).get("dir") or f"runs/{record.get('recipe')}")
     whole = Path(os.path.normpath(folder.absolute())).parts
     if not given.is_absolute() and given.parts and whole[-len(given.parts) :] == given.parts:
@@ -90,6 +93,7 @@ def local_inputs(config: RecipeConfig) -> list[tuple[str, Path]]:
 
 
 def _each_path(value: Any, change: Callable[[str], str]) -> Any:
+    """Applies `change` to each path in a config value: a string, a table with a `path`, or a list of those."""
     if isinstance(value, list):
         return [_each_path(item, change) for item in value]
     if isinstance(value, dict):

@@ -1,6 +1,6 @@
-"""A checkpoint: safetensors files with pieces of the canonical tensors, and a JSON manifest that says which.
+"""A distributed checkpoint: safetensors files with shards of the canonical tensors, and a JSON manifest of them.
 
-Each rank writes the pieces that it answers for, and reads whichever overlap its own. So any layout can load it.
+Each rank writes the shards that it owns, and reads whichever overlap its own. So any layout can load it.
 """
 
 import json
@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,10 +23,10 @@ from drivetrain.errors import InputError, RunError
 from drivetrain.model.canonical import TensorShard, overlap, whole, within
 
 FORMAT_VERSION = 2
-_OWN = "manifest_crc32"
+_CHECKSUM_KEY = "manifest_crc32"
 
 State = dict[str, dict[str, TensorShard]]
-"""Groups such as `model` and `exp_avg`, each with all or some of the same pieces, by canonical name."""
+"""Groups such as `model` and `exp_avg`, each with all or some of the same shards, by canonical name."""
 TensorSizes = dict[str, tuple[int, ...]]
 
 
@@ -62,15 +63,15 @@ class Snapshot:
     """Until it is set, the state must not change."""
 
     def save(self, destination: Path, ranks: Ranks, log: Path) -> None:
-        """It is never on disk ahead of the `log` of its steps. If any rank cannot write, all raise its error."""
+        """Writes the checkpoint atomically, after syncing the `log` of its steps. If any rank fails, all raise."""
         is_rank0, folder = ranks.rank == 0, storage.partial_path(destination)
-        regions = {
-            name: [[side.start, side.stop] for side in shard.region] for name, shard in self.state["model"].items()
-        }
+        shards = self.state["model"]
+        regions = {name: [[side.start, side.stop] for side in shard.region] for name, shard in shards.items()}
+        on_all_ranks = partial(_on_all_ranks, ranks, destination)
         with ExitStack() as publishing:
             publishing.callback(self.released.set)
-            _together(ranks, destination, lambda: is_rank0 and publishing.enter_context(storage.publish(destination)))
-            parts = _together(ranks, destination, lambda: (self._write(folder, ranks.rank), regions))
+            on_all_ranks(lambda: is_rank0 and publishing.enter_context(storage.publish(destination)))
+            parts = on_all_ranks(lambda: (self._write(folder, ranks.rank), regions))
 
             def commit() -> None:
                 with publishing.pop_all():
@@ -78,9 +79,10 @@ class Snapshot:
                         storage.sync(log)
                         storage.write_json(folder / "manifest.json", self._manifest(parts), indent=None)
 
-            _together(ranks, destination, commit)
+            on_all_ranks(commit)
 
     def _write(self, folder: Path, part: int) -> dict[str, str]:
+        """Writes this rank's files, and returns their checksums by name."""
         folder.mkdir(parents=True, exist_ok=True)
         files = {_file(group, part): shards for group, shards in self.state.items() if shards}
         for file, shards in files.items():
@@ -97,6 +99,7 @@ class Snapshot:
         return {name: _crc32(folder / name) for name in names}
 
     def _manifest(self, parts: list[Any]) -> dict[str, Any]:
+        """The manifest, from each rank's checksums and regions."""
         tensors: dict[str, Any] = {name: {"shape": size, "pieces": []} for name, size in self.sizes.items()}
         checksums: dict[str, str] = {}
         for part, (files, regions) in enumerate(parts):
@@ -105,7 +108,7 @@ class Snapshot:
                 tensors[name]["pieces"].append({"part": part, "box": region})
         contents = {"groups": list(self.state), "crc32": checksums, "tensors": tensors}
         manifest = {"format_version": FORMAT_VERSION, **self.counts._asdict(), **contents}
-        return manifest | {_OWN: _own_checksum(manifest)}
+        return manifest | {_CHECKSUM_KEY: _manifest_checksum(manifest)}
 
 
 def damage(folder: Path, ranks: Ranks) -> str | None:
@@ -120,11 +123,11 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
 
 
 def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCounts:
-    """Fills the state's pieces, from files that have no `damage`."""
+    """Fills the state's shards from a checkpoint, which must have no `damage`."""
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
         for group, shards in state.items():
             for name, shard in shards.items():
-                _read_piece(folder, group, name, shard, manifest["tensors"][name]["pieces"])
+                _read_shard(folder, group, name, shard, manifest["tensors"][name]["pieces"])
         return StepCounts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
 
 
@@ -137,7 +140,7 @@ def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tenso
     def read(name: str) -> Tensor:
         shard = TensorShard(whole(sizes[name]), torch.empty(sizes[name]))
         try:
-            _read_piece(folder, "model", name, shard, manifest["tensors"][name]["pieces"])
+            _read_shard(folder, "model", name, shard, manifest["tensors"][name]["pieces"])
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{folder / 'manifest.json'} is damaged ({error!r:.80}); choose another step") from None
         return shard.view
@@ -145,13 +148,14 @@ def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tenso
     return read
 
 
-def _together(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> list[Any]:
-    """Every rank's result."""
+def _on_all_ranks(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> list[Any]:
+    """Runs a write on every rank and all_gathers the results. If it fails on any rank, all raise that error."""
     try:
         with storage.writing(destination):
             result = action()
     except RunError as error:
-        result = RunError(f"rank {ranks.rank} on {socket.gethostname()}: " * (ranks.size > 1) + str(error))
+        where = f"rank {ranks.rank} on {socket.gethostname()}: " if ranks.size > 1 else ""
+        result = RunError(f"{where}{error}")
     results = ranks.all_gather_object(result)
     if failures := [each for each in results if isinstance(each, RunError)]:
         raise failures[0]
@@ -166,14 +170,18 @@ def _crc32(path: Path) -> str:
     return f"{value:08x}"
 
 
-def _own_checksum(manifest: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps({key: manifest[key] for key in manifest if key != _OWN}).encode()):08x}"
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    contents = {key: value for key, value in manifest.items() if key != _CHECKSUM_KEY}
+    return f"{zlib.crc32(json.dumps(contents).encode()):08x}"
 
 
 def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]], list[str]]) -> str | None:
+    """What is wrong with the manifest, or with the files that `choose` selects from its list."""
     if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
         return None  # loading it says what to do
-    if not isinstance(files := manifest.get("crc32"), dict) or manifest.get(_OWN) != _own_checksum(manifest):
+    if not isinstance(files := manifest.get("crc32"), dict) or manifest.get(_CHECKSUM_KEY) != _manifest_checksum(
+        manifest
+    ):
         return f"{folder / 'manifest.json'} is damaged"
     for file in choose(sorted(files)):
         try:
@@ -186,7 +194,9 @@ def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]]
 
 @contextmanager
 def _opened(folder: Path, sizes: TensorSizes, advice: str) -> Iterator[dict[str, Any]]:
-    manifest = storage.read_versioned(path := folder / "manifest.json", FORMAT_VERSION)
+    """Yields the manifest, once its shapes match the model's. A malformed entry becomes an `InputError`."""
+    path = folder / "manifest.json"
+    manifest = storage.read_versioned(path, FORMAT_VERSION)
     try:
         stored = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
         if differing := sorted(stored.items() ^ sizes.items()):
@@ -201,7 +211,8 @@ def _file(group: str, part: int) -> str:
     return f"{group}-{part:05}.safetensors"
 
 
-def _read_piece(folder: Path, group: str, name: str, shard: TensorShard, stored: list[dict[str, Any]]) -> None:
+def _read_shard(folder: Path, group: str, name: str, shard: TensorShard, stored: list[dict[str, Any]]) -> None:
+    """Fills a shard from the stored shards that overlap it."""
     missing = shard.view.numel()
     for entry in stored:
         region = tuple(range(start, stop) for start, stop in entry["box"])

@@ -57,7 +57,7 @@ class ModelSource:
         self.origin = self.saved and _started_from(self.saved)
         """For a run's checkpoint, the model that the run started from."""
         self.end_token: int | None = None
-        """The one that training ends its texts with, where that is to be the export's own."""
+        """The token that training ends its texts with, if it is to be the export's EOS token."""
         if self.origin:
             self._follow(self.origin)
         else:
@@ -80,10 +80,8 @@ class ModelSource:
             raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
         if self.origin:
-            self.remote_code_tokenizer, self.has_tokenizer = (
-                self.origin.remote_code_tokenizer,
-                self.origin.has_tokenizer,
-            )
+            self.remote_code_tokenizer = self.origin.remote_code_tokenizer
+            self.has_tokenizer = self.origin.has_tokenizer
         elif self.megatron and (self.has_tokenizer or remote_code_tokenizer.has_own_code(self.own_tokenizer_path)):
             self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
@@ -91,17 +89,14 @@ class ModelSource:
         self.spec = read_spec(self.config)
 
     def _follow(self, origin: "ModelSource") -> None:
+        """For a run's checkpoint, takes the config and tokenizer from the model that the run started from."""
         assert self.saved
         if self.settings.tokenizer:
             raise InputError("a run's checkpoint keeps the run's own tokenizer")
         self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
         self.config, self._stored_spec = standard_config(origin.config, self.settings), origin.spec
-        self.megatron, self.own_tokenizer_path, self._merges, self.end_token = (
-            None,
-            origin.tokenizer_files,
-            None,
-            origin.end_token,
-        )
+        self.megatron, self._merges = None, None
+        self.own_tokenizer_path, self.end_token = origin.tokenizer_files, origin.end_token
         self.generation = origin.generation | {"eos_token_id": origin.stop_tokens}
 
     def _blaming_base(self) -> AbstractContextManager[None]:
@@ -121,29 +116,27 @@ class ModelSource:
     @property
     def has_own_rope(self) -> bool:
         """Whether it is an adapter whose rope is not its base's."""
-        return (self._own_folder / peft.ROPE).exists() or bool(
-            self.saved and self.saved.config.model.rope != RopeConfig()
-        )
+        run_changed_it = self.saved is not None and self.saved.config.model.rope != RopeConfig()
+        return run_changed_it or (self._own_folder / peft.ROPE).exists()
 
     @property
     def has_new_template(self) -> bool:
         return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
 
     def _trim_vocabulary(self, megatron: MegatronCheckpoint, loaded: bool) -> None:
-        """Megatron pads the embedding with rows that are not zero, and does not record the special ids."""
+        """Takes a Megatron checkpoint's vocabulary size and special ids from its tokenizer.
+
+        Megatron pads the embedding with rows that are not zero, and does not record the special ids.
+        """
         name = self.settings.tokenizer
-        if not loaded and remote_code_tokenizer.has_own_code(
-            path := tokenizer_path(name) if name else self.own_tokenizer_path
-        ):
-            self.remote_code_tokenizer, self.has_tokenizer = (
-                with_files(name or str(path), path, remote_code_tokenizer.FILES),
-                False,
-            )
-        if (
-            tokenizer := remote_code_tokenizer.plain_part(self.remote_code_tokenizer)
-            if self.remote_code_tokenizer
-            else self.tokenizer
-        ) is None:
+        if not loaded:
+            path = self.tokenizer_files
+            if remote_code_tokenizer.has_own_code(path):
+                self.remote_code_tokenizer = with_files(name or str(path), path, remote_code_tokenizer.FILES)
+                self.has_tokenizer = False
+        remote = self.remote_code_tokenizer
+        tokenizer = remote_code_tokenizer.plain_part(remote) if remote else self.tokenizer
+        if tokenizer is None:
             return
         size = max(tokenizer.get_vocab().values()) + 1
         if self.settings.init == "pretrained":
@@ -161,8 +154,8 @@ class ModelSource:
         is_preset = self.name.startswith(PRESET)
         if settings.tokenizer and not self.megatron and not self._shares_ids():
             # A padding id would keep its row of the embedding from learning, and it often ends documents too.
-            keys = ("bos_token_id", "eos_token_id", *["pad_token_id"] * (not settings.pretrains))
-            special = {"pad_token_id": None} | {key: getattr(self.tokenizer, key) for key in keys}
+            special = {"pad_token_id": None if settings.pretrains else self.tokenizer.pad_token_id}
+            special |= {key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
             self.config, self.generation = self.config | special, self.generation | special
         self._own_template = str(self.tokenizer.chat_template or "")
         if self.base is not settings:  # an adapter brings the rows of its own added tokens
@@ -182,7 +175,7 @@ class ModelSource:
 
     @property
     def base_folder(self) -> Path:
-        """For a Megatron checkpoint, that of the iteration."""
+        """The folder of the base weights. For a Megatron checkpoint, that is the iteration's."""
         if self.origin and self.base is not self.settings:
             return self.origin.base_folder
         return self.megatron.folder if self.megatron else self.folder
@@ -193,7 +186,7 @@ class ModelSource:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """Those of the generation config, and those that training ends a reply with."""
+        """The ids that end a reply: the generation config's, and those that training ends one with."""
         listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
         tokens = listed if isinstance(listed, list) else [listed]
         tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
@@ -201,26 +194,24 @@ class ModelSource:
 
     @cached_property
     def weights(self) -> StoredWeights | None:
+        """The stored base weights, or None for a random model."""
         if self.settings.init == "random":
             return None
         if self.saved and self.origin:
-            if self.saved.lora and not self.origin.weights:
+            if not self.saved.lora:
+                return CheckpointWeights(self.folder, self.family, self._stored_spec)
+            if not self.origin.weights:
                 raise InputError(f"{self.name} holds adapters for random weights; name the run's model/ instead")
-            return (
-                self.origin.weights
-                if self.saved.lora
-                else CheckpointWeights(self.folder, self.family, self._stored_spec)
-            )
+            return self.origin.weights
         with self._blaming_base(), blame(self.base.source):
             if self.megatron:
                 return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_spec)
-            return FolderWeights(
-                with_files(self.base.source, self.folder, WEIGHT_FILES), self.family, self._stored_spec
-            )
+            folder = with_files(self.base.source, self.folder, WEIGHT_FILES)
+            return FolderWeights(folder, self.family, self._stored_spec)
 
     @cached_property
     def adapters(self) -> list[peft.AdapterWeights]:
-        """Those of the adapter or LoRA checkpoint that this source is. It counts as its base with them merged in."""
+        """The adapters to merge into the base weights, if this source is an adapter or a LoRA checkpoint."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
             return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.spec), self.saved.lora)]
@@ -241,7 +232,7 @@ class ModelSource:
             self.config["vocab_size"], self.spec = rows, replace(self.spec, vocab_size=rows)
 
     def trained_up_to(self, length: int) -> None:
-        """Unless the user has set it, the exported context is at least as long as what the model is trained on."""
+        """Raises the exported context length to the training length, unless the user has set it."""
         if length > self.spec.context_length and not self.settings.context_length:
             self.config["max_position_embeddings"] = length
 
@@ -259,11 +250,8 @@ class ModelSource:
         if not (self.has_tokenizer and self.renderer.has_turns):
             return sorted(new)
         template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
-        stops = [
-            *(listed if isinstance(listed, list) else [listed]),
-            self.tokenizer.eos_token_id,
-            self.origin and self.origin.end_token,
-        ]
+        stops = list(listed) if isinstance(listed, list) else [listed]
+        stops += [self.tokenizer.eos_token_id, self.origin and self.origin.end_token]
         learned = self._own_template if self.renderer.end_of_turn in stops else ""
         marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
@@ -271,12 +259,12 @@ class ModelSource:
         return sorted(new | {index for index in used - usual if index < self.spec.vocab_size})
 
     def record_untrained_tokens(self) -> None:
-        """For an export without training, which a later run would otherwise take to have learned its template."""
+        """Lists the untrained tokens in the config, or a later run would take an untrained export to know them."""
         if untrained := self.untrained_tokens():
             self.config[_UNTRAINED] = untrained
 
     def train_tokens(self, ids: list[int]) -> None:
-        """With LoRA, these tokens' rows of the embedding and head are trained too."""
+        """Has LoRA train these tokens' rows of the embedding and head too."""
         self.spec = replace(self.spec, trained_ids=tuple(ids))
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
@@ -289,9 +277,8 @@ class ModelSource:
         is_table = name in (EMBEDDING, HEAD)
         if self.weights is None:
             assert is_table
-            return self._random(
-                EMBEDDING if self.spec.tied_embeddings else name, (self.spec.vocab_size, self.spec.hidden_size)
-            )
+            size = self.spec.vocab_size, self.spec.hidden_size
+            return self._random(EMBEDDING if self.spec.tied_embeddings else name, size)
         tensor = self.weights.read(EMBEDDING if is_table and self.weights.spec.tied_embeddings else name)
         if is_table and (missing := self.spec.vocab_size - len(tensor)) > 0:
             tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
@@ -305,6 +292,7 @@ class ModelSource:
         return tensor
 
     def merged(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor with all adapters' low-rank terms merged in."""
         for changes in self.adapters:
             tensor = changes.merged(name, tensor)
         return tensor
@@ -318,16 +306,14 @@ class ModelSource:
         """Whether the ids in the source's configs mean the same to the tokenizer that replaces its own."""
         if not has_tokenizer(self.own_tokenizer_path):
             return self.settings.init == "pretrained"
-        return (
-            load_tokenizer(self.own_tokenizer_path, self.name).get_vocab().items() <= self.tokenizer.get_vocab().items()
-        )
+        own = load_tokenizer(self.own_tokenizer_path, self.name)
+        return own.get_vocab().items() <= self.tokenizer.get_vocab().items()
 
     def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
-        """Megatron shrinks the matrices that write to the residual stream, of which each layer has two."""
+        """A tensor's random initial value. Pretraining scales the output projections by depth, as Megatron does."""
         shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
-        return initial_value(
-            name, size, self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1), self.seed
-        )
+        std = self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1)
+        return initial_value(name, size, std, self.seed)
 
     def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
         if is_adapter(name) or name.startswith(MTP_PREFIX):
@@ -335,14 +321,14 @@ class ModelSource:
         return self.merged(name, self.unmerged(name))
 
     def end_with(self, token: int) -> None:
-        """Training ends its texts with this token, so the export does."""
+        """Makes the token that training ends its texts with the export's EOS token."""
         self.end_token = token
         self.stop_tokens = self.stop_tokens if token in self.stop_tokens else [token, *self.stop_tokens]
         if self.has_tokenizer and token != self.tokenizer.eos_token_id and not self._pinned_end:
             self._pinned_end = pin_end_token(self.tokenizer)
 
     def add_stop_tokens(self, tokens: set[int]) -> None:
-        """Training ends some replies with these, such as tool calls."""
+        """Adds tokens that end some of the training replies, such as tool calls."""
         self.stop_tokens = [*self.stop_tokens, *sorted(tokens - set(self.stop_tokens))]
 
     def add_mtp_layers(self, depth: int) -> None:
@@ -350,7 +336,7 @@ class ModelSource:
         self.spec = replace(self.spec, mtp_depth=depth)
 
     def stand_in(self, spec: ModelSpec) -> "ModelSource":
-        """A random model of another shape, with this one's tokenizer. It cannot be exported."""
+        """A random model of another architecture, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None
         other.adapters = []
@@ -360,7 +346,7 @@ class ModelSource:
         weights = "random" if self.settings.init == "random" else "pretrained"
         size = f"{self.spec.num_layers} layers, {parameter_count(self.spec):,} {weights} parameters"
         added = f", {plural(self._new, 'token')} added" if self._new else ""
-        added += f", merged into {self.base.source}" * (self.base is not self.settings)
+        added += f", merged into {self.base.source}" if self.base is not self.settings else ""
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
     def config_fingerprint(self) -> str:
@@ -382,7 +368,7 @@ class ModelSource:
 
 
 def _started_from(saved: RunCheckpoint) -> ModelSource:
-    """With the architecture and the tokenizer that the run gave it."""
+    """The model that a checkpoint's run started from, with the architecture and tokenizer that the run gave it."""
     record, known = saved.record, saved.record.get("fingerprints", {})
     with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
         source = ModelSource(saved.origin, record["train"]["seed"], saved.started)

@@ -1,4 +1,4 @@
-"""How to train a config on devices that are not at hand. Only a model's config and a few rows are read."""
+"""`drivetrain plan`: layouts for devices that are not at hand. It reads only a model's config and a few rows."""
 
 import math
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ _MOST_DEVICES = 2**16
 
 
 def plan(recipe: Recipe, config: RecipeConfig, devices: int, hardware: Hardware) -> Plan:
+    """The layouts that fit on these devices, fastest first; or, if there are none, what would make one fit."""
     sample = _sample(recipe, config)
     work = workload_of(recipe, config, _spec(config), sample)
     device, settings = torch.device(hardware.device), config.train
@@ -62,26 +63,21 @@ def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
     from drivetrain.training.start import first_examples
 
     rows = max(1, _SAMPLE // len(sources))
-    few = tuple(
-        s.model_copy(update={"max_rows": min(rows, s.max_rows or config.data.max_rows or rows)}) for s in sources
-    )
+    limits = (min(rows, source.max_rows or config.data.max_rows or rows) for source in sources)
+    few = tuple(source.model_copy(update={"max_rows": limit}) for source, limit in zip(sources, limits, strict=True))
     data = config.data.model_copy(update={"train": few, "valid": (), "split": None})
     with quiet():  # what it would say holds for these rows only
         return list(first_examples(recipe, config.model_copy(update={"data": data}), _SAMPLE)[1])
 
 
 def _layout(estimate: Estimate) -> Layout:
+    """An estimate as the plan reports it."""
     dims, compute, timing, work = estimate.dims, estimate.compute, estimate.timing, estimate.work
     settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(dims).items()}
     settings |= {"train.micro_tokens": compute.micro_tokens, "train.recompute": compute.recompute}
     tokens, length = work.examples.count * work.examples.size, round(work.examples.sequence)
-    flops = (
-        2
-        * (2 if work.lora else 3)
-        * tokens
-        / length
-        * work.spec.forward_macs(length, round(length * work.examples.targets))
-    )
+    passes, macs = 2 if work.lora else 3, work.spec.forward_macs(length, round(length * work.examples.targets))
+    flops = 2 * passes * tokens / length * macs
     tflops = estimate.hardware.fp32_tflops if compute.precision == "fp32" else estimate.hardware.tflops
     return Layout(
         settings=settings,
@@ -95,10 +91,10 @@ def _layout(estimate: Estimate) -> Layout:
 
 
 def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Iterator[str]:
+    """The sentences that say what the estimates rest on."""
     work, hardware, examples = search.work, search.hardware, search.work.examples
-    tflops, precision = (
-        (hardware.fp32_tflops, "fp32") if search.compute.precision == "fp32" else (hardware.tflops, "bf16")
-    )
+    precision = "fp32" if search.compute.precision == "fp32" else "bf16"
+    tflops = hardware.fp32_tflops if precision == "fp32" else hardware.tflops
     yield (
         f"{search.devices:,} x {hardware.name} with {hardware.memory:g} GiB: {tflops:g} TFLOP/s in "
         f"{precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
@@ -106,13 +102,12 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
     )
     yield f"{config.model.source}: {work.spec.num_layers} layers, {_parameters(work.spec)} parameters"
     step = f"A step has {plural(config.train.batch_size, 'example')} (train.batch_size)"
+    step += f" and {examples.count * examples.size:,.0f} tokens"
     if rows:
-        yield (
-            f"{step} and {examples.count * examples.size:,.0f} tokens, going by the first {plural(rows, 'row')}. "
-            f"The longest has {examples.longest:,}; a later one may be longer."
-        )
+        longest = f"The longest has {examples.longest:,}; a later one may be longer."
+        yield f"{step}, going by the first {plural(rows, 'row')}. {longest}"
     else:
-        yield f"{step} and {examples.count * examples.size:,.0f} tokens, if each is as long as data.max_length allows."
+        yield f"{step}, if each is as long as data.max_length allows."
     if search.compute.offload and hardware.device == "cuda":
         yield f"Offloading also takes {_host_gib(search):,.0f} GiB of CPU memory, over all nodes."
     if work.note:
@@ -152,6 +147,7 @@ def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample
 
 
 def _host_gib(search: LayoutSearch) -> float:
+    """The CPU memory that offloading takes, over all nodes."""
     return stage_sizes(search.work.spec, ParallelDims())[0].whole * (2 if search.work.lora else 16) / 2**30
 
 

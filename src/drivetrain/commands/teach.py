@@ -1,4 +1,4 @@
-"""Stores a teacher's likeliest tokens for each step of a run, so that students need not load it."""
+"""`drivetrain teach`: stores a teacher's top-k logprobs for each step of a run, so students need not load it."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from drivetrain.training.start import read_inputs
 
 
 def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
+    """Writes the steps that `distill.cache` lacks, and returns its folder. Every rank runs it."""
     student, data = read_inputs(recipe, config, None)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
@@ -45,7 +46,8 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
                 stored.begin(manifest)
             with display.get()("step", len(done), total - data.done) as progress:
                 for number, step in enumerate(missing, len(done) + 1):
-                    top = teacher.topk_logprobs(examples := data.batch(step), count, below)
+                    examples = data.batch(step)
+                    top = teacher.topk_logprobs(examples, count, below)
                     if mesh.is_rank0:
                         stored.write(step, examples, top)
                     progress.update(number, sum(example.size for example in examples))

@@ -1,4 +1,4 @@
-"""Runs a recipe's first steps under a layout and in one process, and compares them."""
+"""`drivetrain verify`: runs a recipe's first steps under a layout and in one process, and compares them."""
 
 import math
 import tempfile
@@ -29,7 +29,7 @@ _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as muc
 
 
 def verify(recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
-    """What each rank runs. It raises `RunError` at the first difference."""
+    """Checks that many steps, and raises `RunError` at the first difference. Every rank runs it."""
     with tempfile.TemporaryDirectory() as unused:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
         trial = _Trial(recipe, config.model_copy(update={"train": train, "run": run}), steps, mesh)
@@ -45,9 +45,8 @@ class _Trial(Run):
 
     def __init__(self, recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
         self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
-        self.room = mesh.world.broadcast_object(
-            free_memory(mesh.device) // (1 if mesh.device.type == "cuda" else mesh.dims.dp)
-        )
+        copies = 1 if mesh.device.type == "cuda" else mesh.dims.dp
+        self.free_bytes = mesh.world.broadcast_object(free_memory(mesh.device) // copies)
         self.engines: list[VerifyingEngine] = []
         folder = RunFolder(config)
         source, data = read_inputs(recipe, config, mesh.world.broadcast_object(folder.started))
@@ -61,6 +60,7 @@ class _Trial(Run):
         pass
 
     def steps(self, *arguments: Any, **options: Any) -> Iterator[list[Example]]:
+        """Yields each step's examples until enough updates have been compared, and logs each one's error."""
         while self.policy().updates < self.limit and self.step < self.total:
             values = (yield from self._attempt(self._next_batch(), False, math.inf)).values
             self._complete()
@@ -88,7 +88,8 @@ class _Trial(Run):
         return self.engines[-1]
 
     def _fitting(self, source: ModelSource) -> ModelSource:
-        if not self.shrunk and parameter_count(source.spec) * _BYTES_PER_PARAMETER <= self.room:
+        """The source, or a small random stand-in if two copies of it would not fit in memory."""
+        if not self.shrunk and parameter_count(source.spec) * _BYTES_PER_PARAMETER <= self.free_bytes:
             return source
         small, self.shrunk = shrink(source.spec, self.mesh.dims.stages), True
         log.info(
@@ -99,7 +100,7 @@ class _Trial(Run):
 
 
 def shrink(spec: ModelSpec, stages: int) -> ModelSpec:
-    """Keeps everything that a layout divides, but for the widths and the depth."""
+    """A narrower and shallower model, with the same heads, experts, vocabulary and kinds of layer."""
     sparse = spec.moe.layers if spec.moe else frozenset()
     kinds = {(spec.sliding_windows[layer], layer in sparse): layer for layer in reversed(range(spec.num_layers))}
     kept = sorted({*kinds.values(), *range(min(stages + 2, spec.num_layers))})

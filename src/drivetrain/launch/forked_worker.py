@@ -1,4 +1,4 @@
-"""The command's only rank, in a fork of it. The command then outlives the rank, with its imports warm for the next."""
+"""A rank in a fork of the command's process, which outlives it and keeps its imports warm for a restart."""
 
 import importlib
 import multiprocessing
@@ -39,7 +39,7 @@ class ForkedWorker:
     """A rank in a fork of this process."""
 
     def __init__(self, job: Job, config: LaunchedConfig, rank: int, mesh: Callable[[], Mesh], alone: bool) -> None:
-        """One that is `alone` exits as any program does, so that a reward function's files are closed."""
+        """Forks the rank. One that is `alone` exits as any program does, closing a reward function's files."""
         ours, self._theirs = multiprocessing.Pipe()
         if not (pid := os.fork()):
             ours.close()
@@ -61,6 +61,7 @@ class ForkedWorker:
             end.close()
 
     def poll(self) -> list[Event]:
+        """Waits a moment for the rank's next event, which may be its death."""
         self._pipes.tend(self._process.pid)
         ended, (end,) = self._ended(0), self._pipes.ends
         if end.poll(0 if ended else 0.1):
@@ -68,6 +69,7 @@ class ForkedWorker:
         return [] if self._code is None else [self._pipes.death(self.rank, self._code)]
 
     def _ended(self, patience: float) -> bool:
+        """Whether the process has exited, after waiting up to `patience` seconds."""
         deadline = time.monotonic() + patience
         while self._code is None:
             if (waited := os.waitpid(self._process.pid, os.WNOHANG))[0]:

@@ -53,6 +53,7 @@ def run(
 def _attempt(
     task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, answer: Answer | None
 ) -> Any:
+    """Starts a process for each rank, supervises them, and returns rank 0's result."""
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
@@ -74,7 +75,7 @@ def _attempt(
         for rank in range(group_spec.dims.workers):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
             pipes.ends.append(ours)
-            arguments = task, group_spec, rank, store, theirs, pipes.ends * forks, environment
+            arguments = task, group_spec, rank, store, theirs, list(pipes.ends) if forks else [], environment
             process = context.Process(target=_main, args=arguments)
             with nullcontext() if forks else _hidden_script():
                 process.start()
@@ -105,22 +106,20 @@ def _main(
     inherited: list[Connection],
     environment: dict[str, str],
 ) -> None:
+    """The entry point of a rank's process."""
     for end in inherited:  # or the launcher's exit would not close them
         end.close()
     os.environ.update(environment)
-    gpus = torch.cuda.device_count() if group_spec.cuda else group_spec.dims.workers
-    if group_spec.dims.workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+    workers = group_spec.dims.workers
+    gpus = torch.cuda.device_count() if group_spec.cuda else workers
+    if workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
-    work(
-        task,
-        rank,
-        lambda: group_spec.join(dist.FileStore(str(store), group_spec.dims.workers), rank, rank % gpus),
-        pipe,
-    )
+    work(task, rank, lambda: group_spec.join(dist.FileStore(str(store), workers), rank, rank % gpus), pipe)
     stay()
 
 
 def _end(ranks: list[Any], pipes: Pipes) -> None:
+    """Kills the ranks and any processes that they started, and waits for them to go."""
     helpers = [helper for process in ranks if process.is_alive() for helper in descendants(process.pid)]
     for process in ranks:
         process.kill()

@@ -80,7 +80,7 @@ class Pipes:
         """What a reward function has started. Once its rank has died, there is no other way to find them."""
 
     def tend(self, pid: int) -> None:
-        """Call often, with the process that runs any reward functions. It passes on a request to stop."""
+        """Passes on any request to stop, and tracks the children of `pid`, which runs reward functions. Call often."""
         for end in self.ends if current.stop and not self._told else ():
             end.send(current.stop)
             self._told = True

@@ -40,7 +40,7 @@ class Failure:
     rank: int
     host: str
     error: DrivetrainError
-    ours: bool  # otherwise its message is made from another exception, and names the rank
+    ours: bool  # raised as a DrivetrainError; otherwise made from another exception, with a message that names the rank
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,20 @@ class ProcessGroupSpec:
     threads: int
 
     def join(self, store: dist.Store, rank: int, gpu: int) -> Mesh:
+        """Initializes the process group through this store, and returns the rank's mesh."""
         torch.set_num_threads(self.threads)
         if self.cuda:
             torch.cuda.set_device(gpu)
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
-            dist.init_process_group(
-                backend, store=store, rank=rank, world_size=self.dims.workers, timeout=COLLECTIVE_TIMEOUT
-            )
+            size = self.dims.workers
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
         return Mesh.of_process_group(torch.device("cuda", gpu) if self.cuda else torch.device("cpu"), self.dims)
 
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """Switches messages off. That is for all ranks but the first, which says the same things."""
+    """Switches off logs, warnings and progress bars, for the ranks that would repeat what rank 0 says."""
     before = logging.root.manager.disable
     logging.disable()
     disable_progress_bars()
@@ -107,6 +107,7 @@ def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[E
 
 
 def lost_peer(rank: int, error: BaseException) -> RankLost | None:
+    """A `RankLost` if this error means that a connection to another rank broke, and otherwise None."""
     if not isinstance(error, dist.DistNetworkError | dist.DistStoreError) and "gloo/transport" not in str(error):
         return None
     cause = first_line(error).rpartition("] ")[2].partition(". ")[0]
@@ -114,6 +115,7 @@ def lost_peer(rank: int, error: BaseException) -> RankLost | None:
 
 
 def _failure(rank: int, error: BaseException) -> Failure:
+    """The exception that is being handled, as a `Failure` for the launcher."""
     host = socket.gethostname()
     if isinstance(error, DrivetrainError):
         return Failure(rank, host, error.saying(str(error)), True)
@@ -124,6 +126,8 @@ def _failure(rank: int, error: BaseException) -> Failure:
 
 
 class _LogRelay(logging.Handler):
+    """Forwards a rank's log records to the launcher."""
+
     def __init__(self, send: Callable[[Event], None]) -> None:
         super().__init__()
         self.send = send
@@ -133,6 +137,8 @@ class _LogRelay(logging.Handler):
 
 
 class _ProgressRelay:
+    """A progress display that forwards its calls to the launcher, which draws the bar."""
+
     def __init__(self, send: Callable[[Event], None], arguments: tuple[Any, ...]) -> None:
         self.send, self.arguments = send if log.isEnabledFor(logging.INFO) else lambda event: None, arguments
 

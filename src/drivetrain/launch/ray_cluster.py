@@ -31,20 +31,20 @@ Resources = dict[str, float]
 
 
 def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+    """Runs the job on Ray actors, one for each rank, and returns rank 0's result."""
     settings, device = config.launch, config.device
     cpus = cores_each(dims, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
     home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
     with _connected(settings, cpus * dims.workers) as ray:
-        group_spec = ProcessGroupSpec(
-            dims, device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources()), cpus
-        )
+        cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
+        group_spec = ProcessGroupSpec(dims, cuda, cpus)
         return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), group_spec, config, home))
 
 
 def _attempt(
     ray: Any, task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]
 ) -> Any:
-    """Each has a placement of its own, on the nodes that there are by then."""
+    """Runs one attempt, in a new placement group on the nodes that there are by then."""
 
     def get(call: Any, rank: int) -> Any:
         try:
@@ -53,9 +53,8 @@ def _attempt(
             raise RunError(out_of_memory(config, f"Ray ended rank {rank}")) from error
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1].rstrip(".")
-            cause = (
-                "its process or its node is gone" if isinstance(error, ray.exceptions.ActorUnavailableError) else cause
-            )
+            if isinstance(error, ray.exceptions.ActorUnavailableError):
+                cause = "its process or its node is gone"
             raise RankLost(f"Ray lost rank {rank}: {cause}") from error
 
     with ExitStack() as cleanup:
@@ -73,10 +72,12 @@ def _attempt(
             events: list[Event] = []
             try:
                 for call in ray.wait(running, timeout=0)[0]:  # an actor that could not even begin
-                    get(call, rank := running.index(call))
+                    rank = running.index(call)
+                    get(call, rank)
                 ray.wait(list(asked), timeout=0.1)
                 for call in ray.wait(list(asked), num_returns=len(asked), timeout=0)[0]:
-                    events += get(call, rank := asked.pop(call))
+                    rank = asked.pop(call)
+                    events += get(call, rank)
                     asked[actors[rank].events.remote(current.stop)] = rank
             except RunError as error:
                 events.append(("died", rank, error))
@@ -93,6 +94,7 @@ def block_size(dims: ParallelDims, each: Resources, nodes: list[Resources]) -> i
 
 
 def _place(ray: Any, dims: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
+    """Reserves a placement group with `each` for every rank, and starts the actors in it."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     block = block_size(dims, each, _nodes(ray))
@@ -114,6 +116,7 @@ def _nodes(ray: Any) -> list[Resources]:
 
 
 def _shortage(ray: Any, workers: int, each: Resources, block: int, timeout: float) -> str:
+    """The message for a placement group that the cluster had no room for."""
     total, free = ray.cluster_resources(), ray.available_resources()
     lacks = [
         f"they need {amount * workers:g} {kind}s, and {free.get(kind, 0):g} of its {total.get(kind, 0):g} are free"
@@ -127,7 +130,7 @@ def _shortage(ray: Any, workers: int, each: Resources, block: int, timeout: floa
 
 @contextmanager
 def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
-    """A program that is connected to Ray already keeps its connection."""
+    """Yields the `ray` module, connected. A program that is connected already keeps its connection."""
     with ExitStack() as stack:
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         if settings.ray == "local":
@@ -148,7 +151,7 @@ def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
 
 
 def _knock(settings: LaunchConfig) -> None:
-    """Ray itself would retry a dead address for many minutes."""
+    """Checks that the cluster's address accepts connections. Ray itself would retry a dead one for many minutes."""
     host, _, port = str(settings.ray).rpartition("://")[2].rpartition(":")
     if port.isdecimal():
         socket.create_connection((host.strip("[]"), int(port)), settings.timeout).close()
@@ -172,7 +175,7 @@ def _private_machine() -> Iterator[None]:
 
 
 class _Worker:
-    """One thread runs the job, while the other answers the launcher."""
+    """The Ray actor of one rank. One thread runs the job, while the other answers the launcher."""
 
     def __init__(self) -> None:
         import ray
@@ -188,6 +191,7 @@ class _Worker:
                     os.environ["NCCL_SOCKET_IFNAME"] = interface
 
     def enter(self, folder: str, environment: dict[str, str]) -> str | None:
+        """Takes on the launcher's environment and working directory, and returns what went wrong, if anything."""
         os.environ.update(environment)
         try:
             os.chdir(folder)
@@ -196,7 +200,7 @@ class _Worker:
         return None
 
     def open_store(self) -> tuple[str, int]:
-        """On a socket of our own, because the store's would listen on every interface."""
+        """Starts the rendezvous `TCPStore`, on our own socket because its own would listen on every interface."""
         listener = socket.create_server((self.host, 0), family=socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         address = self.host, listener.getsockname()[1]
         self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -206,6 +210,7 @@ class _Worker:
         serve(task, rank, lambda: group_spec.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
 
     def events(self, stop: int) -> list[Event]:
+        """Takes the launcher's stop signal, or 0, and returns the rank's new events after a short wait for one."""
         current.stop = stop
         events = []
         with suppress(queue.Empty):

@@ -1,4 +1,4 @@
-"""This process as one of those that torchrun started."""
+"""Running under torchrun: this process is one of the ranks that it started."""
 
 import json
 import os
@@ -30,6 +30,7 @@ _ARRIVAL_SECONDS = 20  # for all agents to have heard of a failure, and to have 
 
 
 def world_size() -> int | None:
+    """The world size that torchrun has set, or None if this process runs alone."""
     size = int(os.environ.get("WORLD_SIZE") or 1)
     if size > 1 and (missing := [name for name in _VARIABLES if name not in os.environ]):
         raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set; start the processes with torchrun")
@@ -37,10 +38,12 @@ def world_size() -> int | None:
 
 
 def follows() -> bool:
+    """Whether torchrun started this process as a rank other than 0."""
     return bool(world_size() and int(os.environ["RANK"]))
 
 
 def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+    """Runs the job as this rank. Where it can fork, the rank runs in a child, so that it can be restarted in place."""
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
     try:
@@ -48,12 +51,12 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
         # The store outlives a restart, with the addresses of ranks that are gone.
         store = dist.PrefixStore(f"start {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         if isinstance(tries, Restarts) and can_fork():
-            keeper = _Agent(job, dims, config, store, rank)
-            return tries.run(keeper.attempt, lambda: keeper.spoke)
+            agent = _Agent(job, dims, config, store, rank)
+            return tries.run(agent.attempt, lambda: agent.posted_failure)
 
         def attempt() -> Result:
-            trade = partial(_exchange_status, store.clone(), dims.workers)  # type: ignore[attr-defined]
-            with guarded(rank, dims.workers, config.timeout, tries.record, trade):
+            exchange = partial(_exchange_status, store.clone(), dims.workers)  # type: ignore[attr-defined]
+            with guarded(rank, dims.workers, config.timeout, tries.record, exchange):
                 return job(_mesh(dims, config, store, rank))
 
         tries.limit = 0  # only new processes can form new groups
@@ -63,12 +66,12 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
 
 
 def _mesh(dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
-    local_rank, neighbours = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if (cuda := wants_cuda(config.device)) and neighbours > (gpus := torch.cuda.device_count()):
-        raise InputError(f"torchrun started {neighbours} processes on this node, which has {gpus} GPUs")
-    return ProcessGroupSpec(dims, cuda, config.launch.cpus or max(1, available_cores() // neighbours)).join(
-        store, rank, local_rank
-    )
+    local_rank, local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cuda = wants_cuda(config.device)
+    if cuda and local_world_size > (gpus := torch.cuda.device_count()):
+        raise InputError(f"torchrun started {local_world_size} processes on this node, which has {gpus} GPUs")
+    threads = config.launch.cpus or max(1, available_cores() // local_world_size)
+    return ProcessGroupSpec(dims, cuda, threads).join(store, rank, local_rank)
 
 
 class _Agent:
@@ -76,10 +79,11 @@ class _Agent:
 
     def __init__(self, job: Job, dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
         self.job, self.dims, self.config, self.rank, self._root = job, dims, config, rank, store
-        self.spoke = False
+        self.posted_failure = False
         """Whether the last failure was this one's to post."""
 
     def attempt(self) -> Any:
+        """Runs the rank in a fork. After a failure, all agents raise the one that was posted first."""
         self._store = store = dist.PrefixStore(f"attempt {current.restarts}", self._root)
         self._status: Status | None = None
         self._moves, self._looked, self._done = -1, 0.0, False
@@ -92,13 +96,14 @@ class _Agent:
                 return supervise(self.dims.workers, self.config.timeout, partial(self._poll, child), self.rank)
             except DrivetrainError as error:
                 own = json.dumps([self.rank, type(error).__name__, str(error), error.step])
-                speaker, kind, message, step = json.loads(store.compare_set("failure", "", own))
-        self.spoke, failure = speaker == self.rank, getattr(errors, kind)(message, step=step)
+                poster, kind, message, step = json.loads(store.compare_set("failure", "", own))
+        self.posted_failure, failure = poster == self.rank, getattr(errors, kind)(message, step=step)
         if not self._all_arrived() and isinstance(failure, RetryableError):
             raise RunError(f"{failure}\nOne of torchrun's processes does not answer, so only it can restart", step=step)
         raise failure
 
     def _poll(self, child: ForkedWorker) -> list[Event]:
+        """The child's events, and now and then those of the other ranks, from the store."""
         events = child.poll()
         for kind, *arguments in events:
             if kind == "status":
@@ -110,13 +115,13 @@ class _Agent:
             # While this rank moves there is no hang, so nothing is needed of the others.
             moves = self._status.moves if self._status else 0
             still, self._moves, self._looked = moves == self._moves, moves, time.monotonic()
-            events += [
-                ("status", each) for each in _exchange_status(self._store, self.dims.workers, self._status, still)
-            ]
+            statuses = _exchange_status(self._store, self.dims.workers, self._status, still)
+            events += [("status", status) for status in statuses]
             events += self._endings()
         return events
 
     def _endings(self) -> list[Event]:
+        """A `done` event for each other rank that has finished. It raises if one has posted a failure."""
         others = [rank for rank in range(self.dims.workers) if rank != self.rank]
         try:
             if self._store.check(["failure"]):
@@ -125,21 +130,25 @@ class _Agent:
         except dist.DistError:
             if not self._done:
                 raise
-            done = set(others)  # the store may have been the first rank's, and have gone with it
+            done = set(others)  # the store may have been rank 0's, and have gone with it
         return [("done", rank, None) for rank in others if rank in done]
 
     def _all_arrived(self) -> bool:
-        deadline, here = time.monotonic() + _ARRIVAL_SECONDS, 0
+        """A barrier with a timeout: whether all agents have heard of the failure and ended their ranks."""
+        deadline, arrived = time.monotonic() + _ARRIVAL_SECONDS, 0
         with suppress(dist.DistError):
-            here = self._store.add("arrived", 1)
-            while here < self.dims.workers and time.monotonic() < deadline:
+            arrived = self._store.add("arrived", 1)
+            while arrived < self.dims.workers and time.monotonic() < deadline:
                 time.sleep(0.1)
-                here = self._store.add("arrived", 0)
-        return here == self.dims.workers
+                arrived = self._store.add("arrived", 0)
+        return arrived == self.dims.workers
 
 
 def _exchange_status(store: dist.Store, workers: int, status: Status | None, fetch: bool) -> list[Status]:
-    """Through the store that torchrun's agent holds, which answers even when a rank does not."""
+    """Posts this rank's status and, with `fetch`, returns all ranks'.
+
+    It goes through the store that torchrun's agent holds, which answers even when a rank does not.
+    """
     try:
         if status:
             store.set(f"status {status.rank}", json.dumps(asdict(status)))

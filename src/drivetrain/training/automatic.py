@@ -33,15 +33,17 @@ def choose_compute(
     config: RecipeConfig, work: Workload, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
     """The run's compute settings, the same on all ranks. A record counts only for its own hardware and layout."""
-    if record and not _setting(config, mesh).items() <= record["automatic"].items():
+    if record and not _environment(config, mesh).items() <= record["automatic"].items():
         record = {}
-    compute = _sized(config, work, steps, mesh, record).agreed(mesh)
+    compute = _without_kernels(config, work, steps, mesh, record).agreed(mesh)
     earlier = mesh.world.broadcast_object(record.get("automatic", {}))
     return _with_kernels(config, compute, work.spec, data, mesh, earlier)
 
 
-def _sized(config: RecipeConfig, work: Workload, steps: int, mesh: Mesh, record: dict[str, Any]) -> ComputeSettings:
-    """The settings but for the kernels. It warns of a run that is estimated not to fit, and lets it try."""
+def _without_kernels(
+    config: RecipeConfig, work: Workload, steps: int, mesh: Mesh, record: dict[str, Any]
+) -> ComputeSettings:
+    """The compute settings without their kernels. It warns of a run that is estimated not to fit, and lets it try."""
     estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
     compute = estimate.compute
     if estimate.gib > (memory := estimate.hardware.memory):
@@ -54,11 +56,12 @@ def _sized(config: RecipeConfig, work: Workload, steps: int, mesh: Mesh, record:
         return compute
     earlier, now = record["train"] | record["automatic"], config.train
     # The choices depend on one another, so they are all made again if one is now given otherwise, or no longer given.
-    given = [key for key in _KEYS if key not in _open(config)]
-    freed = [key for key in _open(config) if key not in record["automatic"]]
-    if any(earlier[key] != getattr(now, key) for key in given) or any(earlier[k] != getattr(compute, k) for k in freed):
+    given = [key for key in _KEYS if key not in _unset_keys(config)]
+    freed = [key for key in _unset_keys(config) if key not in record["automatic"]]
+    expected = {key: getattr(now, key) for key in given} | {key: getattr(compute, key) for key in freed}
+    if any(earlier[key] != value for key, value in expected.items()):
         return compute
-    return replace(compute, **{key: earlier[key] for key in _open(config)})
+    return replace(compute, **{key: earlier[key] for key in _unset_keys(config)})
 
 
 def _with_kernels(
@@ -71,7 +74,7 @@ def _with_kernels(
 ) -> ComputeSettings:
     """The settings with their checked kernels. cuDNN plans anew for each shape, so it needs sequences of one length."""
     name, compute = config.train.attention, with_checked_kernels(compute, spec, mesh)
-    examples = _typical(config, data) if compute.attention and name == "auto" else []
+    examples = _typical_examples(config, data) if compute.attention and name == "auto" else []
     lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
     candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
     if candidates:
@@ -81,7 +84,7 @@ def _with_kernels(
     return fastest_attention(compute, spec, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
-def _typical(config: RecipeConfig, data: BatchSource) -> list[Example]:
+def _typical_examples(config: RecipeConfig, data: BatchSource) -> list[Example]:
     """Examples like those that the run trains on. Where it samples its own, prompts with replies of two lengths."""
     if not config.samples_replies:
         return data.sample() or data.batch(data.done + 1)
@@ -91,14 +94,17 @@ def _typical(config: RecipeConfig, data: BatchSource) -> list[Example]:
 
 def recorded(config: RecipeConfig, compute: ComputeSettings, mesh: Mesh) -> dict[str, Any]:
     """The automatic choices, for `config.json`."""
-    keys = _open(config) + ["attention"] * (config.train.attention == "auto" and bool(compute.attention))
-    return _setting(config, mesh) | {key: getattr(compute, key) for key in keys}
+    keys = _unset_keys(config)
+    if config.train.attention == "auto" and compute.attention:
+        keys.append("attention")
+    return _environment(config, mesh) | {key: getattr(compute, key) for key in keys}
 
 
-def _open(config: RecipeConfig) -> list[str]:
+def _unset_keys(config: RecipeConfig) -> list[str]:
+    """The compute settings that the config leaves to the run."""
     return [key for key in _KEYS if getattr(config.train, key) in ("auto", None)]
 
 
-def _setting(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
-    """What the choices hold for."""
+def _environment(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
+    """The hardware and layout that the choices hold for."""
     return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.dims) | {"offload": config.parallel.offload}}

@@ -31,7 +31,7 @@ class BatchSource(Protocol):
         """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
 
     def fingerprint(self) -> str:
-        """Changes with whatever changes a batch."""
+        """A hash that changes with whatever changes a batch."""
 
     def announce(self, epochs: float, context: int) -> None:
         """Says what the user should know before the first step, given the model's context."""
@@ -85,10 +85,9 @@ class RowDataset(BatchSource):
 
     def sample(self) -> list[Example]:
         """Some examples from all over the data, and the largest."""
-        each = math.ceil(_SAMPLE / len(self.order.sources))
-        spread = [
-            part[at] for part in self.order.sources for at in range(0, len(part), math.ceil(len(part) / each) or 1)
-        ]
+        parts = self.order.sources
+        each = math.ceil(_SAMPLE / len(parts))
+        spread = [part[at] for part in parts for at in range(0, len(part), math.ceil(len(part) / each) or 1)]
         return [*spread, self._extremes[1]]
 
     @property

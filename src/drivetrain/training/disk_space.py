@@ -12,7 +12,10 @@ from drivetrain.training.folder import RunFolder
 
 
 def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) -> None:
-    """A checkpoint is written before an older one is deleted. Those saved only as time passes are left out."""
+    """Raises unless the disk has room for the run's remaining checkpoints and exports.
+
+    A checkpoint is written before an older one is deleted. Those saved only as time passes are left out.
+    """
     config, settings = folder.config, folder.config.run
     sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, config.lora).items()}
     adapters = sum(size for name, size in sizes.items() if is_adapter(name))

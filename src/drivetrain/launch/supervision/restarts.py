@@ -23,7 +23,7 @@ class SingleAttempt:
     limit = 0
 
     def run(self, attempt: Callable[[], Result], records: Callable[[], bool] = lambda: True) -> Result:
-        """`records` says after a failure whether this process is the one to write it down."""
+        """Runs the attempt. `records` says after a failure whether this process is the one to write it down."""
         current.restarts = current.stop = 0
         return attempt()
 
@@ -39,6 +39,7 @@ class Restarts(SingleAttempt):
         current.began = psutil.Process().create_time() if current.command else time.time()
 
     def run(self, attempt: Callable[[], Result], records: Callable[[], bool] = lambda: True) -> Result:
+        """Runs attempts until one succeeds, or fails in a way that a restart cannot mend."""
         before, numbers, current.stop = None, count(), 0
         with heeding():
             while True:
@@ -52,13 +53,11 @@ class Restarts(SingleAttempt):
                     if not isinstance(error, RetryableError) or current.stop or not self.limit:
                         raise
                     if (type(error), error.step) == before and not isinstance(error, RankLost):
-                        raise error.saying(
-                            f"{error}\nThis came again after a restart, so it would only recur."
-                        ) from None
+                        reason = "This came again after a restart, so it would only recur."
+                        raise error.saying(f"{error}\n{reason}") from None
                     if current.restarts == self.limit:
-                        raise error.saying(
-                            f"{error}\nThe restarts are used up: run.max_restarts is {self.limit}."
-                        ) from None
+                        reason = f"The restarts are used up: run.max_restarts is {self.limit}."
+                        raise error.saying(f"{error}\n{reason}") from None
                     before = type(error), error.step
                     log.warning(f"{error}\nRestarting ({current.restarts + 1} of at most {self.limit}).")
                 gc.collect()  # in this process, the error's traceback has held on to the model

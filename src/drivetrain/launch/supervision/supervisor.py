@@ -1,4 +1,4 @@
-"""The launcher's side: shows what the first rank says, and waits for the result or the first failure."""
+"""The launcher's event loop: shows rank 0's output, and waits for the result or the first failure."""
 
 import socket
 import time
@@ -17,8 +17,11 @@ from drivetrain.training.monitoring.progress import Progress
 _GRACE_SECONDS = 2  # for the death of a process to be noticed, after its peers have failed for losing it
 
 
-def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], speaker: int = 0) -> Any:
-    """`poll` waits a moment for events, and gives `died` with its rank and an error if a process has gone."""
+def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], result_rank: int = 0) -> Any:
+    """Handles the ranks' events until all are done, and returns the result of `result_rank`.
+
+    `poll` waits a moment for events. It gives `died`, with the rank and an error, if a process has gone.
+    """
     results: dict[int, Any] = {}
     failures: list[Failure] = []
     deadline, watchdog = float("inf"), Watchdog(workers, timeout)
@@ -51,15 +54,16 @@ def supervise(workers: int, timeout: float, poll: Callable[[], list[Event]], spe
                     raise watchdog.placed(*arguments)
                 elif kind == "failed":
                     failures += arguments
-                    # The first rank's messages come before its failure, so then there is nothing left to wait for.
+                    # Rank 0's messages come before its failure, so then there is nothing left to wait for.
                     settled = failures[-1].rank == 0 and failures[-1].ours
                     deadline = min(deadline, time.monotonic() + (0 if settled else _GRACE_SECONDS))
     if failures:
-        raise _explained(failures)
-    return results[speaker]
+        raise _root_cause(failures)
+    return results[result_rank]
 
 
-def _explained(failures: list[Failure]) -> DrivetrainError:
+def _root_cause(failures: list[Failure]) -> DrivetrainError:
+    """The error to report: the first that is not just the loss of a peer, with its rank named where that matters."""
     first = min(failures, key=lambda failure: isinstance(failure.error, RankLost))
     if not first.ours:
         return first.error

@@ -1,4 +1,4 @@
-"""A folder of a teacher's likeliest tokens: a manifest, and a safetensors file for each step of a run."""
+"""A folder of a teacher's top-k logprobs: a manifest, and a safetensors file for each step of a run."""
 
 import hashlib
 from dataclasses import asdict, dataclass, fields
@@ -20,7 +20,7 @@ Top = list[tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Manifest:
-    """All but `top_k` are fingerprints."""
+    """What a cache was written for. All fields but `top_k` are fingerprints."""
 
     teacher: str
     vocabulary: str
@@ -29,6 +29,8 @@ class Manifest:
 
 
 class Predictions:
+    """Reads and writes the folder that `distill.cache` names."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).expanduser()
         self._manifest = self.folder / "teacher.json"
@@ -49,6 +51,7 @@ class Predictions:
         return self.folder / f"step-{step:06}.safetensors"
 
     def missing(self, done: int, steps: int) -> list[int]:
+        """The steps after `done`, up to `steps`, that have no file."""
         present = set(self.folder.glob("step-*"))
         return [step for step in range(done + 1, steps + 1) if self.file(step) not in present]
 
@@ -58,7 +61,7 @@ class Predictions:
             file.write_bytes(save({"ids": ids, "logprobs": logprobs}, {"examples": _digest(examples)}))
 
     def read(self, step: int, examples: list[Example], count: int) -> Top | None:
-        """None if the step's file is for other examples."""
+        """A step's top `count` ids and logprobs, or None if its file is for other examples."""
         with open_tensors(self.file(step)) as file:
             if (file.metadata() or {}).get("examples") != _digest(examples):
                 return None
@@ -68,6 +71,7 @@ class Predictions:
 
 
 def _digest(examples: list[Example]) -> str:
+    """A hash of the examples' tokens, targets and positions."""
     digest = hashlib.sha256()
     for sequence in (sequence for example in examples for sequence in example.sequences):
         for array in (sequence.tokens, sequence.targets, sequence.positions):

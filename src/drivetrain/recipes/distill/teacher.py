@@ -30,12 +30,13 @@ def real_ids(student: ModelSource) -> int:
 
 
 def top_size(settings: DistillConfig, student: ModelSource, teacher: ModelSource) -> tuple[int, int]:
-    """How many ids count at each target, and the limit that they are below."""
+    """The k of the teacher's top-k, and the limit that its ids are below."""
     below = min(real_ids(student), teacher.spec.vocab_size)
     return min(settings.top_k or _USUAL_TOP_K, below), below
 
 
 def vocabulary_of(student: ModelSource) -> str:
+    """A fingerprint of the student's vocabulary."""
     return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
 
 
@@ -68,6 +69,7 @@ def trained_data(data: Any) -> str:
 
 
 def check_manifest(stored: Predictions, manifest: Manifest, student: ModelSource, data: BatchSource) -> None:
+    """Raises unless the cache was written for this student's vocabulary and this run's data."""
     if manifest.vocabulary != vocabulary_of(student):
         raise InputError(f"{stored.folder} was written for another vocabulary than that of {student.name}")
     if manifest.data != trained_data(data):
@@ -75,6 +77,7 @@ def check_manifest(stored: Predictions, manifest: Manifest, student: ModelSource
 
 
 def read_step(stored: Predictions, step: int, examples: list[Example], count: int) -> Top:
+    """A step's stored predictions. It raises if they are for other examples."""
     if (top := stored.read(step, examples, count)) is None:
         raise InputError(
             f"{stored.folder} was written for another order of the data: step {step} has other examples. "

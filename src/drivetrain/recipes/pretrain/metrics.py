@@ -19,13 +19,15 @@ _TOKENS_AT_ONCE = 2**20
 
 
 class Throughput:
+    """Measures tokens per second and MFU."""
+
     def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
         own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
         self.spec, self.peak = policy.source.spec, sum(policy.mesh.world.all_gather_object(own))
         self.passes = 2 if policy.weights.lora else 3  # frozen matrices need no gradient of their own
 
     def __call__(self, examples: list[Example], seconds: float) -> Metrics:
-        """Recomputation and a teacher are no useful work."""
+        """The metrics of one step. MFU counts neither recomputation nor a teacher as useful work."""
         sequences = (sequence for example in examples for sequence in example.sequences)
         work = sum(self.spec.forward_macs(len(each.tokens), len(each.target_positions)) for each in sequences)
         tokens = sum(example.size for example in examples)
@@ -33,30 +35,31 @@ class Throughput:
 
 
 class PerplexityEvaluator:
+    """Measures the loss, perplexity and bits per byte on held-out text."""
+
     def __init__(self, policy: Engine) -> None:
         self.policy = policy
 
     def __call__(self, held: HeldOutSets) -> Metrics:
-        """Over all the sets' targets together, and with several sets also for each."""
+        """The metrics over all the sets' targets together, and with several sets also for each."""
         sums = {name: self._sums(held, name) for name in held.sets}
         each = {"sets": {name: _figures(*own) for name, own in sums.items()}} if len(sums) > 1 else {}
         return _figures(*np.sum(list(sums.values()), 0).tolist()) | each
 
     def _sums(self, held: HeldOutSets, name: str) -> list[float]:
+        """A set's summed loss in nats, its number of targets, and their bytes."""
         samples, total = held.examples(name), np.zeros(3)
         while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.dims.dp))):
             ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
-            total += (
-                self.policy.evaluate(chunk, CrossEntropyLoss())["loss"].item() * len(ids),
-                len(ids),
-                self._bytes[ids].sum(),
-            )
+            loss = self.policy.evaluate(chunk, CrossEntropyLoss())["loss"].item()
+            total += loss * len(ids), len(ids), self._bytes[ids].sum()
         if not total[1]:
             raise LateInputError(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
         return total.tolist()
 
     @cached_property
     def _bytes(self) -> np.ndarray:
+        """Each token's length in bytes, or 0 where that is unknown."""
         source = self.policy.source
         sizes = token_bytes(source.tokenizer) if source.has_tokenizer else {}
         return np.array([sizes.get(token, 0) for token in range(source.spec.vocab_size)])

@@ -20,12 +20,17 @@ from drivetrain.training.monitoring.stragglers import Stragglers
 
 
 class Due(NamedTuple):
+    """What the run must do after a step."""
+
     save: bool
     stop: StopRequested | None
 
 
 class Clock:
-    """Clocks and signals differ between ranks, so they settle these things together, in one exchange a step."""
+    """Times the run, and decides when to save and stop.
+
+    Clocks and signals differ between ranks, so they decide together, with one all_reduce a step.
+    """
 
     def __init__(
         self, settings: RunConfig, mesh: Mesh, log: StepLog, step: int, since: float, incidents: Incidents
@@ -45,10 +50,10 @@ class Clock:
         comm_stats.take()
 
     def tick(self, step: int, cost: SaveCost) -> Due:
-        """Call after each step."""
-        now, ahead = time.time(), time.time() - self._ticked + cost.duration
+        """Logs a step's timings, and says whether to save or stop. Call it on all ranks after each step."""
+        now, margin = time.time(), time.time() - self._ticked + cost.duration
         unsaved = now - self._saved + (now - self._ticked) / 2  # so that the nearest step is saved
-        shared = self._shared(*self._reasons(ahead), unsaved, now - current.began, *cost, *comm_stats.take())
+        shared = self._all_gather(*self._stop_reasons(margin), unsaved, now - current.began, *cost, *comm_stats.take())
         signals, late, due, age, costs, durations, work, busy, waited = shared
         save = due[0] >= save_interval(self.settings, SaveCost(max(costs), max(durations)), age[0])
         spent, current.spent = current.spent, defaultdict(float)
@@ -66,16 +71,17 @@ class Clock:
         self._saved = time.time()
 
     def check(self) -> None:
-        """For work within a step that is long, and keeps its own results."""
-        if stop := _stop(*self._shared(*self._reasons(0))):
+        """Raises if the run must stop. It is for long work within a step that keeps its own results."""
+        if stop := _stop(*self._all_gather(*self._stop_reasons(0))):
             raise stop
 
-    def _reasons(self, ahead: float) -> tuple[int, bool]:
+    def _stop_reasons(self, margin: float) -> tuple[int, bool]:
+        """This rank's stop signal, and whether the time limit will have passed in so many seconds."""
         limit = self.settings.time_limit
-        return current.stop, limit is not None and time.time() + ahead - current.began >= limit
+        return current.stop, limit is not None and time.time() + margin - current.began >= limit
 
-    def _shared(self, *values: float) -> list[list[float]]:
-        """Every rank's, for each value."""
+    def _all_gather(self, *values: float) -> list[list[float]]:
+        """Every rank's number, for each of the values."""
         table = torch.zeros(len(values), self.mesh.world.size, dtype=torch.float64)
         table[:, self.mesh.world.rank] = torch.tensor(values, dtype=torch.float64)
         return self.mesh.world.all_reduce(table).tolist()
@@ -87,7 +93,10 @@ class Clock:
 
 
 def save_interval(settings: RunConfig, cost: SaveCost, age: float) -> float:
-    """By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work."""
+    """The seconds between checkpoints.
+
+    By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work.
+    """
     if settings.save_seconds is not None or not settings.save_every:
         return settings.save_seconds or math.inf
     seconds = min(max(100 * cost.work, 60), 1800)

@@ -12,7 +12,7 @@ INCIDENTS, DIAGNOSIS = "incidents.jsonl", "diagnosis.txt"
 
 
 class Incidents:
-    """With no folder, as on all ranks but one, it writes nothing."""
+    """The writer of a run's incident log. With no folder, as on all ranks but 0, it writes nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -26,7 +26,7 @@ class Incidents:
         self.record(kind, step, message)
 
     def record(self, kind: str, step: int, message: str) -> None:
-        """The terminal has the message too, so a full disk is no reason to fail here."""
+        """Appends an incident. The terminal has the message too, so a full disk is no reason to fail here."""
         if not self.folder:
             return
         now = datetime.now().astimezone().isoformat(timespec="seconds")

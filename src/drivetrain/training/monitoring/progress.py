@@ -75,7 +75,8 @@ class Progress:
         self._recent.append((now, done, self._tokens))
         left = duration((self.total - done) * (now - then) / max(done - done_then, 1))
         rate = (self._tokens - tokens_then) / (now - then)
-        parts = (f"{self.unit} {done}/{self.total}", note, f"{rate:,.0f} tokens/s" * bool(self._tokens), f"{left} left")
+        speed = f"{rate:,.0f} tokens/s" if self._tokens else ""
+        parts = (f"{self.unit} {done}/{self.total}", note, speed, f"{left} left")
         text = "  ".join(part for part in parts if part)
         if self._cell:
             self._cell.update(done, text)

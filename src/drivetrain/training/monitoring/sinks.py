@@ -14,13 +14,14 @@ Sink = Callable[[int, dict[str, float]], None]
 
 
 def check_sinks(settings: RunConfig) -> None:
+    """Raises if the package of a configured sink is not installed."""
     for name in ("tensorboard", "wandb"):
         if getattr(settings, name) and not importlib.util.find_spec(name):
             raise InputError(f"run.{name} needs a package that is not installed: pip install {name}")
 
 
 def numbers(line: dict[str, Any]) -> dict[str, float]:
-    """Under names such as `train/loss` and `valid/sets/web/loss`."""
+    """A line's numbers, flattened under names such as `train/loss` and `valid/sets/web/loss`."""
 
     def flat(value: Any, name: str) -> Iterator[tuple[str, float]]:
         if isinstance(value, dict):
@@ -33,10 +34,10 @@ def numbers(line: dict[str, Any]) -> dict[str, float]:
 
 @contextmanager
 def sinks(folder: RunFolder, step: int, is_rank0: bool) -> Iterator[list[Sink]]:
-    """For a run that goes on after this step. Only the leading rank has any."""
+    """Opens the configured sinks, on rank 0 only, for a run that goes on after this step."""
     with ExitStack() as stack:
-        wanted = [_tensorboard] * folder.config.run.tensorboard + [_wandb] * bool(folder.config.run.wandb)
-        yield [stack.enter_context(open_sink(folder, step)) for open_sink in wanted if is_rank0]
+        wanted = (folder.config.run.tensorboard, _tensorboard), (folder.config.run.wandb, _wandb)
+        yield [stack.enter_context(open_sink(folder, step)) for is_set, open_sink in wanted if is_set and is_rank0]
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def _tensorboard(folder: RunFolder, step: int) -> Iterator[Sink]:
 
 @contextmanager
 def _wandb(folder: RunFolder, step: int) -> Iterator[Sink]:
-    """The step is a metric, because the service's own counter cannot go back to a checkpoint's."""
+    """A Weights & Biases sink. The step is a metric, as the service's own counter cannot go back to a checkpoint's."""
     import wandb
 
     name, config = folder.path.absolute().name, folder.config.model_dump(mode="json")

@@ -9,13 +9,15 @@ _STEADY = 0.8  # the share of the steps in which it must be that slow
 
 
 class Stragglers:
+    """Compares each rank's compute time with the others' over a window of steps."""
+
     def __init__(self, hosts: list[str]) -> None:
         self.hosts = hosts
         self._steps = list[tuple[np.ndarray, np.ndarray]]()  # each rank's seconds, and those that its work explains
         self._seconds, self._named = 0.0, set[int]()
 
     def note(self, work: list[float], seconds: list[float]) -> list[str]:
-        """Takes each rank's work in a step, and its time without the waiting. Names a rank once while it stays slow."""
+        """Records each rank's work and compute time in a step, and returns a warning for each new straggler."""
         if len(self.hosts) < 2 or not any(work):
             return []
         took, done = np.array(seconds), np.maximum(work, 1)
@@ -40,5 +42,6 @@ class Stragglers:
 
 
 def _median_of_others(values: np.ndarray) -> np.ndarray:
+    """For each rank, the median of the other ranks' values."""
     order, middle = np.sort(values), (len(values) - 1) // 2
     return np.where(values <= order[middle], order[middle + 1], order[middle])
