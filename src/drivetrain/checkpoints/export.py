@@ -72,7 +72,7 @@ def export_adapted(
     could name, so with those there is only the merged model.
     """
     source.open()
-    changes, result = source.changes(trained, lora), copy.copy(source)
+    changes, result = source.adapter_weights(trained, lora), copy.copy(source)
     if source.weights:
         _export_adapter(adapter_beside(destination), source, lora, trained)
     if changes.unties:
@@ -94,7 +94,7 @@ def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, tr
     """Writes a PEFT folder for the run's adapter, together with any that it started from."""
     under = _as_adapter(source) or source
     assert under.weights and lora.rank
-    changes, local = under.changes(trained, lora), Path(under.base.source).expanduser().exists()
+    changes, local = under.adapter_weights(trained, lora), Path(under.base.source).expanduser().exists()
     settings = {"base_model_name_or_path": str(under.base_folder.absolute()) if local else under.base.source}
     own = {"revision": under.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
 

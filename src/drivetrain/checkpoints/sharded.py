@@ -20,7 +20,7 @@ from torch import Tensor
 
 from drivetrain import storage
 from drivetrain.errors import InputError, RunError
-from drivetrain.model.canonical import TensorShard, overlap, whole, within
+from drivetrain.model.canonical import TensorShard, full_region, overlap, slices_in
 
 FORMAT_VERSION = 2
 _CHECKSUM_KEY = "manifest_crc32"
@@ -111,7 +111,7 @@ class Snapshot:
         return manifest | {_CHECKSUM_KEY: _manifest_checksum(manifest)}
 
 
-def damage(folder: Path, ranks: Ranks) -> str | None:
+def find_damage(folder: Path, ranks: Ranks) -> str | None:
     """What is wrong with the checkpoint, if anything. The ranks share the work of checking its files."""
     try:
         manifest = storage.read_json(folder / "manifest.json")
@@ -123,7 +123,7 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
 
 
 def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCounts:
-    """Fills the state's shards from a checkpoint, which must have no `damage`."""
+    """Fills the state's shards from a checkpoint, which `find_damage` has passed."""
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
         for group, shards in state.items():
             for name, shard in shards.items():
@@ -138,7 +138,7 @@ def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tenso
             raise InputError(f"{found}; choose another step")
 
     def read(name: str) -> Tensor:
-        shard = TensorShard(whole(sizes[name]), torch.empty(sizes[name]))
+        shard = TensorShard(full_region(sizes[name]), torch.empty(sizes[name]))
         try:
             _read_shard(folder, "model", name, shard, manifest["tensors"][name]["pieces"])
         except (LookupError, TypeError, ValueError) as error:
@@ -218,10 +218,10 @@ def _read_shard(folder: Path, group: str, name: str, shard: TensorShard, stored:
         region = tuple(range(start, stop) for start, stop in entry["box"])
         if common := overlap(region, shard.region):
             with storage.open_tensors(folder / _file(group, entry["part"])) as file:
-                values = file.get_slice(name)[within(common, region)]
+                values = file.get_slice(name)[slices_in(common, region)]
             if values.shape != tuple(map(len, common)):
                 raise ValueError(f"a piece of {name} has another shape")
-            shard.view[within(common, shard.region)] = values
+            shard.view[slices_in(common, shard.region)] = values
             missing -= math.prod(values.shape)
     if missing:
         raise ValueError(f"the pieces of {name} do not add up")

@@ -214,13 +214,16 @@ class ModelSource:
         """The adapters to merge into the base weights, if this source is an adapter or a LoRA checkpoint."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
-            return [*self.origin.adapters, self.origin.changes(self.saved.trained(self.origin.spec), self.saved.lora)]
+            return [
+                *self.origin.adapters,
+                self.origin.adapter_weights(self.saved.trained(self.origin.spec), self.saved.lora),
+            ]
         if self.weights is None or not (self._own_folder / peft.CONFIG).exists():
             return []
         with blame(self.name):
             return [peft.read_changes(with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
 
-    def changes(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
+    def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""
         return peft.trained_changes(trained, lora, list(self.spec.trained_ids), self.unmerged)
 
@@ -335,7 +338,7 @@ class ModelSource:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
         self.spec = replace(self.spec, mtp_depth=depth)
 
-    def stand_in(self, spec: ModelSpec) -> "ModelSource":
+    def with_random_weights(self, spec: ModelSpec) -> "ModelSource":
         """A random model of another architecture, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None

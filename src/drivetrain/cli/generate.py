@@ -33,7 +33,7 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
             requests.append(generator.request(row, index))
 
     completions, seconds = start.decode(partial(generator.job, requests, True), config)
-    if torchrun.follows():
+    if torchrun.is_nonzero_rank():
         return
     closing = f"generated {sum(len(each.tokens) for group in completions for each in group)} tokens in {seconds:.2f} s"
 

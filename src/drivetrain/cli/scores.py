@@ -14,7 +14,7 @@ _HEADINGS = {"chrf": "chrF", "bleu": "BLEU", "off_target": "off-target %"}
 
 def show_scores(result: Evaluation, arguments: argparse.Namespace) -> None:
     """Prints an evaluation, as a table with sacreBLEU's signatures or as JSON."""
-    if torchrun.follows():
+    if torchrun.is_nonzero_rank():
         return
     if arguments.json:
         print(json.dumps(asdict(result)))

@@ -37,7 +37,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
     command = TranslateCommand(config, arguments.search, [wanted])
     requests = command.asks((f"{origin}:{number}", line) for number, line in enumerate(lines, 1))
     result = start.decode(partial(command.job, requests), config)
-    if torchrun.follows():
+    if torchrun.is_nonzero_rank():
         return
     text = "".join(f"{line}\n" for line in result.texts)
     if output:

@@ -23,7 +23,7 @@ from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.metrics import StepLog
 from drivetrain.training.recipe import Recipe
 from drivetrain.training.run import Run
-from drivetrain.training.start import follow, read_inputs
+from drivetrain.training.start import read_inputs, run_recipe
 
 _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
 
@@ -33,7 +33,7 @@ def verify(recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> Veri
     with tempfile.TemporaryDirectory() as unused:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
         trial = _Trial(recipe, config.model_copy(update={"train": train, "run": run}), steps, mesh)
-    follow(trial)
+    run_recipe(trial)
     if not (compared := trial.policy().updates):
         raise RunError("no step had anything to train on, so there is nothing to compare; verify from a trained model")
     log.info(f"This layout agrees with one process over {plural(compared, 'step')}, to within {trial.error:.1e}.")
@@ -76,7 +76,7 @@ class _Trial(Run):
             )
         self.closed = True
 
-    def salvage(self, prune: bool = True) -> str:
+    def save_last_step(self, prune: bool = True) -> str:
         return "The layout was not checked to the end"
 
     def _engine(
@@ -96,7 +96,7 @@ class _Trial(Run):
             f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
             f"experts, vocabulary and kinds of layer, but {small.num_layers} layers of width {small.hidden_size}."
         )
-        return source.stand_in(small)
+        return source.with_random_weights(small)
 
 
 def shrink(spec: ModelSpec, stages: int) -> ModelSpec:

@@ -9,7 +9,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _MATMULS = 32  # a microbatch has about 27 shapes
 
 
-def forget_old_matmuls() -> None:
+def limit_onednn_cache() -> None:
     """Shrinks oneDNN's primitive caches. Call it before the first matmul.
 
     By default they keep 1,024 shapes, which takes a GiB, and few of those come again.

@@ -52,7 +52,7 @@ class Compiler:
                 # A weak reference, so that a model's memory is freed as soon as it is dropped.
                 setattr(owner, name, partial(self._call, method, weakref.ref(owner), shapes, adapter))
 
-    def agree(self, kind: Hashable) -> None:
+    def sync_fallback(self, kind: Hashable) -> None:
         """Has all ranks fall back to eager mode if a graph failed on any. Call it on all ranks after each pass.
 
         Only the first pass of each `kind` costs a collective.

@@ -20,9 +20,9 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example
-from drivetrain.engine.allocator import forget_old_matmuls, keep_freed_memory
+from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.compilation import Compiler
-from drivetrain.engine.hardware import ComputeSettings, free_share, usual_slots, worth_copying
+from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, free_share, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
@@ -63,7 +63,7 @@ class Engine:
         """Without a schedule the engine is frozen. A checkpoint replaces the weights that are trained."""
         if compute.device.type == "cpu":
             keep_freed_memory()
-            forget_old_matmuls()
+            limit_onednn_cache()
         read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
         if checkpoint and has_own_head(checkpoint):
             source.untie()
@@ -210,7 +210,7 @@ class Engine:
         assert self.optimizer, "this engine is frozen"
         self._check_finite()
         state, released = self._state(self.weights.owned), threading.Event()
-        if worth_copying([shard.view for shards in state.values() for shard in shards.values()]):
+        if should_copy_to_host([shard.view for shards in state.values() for shard in shards.values()]):
             for shards in state.values():
                 shards |= {name: replace(each, view=each.view.to("cpu", copy=True)) for name, each in shards.items()}
         else:
@@ -312,7 +312,7 @@ class Engine:
         with using(self.compute.kernels or ()):
             yield
         if self.compiler:
-            self.compiler.agree((kind, self._adapters_enabled))
+            self.compiler.sync_fallback((kind, self._adapters_enabled))
 
     def _new_inference_model(self, consume: bool = False) -> InferenceModel:
         if not self._decoding_checked:
@@ -328,7 +328,7 @@ class Engine:
         model = self._inference_model = self._inference_model or self._new_inference_model()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
         room = min(self.mesh.world.all_gather_object(int(budget / model.bytes_per_token)))
-        slots = sampling.batch_size or usual_slots(model.device.type)
+        slots = sampling.batch_size or default_decode_batch_size(model.device.type)
         limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
         scheduler = Scheduler(model, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)

@@ -54,7 +54,7 @@ class ComputeSettings:
         """The GPU's attention kernel, once the kernels are checked."""
         return next((name for name in _ATTENTION if name in (self.kernels or ())), None)
 
-    def agreed(self, mesh: Mesh) -> "ComputeSettings":
+    def broadcast(self, mesh: Mesh) -> "ComputeSettings":
         """Rank 0's settings, on this rank's device."""
         return replace(mesh.world.broadcast_object(self), device=mesh.device)
 
@@ -143,7 +143,7 @@ def logit_bytes(device: str, memory: float) -> int:
     return int(memory // 32) if device == "cuda" else 2**28
 
 
-def usual_slots(device: str) -> int:
+def default_decode_batch_size(device: str) -> int:
     """The default number of replies that are decoded at once."""
     return 256 if device == "cuda" else 128
 
@@ -170,7 +170,7 @@ def total_share(mesh: Mesh) -> int:
     return total_memory(mesh.device) // _sharers(mesh)
 
 
-def worth_copying(tensors: list[torch.Tensor]) -> bool:
+def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
     """Whether to copy a checkpoint's tensors to host memory, so that they can be written asynchronously.
 
     A CPU's step takes longer than writing its state, unless that is small. A GPU's is copied if the host has room.

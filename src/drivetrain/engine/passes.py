@@ -48,7 +48,7 @@ class FinalStates:
 
     def topk(self, count: int, below: int) -> Tensor:
         """[targets, 2 * count]: the likeliest ids below a limit, and then their log-probabilities."""
-        return self.shards[0].all_values(self.head.top(self.hidden[0], count, below))
+        return self.shards[0].all_values(self.head.topk(self.hidden[0], count, below))
 
 
 def run_passes(

@@ -13,7 +13,7 @@ import torch
 
 from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
-from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
+from drivetrain.launch.process import DYING_SECONDS, Pipes, wait_to_be_ended, work
 from drivetrain.launch.rank import PRELOADED, Event, Job, RankTask
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
@@ -45,7 +45,7 @@ class ForkedWorker:
             ours.close()
             if work(RankTask(job, config.timeout, result_rank=rank), rank, mesh, self._theirs) and alone:
                 sys.exit()
-            stay()
+            wait_to_be_ended()
         self.rank, self.alone, self._process, self._pipes = rank, alone, psutil.Process(pid), Pipes([ours], config)
         self._code: int | None = None
 

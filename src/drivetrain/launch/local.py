@@ -22,7 +22,7 @@ from drivetrain.console import plural
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
-from drivetrain.launch.process import DYING_SECONDS, Pipes, stay, work
+from drivetrain.launch.process import DYING_SECONDS, Pipes, wait_to_be_ended, work
 from drivetrain.launch.rank import PRELOADED, Event, Job, PickledJob, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
@@ -115,7 +115,7 @@ def _main(
     if workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
     work(task, rank, lambda: group_spec.join(dist.FileStore(str(store), workers), rank, rank % gpus), pipe)
-    stay()
+    wait_to_be_ended()
 
 
 def _end(ranks: list[Any], pipes: Pipes) -> None:

@@ -52,7 +52,7 @@ def ask_launcher(question: Any) -> Any:
     return pickle.loads(_answers.get())
 
 
-def stay() -> None:
+def wait_to_be_ended() -> None:
     """Waits to be ended. If this rank left by itself, its peers would fail for losing it."""
     threading.Event().wait()
 

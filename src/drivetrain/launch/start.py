@@ -39,7 +39,7 @@ from drivetrain.training.run import Callback
 def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None) -> RunResult:
     """Takes a run to its end, with restarts. Where it can be, the callback is called in this process."""
     with _quiet_follower():
-        if result := start.settled(recipe, config):
+        if result := start.finished_result(recipe, config):
             return result
         on_rank0 = ask_launcher if callback and starts_local_ranks(config) else callback
         ending = launch(partial(start.train, recipe, config, on_rank0), config, Restarts(config), callback)
@@ -106,7 +106,7 @@ def launch(
 
 def _quiet_follower() -> AbstractContextManager[None]:
     """Under torchrun, silences every rank but the first."""
-    return silence() if torchrun.follows() else nullcontext()
+    return silence() if torchrun.is_nonzero_rank() else nullcontext()
 
 
 def _alone(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt) -> Result:

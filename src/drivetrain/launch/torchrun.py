@@ -37,7 +37,7 @@ def world_size() -> int | None:
     return size if size > 1 else None
 
 
-def follows() -> bool:
+def is_nonzero_rank() -> bool:
     """Whether torchrun started this process as a rank other than 0."""
     return bool(world_size() and int(os.environ["RANK"]))
 

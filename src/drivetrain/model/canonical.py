@@ -35,10 +35,10 @@ def shards(model: Decoder, name: str, tensor: Tensor, held: Region | None = None
 
     `held` is the region of the parameter that the tensor covers, if FSDP has sharded it.
     """
-    held = held or whole(tensor.shape)
+    held = held or full_region(tensor.shape)
     for part, place, region in _parts(model, name):
         if common := overlap(place, held):
-            view, own = tensor.detach()[within(common, held)], within(common, place)
+            view, own = tensor.detach()[slices_in(common, held)], slices_in(common, place)
             if len(place) > len(region):  # the dimension of the experts
                 view, own = view[0], own[1:]
             yield part, TensorShard(tuple(side[cut] for side, cut in zip(region, own, strict=True)), view)
@@ -49,7 +49,7 @@ def canonical(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return {part: shard.view for name, tensor in tensors.items() for part, shard in shards(model, name, tensor)}
 
 
-def whole(size: tuple[int, ...]) -> Region:
+def full_region(size: tuple[int, ...]) -> Region:
     """The region that covers a tensor of this size."""
     return tuple(map(range, size))
 
@@ -60,7 +60,7 @@ def overlap(one: Region, other: Region) -> Region | None:
     return common if all(common) else None
 
 
-def within(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
+def slices_in(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
     """The slices that select a region from a tensor that holds the `outer` region, or from the full tensor."""
     starts = [side.start for side in outer] if outer else [0] * len(inner)
     return tuple(slice(side.start - start, side.stop - start) for side, start in zip(inner, starts, strict=True))
@@ -93,7 +93,7 @@ def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
     """The canonical tensors in a parameter: each one's name, its place in the parameter, and its region there."""
     path, _, kind = name.rpartition(".")
     module = model.get_submodule(path)
-    place = whole(getattr(module, kind).shape)
+    place = full_region(getattr(module, kind).shape)
     if isinstance(module, VocabMatrix):
         yield HEAD if name == HEAD and not model.spec.tied_embeddings else EMBEDDING, place, (module.ids, place[1])
     elif isinstance(module, ReplicatedWeight):

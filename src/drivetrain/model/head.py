@@ -34,7 +34,7 @@ class LMHead(VocabMatrix):
         return self.weight if self.adapter is None else self.adapter.added_to(self.weight, self.ids)
 
     @torch.no_grad()
-    def top(self, hidden: Tensor, count: int, below: int) -> Tensor:
+    def topk(self, hidden: Tensor, count: int, below: int) -> Tensor:
         """The top-k ids below a limit and then their logprobs, as [positions, 2 * count] in fp32."""
         found, weight = [], self.matrix()
         for chunk in self.chunks(len(hidden)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels.elementwise import accumulate
-from drivetrain.model.canonical import Region, whole
+from drivetrain.model.canonical import Region, full_region
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts
 from drivetrain.parallel.comm_stats import comm_stats
@@ -23,7 +23,7 @@ class ParameterStore(Protocol):
     The master of a frozen parameter is in the compute precision.
     """
 
-    held: dict[str, Region]
+    regions: dict[str, Region]
     """The region of each parameter that this rank's master weights cover."""
 
     @property
@@ -56,7 +56,7 @@ class Replicated:
             parameters[name] = working
         model.adopt(parameters)
         self._model = model
-        self.held = {name: whole(master.shape) for name, master in self.masters.items()}
+        self.regions = {name: full_region(master.shape) for name, master in self.masters.items()}
 
     def take_gradients(self) -> dict[str, Tensor | None]:
         return _take_gradients(self.masters)
@@ -105,7 +105,7 @@ class Sharded:
         model.to_empty(device="cpu" if offload else mesh.device)
         self._device, self._dtype = mesh.device, dtype
         self._parameters: dict[str, Any] = dict(model.named_parameters())
-        self.held = {name: _held(parameter) for name, parameter in self._parameters.items()}
+        self.regions = {name: _held(parameter) for name, parameter in self._parameters.items()}
 
     @property
     @torch.no_grad()
@@ -168,7 +168,7 @@ def _placement(shard: type, ranks: int, parameter: Tensor) -> Any:
 
 def _held(parameter: Any) -> Region:
     """The region of a DTensor on this rank. FSDP splits as `torch.chunk` does, so the last ranks may hold nothing."""
-    region, dim, mesh = list(whole(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
+    region, dim, mesh = list(full_region(parameter.shape)), parameter.placements[0].dim, parameter.device_mesh
     chunk = -(-len(region[dim]) // mesh.size())
     region[dim] = region[dim][chunk * mesh.get_local_rank() :][:chunk]
     return tuple(region)

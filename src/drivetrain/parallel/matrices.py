@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from drivetrain.model.canonical import Region, within
+from drivetrain.model.canonical import Region, slices_in
 from drivetrain.parallel.weights import ParallelModel
 
 _ROUND = 2**25  # about the most values that a rank puts together at once
@@ -62,4 +62,6 @@ def _local_shards(views: dict[str, Tensor], roots: list[list[str]], mine: dict[s
 
 def _root_views(whole: dict[str, Tensor], by_rank: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
     """Views of the root's full matrices, listed by the rank that has that shard."""
-    return [[matrix[within(regions[name])] for name, matrix in whole.items() if name in regions] for regions in by_rank]
+    return [
+        [matrix[slices_in(regions[name])] for name, matrix in whole.items() if name in regions] for regions in by_rank
+    ]

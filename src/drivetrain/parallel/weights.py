@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
-from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, shards, whole, within
+from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, full_region, shards, slices_in
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import add_adapters, is_adapter
 from drivetrain.model.spec import ModelSpec
@@ -113,7 +113,7 @@ class ParallelModel:
         """
 
         def fill_one(name: str, shard: TensorShard) -> None:
-            shard.view.copy_(read(name, self.sizes[name])[within(shard.region)])
+            shard.view.copy_(read(name, self.sizes[name])[slices_in(shard.region)])
 
         shards = self.shards(self.masters)
         with ThreadPoolExecutor(threads) as pool:
@@ -158,7 +158,7 @@ class ParallelModel:
         return {
             part: shard
             for stage, store in zip(self.stages, self._stores, strict=True)
-            for name, held in store.held.items()
+            for name, held in store.regions.items()
             if name in tensors
             for part, shard in shards(stage, name, tensors[name], held)
         }
@@ -173,13 +173,13 @@ class ParallelModel:
             if not self.mesh.is_rank0:
                 if name in mine:
                     world.send(mine[name].view.cpu().float(), 0)
-            elif regions[0].get(name) == whole(size):
+            elif regions[0].get(name) == full_region(size):
                 yield name, mine[name].view.cpu()
             else:
                 tensor = torch.empty(size)
                 for rank, region in ((rank, held[name]) for rank, held in enumerate(regions) if name in held):
                     part = world.recv(tensor.new_empty(list(map(len, region))), rank) if rank else mine[name].view
-                    tensor[within(region)] = part
+                    tensor[slices_in(region)] = part
                 yield name, tensor
 
     def _empty_stages(self, decoding: bool) -> Iterator[tuple[Decoder, set[str]]]:

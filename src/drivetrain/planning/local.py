@@ -43,7 +43,7 @@ def estimate_locally(
     if compiles is None:
         compiles = settings.fast_kernels and has_triton(device) and repays_compiling(estimate, steps)
     estimate = replace(estimate, compute=replace(estimate.compute, compile=compiles))
-    return replace(estimate, compute=estimate.compute.agreed(mesh))
+    return replace(estimate, compute=estimate.compute.broadcast(mesh))
 
 
 def frozen_compute(settings: TrainConfig, spec: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:

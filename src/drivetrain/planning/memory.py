@@ -3,7 +3,7 @@
 import math
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.engine.hardware import ComputeSettings, logit_bytes, usual_slots
+from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, logit_bytes
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload
@@ -131,7 +131,7 @@ def _sampling(work: Workload, stage: StageSize, compute: ComputeSettings, hardwa
     assert rollouts
     copy = stage.whole * size * (_uses_fsdp(stage, compute) or hardware.device == "cpu")
     replies = math.ceil(rollouts.prompts / stage.dims.decoding_replicas) * rollouts.samples
-    slots = min(replies, rollouts.slots or usual_slots(hardware.device))
+    slots = min(replies, rollouts.slots or default_decode_batch_size(hardware.device))
     tokens = rollouts.reply + rollouts.prompt / rollouts.samples
     per_token = 2 * stage.layers * stage.block.keys * size
     room = rollouts.cache_gib * 2**30 if rollouts.cache_gib else (free - copy) / 2

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.engine.hardware import ComputeSettings, usual_slots
+from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload
 
@@ -113,7 +113,7 @@ def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware
         return 0
     dims, size, peak = own.dims, compute.dtype.itemsize, _peak_flops(hardware, compute) * hardware.matmul
     prompts = math.ceil(rollouts.prompts / dims.decoding_replicas)
-    slots = min(prompts * rollouts.samples, rollouts.slots or usual_slots(hardware.device))
+    slots = min(prompts * rollouts.samples, rollouts.slots or default_decode_batch_size(hardware.device))
     used = own.layers * own.block.used + own.table * own.last
     cache = slots * (rollouts.prompt + rollouts.reply / 2) * 2 * own.layers * own.block.keys
     token = (own.whole + cache) * size / (hardware.bandwidth * 1e9 * _STREAM) + 2 * slots * used / peak

@@ -35,7 +35,7 @@ def choose_compute(
     """The run's compute settings, the same on all ranks. A record counts only for its own hardware and layout."""
     if record and not _environment(config, mesh).items() <= record["automatic"].items():
         record = {}
-    compute = _without_kernels(config, work, steps, mesh, record).agreed(mesh)
+    compute = _without_kernels(config, work, steps, mesh, record).broadcast(mesh)
     earlier = mesh.world.broadcast_object(record.get("automatic", {}))
     return _with_kernels(config, compute, work.spec, data, mesh, earlier)
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from drivetrain.activity import SAVING_THREAD, phase
-from drivetrain.checkpoints.sharded import Snapshot, damage
+from drivetrain.checkpoints.sharded import Snapshot, find_damage
 from drivetrain.engine.engine import Engine
 from drivetrain.errors import InputError, RunError
 from drivetrain.parallel.mesh import Mesh
@@ -44,7 +44,7 @@ class Checkpoints:
         """The last step with an intact checkpoint, or `step` if none was saved. Damaged ones are moved aside."""
         damaged: dict[int, str] = {}
         for saved in reversed(self.mesh.world.broadcast_object(self.folder.saved_steps())):
-            if not (found := damage(self.folder.checkpoint(saved), self.mesh.world)):
+            if not (found := find_damage(self.folder.checkpoint(saved), self.mesh.world)):
                 for later, problem in damaged.items() if self.mesh.is_rank0 else ():
                     aside = (path := self.folder.checkpoint(later)).with_name(f"damaged-{path.name}")
                     with writing(aside):
@@ -107,7 +107,7 @@ class Checkpoints:
         if self._saving and self._saving.done() and not isinstance(self._saving.exception(), RunError | None):
             self.finish()
 
-    def settle(self) -> None:
+    def join(self) -> None:
         """Waits for the thread of a failing run, unless that may be waiting for ranks that are gone."""
         if self._thread and self.mesh.world.size == 1:
             self._thread.join()

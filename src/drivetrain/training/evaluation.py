@@ -10,7 +10,7 @@ from drivetrain.console import log
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.step_result import Metrics, read_values
 from drivetrain.training.folder import RunFolder
-from drivetrain.training.monitoring.metrics import MetricsLog, badness, finite
+from drivetrain.training.monitoring.metrics import MetricsLog, finite, validation_score
 from drivetrain.training.monitoring.progress import summary
 
 Evaluate = Callable[[Any], Metrics]
@@ -32,7 +32,7 @@ def evaluation_line(
     values, settings = finite(read_values(evaluate(examples)), f" on the {split} data"), folder.config.run
     log.info(f"step {step}, {split}: {summary(values)}")
     line = {"step": step, "split": split, "eval": values}
-    is_best = policy.mesh.world.broadcast_object(badness(values) < metrics.least_badness())
+    is_best = policy.mesh.world.broadcast_object(validation_score(values) < metrics.best_score())
     if split == "valid" and settings.keep_best and is_best:
         policy.export(folder.best, settings.export_dtype)
         line["best"] = True

@@ -213,10 +213,10 @@ class Run:
         if self._clock:
             self._clock.check()
 
-    def salvage(self, prune: bool = True) -> str:
+    def save_last_step(self, prune: bool = True) -> str:
         """After a `SaveAndAbort` or a `Stop`, saves the last whole step, and says what there is to resume from."""
         if self._inner:
-            return f"In the cold start: {self._inner.salvage(prune)}"
+            return f"In the cold start: {self._inner.save_last_step(prune)}"
         self.step = self._completed
         if not (self._policy and self._policy.updates):
             return "There was no update to save yet"
@@ -227,11 +227,11 @@ class Run:
             self._checkpoints.finish()
         return f"Step {self.step} is saved, and the same command goes on from it"
 
-    def settle(self) -> None:
+    def join_saves(self) -> None:
         """Waits until nothing writes to the folder any more. Call it last, however the run has ended."""
         comm_stats.measured = False
         for run in filter(None, (self._inner, self)):
-            run._checkpoints.settle()
+            run._checkpoints.join()
 
     def _steps(self, policy: Engine, evaluate: Evaluate | None, rounds: int, clock: Clock) -> Iterator[list[Example]]:
         settings, checkpoints = self.config.run, self._checkpoints

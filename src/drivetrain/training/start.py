@@ -42,7 +42,7 @@ class Ending:
     signal: int = 0  # the one that stopped the run
 
 
-def settled(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
+def finished_result(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
     """The result of a run that has nothing left to do, if it is still the result of these inputs."""
     folder = RunFolder(config)
     total, step = folder.record.get("total_steps", 0), max(folder.saved_steps(), default=0)
@@ -87,7 +87,7 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh:
                     folder.report()
                 return Ending(folder.last_step)
             run = Run(recipe, folder, source, data, mesh, fingerprints, callback)
-        number = follow(run)
+        number = run_recipe(run)
     except OSError as error:
         kind = RunError if error.errno in _LASTING else RetryableError
         raise kind(f"the run in {folder.path} failed: {error}") from error
@@ -139,7 +139,7 @@ def _check_model(folder: RunFolder, source: ModelSource) -> None:
         raise InputChanged(f"the model of the finished run in {folder.path} has changed: {error}. {again}") from None
 
 
-def follow(run: Run) -> int:
+def run_recipe(run: Run) -> int:
     """Runs the recipe, and saves what it can if that ends early. Returns the signal that stopped it, or 0."""
     try:
         with explain_failures(memory_advice(run.config, run.compute.micro_tokens, run.compute.recompute)):
@@ -151,19 +151,19 @@ def follow(run: Run) -> int:
     except StopRequested as stop:
         why = f"was interrupted by {signal.Signals(stop.signal).name}" if stop.signal else "has reached run.time_limit"
         run.incidents.record("stopped", current.step, f"The run {why}")
-        log.info(f"The run {why}. {run.salvage()}.")
+        log.info(f"The run {why}. {run.save_last_step()}.")
         return stop.signal
     except RetryableError as error:
         raise error.saying(f"step {error.step}: {error}") from None
     except SaveAndAbort as error:
         try:
-            saved = run.salvage(prune=not isinstance(error, Diverged))
+            saved = run.save_last_step(prune=not isinstance(error, Diverged))
         except RunError as second:
             saved = f"Also, {second}"
         kind = InputError if isinstance(error, InputError) else RunError
         raise kind(f"step {current.step}: {error}. {saved}") from error.__cause__
     finally:
-        run.settle()
+        run.join_saves()
     return 0
 
 

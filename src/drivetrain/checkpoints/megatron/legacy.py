@@ -14,7 +14,7 @@ from drivetrain.checkpoints.megatron.arguments import Arguments, read_arguments
 from drivetrain.checkpoints.megatron.pickles import LazyTensor, parsing, read_archive
 from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor, concatenated, standard_name
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import whole
+from drivetrain.model.canonical import full_region
 
 RANKS = "mp_rank_*"
 
@@ -117,8 +117,11 @@ def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
     """The whole tensor, from what each tensor-parallel rank holds."""
     if name.endswith(_GATED):
         halves = [(share, share.size[0] // 2) for share in shares]
-        shares = [s.part(range(at * n, at * n + n), *whole(s.size[1:])) for at in (0, 1) for s, n in halves]
+        shares = [s.part(range(at * n, at * n + n), *full_region(s.size[1:])) for at in (0, 1) for s, n in halves]
     elif not name.endswith(_ROW_PARALLEL + _COLUMN_PARALLEL):
         shares = shares[:1]
-    parts = [ShardedTensor(s.size, s.record.dtype, {whole(s.size): partial(s.part, *whole(s.size))}) for s in shares]
+    parts = [
+        ShardedTensor(s.size, s.record.dtype, {full_region(s.size): partial(s.part, *full_region(s.size))})
+        for s in shares
+    ]
     return concatenated(parts, int(name.endswith(_ROW_PARALLEL))) if parts[1:] else parts[0]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drivetrain.checkpoints.megatron.pickles import LazyTensor
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import Region, overlap, whole, within
+from drivetrain.model.canonical import Region, full_region, overlap, slices_in
 
 _READERS = 4
 
@@ -45,7 +45,7 @@ class ShardedTensor:
 
     def check(self, name: str) -> None:
         """Refuses shards that overlap or leave a gap."""
-        inside = all(overlap(region, whole(self.size)) == region for region in self.places)
+        inside = all(overlap(region, full_region(self.size)) == region for region in self.places)
         apart = not any(overlap(*pair) for pair in combinations(self.places, 2))
         count = sum(math.prod(map(len, region)) for region in self.places)
         if not (inside and apart and count == math.prod(self.size)):
@@ -53,14 +53,14 @@ class ShardedTensor:
 
     def read(self, rows: range | None = None) -> Tensor:
         """The whole tensor, or some of its rows."""
-        wanted = (rows or range(self.size[0]), *whole(self.size[1:]))
+        wanted = (rows or range(self.size[0]), *full_region(self.size[1:]))
         tensor = torch.empty(list(map(len, wanted)), dtype=self.dtype)
 
         def paste(region: Region) -> None:
             if common := overlap(region, wanted):
-                stored, own = self.places[region](), tuple(range(s.start, s.stop) for s in within(common, region))
+                stored, own = self.places[region](), tuple(range(s.start, s.stop) for s in slices_in(common, region))
                 front = len(stored.size) - len(region)
-                stored.part(*[range(1)] * front, *own).read_into(tensor[within(common, wanted)][(None,) * front])
+                stored.part(*[range(1)] * front, *own).read_into(tensor[slices_in(common, wanted)][(None,) * front])
 
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(paste, self.places))

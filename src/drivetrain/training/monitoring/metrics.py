@@ -26,7 +26,7 @@ def finite(values: Metrics, where: str = "") -> Metrics:
     return values
 
 
-def badness(values: Metrics) -> float:
+def validation_score(values: Metrics) -> float:
     """An evaluation as one number, of which less is better."""
     if "loss" in values:
         return values["loss"]
@@ -100,6 +100,6 @@ class MetricsLog(StepLog):
     def evaluated(self, step: int, split: str) -> bool:
         return any(line["step"] == step and line.get("split") == split for line in self.lines)
 
-    def least_badness(self) -> float:
-        """The `badness` of the model which was last kept as the best."""
-        return min((badness(line["eval"]) for line in self.lines if line.get("best")), default=math.inf)
+    def best_score(self) -> float:
+        """The `validation_score` of the model which was last kept as the best."""
+        return min((validation_score(line["eval"]) for line in self.lines if line.get("best")), default=math.inf)
