@@ -230,8 +230,8 @@ def plain_logprobs(model, sequence):
 
 @torch.no_grad()
 def logits(engine, tokens):
-    batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.model.device)
-    attend = PackedAttention(batch.layout, engine.model.spec, engine.model.device)
+    batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.mesh.device)
+    attend = PackedAttention(batch.layout, engine.model.spec, engine.mesh.device)
     return engine.model.lm_head.logits(engine.model(ModelInputs(batch.tokens, batch.positions, attend)).hidden).cpu()
 
 
