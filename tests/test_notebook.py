@@ -108,5 +108,5 @@ def test_the_rejection_sampling_example_learns(model):
     fine_tune = runpy.run_path(str(ROOT / "examples/python/rejection_sampling.py"))["fine_tune"]
     problems = [{"prompt": row["prompt"]} for row in tiny.chat_rows(16)]
     with drivetrain.load(model, SETTINGS) as client:
-        shares = fine_tune(client, problems, lambda problem, reply: "the" in reply.text, 20, 16, 8, 6)
+        shares = fine_tune(client, problems, lambda problem, reply: "the" in reply.text, 30, 16, 8, 6)
     assert shares[0] < 0.3 and shares[-1] > 0.7

@@ -24,7 +24,7 @@ from tests.support.ranks import alive, losses, training, wait_until
 from tests.support.saboteur import Mishap
 
 
-def raising(error, config, mesh):
+def raising(error, recipe, config, callback, mesh):
     if mesh.world.rank == 1:
         raise error
     mesh.world.barrier()

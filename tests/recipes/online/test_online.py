@@ -243,7 +243,7 @@ def test_a_reply_ends_at_max_length(online_config, talker):
 def test_the_budget_of_the_cache_makes_replies_wait_or_is_refused(model, monkeypatch):
     from drivetrain.generation import scheduler
 
-    engine, sizes, make = tiny.make_engine(model), [], scheduler.SharedCache
+    engine, sizes, make = tiny.make_engine(model), [], scheduler.SharedPrefixCache
     monkeypatch.setattr(
         scheduler,
         "SharedPrefixCache",
