@@ -2,12 +2,14 @@
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 from transformers import AutoTokenizer
 
 import drivetrain
 from drivetrain.console import console
+from drivetrain.engine.engine import Engine
 from tests.support import tiny
 from tests.support.ranks import losses
 
@@ -75,3 +77,20 @@ def test_a_loaded_model_trains_and_resumes_as_its_folder_does(config, layout, tm
     loaded.model.norm.weight.data.mul_(2)
     with pytest.raises(drivetrain.InputError, match=r"model\.source was"):
         drivetrain.sft(config, given)
+
+
+def test_a_callback_s_error_is_no_reason_to_restart(config):
+    with pytest.raises(ConnectionError):
+        drivetrain.sft(config, callbacks=[Mock(side_effect=ConnectionError)])
+    assert not (config["run.dir"] / "incidents.jsonl").exists()
+
+
+def test_a_run_that_a_callback_has_ended_stays_ended_if_its_export_fails(config):
+    with patch.object(Engine, "export", side_effect=drivetrain.RunError("no room")), pytest.raises(drivetrain.RunError):
+        drivetrain.sft(config, callbacks=[lambda line: line["step"] == 2])
+    assert [(result.step, len(result.metrics)) for result in map(drivetrain.sft, [config] * 2)] == [(2, 2)] * 2
+
+
+def test_a_callback_can_end_a_run_before_its_first_step(config):
+    config |= {"data.split": "9,2"}
+    assert drivetrain.sft(config, callbacks=[lambda line: True]).step == drivetrain.sft(config).step == 0

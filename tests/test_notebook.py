@@ -1,6 +1,8 @@
 """`drivetrain.load`: its calls against transformers and against one process, and what it refuses."""
 
 import runpy
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -110,3 +112,18 @@ def test_the_rejection_sampling_example_learns(model):
     with drivetrain.load(model, SETTINGS) as client:
         shares = fine_tune(client, problems, lambda problem, reply: "the" in reply.text, 30, 16, 8, 6)
     assert shares[0] < 0.3 and shares[-1] > 0.7
+
+
+def test_the_workers_and_their_weights_outlast_a_bad_column_and_a_failed_save(model, tmp_path):
+    (tmp_path / "file").touch()
+    with drivetrain.load(model, SETTINGS, {"parallel.tp": 2}) as client:
+        with pytest.raises(drivetrain.InputError, match="must hold numbers"):
+            client.forward_backward(ROWS, columns={"weight": [None] * 5})
+        with pytest.raises(drivetrain.RunError, match="cannot write"):
+            client.save(tmp_path / "file" / "model")
+        assert tiny.oracle(client.save(tmp_path / "model"))
+
+
+def test_a_script_that_never_closes_its_workers_still_exits(model):
+    program = f"import drivetrain; model = drivetrain.load({str(model)!r}, {{'parallel.workers': 2}})"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

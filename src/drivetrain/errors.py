@@ -34,8 +34,8 @@ class RunError(DrivetrainError):
     """The run started, and could not go on."""
 
 
-class NotApplied(RunError):
-    """An update was left out on all ranks, which can all go on."""
+class RecoverableError(RunError):
+    """A call has failed alike on all ranks and changed nothing, so they can all go on."""
 
 
 class RetryableError(RunError):
@@ -70,6 +70,10 @@ class LateInputError(SaveAndAbort, InputError):
     """Bad input that shows only once the run reaches it."""
 
     exit_code = 2
+
+
+class CallbackFailed(Exception):
+    """Carries a callback's exception, as its cause, past the code that would take it for a fault of the run."""
 
 
 class StopRequested(Exception):

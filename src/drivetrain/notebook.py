@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,13 +41,12 @@ class TrainingClient:
     """
 
     def __init__(self, model: Any, *configs: ConfigSource) -> None:
-        self._open = ExitStack()
         with ExitStack() as opening:
             config = opening.enter_context(loaded_config(SessionConfig, *configs, {"model.source": model}))
             from drivetrain.launch.remote import open_session
 
             self._call = opening.enter_context(open_session(config))
-            self._open = opening.pop_all()
+            self._close = weakref.finalize(self, opening.pop_all().close)
 
     def forward_backward(
         self, rows: Rows, loss: Loss | None = None, columns: Mapping[str, Sequence[Any]] | None = None
@@ -84,7 +84,7 @@ class TrainingClient:
     def close(self) -> None:
         """Frees the model, and ends any workers."""
         self._call = _closed
-        self._open.close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self

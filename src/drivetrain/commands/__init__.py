@@ -1,1 +1,1 @@
-"""The commands that train nothing: one module each."""
+"""The commands other than the recipes: one module each."""

@@ -1,4 +1,4 @@
-"""The configs of the commands that train nothing."""
+"""The configs of the commands other than the recipes."""
 
 from typing import Annotated, Any, Literal, Self
 

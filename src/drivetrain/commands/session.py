@@ -18,7 +18,7 @@ from drivetrain.config.memory import memory_advice
 from drivetrain.config.rows import InMemoryRows
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import RowEncoder
-from drivetrain.data.example import Example, with_column
+from drivetrain.data.example import Example
 from drivetrain.data.readers.files import read_rows
 from drivetrain.data.readers.row_formats import Dropped
 from drivetrain.engine.engine import Engine
@@ -26,10 +26,11 @@ from drivetrain.engine.hardware import explain_failures
 from drivetrain.engine.losses import CrossEntropyLoss, Loss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import Metrics, read_values
-from drivetrain.errors import InputError, NotApplied, blame
+from drivetrain.errors import InputError, RecoverableError, RunError, blame, first_line
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import estimate_locally
 from drivetrain.planning.workload import plain_workload
+from drivetrain.recipes.custom import with_column
 from drivetrain.results import Completion
 from drivetrain.seeds import derive_seed
 from drivetrain.training.start import adopt_template_tokens
@@ -69,7 +70,12 @@ class Session:
         for name, values in columns.items():
             if len(values) != len(examples):
                 raise InputError(f"the column {name} has {len(values)} entries, for {plural(len(examples), 'row')}")
-            examples = with_column(examples, name, [torch.atleast_1d(torch.as_tensor(value)) for value in values])
+            try:
+                tensors = [torch.atleast_1d(torch.as_tensor(value)) for value in values]
+                torch.cat(tensors)
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise InputError(f"the column {name} must hold numbers or like tensors: {first_line(error)}") from None
+            examples = with_column(examples, name, tensors)
         self.in_step = True
         try:
             metrics = self.engine.forward_backward(examples, loss or CrossEntropyLoss())
@@ -91,18 +97,21 @@ class Session:
         result, self._has_gradient = self.engine.step(), False
         if not result.applied:
             self.engine.undo(result)
-            raise NotApplied(f"the gradient's norm is {result.metrics['grad_norm']}, so the weights were not changed")
+            raise RecoverableError(
+                f"the gradient's norm is {result.metrics['grad_norm']}, so the weights were not changed"
+            )
         return result.metrics
 
     def logprobs(self, rows: list[Any]) -> list[Tensor]:
         return [values.cpu().clone() for values in self.engine.logprobs(self._examples(rows))] if rows else []
 
     def generate(self, prompts: list[Any], sampling: dict[str, Any]) -> list[list[Completion]]:
-        self._generations += 1
-        seed = derive_seed(self.config.train.seed, "generate", self._generations)
+        seed = derive_seed(self.config.train.seed, "generate", self._generations + 1)
         given = {"sampling": sampling, "seed": seed, "raw": self.encoder.raw, "model.source": self.source.name}
         command = GenerateCommand(load_config(GenerateConfig, given), self.source)
-        return command.complete(self.engine, command.requests(prompts))
+        completions = command.complete(self.engine, command.requests(prompts))
+        self._generations += 1
+        return completions
 
     def save(self, folder: Path) -> Path:
         written = [folder, adapter_beside(folder)] if self.config.lora.rank else [folder]
@@ -111,8 +120,11 @@ class Session:
             raise InputError(f"{taken[0]} already holds other files; choose a new folder")
         self.source.trained_up_to(self._longest)
         adopt_template_tokens(self.source, LoraConfig())  # the rows may have ended turns in further ways
-        self.engine.export(folder, self.config.run.export_dtype)
         self._saved.update(written)
+        try:
+            self.engine.export(folder, self.config.run.export_dtype)
+        except RunError as error:  # all ranks get it, and the weights must outlast it
+            raise RecoverableError(str(error)) from None
         return folder
 
     def _examples(self, rows: list[Any]) -> list[Example]:

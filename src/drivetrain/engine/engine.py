@@ -1,4 +1,4 @@
-"""The engine: the calls that recipes are made of."""
+"""The engine: forward and backward passes, optimizer steps, scoring, generation and saving."""
 
 import math
 import threading
@@ -60,7 +60,7 @@ class Engine:
         mesh: Mesh | None = None,
         lora: LoraConfig | None = None,
     ) -> None:
-        """Without a schedule the engine is frozen. A checkpoint replaces the weights that are trained."""
+        """Loads the model. Without a schedule it is frozen. A checkpoint replaces the weights that are trained."""
         if compute.device.type == "cpu":
             keep_freed_memory()
             limit_onednn_cache()
@@ -113,7 +113,8 @@ class Engine:
         def objective(final: FinalStates) -> Tensor:
             scores = final.logprobs(loss.temperature, grads)
             logprobs, student, mtp = scores.split([1, scores.shape[1] - 1 - loss.mtp_depth, loss.mtp_depth], 1)
-            batch = replace(final.batch, columns=final.batch.columns | {"student": student, "mtp": mtp})
+            further = {name: values for name, values in (("student", student), ("mtp", mtp)) if values.shape[1]}
+            batch = replace(final.batch, columns=final.batch.columns | further)
             # A rank without examples still runs backward, because others may wait on its collectives.
             sums = loss.sums(logprobs.squeeze(1), batch) if final.members else dict.fromkeys(names, scores.sum())
             shares = {name: sums[name] / counts[name] for name in names}
@@ -149,13 +150,13 @@ class Engine:
         self.expert_load = self._next_load = result.last_expert_load
 
     def probe(self, examples: list[Example], loss: Loss) -> Metrics:
-        """The means and the gradient's norm, with no update and no trace."""
+        """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
         self._next_load = load
         return metrics | {"grad_norm": self.weights.norm(self.weights.gradients()).to(self.mesh.device)}
 
     def skip(self) -> Metrics:
-        """In place of a step that has no examples. The schedule moves on, and nothing else does."""
+        """Counts a step that has no examples: the learning rate's schedule moves on, and nothing else does."""
         assert self.optimizer, "this engine is frozen"
         return {"loss": None, "grad_norm": None, "lr": self.optimizer.skip()}
 
@@ -235,12 +236,18 @@ class Engine:
         trained = self.weights.trained(self.weights.masters).items()
         without_mtp = {name: master for name, master in trained if not name.startswith("ahead.")}
         tensors = self.weights.gather_to_rank0(without_mtp)
-        if self.mesh.is_rank0 and (lora := self.weights.lora):
-            export_adapted(destination, self.source, lora, dict(tensors), dtype)
-        elif self.mesh.is_rank0:
-            export_model(destination, self.source, tensors, dtype)
-        next(tensors, None)  # here the other ranks send theirs
-        self.mesh.world.barrier()
+        failure = None
+        try:
+            if self.mesh.is_rank0 and self.weights.lora:
+                export_adapted(destination, self.source, self.weights.lora, dict(tensors), dtype)
+            elif self.mesh.is_rank0:
+                export_model(destination, self.source, tensors, dtype)
+        except RunError as error:
+            failure = error
+        for _ in tensors:  # here the other ranks send theirs, even if they cannot be written
+            pass
+        if failure := self.mesh.world.broadcast_object(failure):
+            raise failure
 
     def digest(self) -> str:
         """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""

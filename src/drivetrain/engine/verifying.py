@@ -98,6 +98,9 @@ class VerifyingEngine(Engine):
             assert self.optimizer and self.single_process.optimizer
             self.single_process.optimizer.steps = self.optimizer.steps  # dropout follows from it
             self.single_process.expert_load = self.expert_load
+            # It takes other microbatches, so that a loss which depends on them fails under any layout.
+            budget = min(self.compute.micro_tokens, math.ceil(0.4 * sum(example.size for example in examples)))
+            self.single_process.compute = replace(self.single_process.compute, micro_tokens=budget)
             alone = self.single_process.forward_backward(examples, loss)
             errors = {"the loss": _error(metrics["loss"], alone["loss"], loss.verify_floor)}
             gradients = self.single_process.weights.gradients()

@@ -1,5 +1,6 @@
 """Makes a `Session`'s calls on every rank, from the user's own process."""
 
+import atexit
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import cloudpickle
 from drivetrain.commands.config import SessionConfig
 from drivetrain.commands.session import Session
 from drivetrain.engine.hardware import choose_device
-from drivetrain.errors import InputError, NotApplied, RunError, first_line
+from drivetrain.errors import InputError, RecoverableError, RunError, first_line
 from drivetrain.launch import torchrun
 from drivetrain.launch.process import ask_launcher
 from drivetrain.launch.start import launch, runs_here
@@ -31,13 +32,15 @@ def open_session(config: SessionConfig) -> Iterator[Callable[..., Any]]:
     workers = _Workers(config)
     try:
         workers.receive()  # they have loaded the model
+        atexit.register(workers.close)  # before multiprocessing's own hook, which would wait for them forever
         yield workers.call
     finally:
+        atexit.unregister(workers.close)
         workers.close()
 
 
 class _Workers:
-    """Local ranks, supervised by a thread of this process. They ask it for each call, and bring the last result."""
+    """Local ranks, supervised by a thread of this process. Rank 0 sends it each result, and gets the next call."""
 
     def __init__(self, config: SessionConfig) -> None:
         self._calls, self._results = SimpleQueue[Any](), SimpleQueue[Any]()
@@ -88,7 +91,7 @@ def _serve(config: SessionConfig, mesh: Mesh) -> None:
     while pickled := mesh.world.broadcast_object(ask_launcher(result) if mesh.is_rank0 else None):
         try:
             result = session.call(*pickle.loads(pickled))
-        except (InputError, NotApplied) as error:
+        except (InputError, RecoverableError) as error:
             if session.in_step:  # other ranks may be waiting in its collectives
                 raise
             result = error

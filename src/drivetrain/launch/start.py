@@ -19,6 +19,7 @@ from drivetrain.config.recipe import (
 )
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.engine.hardware import choose_device
+from drivetrain.errors import CallbackFailed
 from drivetrain.launch import torchrun
 from drivetrain.launch.forked_worker import ForkedWorker, can_fork
 from drivetrain.launch.process import ask_launcher
@@ -42,7 +43,10 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None
         if result := start.finished_result(recipe, config):
             return result
         on_rank0 = ask_launcher if callback and starts_local_ranks(config) else callback
-        ending = launch(partial(start.train, recipe, config, on_rank0), config, Restarts(config), callback)
+        try:
+            ending = launch(partial(start.train, recipe, config, on_rank0), config, Restarts(config), callback)
+        except CallbackFailed as failure:
+            raise failure.__cause__ or failure from None
     # A signal in the last step stops nothing, but the caller's program must still learn of it.
     if number := ending.signal or (0 if current.command else current.stop):
         raise leaving(number, saved=True)

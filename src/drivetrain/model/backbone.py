@@ -33,7 +33,7 @@ class ModelInputs(NamedTuple):
 
 
 class ModelOutputs(NamedTuple):
-    """What one pipeline stage gives."""
+    """The hidden states and router logits of one pipeline stage."""
 
     hidden: Tensor  # [targets, hidden_size] from the last stage, and [tokens, hidden_size] from the others
     mtp_hidden: list[Tensor]  # likewise, for each depth of multi-token prediction

@@ -22,7 +22,7 @@ class BatchSource(Protocol):
     epoch_size: int
     batches_per_epoch: float
     done: int = 0
-    """The steps that the source has taken already."""
+    """The steps that a Megatron checkpoint has taken already, where the run goes on from one."""
 
     valid: Sequence[Example]
     test: Sequence[Example]

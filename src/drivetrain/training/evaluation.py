@@ -9,6 +9,7 @@ from drivetrain.config.run import RunConfig
 from drivetrain.console import log
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.step_result import Metrics, read_values
+from drivetrain.errors import InputError
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.metrics import MetricsLog, finite, validation_score
 from drivetrain.training.monitoring.progress import summary
@@ -32,8 +33,10 @@ def evaluation_line(
     values, settings = finite(read_values(evaluate(examples)), f" on the {split} data"), folder.config.run
     log.info(f"step {step}, {split}: {summary(values)}")
     line = {"step": step, "split": split, "eval": values}
-    is_best = policy.mesh.world.broadcast_object(validation_score(values) < metrics.best_score())
-    if split == "valid" and settings.keep_best and is_best:
-        policy.export(folder.best, settings.export_dtype)
-        line["best"] = True
+    if split == "valid" and settings.keep_best:
+        if not values.keys() & {"loss", "reward", "chrf"}:
+            raise InputError("run.keep_best chooses by the evaluation's loss or reward, and it has neither")
+        if policy.mesh.world.broadcast_object(validation_score(values) < metrics.best_score()):
+            policy.export(folder.best, settings.export_dtype)
+            line["best"] = True
     return line

@@ -75,7 +75,7 @@ class Fingerprints:
             changed.remove("reward")
         if not changed:
             return
-        message = f"{' and '.join(_INPUTS[key] for key in changed)} changed since the run in {folder.path} began, so "
+        message = f"{' and '.join(_INPUTS.get(key, key) for key in changed)} changed since the run in {folder.path} began, so "
         message += "its model is not the result of these inputs." if folder.finished else "it cannot be resumed."
         if changed == ["data"] and folder.is_from_first_release:
             message += " If you have changed none of them, this release reads them more faithfully; see CHANGELOG.md."
@@ -87,7 +87,7 @@ class Fingerprints:
 
     def _check_ranks_agree(self) -> None:
         """Ranks with different inputs would wait for each other forever, or train on a mixture."""
-        mine: dict[str, Any] = {_INPUTS[key]: value for key, value in self.found.items()}
+        mine: dict[str, Any] = {_INPUTS.get(key, key): value for key, value in self.found.items()}
         mine["the config"] = self.folder.config.model_dump(exclude=_LOCAL_SECTIONS)
         mine["the last checkpoint in run.dir"] = self.folder.saved_steps()[-1:]
         first, *others = self.world.all_gather_object(mine)

@@ -87,7 +87,7 @@ class RunFolder:
     @property
     def last_step(self) -> int:
         """The step that the run ends with. A callback may have ended it before its planned length."""
-        return self.record.get("ended_at") or self.record.get("total_steps", 0)
+        return self.record.get("ended_at", self.record.get("total_steps", 0))
 
     @property
     def has_saved_work(self) -> bool:

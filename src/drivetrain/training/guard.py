@@ -63,7 +63,7 @@ class Guard:
     def __init__(
         self, settings: RunConfig, prefix: str, policy: Engine, steps: list[Metrics], incidents: Incidents
     ) -> None:
-        """`prefix` is that of the optimizer's keys."""
+        """`steps` has the lines logged so far. `prefix` is what the user's keys for this optimizer start with."""
         self.settings, self.prefix, self.policy, self.incidents = settings, prefix, policy, incidents
         losses = [line["loss"] for line in steps if line["loss"] is not None][-_WINDOW:]
         known = losses, sum("skipped" in line for line in steps), incidents.has("transient")

@@ -7,8 +7,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from drivetrain.activity import current, phase
 from drivetrain.checkpoints.compatible import compatible_source
@@ -23,7 +26,7 @@ from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import Metrics, read_values
-from drivetrain.errors import InputError, RunError, SaveAndAbort
+from drivetrain.errors import CallbackFailed, InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.storage import discard
@@ -37,12 +40,14 @@ from drivetrain.training.folder import RunFolder
 from drivetrain.training.guard import Attempt, Guard, Update
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import Incidents
-from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite
+from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite, not_finite
 from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
 from drivetrain.training.monitoring.summary import log_start, log_summary
 from drivetrain.training.recipe import Recipe
 from drivetrain.training.rounds import ROUND_FILE, Round
+
+_RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "targets", "seconds", "skipped", "eval", "split", "best"}
 
 Callback = Callable[[Metrics], Any]
 """A function that gets each line of the metrics on rank 0. If it returns true, the run ends there."""
@@ -74,7 +79,7 @@ class Run:
         else:
             source.open()
         self.total = total_steps(config, data)
-        """The last step."""
+        """The number of the last step. A callback may lower it."""
         self.schedule = LrSchedule(config.optim, self.total, data.done)
         work = workload_of(recipe, config, source.spec, data.sample())
         self.compute = choose_compute(config, work, data, self.total, mesh, folder.record)
@@ -92,7 +97,10 @@ class Run:
         self._inner: Run | None = None
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
         self.step = self._completed = current.step = self._checkpoints.last_intact(data.done)
-        """The step that is being taken, counted from 1."""
+        """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
+        self._planned = self.total
+        if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total:
+            self.total = self.step  # a callback had ended the run, and only its export is left to do
         self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
         # The state of the attempt that is under way:
         self._max_loss: float | None = None
@@ -164,8 +172,13 @@ class Run:
         self._update = Update(examples, loss, result)
 
     def log(self, metrics: Metrics) -> None:
-        """Adds numbers to this step's line of `metrics.jsonl`."""
-        self._logged |= metrics
+        """Adds numbers to this step's line of `metrics.jsonl`. One that is not finite is written as null."""
+        for name, value in metrics.items():
+            if name in _RESERVED:
+                raise InputError(f"run.log cannot take the name {name}, which the run's own metrics have")
+            if not (value is None or isinstance(value, Real) or getattr(value, "shape", None) == ()):
+                raise InputError(f"run.log takes single numbers, and {name} is a {type(value).__name__}")
+            self._logged[name] = value.item() if isinstance(value, np.generic | np.ndarray) else value
 
     @property
     def round_number(self) -> int:
@@ -202,7 +215,7 @@ class Run:
             self.source.end_with(end)
 
     def keep_start(self) -> None:
-        """In place of `start_with`, keeps the model as it is before the first step."""
+        """Exports the model as it is before the first step, to `cold/`. That is for a run without a cold start."""
         if not self.step:
             self._begin()
             if self.writes:
@@ -279,10 +292,8 @@ class Run:
             raise InputError(f"{self.recipe.name} did not call run.update in step {self.step}")
         values = update.result.metrics if update.result else self.policy().skip()
         tokens, targets = sum(e.size for e in update.examples), sum(e.target_count for e in update.examples)
-        own = values | {"tokens": tokens, "targets": targets}
-        if taken := self._logged.keys() & {"step", "seconds", "eval", *own}:
-            raise InputError(f"run.log cannot take the name {min(taken)}, which the run's own metrics have")
-        return Attempt(update, own | read_values(self._logged), trace)
+        logged = {name: None if not_finite({name: x}) else x for name, x in read_values(self._logged).items()}
+        return Attempt(update, values | {"tokens": tokens, "targets": targets} | logged, trace)
 
     def _complete(self) -> None:
         """Makes this step the one that a checkpoint would hold."""
@@ -293,8 +304,11 @@ class Run:
         """Writes a line of the metrics. If the callback says so, this step becomes the last."""
         self.metrics.append(line)
         if self._callback:
-            with phase("a callback", foreign=self.mesh.is_rank0):
-                ends = self.mesh.is_rank0 and bool(self._callback(copy.deepcopy(line)))
+            try:
+                with phase("a callback", foreign=self.mesh.is_rank0):
+                    ends = self.mesh.is_rank0 and bool(self._callback(copy.deepcopy(line)))
+            except Exception as error:
+                raise CallbackFailed from error
             if self.mesh.world.broadcast_object(ends) and self.step < self.total:
                 log.info(f"A callback has ended the run after step {self.step} of {self.total}.")
                 self.total = self.step
@@ -320,8 +334,10 @@ class Run:
     def _begin(self) -> None:
         """Writes `config.json`, which is the first thing in the run folder."""
         automatic = recorded(self.config, self.compute, self.mesh)
-        facts = {"total_steps": self.total, "automatic": automatic, "fingerprints": self._fingerprints.found}
+        facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self._fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
+        if self.total < self._planned:
+            facts["ended_at"] = self.total
         if self.mesh.is_rank0:
             check_disk_space(self.folder, self.source.spec, self.step, self.total)
             self.folder.begin(facts)

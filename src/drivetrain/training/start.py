@@ -97,7 +97,7 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh:
 
 
 def _check_new_start(recipe: Recipe, folder: RunFolder) -> None:
-    """The earlier run keeps its name unless the new one can start."""
+    """Checks that the new run can start. The earlier one keeps its name otherwise."""
     for key, path in local_inputs(folder.config):
         if path.is_relative_to(folder.path.resolve()):
             raise InputError(f"{key} is in {folder.path}, which run.on_change would rename; choose another run.dir")

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -142,3 +143,26 @@ def test_held_out_data_is_not_ignored(config):
 def test_a_name_that_is_no_recipe(cli, name, message):
     code, _, messages = cli(name)
     assert (code, message in messages, "Traceback" in messages) == (2, True, False)
+
+
+def test_verify_catches_a_loss_that_depends_on_its_microbatch_even_in_one_process(config):
+    @drivetrain.recipe(data="conversations")
+    def mine(config, run):
+        for examples in run.steps():
+            run.update(examples, per_token(lambda logprobs, batch: -logprobs / len(logprobs)))
+
+    with pytest.raises(drivetrain.RunError, match="differs from one process"):
+        drivetrain.verify(mine, config)
+
+
+def test_logged_numbers_columns_and_evaluations_may_have_any_name_and_value(config):
+    @drivetrain.recipe(data="conversations")
+    def mine(config, run):
+        for examples in run.steps(lambda held_out: {"rows": len(held_out)}):
+            twos = [torch.full([example.target_count], 2.0) for example in examples]
+            examples = drivetrain.with_column(examples, "student", twos)
+            run.update(examples, per_token(lambda logprobs, batch: -logprobs * batch.columns["student"]))
+            run.log({"empty": torch.zeros(0).mean(), "narrow": np.float32(0.5)})
+
+    held_out, first, *_ = drivetrain.train(mine, config, {"data.split": "9,2"}).metrics
+    assert (held_out["eval"], first["empty"], first["narrow"]) == ({"rows": 2}, None, 0.5)

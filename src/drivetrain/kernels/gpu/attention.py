@@ -39,6 +39,8 @@ def launches(row_bytes: int) -> tuple[Launch, Launch, Launch]:
 
 
 class Attention(torch.autograd.Function):
+    """Varlen causal attention, with its backward pass."""
+
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, window: int | None) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()

@@ -14,6 +14,8 @@ _TOKENS = 8  # that a program of the backward pass takes in turn, to add up the 
 
 
 class SplitHeads(torch.autograd.Function):
+    """`elementwise.split_heads` as one kernel each way."""
+
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, q_weight: Any, k_weight: Any, cos: Tensor, sin: Tensor, kv_heads: int, eps: float

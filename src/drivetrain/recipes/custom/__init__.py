@@ -63,6 +63,8 @@ def with_column(examples: list[Any], name: str, values: list[Any]) -> list[Any]:
     """The examples, each with one of these tensors as a column. A loss finds them end to end in `batch.columns`."""
     from drivetrain.data.example import with_column
 
+    if name == "teacher_ids":
+        raise InputError("the column teacher_ids is distillation's own; choose another name")
     return with_column(examples, name, values)
 
 
