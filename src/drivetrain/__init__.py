@@ -20,8 +20,8 @@ from drivetrain.api import (
     trees,
     verify,
 )
+from drivetrain.client import TrainingClient, load
 from drivetrain.errors import DrivetrainError, InputError, RunError
-from drivetrain.notebook import TrainingClient, load
 from drivetrain.recipes.custom import loss, recipe, with_column
 from drivetrain.results import (
     Completion,

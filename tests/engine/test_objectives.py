@@ -180,7 +180,7 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     muon = torch.optim.Muon([theirs[name] for name in momenta], 1e-2, 0.3, adjust_lr_fn="match_rms_adamw")
     for step in range(3):
         engine.forward_backward(tiny.random_examples(9, step), CrossEntropyLoss())
-        gradients = engine.weights.gradients()
+        gradients = engine.weights.reduce_gradients()
         for name, gradient in engine.weights.gather_to_rank0(gradients):
             plain[name].grad = theirs[name].grad = gradient.clone()
         assert torch.nn.utils.clip_grad_norm_(plain.values(), 0.5) > 0.5
@@ -200,7 +200,7 @@ def test_muon_changes_nothing_on_a_gradient_that_is_not_finite(model):
         state = [*engine.weights.masters.values(), *engine.optimizer.moments["exp_avg"].values()]
         before = [tensor.clone() for tensor in state]
         engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
-        gradients = engine.weights.gradients()
+        gradients = engine.weights.reduce_gradients()
         gradients["layers.1.mlp.down_proj.weight"][0, 0] += torch.nan if poisoned else 0
         engine._update(gradients)
         assert all(torch.equal(old, new) == poisoned for old, new in zip(before, state, strict=True))
@@ -214,7 +214,7 @@ def everything(pair, count, tuning, mesh=None):
     loss = CrossEntropyLoss(MOE if engine.source.spec.moe else None, 0.5, MtpConfig(depth=2, weight=0.7))
     metrics = engine.forward_backward(with_teacher(examples, top), loss)
     assert not tiny.fell_back(engine)
-    weights, gradients = engine.weights, engine.weights.gradients()
+    weights, gradients = engine.weights, engine.weights.reduce_gradients()
     found = [{name: tensor.numpy().copy() for name, tensor in weights.gather_to_rank0(gradients)}]
     with torch.no_grad():
         engine._update({name: (50 * master).sin() for name, master in weights.masters.items()})

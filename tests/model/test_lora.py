@@ -89,10 +89,11 @@ def second_step(folder, lora, tuning, mesh=None):
     engine, examples = tiny.make_engine(folder, mesh=mesh, lora=lora, **tuning), tiny.random_examples(7, replies=2)
     generator = torch.Generator().manual_seed(0)
     values = {
-        n: 0.1 * torch.randn(s, generator=generator) for n, s in engine.weights.trained(engine.weights.sizes).items()
+        n: 0.1 * torch.randn(s, generator=generator)
+        for n, s in engine.weights.trainable(engine.weights.canonical_shapes).items()
     }
     read = engine.source.reader()
-    engine.weights.fill(lambda name, size: values[name] if name in values else read(name, size))
+    engine.weights.load_weights(lambda name, size: values[name] if name in values else read(name, size))
     engine.weights_changed()
     evaluated, loss = (
         call(examples, CrossEntropyLoss())["loss"].item() for call in (engine.evaluate, engine.forward_backward)

@@ -53,7 +53,7 @@ def one_step(folders, case, mesh=None):
     evaluated = policy.evaluate(examples, loss)["loss"]
     metrics = policy.forward_backward(examples, loss) | {"evaluated": evaluated}
     assert not tiny.fell_back(policy)
-    gradients = policy.weights.gradients()
+    gradients = policy.weights.reduce_gradients()
     metrics["norm"] = policy.weights.norm(gradients)
     mine = {(name, p.region): p.view.cpu().numpy().tobytes() for name, p in policy.weights.shards(gradients).items()}
     for theirs in policy.mesh.world.all_gather_object(mine):  # or the ranks' copies of a weight would drift apart
@@ -81,7 +81,9 @@ def in_two_calls(folder, mesh=None):
     for part in (examples[:5], examples[5:]):
         engine.forward_backward(part, CrossEntropyLoss())
     early = len(engine.weights.grad_reducer._started) / len(engine.weights.masters)
-    return early, {name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.gradients())}
+    return early, {
+        name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.reduce_gradients())
+    }
 
 
 def test_replicas_sum_during_the_backward_pass_and_count_each_call_once(folders):

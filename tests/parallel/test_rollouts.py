@@ -58,7 +58,7 @@ def three_updates(folder, asked, sampling, lora, out, mesh):
         examples = sampled(asked, groups)
         trainer = torch.cat(engine.logprobs(examples, sampling.temperature)).tolist()
         engine.forward_backward(examples, CrossEntropyLoss())
-        gradients = engine.weights.gradients()
+        gradients = engine.weights.reduce_gradients()
         rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.weights.gather_to_rank0(gradients)}))
         engine._update(gradients)
     return rounds
@@ -140,7 +140,7 @@ def held_in_decoding(folder, mesh=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("drivetrain.generation.inference_model.packs_weights", lambda *arguments: False)
         patch.setattr(scheduler, "SharedPrefixCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
-        view = engine.only_generate()
+        view = engine.convert_to_inference()
         engine.generate([Request([1, 2, 3], 0)], SamplingConfig(max_new_tokens=4))
     tensors = [*engine.weights.masters.values(), *(p for stage in view.stages for p in stage.parameters())]
     weights = sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())

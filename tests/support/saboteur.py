@@ -64,7 +64,7 @@ class _Saboteur:
         if self.timer:
             self.timer.join()
         batch, done = _NEXT_BATCH(run), happened(self.folder)
-        self.step = run.step - run.total * bool(run.folder.prefix)
+        self.step = run.step - run.total_steps * bool(run.folder.prefix)
         for mishap in self.mishaps[len(done) :][:1]:
             if mishap.rank == self.rank and self.step >= max(mishap.step, *(step + 1 for step in done), -(10**9)):
                 self.number, self.rng = len(done), random.Random(mishap.seed)

@@ -236,7 +236,7 @@ def logits(engine, tokens):
 
 
 def gradients(engine):
-    return dict(engine.weights.gather_to_rank0(engine.weights.gradients()))
+    return dict(engine.weights.gather_to_rank0(engine.weights.reduce_gradients()))
 
 
 def oracle_gradients(model):

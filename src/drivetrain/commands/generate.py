@@ -32,7 +32,7 @@ def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Eng
     compute = decoding_compute(config, source, mesh)
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
-        model = engine.only_generate()
+        model = engine.convert_to_inference()
     log.info(f"{engine.compute.describe(source.spec)}{model.describe()}")
     if mesh.world.size > 1:
         log.info(mesh.dims.describe())

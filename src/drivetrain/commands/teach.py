@@ -31,8 +31,8 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
             raise InputError(f"{stored.folder} was written by another teacher, or with another distill.top_k")
     elif stored.folder.is_file() or any(stored.folder.glob("[!.]*")):
         raise InputError(f"distill.cache holds other files: {stored.folder} is not an empty folder")
-    missing = mesh.world.broadcast_object(stored.missing(data.done, total))
-    done = sorted(set(range(data.done + 1, total + 1)) - set(missing))
+    missing = mesh.world.broadcast_object(stored.missing(data.start_step, total))
+    done = sorted(set(range(data.start_step + 1, total + 1)) - set(missing))
     for step in done[:1] + done[-1:]:
         read_step(stored, step, data.batch(step), count)
 
@@ -44,13 +44,13 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
             mesh.world.barrier()  # by now all ranks have looked at the folder
             if mesh.is_rank0:
                 stored.begin(manifest)
-            with display.get()("step", len(done), total - data.done) as progress:
+            with display.get()("step", len(done), total - data.start_step) as progress:
                 for number, step in enumerate(missing, len(done) + 1):
                     examples = data.batch(step)
                     top = teacher.topk_logprobs(examples, count, below)
                     if mesh.is_rank0:
                         stored.write(step, examples, top)
                     progress.update(number, sum(example.size for example in examples))
-    steps = plural(total - data.done, "step")
+    steps = plural(total - data.start_step, "step")
     log.info(f"The teacher's {plural(count, 'likeliest token')} for {steps} are in {stored.folder}")
     return stored.folder

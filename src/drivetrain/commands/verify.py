@@ -51,17 +51,17 @@ class _Trial(Run):
         folder = RunFolder(config)
         source, data = read_inputs(recipe, config, mesh.world.broadcast_object(folder.started))
         super().__init__(recipe, folder, self._fitting(source), data, mesh)
-        self.samples, self.writes = StepLog(None), False
+        self.samples, self.is_writer = StepLog(None), False
 
-    def start_with(self, *inner: Any) -> None:
+    def run_cold_start(self, *inner: Any) -> None:
         log.info("The cold start is left out: it is plain SFT.")
 
-    def keep_start(self) -> None:
+    def export_initial_model(self) -> None:
         pass
 
     def steps(self, *arguments: Any, **options: Any) -> Iterator[list[Example]]:
         """Yields each step's examples until enough updates have been compared, and logs each one's error."""
-        while self.policy().updates < self.limit and self.step < self.total:
+        while self.policy().updates < self.limit and self.step < self.total_steps:
             values = (yield from self._attempt(self._next_batch(), False, math.inf)).values
             self._complete()
             errors = [error for engine in self.engines for error in engine.errors.values()]
@@ -74,7 +74,7 @@ class _Trial(Run):
                 f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
                 f"{len(errors):,} values agree to within {max(errors):.1e}"
             )
-        self.closed = True
+        self.loop_finished = True
 
     def save_last_step(self, prune: bool = True) -> str:
         return "The layout was not checked to the end"

@@ -81,7 +81,7 @@ class RecipeConfig(ConfigSection):
         return getattr(self, "reference", None)
 
     @property
-    def steps_per_batch(self) -> int:
+    def steps_per_round(self) -> int:
         """The optimizer steps in a round."""
         return 1
 

@@ -72,7 +72,7 @@ class Engine:
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
-        self.optimizer = Optimizer(self.weights.trained(self.weights.masters), schedule, muon) if schedule else None
+        self.optimizer = Optimizer(self.weights.trainable(self.weights.masters), schedule, muon) if schedule else None
         self.expert_load: Tensor | None = None
         """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
@@ -86,7 +86,7 @@ class Engine:
         if read:
             # Random values are drawn on the host, at about 8 s a billion on one core.
             drawn = source.weights is None and compute.device.type != "cpu"
-            self.weights.fill(read, torch.get_num_threads() if drawn else 1)
+            self.weights.load_weights(read, torch.get_num_threads() if drawn else 1)
             self.weights_changed()
         if checkpoint:
             self.load(checkpoint)
@@ -116,7 +116,9 @@ class Engine:
             further = {name: values for name, values in (("student", student), ("mtp", mtp)) if values.shape[1]}
             batch = replace(final.batch, columns=final.batch.columns | further)
             # A rank without examples still runs backward, because others may wait on its collectives.
-            sums = loss.sums(logprobs.squeeze(1), batch) if final.members else dict.fromkeys(names, scores.sum())
+            sums = (
+                loss.sums(logprobs.squeeze(1), batch) if final.example_indices else dict.fromkeys(names, scores.sum())
+            )
             shares = {name: sums[name] / counts[name] for name in names}
             if mesh.owns_results:
                 totals.add_(torch.stack([share.detach() for share in shares.values()]))
@@ -141,9 +143,9 @@ class Engine:
                 self._snapshot_released.wait()
             self._snapshot_released = None
         with phase("the update"):
-            return self._update(self.weights.gradients(), losses, max_loss)
+            return self._update(self.weights.reduce_gradients(), losses, max_loss)
 
-    def undo(self, result: StepResult) -> None:
+    def rewind_step(self, result: StepResult) -> None:
         """After a step that was not applied, takes back its count, so that it can be taken again."""
         assert self.optimizer and not result.applied
         self.optimizer.steps -= 1
@@ -153,7 +155,7 @@ class Engine:
         """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
         self._next_load = load
-        return metrics | {"grad_norm": self.weights.norm(self.weights.gradients()).to(self.mesh.device)}
+        return metrics | {"grad_norm": self.weights.norm(self.weights.reduce_gradients()).to(self.mesh.device)}
 
     def skip(self) -> Metrics:
         """Counts a step that has no examples: the learning rate's schedule moves on, and nothing else does."""
@@ -201,7 +203,7 @@ class Engine:
             groups[reply.request].append(reply)
         return groups
 
-    def only_generate(self) -> InferenceModel:
+    def convert_to_inference(self) -> InferenceModel:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
         self._inference_model = self._new_inference_model(consume=True)
         return self._inference_model
@@ -218,11 +220,11 @@ class Engine:
             self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
         counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load)
-        return Snapshot(counts, state, self.weights.trained(self.weights.sizes), extras, released)
+        return Snapshot(counts, state, self.weights.trainable(self.weights.canonical_shapes), extras, released)
 
     def load(self, folder: Path) -> None:
         """Loads a checkpoint, which any layout may have written."""
-        counts = load_checkpoint(folder, self._state(dict), self.weights.trained(self.weights.sizes))
+        counts = load_checkpoint(folder, self._state(dict), self.weights.trainable(self.weights.canonical_shapes))
         if self.optimizer:
             self.optimizer.steps, self.optimizer.skipped = counts.step, counts.skipped
         if counts.expert_load:
@@ -233,7 +235,7 @@ class Engine:
     def export(self, destination: Path, dtype: str = "float32") -> None:
         """Writes a Hugging Face folder. With LoRA, the adapter goes beside the merged model."""
         self._check_finite()
-        trained = self.weights.trained(self.weights.masters).items()
+        trained = self.weights.trainable(self.weights.masters).items()
         without_mtp = {name: master for name, master in trained if not name.startswith("ahead.")}
         tensors = self.weights.gather_to_rank0(without_mtp)
         failure = None
@@ -252,12 +254,12 @@ class Engine:
     def digest(self) -> str:
         """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""
         shards = self.weights.shards(self.weights.owned(self.weights.masters)).items()
-        mine = bit_sum((name, p.view if self.weights.trains(name) else p.view.bfloat16()) for name, p in shards)
+        mine = bit_sum((name, p.view if self.weights.is_trainable(name) else p.view.bfloat16()) for name, p in shards)
         return digest(sum(self.mesh.world.all_gather_object(mine)))
 
     def weights_changed(self) -> None:
         """Brings the working copies up to date with the master weights."""
-        self.weights.refresh()
+        self.weights.sync_working_weights()
         self._inference_model = None
 
     def _update(
@@ -272,7 +274,7 @@ class Engine:
             applied &= losses["loss"] <= max_loss
         values = LaterValues(metrics | {"applied": applied})
         gated = norm.masked_fill(~applied.to(norm.device), torch.nan)  # the optimizer then changes nothing
-        lr = self.optimizer.step(self.weights.trained(self.weights.masters), gradients, gated)
+        lr = self.optimizer.step(self.weights.trainable(self.weights.masters), gradients, gated)
         result = StepResult(lr, values, self.expert_load)
         self.expert_load = self._next_load
         self.weights_changed()
@@ -289,7 +291,7 @@ class Engine:
         scores = flat.split(counts)
 
         def record(final: FinalStates) -> Tensor:
-            values, members = read(final), final.members
+            values, members = read(final), final.example_indices
             if members and self.mesh.owns_results:
                 torch._foreach_copy_([scores[at] for at in members], values.split([counts[at] for at in members]))
             return values
@@ -302,7 +304,7 @@ class Engine:
     def _run(
         self,
         examples: list[Example],
-        finish: Callable[[FinalStates], Tensor],
+        head_fn: Callable[[FinalStates], Tensor],
         mtp_depth: int = 0,
         routers: RouterLosses | None = None,
     ) -> None:
@@ -311,7 +313,7 @@ class Engine:
         if training and lora and lora.dropout and self.optimizer:
             seed = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
         with self._fast_path("training" if training else "scoring"):
-            run_passes(self.weights, examples, self.compute.micro_tokens, finish, mtp_depth, routers, seed)
+            run_passes(self.weights, examples, self.compute.micro_tokens, head_fn, mtp_depth, routers, seed)
 
     @contextmanager
     def _fast_path(self, kind: str) -> Iterator[None]:
@@ -348,13 +350,13 @@ class Engine:
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
         groups = {
-            "model": self.weights.trained(self.weights.masters),
+            "model": self.weights.trainable(self.weights.masters),
             **(self.optimizer.moments if self.optimizer else {}),
         }
         return {group: self.weights.shards(select(tensors)) for group, tensors in groups.items()}
 
     def _check_finite(self) -> None:
-        if not self.weights.norm(self.weights.trained(self.weights.masters)).isfinite():
+        if not self.weights.norm(self.weights.trainable(self.weights.masters)).isfinite():
             raise RunError("the weights are no longer finite, so they were not saved; try a lower optim.lr")
 
 

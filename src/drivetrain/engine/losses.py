@@ -108,7 +108,7 @@ class PairwiseLoss(Loss):
 class Pairs(NamedTuple):
     """What a pairwise loss is a function of."""
 
-    ratios: Tensor  # [pairs, 2]: log-ratios of the policy to the reference, chosen first
+    logratios: Tensor  # [pairs, 2]: log-ratios of the policy to the reference, chosen first
     sizes: Tensor  # [pairs, 2]
     win_rate: Tensor | float
 
@@ -123,7 +123,7 @@ def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
 
 def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
     """The loss and the implicit rewards, with one value for each pair."""
-    chosen, rejected = (settings.beta * pairs.ratios).unbind(1)
+    chosen, rejected = (settings.beta * pairs.logratios).unbind(1)
     loss = PAIRWISE_LOSSES[settings.loss](pairs, settings.beta)
     values = loss, chosen - rejected, chosen > rejected, chosen, rejected
     return dict(zip(PAIR_METRICS, values, strict=True))
@@ -131,17 +131,17 @@ def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
 
 def _sigmoid(pairs: Pairs, beta: float) -> Tensor:
     """The DPO loss."""
-    return -F.logsigmoid(beta * (pairs.ratios[:, 0] - pairs.ratios[:, 1]))
+    return -F.logsigmoid(beta * (pairs.logratios[:, 0] - pairs.logratios[:, 1]))
 
 
 def _ipo(pairs: Pairs, beta: float) -> Tensor:
-    per_token = pairs.ratios / pairs.sizes  # as in TRL
+    per_token = pairs.logratios / pairs.sizes  # as in TRL
     return (per_token[:, 0] - per_token[:, 1] - 0.5 / beta) ** 2
 
 
 def _sppo(pairs: Pairs, beta: float) -> Tensor:
     goal = (pairs.win_rate - 0.5) / beta
-    return (pairs.ratios[:, 0] - goal) ** 2 + (pairs.ratios[:, 1] + goal) ** 2
+    return (pairs.logratios[:, 0] - goal) ** 2 + (pairs.logratios[:, 1] + goal) ** 2
 
 
 def _sppo_hard(pairs: Pairs, beta: float) -> Tensor:

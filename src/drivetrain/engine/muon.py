@@ -18,7 +18,7 @@ class Muon:
     """Updates the hidden matrices. Embeddings, the head, routers and vectors are left to AdamW."""
 
     def __init__(self, weights: ParallelModel, dtype: torch.dtype) -> None:
-        trained = weights.trained(weights.masters).items()
+        trained = weights.trainable(weights.masters).items()
         self.names = {name for name, master in trained if master.ndim > 1 and not name.endswith(_LEFT_TO_ADAM)}
         self.matrices, self.dtype = Matrices(weights, self.names), dtype
 

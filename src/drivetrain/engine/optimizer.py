@@ -17,8 +17,8 @@ class Optimizer:
     def __init__(self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None) -> None:
         self.schedule, self.muon = schedule, muon
         self.settings: OptimConfig = schedule.settings
-        self.steps = schedule.done
-        self.skipped = schedule.done  # steps that count for the schedule and not for Adam, as it made no update
+        self.steps = schedule.start_step
+        self.skipped = schedule.start_step  # steps that count for the schedule and not for Adam, as it made no update
         self._adam = [name for name in weights if not (muon and name in muon.names)]
         self.moments = {"exp_avg": {name: torch.zeros_like(weight) for name, weight in weights.items()}}
         self.moments["exp_avg_sq"] = {name: torch.zeros_like(weights[name]) for name in self._adam}

@@ -25,7 +25,7 @@ from drivetrain.parallel.weights import ParallelModel
 class FinalStates:
     """A microbatch at the end of the last stage, ready for the head."""
 
-    members: list[int]  # its examples' places in the step
+    example_indices: list[int]  # its examples' places in the step
     batch: Batch
     head: LMHead
     hidden: list[Tensor]  # for the targets, and then for each depth of multi-token prediction
@@ -55,12 +55,12 @@ def run_passes(
     model: ParallelModel,
     examples: list[Example],
     micro_tokens: int,
-    finish: Callable[[FinalStates], Tensor],
+    head_fn: Callable[[FinalStates], Tensor],
     mtp_depth: int = 0,
     router_losses: RouterLosses | None = None,
     dropout_seed: int | None = None,
 ) -> None:
-    """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `finish` gives."""
+    """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
     sizes = [example.size for example in examples]
     costs = [spec.forward_macs(example.size, example.target_count) for example in examples]
@@ -90,7 +90,7 @@ def run_passes(
         )
         out, mtp_hidden, router_logits = stage(inputs)
         if stage.is_last_stage:
-            out = finish(FinalStates(plan[number], batch, stage.lm_head, [out, *mtp_hidden], shards))
+            out = head_fn(FinalStates(plan[number], batch, stage.lm_head, [out, *mtp_hidden], shards))
         return router_losses.add_to(out, router_logits, microbatches[number], batch.layout) if router_losses else out
 
     def recv_buffer(number: int) -> Tensor:
@@ -100,5 +100,5 @@ def run_passes(
     if torch.is_grad_enabled():
         model.grad_reducer.expect(len(plan))
     run_pipeline(mesh.pp_group, dims.interleave, len(plan), forward, recv_buffer)
-    if not model.is_trained:  # FSDP has kept the head gathered for `finish`
-        model.refresh()
+    if not model.requires_grad:  # FSDP has kept the head gathered for `head_fn`
+        model.sync_working_weights()

@@ -14,7 +14,7 @@ class LrSchedule:
 
     def __init__(self, settings: OptimConfig, steps: int, done: int = 0) -> None:
         """`done` counts the steps that were taken elsewhere."""
-        self.settings, self.done = settings, done
+        self.settings, self.start_step = settings, done
         self.warmup = settings.warmup_steps or math.ceil(steps * (settings.warmup_ratio or 0))
         self.decay_start, self.decay_end = self.warmup, settings.decay_steps or steps
         if settings.schedule == "wsd":

@@ -90,7 +90,7 @@ class VerifyingEngine(Engine):
 
         def attempt() -> tuple[Metrics, Errors]:
             metrics = Engine.forward_backward(self, examples, loss)
-            self._gradients = self.weights.gradients()
+            self._gradients = self.weights.reduce_gradients()
             norm, found = self.weights.norm(self._gradients), self.weights.gather_to_rank0(self._gradients)
             if not self.single_process:
                 next(found, None)
@@ -103,7 +103,7 @@ class VerifyingEngine(Engine):
             self.single_process.compute = replace(self.single_process.compute, micro_tokens=budget)
             alone = self.single_process.forward_backward(examples, loss)
             errors = {"the loss": _error(metrics["loss"], alone["loss"], loss.verify_floor)}
-            gradients = self.single_process.weights.gradients()
+            gradients = self.single_process.weights.reduce_gradients()
             total, expected = self.single_process.weights.norm(gradients), self.single_process.weights.shards(gradients)
             # In the order of the backward pass, since a fault spoils every gradient after its own.
             each = [(name, _error(grad, expected[name].view, _FLOOR * total.item())) for name, grad in found]

@@ -34,24 +34,28 @@ SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
 """With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
-Answer = Callable[[Any], Any]
+RpcHandler = Callable[[Any], Any]
 
 
 def run(
-    job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt, answer: Answer | None
+    job: Job[Result],
+    dims: ParallelDims,
+    config: LaunchedConfig,
+    attempts: SingleAttempt,
+    rpc_handler: RpcHandler | None,
 ) -> Result:
-    """Runs the job on new processes. `answer` serves rank 0's calls of `ask_launcher`."""
+    """Runs the job on new processes. `rpc_handler` serves rank 0's calls of `ask_launcher`."""
     cuda = wants_cuda(config.device)
     group_spec = ProcessGroupSpec(dims, cuda, cores_each(dims, config, cuda))
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
-    forks = isinstance(tries, Restarts) and can_fork(modules)  # that saves importing everything a second time
+    forks = isinstance(attempts, Restarts) and can_fork(modules)  # that saves importing everything a second time
     sent = job if forks else PickledJob(job)
-    return tries.run(lambda: _attempt(RankTask(sent, config.timeout), group_spec, config, forks, answer))
+    return attempts.run(lambda: _attempt(RankTask(sent, config.timeout), group_spec, config, forks, rpc_handler))
 
 
 def _attempt(
-    task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, answer: Answer | None
+    task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, rpc_handler: RpcHandler | None
 ) -> Any:
     """Starts a process for each rank, supervises them, and returns rank 0's result."""
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
@@ -65,8 +69,8 @@ def _attempt(
         readers: list[Any] = wait(pipes.ends, 0 if ended else 0.1)
         events = [reader.recv() for reader in readers]
         for event in events:
-            if event[0] == "ask" and answer:
-                pipes.ends[0].send(cloudpickle.dumps(answer(pickle.loads(event[1]))))
+            if event[0] == "ask" and rpc_handler:
+                pipes.ends[0].send(cloudpickle.dumps(rpc_handler(pickle.loads(event[1]))))
         silent = [(rank, code) for rank, code in ended if not pipes.ends[rank].poll()]  # its last words come first
         return events + [pipes.death(*each) for each in silent if all(event[0] == "status" for event in events)]
 

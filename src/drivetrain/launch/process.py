@@ -47,7 +47,7 @@ def work(task: RankTask, rank: int, mesh: Callable[[], Mesh], pipe: Connection) 
 
 
 def ask_launcher(question: Any) -> Any:
-    """In a local rank, has the launcher's `answer` function called in the user's own process, and gives its result."""
+    """From a local rank, calls the launcher's `rpc_handler` in the user's own process, and gives its result."""
     _senders[-1](("ask", cloudpickle.dumps(question)))
     return pickle.loads(_answers.get())
 

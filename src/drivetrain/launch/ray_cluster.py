@@ -30,7 +30,7 @@ from drivetrain.parallel.dims import ParallelDims
 Resources = dict[str, float]
 
 
-def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt) -> Result:
     """Runs the job on Ray actors, one for each rank, and returns rank 0's result."""
     settings, device = config.launch, config.device
     cpus = cores_each(dims, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
@@ -38,7 +38,7 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
     with _connected(settings, cpus * dims.workers) as ray:
         cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
         group_spec = ProcessGroupSpec(dims, cuda, cpus)
-        return tries.run(lambda: _attempt(ray, RankTask(job, config.timeout), group_spec, config, home))
+        return attempts.run(lambda: _attempt(ray, RankTask(job, config.timeout), group_spec, config, home))
 
 
 def _attempt(

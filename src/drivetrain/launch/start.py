@@ -84,13 +84,13 @@ def starts_local_ranks(config: LaunchedConfig) -> bool:
 def launch(
     job: Job[Result],
     config: LaunchedConfig,
-    tries: SingleAttempt | None = None,
-    answer: Callable[[Any], Any] | None = None,
+    attempts: SingleAttempt | None = None,
+    rpc_handler: Callable[[Any], Any] | None = None,
 ) -> Result:
-    """Runs the job on every rank, and returns rank 0's result. Only local ranks can ask for an `answer`."""
-    tries = tries or SingleAttempt()
+    """Runs the job on every rank, and returns rank 0's result. Only local ranks can ask for an `rpc_handler`."""
+    attempts = attempts or SingleAttempt()
     if runs_here(config):
-        return tries.run(partial(_alone, job, config, tries))
+        return attempts.run(partial(_run_single_rank, job, config, attempts))
 
     started, models = torchrun.world_size(), [config.model]
     if isinstance(config, RecipeConfig) and config.frozen_source:
@@ -98,14 +98,14 @@ def launch(
     with _quiet_follower():
         dims = choose_dims(config.parallel, [source_spec(model) for model in models], started)
         if started:
-            return torchrun.run(job, dims, config, tries)
+            return torchrun.run(job, dims, config, attempts)
     if config.launch.ray:
         from drivetrain.launch import ray_cluster
 
-        return ray_cluster.run(PickledJob(job), dims, config, tries)
+        return ray_cluster.run(PickledJob(job), dims, config, attempts)
     from drivetrain.launch import local
 
-    return local.run(job, dims, config, tries, answer)
+    return local.run(job, dims, config, attempts, rpc_handler)
 
 
 def _quiet_follower() -> AbstractContextManager[None]:
@@ -113,12 +113,12 @@ def _quiet_follower() -> AbstractContextManager[None]:
     return silence() if torchrun.is_nonzero_rank() else nullcontext()
 
 
-def _alone(job: Job[Result], config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def _run_single_rank(job: Job[Result], config: LaunchedConfig, attempts: SingleAttempt) -> Result:
     def mesh() -> Mesh:
         return Mesh(choose_device(config.device))
 
-    if isinstance(tries, Restarts) and can_fork():
+    if isinstance(attempts, Restarts) and can_fork():
         with ForkedWorker(job, config, 0, mesh, alone=True) as child:
             return supervise(1, config.timeout, child.poll)
-    with guarded(0, 1, config.timeout, tries.record):
+    with guarded(0, 1, config.timeout, attempts.record):
         return job(mesh())

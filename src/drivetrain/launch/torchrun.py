@@ -42,7 +42,7 @@ def is_nonzero_rank() -> bool:
     return bool(world_size() and int(os.environ["RANK"]))
 
 
-def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: SingleAttempt) -> Result:
+def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt) -> Result:
     """Runs the job as this rank. Where it can fork, the rank runs in a child, so that it can be restarted in place."""
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
@@ -50,17 +50,17 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, tries: Sin
         store, rank, _ = next(dist.rendezvous("env://"))
         # The store outlives a restart, with the addresses of ranks that are gone.
         store = dist.PrefixStore(f"start {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        if isinstance(tries, Restarts) and can_fork():
+        if isinstance(attempts, Restarts) and can_fork():
             agent = _Agent(job, dims, config, store, rank)
-            return tries.run(agent.attempt, lambda: agent.posted_failure)
+            return attempts.run(agent.attempt, lambda: agent.posted_failure)
 
         def attempt() -> Result:
             exchange = partial(_exchange_status, store.clone(), dims.workers)  # type: ignore[attr-defined]
-            with guarded(rank, dims.workers, config.timeout, tries.record, exchange):
+            with guarded(rank, dims.workers, config.timeout, attempts.record, exchange):
                 return job(_mesh(dims, config, store, rank))
 
-        tries.limit = 0  # only new processes can form new groups
-        return tries.run(attempt, lambda: not rank)
+        attempts.limit = 0  # only new processes can form new groups
+        return attempts.run(attempt, lambda: not rank)
     except RuntimeError as error:
         raise lost_peer(int(os.environ["RANK"]), error) or error from error.__cause__
 

@@ -32,7 +32,7 @@ class Attention(nn.Module):
 
     def __init__(self, spec: ModelSpec, layer: int) -> None:
         super().__init__()
-        self.head_dim, self.group = spec.head_dim, spec.num_heads // spec.num_kv_heads
+        self.head_dim, self.num_kv_groups = spec.head_dim, spec.num_heads // spec.num_kv_heads
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = Linear(spec.hidden_size, parts, spec.qkv_bias)
@@ -50,7 +50,7 @@ class Attention(nn.Module):
         """q, k and v, with any QK norm and with rope applied."""
         qkv = qkv.unflatten(1, (-1, self.head_dim))
         norms = (self.q_norm.weight, self.k_norm.weight) if self.qk_norm else None
-        return elementwise.split_heads(qkv, qkv.shape[1] // (self.group + 2), cos, sin, norms, self.eps)
+        return elementwise.split_heads(qkv, qkv.shape[1] // (self.num_kv_groups + 2), cos, sin, norms, self.eps)
 
 
 class TransformerBlock(nn.Module):

@@ -21,7 +21,7 @@ def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
     for module in list(model.modules()):
         if isinstance(module, Attention):
             heads = len(module.o_proj.in_range) // module.head_dim
-            module.core = _UlyssesAttention(module.core.layer, heads, module.group, group, device)
+            module.core = _UlyssesAttention(module.core.layer, heads, module.num_kv_groups, group, device)
 
 
 class ContextShard:

@@ -26,7 +26,7 @@ class Matrices:
         self._held, self._owned = zip(*self.world.all_gather_object(regions), strict=True)
         self._device, loads = next(iter(weights.masters.values())).device, [0] * self.world.size
         self._rounds: dict[int, list[list[str]]] = defaultdict(lambda: [[] for _ in loads])
-        for name, size in weights.sizes.items():
+        for name, size in weights.canonical_shapes.items():
             if holders := [rank for rank, held in enumerate(self._held) if name in held]:
                 root = min(holders, key=loads.__getitem__)
                 self._rounds[loads[root] // _ROUND][root].append(name)
@@ -40,7 +40,9 @@ class Matrices:
                 view.copy_(function(view))
             return
         for roots in self._rounds.values():
-            whole = {name: torch.empty(self.weights.sizes[name], device=self._device) for name in roots[rank]}
+            whole = {
+                name: torch.empty(self.weights.canonical_shapes[name], device=self._device) for name in roots[rank]
+            }
             self._all_to_all(_local_shards(views, roots, self._owned[rank]), _root_views(whole, self._owned))
             whole = {name: function(matrix) for name, matrix in whole.items()}
             self._all_to_all(_root_views(whole, self._held), _local_shards(views, roots, self._held[rank]))

@@ -40,8 +40,8 @@ class ParallelModel:
         lora: LoraConfig | None = None,
     ) -> None:
         """With `lora`, only the adapters are trained."""
-        self.spec, self.mesh, self.lora, self.sizes = spec, mesh, lora, canonical_shapes(spec, lora)
-        self.is_trained, self.dtype = trained, dtype
+        self.spec, self.mesh, self.lora, self.canonical_shapes = spec, mesh, lora, canonical_shapes(spec, lora)
+        self.requires_grad, self.dtype = trained, dtype
         self.stages: list[Decoder] = []
         self._stores: list[ParameterStore] = []
         self.grad_reducer = OverlappedGradReducer()
@@ -54,7 +54,7 @@ class ParallelModel:
             if mesh.cp_group.size > 1:
                 apply_cp(stage, mesh.cp_group, mesh.device)
             for name, parameter in stage.named_parameters():
-                parameter.requires_grad_(self.trains(name))
+                parameter.requires_grad_(self.is_trainable(name))
                 self._replicated_in[name] = groups = {_replica_group(name)}
                 if name not in split:
                     groups.add("tp_group")
@@ -65,7 +65,7 @@ class ParallelModel:
             else:
                 store = Replicated(stage, mesh.device, dtype)
                 self._stores.append(store)
-                for name, working in self.trained(store.working()).items():
+                for name, working in self.trainable(store.working()).items():
                     if (group := getattr(mesh, _replica_group(name))).size > 1:
                         self.grad_reducer.watch(name, working, store.masters[name], group)
 
@@ -74,13 +74,13 @@ class ParallelModel:
         """This rank's master weights, by parameter name."""
         return {name: master for store in self._stores for name, master in store.masters.items()}
 
-    def trains(self, name: str) -> bool:
+    def is_trainable(self, name: str) -> bool:
         """Whether the parameter or canonical tensor of this name is trained."""
-        return self.is_trained and (self.lora is None or is_adapter(name))
+        return self.requires_grad and (self.lora is None or is_adapter(name))
 
-    def trained(self, named: Mapping[str, Value]) -> dict[str, Value]:
+    def trainable(self, named: Mapping[str, Value]) -> dict[str, Value]:
         """The entries whose names are those of trained tensors."""
-        return {name: value for name, value in named.items() if self.trains(name)}
+        return {name: value for name, value in named.items() if self.is_trainable(name)}
 
     def forward_macs(self, examples: list[Example]) -> float:
         """About this rank's part of the multiply-adds in their forward pass."""
@@ -92,7 +92,7 @@ class ParallelModel:
         part = max(kv_heads / spec.num_kv_heads, 1 / dims.tp)
         return (body * layers / (spec.num_layers + spec.mtp_depth) + head) * part / dims.cp
 
-    def refresh(self) -> None:
+    def sync_working_weights(self) -> None:
         """Updates the working copies. Call it after the master weights change."""
         for store in self._stores:
             store.refresh()
@@ -106,25 +106,25 @@ class ParallelModel:
                 stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
-    def fill(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
+    def load_weights(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
         """Loads the master weights.
 
         `read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time.
         """
 
         def fill_one(name: str, shard: TensorShard) -> None:
-            shard.view.copy_(read(name, self.sizes[name])[slices_in(shard.region)])
+            shard.view.copy_(read(name, self.canonical_shapes[name])[slices_in(shard.region)])
 
         shards = self.shards(self.masters)
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
 
-    def gradients(self) -> dict[str, Tensor]:
+    def reduce_gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
         masters = self.masters
         with comm_stats.passes(self.mesh.device):
             summed = {(name, _replica_group(name)) for name in self.grad_reducer.finish()}
-        taken = (item for store in self._stores for item in self.trained(store.take_gradients()).items())
+        taken = (item for store in self._stores for item in self.trainable(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
         for kind in _REPLICA_GROUPS:
             names = (name for name in gradients if kind in self._replicated_in[name] and (name, kind) not in summed)
@@ -167,7 +167,7 @@ class ParallelModel:
         """Yields each full canonical tensor in turn, on rank 0 only. Every rank must run it to its end."""
         world, mine = self.mesh.world, self.shards(self.owned(tensors))
         regions: list[dict[str, Region]] = world.all_gather_object({name: shard.region for name, shard in mine.items()})
-        for name, size in self.sizes.items():
+        for name, size in self.canonical_shapes.items():
             if not any(name in held for held in regions):
                 continue
             if not self.mesh.is_rank0:

@@ -87,7 +87,7 @@ def _with_kernels(
 def _typical_examples(config: RecipeConfig, data: BatchSource) -> list[Example]:
     """Examples like those that the run trains on. Where it samples its own, prompts with replies of two lengths."""
     if not config.samples_replies:
-        return data.sample() or data.batch(data.done + 1)
+        return data.sample() or data.batch(data.start_step + 1)
     reply = min(config.sampling.max_new_tokens, config.data.max_length)  # type: ignore[attr-defined]
     return [Example((TokenSequence.completing([first] * 64, [0] * (reply // first + 1)),)) for first in (1, 2)]
 

@@ -21,7 +21,7 @@ class BatchSource(Protocol):
 
     epoch_size: int
     batches_per_epoch: float
-    done: int = 0
+    start_step: int = 0
     """The steps that a Megatron checkpoint has taken already, where the run goes on from one."""
 
     valid: Sequence[Example]
@@ -53,7 +53,7 @@ class BatchSource(Protocol):
 def total_steps(config: RecipeConfig, data: BatchSource) -> int:
     """The run's length in optimizer steps."""
     batches = config.batches or math.ceil(round((config.train.epochs or 1) * data.batches_per_epoch, 6))
-    return config.train.steps or batches * config.steps_per_batch
+    return config.train.steps or batches * config.steps_per_round
 
 
 class RowDataset(BatchSource):

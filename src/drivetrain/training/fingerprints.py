@@ -75,7 +75,8 @@ class Fingerprints:
             changed.remove("reward")
         if not changed:
             return
-        message = f"{' and '.join(_INPUTS.get(key, key) for key in changed)} changed since the run in {folder.path} began, so "
+        names = " and ".join(_INPUTS.get(key, key) for key in changed)
+        message = f"{names} changed since the run in {folder.path} began, so "
         message += "its model is not the result of these inputs." if folder.finished else "it cannot be resumed."
         if changed == ["data"] and folder.is_from_first_release:
             message += " If you have changed none of them, this release reads them more faithfully; see CHANGELOG.md."

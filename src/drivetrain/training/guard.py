@@ -45,7 +45,7 @@ class Attempt:
     trace: list[Any]  # of this rank's collectives
 
     @property
-    def rejected(self) -> bool:
+    def update_skipped(self) -> bool:
         """Whether the engine left the update out."""
         return self.update.result is not None and not self.update.result.applied
 
@@ -81,13 +81,13 @@ class Guard:
         """
         max_loss, write_off = self._max_loss(), written_off("replays")
         first = yield from attempt(max_loss)
-        if not first.rejected:
+        if not first.update_skipped:
             return self._accepted(first.values)
         self._take_back(first)
         undo()
         write_off()
         second = yield from attempt(math.inf if self.settings.on_spike == "train" else max_loss)
-        if second.rejected or (second.values["loss"] is not None and second.values["loss"] > max_loss):
+        if second.update_skipped or (second.values["loss"] is not None and second.values["loss"] > max_loss):
             return self._repeated(step, second, undo)
         what = f"step {step}: {self._described(first)}, but not when the step was replayed"
         self.incidents.warn("transient", step, f"{what}. {self._blamed(first, second)}; the good result is used")
@@ -95,8 +95,8 @@ class Guard:
         return self._accepted(second.values)
 
     def _take_back(self, bad: Attempt) -> None:
-        if bad.update.result and bad.rejected:
-            self.policy.undo(bad.update.result)
+        if bad.update.result and bad.update_skipped:
+            self.policy.rewind_step(bad.update.result)
 
     def _accepted(self, values: Metrics) -> Metrics:
         if values["loss"] is not None:
@@ -132,7 +132,7 @@ class Guard:
         """Trains on, skips or stops at a step whose replay was bad too."""
         self._take_back(bad)
         what = f"{self._described(bad)}, and again when the step was replayed. {_suspects(self.policy, bad)}"
-        if not bad.rejected:
+        if not bad.update_skipped:
             self.incidents.warn("spike", step, f"step {step}: {what}. It was trained on, as run.on_spike says")
             return self._accepted(bad.values)
 
@@ -156,7 +156,7 @@ def _suspects(policy: Engine, bad: Attempt) -> str:
     examples, loss = bad.update.examples, bad.update.loss
     found, order = list[Example](), count()
     # The weights have moved on if the step was trained on.
-    whole = (bad.values if bad.rejected else read_values(policy.probe(examples, loss)))["loss"]
+    whole = (bad.values if bad.update_skipped else read_values(policy.probe(examples, loss)))["loss"]
     parts, all_bad = [(0.0, next(order), examples)], len(examples) > 1
     while parts and len(found) < _NAMED:
         *_, part = heapq.heappop(parts)

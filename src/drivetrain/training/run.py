@@ -78,45 +78,45 @@ class Run:
             source.train_tokens(folder.record.get("lora_tokens", []))
         else:
             source.open()
-        self.total = total_steps(config, data)
+        self.total_steps = total_steps(config, data)
         """The number of the last step. A callback may lower it."""
-        self.schedule = LrSchedule(config.optim, self.total, data.done)
+        self.schedule = LrSchedule(config.optim, self.total_steps, data.start_step)
         work = workload_of(recipe, config, source.spec, data.sample())
-        self.compute = choose_compute(config, work, data, self.total, mesh, folder.record)
-        self.writes = mesh.is_rank0
+        self.compute = choose_compute(config, work, data, self.total_steps, mesh, folder.record)
+        self.is_writer = mesh.is_rank0
         self.samples, self.metrics = StepLog(folder.samples if mesh.is_rank0 else None), MetricsLog(None, 0)
         self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
-        self.rates: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
+        self.throughput: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
         """What a step's line says about its speed, given its batch and its seconds."""
         self.idle_reason = "they had no examples"
         """Why steps made no update, for the closing message."""
-        self.closed = False
+        self.loop_finished = False
         """Whether the loop over `steps` has run to its end."""
         self._policy: Engine | None = None
         self._clock: Clock | None = None
         self._inner: Run | None = None
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self.step = self._completed = current.step = self._checkpoints.last_intact(data.done)
+        self.step = self._completed = current.step = self._checkpoints.last_intact(data.start_step)
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
-        self._planned = self.total
-        if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total:
-            self.total = self.step  # a callback had ended the run, and only its export is left to do
+        self._planned = self.total_steps
+        if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total_steps:
+            self.total_steps = self.step  # a callback had ended the run, and only its export is left to do
         self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
         # The state of the attempt that is under way:
         self._max_loss: float | None = None
         self._update: Update | None = None
         self._round: Round | None = None
         self._logged: Metrics = {}
-        log_start(config, source, data, self.compute, mesh.dims, self.step, self.total)
+        log_start(config, source, data, self.compute, mesh.dims, self.step, self.total_steps)
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
         if self._policy is None:
-            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.done else None
+            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
             if self.lora:  # its checkpoints hold only the adapters
                 self._fingerprints.add("base", self.source)
             self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
-            if checkpoint and self.step % self.config.steps_per_batch:
+            if checkpoint and self.step % self.config.steps_per_round:
                 self._unfinished = Round.read(checkpoint / ROUND_FILE)
         return self._policy
 
@@ -137,12 +137,12 @@ class Run:
         return self._engine(source, replace(self.compute, **compute), trained=False)
 
     def steps(
-        self, evaluate: Evaluate | None = None, score: Evaluate | None = None, each_round: bool = False
+        self, evaluate: Evaluate | None = None, train_loss: Evaluate | None = None, each_round: bool = False
     ) -> Iterator[list[Example]]:
         """Yields each step's batch. The loop's body calls `update` once, and may be run again for a replay.
 
-        `evaluate` scores the held-out sets. `score` gives the loss of a step's batch, by which the end is compared with
-        the start. With `each_round`, the policy is also evaluated and saved after the last step of each round.
+        `evaluate` scores the held-out sets. `train_loss` scores a step's batch, to compare the end with the start.
+        With `each_round`, the policy is also evaluated and saved after the last step of each round.
         """
         if evaluate is None and (self.data.valid or self.data.test):
             raise InputError(f"{self.recipe.name} gives run.steps no way to evaluate, so it takes no held-out data")
@@ -156,9 +156,9 @@ class Run:
             self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
             self.samples.rewind(self.step)
             current.stoppable = comm_stats.measured = True
-            yield from self._steps(policy, evaluate, self.config.steps_per_batch if each_round else 0, clock)
-        self._close(policy, score, clock)
-        self.closed = True
+            yield from self._steps(policy, evaluate, self.config.steps_per_round if each_round else 0, clock)
+        self._close(policy, train_loss, clock)
+        self.loop_finished = True
 
     def update(self, examples: list[Example], loss: Loss) -> None:
         """Takes this step: the loss's gradient on the examples, and the optimizer's update, under the guard.
@@ -183,7 +183,7 @@ class Run:
     @property
     def round_number(self) -> int:
         """The batch that this step trains on, counted from 1."""
-        return math.ceil(self.step / self.config.steps_per_batch)
+        return math.ceil(self.step / self.config.steps_per_round)
 
     def round(self, collect: Callable[[list[Example]], Round], batch: list[Example]) -> Round:
         """This step's round. Only its first step calls `collect` on the batch, and checkpoints keep the result."""
@@ -191,7 +191,7 @@ class Run:
         self.log(self._round.metrics)
         return self._round
 
-    def start_with(self, recipe: Recipe, config: RecipeConfig, data: BatchSource) -> None:
+    def run_cold_start(self, recipe: Recipe, config: RecipeConfig, data: BatchSource) -> None:
         """Takes another run to its end, inside this one's folder. This one then starts from that one's model."""
         if not self.step:  # this also clears away what a start with another config left
             self._begin()
@@ -206,7 +206,7 @@ class Run:
                 self._inner = None
             finally:
                 folder.unlock()
-        if self.writes:
+        if self.is_writer:
             discard(folder.path / "checkpoints")
         self.folder.check_shared(folder.model)
         result = ModelConfig(source=str(folder.model), template_args=config.model.template_args)
@@ -214,14 +214,14 @@ class Run:
         if end is not None:
             self.source.end_with(end)
 
-    def keep_start(self) -> None:
+    def export_initial_model(self) -> None:
         """Exports the model as it is before the first step, to `cold/`. That is for a run without a cold start."""
         if not self.step:
             self._begin()
-            if self.writes:
+            if self.is_writer:
                 export_model(self.folder.cold, self.source, self.source.tensors(), "float32")
 
-    def may_stop(self) -> None:
+    def check_for_stop(self) -> None:
         """Within a step, raises `Stop` if the run has been asked to, or is out of time."""
         if self._clock:
             self._clock.check()
@@ -246,40 +246,44 @@ class Run:
         for run in filter(None, (self._inner, self)):
             run._checkpoints.join()
 
-    def _steps(self, policy: Engine, evaluate: Evaluate | None, rounds: int, clock: Clock) -> Iterator[list[Example]]:
+    def _steps(
+        self, policy: Engine, evaluate: Evaluate | None, round_steps: int, clock: Clock
+    ) -> Iterator[list[Example]]:
         settings, checkpoints = self.config.run, self._checkpoints
         guard = Guard(settings, self.folder.prefix, policy, self.metrics.steps(), self.incidents)
-        every = evaluation_period(settings, self.total, rounds > 0)
+        every = evaluation_period(settings, self.total_steps, round_steps > 0)
         # A run can also have been saved because this step's evaluation failed.
-        if self.step == self.data.done or self._due(self.total, every, rounds):
+        if self.step == self.data.start_step or self._due(self.total_steps, every, round_steps):
             self._evaluate(evaluate)
         before = time.perf_counter()
 
-        with display.get()("step", self.step, self.total) as progress:
-            while self.step < self._last:
+        with display.get()("step", self.step, self.total_steps) as progress:
+            while self.step < self._stop_step:
                 batch = self._next_batch()
                 values = yield from guard.take(
                     self.step, partial(self._attempt, batch, guard.traces), self.samples.mark()
                 )
                 line = {"step": self.step, **finite(values)}
-                if guard.skips and self.step == self.total and not policy.updates:
+                if guard.skips and self.step == self.total_steps and not policy.updates:
                     raise SaveAndAbort("nothing was learned, as every step with examples was skipped")
                 now = time.perf_counter()
                 line["seconds"], before = now - before, now
-                self._append(line | self.rates(batch, line["seconds"]))
+                self._append(line | self.throughput(batch, line["seconds"]))
                 self._complete()
                 progress.update(self.step, line["tokens"], summary(line))
 
-                if self._due(self.total, every, rounds):
+                if self._due(self.total_steps, every, round_steps):
                     self._evaluate(evaluate)
                 checkpoints.check()
                 due = clock.tick(self.step, checkpoints.cost(policy))
-                if due.stop and self.step < self._last:
+                if due.stop and self.step < self._stop_step:
                     raise due.stop
-                counted = self._due(self._last, settings.save_every, rounds)
+                counted = self._due(self._stop_step, settings.save_every, round_steps)
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
-                if (counted or due.save) and (policy.updates or self.step == self._last):
-                    checkpoints.start(policy, self.step, self._unfinished, not counted, last=self.step == self.total)
+                if (counted or due.save) and (policy.updates or self.step == self._stop_step):
+                    checkpoints.start(
+                        policy, self.step, self._unfinished, not counted, last=self.step == self.total_steps
+                    )
                     clock.saved()
 
     def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
@@ -298,7 +302,7 @@ class Run:
     def _complete(self) -> None:
         """Makes this step the one that a checkpoint would hold."""
         self._completed = self.step
-        self._unfinished = self._round if self.step % self.config.steps_per_batch else None
+        self._unfinished = self._round if self.step % self.config.steps_per_round else None
 
     def _append(self, line: Metrics) -> None:
         """Writes a line of the metrics. If the callback says so, this step becomes the last."""
@@ -309,16 +313,16 @@ class Run:
                     ends = self.mesh.is_rank0 and bool(self._callback(copy.deepcopy(line)))
             except Exception as error:
                 raise CallbackFailed from error
-            if self.mesh.world.broadcast_object(ends) and self.step < self.total:
-                log.info(f"A callback has ended the run after step {self.step} of {self.total}.")
-                self.total = self.step
+            if self.mesh.world.broadcast_object(ends) and self.step < self.total_steps:
+                log.info(f"A callback has ended the run after step {self.step} of {self.total_steps}.")
+                self.total_steps = self.step
                 if self.mesh.is_rank0:
                     self.folder.amend({"ended_at": self.step})
 
     @property
-    def _last(self) -> int:
+    def _stop_step(self) -> int:
         """The step after which this command ends."""
-        return min(self.config.run.stop_at or self.total, self.total)
+        return min(self.config.run.stop_at or self.total_steps, self.total_steps)
 
     def _engine(
         self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
@@ -336,10 +340,10 @@ class Run:
         automatic = recorded(self.config, self.compute, self.mesh)
         facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self._fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
-        if self.total < self._planned:
-            facts["ended_at"] = self.total
+        if self.total_steps < self._planned:
+            facts["ended_at"] = self.total_steps
         if self.mesh.is_rank0:
-            check_disk_space(self.folder, self.source.spec, self.step, self.total)
+            check_disk_space(self.folder, self.source.spec, self.step, self.total_steps)
             self.folder.begin(facts)
         if self.folder.has_new_reward:
             self.incidents.warn(
@@ -354,26 +358,34 @@ class Run:
 
     def _evaluate(self, evaluate: Evaluate | None) -> None:
         for split, examples in (("valid", self.data.valid), ("test", self.data.test)):
-            wanted = examples and (split == "valid" or self.step == self.total)
+            wanted = examples and (split == "valid" or self.step == self.total_steps)
             if evaluate and wanted and not self.mesh.world.broadcast_object(self.metrics.evaluated(self.step, split)):
                 self._append(
                     evaluation_line(self.policy(), evaluate, examples, split, self.step, self.metrics, self.folder)
                 )
 
-    def _close(self, policy: Engine, score: Evaluate | None, clock: Clock) -> None:
+    def _close(self, policy: Engine, train_loss: Evaluate | None, clock: Clock) -> None:
         """Waits for the last checkpoint. After the last step, it also exports the model and sums the run up."""
         try:
             self._checkpoints.close()
         except RunError:  # it has had its warning, and the model is worth more than its checkpoint
-            if self.step < self.total:
+            if self.step < self.total_steps:
                 raise
-        if self.step < self.total:
-            log.info(f"Stopped after step {self.step} of {self.total}. Run it again without run.stop_at to go on.")
+        if self.step < self.total_steps:
+            log.info(
+                f"Stopped after step {self.step} of {self.total_steps}. Run it again without run.stop_at to go on."
+            )
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
         if self.mesh.is_rank0:
             self.folder.report()
-        again = float(score(self.data.batch(self.data.done + 1))["loss"]) if score else None
+        again = float(train_loss(self.data.batch(self.data.start_step + 1))["loss"]) if train_loss else None
         log_summary(
-            self.folder, self.metrics.lines, again, self.total - self.data.done, policy.updates, clock, self.idle_reason
+            self.folder,
+            self.metrics.lines,
+            again,
+            self.total_steps - self.data.start_step,
+            policy.updates,
+            clock,
+            self.idle_reason,
         )

@@ -144,7 +144,7 @@ def run_recipe(run: Run) -> int:
     try:
         with explain_failures(memory_advice(run.config, run.compute.micro_tokens, run.compute.recompute)):
             run.recipe.train(run.config, run)
-        if not run.closed:
+        if not run.loop_finished:
             raise InputError(
                 f"{run.recipe.name} did not loop over run.steps to its end; a callback can end a run early"
             )

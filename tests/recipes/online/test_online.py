@@ -163,7 +163,7 @@ def test_identical_replies_give_no_margin_and_a_first_token_gives_a_gradient(mod
         pairs = [Example((sides[0], TokenSequence(sides[1].tokens, sides[1].targets, 1)))]
         pairs = with_column(pairs, "reference", reference.logprobs(pairs))
         margin = policy.forward_backward(pairs, PairwiseLoss(PreferenceConfig()))["reward_margin"].abs()
-        assert (margin < 1e-6, policy.weights.norm(policy.weights.gradients()) < 1e-6) == (alike, alike)
+        assert (margin < 1e-6, policy.weights.norm(policy.weights.reduce_gradients()) < 1e-6) == (alike, alike)
 
 
 def test_a_tied_round_makes_no_update_and_adam_does_not_count_it(online_config, gradients, capsys):

@@ -44,7 +44,7 @@ def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[list[Example
     """A function that gives the step's examples the teacher's columns, if there is a teacher."""
     source = compatible_source(run.source, settings.teacher) if settings.teacher else None
     if settings.cache:  # `fingerprints` has compared it with any teacher
-        stored = StoredTeacher(settings, run.source, run.data, run.total, None)
+        stored = StoredTeacher(settings, run.source, run.data, run.total_steps, None)
         return lambda examples: with_teacher(examples, stored.top(examples, run.step))
     if not source:
         return lambda examples: examples
@@ -103,9 +103,9 @@ class StoredTeacher:
             raise InputError(f"distill.top_k is {settings.top_k}, but {stored.folder} has only {manifest.top_k}")
         if teacher not in (None, manifest.teacher):
             raise InputError(f"{stored.folder} was written by another teacher than {settings.teacher}")
-        if missing := stored.missing(data.done, steps):
+        if missing := stored.missing(data.start_step, steps):
             raise InputError(f"{stored.folder} lacks step {missing[0]}; {advice}")
-        for step in (data.done + 1, steps):
+        for step in (data.start_step + 1, steps):
             read_step(stored, step, data.batch(step), self.count)
 
     def top(self, examples: list[Example], step: int) -> Top:

@@ -28,7 +28,7 @@ def train(config: DpoConfig, run: Run) -> None:
     def evaluate(pairs: list[Example]) -> Metrics:
         return policy.evaluate(scored(pairs), loss)
 
-    for pairs in run.steps(evaluate, score=evaluate):
+    for pairs in run.steps(evaluate, train_loss=evaluate):
         run.update(scored(pairs), loss)
 
 

@@ -132,5 +132,5 @@ class OnlineConfig(ReferenceRecipeConfig):
         return self
 
     @property
-    def steps_per_batch(self) -> int:
+    def steps_per_round(self) -> int:
         return self.online.updates

@@ -55,9 +55,9 @@ class PretrainDataset(BatchSource):
         self.epoch_size = self.blend.epoch_size if self.blend else _MOCK
         epochs = config.train.epochs or 1
         self.batches = BatchSchedule(config.train, max(1, math.floor(round(epochs * self.epoch_size, 6))))
-        self.done = steps_done(config, source, self.batches)
+        self.start_step = steps_done(config, source, self.batches)
         if config.train.resume_source:
-            self._keys.append(self.done)
+            self._keys.append(self.start_step)
         self.samples = self._draw(self.blend, self.batches.samples, "train")
         seen = self.batches.samples / self.epoch_size if config.train.steps or config.train.samples else epochs
         self.batches_per_epoch = self.batches.steps / seen
@@ -71,7 +71,9 @@ class PretrainDataset(BatchSource):
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
 
     def __iter__(self) -> Iterator[Example]:
-        return map(self._trained, range(self.batches.of(self.done + 1).start, self.batches.of(self.batches.steps).stop))
+        return map(
+            self._trained, range(self.batches.of(self.start_step + 1).start, self.batches.of(self.batches.steps).stop)
+        )
 
     def batch(self, number: int) -> list[Example]:
         """The samples of a step. A sample whose inputs are all masked has nothing to learn, and is left out."""
@@ -96,7 +98,7 @@ class PretrainDataset(BatchSource):
         for part, seen in self.blend.epochs(count) if self.blend else ():
             log.info(f"{part.name}: {plural(len(part.tokens), 'token')} for training, seen for {seen:.3g} epochs")
         if self.config.train.resume_source:
-            announce_resume(self.config, self.loader.source, self.batches, self.done)
+            announce_resume(self.config, self.loader.source, self.batches, self.start_step)
         if not self.blend:
             log.warning("the data is mock, so this run learns nothing")
         if length > context:

@@ -137,7 +137,7 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
         return self.selfplay.reference == "start" and bool(self.preference.weight)
 
     @property
-    def steps_per_batch(self) -> int:
+    def steps_per_round(self) -> int:
         return self.selfplay.passes * math.ceil(self.selfplay.sentences / self.train.batch_size)
 
     @property

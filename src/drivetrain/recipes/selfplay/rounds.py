@@ -38,7 +38,7 @@ class SelfplayRounds:
     def check_progress(self) -> None:
         """Ends a run whose last step has come without any update."""
         run = self.run
-        if run.step == run.total and not run.policy().updates and not self.config.cold.trains:
+        if run.step == run.total_steps and not run.policy().updates and not self.config.cold.trains:
             raise SaveAndAbort(
                 f"nothing was learned: in {plural(run.round_number, 'round')}, no tree gave an example. `drivetrain "
                 f"trees {run.folder.path}` shows them. If all candidates are faulty, the model needs a cold start "
@@ -49,7 +49,7 @@ class SelfplayRounds:
         """A tree for each sentence. Those that an earlier attempt has saved are not searched again."""
         policy, number, began = self.run.policy(), self.run.round_number, time.perf_counter()
         run, size, weights = self.run, self.config.search.trees, policy.digest()
-        file = TreeFile(run.folder.of_round("trees", number) if run.writes else None)
+        file = TreeFile(run.folder.of_round("trees", number) if run.is_writer else None)
         trees = run.mesh.world.broadcast_object(file.resume(weights, len(sentences), size))
         resumed = f", of which {len(trees):,} were saved" * bool(trees)
         log.info(f"round {number}: searching {plural(len(sentences), 'tree')} with the weights {weights}{resumed}")
@@ -57,7 +57,7 @@ class SelfplayRounds:
             log.warning(f"{plural(len(long), 'sentence')} beyond the model's context, first at {long[0].origin}")
         with display.get()("tree", len(trees), len(sentences), True) as progress:
             while group := sentences[len(trees) :][:size]:
-                run.may_stop()
+                run.check_for_stop()
                 roots = [Tree(sentence.text, sentence.direction, sentence.seed) for sentence in group]
                 grown, tokens = self.search(policy, roots, derive_seed(self.config.train.seed, "plain", number))
                 grown = [{"weights": weights, "origin": s.origin} | tree for s, tree in zip(group, grown, strict=True)]
@@ -71,7 +71,7 @@ class SelfplayRounds:
         """Saves the round's pairs, and says what the search found."""
         number = self.run.round_number
         rows = [row for each in zip(sentences, trees, strict=True) for row in self.examples.pair_rows(*each)]
-        if self.run.writes:
+        if self.run.is_writer:
             with publish(self.run.folder.of_round("pairs", number)) as path:
                 path.write_text(as_lines(rows), "utf-8")
         faults = Counter(node["fault"] for tree in trees for node in tree["nodes"])
@@ -99,9 +99,9 @@ class SelfplayRounds:
             log.warning(
                 f"{cut:,} of the {len(asks):,} translations were cut off; sampling.max_new_tokens may be too low"
             )
-        period = self.config.steps_per_batch
+        period = self.config.steps_per_round
         earlier = [line for line in self.run.metrics.lines if "eval" in line and not line["step"] % period]
-        for line in earlier[-1:] if self.run.step == self.run.total or not self.run.step % period else ():
+        for line in earlier[-1:] if self.run.step == self.run.total_steps or not self.run.step % period else ():
             if line["eval"]["weights"] == names["weights"]:
                 log.warning(f"round {number} changed nothing: the weights are those of step {line['step']}")
             elif line["eval"]["translations"] == names["translations"]:

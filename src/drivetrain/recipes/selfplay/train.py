@@ -22,9 +22,9 @@ def read(config: SelfplayConfig, source: ModelSource) -> SelfplayDataset:
 def train(config: SelfplayConfig, run: Run) -> None:
     play = SelfplayRounds(config, run)
     if play.data.cold and config.cold.trains:
-        run.start_with(sft.RECIPE, config.sft(), play.data.cold)
+        run.run_cold_start(sft.RECIPE, config.sft(), play.data.cold)
     else:
-        run.keep_start()
+        run.export_initial_model()
 
     policy, loss = run.policy(), SelfplayLoss(config.preference, config.selfplay)
     reference = run.reference() if config.has_fixed_reference else policy

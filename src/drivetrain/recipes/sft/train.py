@@ -21,7 +21,7 @@ def read(config: SftConfig, source: ModelSource) -> RowDataset:
 def train(config: SftConfig, run: Run) -> None:
     loss, with_teacher = objective(config, run.source), teacher_columns(config.distill, run)
     evaluate = partial(run.policy().evaluate, loss=CrossEntropyLoss())
-    for examples in run.steps(evaluate, score=evaluate):
+    for examples in run.steps(evaluate, train_loss=evaluate):
         run.update(with_teacher(examples), loss)
 
 

@@ -31,7 +31,7 @@ def log_start(
     total: int,
 ) -> None:
     """Says what the run is about to do, and warns of settings that look unintended."""
-    spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_batch)
+    spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_round)
     data.announce(epochs, spec.context_length)
     if not config.optim.lr:
         log.warning("optim.lr is 0, so the weights will not change")

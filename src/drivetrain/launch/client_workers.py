@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
+from drivetrain.commands.client_session import Session
 from drivetrain.commands.config import SessionConfig
-from drivetrain.commands.session import Session
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, RecoverableError, RunError, first_line
 from drivetrain.launch import torchrun
@@ -76,7 +76,7 @@ class _Workers:
 
     def _supervise(self, config: SessionConfig) -> None:
         try:
-            launch(partial(_serve, config), config, answer=self._answer)
+            launch(partial(_serve, config), config, rpc_handler=self._answer)
         except BaseException as error:
             self._results.put((error, True))
 

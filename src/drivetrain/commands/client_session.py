@@ -96,7 +96,7 @@ class Session:
         self.schedule.settings, self.schedule.warmup = settings, 0 if lr is not None else settings.warmup_steps or 0
         result, self._has_gradient = self.engine.step(), False
         if not result.applied:
-            self.engine.undo(result)
+            self.engine.rewind_step(result)
             raise RecoverableError(
                 f"the gradient's norm is {result.metrics['grad_norm']}, so the weights were not changed"
             )

@@ -43,7 +43,7 @@ class TrainingClient:
     def __init__(self, model: Any, *configs: ConfigSource) -> None:
         with ExitStack() as opening:
             config = opening.enter_context(loaded_config(SessionConfig, *configs, {"model.source": model}))
-            from drivetrain.launch.remote import open_session
+            from drivetrain.launch.client_workers import open_session
 
             self._call = opening.enter_context(open_session(config))
             self._close = weakref.finalize(self, opening.pop_all().close)
