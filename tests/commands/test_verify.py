@@ -111,4 +111,6 @@ def test_a_model_that_is_too_large_is_shrunk(pair_config, tmp_path, capsys):
 
 
 def test_one_process_can_be_verified_too(config):
-    assert drivetrain.verify("sft", config, steps=9) == drivetrain.Verification(3, 0, False)
+    """The comparison is then between two divisions into microbatches, which differ by rounding."""
+    found = drivetrain.verify("sft", config, steps=9)
+    assert (found.steps, found.shrunk) == (3, False) and 0 < found.error < 2e-6
