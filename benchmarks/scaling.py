@@ -40,7 +40,7 @@ def main() -> None:
             sizes = {key: size for key, size in layout.items() if key != "cpus"}
             config = load_config(SftConfig, settings, {"parallel": sizes, "launch.cpus": layout.get("cpus")})
             dims = choose_dims(config.parallel, [source_spec(config.model)])
-            peak = local.run(partial(ours.train_on_mesh, config), dims, config, SingleAttempt())
+            peak = local.run(partial(ours.train_on_mesh, config), dims, config, SingleAttempt(), None)
             seconds = ours.step_times(Path(scratch, "run"))["seconds"]
         name = ", ".join(f"`{key} = {size}`" for key, size in layout.items())
         print(f"| {name} | {peak / 2**30:.1f} GiB | {seconds:.3g} s |", flush=True)

@@ -233,9 +233,9 @@ def translate(
     from drivetrain.launch import start
     from drivetrain.recipes.selfplay.translation.languages import direction
 
-    interpreter = TranslateCommand(config, search, [direction(source, target)])
-    asks = interpreter.asks((f"text {index}", text) for index, text in enumerate(texts))
-    return start.decode(partial(interpreter.job, asks), config).texts
+    command = TranslateCommand(config, search, [direction(source, target)])
+    asks = command.asks((f"text {index}", text) for index, text in enumerate(texts))
+    return start.decode(partial(command.job, asks), config).texts
 
 
 def evaluate(

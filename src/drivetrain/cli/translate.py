@@ -51,7 +51,7 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
 def _translate_typed(command: TranslateCommand) -> None:
     """Translates each line as it is typed."""
     if not start.runs_here(command.config):
-        raise InputError("typed lines are translator in one process; with several workers, give --input")
+        raise InputError("typed lines are translated in one process; with several workers, give --input")
     translator = command.load(Mesh(choose_device(command.config.device)))
     for text in typed_lines("> " if sys.stdout.isatty() else "", "Type a line to translate. Ctrl-D ends."):
         try:

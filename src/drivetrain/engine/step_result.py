@@ -40,7 +40,7 @@ class StepResult:
 
     lr: float
     values: LaterValues
-    last_expert_load: Tensor | None  # as it was before the step, for `Engine.undo`
+    last_expert_load: Tensor | None  # as it was before the step, for `Engine.rewind_step`
 
     @cached_property
     def metrics(self) -> Metrics:

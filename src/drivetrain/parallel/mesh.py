@@ -12,6 +12,8 @@ from drivetrain.parallel.group import Group
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 """torch's timeout for collectives. The watchdog ends a hang long before, and can tell one from a long export."""
+CHECKPOINT_GROUP = "checkpoint_group"
+"""Its description, by which the watchdog tells a save's collectives from a step's."""
 _SINGLE_RANK = Group()
 
 
@@ -49,7 +51,7 @@ class Mesh:
         # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.
         groups["pp_group"].all_reduce(torch.zeros(1, device=device))
         all_ranks = tuple(range(dims.workers))
-        saving = dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc="checkpoint_group")
+        saving = dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc=CHECKPOINT_GROUP)
         groups["checkpoint_group"] = Group(all_ranks, rank, saving, background=True)
         return cls(device, dims, Group(all_ranks, rank, dist.group.WORLD), **groups)
 

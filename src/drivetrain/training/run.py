@@ -222,12 +222,12 @@ class Run:
                 export_model(self.folder.cold, self.source, self.source.tensors(), "float32")
 
     def check_for_stop(self) -> None:
-        """Within a step, raises `Stop` if the run has been asked to, or is out of time."""
+        """Within a step, raises `StopRequested` if the run has been asked to, or is out of time."""
         if self._clock:
             self._clock.check()
 
     def save_last_step(self, prune: bool = True) -> str:
-        """After a `SaveAndAbort` or a `Stop`, saves the last whole step, and says what there is to resume from."""
+        """After a `SaveAndAbort` or a `StopRequested`, saves the last whole step, and says what can be resumed."""
         if self._inner:
             return f"In the cold start: {self._inner.save_last_step(prune)}"
         self.step = self._completed

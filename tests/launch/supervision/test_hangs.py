@@ -4,7 +4,10 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,6 +16,7 @@ import torch
 
 import drivetrain
 from drivetrain import RunError
+from drivetrain.activity import SAVING_THREAD, phase
 from drivetrain.config.loading import load_config
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.launch.start import launch
@@ -48,7 +52,7 @@ def test_without_the_agreement_on_stopping_the_deadlock_is_diagnosed(online_conf
     pattern = (
         r"ranks (\d, \d) on \S+: waiting for {}, in generation of step \d, at (\S+):(\d+) .*; ranks (\d, \d) never"
     )
-    stayed = re.search(pattern.format(r"all_reduce among its \w+ group"), str(caught.value))
+    stayed = re.search(pattern.format(r"all_reduce among its ep_group"), str(caught.value))
     left = re.search(pattern.format("all_gather among all ranks"), str(caught.value))
     assert {stayed[1], left[1]} == {"0, 2", "1, 3"} and (stayed[4], left[4]) == (left[1], stayed[1])
     for found, call in ((stayed, ".all_reduce("), (left, "world.all_gather_object(done)")):
@@ -66,6 +70,22 @@ def test_a_rank_that_waits_for_a_message_is_placed_too(model):
         RunError, match=r"rank 1 finished\n  rank 0 .* waiting for a message .*test_hangs\.py:\d+.*; rank 1 never"
     ):
         timed(unanswered, model, workers=2)
+
+
+def saving_alone(waits_for_it, mesh):
+    """Rank 1 never joins the save. Rank 0 waits for that, or goes on to a collective that rank 1 misses too."""
+    if mesh.is_rank0:
+        saved = Future()
+        threading.Thread(target=mesh.checkpoint_group.barrier, name=SAVING_THREAD, daemon=True).start()
+        time.sleep(0.5)
+        with phase("saving" if waits_for_it else "the update"):
+            saved.result() if waits_for_it else mesh.world.all_gather_object(None)
+
+
+@pytest.mark.parametrize(("waits_for_it", "operation"), [(True, "all_reduce"), (False, "all_gather")])
+def test_a_save_s_collective_is_told_from_a_step_s(model, waits_for_it, operation):
+    with pytest.raises(RunError, match=f"rank 0 .* waiting for {operation} among all ranks, .*; rank 1 never"):
+        timed(partial(saving_alone, waits_for_it), model, workers=2)
 
 
 def slow_but_moving(mesh):

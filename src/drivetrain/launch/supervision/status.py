@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from drivetrain.activity import SAVING_THREAD, current
 from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.mesh import CHECKPOINT_GROUP
 
 _PACKAGE, _TORCH = Path(__file__).parents[2], str(Path(torch.__file__).parent)
 _LIBRARIES = sys.prefix, sys.base_prefix, "<"
@@ -122,8 +123,8 @@ def _operation(saving: bool) -> tuple[str, list[int]]:
     for record in (pickle.loads(dump(True, False, True)) for dump in dumps if dump):
         for entry in record.get("entries", []):
             name, (group, kind) = entry["profiling_name"].rpartition(":")[2], entry["process_group"]
-            if not entry["retired"] and (kind == "saving") == saving:
-                among = "all ranks" if kind in ("default_pg", "saving") else f"its {kind} group"
+            if not entry["retired"] and (kind == CHECKPOINT_GROUP) == saving:
+                among = "all ranks" if kind in ("default_pg", CHECKPOINT_GROUP) else f"its {kind}"
                 handle = dist.distributed_c10d._resolve_process_group(group)
                 return f"{name} among {among}", dist.get_process_group_ranks(handle)
     return ("a message to or from another rank" if comm_stats.peers else ""), list(comm_stats.peers)
