@@ -6,25 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from drivetrain.commands.config import (
-    ConvertConfig,
-    Dtype,
-    EvaluateConfig,
-    GenerateConfig,
-    PrepareConfig,
-    TranslateConfig,
-)
+from drivetrain.commands.config import ConvertConfig, EvaluateConfig, GenerateConfig, PrepareConfig, TranslateConfig
 from drivetrain.commands.loaded_models import loaded_config
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import ConfigSource, load_config
+from drivetrain.config.model import ModelConfig
 from drivetrain.config.recipe import SupervisedRecipeConfig
+from drivetrain.config.run import Dtype
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES, find_recipe
 from drivetrain.results import Completion, Evaluation, Migration, Plan, Prepared, RunResult, Verification
 from drivetrain.training.recipe import Recipe
 
 PromptLike = str | list[dict[str, Any]] | Mapping[str, Any]
+StrPath = str | os.PathLike[str]
+Settings = Mapping[str, Any] | None
 Callbacks = Iterable[Callable[[dict[str, Any]], Any]]
 
 
@@ -47,6 +44,11 @@ def train(recipe: str | Recipe, *configs: ConfigSource, callbacks: Callbacks = (
 def _call_all(functions: Callbacks, line: dict[str, Any]) -> bool:
     results = [function(line) for function in functions]
     return any(results)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    """The arguments that are not None, and so replace a setting."""
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def sft(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
@@ -78,10 +80,10 @@ def selfplay(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
 
 
 def prepare(
-    files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    files: StrPath | Iterable[StrPath],
     *,
-    tokenizer: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    tokenizer: StrPath,
+    output: StrPath,
     column: str = "text",
     documents: Documents = "file",
     eod: int | None = None,
@@ -111,9 +113,12 @@ def teach(recipe: Literal["pretrain", "sft"], *configs: ConfigSource) -> Path:
     with loaded_config(found.config, *configs) as config:
         if not (config.distill.teacher and config.distill.cache):
             raise InputError("teach needs both distill.teacher and distill.cache")
-        from drivetrain.launch.start import teach
+        from drivetrain.commands.teach import teach
+        from drivetrain.launch.start import launch
 
-        return teach(found, config)
+        # The layout must suit the teacher. It need not suit the student.
+        of_teacher = config.model_copy(update={"model": ModelConfig(source=config.distill.teacher)})
+        return launch(partial(teach, found, config), of_teacher)
 
 
 def inspect(recipe: str | Recipe, *configs: ConfigSource, count: int = 3) -> list[dict[str, Any]]:
@@ -141,9 +146,10 @@ def verify(recipe: str | Recipe, *configs: ConfigSource, steps: int = 2) -> Veri
     if steps < 1:
         raise InputError("verify takes at least 1 step")
     with loaded_config(recipe.config, *configs) as config:
-        from drivetrain.launch.start import verify
+        from drivetrain.commands.verify import verify
+        from drivetrain.launch.start import launch
 
-        return verify(recipe, config, steps)
+        return launch(partial(verify, recipe, config, steps), config)
 
 
 def plan(
@@ -167,9 +173,8 @@ def plan(
     if unknown := [key for key in figures or {} if key not in FIGURES]:
         raise InputError(f"there is no hardware figure {unknown[0]}; there are {', '.join(FIGURES)}")
     given = {**(figures or {}), **({} if memory is None else {"memory": memory})}
-    with loaded_config(
-        recipe.config, *configs, fallback=recipe.config.plan_fallback | {"data.train": "mock"}
-    ) as config:
+    fallback = recipe.config.plan_fallback | {"data.train": "mock"}
+    with loaded_config(recipe.config, *configs, fallback=fallback) as config:
         preset = HARDWARE["cpu" if config.device == "cpu" and not hardware else name]
         machine = load_config(Hardware, preset.model_dump(), given)
         from drivetrain.commands.plan import plan
@@ -188,7 +193,7 @@ def generate(
     max_new_tokens: int | None = None,
     seed: int | None = None,
     precision: Literal["auto", "fp32", "bf16"] | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings = None,
 ) -> list[list[Completion]]:
     """The completions of each prompt, in order.
 
@@ -199,12 +204,9 @@ def generate(
     """
     if isinstance(prompts, str | Mapping):
         raise InputError("prompts must be a list of prompts")
-    sampling = {"samples": samples, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    given: dict[str, Any] = {
-        f"sampling.{key}": value for key, value in (sampling | {"max_new_tokens": max_new_tokens}).items()
-    }
-    given |= {"seed": seed, "precision": precision, "model.source": model}
-    with loaded_config(GenerateConfig, settings or {}, {key: v for key, v in given.items() if v is not None}) as config:
+    sampling = _given(samples=samples, temperature=temperature, top_k=top_k, top_p=top_p, max_new_tokens=max_new_tokens)
+    given = _given(sampling=sampling, seed=seed, precision=precision, model=_given(source=model))
+    with loaded_config(GenerateConfig, settings or {}, given) as config:
         from drivetrain.commands.generate import GenerateCommand
         from drivetrain.launch import start
 
@@ -213,13 +215,7 @@ def generate(
 
 
 def translate(
-    model: str | os.PathLike[str],
-    texts: Iterable[str],
-    *,
-    source: str,
-    target: str,
-    search: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    model: StrPath, texts: Iterable[str], *, source: str, target: str, search: bool = False, settings: Settings = None
 ) -> list[str]:
     """One line for each text, in order: its greedy translation, or with `search` the best of a tree of them.
 
@@ -239,12 +235,7 @@ def translate(
 
 
 def evaluate(
-    model: str | os.PathLike[str],
-    data: str | os.PathLike[str],
-    *,
-    against: str | os.PathLike[str] | None = None,
-    search: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    model: StrPath, data: StrPath, *, against: StrPath | None = None, search: bool = False, settings: Settings = None
 ) -> Evaluation:
     """Scores a model's translations of parallel text, in each direction.
 
@@ -259,7 +250,7 @@ def evaluate(
     return start.decode(EvaluateCommand(config, os.fspath(data), other, search).job, config)
 
 
-def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[str, Any]]:
+def trees(run: StrPath, round: int | None = None) -> list[dict[str, Any]]:
     """The search trees of a self-play run's round, by default of its last; or those in a file of trees.
 
     Each has `source`, `target`, `text`, `best`, `nodes` and `pairs`.
@@ -269,9 +260,7 @@ def trees(run: str | os.PathLike[str], round: int | None = None) -> list[dict[st
     return [tree for _, tree in read_trees(os.fspath(run), round)]
 
 
-def report(
-    run: str | os.PathLike[str], *others: str | os.PathLike[str], output: str | os.PathLike[str] | None = None
-) -> Path:
+def report(run: StrPath, *others: StrPath, output: StrPath | None = None) -> Path:
     """Writes a page from the logs of a run, or one that compares several, and returns its path. None need have ended.
 
     One run's page is `report.html` in its folder, and self-play's cold start gets one of its own. A comparison is
@@ -284,29 +273,28 @@ def report(
 
 
 def convert(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
+    source: StrPath,
+    destination: StrPath,
     *,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: StrPath | None = None,
     dtype: Dtype | None = None,
     iteration: int | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Settings = None,
 ) -> Path:
     """Writes a Megatron checkpoint, or a step of a run, as a Hugging Face model in a new folder, which it returns.
 
     By default it takes the latest iteration and the recorded tokenizer, and each tensor keeps its type. `settings`
     takes the command's other flags, as in `{"model.rope.factor": 32}`.
     """
-    given = {"model.source": source, "model.tokenizer": tokenizer, "destination": destination}
-    chosen = {key: v for key, v in {**given, "dtype": dtype, "iteration": iteration}.items() if v is not None}
-    config = load_config(ConvertConfig, settings or {}, chosen)
+    given = _given(destination=destination, dtype=dtype, iteration=iteration)
+    config = load_config(ConvertConfig, settings or {}, given, {"model": _given(source=source, tokenizer=tokenizer)})
     from drivetrain.commands.convert import convert
 
     return convert(config)
 
 
 def migrate(
-    *files: str | os.PathLike[str],
+    *files: StrPath,
     command: str | None = None,
     recipe: str | None = None,
     devices: int | None = None,
@@ -322,9 +310,8 @@ def migrate(
     if not files and command is None:
         raise InputError("migrate needs a script, a YAML or JSON file, or a command")
     if recipe not in (None, *RECIPES) or launch < 1 or not (devices is None or 1 <= devices <= 2**16):
-        raise InputError(
-            f"migrate takes one of the recipes {', '.join(RECIPES)}, 1 to 65,536 devices, and a launch from 1"
-        )
+        names = ", ".join(RECIPES)
+        raise InputError(f"migrate takes one of the recipes {names}, 1 to 65,536 devices, and a launch from 1")
     from drivetrain.commands.migrate.migrate import migrate
 
-    return migrate([Path(file) for file in files], command, recipe, devices, variables or {}, launch)
+    return migrate([Path(file) for file in files], command, recipe, devices, dict(variables or {}), launch)

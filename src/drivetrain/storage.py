@@ -62,6 +62,11 @@ def discard(path: Path) -> None:
         _remove(path.rename(hidden))
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path, or else the closest one above it that exists. A broken link counts."""
+    return next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
+
+
 def sync(path: Path) -> None:
     """Flushes a file or folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

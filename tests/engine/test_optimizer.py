@@ -28,7 +28,7 @@ def test_updates_equal_torch_adamw_with_clipping(model, clip, device):
         optimizer.zero_grad()
         engine.forward_backward(examples, CrossEntropyLoss())
         assert engine.step().metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
-    for name, weight in canonical(engine.model, engine.weights.masters).items():
+    for name, weight in canonical(engine.weights.stages[0], engine.weights.masters).items():
         torch.testing.assert_close(weight.cpu(), plain.get_parameter(name), rtol=0, atol=1e-5)
 
 

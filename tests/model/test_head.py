@@ -35,7 +35,7 @@ def test_values_and_gradients(positions, chunk, kind, seed):
 
 
 def rows_computed(engine, examples, loss):
-    engine.model.lm_head.chunk_logits = 13 * tiny.VOCAB
+    engine.weights.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
     with mock.patch.object(head, "logsumexp", wraps=head.logsumexp) as spy:
         engine.forward_backward(examples, loss)
     return sum(len(call.args[0]) for call in spy.call_args_list)

@@ -83,7 +83,7 @@ def test_long_segments_in_tiles_and_chunks(model_of, variant, device, monkeypatc
     monkeypatch.setitem(softmax._BLOCK_LOGITS, device, 5 * tiny.VOCAB)
     examples = tiny.random_examples(4, replies=3)
     engine = tiny.make_engine(model_of(variant), device)
-    engine.model.lm_head.chunk_logits = 13 * tiny.VOCAB
+    engine.weights.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
     engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
 
@@ -131,7 +131,10 @@ def test_master_weights_keep_updates_that_bf16_would_lose(model, device):
     engine.forward_backward(tiny.random_examples(4), CrossEntropyLoss())
     engine.step()
     assert (master - before).abs().median().item() == pytest.approx(1e-5, rel=0.02)
-    assert all(torch.equal(p, engine.weights.masters[name].bfloat16()) for name, p in engine.model.named_parameters())
+    assert all(
+        torch.equal(p, engine.weights.masters[name].bfloat16())
+        for name, p in engine.weights.stages[0].named_parameters()
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -186,7 +189,7 @@ def test_identical_replies_have_no_margin_and_a_first_token_has_a_gradient(model
 @pytest.mark.usefixtures("kernels")
 def test_attention_of_any_length_equals_a_dense_mask(model_of, variant, length):
     """Short, halved and long segments each take a path of their own on a CPU."""
-    spec, tokens = tiny.make_engine(model_of(variant)).model.spec, list(range(length))
+    spec, tokens = tiny.make_engine(model_of(variant)).source.spec, list(range(length))
     layout = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], torch.device("cpu")).layout
     torch.manual_seed(0)
     *inputs, grad = (torch.randn(length, heads, 16).bfloat16().float() for heads in (4, 2, 2, 4))

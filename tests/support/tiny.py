@@ -231,8 +231,12 @@ def plain_logprobs(model, sequence):
 @torch.no_grad()
 def logits(engine, tokens):
     batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.mesh.device)
-    attend = PackedAttention(batch.layout, engine.model.spec, engine.mesh.device)
-    return engine.model.lm_head.logits(engine.model(ModelInputs(batch.tokens, batch.positions, attend)).hidden).cpu()
+    attend = PackedAttention(batch.layout, engine.weights.spec, engine.mesh.device)
+    return (
+        engine.weights.stages[0]
+        .lm_head.logits(engine.weights.stages[0](ModelInputs(batch.tokens, batch.positions, attend)).hidden)
+        .cpu()
+    )
 
 
 def gradients(engine):

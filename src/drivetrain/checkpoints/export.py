@@ -27,10 +27,10 @@ from drivetrain.storage import publish, write_json, write_tensors
 
 SHARD_BYTES = 2**30
 
+NamedTensors = Iterable[tuple[str, Tensor]]
 
-def export_model(
-    destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None
-) -> None:
+
+def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None) -> None:
     """Writes the canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
 
     With no dtype, each tensor keeps the one that it has in the source.
@@ -168,7 +168,7 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
     return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
 
 
-def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: Iterable[tuple[str, Tensor]]) -> None:
+def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: NamedTensors) -> None:
     """Writes the tensors in shards that are named as transformers names them."""
     shards: list[dict[str, Tensor]] = []
     total = room = 0

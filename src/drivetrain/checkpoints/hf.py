@@ -154,9 +154,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     if not (folder / INDEX).exists():
-        raise InputError(
-            "there is no model.safetensors; pickled weights (.bin, .pt) are not read, as they can run code"
-        )
+        raise InputError("there is no model.safetensors; pickled weights (.bin, .pt) can run code, and are not read")
     files = read_json(folder / INDEX).get("weight_map")
     if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
         raise InputError(f"{INDEX} has no weight_map")

@@ -24,7 +24,7 @@ def model_folder(settings: ModelConfig) -> Path:
         if name.lower() not in presets:
             raise InputError(f"there is no {name}; the presets are {', '.join(presets)}")
         return presets[name.lower()]
-    return local_folder(name) or hub.download(name, _SMALL_FILES, revision=hub.model_commit(name, settings.revision))
+    return folder_with(name, _SMALL_FILES, settings.revision)
 
 
 def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
@@ -54,6 +54,11 @@ def adapter_beside(model: Path) -> Path:
 def with_files(name: str, folder: Path, patterns: list[str]) -> Path:
     """The folder, once a hub model's large files are in it."""
     return folder if Path(name).expanduser().exists() else hub.download(name, patterns, revision=folder.name)
+
+
+def folder_with(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """A local model's folder, or the cached one with those files of a hub model."""
+    return local_folder(name) or hub.download(name, patterns, revision=hub.model_commit(name, revision))
 
 
 def local_folder(name: str) -> Path | None:

@@ -24,6 +24,7 @@ ROPE, _ROPE_VERSION = "adapter_rope.json", 1
 Factors = dict[str, tuple[Tensor, Tensor]]
 """For a matrix's canonical name, A and B in fp32, such that B @ A is added to it."""
 
+Reader = Callable[[str], Tensor]
 _TABLES = (EMBEDDING, HEAD)
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows' new values
@@ -74,9 +75,7 @@ class AdapterWeights:
         return tensor.float().addmm(F.pad(b, (0, 0, 0, len(tensor) - len(b))), a)  # tokens may have been added since
 
 
-def trained_changes(
-    trained: dict[str, Tensor], lora: LoraConfig, ids: list[int], before: Callable[[str], Tensor]
-) -> AdapterWeights:
+def trained_changes(trained: dict[str, Tensor], lora: LoraConfig, ids: list[int], before: Reader) -> AdapterWeights:
     """The adapter that a run's tensors make.
 
     `before` gives the embedding or the head as the run found it, apart from any factors.
@@ -114,9 +113,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
         unsupported.append("task_type")
     if unsupported:
-        raise InputError(
-            f"only plain LoRA is read, and this has {unsupported[0]} = {settings.get(unsupported[0])!r:.60}; {_ADVICE}"
-        )
+        first = f"{unsupported[0]} = {settings.get(unsupported[0])!r:.60}"
+        raise InputError(f"only plain LoRA is read, and this has {first}; {_ADVICE}")
     return settings
 
 
@@ -192,11 +190,7 @@ def _follow_tie(changes: AdapterWeights, settings: dict[str, Any], base: StoredW
 
 
 def write_adapter(
-    folder: Path,
-    stack: list[AdapterWeights],
-    before: Callable[[str], Tensor],
-    base: StoredWeights,
-    settings: dict[str, Any],
+    folder: Path, stack: list[AdapterWeights], before: Reader, base: StoredWeights, settings: dict[str, Any]
 ) -> None:
     """Writes one adapter that does what the whole `stack` does, so its rank is the sum of theirs.
 
@@ -231,7 +225,7 @@ def write_adapter(
 
 
 def _replacements(
-    stack: list[AdapterWeights], kinds: set[str], before: Callable[[str], Tensor], base: StoredWeights
+    stack: list[AdapterWeights], kinds: set[str], before: Reader, base: StoredWeights
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and settings for what the stack replaces.
 

@@ -114,11 +114,9 @@ class Snapshot:
 def find_damage(folder: Path, ranks: Ranks) -> str | None:
     """What is wrong with the checkpoint, if anything. The ranks share the work of checking its files."""
     try:
-        manifest = storage.read_json(folder / "manifest.json")
+        found = _damage(folder, storage.read_json(folder / "manifest.json"), lambda own: own[ranks.rank :: ranks.size])
     except InputError as error:
-        found: str | None = str(error)
-    else:
-        found = _damage(folder, manifest, lambda files: files[ranks.rank :: ranks.size])
+        found = str(error)
     return next(filter(None, ranks.all_gather_object(found)), None)
 
 
@@ -179,9 +177,8 @@ def _damage(folder: Path, manifest: dict[str, Any], choose: Callable[[list[str]]
     """What is wrong with the manifest, or with the files that `choose` selects from its list."""
     if isinstance(version := manifest.get("format_version"), int) and version > FORMAT_VERSION:
         return None  # loading it says what to do
-    if not isinstance(files := manifest.get("crc32"), dict) or manifest.get(_CHECKSUM_KEY) != _manifest_checksum(
-        manifest
-    ):
+    files = manifest.get("crc32")
+    if not isinstance(files, dict) or manifest.get(_CHECKSUM_KEY) != _manifest_checksum(manifest):
         return f"{folder / 'manifest.json'} is damaged"
     for file in choose(sorted(files)):
         try:

@@ -15,18 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints import peft, remote_code_tokenizer
+from drivetrain.checkpoints import locate, peft, remote_code_tokenizer
 from drivetrain.checkpoints.architecture import own_tokenizer, read_architecture
 from drivetrain.checkpoints.hf import FolderWeights, StoredWeights
-from drivetrain.checkpoints.locate import (
-    WEIGHT_FILES,
-    base_of,
-    model_folder,
-    named_tokenizer,
-    tokenizer_path,
-    use_template,
-    with_files,
-)
 from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint
 from drivetrain.checkpoints.megatron.weights import MegatronWeights
 from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
@@ -52,7 +43,7 @@ class ModelSource:
     def __init__(self, settings: ModelConfig, seed: int = 0, now: datetime | None = None) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
-        self._own_folder = model_folder(settings)
+        self._own_folder = locate.model_folder(settings)
         self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
         self.origin = self.saved and _started_from(self.saved)
         """For a run's checkpoint, the model that the run started from."""
@@ -61,12 +52,11 @@ class ModelSource:
         if self.origin:
             self._follow(self.origin)
         else:
-            self.base, self.folder = base_of(settings, self._own_folder)
+            self.base, self.folder = locate.base_of(settings, self._own_folder)
             """The model that holds the config and the weights. It is this one, unless this is an adapter."""
             with self._blaming_base():
-                self.megatron, self.config, self._stored_spec = read_architecture(
-                    self.folder, settings, self.base.source, self._own_folder
-                )
+                found = read_architecture(self.folder, settings, self.base.source, self._own_folder)
+            self.megatron, self.config, self._stored_spec = found
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
             self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
@@ -106,12 +96,12 @@ class ModelSource:
     def tokenizer(self) -> Tokenizer:
         if self.origin:
             return self.origin.tokenizer
-        name = self.settings.tokenizer
-        return named_tokenizer(name) if name else load_tokenizer(self.own_tokenizer_path, self.name, self._merges)
+        name, own = self.settings.tokenizer, self.own_tokenizer_path
+        return locate.named_tokenizer(name) if name else load_tokenizer(own, self.name, self._merges)
 
     @property
     def tokenizer_files(self) -> Path:
-        return tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.own_tokenizer_path
+        return locate.tokenizer_path(self.settings.tokenizer) if self.settings.tokenizer else self.own_tokenizer_path
 
     @property
     def has_own_rope(self) -> bool:
@@ -129,11 +119,9 @@ class ModelSource:
         Megatron pads the embedding with rows that are not zero, and does not record the special ids.
         """
         name = self.settings.tokenizer
-        if not loaded:
-            path = self.tokenizer_files
-            if remote_code_tokenizer.has_own_code(path):
-                self.remote_code_tokenizer = with_files(name or str(path), path, remote_code_tokenizer.FILES)
-                self.has_tokenizer = False
+        if not loaded and remote_code_tokenizer.has_own_code(path := self.tokenizer_files):
+            self.remote_code_tokenizer = locate.with_files(name or str(path), path, remote_code_tokenizer.FILES)
+            self.has_tokenizer = False
         remote = self.remote_code_tokenizer
         tokenizer = remote_code_tokenizer.plain_part(remote) if remote else self.tokenizer
         if tokenizer is None:
@@ -163,7 +151,7 @@ class ModelSource:
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
-            use_template(self.tokenizer, settings.chat_template)
+            locate.use_template(self.tokenizer, settings.chat_template)
         vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
 
@@ -206,7 +194,7 @@ class ModelSource:
         with self._blaming_base(), blame(self.base.source):
             if self.megatron:
                 return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_spec)
-            folder = with_files(self.base.source, self.folder, WEIGHT_FILES)
+            folder = locate.with_files(self.base.source, self.folder, locate.WEIGHT_FILES)
             return FolderWeights(folder, self.family, self._stored_spec)
 
     @cached_property
@@ -214,14 +202,12 @@ class ModelSource:
         """The adapters to merge into the base weights, if this source is an adapter or a LoRA checkpoint."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
-            return [
-                *self.origin.adapters,
-                self.origin.adapter_weights(self.saved.trained(self.origin.spec), self.saved.lora),
-            ]
+            own = self.origin.adapter_weights(self.saved.trained(self.origin.spec), self.saved.lora)
+            return [*self.origin.adapters, own]
         if self.weights is None or not (self._own_folder / peft.CONFIG).exists():
             return []
         with blame(self.name):
-            return [peft.read_changes(with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
+            return [peft.read_changes(locate.with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
 
     def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""

@@ -5,11 +5,12 @@ from typing import Any, NoReturn, get_args
 
 from drivetrain import __version__
 from drivetrain.cli.reference import help_text
-from drivetrain.commands.config import ConvertConfig, Dtype, EvaluateConfig, GenerateConfig, TranslateConfig
+from drivetrain.commands.config import ConvertConfig, EvaluateConfig, GenerateConfig, TranslateConfig
 from drivetrain.config.base import ConfigSection
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
 from drivetrain.config.loading import flag_value, keys
+from drivetrain.config.run import Dtype
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES, find_recipe
@@ -58,11 +59,7 @@ _MAIN_SETTINGS = {
     "evaluate": "translation.languages translation.directions scorers max_rows search.scorer sampling.max_new_tokens "
     "precision parallel.workers",
 }
-_DECODING: dict[str, type[ConfigSection]] = {
-    "generate": GenerateConfig,
-    "translate": TranslateConfig,
-    "evaluate": EvaluateConfig,
-}
+_DECODING: dict[str, Any] = {"generate": GenerateConfig, "translate": TranslateConfig, "evaluate": EvaluateConfig}
 _SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in SamplingConfig.model_fields}
 _SHORT_FLAGS |= {name: f"translation.{name}" for name in ("languages", "directions")}
 
@@ -84,10 +81,11 @@ def parse(words: list[str]) -> argparse.Namespace:
     end = words.index("--") if words[0] == "migrate" and "--" in words else len(words)
     rest, flags = _separate(words[1:end], command)
     arguments = command.parse_intermixed_args(rest, argparse.Namespace(command=words[0], pasted=words[end + 1 :]))
-    if words[0] == "migrate" and flags:
-        command.error(f"unrecognized argument: --{flags[0][0]}; another trainer's command line goes after --")
-    if words[0] in ("trees", "report", "prepare") and flags:
-        command.error(f"unrecognized argument: --{flags[0][0]}")
+    if words[0] in ("trees", "report", "prepare", "migrate") and flags:
+        advice = "; another trainer's command line goes after --" if words[0] == "migrate" else ""
+        command.error(f"unrecognized argument: --{flags[0][0]}{advice}")
+    if wrong := [name for name in ("first", "count") if getattr(arguments, name, 1) < 1]:
+        raise InputError(f"--{wrong[0]} must be at least 1")
     kind = ConvertConfig if words[0] == "convert" else _DECODING.get(words[0], ConfigSection)
     if "configs" in arguments:
         arguments.recipe = recipes.get(words[0]) or find_recipe(arguments.recipe)
@@ -129,9 +127,7 @@ def _value(kind: type[ConfigSection], key: str, text: str | None) -> str:
     return "true" if text is None else text
 
 
-def _parsers(
-    recipes: dict[str, Recipe], all_settings: bool
-) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parsers(recipes: dict[str, Recipe], all_settings: bool) -> tuple[_Parser, dict[str, _Parser]]:
     """The main parser, and each command's."""
     own = "A recipe of your own runs as `drivetrain FILE.py:NAME`."
     parser = _Parser(prog="drivetrain", description="Trains language models, from one CPU to many GPUs.", epilog=own)
@@ -164,11 +160,9 @@ def _parsers(
     for name, recipe in recipes.items():
         add_with_settings(name, overrides, recipe.config, recipe.main_settings).add_argument("configs", **configs)
 
-    def add_about_recipe(
-        name: str, flags: str, names: str = f"{', '.join(RECIPES)} or FILE.py:NAME"
-    ) -> argparse.ArgumentParser:
+    def add_about_recipe(name: str, flags: str, names: str = "") -> argparse.ArgumentParser:
         command = add(name, f"RECIPE {overrides} {flags}", "It takes the recipe's own settings.")
-        command.add_argument("recipe", metavar="RECIPE", help=names)
+        command.add_argument("recipe", metavar="RECIPE", help=names or f"{', '.join(RECIPES)} or FILE.py:NAME")
         command.add_argument("configs", **configs)
         return command
 

@@ -52,8 +52,6 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    if arguments.count < 1:
-        raise InputError("--count must be at least 1")
     figures = {key: value for key in FIGURES if (value := getattr(arguments, key)) is not None}
     machine = {"devices": arguments.devices, "memory": arguments.memory, "hardware": arguments.hardware}
     plan = api.plan(arguments.recipe, *arguments.configs, arguments.overrides, figures=figures, **machine)
@@ -78,8 +76,6 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    if arguments.count < 1:
-        raise InputError("--count must be at least 1")
     if arguments.json:
         for record in api.inspect(arguments.recipe, *arguments.configs, arguments.overrides, count=arguments.count):
             print(json.dumps(record))
@@ -121,8 +117,6 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _trees(arguments: argparse.Namespace) -> None:
-    if min(arguments.first, arguments.count) < 1:
-        raise InputError("--first and --count must be at least 1")
     from drivetrain.cli.trees import show_trees
 
     show_trees(arguments.run, arguments.round, arguments.first, arguments.count)

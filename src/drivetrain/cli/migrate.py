@@ -18,14 +18,10 @@ def migrate(arguments: argparse.Namespace) -> None:
     if wrong := [pair for pair in arguments.set if "=" not in pair]:
         raise InputError(f"--set takes NAME=VALUE, not {wrong[0]!r:.80}")
     words = arguments.pasted
-    result = api.migrate(
-        *arguments.files,
-        command=shlex.join(words) if words[1:] else next(iter(words), None),
-        recipe=arguments.recipe,
-        devices=arguments.devices,
-        variables=dict(pair.split("=", 1) for pair in arguments.set),
-        launch=arguments.launch,
-    )
+    command = shlex.join(words) if words[1:] else next(iter(words), None)
+    variables = dict(pair.split("=", 1) for pair in arguments.set)
+    choices = {key: getattr(arguments, key) for key in ("recipe", "devices", "launch")}
+    result = api.migrate(*arguments.files, command=command, variables=variables, **choices)
     if arguments.output is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")

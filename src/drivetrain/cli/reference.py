@@ -51,10 +51,8 @@ def markdown() -> str:
         lines += ["", f"## `{section}`{only}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for key, by_recipe in fields.items():
             only = f" Only in {', '.join(f'`{each}`' for each in by_recipe)}." * (len(by_recipe) < len(users))
-            default, meaning = (
-                _by_recipe(_default, by_recipe, "; {}: {}"),
-                _by_recipe(_meaning, by_recipe, " In {}: {}"),
-            )
+            default = _by_recipe(_default, by_recipe, "; {}: {}")
+            meaning = _by_recipe(_meaning, by_recipe, " In {}: {}")
             lines.append(f"| `{key}` | {default} | {meaning}{only} |")
     return "\n".join(lines) + "\n"
 

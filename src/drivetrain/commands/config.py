@@ -9,10 +9,9 @@ from drivetrain.config.corpus import Documents
 from drivetrain.config.data import DataConfig, Sources
 from drivetrain.config.model import PretrainModelConfig
 from drivetrain.config.recipe import DecodingConfig, RecipeConfig
+from drivetrain.config.run import Dtype
 from drivetrain.config.sections import OptimConfig, SamplingConfig
 from drivetrain.recipes.selfplay.search_config import ScorerName, SearchCommandConfig
-
-Dtype = Literal["float32", "bfloat16"]
 
 
 class ConvertConfig(ConfigSection):

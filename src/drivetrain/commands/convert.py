@@ -15,6 +15,7 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import ConvertConfig
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
+from drivetrain.storage import nearest_existing
 from drivetrain.training.monitoring.progress import display
 
 _LONGEST_NAME = 220  # it is written under a longer one first
@@ -30,9 +31,7 @@ def convert(config: ConvertConfig) -> Path:
     else:
         iteration = find_iteration(folder, config.iteration) if is_local else None
         if config.iteration is not None and not iteration:
-            raise InputError(
-                f"{config.model.source} is neither a Megatron checkpoint nor a run, so it has no iterations"
-            )
+            raise InputError(f"{folder} is neither a Megatron checkpoint nor a run, so it has no iterations")
         source = ModelSource(config.model.model_copy(update={"source": str(iteration or config.model.source)}))
         source.open()
         _settle_tokens(source)
@@ -80,8 +79,7 @@ def _check_free(destination: Path) -> None:
     try:
         if len(os.fsencode(destination.resolve().name)) > _LONGEST_NAME:
             raise InputError(f"the destination's name may have up to {_LONGEST_NAME} bytes")
-        nearest = next(path for path in (destination, *destination.absolute().parents) if os.path.lexists(path))
-        if not nearest.is_dir():
+        if not (nearest := nearest_existing(destination)).is_dir():
             raise InputError(f"cannot write to {destination}: {nearest} is not a folder")
         if nearest == destination and (held := min(destination.iterdir(), default=None)):
             raise InputError(f"{destination} holds other files, such as {held.name}; name a new or empty folder")
@@ -95,7 +93,7 @@ def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, 
     """Exports the tensors with a progress bar, if the disk has room."""
     planned, destination = outline(source, dtype), destination.resolve()
     needed = sum(tensor.nbytes for tensor in planned.values())
-    if needed > (free := shutil.disk_usage(next(filter(Path.exists, destination.parents))).free):
+    if needed > (free := shutil.disk_usage(nearest_existing(destination.parent)).free):
         raise InputError(f"the model needs {needed / 2**30:.1f} GiB, and {destination} has room for {free / 2**30:.1f}")
     kinds = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in planned.values())
     log.info(f"Writing {plural(len(planned), 'tensor')} in {' and '.join(kinds)}, {needed / 2**20:,.1f} MiB")

@@ -1,7 +1,7 @@
 """Replies to prompts."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from drivetrain.checkpoints.source import ModelSource
@@ -14,7 +14,7 @@ from drivetrain.data.readers.files import Row
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, explain_failures
 from drivetrain.errors import InputError, blame
-from drivetrain.generation.scheduler import Reply, Request
+from drivetrain.generation.scheduler import OnToken, Reply, Request
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import frozen_compute
 from drivetrain.results import Completion
@@ -70,17 +70,14 @@ class GenerateCommand:
         requests = []
         for index, prompt in enumerate(prompts):
             with blame(f"prompt {index}"):
-                requests.append(
-                    self.request(dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}, index)
-                )
+                row = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+                requests.append(self.request(row, index))
         return requests
 
     def load(self, mesh: Mesh) -> Engine:
         return load_decoder(self.config, self.source, mesh)
 
-    def complete(
-        self, engine: Engine, requests: list[Request], on_token: Callable[[Reply], None] | None = None
-    ) -> list[list[Completion]]:
+    def complete(self, engine: Engine, requests: list[Request], on_token: OnToken = None) -> list[list[Completion]]:
         """The completions of each request. `on_token` gets a reply each time that it has grown."""
         with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
             groups = engine.generate(requests, self.config.sampling, on_token)

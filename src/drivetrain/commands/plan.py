@@ -58,9 +58,7 @@ def _spec(config: RecipeConfig) -> ModelSpec:
 def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
     """The first rows, if they are on this machine and their lengths matter."""
     sources = config.data.train
-    if not isinstance(config.data, DataConfig):
-        return []
-    if not all(source.rows or local_path(source.path).exists() for source in sources):
+    if not (isinstance(config.data, DataConfig) and all(s.rows or local_path(s.path).exists() for s in sources)):
         return []
     from drivetrain.training.start import first_examples
 
@@ -97,11 +95,9 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
     work, hardware, examples = search.work, search.hardware, search.work.examples
     precision = "fp32" if search.compute.precision == "fp32" else "bf16"
     tflops = hardware.fp32_tflops if precision == "fp32" else hardware.tflops
-    yield (
-        f"{search.devices:,} x {hardware.name} with {hardware.memory:g} GiB: {tflops:g} TFLOP/s in "
-        f"{precision}, {hardware.link:g} GB/s within a node of {hardware.node}, "
-        f"{hardware.network:g} GB/s between nodes"
-    )
+    links = f"{hardware.link:g} GB/s within a node of {hardware.node}, {hardware.network:g} GB/s between nodes"
+    devices = f"{search.devices:,} x {hardware.name} with {hardware.memory:g} GiB"
+    yield f"{devices}: {tflops:g} TFLOP/s in {precision}, {links}"
     yield f"{config.model.source}: {work.spec.num_layers} layers, {_parameters(work.spec)} parameters"
     step = f"A step has {plural(config.train.batch_size, 'example')} (train.batch_size)"
     step += f" and {examples.count * examples.size:,.0f} tokens"

@@ -4,7 +4,6 @@ import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from drivetrain.checkpoints.source import ModelSource
@@ -70,18 +69,14 @@ class _Trial(Run):
             if not values["grad_norm"]:
                 raise RunError(f"step {self.step} has a gradient of zero, so there is nothing to compare")
             self.error = max(self.error, *errors)
-            log.info(
-                f"step {self.step}: loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}; "
-                f"{len(errors):,} values agree to within {max(errors):.1e}"
-            )
+            figures = f"loss {values['loss']:.6f}, gradient norm {values['grad_norm']:.6f}"
+            log.info(f"step {self.step}: {figures}; {len(errors):,} values agree to within {max(errors):.1e}")
         self.loop_finished = True
 
     def save_last_step(self, prune: bool = True) -> str:
         return "The layout was not checked to the end"
 
-    def _engine(
-        self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
-    ) -> Engine:
+    def _engine(self, source: ModelSource, compute: ComputeSettings, trained: bool) -> Engine:
         schedule, lora = (self.schedule, self.lora) if trained else (None, None)
         source = source if source is self.source else self._fitting(source)
         self.engines.append(VerifyingEngine(source, compute, schedule, self.mesh, lora))

@@ -23,6 +23,15 @@ class ConfigSection(BaseModel):
     alternatives: ClassVar[tuple[str, ...]] = ()
     """Keys that set the same thing: a later file or flag replaces the other, and one file cannot give both."""
 
+    switch: ClassVar[tuple[str, str] | None] = None
+    """A key without which the section's others have no effect, and the error for giving only those."""
+
+    @model_validator(mode="after")
+    def _is_switched_on(self) -> Self:
+        if self.switch and not getattr(self, self.switch[0]) and self != type(self).model_construct():
+            raise ValueError(self.switch[1])
+        return self
+
     @model_validator(mode="after")
     def _one_alternative(self) -> Self:
         given = [key for key in self.alternatives if attrgetter(key)(self) is not None]

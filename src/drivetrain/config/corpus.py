@@ -82,6 +82,8 @@ class CorpusConfig(BaseDataConfig):
 class FimConfig(ConfigSection):
     """The `fim` section: fill-in-the-middle training."""
 
+    switch = "rate", "set fim.rate too; without it nothing is rearranged"
+
     rate: Rate = 0.0
     """The share of training documents that are rearranged to fill in the middle."""
     spm_rate: Rate = 0.5
@@ -98,9 +100,3 @@ class FimConfig(ConfigSection):
     """The share of a chosen document's fragments that are rearranged."""
     no_prefix: Name | None = None
     """A document or fragment that starts with this text stays as it is."""
-
-    @model_validator(mode="after")
-    def _has_effect(self) -> Self:
-        if not self.rate and self != FimConfig.model_construct():
-            raise ValueError("set fim.rate too; without it nothing is rearranged")
-        return self

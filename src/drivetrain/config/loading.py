@@ -35,9 +35,8 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
     """
     merged: dict[str, Any] = {name: {} for name, field in kind.model_fields.items() if field.is_required()}
     for layer in layers:
-        _merge(
-            merged, _nest(_with_rows_wrapped(layer)) if isinstance(layer, Mapping) else _read_toml(Path(layer)), kind
-        )
+        table = _nest(_with_rows_wrapped(layer)) if isinstance(layer, Mapping) else _read_toml(Path(layer))
+        _merge(merged, table, kind)
     try:
         return kind.model_validate(merged)
     except ValidationError as error:

@@ -1,8 +1,8 @@
 """The settings of low-rank adapters."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from drivetrain.config.base import ConfigSection, OneOrMore
 
@@ -16,6 +16,8 @@ TOKEN_RATE_FACTOR = 50
 
 class LoraConfig(ConfigSection):
     """The `lora` section: which matrices get adapters, and of what size."""
+
+    switch = "rank", "set lora.rank too; without it all the weights are trained"
 
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Freezes the model, and trains adapters of this rank. By default all the weights are trained."""
@@ -35,12 +37,6 @@ class LoraConfig(ConfigSection):
     @classmethod
     def _in_order(cls, targets: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
         return tuple(name for name in get_args(Matrix) if name in targets)
-
-    @model_validator(mode="after")
-    def _has_rank(self) -> Self:
-        if not self.rank and (self.alpha or self.dropout or self.targets != IN_LAYERS):
-            raise ValueError("set lora.rank too; without it all the weights are trained")
-        return self
 
     @property
     def scale(self) -> float:

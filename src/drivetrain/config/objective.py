@@ -28,6 +28,8 @@ class MoeLossConfig(ConfigSection):
 class DistillConfig(ConfigSection):
     """The `distill` section: a teacher, and how its predictions are learned."""
 
+    switch = "wanted", "set distill.teacher or distill.cache too"
+
     teacher: Name | None = None
     """A model with the same vocabulary, whose predictions are learned."""
     cache: Name | None = None
@@ -39,9 +41,7 @@ class DistillConfig(ConfigSection):
     """The weight of the divergence from the teacher. The data's own cross-entropy gets the rest."""
 
     @model_validator(mode="after")
-    def _has_teacher(self) -> Self:
-        if not self.wanted and self != DistillConfig.model_construct():
-            raise ValueError("set distill.teacher or distill.cache too")
+    def _can_teach(self) -> Self:
         if self.teacher and self.teacher.startswith(PRESET):
             raise ValueError(f"{self.teacher} has random weights, and nothing to teach")
         return self
@@ -54,13 +54,9 @@ class DistillConfig(ConfigSection):
 class MtpConfig(ConfigSection):
     """The `mtp` section: multi-token prediction."""
 
+    switch = "depth", "set mtp.depth too; without it there is no multi-token prediction"
+
     depth: Annotated[int, Field(ge=0, le=64)] = 0
     """Extra layers for multi-token prediction. Each predicts one token further ahead."""
     weight: NonNegativeFloat = 0.1
     """The weight of their mean loss."""
-
-    @model_validator(mode="after")
-    def _has_effect(self) -> Self:
-        if not self.depth and self != MtpConfig.model_construct():
-            raise ValueError("set mtp.depth too; without it there is no multi-token prediction")
-        return self

@@ -10,15 +10,7 @@ from drivetrain.config.lora import RATE_FACTOR, LoraConfig
 from drivetrain.config.model import ModelConfig, ReferenceConfig
 from drivetrain.config.objective import DistillConfig, MoeLossConfig
 from drivetrain.config.run import RunConfig
-from drivetrain.config.sections import (
-    Device,
-    LaunchConfig,
-    OptimConfig,
-    ParallelConfig,
-    Precision,
-    PreferenceOptimConfig,
-    TrainConfig,
-)
+from drivetrain.config.sections import Device, LaunchConfig, OptimConfig, ParallelConfig, Precision, TrainConfig
 
 
 class RecipeConfig(ConfigSection):
@@ -100,6 +92,13 @@ class SupervisedRecipeConfig(RecipeConfig):
     @property
     def frozen_source(self) -> str | None:
         return None if self.distill.cache else self.distill.teacher
+
+
+class PreferenceOptimConfig(OptimConfig):
+    """The `optim` section with preference training's lower default rate."""
+
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate. With LoRA, the default is ten times as high."""
 
 
 class ReferenceRecipeConfig(RecipeConfig):

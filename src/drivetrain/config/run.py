@@ -6,6 +6,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from drivetrain.config.base import ConfigSection, Name
 
+Dtype = Literal["float32", "bfloat16"]
+
 
 class RunConfig(ConfigSection):
     """The `run` section: the run folder, saving, evaluation and the handling of faults."""
@@ -48,7 +50,7 @@ class RunConfig(ConfigSection):
     trace_collectives: bool = False
     """Takes the norm of what each rank sends, so that a transient fault can be traced to its rank. It comes on by
     itself after a run's first such fault."""
-    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    export_dtype: Dtype = "float32"
     """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder."""

@@ -2,14 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from drivetrain.config.base import ConfigSection, Name
 
@@ -94,13 +87,6 @@ class OptimConfig(ConfigSection):
         if self.name != "muon" and self.momentum != OptimConfig.model_fields["momentum"].default:
             raise ValueError("momentum is Muon's; AdamW has betas")
         return self
-
-
-class PreferenceOptimConfig(OptimConfig):
-    """The `optim` section with preference training's lower default rate."""
-
-    lr: NonNegativeFloat = 1e-6
-    """The peak learning rate. With LoRA, the default is ten times as high."""
 
 
 class PreferenceConfig(ConfigSection):

@@ -27,7 +27,8 @@ def library_errors(message: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{message}: {first_line(error)}") from error
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{message}: {reason}") from error
 
 
 def read_text(path: Path, what: str = "", limit: int | None = None) -> str:

@@ -202,10 +202,8 @@ def _with_overlap_counted(dataset: Dataset) -> Dataset:
     for name, held in (("validation", dataset.valid), ("test", dataset.test)):
         keys = set(map(key, held))
         if same := [example.origin for example in chain(*dataset.train if keys else ()) if key(example) in keys]:
-            log.warning(
-                f"{plural(len(same), 'training row')} also in the {name} data, first at {same[0]}; "
-                "that flatters its scores"
-            )
+            rows = plural(len(same), "training row")
+            log.warning(f"{rows} also in the {name} data, first at {same[0]}; that flatters its scores")
     return dataset
 
 

@@ -28,9 +28,8 @@ class Prompt(Example):
         """The prompt as a string if the row gave it as one, and otherwise as messages."""
         if isinstance(self.start, TextRow):
             return self.start.prompt
-        given = next(
-            (name for name in ("prompt", "messages", "conversations", "instruction") if self.row.get(name)), ""
-        )
+        columns = "prompt", "messages", "conversations", "instruction"
+        given = next((name for name in columns if self.row.get(name)), "")
         is_text = given in ("prompt", "instruction") and not isinstance(self.row[given], list | dict)
         return self.start.messages[-1]["content"] if is_text else self.start.messages
 

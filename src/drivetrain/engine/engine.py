@@ -1,11 +1,11 @@
 """The engine: forward and backward passes, optimizer steps, scoring, generation and saving."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from math import inf
 from pathlib import Path
 
 import torch
@@ -28,15 +28,14 @@ from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
-from drivetrain.engine.passes import FinalStates, run_passes
+from drivetrain.engine.passes import FinalStates, HeadFn, run_passes
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError, RunError
 from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.scheduler import Reply, Request, Scheduler, SchedulerLimits
+from drivetrain.generation.scheduler import OnToken, Reply, Request, Scheduler, SchedulerLimits
 from drivetrain.kernels.dispatch import using
-from drivetrain.model.decoder import Decoder
 from drivetrain.model.lora import without_adapters
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
@@ -92,11 +91,6 @@ class Engine:
             self.load(checkpoint)
 
     @property
-    def model(self) -> Decoder:
-        assert self.mesh.world.process_group is None, "only a lone process has the whole model"
-        return self.weights.stages[0]
-
-    @property
     def updates(self) -> int:
         """The steps that have changed the weights."""
         return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
@@ -116,9 +110,8 @@ class Engine:
             further = {name: values for name, values in (("student", student), ("mtp", mtp)) if values.shape[1]}
             batch = replace(final.batch, columns=final.batch.columns | further)
             # A rank without examples still runs backward, because others may wait on its collectives.
-            sums = (
-                loss.sums(logprobs.squeeze(1), batch) if final.example_indices else dict.fromkeys(names, scores.sum())
-            )
+            is_idle = not final.example_indices
+            sums = dict.fromkeys(names, scores.sum()) if is_idle else loss.sums(logprobs.squeeze(1), batch)
             shares = {name: sums[name] / counts[name] for name in names}
             if mesh.owns_results:
                 totals.add_(torch.stack([share.detach() for share in shares.values()]))
@@ -132,7 +125,7 @@ class Engine:
             self._next_load = routers.load
         return {"loss": sum(weight * means[name] for name, weight in weights.items()), **means}
 
-    def step(self, losses: Metrics | None = None, max_loss: float = math.inf) -> StepResult:
+    def step(self, losses: Metrics | None = None, max_loss: float = inf) -> StepResult:
         """Updates the weights with the gradients added since the last step.
 
         The device leaves the update out if the gradient is not finite. Given the `losses` of `forward_backward`, it
@@ -187,9 +180,7 @@ class Engine:
             self._adapters_enabled = True
 
     @phase("generation")
-    def generate(
-        self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
-    ) -> list[list[Reply]]:
+    def generate(self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None) -> list[list[Reply]]:
         """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
         done, scheduler = [], self._scheduler(requests, sampling)
         with self._fast_path("decoding"):
@@ -262,9 +253,7 @@ class Engine:
         self.weights.sync_working_weights()
         self._inference_model = None
 
-    def _update(
-        self, gradients: dict[str, Tensor], losses: Metrics | None = None, max_loss: float = math.inf
-    ) -> StepResult:
+    def _update(self, gradients: dict[str, Tensor], losses: Metrics | None = None, max_loss: float = inf) -> StepResult:
         assert self.optimizer, "this engine is frozen"
         with comm_stats.passes(self.mesh.device):
             norm = self.weights.norm(gradients)
@@ -282,7 +271,7 @@ class Engine:
 
     @torch.no_grad()
     @phase("scoring targets")
-    def _scores(self, examples: list[Example], read: Callable[[FinalStates], Tensor], width: int) -> list[Tensor]:
+    def _scores(self, examples: list[Example], read: HeadFn, width: int) -> list[Tensor]:
         """For each example, [targets, width]: what `read` makes of its final states. Every rank gets them all."""
         if not examples:
             return []
@@ -302,11 +291,7 @@ class Engine:
         return list(scores)
 
     def _run(
-        self,
-        examples: list[Example],
-        head_fn: Callable[[FinalStates], Tensor],
-        mtp_depth: int = 0,
-        routers: RouterLosses | None = None,
+        self, examples: list[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
     ) -> None:
         self._inference_model = None  # the activations need its memory
         training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
@@ -349,10 +334,8 @@ class Engine:
         return scheduler
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
-        groups = {
-            "model": self.weights.trainable(self.weights.masters),
-            **(self.optimizer.moments if self.optimizer else {}),
-        }
+        moments = self.optimizer.moments if self.optimizer else {}
+        groups = {"model": self.weights.trainable(self.weights.masters), **moments}
         return {group: self.weights.shards(select(tensors)) for group, tensors in groups.items()}
 
     def _check_finite(self) -> None:

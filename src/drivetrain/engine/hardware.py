@@ -106,6 +106,15 @@ def fast_at_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
+def choose_precision(name: str, device: torch.device) -> str:
+    """The precision that a setting means on this device."""
+    if name == "bf16" and not fast_at_bf16(device):
+        log.warning("this device has no bf16 instructions, so fp32 would be much faster")
+    if name == "fp8":
+        check_fp8(device)
+    return name if name != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
+
+
 def check_fp8(device: torch.device) -> None:
     """Raises unless FP8 training can run on this device."""
     if not importlib.util.find_spec("torchao"):

@@ -51,11 +51,14 @@ class FinalStates:
         return self.shards[0].all_values(self.head.topk(self.hidden[0], count, below))
 
 
+HeadFn = Callable[[FinalStates], Tensor]
+
+
 def run_passes(
     model: ParallelModel,
     examples: list[Example],
     micro_tokens: int,
-    head_fn: Callable[[FinalStates], Tensor],
+    head_fn: HeadFn,
     mtp_depth: int = 0,
     router_losses: RouterLosses | None = None,
     dropout_seed: int | None = None,

@@ -19,7 +19,7 @@ from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import Metrics, StepResult
 from drivetrain.errors import RunError
-from drivetrain.generation.scheduler import Reply, Request
+from drivetrain.generation.scheduler import OnToken, Reply, Request
 from drivetrain.parallel.mesh import Mesh
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
@@ -69,9 +69,7 @@ class VerifyingEngine(Engine):
 
         return self._checked(attempt)
 
-    def generate(
-        self, requests: list[Request], sampling: SamplingConfig, watch: Callable[[Reply], None] | None = None
-    ) -> list[list[Reply]]:
+    def generate(self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None) -> list[list[Reply]]:
         """Samples replies and checks their logprobs. The single process only scores them, as a draw can tip."""
         if not sampling.temperature:  # there are no log-probabilities to compare
             return super().generate(requests, sampling, watch)

@@ -27,7 +27,7 @@ class InferenceModel:
     def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
         """With `consume`, the weights give up each matrix that this has its own form of."""
         self.spec, self.mesh, self.stages = weights.spec, weights.mesh, weights.decoding_stages()
-        self.device, self.dtype = self.mesh.device, self.stages[0].dtype
+        self.device, self.dtype = self.mesh.device, weights.dtype
         layers = [int(index) for stage in self.stages for index in stage.layers]
         self.places = {layer: place for place, layer in enumerate(layers)}
         """Where a KV cache keeps each of this rank's layers."""

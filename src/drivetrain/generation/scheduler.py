@@ -53,6 +53,10 @@ class Reply:
         return self.stopped or len(self.tokens) == self.limit
 
 
+OnToken = Callable[[Reply], None] | None
+"""A function that gets a reply each time that it has grown."""
+
+
 @dataclass(frozen=True)
 class SchedulerLimits:
     """The most replies at once, tokens in the cache, and tokens in a prefill. All ranks must have the same."""

@@ -26,18 +26,12 @@ class SharedPrefixCache:
     ahead = 0  # on a CPU, a step for a reply that has ended would only cost time
 
     def __init__(
-        self,
-        model: InferenceModel,
-        settings: SamplingConfig,
-        slots: int,
-        prompt_tokens: int,
-        reply_tokens: int,
-        common: int,
+        self, model: InferenceModel, settings: SamplingConfig, slots: int, prompt_len: int, reply_len: int, common: int
     ) -> None:
         """With `common` first tokens, those are the one stored prompt, and the rest of each goes before its reply."""
         self.model, self.settings, self.slots, self.common = model, settings, slots, common
-        self.prompt_entries = _zeros(model, 1, common) if common else _zeros(model, slots, prompt_tokens)
-        self.reply_entries = _zeros(model, slots, reply_tokens + (prompt_tokens - common if common else 0))
+        self.prompt_entries = _zeros(model, 1, common) if common else _zeros(model, slots, prompt_len)
+        self.reply_entries = _zeros(model, slots, reply_len + (prompt_len - common if common else 0))
         self.prompts: list[tuple[int, int]] = []  # the request and the length of each stored prompt
         self.requests: list[int] = []  # by slot
         self.lengths: list[int] = []  # by slot, without the stored prompt

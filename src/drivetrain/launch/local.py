@@ -6,7 +6,7 @@ import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -22,7 +22,7 @@ from drivetrain.console import plural
 from drivetrain.engine.hardware import available_cores, wants_cuda
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
-from drivetrain.launch.process import DYING_SECONDS, Pipes, wait_to_be_ended, work
+from drivetrain.launch.process import DYING_SECONDS, Pipes, RpcHandler, wait_to_be_ended, work
 from drivetrain.launch.rank import PRELOADED, Event, Job, PickledJob, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
@@ -34,15 +34,8 @@ SHARE_GPUS = "DRIVETRAIN_SHARE_GPUS"
 """With this variable set to 1, workers take the GPUs in turn. That tries a layout over NCCL, but not its speed."""
 
 
-RpcHandler = Callable[[Any], Any]
-
-
 def run(
-    job: Job[Result],
-    dims: ParallelDims,
-    config: LaunchedConfig,
-    attempts: SingleAttempt,
-    rpc_handler: RpcHandler | None,
+    job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt, rpc_handler: RpcHandler
 ) -> Result:
     """Runs the job on new processes. `rpc_handler` serves rank 0's calls of `ask_launcher`."""
     cuda = wants_cuda(config.device)
@@ -55,7 +48,7 @@ def run(
 
 
 def _attempt(
-    task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, rpc_handler: RpcHandler | None
+    task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, forks: bool, rpc_handler: RpcHandler
 ) -> Any:
     """Starts a process for each rank, supervises them, and returns rank 0's result."""
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")

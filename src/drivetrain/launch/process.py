@@ -24,6 +24,7 @@ from drivetrain.launch.rank import Event, RankTask, serve
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
+RpcHandler = Callable[[Any], Any] | None
 DYING_SECONDS = 30  # a large process takes a while to go, and one that is stuck in a driver never does
 _LOOK_SECONDS = 2
 _answers: SimpleQueue[Any] = SimpleQueue()

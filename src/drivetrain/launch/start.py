@@ -1,28 +1,18 @@
 """Checks a layout, and chooses who starts its ranks."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from drivetrain.activity import current
 from drivetrain.checkpoints.architecture import source_spec
-from drivetrain.commands import teach as teaching
-from drivetrain.commands import verify as verifying
 from drivetrain.config.model import ModelConfig
-from drivetrain.config.recipe import (
-    DecodingConfig,
-    LaunchedConfig,
-    RecipeConfig,
-    SupervisedRecipeConfig,
-)
+from drivetrain.config.recipe import DecodingConfig, LaunchedConfig, RecipeConfig
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import CallbackFailed
 from drivetrain.launch import torchrun
 from drivetrain.launch.forked_worker import ForkedWorker, can_fork
-from drivetrain.launch.process import ask_launcher
+from drivetrain.launch.process import RpcHandler, ask_launcher
 from drivetrain.launch.rank import Job, PickledJob, Result, silence
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.signals import leaving
@@ -30,7 +20,7 @@ from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import guarded
 from drivetrain.parallel.dims import choose_dims
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.results import RunResult, Verification
+from drivetrain.results import RunResult
 from drivetrain.training import start
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.recipe import Recipe
@@ -42,7 +32,8 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None
     with _quiet_follower():
         if result := start.finished_result(recipe, config):
             return result
-        on_rank0 = ask_launcher if callback and starts_local_ranks(config) else callback
+        has_local_ranks = not (runs_here(config) or torchrun.world_size() or config.launch.ray)
+        on_rank0 = ask_launcher if callback and has_local_ranks else callback
         try:
             ending = launch(partial(start.train, recipe, config, on_rank0), config, Restarts(config), callback)
         except CallbackFailed as failure:
@@ -51,16 +42,6 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None
     if number := ending.signal or (0 if current.command else current.stop):
         raise leaving(number, saved=True)
     return RunFolder(config).result(ending.step)
-
-
-def verify(recipe: Recipe, config: RecipeConfig, steps: int) -> Verification:
-    return launch(partial(verifying.verify, recipe, config, steps), config)
-
-
-def teach(recipe: Recipe, config: SupervisedRecipeConfig) -> Path:
-    """Runs `teach` under a layout that suits the teacher. It need not suit the student."""
-    alone = config.model_copy(update={"model": ModelConfig(source=config.distill.teacher or "")})
-    return launch(partial(teaching.teach, recipe, config), alone)
 
 
 def decode(job: Job[Result], config: DecodingConfig) -> Result:
@@ -76,16 +57,8 @@ def runs_here(config: LaunchedConfig) -> bool:
     return alone and not ((reference and reference.offload) or torchrun.world_size() or config.launch.ray)
 
 
-def starts_local_ranks(config: LaunchedConfig) -> bool:
-    """Whether the ranks are processes that this one starts on its own machine."""
-    return not (runs_here(config) or torchrun.world_size() or config.launch.ray)
-
-
 def launch(
-    job: Job[Result],
-    config: LaunchedConfig,
-    attempts: SingleAttempt | None = None,
-    rpc_handler: Callable[[Any], Any] | None = None,
+    job: Job[Result], config: LaunchedConfig, attempts: SingleAttempt | None = None, rpc_handler: RpcHandler = None
 ) -> Result:
     """Runs the job on every rank, and returns rank 0's result. Only local ranks can ask for an `rpc_handler`."""
     attempts = attempts or SingleAttempt()

@@ -15,6 +15,9 @@ from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.model.rope import frequencies
 from drivetrain.model.spec import ModelSpec
 
+Rope = tuple[Tensor, Tensor]  # cosines and sines
+BlockOutput = tuple[Tensor, Tensor | None]  # hidden states, and any router logits
+
 
 class AttentionCore(nn.Module):
     """The attention itself, without its projections. Context parallelism replaces this module."""
@@ -67,9 +70,7 @@ class TransformerBlock(nn.Module):
         else:
             self.mlp = Mlp(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
 
-    def forward(
-        self, x: Tensor, rope: tuple[Tensor, Tensor], batch: ModelInputs, kept: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, rope: Rope, batch: ModelInputs, kept: Tensor | None) -> BlockOutput:
         """The output, for the `kept` tokens or for all; and the router's logits, if the batch asks for them."""
         attention, seeds = self.self_attn, batch.dropout_seeds
         q, k, v = attention.split_heads(self.before_attention(x, seeds), *rope)
@@ -85,7 +86,7 @@ class TransformerBlock(nn.Module):
 
     def after_attention(
         self, x: Tensor, attended: Tensor, dropout_seeds: Tensor | None, output_router_logits: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> BlockOutput:
         """The output projection and the MLP, with their residuals. Also returns any router logits."""
         x, normed = self.add_norm(x, self.self_attn.o_proj(attended, dropout_seeds))
         logits = self.mlp.gate(normed) if output_router_logits and isinstance(self.mlp, MixtureOfExperts) else None
@@ -108,9 +109,7 @@ class MtpBlock(nn.Module):
         self.layer = TransformerBlock(spec, spec.num_layers - 1)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
 
-    def forward(
-        self, embedded: Tensor, hidden: Tensor, rope: tuple[Tensor, Tensor], batch: ModelInputs
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, embedded: Tensor, hidden: Tensor, rope: Rope, batch: ModelInputs) -> BlockOutput:
         joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(hidden)], 1))
         x, router_logits = self.layer(joined, rope, batch, None)
         return self.norm(x), router_logits
@@ -157,10 +156,6 @@ class Decoder(nn.Module):
         """Its layers, with those of multi-token prediction."""
         return [module for module in self.modules() if isinstance(module, TransformerBlock)]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.layers.parameters()).dtype
-
     def forward(self, batch: ModelInputs) -> ModelOutputs:
         x = batch.hidden
         if x is None:
@@ -183,7 +178,7 @@ class Decoder(nn.Module):
                 mtp_hidden.append(self._select(x, indices))
         return ModelOutputs(hidden, mtp_hidden, {layer: each for layer, each in logits.items() if each is not None})
 
-    def _rope(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _rope(self, positions: Tensor, dtype: torch.dtype) -> Rope:
         """The cosines and sines, as `elementwise.rotate` takes them."""
         self.inv_freq = self.inv_freq.to(positions.device)
         angles = positions[:, None, None].float() * self.inv_freq

@@ -15,6 +15,8 @@ from drivetrain.seeds import derive_seed, random_bits
 
 TOKEN_ROWS = ".token_rows.weight"
 
+Matmul = Callable[[Tensor, Tensor], Tensor] | None
+
 
 class LoraAdapter(nn.Module):
     """The LoRA factors of one `Linear`, for those of its fused parts that are targets."""
@@ -33,12 +35,7 @@ class LoraAdapter(nn.Module):
         self.feature_seeds = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
 
     def forward(
-        self,
-        x: Tensor,
-        out: Tensor,
-        dropout_seeds: Tensor | None,
-        out_ranges: dict[str, range],
-        matmul: Callable[[Tensor, Tensor], Tensor] | None = None,
+        self, x: Tensor, out: Tensor, dropout_seeds: Tensor | None, out_ranges: dict[str, range], matmul: Matmul = None
     ) -> Tensor:
         """Adds the low-rank term to `out`, the base matrix's output. Experts bring their grouped `matmul`."""
         if not self.enabled:

@@ -40,9 +40,8 @@ class Matrices:
                 view.copy_(function(view))
             return
         for roots in self._rounds.values():
-            whole = {
-                name: torch.empty(self.weights.canonical_shapes[name], device=self._device) for name in roots[rank]
-            }
+            shapes = self.weights.canonical_shapes
+            whole = {name: torch.empty(shapes[name], device=self._device) for name in roots[rank]}
             self._all_to_all(_local_shards(views, roots, self._owned[rank]), _root_views(whole, self._owned))
             whole = {name: function(matrix) for name, matrix in whole.items()}
             self._all_to_all(_root_views(whole, self._held), _local_shards(views, roots, self._held[rank]))
@@ -64,6 +63,4 @@ def _local_shards(views: dict[str, Tensor], roots: list[list[str]], mine: dict[s
 
 def _root_views(whole: dict[str, Tensor], by_rank: tuple[dict[str, Region], ...]) -> list[list[Tensor]]:
     """Views of the root's full matrices, listed by the rank that has that shard."""
-    return [
-        [matrix[slices_in(regions[name])] for name, matrix in whole.items() if name in regions] for regions in by_rank
-    ]
+    return [[matrix[slices_in(held[name])] for name, matrix in whole.items() if name in held] for held in by_rank]

@@ -31,13 +31,7 @@ class ParallelModel:
     """This rank's pipeline stages and their master weights, with gradient reduction and access by canonical name."""
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        mesh: Mesh,
-        dtype: torch.dtype,
-        trained: bool,
-        offload: bool,
-        lora: LoraConfig | None = None,
+        self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool, lora: LoraConfig | None
     ) -> None:
         """With `lora`, only the adapters are trained."""
         self.spec, self.mesh, self.lora, self.canonical_shapes = spec, mesh, lora, canonical_shapes(spec, lora)

@@ -10,7 +10,7 @@ from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.memory import Memory, peak_memory
 from drivetrain.planning.stage_sizes import StageSize, stage_sizes
 from drivetrain.planning.timing import Timing, step_time
-from drivetrain.planning.workload import Microbatches, Workload, microbatches
+from drivetrain.planning.workload import Workload, microbatches
 
 _USABLE = 0.95  # of a device's memory, to leave room for the estimate's error
 _COMPILING = 30  # seconds, with nothing in the cache
@@ -27,19 +27,15 @@ class Estimate:
     ranks: list[tuple[StageSize, StageSize | None]]  # of a pipeline, those that may be the fullest or the slowest
 
     @cached_property
-    def micro(self) -> Microbatches:
-        return microbatches(self.work.examples, self.dims, self.compute.micro_tokens)
-
-    @cached_property
     def memory(self) -> Memory:
         """The peak memory of the fullest rank."""
-        each = (peak_memory(self.work, *rank, self.micro, self.compute, self.hardware) for rank in self.ranks)
+        each = (peak_memory(self.work, *rank, self.compute, self.hardware) for rank in self.ranks)
         return max(each, key=lambda memory: sum(memory.values()))
 
     @cached_property
     def timing(self) -> Timing:
         """The step time of the slowest rank."""
-        each = (step_time(self.work, *rank, self.micro, self.compute, self.hardware) for rank in self.ranks)
+        each = (step_time(self.work, *rank, self.compute, self.hardware) for rank in self.ranks)
         return max(each, key=lambda timing: timing.seconds)
 
     @property

@@ -4,15 +4,7 @@ from dataclasses import replace
 
 from drivetrain.config.hardware import HARDWARE, known_gpu
 from drivetrain.config.sections import TrainConfig
-from drivetrain.console import log
-from drivetrain.engine.hardware import (
-    ComputeSettings,
-    check_fp8,
-    choose_device,
-    fast_at_bf16,
-    hardware_name,
-    total_share,
-)
+from drivetrain.engine.hardware import ComputeSettings, choose_device, choose_precision, hardware_name, total_share
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.kernels.check import has_triton
 from drivetrain.model.spec import ModelSpec
@@ -29,11 +21,7 @@ def estimate_locally(
     All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory.
     """
     device = choose_device(settings.device)
-    precision = settings.precision if settings.precision != "auto" else "bf16" if fast_at_bf16(device) else "fp32"
-    if precision == "bf16" and not fast_at_bf16(device):
-        log.warning("this device has no bf16 instructions, so fp32 would be much faster")
-    if precision == "fp8":
-        check_fp8(device)
+    precision = choose_precision(settings.precision, device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
     hardware = hardware.model_copy(update={"memory": min(mesh.world.all_gather_object(total_share(mesh))) / 2**30})
     kernels = None if settings.fast_kernels else ()

@@ -6,7 +6,7 @@ from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, logit_bytes
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.planning.stage_sizes import StageSize
-from drivetrain.planning.workload import Microbatches, Workload
+from drivetrain.planning.workload import Microbatches, Workload, microbatches
 
 Memory = dict[str, float]
 """Bytes by kind, at the moment when their sum is largest."""
@@ -17,14 +17,10 @@ _HOLES = 8  # bytes a parameter that the buffers of sharded layers leave unused 
 
 
 def peak_memory(
-    work: Workload,
-    stage: StageSize,
-    scorer: StageSize | None,
-    micro: Microbatches,
-    compute: ComputeSettings,
-    hardware: Hardware,
+    work: Workload, stage: StageSize, scorer: StageSize | None, compute: ComputeSettings, hardware: Hardware
 ) -> Memory:
     """A rank's peak memory. It comes as a backward pass starts, as it ends, or while replies are sampled."""
+    micro = microbatches(work.examples, stage.dims, compute.micro_tokens)
     size, on_device = compute.dtype.itemsize, not (compute.offload and hardware.device == "cuda")
     trained = (stage.adapters if work.lora else stage.sharded) * work.trained
     frozen = stage.sharded * (bool(work.lora) or not work.trained)

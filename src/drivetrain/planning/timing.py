@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size
 from drivetrain.planning.stage_sizes import StageSize
-from drivetrain.planning.workload import Microbatches, Workload
+from drivetrain.planning.workload import Workload, microbatches
 
 _LINK = 0.75  # the share of a link's peak that a collective reaches
 _STREAM = 0.7  # that of the memory's, for element-wise kernels
@@ -27,15 +27,11 @@ class Timing:
 
 
 def step_time(
-    work: Workload,
-    own: StageSize,
-    scorer: StageSize | None,
-    micro: Microbatches,
-    compute: ComputeSettings,
-    hardware: Hardware,
+    work: Workload, own: StageSize, scorer: StageSize | None, compute: ComputeSettings, hardware: Hardware
 ) -> Timing:
     """A step's time, if every rank of the pipeline were as slow as this one."""
     dims, size = own.dims, compute.dtype.itemsize
+    micro = microbatches(work.examples, dims, compute.micro_tokens)
     backward = (1 if work.lora else 2) * work.trained
     rounds = [_microbatch(work, own, micro.tokens, compute, hardware, backward)]
     rounds += [_microbatch(work, scorer, micro.tokens, compute, hardware, 0)] if scorer else []

@@ -36,8 +36,18 @@ def choose_compute(
     if record and not _environment(config, mesh).items() <= record["automatic"].items():
         record = {}
     compute = _without_kernels(config, work, steps, mesh, record).broadcast(mesh)
-    earlier = mesh.world.broadcast_object(record.get("automatic", {}))
-    return _with_kernels(config, compute, work.spec, data, mesh, earlier)
+    earlier = mesh.world.broadcast_object(record.get("automatic", {}).get("attention"))
+    name, spec = config.train.attention, work.spec
+    compute = with_checked_kernels(compute, spec, mesh)
+    examples = _typical_examples(config, data) if compute.attention and name == "auto" else []
+    # cuDNN plans anew for each shape, so it needs sequences of one length.
+    lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
+    candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
+    if candidates:
+        compute = with_checked_kernels(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), spec, mesh)
+    if name == "auto" and earlier in (compute.kernels or ()):
+        name = earlier
+    return fastest_attention(compute, spec, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
 def _without_kernels(
@@ -48,10 +58,8 @@ def _without_kernels(
     compute = estimate.compute
     if estimate.gib > (memory := estimate.hardware.memory):
         advice = memory_advice(config, compute.micro_tokens, compute.recompute)
-        log.warning(
-            f"this run is estimated to need {estimate.gib:,.1f} GiB on a worker that has {memory:,.1f}. "
-            f"`drivetrain plan` lists what fits, and {advice}"
-        )
+        need = f"this run is estimated to need {estimate.gib:,.1f} GiB on a worker that has {memory:,.1f}"
+        log.warning(f"{need}. `drivetrain plan` lists what fits, and {advice}")
     if not record:
         return compute
     earlier, now = record["train"] | record["automatic"], config.train
@@ -62,26 +70,6 @@ def _without_kernels(
     if any(earlier[key] != value for key, value in expected.items()):
         return compute
     return replace(compute, **{key: earlier[key] for key in _unset_keys(config)})
-
-
-def _with_kernels(
-    config: RecipeConfig,
-    compute: ComputeSettings,
-    spec: ModelSpec,
-    data: BatchSource,
-    mesh: Mesh,
-    earlier: dict[str, Any],
-) -> ComputeSettings:
-    """The settings with their checked kernels. cuDNN plans anew for each shape, so it needs sequences of one length."""
-    name, compute = config.train.attention, with_checked_kernels(compute, spec, mesh)
-    examples = _typical_examples(config, data) if compute.attention and name == "auto" else []
-    lengths = {len(sequence.tokens) for example in examples for sequence in example.sequences}
-    candidates = [each for each in TIMED if each == name or (lengths and (each != "cudnn" or len(lengths) == 1))]
-    if candidates:
-        compute = with_checked_kernels(replace(compute, kernels=(*(compute.kernels or ()), *candidates)), spec, mesh)
-    if name == "auto" and earlier.get("attention") in (compute.kernels or ()):
-        name = earlier["attention"]
-    return fastest_attention(compute, spec, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
 def _typical_examples(config: RecipeConfig, data: BatchSource) -> list[Example]:

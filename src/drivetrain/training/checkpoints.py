@@ -137,6 +137,5 @@ class Checkpoints:
                 if prune:
                     self.folder.prune()
         except RunError as error:
-            self.incidents.warn(
-                "unsaved", step, f"step {step} is saved, but an earlier checkpoint is still there: {error}"
-            )
+            message = f"step {step} is saved, but an earlier checkpoint is still there: {error}"
+            self.incidents.warn("unsaved", step, message)

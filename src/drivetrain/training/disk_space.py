@@ -2,12 +2,12 @@
 
 import math
 import shutil
-from pathlib import Path
 
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.spec import ModelSpec
+from drivetrain.storage import nearest_existing
 from drivetrain.training.folder import RunFolder
 
 
@@ -26,7 +26,7 @@ def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) 
     count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))
     model = weights * (4 if settings.export_dtype == "float32" else 2) + 4 * adapters
     models = (last == total) + (settings.keep_best and not folder.best.exists())
-    free = shutil.disk_usage(next(filter(Path.exists, (folder.path, *folder.path.absolute().parents)))).free
+    free = shutil.disk_usage(nearest_existing(folder.path)).free
     if (needed := count * checkpoint + models * model) > free:
         raise InputError(
             f"the disk of {folder.path} has {free / 2**30:,.2f} GiB free, and this run needs {needed / 2**30:,.2f}: "

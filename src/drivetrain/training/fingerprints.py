@@ -32,9 +32,8 @@ class Fingerprints:
 
     def __init__(self, folder: RunFolder, source: ModelSource, data: BatchSource, world: Group) -> None:
         self.folder, self.source, self.data, self.world = folder, source, data, world
-        self._recorded = (
-            folder.record["fingerprints"] if folder.record and (folder.has_saved_work or folder.finished) else {}
-        )
+        has_work = folder.record and (folder.has_saved_work or folder.finished)
+        self._recorded = folder.record["fingerprints"] if has_work else {}
         self.found = {"config": source.config_fingerprint(), "data": data.fingerprint()}
         self._check_ranks_agree()
         self._compare()
@@ -81,9 +80,8 @@ class Fingerprints:
         if changed == ["data"] and folder.is_from_first_release:
             message += " If you have changed none of them, this release reads them more faithfully; see CHANGELOG.md."
         if steps := folder.saved_steps():
-            message += (
-                f" To go on from its weights, give model.source {folder.checkpoint(steps[-1])} and a new run.dir."
-            )
+            last = folder.checkpoint(steps[-1])
+            message += f" To go on from its weights, give model.source {last} and a new run.dir."
         raise InputChanged(f"{message} Otherwise undo the change. {ADVICE}")
 
     def _check_ranks_agree(self) -> None:

@@ -12,20 +12,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from drivetrain.activity import current
+from drivetrain.checkpoints import run_record
 from drivetrain.checkpoints.locate import adapter_beside
-from drivetrain.checkpoints.run_record import (
-    FORMAT_VERSION,
-    recorded_sections,
-    saved_checkpoints,
-    with_absolute_paths,
-    working_directory,
-)
 from drivetrain.config.loading import keys, load_config
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.results import RunResult
-from drivetrain.storage import discard, publish, read_versioned, write_json
+from drivetrain.storage import discard, nearest_existing, publish, read_versioned, write_json
 from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS, read_log
 from drivetrain.training.reporting.page import write_report
 
@@ -63,12 +57,11 @@ class RunFolder:
         """`config.json` as an earlier start left it."""
         self.has_new_reward = False
 
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not nearest.is_dir():
+        if not (nearest := nearest_existing(self.path)).is_dir():
             raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not a folder")
         if (self.path / "config.json").exists():
             with blame("run.dir holds other files"):
-                self.record = read_versioned(self.path / "config.json", FORMAT_VERSION)
+                self.record = read_versioned(self.path / "config.json", run_record.FORMAT_VERSION)
             if self.finished or self.has_saved_work or _has_update(self.metrics):
                 self._keep_rate()
             else:  # it failed before its first update, so there is nothing to contradict
@@ -154,7 +147,7 @@ class RunFolder:
                     discard(new)
                     old.rename(new)
             log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
-        header = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
+        header = {"format_version": run_record.FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts
         self.amend({"started": self.started.isoformat(), "cwd": str(Path.cwd())})
 
@@ -179,24 +172,22 @@ class RunFolder:
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while not written.exists():
             if time.monotonic() > deadline:
-                raise InputError(
-                    f"{socket.gethostname()} does not see {self.path.absolute()}; "
-                    "run.dir must be on a file system that all nodes share"
-                )
+                advice = "run.dir must be on a file system that all nodes share"
+                raise InputError(f"{socket.gethostname()} does not see {self.path.absolute()}; {advice}")
             time.sleep(0.2)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
 
     def saved_steps(self) -> list[int]:
-        return list(saved_checkpoints(self.path))
+        return list(run_record.saved_checkpoints(self.path))
 
     def mark_spare(self, step: int) -> None:
         (self.checkpoint(step) / _SPARE).touch()
 
     def prune(self, every_spare: bool = False) -> None:
         """Deletes checkpoints beyond `run.keep`: those saved by time first, then the oldest, and never the last."""
-        earlier = list(saved_checkpoints(self.path).values())[:-1]
+        earlier = list(run_record.saved_checkpoints(self.path).values())[:-1]
         spare = [path for path in earlier if (path / _SPARE).exists()]
         number = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
         for path in list(dict.fromkeys([*spare, *earlier]))[:number]:
@@ -220,9 +211,8 @@ class RunFolder:
             self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
         ended = self.finished or self.record.get("total_steps") in self.saved_steps()
         if differing.keys() - set(self.config.length_keys if ended else ()):
-            raise InputChanged(
-                f"{self.path} holds a run with another config: {'; '.join(differing.values())}. {ADVICE}"
-            )
+            how = "; ".join(differing.values())
+            raise InputChanged(f"{self.path} holds a run with another config: {how}. {ADVICE}")
 
     def check_length(self, total: int) -> None:
         """Refuses a run that is shorter than the recorded one, or that cannot be made longer."""
@@ -239,10 +229,11 @@ class RunFolder:
     def _differences(self) -> dict[str, str]:
         """How the config differs from the recorded one, by key. A path is the same if it leads to the same place."""
         kind, now = type(self.config), self.config.model_dump(mode="json")
+        sections = run_record.recorded_sections(self.record, kind.model_fields)
         with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
-            before = load_config(kind, recorded_sections(self.record, kind.model_fields)).model_dump(mode="json")
-        there = with_absolute_paths(before, working_directory(self.path, self.record))
-        here = with_absolute_paths(now, Path.cwd())
+            before = load_config(kind, sections).model_dump(mode="json")
+        there = run_record.with_absolute_paths(before, run_record.working_directory(self.path, self.record))
+        here = run_record.with_absolute_paths(now, Path.cwd())
         return {
             key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
             for key, _ in keys(kind)
@@ -286,8 +277,5 @@ def _show(value: Any, key: str) -> str:
     for name in key.split("."):
         value = value[name]
     if key in ("data.train", "data.valid", "data.test"):
-        value = [
-            {name: item for name, item in source.items() if item} if isinstance(source, dict) else source
-            for source in value
-        ]
+        value = [{k: v for k, v in each.items() if v} if isinstance(each, dict) else each for each in value]
     return "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False)

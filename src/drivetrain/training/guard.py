@@ -112,10 +112,10 @@ class Guard:
         return max(self._losses) + self.settings.spike * max(spread, _LEAST_SPREAD)
 
     def _described(self, bad: Attempt) -> str:
-        return bad.fault or (
-            f"the loss is {bad.values['loss']:.4g}, "
-            f"after at most {max(self._losses):.4g} in the last {len(self._losses)} steps"
-        )
+        if bad.fault:
+            return bad.fault
+        before = f"at most {max(self._losses):.4g} in the last {len(self._losses)} steps"
+        return f"the loss is {bad.values['loss']:.4g}, after {before}"
 
     def _blamed(self, first: Attempt, second: Attempt) -> str:
         """Which rank's fault it was, going by where the two attempts' traces first differ."""

@@ -40,9 +40,7 @@ class Round:
             outline, examples = json.loads(file.metadata()["round"]), []
             for index, (origin, replies, names) in enumerate(outline["examples"]):
                 ids = [file.get_tensor(f"{index}.{number}").clone().numpy() for number in range(len(replies))]
-                sequences = tuple(
-                    TokenSequence(pair[0], pair[1], reply) for pair, reply in zip(ids, replies, strict=True)
-                )
+                sequences = tuple(TokenSequence(x[0], x[1], reply) for x, reply in zip(ids, replies, strict=True))
                 columns = {name: file.get_tensor(f"{index}.{name}").clone() for name in names}
                 examples.append(Example(sequences, origin, columns))
         return cls(examples, outline["metrics"])

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -107,17 +106,14 @@ class Run:
         self._update: Update | None = None
         self._round: Round | None = None
         self._logged: Metrics = {}
-        log_start(config, source, data, self.compute, mesh.dims, self.step, self.total_steps)
+        log_start(self)
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
         if self._policy is None:
-            checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
             if self.lora:  # its checkpoints hold only the adapters
                 self._fingerprints.add("base", self.source)
-            self._policy = self._engine(self.source, self.compute, trained=True, checkpoint=checkpoint)
-            if checkpoint and self.step % self.config.steps_per_round:
-                self._unfinished = Round.read(checkpoint / ROUND_FILE)
+            self._policy = self._engine(self.source, self.compute, trained=True)
         return self._policy
 
     def reference(self, sampled: bool = False) -> Engine | BaseModelReference:
@@ -260,9 +256,8 @@ class Run:
         with display.get()("step", self.step, self.total_steps) as progress:
             while self.step < self._stop_step:
                 batch = self._next_batch()
-                values = yield from guard.take(
-                    self.step, partial(self._attempt, batch, guard.traces), self.samples.mark()
-                )
+                attempt = partial(self._attempt, batch, guard.traces)
+                values = yield from guard.take(self.step, attempt, self.samples.mark())
                 line = {"step": self.step, **finite(values)}
                 if guard.skips and self.step == self.total_steps and not policy.updates:
                     raise SaveAndAbort("nothing was learned, as every step with examples was skipped")
@@ -281,9 +276,8 @@ class Run:
                 counted = self._due(self._stop_step, settings.save_every, round_steps)
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if (counted or due.save) and (policy.updates or self.step == self._stop_step):
-                    checkpoints.start(
-                        policy, self.step, self._unfinished, not counted, last=self.step == self.total_steps
-                    )
+                    is_last = self.step == self.total_steps
+                    checkpoints.start(policy, self.step, self._unfinished, not counted, last=is_last)
                     clock.saved()
 
     def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
@@ -324,11 +318,13 @@ class Run:
         """The step after which this command ends."""
         return min(self.config.run.stop_at or self.total_steps, self.total_steps)
 
-    def _engine(
-        self, source: ModelSource, compute: ComputeSettings, trained: bool, checkpoint: Path | None = None
-    ) -> Engine:
-        schedule, lora = (self.schedule, self.lora) if trained else (None, None)
-        return Engine(source, compute, schedule, checkpoint, self.mesh, lora)
+    def _engine(self, source: ModelSource, compute: ComputeSettings, trained: bool) -> Engine:
+        if not trained:
+            return Engine(source, compute, mesh=self.mesh)
+        checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
+        if checkpoint and self.step % self.config.steps_per_round:
+            self._unfinished = Round.read(checkpoint / ROUND_FILE)
+        return Engine(source, compute, self.schedule, checkpoint, self.mesh, self.lora)
 
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
@@ -346,9 +342,8 @@ class Run:
             check_disk_space(self.folder, self.source.spec, self.step, self.total_steps)
             self.folder.begin(facts)
         if self.folder.has_new_reward:
-            self.incidents.warn(
-                "reward", self.step, f"the reward has changed, and the run goes on with it after step {self.step}"
-            )
+            message = f"the reward has changed, and the run goes on with it after step {self.step}"
+            self.incidents.warn("reward", self.step, message)
         self.mesh.world.barrier()
         self.folder.check_shared(self.folder.path / "config.json")
 
@@ -360,9 +355,8 @@ class Run:
         for split, examples in (("valid", self.data.valid), ("test", self.data.test)):
             wanted = examples and (split == "valid" or self.step == self.total_steps)
             if evaluate and wanted and not self.mesh.world.broadcast_object(self.metrics.evaluated(self.step, split)):
-                self._append(
-                    evaluation_line(self.policy(), evaluate, examples, split, self.step, self.metrics, self.folder)
-                )
+                line = evaluation_line(self.policy(), evaluate, examples, split, self.step, self.metrics, self.folder)
+                self._append(line)
 
     def _close(self, policy: Engine, train_loss: Evaluate | None, clock: Clock) -> None:
         """Waits for the last checkpoint. After the last step, it also exports the model and sums the run up."""
@@ -372,20 +366,11 @@ class Run:
             if self.step < self.total_steps:
                 raise
         if self.step < self.total_steps:
-            log.info(
-                f"Stopped after step {self.step} of {self.total_steps}. Run it again without run.stop_at to go on."
-            )
+            advice = "Run it again without run.stop_at to go on."
+            log.info(f"Stopped after step {self.step} of {self.total_steps}. {advice}")
             return
         policy.export(self.folder.model, self.config.run.export_dtype)
         if self.mesh.is_rank0:
             self.folder.report()
         again = float(train_loss(self.data.batch(self.data.start_step + 1))["loss"]) if train_loss else None
-        log_summary(
-            self.folder,
-            self.metrics.lines,
-            again,
-            self.total_steps - self.data.start_step,
-            policy.updates,
-            clock,
-            self.idle_reason,
-        )
+        log_summary(self, clock, again)

@@ -79,10 +79,8 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh:
                 set_aside(folder, change, mesh)
                 folder = RunFolder(config)
                 source, data, fingerprints = _locked_inputs(recipe, folder, mesh)
-            if (
-                mesh.world.broadcast_object(folder.finished)
-                and total_steps(config, data) == folder.record["total_steps"]
-            ):
+            is_finished = mesh.world.broadcast_object(folder.finished)
+            if is_finished and total_steps(config, data) == folder.record["total_steps"]:
                 if mesh.is_rank0:  # an earlier attempt failed only after its work was done
                     folder.report()
                 return Ending(folder.last_step)
@@ -145,9 +143,7 @@ def run_recipe(run: Run) -> int:
         with explain_failures(memory_advice(run.config, run.compute.micro_tokens, run.compute.recompute)):
             run.recipe.train(run.config, run)
         if not run.loop_finished:
-            raise InputError(
-                f"{run.recipe.name} did not loop over run.steps to its end; a callback can end a run early"
-            )
+            raise InputError(f"{run.recipe.name} did not loop over run.steps to its end; a callback can end it early")
     except StopRequested as stop:
         why = f"was interrupted by {signal.Signals(stop.signal).name}" if stop.signal else "has reached run.time_limit"
         run.incidents.record("stopped", current.step, f"The run {why}")

@@ -67,9 +67,8 @@ class LegacyReader:
         ranks = list(product(range(tp), range(pp), range(ep)))
         if args.num_experts and (own := args.expert_tensor_parallel_size) not in (None, tp):
             if own != 1 or ep % tp:
-                raise InputError(
-                    f"the legacy format is not read at TP {tp}, EP {ep} and expert TP {own}; use torch_dist"
-                )
+                layout = f"TP {tp}, EP {ep} and expert TP {own}"
+                raise InputError(f"the legacy format is not read at {layout}; use torch_dist")
             ranks = [(tensor, stage, expert) for tensor, stage, expert in ranks if tensor == expert % tp]
         pattern = "mp_rank_{tensor:02}" + ("_{stage:03}" if pp > 1 else "") + ("_{expert:03}" if ep > 1 else "")
         named = {pattern.format(tensor=t, stage=p, expert=e): (t, p, e) for t, p, e in ranks}
@@ -105,12 +104,9 @@ def _ungrouped(name: str, stored: LazyTensor, experts: int, width: int) -> dict[
         return {name: stored}
     each = torch.Size(stored.size).numel() // experts
     rows, columns = (each // width, width) if match[2] == "1" else (width, each // width)
-    return {
-        f"{match[1]}.{expert}.linear_fc{match[2]}.weight": replace(
-            stored, offset=stored.offset + expert * each, size=(rows, columns), stride=(1, rows)
-        )
-        for expert in range(experts)
-    }
+    first = replace(stored, size=(rows, columns), stride=(1, rows))
+    matrices = (replace(first, offset=first.offset + expert * each) for expert in range(experts))
+    return {f"{match[1]}.{expert}.linear_fc{match[2]}.weight": matrix for expert, matrix in enumerate(matrices)}
 
 
 def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
@@ -120,8 +116,6 @@ def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
         shares = [s.part(range(at * n, at * n + n), *full_region(s.size[1:])) for at in (0, 1) for s, n in halves]
     elif not name.endswith(_ROW_PARALLEL + _COLUMN_PARALLEL):
         shares = shares[:1]
-    parts = [
-        ShardedTensor(s.size, s.record.dtype, {full_region(s.size): partial(s.part, *full_region(s.size))})
-        for s in shares
-    ]
+    regions = [(share, full_region(share.size)) for share in shares]
+    parts = [ShardedTensor(s.size, s.record.dtype, {whole: partial(s.part, *whole)}) for s, whole in regions]
     return concatenated(parts, int(name.endswith(_ROW_PARALLEL))) if parts[1:] else parts[0]

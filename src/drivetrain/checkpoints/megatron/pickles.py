@@ -175,9 +175,7 @@ class _Unpickler(pickle.Unpickler):
             case "torch", "Size":
                 return lambda sides: tuple(sides)
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda record, offset, size, stride, *_: (
-                    LazyTensor(record, offset, size, stride) if record else Stub()
-                )
+                return lambda record, *layout: LazyTensor(record, *layout[:3]) if record else Stub()
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch._tensor", "_rebuild_from_type_v2":

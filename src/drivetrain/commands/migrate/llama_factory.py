@@ -80,9 +80,8 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     trainer.begin(args, DEFAULTS | {"wsd_in_thirds": True})
     stage = args.get("stage", str)
     if (recipe := recipe or _RECIPES.get(stage)) not in _RECIPES.values():
-        raise InputError(
-            f"stage {stage:.40} has no recipe; give pretrain, sft or dpo to migrate the rest of its settings"
-        )
+        advice = "give pretrain, sft or dpo to migrate the rest of its settings"
+        raise InputError(f"stage {stage:.40} has no recipe; {advice}")
     args.recipe = str(recipe)
     if _RECIPES.get(stage) == recipe:
         args.carried(f"the recipe {recipe}", "stage")

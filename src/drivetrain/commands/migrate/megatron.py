@@ -70,9 +70,8 @@ def _checkpoints(args: SettingMap) -> bool:
     elif args.has("load") and (is_there or not args.has("pretrained_checkpoint")):
         args.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
         if not args.has("finetune"):
-            args.hardcode(
-                "train.resume_source", True, "without --finetune, Megatron goes on with its samples and schedule"
-            )
+            reason = "without --finetune, Megatron goes on with its samples and schedule"
+            args.hardcode("train.resume_source", True, reason)
         args.mark_known("pretrained_checkpoint")
         if not is_there:
             args.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
@@ -143,9 +142,7 @@ def _optimizer(args: SettingMap) -> None:
         args.refuse("the optimizers are AdamW and Muon; AdamW is used", "optimizer")
     if kind in ("muon", "dist_muon"):
         args.copy({"muon_momentum": ("optim.momentum", float)})
-        args.actions.append(
-            "Muon's update is scaled to suit AdamW's rate, unlike Megatron's by default. Check optim.lr."
-        )
+        args.actions.append("Muon's update is scaled to suit AdamW's rate, unlike Megatron's default. Check optim.lr.")
 
 
 def _schedule(args: SettingMap) -> None:

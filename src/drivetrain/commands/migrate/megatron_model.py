@@ -156,9 +156,8 @@ def _tokenizer(args: SettingMap, has_checkpoint: bool) -> None:
         args.put("model.tokenizer", str(vocabulary), "tokenizer_type", *names)
         usual = vocabulary.parent / vocabulary.name.replace("vocab.json", "merges.txt")
         if merges != usual and not args.is_unread(*names):
-            args.actions.append(
-                f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer."
-            )
+            action = f"Copy {vocabulary} and {merges} to vocab.json and merges.txt, and set model.tokenizer."
+            args.actions.append(action)
     elif kind in _TOKENIZERS or (kind is None and args.has("tokenizer_model")):
         args.put("model.tokenizer", args.get("tokenizer_model", str), "tokenizer_type", "tokenizer_model")
     elif kind == "NullTokenizer":
@@ -166,9 +165,8 @@ def _tokenizer(args: SettingMap, has_checkpoint: bool) -> None:
         eod = args.get("null_tokenizer_eod_id", int)
         args.put("data.eod", size and size - 1 if eod is None else eod, "vocab_size", "null_tokenizer_eod_id")
     elif kind:
-        args.refuse(
-            "model.tokenizer takes Hugging Face's, SentencePiece's and GPT-2's", "tokenizer_type", "tokenizer_model"
-        )
+        reason = "model.tokenizer takes Hugging Face's, SentencePiece's and GPT-2's"
+        args.refuse(reason, "tokenizer_type", "tokenizer_model")
     if has_checkpoint:
         return
 

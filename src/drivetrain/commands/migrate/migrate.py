@@ -1,6 +1,5 @@
 """Tells whose settings these are, and applies that trainer's rules."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from drivetrain.commands.migrate import llama_factory, megatron, transzero, trl
@@ -16,7 +15,7 @@ def migrate(
     command: str | None,
     recipe: str | None,
     devices: int | None,
-    variables: Mapping[str, str],
+    variables: dict[str, str],
     launch: int,
 ) -> Migration:
     """Reads the files and the command, and gives the config with its report."""

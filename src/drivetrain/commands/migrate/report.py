@@ -119,9 +119,8 @@ def _line(text: str) -> str:
 
 
 def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(
-        text, 116, initial_indent="- ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-    )
+    indents: dict[str, Any] = {"initial_indent": "- ", "subsequent_indent": "  "}
+    return textwrap.wrap(text, 116, break_long_words=False, break_on_hyphens=False, **indents)
 
 
 def _comment(lines: list[str]) -> str:

@@ -163,7 +163,6 @@ def reasoning_of(message: Message) -> str:
 
 def _stopped_clock(now: datetime) -> str:
     """A Jinja macro that takes the place of transformers' `strftime_now`."""
-    fields = "".join(
-        f"|replace('%{code}', {json.dumps(now.strftime(f'%{code}'))})" for code in "aAbBcdDeFHIjmMpSTxXyYzZ"
-    )
+    replacements = {code: json.dumps(now.strftime(f"%{code}")) for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
+    fields = "".join(f"|replace('%{code}', {text})" for code, text in replacements.items())
     return "{% macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro %}"

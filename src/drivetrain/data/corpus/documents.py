@@ -10,16 +10,8 @@ from drivetrain.config import limits
 from drivetrain.config.corpus import Documents
 from drivetrain.config.rows import InMemoryRows
 from drivetrain.config.text import reading
+from drivetrain.data.readers import files
 from drivetrain.data.readers.delimited import HEADER_ADVICE
-from drivetrain.data.readers.files import (
-    ReadOptions,
-    column_name,
-    decoded_lines,
-    is_data_file,
-    kind_of,
-    open_bytes,
-    read_rows,
-)
 from drivetrain.data.readers.row_formats import ONLY_SFT
 from drivetrain.errors import InputError
 
@@ -42,9 +34,9 @@ def read_chunks(
     path: Path | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
 ) -> Iterator[DocumentChunk]:
     """The documents of a file or of rows, in chunks. One that is only white space comes as one empty chunk."""
-    if isinstance(path, InMemoryRows) or is_data_file(path):
+    if isinstance(path, InMemoryRows) or files.is_data_file(path):
         found = _rows(path, column, encoding)
-    elif is_data_file(path.with_suffix("")):
+    elif files.is_data_file(path.with_suffix("")):
         raise InputError(f"{path} would be read as plain text; rename it to end in its kind, and perhaps .gz or .zst")
     else:
         found = _texts(path, documents, encoding)
@@ -55,16 +47,16 @@ def read_chunks(
 
 def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
     """Each row's text, as a document of one line."""
-    for place, row in read_rows(path, ReadOptions(encoding, (column,))):
+    for place, row in files.read_rows(path, files.ReadOptions(encoding, (column,))):
         if row.repeats_header:
             continue
-        if column_name(column) not in row:
+        if files.column_name(column) not in row:
             if "input_ids" in row:
                 raise InputError(f"{place}: {ONLY_SFT}; give text in the column {column!r}, or a .bin/.idx corpus")
-            is_csv = isinstance(path, Path) and kind_of(path) in (".csv", ".tsv")
+            is_csv = isinstance(path, Path) and files.kind_of(path) in (".csv", ".tsv")
             advice = f"name the one with text, and mind that {HEADER_ADVICE}" if is_csv else "name the one with text"
             raise InputError(f"{place}: there is no column {column!r}, only {', '.join(row):.200}; {advice}")
-        if not isinstance(text := row[column_name(column)], str | None):
+        if not isinstance(text := row[files.column_name(column)], str | None):
             raise InputError(f"{place}: {column} should be text, not {text!r:.60}")
         try:
             (text or "").encode()
@@ -75,7 +67,8 @@ def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Itera
 
 def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
     """Each document of a text file, as its lines."""
-    lines = (_LINE_END.sub("\n", line) for line in decoded_lines(open_bytes(path), path, encoding, documents == "file"))
+    decoded = files.decoded_lines(files.open_bytes(path), path, encoding, documents == "file")
+    lines = (_LINE_END.sub("\n", line) for line in decoded)
     if documents == "file":
         yield lines
     elif documents == "line":

@@ -43,9 +43,8 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     else:
         kept = splits.select_files(list(by_name), inner, patterns, split)
     if not kept:
-        raise InputError(
-            f"{folder} has no files for the split {split!r}, only {_listing(folder, files)}; name the files to read"
-        )
+        found = _listing(folder, files)
+        raise InputError(f"{folder} has no files for the split {split!r}, only {found}; name the files to read")
     if left := sorted(set(files) - {by_name[name] for name in kept}):
         log.info(f"{folder}: leaving out what is not in the split {split!r}: {_listing(folder, left)}")
     return [by_name[name] for name in kept]

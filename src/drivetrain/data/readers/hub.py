@@ -48,11 +48,8 @@ def model_commit(repo: str, revision: str | None) -> str:
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:
     """The cached folder, named after its commit, that holds the repository's files that match the patterns."""
     with _reported(repo, kind):
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo, repo_type=kind, revision=revision, allow_patterns=patterns, tqdm_class=_SlowDownloadBar
-            )
-        )
+        options: dict[str, Any] = {"repo_type": kind, "revision": revision, "allow_patterns": patterns}
+        return Path(huggingface_hub.snapshot_download(repo, tqdm_class=_SlowDownloadBar, **options))
 
 
 @contextmanager
@@ -65,13 +62,10 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
     except Exception as error:  # its failures span several HTTP libraries, with no common base
         if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
             page = f"https://huggingface.co/datasets/{repo}" if kind == "dataset" else f"https://huggingface.co/{repo}"
-            raise InputError(
-                f"{repo} is gated: accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
-            ) from error
-        raise InputError(
-            f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub "
-            f"({first_line(error)})"
-        ) from error
+            advice = f"accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
+            raise InputError(f"{repo} is gated: {advice}") from error
+        message = f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub"
+        raise InputError(f"{message} ({first_line(error)})") from error
 
 
 def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:

@@ -250,9 +250,8 @@ def _system(row: Row) -> str:
 def _extra(row: Row, name: str) -> str:
     """The text of a column that joins the prompt."""
     if isinstance(row[name], list | dict):
-        raise InputError(
-            f"{name} is not text, so it cannot join the prompt; make it text, or set data.ignore to {name}"
-        )
+        advice = f"make it text, or set data.ignore to {name}"
+        raise InputError(f"{name} is not text, so it cannot join the prompt; {advice}")
     return text_of(row[name], name)
 
 
@@ -340,6 +339,5 @@ def _unknown(row: Row, wanted: str) -> InputError:
     if row.get("input_ids") not in (None, ""):
         return InputError(f"{ONLY_SFT}, and this recipe needs {wanted}")
     found = ", ".join(name if value is not None else f"{name} (null)" for name, value in row.items())
-    return InputError(
-        f"the row has {found:.300}, but needs {wanted}; data.columns renames columns, and {HEADER_ADVICE}"
-    )
+    advice = f"data.columns renames columns, and {HEADER_ADVICE}"
+    return InputError(f"the row has {found:.300}, but needs {wanted}; {advice}")

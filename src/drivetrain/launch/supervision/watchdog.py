@@ -17,6 +17,8 @@ from drivetrain.launch.supervision.status import Status, interval, observed
 _START_SECONDS = 120  # added to the timeout until every rank has been heard from
 _GRACE_SECONDS = 10
 
+Exchange = Callable[[Status, bool], list[Status]]
+
 
 class Watchdog:
     """Collects the ranks' statuses, and tells when the job is hung.
@@ -103,11 +105,7 @@ class Watchdog:
 
 @contextmanager
 def guarded(
-    rank: int,
-    workers: int,
-    timeout: float,
-    record: Callable[[Hang], None],
-    exchange: Callable[[Status, bool], list[Status]] | None = None,
+    rank: int, workers: int, timeout: float, record: Callable[[Hang], None], exchange: Exchange | None = None
 ) -> Iterator[None]:
     """Runs a watchdog inside a rank that no launcher of ours watches.
 

@@ -8,8 +8,8 @@ from pydantic import create_model
 
 from drivetrain.code_fingerprint import code_parts, hash_parts
 from drivetrain.config.base import ConfigSection
-from drivetrain.config.recipe import ReferenceRecipeConfig
-from drivetrain.config.sections import OptimConfig, PreferenceOptimConfig
+from drivetrain.config.recipe import PreferenceOptimConfig, ReferenceRecipeConfig
+from drivetrain.config.sections import OptimConfig
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.recipe import Lazy, Recipe

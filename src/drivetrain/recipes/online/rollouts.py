@@ -51,10 +51,9 @@ class Rollouts:
         run = self.run
         done = run.step if evaluation else run.step - 1
         epoch = done / (run.data.batches_per_epoch * self.config.online.updates)
+        state = SimpleNamespace(global_step=done, max_steps=run.total_steps, epoch=epoch)
         with self.timed("reward"):
-            logged = self.rewards.score(
-                groups, SimpleNamespace(global_step=done, max_steps=run.total_steps, epoch=epoch)
-            )
+            logged = self.rewards.score(groups, state)
         for group in groups[: self.config.online.saved_prompts]:
             run.samples.append({"step": run.step, "evaluation": evaluation, **record(group)})
         return describe(groups) | logged
@@ -68,9 +67,8 @@ class Rollouts:
             return
         run, reward = self.run, current.metrics["reward"]
         lately = "none at all" if reward is None else f"{reward:.4g} on average"
-        if not run.policy().updates and (
-            run.step == run.total_steps or run.round_number >= self.config.online.patience
-        ):
+        is_late = run.step == run.total_steps or run.round_number >= self.config.online.patience
+        if is_late and not run.policy().updates:
             shown = f"{run.samples.path} shows some. " if run.samples.path and self.config.online.saved_prompts else ""
             raise SaveAndAbort(
                 f"nothing was learned: in {plural(run.round_number, 'round')}, the replies to each prompt had tied "

@@ -120,9 +120,8 @@ class CorpusLoader:
         if self.settings.eod is None and self.eod not in ids:
             found = f"in the id {ids[0]}" if len(ids) == 1 else "in no one id"
             advice = f"set data.eod to {ids[0]}" if len(ids) == 1 else "set data.eod to the id that separates them"
-            raise InputError(
-                f"the documents of {name} end {found}, but the tokenizer's end token is {self.eod}; {advice}"
-            )
+            ours = f"the tokenizer's end token is {self.eod}"
+            raise InputError(f"the documents of {name} end {found}, but {ours}; {advice}")
 
     def check_ids(self, ids: np.ndarray, place: object) -> None:
         """Refuses ids outside the model's vocabulary."""

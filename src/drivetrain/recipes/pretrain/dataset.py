@@ -71,9 +71,8 @@ class PretrainDataset(BatchSource):
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
 
     def __iter__(self) -> Iterator[Example]:
-        return map(
-            self._trained, range(self.batches.of(self.start_step + 1).start, self.batches.of(self.batches.steps).stop)
-        )
+        first, last = self.batches.of(self.start_step + 1), self.batches.of(self.batches.steps)
+        return map(self._trained, range(first.start, last.stop))
 
     def batch(self, number: int) -> list[Example]:
         """The samples of a step. A sample whose inputs are all masked has nothing to learn, and is left out."""

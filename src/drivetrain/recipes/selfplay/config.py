@@ -40,6 +40,7 @@ class ColdStartConfig(ConfigSection):
     """The `cold` section: the supervised training before self-play."""
 
     alternatives = ("steps", "epochs")
+    switch = "data", "set cold.data too; without it there is no cold start"
 
     data: Paths = ()
     """Parallel text for SFT before the first round, and for replay: line-aligned folders, or rows with a `translation`
@@ -55,12 +56,6 @@ class ColdStartConfig(ConfigSection):
     batch_size: PositiveInt = 16
     """Its examples per step."""
     optim: OptimConfig = OptimConfig()
-
-    @model_validator(mode="after")
-    def _has_data(self) -> Self:
-        if not self.data and self != ColdStartConfig.model_construct():
-            raise ValueError("set cold.data too; without it there is no cold start")
-        return self
 
     @property
     def trains(self) -> bool:

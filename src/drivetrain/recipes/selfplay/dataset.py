@@ -83,11 +83,9 @@ class SelfplayDataset(BatchSource):
         return self._cached[1]
 
     def first_examples(self, number: int) -> Iterator[Example]:
-        return (
-            self.cold.first_examples(number)
-            if self.cold and self.config.cold.trains
-            else super().first_examples(number)
-        )
+        if self.cold and self.config.cold.trains:
+            return self.cold.first_examples(number)
+        return super().first_examples(number)
 
     def fingerprint(self) -> str:
         """A hash of the texts, the prompts and the cold start's data, by which a resumed run knows them."""

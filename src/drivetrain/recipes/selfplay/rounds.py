@@ -96,18 +96,15 @@ class SelfplayRounds:
 
         names = {"weights": policy.digest(), "translations": hashlib.sha256(ascii(texts).encode()).hexdigest()[:12]}
         if (cut := sum(not drafts[ask].stopped for ask in asks)) > _USUALLY_CUT * len(asks):
-            log.warning(
-                f"{cut:,} of the {len(asks):,} translations were cut off; sampling.max_new_tokens may be too low"
-            )
+            advice = "sampling.max_new_tokens may be too low"
+            log.warning(f"{cut:,} of the {len(asks):,} translations were cut off; {advice}")
         period = self.config.steps_per_round
         earlier = [line for line in self.run.metrics.lines if "eval" in line and not line["step"] % period]
         for line in earlier[-1:] if self.run.step == self.run.total_steps or not self.run.step % period else ():
             if line["eval"]["weights"] == names["weights"]:
                 log.warning(f"round {number} changed nothing: the weights are those of step {line['step']}")
             elif line["eval"]["translations"] == names["translations"]:
-                log.warning(
-                    f"round {number} changed the weights, but not one translation since step {line['step']}; "
-                    "optim.lr may be too low"
-                )
+                what = f"round {number} changed the weights, but not one translation since step {line['step']}"
+                log.warning(f"{what}; optim.lr may be too low")
         groups = {name: table.pop(name) for name in GROUPS if name in table}
         return {"round": number, **names, **groups.pop("all"), "groups": groups, "directions": table}

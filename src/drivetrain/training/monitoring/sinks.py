@@ -58,12 +58,10 @@ def _wandb(folder: RunFolder, step: int) -> Iterator[Sink]:
     """A Weights & Biases sink. The step is a metric, as the service's own counter cannot go back to a checkpoint's."""
     import wandb
 
-    name, config = folder.path.absolute().name, folder.config.model_dump(mode="json")
+    project, name, config = folder.config.run.wandb, folder.path.absolute().name, folder.config.model_dump(mode="json")
     identity = hashlib.sha256(f"{name} {folder.started}".encode()).hexdigest()[:16]
     try:
-        run = wandb.init(
-            project=folder.config.run.wandb, name=name, id=identity, resume="allow", dir=folder.path, config=config
-        )
+        run = wandb.init(project=project, name=name, id=identity, resume="allow", dir=folder.path, config=config)
     except wandb.Error as error:
         raise InputError(f"run.wandb: {first_line(error)}") from None
     try:

@@ -1,36 +1,27 @@
 """What a run says as it starts and as it ends."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drivetrain.checkpoints.locate import adapter_beside
-from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import RopeConfig
-from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, plural
-from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.lora import is_adapter
-from drivetrain.parallel.dims import ParallelDims
-from drivetrain.training.batch_source import BatchSource
-from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import INCIDENTS
 from drivetrain.training.monitoring.progress import duration
 
+if TYPE_CHECKING:
+    from drivetrain.training.run import Run
+
 _DIVERGED = 1.25  # times its first value, for a loss that training is meant to lower
 
 
-def log_start(
-    config: RecipeConfig,
-    source: ModelSource,
-    data: BatchSource,
-    compute: ComputeSettings,
-    dims: ParallelDims,
-    step: int,
-    total: int,
-) -> None:
+def log_start(run: "Run") -> None:
     """Says what the run is about to do, and warns of settings that look unintended."""
+    config, source, data, compute, dims = run.config, run.source, run.data, run.compute, run.mesh.dims
+    step, total = run.step, run.total_steps
     spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_round)
     data.announce(epochs, spec.context_length)
     if not config.optim.lr:
@@ -55,17 +46,10 @@ def log_start(
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
 
 
-def log_summary(
-    folder: RunFolder,
-    lines: list[dict[str, Any]],
-    again: float | None,
-    total: int,
-    updates: int,
-    clock: Clock,
-    idle_reason: str,
-) -> None:
+def log_summary(run: "Run", clock: Clock, again: float | None) -> None:
     """Says how the run went. `again` is the final loss on the examples of the first step."""
-    if steps := [line for line in lines if "loss" in line]:
+    folder, lines, total = run.folder, run.metrics.lines, run.total_steps - run.data.start_step
+    if steps := run.metrics.steps():
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
         speed, first = f"in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s", steps[0]["loss"]
         log.info(f"Finished {plural(total, 'step')} {speed}.{_change(lines, first, again)}")
@@ -80,8 +64,8 @@ def log_summary(
         log.info(f"Of {duration(whole)} in all, it lost {', '.join(shares)}.")
     if skips := sum("skipped" in line for line in steps):
         log.warning(f"{skips:,} of the {plural(total, 'step')} had bad numbers and made no update; see {INCIDENTS}")
-    if idle := total - updates - skips:
-        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {idle_reason}")
+    if idle := total - run.policy().updates - skips:
+        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {run.idle_reason}")
     if folder.best.exists():
         log.info(f"The best model by validation is in {folder.best}")
     if (adapter := adapter_beside(folder.model)).exists():

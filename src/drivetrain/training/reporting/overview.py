@@ -136,9 +136,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if version is None:
         raise InputError(f"{folder} is no run folder: its config.json was not written by Drivetrain")
     if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade Drivetrain"
-        )
+        versions = f"format version {version}, and this release reads {FORMAT_VERSION}"
+        raise InputError(f"{path} has {versions}; upgrade Drivetrain")
     return settings
 
 

@@ -107,9 +107,8 @@ def _samples_of_one_step(path: Path, last: bool, notes: list[str]) -> list[Shown
 def _sample(line: LogLine) -> ShownPrompt | ShownTranslation:
     """Reads a line of `samples.jsonl`."""
     if "translation" in line:
-        return ShownTranslation(
-            step_of(line), direction(line["direction"]), str(line["text"]), str(line["translation"])
-        )
+        texts = str(line["text"]), str(line["translation"])
+        return ShownTranslation(step_of(line), direction(line["direction"]), *texts)
     given = line["prompt"]
     text = given if isinstance(given, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in given)
     replies = [ShownReply(str(r["text"]), numbers(r).get("reward"), bool(r["stopped"])) for r in line["completions"]]

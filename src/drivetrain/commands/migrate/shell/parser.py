@@ -145,9 +145,8 @@ class _Parser:
     def _if(self) -> tree.If:
         line, test, then = self.line, self._until("then"), self.block()
         ending = self.expect(f"(?:elif|else|fi){_END}", "fi")[0]
-        return tree.If(
-            line, test, then, [self._if()] if ending == "elif" else self._until("fi") if ending == "else" else []
-        )
+        otherwise: Block = [self._if()] if ending == "elif" else self._until("fi") if ending == "else" else []
+        return tree.If(line, test, then, otherwise)
 
     def _case(self) -> tree.Case:
         case = tree.Case(self.line, self._needed_word(), [])
@@ -177,11 +176,9 @@ class _Parser:
         self.newlines()
         self.keyword("do")
         body = self._until("done")
-        return (
-            tree.For(line, name, items, body)
-            if name
-            else tree.Group([header[0], tree.While(line, [header[1]], body, [header[2]])])
-        )
+        if name:
+            return tree.For(line, name, items, body)
+        return tree.Group([header[0], tree.While(line, [header[1]], body, [header[2]])])
 
     def _test(self) -> tree.Command:
         """`[[ ... ]]`, as a command whose words are its operands and operators."""
@@ -298,9 +295,8 @@ class _Parser:
         if self.take(r"\$\("):
             return self._output(start, quoted)
         if found := self.take(r"`((?:[^`\\]|\\.)*+)`"):
-            return tree.Substitution(
-                parse(re.sub(r"\\([`$\\])", r"\1", found[1]), f"{self.name}:{self.line}"), found[0], quoted
-            )
+            inner = parse(re.sub(r"\\([`$\\])", r"\1", found[1]), f"{self.name}:{self.line}")
+            return tree.Substitution(inner, found[0], quoted)
         if found := self.take(rf"\$({NAME}|[0-9@*#?$!-])"):
             return tree.Parameter(found[1], quoted)
         if not self.take(r"\$\{"):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from drivetrain.activity import phase
-from drivetrain.checkpoints.locate import local_folder
+from drivetrain.checkpoints.locate import folder_with
+from drivetrain.config.text import library_errors
 from drivetrain.console import log
 from drivetrain.data.chat.tokenizer import load_tokenizer
-from drivetrain.data.readers import hub
 from drivetrain.data.readers.row_formats import ChatRow
 from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
 from drivetrain.parallel.mesh import Mesh
@@ -22,18 +22,13 @@ Encoding = tuple[tuple[int, ...], ...]
 """Token ids, and segment ids if the model takes them."""
 
 
-def classifier_folder(name: str) -> Path:
-    """A local model's folder, or the cached one of a hub model."""
-    return local_folder(name) or hub.download(name, FILES, revision=hub.model_commit(name, None))
-
-
 class RewardModel:
     """A sequence classifier whose output, or one label's log-odds, is the reward. All ranks call it together."""
 
     def __init__(self, name: str, label: str | None, mesh: Mesh, dtype: torch.dtype) -> None:
         self.name, self.mesh = name, mesh
         with blame(f"reward.model {name}"):
-            folder = classifier_folder(name)
+            folder = folder_with(name, FILES)
             self.model = _load(folder, dtype).to(mesh.device)
             self.tokenizer = load_tokenizer(folder, name)
             self.label = _label(self.model.config, label)
@@ -111,12 +106,10 @@ def _load(folder: Path, dtype: torch.dtype) -> Any:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    try:
+    with library_errors("cannot load it as a sequence classifier"):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
-    except Exception as error:  # transformers raises several unrelated types
-        raise InputError(f"cannot load it as a sequence classifier: {first_line(error)}") from error
     if report["missing_keys"]:  # transformers would make them up
         raise InputError(f"it is no trained sequence classifier: its weights lack {min(report['missing_keys'])}")
     model.config.use_cache = False

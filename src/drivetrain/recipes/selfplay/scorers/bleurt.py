@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from drivetrain.checkpoints.locate import folder_with
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.scorers import encoder, stored
 from drivetrain.recipes.selfplay.scorers.metric import Triple
@@ -25,7 +26,7 @@ class Bleurt:
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
-            folder = stored.model_folder(name, ["config.json", "tokenizer_config.json", "spm.model"])
+            folder = folder_with(name, ["config.json", "tokenizer_config.json", "spm.model"])
             kind, config = _architecture(folder / "config.json")
             self.tokenizer = _SentencePieceTokenizer(folder)
             encoder.check_vocabulary(len(self.tokenizer.model), config)

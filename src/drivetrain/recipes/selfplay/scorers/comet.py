@@ -8,7 +8,7 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from drivetrain.checkpoints.locate import local_folder
+from drivetrain.checkpoints.locate import folder_with, local_folder
 from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.scorers import encoder, stored
@@ -142,7 +142,7 @@ def _encoder_files(name: str, beside: Path) -> tuple[Any, Any]:
 
     folder = beside / name
     if not os.path.isdir(folder):  # noqa: PTH112 - unlike Path.is_dir, it accepts names that are too long
-        folder = stored.model_folder(name, ["config.json", *encoder.TOKENIZER_FILES])
+        folder = folder_with(name, ["config.json", *encoder.TOKENIZER_FILES])
     settings = read_json(folder / "config.json")
     choice("model_type", settings.get("model_type"), ["xlm-roberta"])
     with reading(folder / "config.json"):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drivetrain.checkpoints.locate import folder_with
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.scorers import encoder, stored
 from drivetrain.recipes.selfplay.scorers.metric import Triple
@@ -29,7 +30,7 @@ class EmbeddingMetric:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         with blame(name):
             files = ["config*.json", "[0-9]*/config.json", "sentence_bert_config.json", "modules.json"]
-            folder = stored.model_folder(name, files + encoder.TOKENIZER_FILES)
+            folder = folder_with(name, files + encoder.TOKENIZER_FILES)
             (_, body), (_, pooling), *rest = _modules(folder)
             self.pooling = _pooling(folder / pooling / "config.json")
             self.model = _transformer(name, folder, body, dtype).to(device)

@@ -23,15 +23,13 @@ def build(kind: Any, config: Any, weights: Weights, dtype: torch.dtype, unused: 
 
     # Old versions of transformers saved these constants.
     weights = {k: v for k, v in weights.items() if not k.endswith((".position_ids", ".token_type_ids"))}
-    options |= {"config": config, "state_dict": weights, "dtype": dtype}
+    options |= {"config": config, "state_dict": weights, "dtype": dtype, "output_loading_info": True}
     verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # or it prints a table of what the errors below say
     try:
         with reading("its config and weights"), torch.random.fork_rng(devices=[]):
-            model, report = kind.from_pretrained(
-                None, output_loading_info=True, ignore_mismatched_sizes=True, **options
-            )
+            model, report = kind.from_pretrained(None, ignore_mismatched_sizes=True, **options)
     finally:
         logging.set_verbosity(verbosity)
     missing, unexpected = (

@@ -2,16 +2,16 @@
 
 import pickle
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drivetrain.checkpoints.locate import local_folder, with_files
-from drivetrain.data.readers import hub
+from drivetrain.checkpoints.locate import with_files
+from drivetrain.config.text import library_errors
 from drivetrain.errors import InputError, first_line
 from drivetrain.storage import open_tensors, read_json
 
@@ -20,16 +20,9 @@ Weights = dict[str, Tensor]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-@contextmanager
-def reading(what: object) -> Iterator[None]:
+def reading(what: object) -> AbstractContextManager[None]:
     """Turns any exception into an `InputError`. A damaged file can make a library, or a look-up, raise any."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"cannot use {what}: {reason}") from error
+    return library_errors(f"cannot use {what}")
 
 
 def choice(setting: str, value: Any, supported: Sequence[Any]) -> Any:
@@ -37,11 +30,6 @@ def choice(setting: str, value: Any, supported: Sequence[Any]) -> Any:
     if value not in supported:
         raise InputError(f"{setting} is {value}; supported: {', '.join(map(str, supported))}")
     return value
-
-
-def model_folder(name: str, files: list[str]) -> Path:
-    """A local model's folder, or the cached one with those files of a hub model."""
-    return local_folder(name) or hub.download(name, files, revision=hub.model_commit(name, None))
 
 
 def optional_json(path: Path) -> dict[str, Any]:
