@@ -17,13 +17,16 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
     if not config.train.resume_source:
         return 0
     if not (source.megatron and config.model.init == "pretrained"):
-        raise InputError(f"train.resume_source needs a Megatron checkpoint's weights, and {source.name} gives none")
+        raise InputError(
+            f"train.resume_source needs the weights of a Megatron checkpoint, and {source.name} gives none"
+        )
     args = source.megatron.args
     for key, theirs in {"train.seed": args.seed, "data.max_length": args.seq_length}.items():
         section, name = key.split(".")
         if name not in getattr(config, section).model_fields_set and theirs not in (None, attrgetter(key)(config)):
-            advice = "set it to that, or to another"
-            raise InputError(f"Megatron's samples go on in their order only with {key} = {theirs}; {advice}")
+            raise InputError(
+                f"Megatron's samples go on in their order only with {key} = {theirs}; set it to that, or to another"
+            )
     consumed = args.consumed_train_samples
     if consumed >= batches.of(batches.steps).stop:
         raise InputError(

@@ -6,7 +6,7 @@ from drivetrain.training.recipe import Lazy, Recipe
 RECIPE = Recipe(
     config=SelfplayConfig,
     summary="teach a model to translate from monolingual text",
-    read=Lazy("drivetrain.recipes.selfplay.dataset:SelfplayDataset"),
+    read=Lazy("drivetrain.recipes.selfplay.train:read"),
     train=Lazy("drivetrain.recipes.selfplay.train:train"),
     workload=Lazy("drivetrain.recipes.selfplay.train:workload"),
     example="--model.source Qwen/Qwen3-0.6B --data.train monolingual/ --data.valid parallel/",

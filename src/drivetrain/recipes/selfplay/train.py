@@ -3,15 +3,20 @@
 from dataclasses import replace
 from typing import cast
 
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.data.example import Example
 from drivetrain.planning.workload import BatchStats, Workload, with_reference
 from drivetrain.recipes import sft
 from drivetrain.recipes.selfplay.config import SelfplayConfig
-from drivetrain.recipes.selfplay.dataset import Sentence
+from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
 from drivetrain.recipes.selfplay.loss import SelfplayLoss
 from drivetrain.recipes.selfplay.rounds import SelfplayRounds
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
+
+
+def read(config: SelfplayConfig, source: ModelSource) -> SelfplayDataset:
+    return SelfplayDataset(config, source)
 
 
 def train(config: SelfplayConfig, run: Run) -> None:
