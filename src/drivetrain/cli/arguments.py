@@ -59,7 +59,11 @@ _MAIN_SETTINGS = {
     "evaluate": "translation.languages translation.directions scorers max_rows search.scorer sampling.max_new_tokens "
     "precision parallel.workers",
 }
-_DECODING: dict[str, Any] = {"generate": GenerateConfig, "translate": TranslateConfig, "evaluate": EvaluateConfig}
+_DECODING: dict[str, type[ConfigSection]] = {
+    "generate": GenerateConfig,
+    "translate": TranslateConfig,
+    "evaluate": EvaluateConfig,
+}
 _SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in SamplingConfig.model_fields}
 _SHORT_FLAGS |= {name: f"translation.{name}" for name in ("languages", "directions")}
 

@@ -23,13 +23,13 @@ class ConfigSection(BaseModel):
     alternatives: ClassVar[tuple[str, ...]] = ()
     """Keys that set the same thing: a later file or flag replaces the other, and one file cannot give both."""
 
-    switch: ClassVar[tuple[str, str] | None] = None
+    enabled_by: ClassVar[tuple[str, str] | None] = None
     """A key without which the section's others have no effect, and the error for giving only those."""
 
     @model_validator(mode="after")
-    def _is_switched_on(self) -> Self:
-        if self.switch and not getattr(self, self.switch[0]) and self != type(self).model_construct():
-            raise ValueError(self.switch[1])
+    def _is_enabled(self) -> Self:
+        if self.enabled_by and not getattr(self, self.enabled_by[0]) and self != type(self).model_construct():
+            raise ValueError(self.enabled_by[1])
         return self
 
     @model_validator(mode="after")

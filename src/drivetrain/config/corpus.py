@@ -82,7 +82,7 @@ class CorpusConfig(BaseDataConfig):
 class FimConfig(ConfigSection):
     """The `fim` section: fill-in-the-middle training."""
 
-    switch = "rate", "set fim.rate too; without it nothing is rearranged"
+    enabled_by = "rate", "set fim.rate too; without it nothing is rearranged"
 
     rate: Rate = 0.0
     """The share of training documents that are rearranged to fill in the middle."""

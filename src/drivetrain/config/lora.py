@@ -17,7 +17,7 @@ TOKEN_RATE_FACTOR = 50
 class LoraConfig(ConfigSection):
     """The `lora` section: which matrices get adapters, and of what size."""
 
-    switch = "rank", "set lora.rank too; without it all the weights are trained"
+    enabled_by = "rank", "set lora.rank too; without it all the weights are trained"
 
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Freezes the model, and trains adapters of this rank. By default all the weights are trained."""

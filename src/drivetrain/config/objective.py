@@ -28,7 +28,7 @@ class MoeLossConfig(ConfigSection):
 class DistillConfig(ConfigSection):
     """The `distill` section: a teacher, and how its predictions are learned."""
 
-    switch = "wanted", "set distill.teacher or distill.cache too"
+    enabled_by = "wanted", "set distill.teacher or distill.cache too"
 
     teacher: Name | None = None
     """A model with the same vocabulary, whose predictions are learned."""
@@ -54,7 +54,7 @@ class DistillConfig(ConfigSection):
 class MtpConfig(ConfigSection):
     """The `mtp` section: multi-token prediction."""
 
-    switch = "depth", "set mtp.depth too; without it there is no multi-token prediction"
+    enabled_by = "depth", "set mtp.depth too; without it there is no multi-token prediction"
 
     depth: Annotated[int, Field(ge=0, le=64)] = 0
     """Extra layers for multi-token prediction. Each predicts one token further ahead."""

@@ -40,7 +40,7 @@ class ColdStartConfig(ConfigSection):
     """The `cold` section: the supervised training before self-play."""
 
     alternatives = ("steps", "epochs")
-    switch = "data", "set cold.data too; without it there is no cold start"
+    enabled_by = "data", "set cold.data too; without it there is no cold start"
 
     data: Paths = ()
     """Parallel text for SFT before the first round, and for replay: line-aligned folders, or rows with a `translation`
