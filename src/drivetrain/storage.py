@@ -17,7 +17,12 @@ from drivetrain.config import limits
 from drivetrain.config.text import reading
 from drivetrain.errors import InputError, RunError, first_line
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+DTYPES = {
+    "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64,
+    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+"""By their names in a safetensors file."""
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BLOCK = 2**23  # values that are converted and written at once
 
 

@@ -16,7 +16,8 @@ from drivetrain.checkpoints import export
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import ModelConfig
 from drivetrain.engine.losses import CrossEntropyLoss
-from drivetrain.model.canonical import EMBEDDING, HEAD, canonical
+from drivetrain.model.canonical import canonical
+from drivetrain.model.names import EMBEDDING, HEAD
 from drivetrain.model.rope import frequencies
 from tests.support import tiny
 

@@ -14,7 +14,8 @@ import drivetrain
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation import scheduler
-from drivetrain.generation.scheduler import Request, Scheduler
+from drivetrain.generation.request import Request
+from drivetrain.generation.scheduler import Scheduler
 from drivetrain.kernels.sampling import sample, uniforms
 from tests.support import tiny
 from tests.support.decoding import STOPS, decode, greedy, requests

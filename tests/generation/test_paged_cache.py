@@ -13,7 +13,7 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.errors import RetryableError
 from drivetrain.generation import paged_cache, scheduler
 from drivetrain.generation.paged_cache import PagedCache
-from drivetrain.generation.scheduler import Request
+from drivetrain.generation.request import Request
 from drivetrain.kernels.paged_attention import PAGE
 from tests.support import tiny
 from tests.support.decoding import STOPS, decode, greedy, requests

@@ -14,7 +14,7 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation import scheduler
-from drivetrain.generation.scheduler import Request
+from drivetrain.generation.request import Request
 from drivetrain.kernels.sampling import uniforms
 from drivetrain.model.moe import MixtureOfExperts
 from tests.support import tiny

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from drivetrain.config.sections import SamplingConfig
-from drivetrain.generation.scheduler import Request, Scheduler, SchedulerLimits
+from drivetrain.generation.request import Request
+from drivetrain.generation.scheduler import Scheduler, SchedulerLimits
 from drivetrain.kernels.dispatch import using
 from tests.support import tiny
 

@@ -9,26 +9,28 @@ from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint, find_
 from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
 from drivetrain.checkpoints.run_record import is_checkpoint
 from drivetrain.config.model import ModelConfig
+from drivetrain.config.vision import VisionConfig
 from drivetrain.data.chat.tokenizer import has_tokenizer
+from drivetrain.data.images.processor import has_processor
 from drivetrain.errors import InputError, blame
-from drivetrain.model.families import read_spec, standard_config
+from drivetrain.model.implementation import read_spec, standard_config
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import read_json
 
 
-def source_spec(settings: ModelConfig) -> ModelSpec:
+def source_spec(settings: ModelConfig, vision: VisionConfig | None = None) -> ModelSpec:
     """A model's `ModelSpec`, without loading its tokenizer.
 
     So it is quicker than a `ModelSource`, but the vocabulary lacks any added tokens.
     """
     if is_checkpoint(own := model_folder(settings)):
-        return source_spec(RunCheckpoint(own).origin)
+        return source_spec(RunCheckpoint(own).origin, vision)
     base, folder = base_of(settings, own)
-    return read_architecture(folder, settings, base.source, own)[2]
+    return read_architecture(folder, settings, base.source, own, vision or VisionConfig())[2]
 
 
 def read_architecture(
-    folder: Path, settings: ModelConfig, name: str, own: Path
+    folder: Path, settings: ModelConfig, name: str, own: Path, vision: VisionConfig
 ) -> tuple[MegatronCheckpoint | None, dict[str, Any], ModelSpec]:
     """The config and shape in `folder`, with any Megatron checkpoint. `own` differs from it for an adapter."""
     megatron = open_megatron(folder)
@@ -37,7 +39,11 @@ def read_architecture(
             raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
         stored = megatron.config if megatron else read_json(folder / "config.json")
         config = standard_config(peft.with_rope(stored, own), settings)
-        return megatron, config, read_spec(config)
+        spec = read_spec(config, settings.implementation, vision if has_processor(folder) else None)
+        if megatron and spec.transformers:
+            why = spec.transformers.reason
+            raise InputError(f"only our decoder reads a Megatron checkpoint, and {why}; `drivetrain convert` it first")
+        return megatron, config, spec
 
 
 def open_megatron(folder: Path) -> MegatronCheckpoint | None:

@@ -2,9 +2,10 @@
 
 import copy
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,11 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
-from drivetrain.model.families import exported_config
+from drivetrain.model.canonical import canonical_shapes, transformers_names
+from drivetrain.model.implementation import exported_config
+from drivetrain.model.names import EMBEDDING, HEAD
+from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
 from drivetrain.storage import publish, write_json, write_tensors
 
 SHARD_BYTES = 2**30
@@ -36,12 +40,12 @@ def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, 
     With no dtype, each tensor keeps the one that it has in the source.
     """
     planned = outline(source, dtype)
-    dtype = str(planned[EMBEDDING].dtype).removeprefix("torch.")
+    dtype = dtype or str(source.weights.dtype(EMBEDDING) if source.weights else torch.float32).removeprefix("torch.")
     with publish(destination) as folder:
         folder.mkdir()
         write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
         _write_tokenizer(folder, source)
-        _write_weights(folder, planned, stored_tensors(tensors, source.family, source.spec))
+        _write_weights(folder, planned, _stored(source, tensors, source.spare_tensor if source.spec.config else None))
 
 
 def check_tokenizer(source: ModelSource) -> None:
@@ -76,7 +80,7 @@ def export_adapted(
     if source.weights:
         _export_adapter(adapter_beside(destination), source, lora, trained)
     if changes.unties:
-        result.config = dict(source.config)
+        result.config = copy.deepcopy(source.config)
         result.untie()
 
     def merged() -> Iterator[tuple[str, Tensor]]:
@@ -116,7 +120,9 @@ def _as_adapter(source: ModelSource) -> ModelSource | None:
     if source.base is not source.settings or not (beside / CONFIG).exists():
         return None
     with suppress(InputError):
-        under = ModelSource(source.settings.model_copy(update={"source": str(beside)}), source.seed)
+        under = ModelSource(
+            source.settings.model_copy(update={"source": str(beside)}), source.seed, vision=source.vision
+        )
         under.train_tokens(list(source.spec.trained_ids))
         theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.spec, mtp_depth=0))
         name = next(iter(under.adapters[0].factors))
@@ -129,7 +135,7 @@ def _as_adapter(source: ModelSource) -> ModelSource | None:
 def _config(source: ModelSource) -> dict[str, Any]:
     """The exported `config.json`, with the end token that was trained among its own."""
     config, end = exported_config(source.config), source.end_token
-    listed = config.get("eos_token_id")
+    listed = source.special_ids("eos_token_id")
     if end is None or end == listed or (isinstance(listed, list) and end in listed):
         return config
     return config | {"eos_token_id": [end, *listed] if isinstance(listed, list) else end}
@@ -142,11 +148,13 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
     """
     if generation:
         stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
-        special = {key: source.config.get(key) for key in ("bos_token_id", "pad_token_id")}
+        special = {key: source.special_ids(key) for key in ("bos_token_id", "pad_token_id")}
         special = {key: value for key, value in special.items() if value is not None}
         # With this mark, transformers would rebuild the generation config from config.json.
         settings = {key: value for key, value in (source.generation or special).items() if key != "_from_model_config"}
         write_json(folder / "generation_config.json", settings | {"eos_token_id": stops})
+        if source.has_tokenizer and source.processor:
+            source.processor.write(folder)
     if source.has_tokenizer:
         files, end = source.tokenizer_files, source.end_token
         return write_tokenizer(folder, source.tokenizer, files, source.has_new_template, end)
@@ -161,11 +169,26 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
     def empty(name: str, size: tuple[int, ...]) -> Tensor:
         name = EMBEDDING if name == HEAD and source.weights and source.weights.spec.tied_embeddings else name
         kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
-        return torch.empty(size, dtype=kind, device="meta")
+        return torch.empty(size, dtype=fixed.get(name, kind), device="meta")
 
+    fixed = _fixed_dtypes(source.spec) if source.spec.config else {}
     kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.spec, mtp_depth=0)).items()}
-    stored = stored_tensors(kept.items(), source.family, source.spec)
+    stored = _stored(source, kept.items(), source.stored_layout.spare.__getitem__ if source.spec.config else None)
     return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
+
+
+def _stored(source: ModelSource, tensors: NamedTensors, spare: Callable[[str], Tensor] | None) -> NamedTensors:
+    """Canonical tensors as the files hold them. `spare` reads those that transformers does not load, which follow."""
+    if spare is None:
+        return stored_tensors(tensors, source.family, source.spec)
+    layout = source.stored_layout
+    return chain(layout.stored(tensors, source.spec), ((key, spare(key)) for key in layout.spare))
+
+
+def _fixed_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:
+    """The canonical tensors that transformers never narrows, with their types."""
+    model = build.skeleton(build.current_config(spec))
+    return {name: kind for name, own in transformers_names(spec).items() if (kind := build.fixed_dtype(model, own[0]))}
 
 
 def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: NamedTensors) -> None:

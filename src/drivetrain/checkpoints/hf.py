@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.names import EMBEDDING, HEAD
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import checksum, open_tensors, read_json
 
@@ -48,7 +49,7 @@ class FolderWeights:
 
     def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
         self.folder, self.family, self.spec = folder, family, spec
-        self.files = _weight_files(folder)
+        self.files = weight_files(folder)
         self.stored: dict[str, tuple[Path, list[int]]] = {}
         for path in self.files:
             with open_tensors(path) as file:
@@ -150,7 +151,7 @@ def stored_name(name: str, family: str) -> str:
     return name.replace(".mlp.", ".block_sparse_moe.")
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     if not (folder / INDEX).exists():

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -114,9 +115,10 @@ def _save_weights(model: Any, folder: Path) -> None:
 
 
 def _save_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
-    """The given one, or else the files of the one that the model was loaded with, if there are any."""
+    """The given one, or else the files of any that the model was loaded with; and those of any processor."""
     from drivetrain.checkpoints.locate import local_folder
     from drivetrain.checkpoints.tokenizer_files import FILES, copy_files
+    from drivetrain.data.images import processor
     from drivetrain.data.readers import hub
 
     if tokenizer is not None:
@@ -130,3 +132,9 @@ def _save_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
             commit = getattr(model.config, "_commit_hash", None)
             original = local_folder(name) or hub.download(name, FILES, revision=commit)
             copy_files(original, folder)
+    if name := str(model.name_or_path or "") if hasattr(model.config, "vision_config") else "":
+        with suppress(InputError):  # a row with an image says that there is no processor
+            commit = getattr(model.config, "_commit_hash", None)
+            original = local_folder(name) or hub.download(name, processor.FILES, revision=commit)
+            for file in (file for file in processor.FILES if (original / file).is_file()):
+                shutil.copyfile(original / file, folder / file)

@@ -8,10 +8,12 @@ from drivetrain.checkpoints.run_record import is_run, saved_checkpoints
 from drivetrain.config.model import PRESET, ModelConfig
 from drivetrain.config.text import read_text
 from drivetrain.data.chat.tokenizer import Tokenizer, borrow_template, load_tokenizer
+from drivetrain.data.images import processor
 from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
 
 _SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, peft.CONFIG, peft.ROPE]
+_SMALL_FILES += processor.FILES
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
 

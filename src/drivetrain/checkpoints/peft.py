@@ -14,7 +14,10 @@ from torch import Tensor
 from drivetrain.checkpoints.hf import StoredWeights, stored_name
 from drivetrain.config.lora import LoraConfig
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
+from drivetrain.model.canonical import canonical_shapes, transformers_names
+from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
 from drivetrain.storage import open_tensors, read_json, read_versioned, write_json, write_tensors
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -35,7 +38,7 @@ _UNDERSTOOD = {
     "exclude_modules", "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform", "lora_alpha",
     "lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
     "runtime_config", "target_modules", "target_parameters", "task_type", "use_rslora", "modules_to_save",
-    "trainable_token_indices", "modules_to_tie", "target_modules_to_tie",
+    "trainable_token_indices", "modules_to_tie", "target_modules_to_tie", "fan_in_fan_out",
 }  # fmt: skip
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model
 _ADVICE = "merge it with PEFT's merge_and_unload, and use the result"
@@ -75,18 +78,40 @@ class AdapterWeights:
         return tensor.float().addmm(F.pad(b, (0, 0, 0, len(tensor) - len(b))), a)  # tokens may have been added since
 
 
-def trained_changes(trained: dict[str, Tensor], lora: LoraConfig, ids: list[int], before: Reader) -> AdapterWeights:
+def trained_changes(trained: dict[str, Tensor], lora: LoraConfig, spec: ModelSpec, before: Reader) -> AdapterWeights:
     """The adapter that a run's tensors make.
 
     `before` gives the embedding or the head as the run found it, apart from any factors.
     """
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
     pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
-    changes = AdapterWeights(pairs, unties=HEAD in pairs)
+    tower, ids = {name: tensor for name, tensor in trained.items() if name.startswith(VISION)}, list(spec.trained_ids)
+    changes = AdapterWeights(_turned(pairs, spec), whole=tower, unties=HEAD in pairs)
     for name in _TABLES if ids else ():
         own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
         changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
     return changes
+
+
+def _turned(factors: Factors, spec: ModelSpec) -> Factors:
+    """The factors, transposed for the layers that hold their matrix so, as GPT-2's do. It is its own inverse."""
+    turned = _transposed(spec)
+    return {name: (b.T, a.T) if name in turned else (a, b) for name, (a, b) in factors.items()}
+
+
+def _transposed(spec: ModelSpec) -> set[str]:
+    if not spec.transformers:
+        return set()
+    layers = build.linear_layers(build.skeleton(build.current_config(spec)))
+    return {f"{path}.weight" for path, layer in layers.items() if not isinstance(layer, torch.nn.Linear)}
+
+
+def _peft_names(base: StoredWeights) -> dict[str, str]:
+    """PEFT's name for each canonical tensor, and for the head even if it is tied."""
+    if not base.spec.config:
+        return {name: stored_name(name, base.family) for name in (*canonical_shapes(base.spec), HEAD)}
+    names = transformers_names(base.spec)
+    return {HEAD: names[EMBEDDING][-1]} | {name: own[0] for name, own in names.items()}
 
 
 def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -124,7 +149,8 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
     settings, sizes = read_settings(folder), canonical_shapes(base.spec)
     sizes.setdefault(HEAD, sizes[EMBEDDING])
-    names = {name: name for name in sizes} | {stored_name(name, base.family): name for name in sizes}
+    own, turned = _peft_names(base), _transposed(base.spec)
+    names = {name: name for name in sizes} | {stored: name for name, stored in own.items()}
     with open_tensors(folder / TENSORS) as file:
         tensors = {key.removeprefix(_PREFIX): file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118
     factors: Factors = {}
@@ -134,14 +160,15 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
             raise InputError(f"{match[0]} has no lora_B of the same rank")
         for module, stored, own_a, own_b in _unstacked(match["module"], a, b, base):
             name = names.get(stored, "")
-            if not _fits(name, (len(own_b), own_a.shape[1]), sizes):
+            size = len(own_b), own_a.shape[1]
+            if not _fits(name, size[::-1] if name in turned else size, sizes):
                 raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
             factors[name] = own_a, own_b * (_scale(settings, module, len(own_a)) / base.stored_factor(name))
-    changes = AdapterWeights(factors)
+    changes = AdapterWeights(_turned(factors, base.spec))
     for key, tensor in tensors.items():
         name = names.get(key.replace(".base_layer", "").replace(_ROWS, ".weight"), "")
         if key.endswith(_ROWS) and name in _TABLES and tensor.shape[1:] == sizes[name][1:]:
-            changes.rows[name] = _token_ids(settings, name, len(tensor)), tensor
+            changes.rows[name] = _token_ids(settings, own[name], len(tensor)), tensor
         elif _fits(name, tuple(tensor.shape), sizes):
             changes.whole[name] = tensor / base.stored_factor(name)
         else:
@@ -177,8 +204,9 @@ def _follow_tie(changes: AdapterWeights, settings: dict[str, Any], base: StoredW
     What is loaded into one of two tied matrices reaches both, unless `modules_to_save` has made a copy of it.
     """
     copied = [] if settings.get("ensure_weight_tying") else settings.get("modules_to_save") or []
+    own = _peft_names(base)
     for name, other in (_TABLES, _TABLES[::-1]):
-        if name in changes.whole and not any(str(module).endswith(_kind(name)) for module in copied):
+        if name in changes.whole and not any(str(module).endswith(_kind(own[name])) for module in copied):
             changes.whole.setdefault(other, changes.whole[name])
     if EMBEDDING in changes.rows:
         changes.rows.setdefault(HEAD, changes.rows[EMBEDDING])
@@ -196,9 +224,13 @@ def write_adapter(
 
     `before` gives a tensor as the stack leaves it, apart from the factors. PEFT chooses matrices by their last name,
     and loads the experts' gate or up only with all three of their matrices. Those that it will expect without our
-    having trained them get zeros.
+    having trained them get zeros. In a model that transformers builds, each matrix is named in full.
     """
-    layers = [changes.factors for changes in stack]
+    layers, names, turned = (
+        [_turned(changes.factors, base.spec) for changes in stack],
+        _peft_names(base),
+        _transposed(base.spec),
+    )
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
     kinds = {_kind(name) for factors in layers for name in factors}
     if base.spec.moe and kinds & {"gate_proj", "up_proj"}:
@@ -206,18 +238,23 @@ def write_adapter(
     scale = settings["lora_alpha"] / settings["r"]
     tensors: dict[str, Tensor] = {}
     sizes = canonical_shapes(base.spec) | {HEAD: tuple(before(HEAD).shape) if "lm_head" in kinds else ()}
+    adapted = {name for factors in layers for name in factors}
+    if not base.spec.config:
+        adapted = {name for name, size in sizes.items() if len(size) == 2 and _kind(name) in kinds}
     for name, size in sizes.items():
-        if len(size) == 2 and _kind(name) in kinds:
+        if name in adapted:
+            size = size[::-1] if name in turned else size
             pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
             ranked = list(zip(pairs, ranks, strict=True))
             a = torch.cat([F.pad(a, (0, 0, 0, rank - len(a))) for (a, _), rank in ranked])
             b = torch.cat([F.pad(b, (0, rank - b.shape[1], 0, size[0] - len(b))) for (_, b), rank in ranked], 1)
-            module = _PREFIX + stored_name(name, base.family).removesuffix(".weight")
+            module = _PREFIX + names[name].removesuffix(".weight")
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b * (base.stored_factor(name) / scale)}
-    replaced, own = _replacements(stack, kinds, before, base)
+    replaced, own = _replacements(stack, adapted, before, base)
     write_tensors(folder / TENSORS, tensors | replaced)
     own |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
-    own |= {"r": sum(ranks), "target_modules": sorted({key.split(".")[-3] for key in tensors})}
+    targets = {names[name].removesuffix(".weight") if base.spec.config else _kind(names[name]) for name in adapted}
+    own |= {"r": sum(ranks), "target_modules": sorted(targets)} | ({"fan_in_fan_out": True} if adapted & turned else {})
     own["lora_alpha"] = int(alpha) if (alpha := round(scale * sum(ranks), 9)).is_integer() else alpha
     if any(".experts." in key for key in tensors):
         own["lora_dropout"] = 0.0  # PEFT refuses to load experts' adapters with any other
@@ -225,7 +262,7 @@ def write_adapter(
 
 
 def _replacements(
-    stack: list[AdapterWeights], kinds: set[str], before: Reader, base: StoredWeights
+    stack: list[AdapterWeights], adapted: set[str], before: Reader, base: StoredWeights
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and settings for what the stack replaces.
 
@@ -233,19 +270,33 @@ def _replacements(
     """
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
     whole = {name for changes in stack for name in changes.whole}
-    if ids and not (whole.intersection(_TABLES) or "lm_head" in kinds or any(each.unties for each in stack)):
+    names = _peft_names(base)
+    if ids and not (whole.intersection(_TABLES) or HEAD in adapted or any(each.unties for each in stack)):
         tables = [EMBEDDING] if base.spec.tied_embeddings else _TABLES
-        tensors = {_PREFIX + name.replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
-        settings: dict[str, Any] = {"trainable_token_indices": {_kind(name): ids for name in tables}}
+        tensors = {_PREFIX + names[name].replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
+        settings: dict[str, Any] = {"trainable_token_indices": {_kind(names[name]): ids for name in tables}}
     else:
         tensors, settings, whole = {}, {}, whole.union(_TABLES if ids else ())
+    others = {module for name, own in names.items() if name not in whole for module in _modules(own)}
     for name in sorted(whole):
-        module, _, kind = stored_name(name, base.family).rpartition(".")
-        inner = ".base_layer" if _kind(name) in kinds else ""
+        module, _, kind = names[name].rpartition(".")
+        inner = ".base_layer" if f"{name.rpartition('.')[0]}.weight" in adapted else ""
         tensors[f"{_PREFIX}{module}{inner}.{kind}"] = before(name).float() * base.stored_factor(name)
-        if not inner and module not in settings.setdefault("modules_to_save", []):
+        module = _outermost(names[name], others) if name.startswith(VISION) else module
+        if module and not inner and module not in settings.setdefault("modules_to_save", []):
             settings["modules_to_save"].append(module)
     return tensors, settings
+
+
+def _outermost(name: str, others: set[str]) -> str:
+    """The outermost module around a tensor that is none of the `others`. PEFT cannot save one inside another."""
+    return next((module for module in _modules(name) if module not in others), "")
+
+
+def _modules(name: str) -> list[str]:
+    """The modules around a tensor, from the outside in."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
 def _kind(name: str) -> str:

@@ -1,5 +1,6 @@
 """A run's checkpoint as a model's source: its weights, and the model that its config and tokenizer come from."""
 
+from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +14,10 @@ from drivetrain.config.base import ConfigSection
 from drivetrain.config.loading import load_config
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import ModelConfig, PretrainModelConfig
+from drivetrain.config.vision import VisionConfig
 from drivetrain.errors import InputError, blame
-from drivetrain.model.canonical import HEAD, canonical_shapes
-from drivetrain.model.lora import is_adapter
+from drivetrain.model.canonical import trained_shapes
+from drivetrain.model.names import HEAD
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import checksum, read_json, read_versioned
 
@@ -25,6 +27,7 @@ class _ModelSections(ConfigSection):
 
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
 
 
 class _PretrainSections(_ModelSections):
@@ -60,7 +63,7 @@ class RunCheckpoint:
             names = ["cold"] if (self.run / "cold-start").exists() else []
         folder = next((self.run / name for name in names if (self.run / name).is_dir()), None)
         model = self.config.model
-        return type(model)(source=str(folder), template_args=model.template_args) if folder else None
+        return model.exported_to(folder) if folder else None
 
     @property
     def origin(self) -> ModelConfig:
@@ -68,8 +71,8 @@ class RunCheckpoint:
         return self.exported or self.config.model
 
     def trained(self, spec: ModelSpec) -> dict[str, Tensor]:
-        """The adapters' tensors."""
-        sizes = {name: size for name, size in canonical_shapes(spec, self.lora).items() if is_adapter(name)}
+        """The tensors of a LoRA run."""
+        sizes = trained_shapes(spec, self.lora)
         read = checkpoint_reader(self.checkpoint, sizes)
         return {name: read(name) for name in sizes}
 
@@ -77,9 +80,13 @@ class RunCheckpoint:
 class CheckpointWeights:
     """The weights of a run's checkpoint, read one canonical tensor at a time."""
 
-    def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
-        self.folder, self.family, self.spec = folder, family, spec
-        self.read = checkpoint_reader(folder, canonical_shapes(spec))
+    def __init__(self, folder: Path, family: str, spec: ModelSpec, frozen: Callable[[str], Tensor]) -> None:
+        """`frozen` reads the tensors that the run did not train, from the model that it started from."""
+        self.folder, self.family, self.spec, self._frozen = folder, family, spec, frozen
+        self._trained = checkpoint_reader(folder, trained_shapes(spec, None))
+
+    def read(self, name: str) -> Tensor:
+        return self._frozen(name) if name in self.spec.frozen else self._trained(name)
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.float32

@@ -22,16 +22,25 @@ from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint
 from drivetrain.checkpoints.megatron.weights import MegatronWeights
 from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
 from drivetrain.checkpoints.run_record import is_checkpoint
+from drivetrain.checkpoints.transformers_weights import StoredLayout, TransformersWeights
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import PRESET, ModelConfig, RopeConfig
+from drivetrain.config.vision import VisionConfig
 from drivetrain.console import plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
+from drivetrain.data.images.loader import ImageLoader
+from drivetrain.data.images.processor import ImageProcessor, has_processor
 from drivetrain.errors import InputError, blame
-from drivetrain.model.canonical import EMBEDDING, HEAD, MTP_PREFIX, canonical_shapes, initial_value, parameter_count
-from drivetrain.model.families import read_spec, standard_config
+from drivetrain.model.canonical import canonical_shapes, initial_value, parameter_count, transformers_names
+from drivetrain.model.families import UNGATED_KEY
+from drivetrain.model.image_encoder import FeatureCache
+from drivetrain.model.implementation import read_spec, standard_config
 from drivetrain.model.lora import is_adapter
+from drivetrain.model.names import EMBEDDING, HEAD, MTP_PREFIX, VISION
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
+from drivetrain.model.transformers_backbone.declared import dropouts
 from drivetrain.storage import checksum, read_json
 
 _UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
@@ -40,9 +49,14 @@ _UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert
 class ModelSource:
     """A model to load: a Hugging Face folder, an adapter, a preset, or Megatron's or a run's checkpoint."""
 
-    def __init__(self, settings: ModelConfig, seed: int = 0, now: datetime | None = None) -> None:
+    def __init__(
+        self, settings: ModelConfig, seed: int = 0, now: datetime | None = None, vision: VisionConfig | None = None
+    ) -> None:
         """The seed is for random weights, and the time for templates that print the date."""
         self.settings, self.seed, self.name, self._now = settings, seed, settings.source, now
+        self.vision, self.implementation = vision or VisionConfig(), settings.implementation
+        self.image_features = FeatureCache()
+        """Those of its tower as it is stored, for all the engines that have it so."""
         self._own_folder = locate.model_folder(settings)
         self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
         self.origin = self.saved and _started_from(self.saved)
@@ -55,7 +69,8 @@ class ModelSource:
             self.base, self.folder = locate.base_of(settings, self._own_folder)
             """The model that holds the config and the weights. It is this one, unless this is an adapter."""
             with self._blaming_base():
-                found = read_architecture(self.folder, settings, self.base.source, self._own_folder)
+                found = read_architecture(self.folder, settings, self.base.source, self._own_folder, self.vision)
+            self.processor_folder: Path = self._own_folder if has_processor(self._own_folder) else self.folder
             self.megatron, self.config, self._stored_spec = found
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
@@ -64,7 +79,7 @@ class ModelSource:
         self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
-        self._own_template, self._pinned_end = "", False
+        self._own_template, self._pinned_end, self._has_processor_template = "", False, False
         self._untrained = self.config.pop(_UNTRAINED, None) or []
         if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
             raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
@@ -76,7 +91,24 @@ class ModelSource:
             self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
-        self.spec = read_spec(self.config)
+        self.spec = self.spec_of(self.config)
+        if self.spec.transformers:  # the gate is then trained as any other
+            self.config.pop(UNGATED_KEY, None)
+        if self.vision.frozen != self.vision and not self.spec.vision:
+            raise InputError(f"vision.train has no effect: {self.name} has no vision tower with a processor")
+
+    def spec_of(self, config: dict[str, Any]) -> ModelSpec:
+        """The spec of its config, or of one that is made from that."""
+        return read_spec(config, self.implementation, self.vision if has_processor(self.processor_folder) else None)
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of the config, which is all of it unless there is a tower."""
+        return build.text_config(self.config)
+
+    def special_ids(self, key: str) -> Any:
+        """The config's value for a key such as `eos_token_id`, at whichever level it has one."""
+        return self.text_config.get(key) if self.config.get(key) is None else self.config[key]
 
     def _follow(self, origin: "ModelSource") -> None:
         """For a run's checkpoint, takes the config and tokenizer from the model that the run started from."""
@@ -85,6 +117,13 @@ class ModelSource:
             raise InputError("a run's checkpoint keeps the run's own tokenizer")
         self.base, self.folder = (origin.base, origin.folder) if self.saved.lora else (self.settings, self._own_folder)
         self.config, self._stored_spec = standard_config(origin.config, self.settings), origin.spec
+        if self.implementation != "auto" and (self.implementation == "native") == bool(origin.spec.transformers):
+            raise InputError(
+                "a run's checkpoint keeps the run's own model.implementation; `drivetrain convert` it first"
+            )
+        self.implementation, self.processor_folder = origin.implementation, origin.processor_folder
+        if not self.vision.max_pixels:
+            self.vision = self.vision.model_copy(update={"max_pixels": origin.vision.max_pixels})
         self.megatron, self._merges = None, None
         self.own_tokenizer_path, self.end_token = origin.tokenizer_files, origin.end_token
         self.generation = origin.generation | {"eos_token_id": origin.stop_tokens}
@@ -111,7 +150,8 @@ class ModelSource:
 
     @property
     def has_new_template(self) -> bool:
-        return bool(self.settings.chat_template or self._pinned_end or (self.origin and self.origin.has_new_template))
+        changed = self.settings.chat_template or self._pinned_end or self._has_processor_template
+        return bool(changed or (self.origin and self.origin.has_new_template))
 
     def _trim_vocabulary(self, megatron: MegatronCheckpoint, loaded: bool) -> None:
         """Takes a Megatron checkpoint's vocabulary size and special ids from its tokenizer.
@@ -134,20 +174,39 @@ class ModelSource:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.spec.vocab_size, self.settings.template_args, self._now)
+        return Renderer(self.tokenizer, self.spec.vocab_size, self.settings.template_args, self._now, self.processor)
+
+    @cached_property
+    def processor(self) -> ImageProcessor | None:
+        """What prepares its images, if it takes any."""
+        if not (tower := self.spec.vision):
+            return None
+        folder = self.processor_folder
+        return ImageProcessor(folder, self.family, self.tokenizer, tower.placeholder, tower.mrope, self.vision)
+
+    @cached_property
+    def image_loader(self) -> ImageLoader:
+        assert self.processor
+        return ImageLoader(self.processor, torch.get_num_threads())
 
     def _fit_tokenizer(self) -> None:
         """Gives the tokenizer its template and added tokens, and the config their ids and number."""
-        settings, known = self.settings, len(self.tokenizer)
+        settings, known, text = self.settings, len(self.tokenizer), self.text_config
         is_preset = self.name.startswith(PRESET)
         if settings.tokenizer and not self.megatron and not self._shares_ids():
             # A padding id would keep its row of the embedding from learning, and it often ends documents too.
             special = {"pad_token_id": None if settings.pretrains else self.tokenizer.pad_token_id}
             special |= {key: getattr(self.tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
-            self.config, self.generation = self.config | special, self.generation | special
+            self.text_config.update(special)
+            self.config |= {key: value for key, value in special.items() if key in self.config}
+            self.generation = self.generation | special
+        legacy = self.tokenizer_files / "chat_template.json"  # a processor's, which the tokenizer does not read
+        if self._stored_spec.vision and not self.origin and legacy.is_file():
+            self.tokenizer.chat_template = read_json(legacy).get("chat_template") or self.tokenizer.chat_template
+            self._has_processor_template = True
         self._own_template = str(self.tokenizer.chat_template or "")
         if self.base is not settings:  # an adapter brings the rows of its own added tokens
-            self.config["vocab_size"] = max(self.config["vocab_size"], known)
+            text["vocab_size"] = max(text["vocab_size"], known)
         if settings.chat_template == "chatml":
             use_chatml(self.tokenizer)
         elif settings.chat_template:
@@ -156,10 +215,10 @@ class ModelSource:
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
 
         # New tokens take a padded vocabulary's spare rows before the matrices grow.
-        self._known, self._new = min(known, self.config["vocab_size"]), len(self.tokenizer) - known
+        self._known, self._new = min(known, text["vocab_size"]), len(self.tokenizer) - known
         if self._new or settings.init == "random":
-            rows = 0 if is_preset and not settings.shape.vocab_size else self.config["vocab_size"]
-            self.config["vocab_size"] = max(rows, len(self.tokenizer))
+            rows = 0 if is_preset and not settings.shape.vocab_size else text["vocab_size"]
+            text["vocab_size"] = max(rows, len(self.tokenizer))
 
     @property
     def base_folder(self) -> Path:
@@ -175,7 +234,7 @@ class ModelSource:
     @cached_property
     def stop_tokens(self) -> list[int]:
         """The ids that end a reply: the generation config's, and those that training ends one with."""
-        listed: Any = self.generation.get("eos_token_id", self.config.get("eos_token_id"))
+        listed: Any = self.generation.get("eos_token_id", self.special_ids("eos_token_id"))
         tokens = listed if isinstance(listed, list) else [listed]
         tokens = [*tokens, self.renderer.end_of_turn] if self.has_tokenizer else tokens
         return list(dict.fromkeys(token for token in tokens if token is not None))
@@ -187,7 +246,7 @@ class ModelSource:
             return None
         if self.saved and self.origin:
             if not self.saved.lora:
-                return CheckpointWeights(self.folder, self.family, self._stored_spec)
+                return CheckpointWeights(self.folder, self.family, self._stored_spec, self.origin.tensor)
             if not self.origin.weights:
                 raise InputError(f"{self.name} holds adapters for random weights; name the run's model/ instead")
             return self.origin.weights
@@ -195,7 +254,22 @@ class ModelSource:
             if self.megatron:
                 return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_spec)
             folder = locate.with_files(self.base.source, self.folder, locate.WEIGHT_FILES)
-            return FolderWeights(folder, self.family, self._stored_spec)
+            kind = TransformersWeights if self._stored_spec.config else FolderWeights
+            return kind(folder, self.family, self._stored_spec)
+
+    @cached_property
+    def stored_layout(self) -> StoredLayout:
+        """For a model that transformers builds, how an export stores its tensors: as its own files do."""
+        if self.origin:
+            return self.origin.stored_layout
+        return self.weights.layout if isinstance(self.weights, TransformersWeights) else StoredLayout(self.spec)
+
+    def spare_tensor(self, key: str) -> Tensor:
+        """One of the stored tensors that transformers does not load."""
+        if self.origin:
+            return self.origin.spare_tensor(key)
+        assert isinstance(self.weights, TransformersWeights)
+        return self.weights.read_stored(key)
 
     @cached_property
     def adapters(self) -> list[peft.AdapterWeights]:
@@ -211,22 +285,30 @@ class ModelSource:
 
     def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""
-        return peft.trained_changes(trained, lora, list(self.spec.trained_ids), self.unmerged)
+        return peft.trained_changes(trained, lora, self.spec, self.unmerged)
 
     def open(self) -> None:
         """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
         if self.weights and (not self.weights.spec.tied_embeddings or any(changes.unties for changes in self.adapters)):
             self.untie()
         if (rows := max([0, *(changes.vocab_size for changes in self.adapters)])) > self.spec.vocab_size:
-            self.config["vocab_size"], self.spec = rows, replace(self.spec, vocab_size=rows)
+            self.text_config["vocab_size"], self.spec = rows, replace(self.spec, vocab_size=rows)
 
     def trained_up_to(self, length: int) -> None:
-        """Raises the exported context length to the training length, unless the user has set it."""
-        if length > self.spec.context_length and not self.settings.context_length:
-            self.config["max_position_embeddings"] = length
+        """Raises the exported context length to the training length, unless the user has set it.
+
+        A transformers model keeps its own, on which its rope may depend. Without rope, it takes no more.
+        """
+        if length > (context := self.spec.context_length) and not self.spec.rope:
+            raise InputError(
+                f"an example has {length:,} tokens, but {self.name} has {context:,} positions; lower data.max_length"
+            )
+        if length > context and not (self.settings.context_length or self.spec.transformers):
+            self.text_config["max_position_embeddings"] = length
 
     def untie(self) -> None:
-        self.config["tie_word_embeddings"], self.spec = False, replace(self.spec, tied_embeddings=False)
+        self.config["tie_word_embeddings"] = self.text_config["tie_word_embeddings"] = False
+        self.spec = replace(self.spec, tied_embeddings=False)
 
     def untrained_tokens(self) -> list[int]:
         """The added tokens, and those of the template that the model cannot have learned.
@@ -238,9 +320,11 @@ class ModelSource:
         new |= {token for token in self._untrained if 0 <= token < self.spec.vocab_size}
         if not (self.has_tokenizer and self.renderer.has_turns):
             return sorted(new)
-        template, listed = str(self.tokenizer.chat_template), self.config.get("eos_token_id")
+        template, listed = str(self.tokenizer.chat_template), self.special_ids("eos_token_id")
         stops = list(listed) if isinstance(listed, list) else [listed]
         stops += [self.tokenizer.eos_token_id, self.origin and self.origin.end_token]
+        if self.spec.vision:  # these are never base models, whatever the ids that their language model came with
+            stops.append(self.renderer.end_of_turn if self._own_template else None)
         learned = self._own_template if self.renderer.end_of_turn in stops else ""
         marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
         used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
@@ -265,9 +349,8 @@ class ModelSource:
         """A tensor as training starts, but without any adapter's factors."""
         is_table = name in (EMBEDDING, HEAD)
         if self.weights is None:
-            assert is_table
-            size = self.spec.vocab_size, self.spec.hidden_size
-            return self._random(EMBEDDING if self.spec.tied_embeddings else name, size)
+            name = EMBEDDING if is_table and self.spec.tied_embeddings else name
+            return self._random(name, canonical_shapes(self.spec)[name])
         tensor = self.weights.read(EMBEDDING if is_table and self.weights.spec.tied_embeddings else name)
         if is_table and (missing := self.spec.vocab_size - len(tensor)) > 0:
             tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
@@ -286,6 +369,11 @@ class ModelSource:
             tensor = changes.merged(name, tensor)
         return tensor
 
+    def tensor(self, name: str) -> Tensor:
+        """One canonical tensor, as training starts."""
+        self.open()
+        return self.merged(name, self.unmerged(name))
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each canonical tensor in turn, as training starts."""
         read = self.reader()
@@ -300,6 +388,10 @@ class ModelSource:
 
     def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
         """A tensor's random initial value. Pretraining scales the output projections by depth, as Megatron does."""
+        if name.startswith(VISION) or (self.spec.transformers and not is_adapter(name)):
+            own = transformers_names(self.spec)[name][0]
+            if (drawn := build.random_tensor(build.current_config(self.spec), own, self.seed)) is not None:
+                return drawn
         shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
         std = self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1)
         return initial_value(name, size, std, self.seed)
@@ -307,7 +399,10 @@ class ModelSource:
     def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
         if is_adapter(name) or name.startswith(MTP_PREFIX):
             return self._random(name, size)
-        return self.merged(name, self.unmerged(name))
+        tensor = self.merged(name, self.unmerged(name))
+        if tensor.shape != size:  # such as a head's bias, once the vocabulary has grown
+            tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(size[0] - len(tensor), *size[1:])])
+        return tensor
 
     def end_with(self, token: int) -> None:
         """Makes the token that training ends its texts with the export's EOS token."""
@@ -322,13 +417,15 @@ class ModelSource:
 
     def add_mtp_layers(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
+        if depth and self.spec.config:
+            raise InputError(f"mtp.depth works only with our decoder alone, and transformers builds {self.name}")
         self.spec = replace(self.spec, mtp_depth=depth)
 
     def with_random_weights(self, spec: ModelSpec) -> "ModelSource":
         """A random model of another architecture, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None
-        other.adapters = []
+        other.adapters, other.image_features = [], FeatureCache()
         return other
 
     def describe(self) -> str:
@@ -338,6 +435,19 @@ class ModelSource:
         added += f", merged into {self.base.source}" if self.base is not self.settings else ""
         return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
 
+    def notes(self) -> Iterator[str]:
+        """What the log says of whose code runs it, and of what in its config has no effect."""
+        if self.spec.transformers:
+            yield f"It runs on transformers' {build.model_class(self.config).__name__}: {self.spec.transformers.reason}"
+        else:
+            yield f"It runs on our decoder{', behind its own tower' if self.spec.vision else ''}"
+        if tower := self.spec.vision:
+            yield f"Of the tower's {tower.parameters:,} parameters, {tower.trained:,} are trained"
+        if keys := dropouts(self.config):
+            yield f"Dropout is off, whatever its config says in {', '.join(keys)}"
+        if self.spec.config and "auto_map" in self.config:
+            yield "Its own code (auto_map) is not run: transformers has a class of that name"
+
     def config_fingerprint(self) -> str:
         if self.origin:
             return self.origin.config_fingerprint()
@@ -346,6 +456,8 @@ class ModelSource:
         return checksum(self.folder / "config.json")
 
     def cautions(self) -> list[str]:
+        if self.spec.transformers and self.spec.transformers.has_experts and self.settings.pretrains:
+            return ["nothing balances the load of a transformers model's experts, so pretraining may leave some unused"]
         return self.megatron.cautions(bool(self.settings.rope.factor)) if self.megatron else []
 
     @cached_property
@@ -360,7 +472,7 @@ def _started_from(saved: RunCheckpoint) -> ModelSource:
     """The model that a checkpoint's run started from, with the architecture and tokenizer that the run gave it."""
     record, known = saved.record, saved.record.get("fingerprints", {})
     with blame(f"the run in {saved.run} takes its config and tokenizer from its model.source"):
-        source = ModelSource(saved.origin, record["train"]["seed"], saved.started)
+        source = ModelSource(saved.origin, record["train"]["seed"], saved.started, saved.config.vision)
         changed = not saved.exported and known.get("config") != source.config_fingerprint()
         if changed or (saved.lora and not saved.exported and known.get("base") != source.fingerprint):
             raise InputError(f"{source.name} has changed since the run began")

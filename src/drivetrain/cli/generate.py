@@ -16,7 +16,7 @@ from drivetrain.data.readers.files import Row, read_rows
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, blame
-from drivetrain.generation.scheduler import Reply
+from drivetrain.generation.request import Reply
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
 

@@ -42,7 +42,7 @@ class Session:
     """An engine, with what turns rows into its examples. Every rank makes the same calls."""
 
     def __init__(self, config: SessionConfig, mesh: Mesh) -> None:
-        self.config, self.source = config, ModelSource(config.model, config.train.seed)
+        self.config, self.source = config, ModelSource(config.model, config.train.seed, vision=config.vision)
         check_tokenizer(self.source)
         self.encoder = RowEncoder(self.source.renderer, config.data, self.source.spec.context_length)
         self.source.renderer.has_turns |= not self.encoder.raw
@@ -52,7 +52,8 @@ class Session:
         self.schedule, lora = LrSchedule(config.optim, _ENDLESS), config.lora if config.lora.rank else None
         with explain_failures(memory_advice(config)):
             self.engine = Engine(self.source, compute, self.schedule, mesh=mesh, lora=lora)
-        log.info(f"{self.source.name}: {self.source.describe()}\n{self.engine.compute.describe(self.source.spec)}")
+        lines = f"{self.source.name}: {self.source.describe()}", *self.source.notes()
+        log.info("\n".join([*lines, self.engine.compute.describe(self.source.spec)]))
         self._has_gradient, self._generations, self._longest, self._saved = False, 0, 0, set[Path]()
         self.in_step = False
         """Whether the last forward and backward passes have yet to end."""

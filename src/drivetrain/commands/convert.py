@@ -117,7 +117,7 @@ def _announce(source: ModelSource, name: str) -> None:
         f"MLP {spec.intermediate_size:,}" if not moe or len(moe.layers) < spec.num_layers else "",
         f"{moe.top_k} of {moe.num_experts} experts of {moe.intermediate_size:,}" if moe else "",
         "tied" if spec.tied_embeddings else "untied",
-        f"{spec.rope['rope_type']} rope with base {spec.rope['rope_theta']:,.0f}",
+        f"{spec.rope['rope_type']} rope with base {spec.rope['rope_theta']:,.0f}" if "rope_theta" in spec.rope else "",
         f"{spec.context_length:,} positions",
     ]
     log.info(f"{name}: {megatron.describe()}" if megatron else name)

@@ -9,12 +9,14 @@ from drivetrain.commands.config import GenerateConfig
 from drivetrain.config.recipe import DecodingConfig
 from drivetrain.config.sections import TrainConfig
 from drivetrain.console import log
+from drivetrain.data.images.rows import with_images
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import Row
+from drivetrain.data.readers.in_memory import plain_row
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, explain_failures
 from drivetrain.errors import InputError, blame
-from drivetrain.generation.scheduler import OnToken, Reply, Request
+from drivetrain.generation.request import OnToken, Reply, Request
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import frozen_compute
 from drivetrain.results import Completion
@@ -30,6 +32,7 @@ def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) ->
 def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
     """Loads an engine that can only generate, and logs how it will."""
     compute = decoding_compute(config, source, mesh)
+    log.info(next(source.notes()))
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
         model = engine.convert_to_inference()
@@ -44,7 +47,7 @@ class GenerateCommand:
 
     def __init__(self, config: GenerateConfig, source: ModelSource | None = None) -> None:
         self.config = config
-        self.source = source or ModelSource(config.model, config.seed)
+        self.source = source or ModelSource(config.model, config.seed, vision=config.vision)
         self.raw = config.raw or not self.source.renderer.has_template
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,15 +58,16 @@ class GenerateCommand:
         """Tokenises and checks a row's prompt. Unless the row has a seed, that follows from its index, `place`."""
         system = row.get("system") or row.get("system_prompt") or self.config.system
         start = row_formats.prompt(row | {"system": system}, self.raw)
-        prompt, context = self.source.renderer.prompt(start), self.source.spec.context_length
+        start = with_images(start, row, self.source.processor)
+        (prompt, images), context = self.source.renderer.prompt_with_images(start), self.source.spec.context_length
         if not 0 < len(prompt) < context:
             raise InputError(f"the prompt has {len(prompt):,} tokens; the model takes 1 to {context - 1:,}")
         seed = row.get("seed")
         if seed is None or not (digits := str(seed).strip()):
-            return Request(prompt, derive_seed(self.config.seed, place))
+            return Request(prompt, derive_seed(self.config.seed, place), images=images)
         if not digits.isdecimal() or len(digits) > 20:
             raise InputError(f"seed must be a whole number of up to 20 digits, not {seed!r:.40}")
-        return Request(prompt, int(digits))
+        return Request(prompt, int(digits), images=images)
 
     def requests(self, prompts: Iterable[Any]) -> list[Request]:
         """A request for each prompt, which is text, a list of messages or a row."""
@@ -71,7 +75,7 @@ class GenerateCommand:
         for index, prompt in enumerate(prompts):
             with blame(f"prompt {index}"):
                 row = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
-                requests.append(self.request(row, index))
+                requests.append(self.request(plain_row(row), index))
         return requests
 
     def load(self, mesh: Mesh) -> Engine:

@@ -32,7 +32,7 @@ def records(example: Example) -> Iterator[dict[str, Any]]:
 
 
 def marked(example: Example, source: ModelSource) -> Text:
-    """The example's text, with its targets between ⟦ and ⟧. Without a tokenizer, it has the ids."""
+    """The example's text, with its targets between ⟦ and ⟧, and its images marked. Without a tokenizer, its ids."""
     text, decode = Text(), source.renderer.decode_after if source.has_tokenizer else _ids
     for sequence in example.sequences:
         side = f", {_SIDES[sequence.reply]}" if len(example.reply_sizes) > 1 else ""
@@ -40,8 +40,12 @@ def marked(example: Example, source: ModelSource) -> Text:
         text.append(printable(f"── {example.origin}{side}: {counts}\n"), "bold")
         tokens, start = sequence.tokens.tolist(), 0
         for is_target, run in groupby([False, *(sequence.targets[:-1] != NO_TARGET)]):
-            end = start + len(list(run))
-            piece = printable(decode(tokens[:start], tokens[start:end]))
+            end, piece = start + len(list(run)), ""
+            for placed in (placed for placed in sequence.images if start <= placed.span.start < end):
+                piece += decode(tokens[:start], tokens[start : placed.span.start])
+                piece += f"\u27e8image: {placed.image.describe()}, {plural(len(placed.span), 'token')}\u27e9"
+                start = placed.span.stop
+            piece = printable(piece + decode(tokens[:start], tokens[start:end]))
             text.append(f"⟦{piece}⟧" if is_target else piece, "green" if is_target else None)
             start = end
         text.append("\n")
@@ -55,4 +59,5 @@ def _ids(before: list[int], tokens: list[int]) -> str:
 
 def _record(sequence: TokenSequence) -> dict[str, Any]:
     targets = [None if target == NO_TARGET else target for target in sequence.targets.tolist()]
-    return {"tokens": sequence.tokens.tolist(), "targets": targets}
+    images = [{"size": each.image.size, "start": each.span.start, "end": each.span.stop} for each in sequence.images]
+    return {"tokens": sequence.tokens.tolist(), "targets": targets} | ({"images": images} if images else {})

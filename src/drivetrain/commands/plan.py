@@ -39,6 +39,7 @@ def plan(recipe: Recipe, config: RecipeConfig, devices: int, hardware: Hardware)
     slow = device.type == "cpu" and not fast_at_bf16(device)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
     compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
+    compiles = compiles and not work.spec.transformers
     compute = ComputeSettings(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
     search = LayoutSearch(work, devices, config.parallel, compute, settings.recompute, hardware)
     if not any(search.candidates()):  # this says why
@@ -51,8 +52,8 @@ def plan(recipe: Recipe, config: RecipeConfig, devices: int, hardware: Hardware)
 def _spec(config: RecipeConfig) -> ModelSpec:
     """The model's sizes. A tokenizer takes seconds to load, so that is done only if it decides the vocabulary."""
     if config.model.init == "random" and config.model.tokenizer:
-        return ModelSource(config.model).spec
-    return source_spec(config.model)
+        return ModelSource(config.model, vision=config.vision).spec
+    return source_spec(config.model, config.vision)
 
 
 def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
@@ -110,6 +111,10 @@ def _assumptions(search: LayoutSearch, config: RecipeConfig, rows: int) -> Itera
         yield f"Offloading also takes {_host_gib(search):,.0f} GiB of CPU memory, over all nodes."
     if work.note:
         yield work.note
+    if work.spec.transformers:
+        yield f"Only data parallelism is open, as transformers runs the model: {work.spec.transformers.reason}."
+    if work.spec.vision and not work.examples.image_values:
+        yield "The examples have no images."
     if work.spec.moe:
         yield "The experts get equally many tokens."
 

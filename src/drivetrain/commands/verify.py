@@ -13,9 +13,11 @@ from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, free_memory
 from drivetrain.engine.verifying import VerifyingEngine
-from drivetrain.errors import RunError
+from drivetrain.errors import RunError, blame
 from drivetrain.model.canonical import parameter_count
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone.build import current_config
+from drivetrain.model.transformers_backbone.small import small_config
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Verification
 from drivetrain.training.folder import RunFolder
@@ -86,7 +88,13 @@ class _Trial(Run):
         """The source, or a small random stand-in if two copies of it would not fit in memory."""
         if not self.shrunk and parameter_count(source.spec) * _BYTES_PER_PARAMETER <= self.free_bytes:
             return source
-        small, self.shrunk = shrink(source.spec, self.mesh.dims.stages), True
+        stages, self.shrunk = self.mesh.dims.stages, True
+        if source.spec.config:
+            with blame(f"{source.name} is too large to run twice here, and no small model of its kind could be made"):
+                small = source.spec_of(small_config(current_config(source.spec), stages + 2))
+            small = replace(small, trained_ids=source.spec.trained_ids)
+        else:
+            small = shrink(source.spec, stages)
         log.info(
             f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
             f"experts, vocabulary and kinds of layer, but {small.num_layers} layers of width {small.hidden_size}."

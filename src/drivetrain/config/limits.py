@@ -10,6 +10,8 @@ MAX_DEPTH = 64  # copying, pickling and templates all recurse, and must have roo
 MAX_HEADER = 2**20  # characters in a table's first row
 MAX_COLUMNS = 2**16  # a spreadsheet may pad its rows to 2**14
 MAX_CONFIG = 8 * 2**20  # characters in a config file, a blend list or a chat template
+MAX_IMAGE = 64 * 2**20  # bytes in an image's file
+MAX_PIXELS = 80_000_000  # in an image; Pillow warns from 89 million
 MAX_JSON = 128 * 2**20  # bytes in a model's config or index
 MAX_MANIFEST = 4 * 2**30  # bytes; it lists every piece of every rank
 

@@ -1,13 +1,14 @@
 """The settings of low-rank adapters."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from drivetrain.config.base import ConfigSection, OneOrMore
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
 
-Matrix = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"]
-IN_LAYERS: tuple[Matrix, ...] = get_args(Matrix)[:-1]
+IN_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+"""Our decoder's matrices. All of them together stand for every linear layer in the blocks of any model."""
+MATRICES = (*IN_LAYERS, "lm_head")
 RATE_FACTOR = 10
 """The default learning rate with adapters, as a multiple of that without."""
 TOKEN_RATE_FACTOR = 50
@@ -25,8 +26,9 @@ class LoraConfig(ConfigSection):
     """An adapter's output is multiplied by `alpha / rank`; by default that is 2."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of an adapter's inputs that is dropped in training."""
-    targets: Annotated[tuple[Matrix, ...], OneOrMore, Field(min_length=1)] = IN_LAYERS
-    """The matrices that get adapters, in every layer and expert; by default all but `lm_head`."""
+    targets: Annotated[tuple[Name, ...], OneOrMore, Field(min_length=1)] = IN_LAYERS
+    """The matrices that get adapters, in every layer and expert; by default all but `lm_head`. A model that
+    transformers runs has names of its own, such as `qkv_proj`, and by default all its layers' matrices get one."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -35,8 +37,8 @@ class LoraConfig(ConfigSection):
 
     @field_validator("targets")
     @classmethod
-    def _in_order(cls, targets: tuple[Matrix, ...]) -> tuple[Matrix, ...]:
-        return tuple(name for name in get_args(Matrix) if name in targets)
+    def _in_order(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        return (*(name for name in MATRICES if name in targets), *sorted(set(targets) - set(MATRICES)))
 
     @property
     def scale(self) -> float:

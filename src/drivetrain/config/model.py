@@ -68,6 +68,9 @@ class ModelConfig(ConfigSection):
     """The branch, tag or commit of a hub model."""
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` takes only the shape from the source."""
+    implementation: Literal["auto", "native", "transformers"] = "auto"
+    """Whose code runs the model: our decoder, which has every parallel axis, or transformers', which has every model.
+    `auto` takes our decoder where it can."""
     tokenizer: Name | None = None
     """A hub id, a folder, a `vocab.json` or a SentencePiece model; by default the source's."""
     add_tokens: Annotated[tuple[Name, ...], OneOrMore] = ()
@@ -97,6 +100,10 @@ class ModelConfig(ConfigSection):
         if self.source == f"{PRESET}blank" and (missing := [key for key in needed if not getattr(self.shape, key)]):
             raise ValueError(f"without a source, shape also needs {', '.join(missing)}")
         return self
+
+    def exported_to(self, folder: object) -> Self:
+        """The settings for this model's export, whose files have taken in all the others."""
+        return type(self)(source=str(folder), template_args=self.template_args, implementation=self.implementation)
 
 
 class PretrainModelConfig(ModelConfig):

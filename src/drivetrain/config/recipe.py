@@ -11,6 +11,7 @@ from drivetrain.config.model import ModelConfig, ReferenceConfig
 from drivetrain.config.objective import DistillConfig, MoeLossConfig
 from drivetrain.config.run import RunConfig
 from drivetrain.config.sections import Device, LaunchConfig, OptimConfig, ParallelConfig, Precision, TrainConfig
+from drivetrain.config.vision import VisionConfig
 
 
 class RecipeConfig(ConfigSection):
@@ -34,6 +35,7 @@ class RecipeConfig(ConfigSection):
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
     parallel: ParallelConfig = ParallelConfig()
     launch: LaunchConfig = LaunchConfig()
     run: RunConfig = RunConfig()
@@ -43,6 +45,12 @@ class RecipeConfig(ConfigSection):
         for key in ("eval_every", "keep_best"):
             if getattr(self.run, key) and not self.data.validates:
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
+        return self
+
+    @model_validator(mode="after")
+    def _tower_stays_on_the_device(self) -> Self:
+        if self.parallel.offload and self.vision.train != "none":
+            raise ValueError("vision.train does not work with parallel.offload, as the tower stays on the device")
         return self
 
     @model_validator(mode="after")
@@ -132,6 +140,7 @@ class DecodingConfig(ConfigSection):
     """Continues text prompts as they are, instead of putting them in the chat template."""
     timeout: NonNegativeFloat = 600
     """Seconds without progress on any worker that count as a hang; 0 waits forever."""
+    vision: VisionConfig = VisionConfig()
     parallel: ParallelConfig = ParallelConfig()
     launch: LaunchConfig = LaunchConfig()
 

@@ -16,6 +16,7 @@ from drivetrain.config.rows import Column
 from drivetrain.console import log, plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.example import Example, TokenSequence, join_turns
+from drivetrain.data.images.rows import with_images
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
@@ -71,23 +72,24 @@ class RowEncoder:
                     f"{name} may be part of the prompt, or only for the rewards; "
                     f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
                 )
-        start = row_formats.any_prompt(row, self.raw)
+        start = with_images(row_formats.any_prompt(row, self.raw), row, self.renderer.processor)
         row.read |= row.keys()  # the rewards get them all
         said = start.prompt if isinstance(start, TextRow) else "".join(m["content"] for m in start.messages)
         if not said.strip():
             raise Dropped("the prompt is empty")
         if row_formats.ends_with_reply(start):
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
-        tokens, length = self.renderer.prompt(start), min(self.max_length, self.context)
+        (tokens, images), length = self.renderer.prompt_with_images(start), min(self.max_length, self.context)
         if len(tokens) >= length:
             what = "data.max_length" if length == self.settings.max_length else "the model's context"
             raise Dropped(f"the prompt fills {what} ({length})")
-        sequence = TokenSequence.completing(tokens, [])
+        sequence = TokenSequence.completing(tokens, [], images)
         return Prompt((sequence,), start=start, row=row.written | row, limit=length - len(tokens))
 
     def _tokenized(self, row: FileRow, remarks: set[str]) -> Example:
         """The example of a row of `input_ids`."""
         tokenizer = self.renderer.tokenizer
+        with_images(TextRow(""), row, self.renderer.processor)  # this refuses any
         sequence = token_sequence(row, self.renderer.vocab_size, (tokenizer.pad_token_id, tokenizer.eos_token_id))
         row_formats.check_wanted(row, "label" in self._named)
         if not len(sequence.target_positions):
@@ -98,11 +100,11 @@ class RowEncoder:
 
     def _sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
         """The token sequences of the replies that `data.train_on` selects."""
-        limit, train_on = self.max_length, self.settings.train_on
+        limit, train_on, item = self.max_length, self.settings.train_on, with_images(item, row, self.renderer.processor)
         row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, ChatRow) else set()
         turns = []
         for turn in self.renderer.replies(item, train_on != "assistant", remarks):
-            turns.append(TokenSequence.completing([], turn.tokens.tolist()) if train_on == "all" else turn)
+            turns.append(TokenSequence.completing([], turn.tokens.tolist(), turn.images) if train_on == "all" else turn)
             if len(turn.tokens) > limit and turn.target_positions[0] >= limit:
                 break  # later turns start later still
         return self._fitted(turns, remarks)
@@ -155,6 +157,7 @@ class Dataset:
                 for sequence in example.sequences:
                     digest.update(b"%d,%d" % (sequence.reply, len(sequence.tokens)))
                     digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.targets.astype("<i4").tobytes())
+                    digest.update("".join(placed.image.digest for placed in sequence.images).encode())
         return digest.hexdigest()
 
 
@@ -197,7 +200,9 @@ def _with_overlap_counted(dataset: Dataset) -> Dataset:
     """Warns of training rows that are in the held-out data too, and returns the dataset."""
 
     def key(example: Example) -> int:
-        return hash(tuple(sequence.tokens.tobytes() for sequence in example.sequences))
+        return hash(
+            (*(sequence.tokens.tobytes() for sequence in example.sequences), *(p.image for p in example.images))
+        )
 
     for name, held in (("validation", dataset.valid), ("test", dataset.test)):
         keys = set(map(key, held))
@@ -237,7 +242,7 @@ def _read(
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
             own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
-            yield place, FileRow(row_formats.rename(row, columns, settings.ignore), written)
+            yield place, FileRow(row_formats.rename(row, columns, settings.ignore), written, row.folder)
 
     yield from examples_of(source.path, renamed(), convert)
     _check_columns(source.columns, own)

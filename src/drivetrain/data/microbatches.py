@@ -21,6 +21,31 @@ def plan_step(sizes: list[int], costs: list[float], ranks: int, budget: int, wan
         rounds = math.ceil(rounds * 1.03)
 
 
+def plan_padded(lengths: list[list[int]], costs: list[float], ranks: int, budget: int) -> list[list[list[int]]]:
+    """`plan_step` for a model whose sequences are rows, padded to the longest. Each example has a list of lengths.
+
+    A microbatch takes examples of about one length, and the budget counts its padding.
+    """
+    parts: list[list[int]] = []
+    rows = longest = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -max(lengths[index])):
+        if not parts or (rows + len(lengths[index])) * longest > budget:
+            parts.append([])
+            rows, longest = 0, max(lengths[index])
+        parts[-1].append(index)
+        rows += len(lengths[index])
+
+    def cost(members: list[int]) -> float:
+        return sum(costs[index] for index in members)
+
+    while not parts or len(parts) % ranks:
+        divided = max((members for members in parts if len(members) > 1), key=cost, default=[])
+        half = len(divided) // 2
+        parts.append(divided[half:])
+        del divided[half:]
+    return _assign_to_ranks(sorted(((cost(members), members) for members in parts), reverse=True), ranks)
+
+
 def _fill_bins(costs: list[float], count: int) -> list[tuple[float, list[int]]]:
     """Greedy bin packing: the costliest example left goes into the emptiest bin. The fullest bin is listed first."""
     bins: list[tuple[float, list[int]]] = [(0, []) for _ in range(count)]

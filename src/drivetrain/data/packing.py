@@ -1,13 +1,15 @@
 """Sequence packing: examples end to end in one flat batch, without padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drivetrain.data.example import Example
+from drivetrain.data.example import Example, TokenSequence
+from drivetrain.data.images.image import PlacedImage
 from drivetrain.data.prefixes import Segment, share_prefixes
 from drivetrain.seeds import random_bits
 
@@ -20,6 +22,19 @@ class PackingLayout:
     leaves: list[int]  # each sequence's last segment, in the order given
     offsets: list[int]  # the index of each segment's first token, and then the total
     target_indices: np.ndarray  # as in the batch
+    sequences: list[TokenSequence] = field(default_factory=list)  # in the order of the leaves
+
+    @cached_property
+    def images(self) -> list[PlacedImage]:
+        """The images at their places in the batch. One in a shared prefix comes once."""
+        found: dict[tuple[int, int], PlacedImage] = {}
+        visible = self.visible() if any(sequence.images for sequence in self.sequences) else []
+        for sequence, leaf in zip(self.sequences, self.leaves, strict=True):
+            for placed in sequence.images:
+                if placed.span.stop <= len(visible[leaf]):  # or it comes after the last target
+                    at = visible[leaf][placed.at]
+                    found[at[0], at[-1]] = replace(placed, at=at)
+        return [found[key] for key in sorted(found)]
 
     def visible(self) -> list[np.ndarray]:
         """For each segment, the indices of the tokens that it attends to: its ancestors', and then its own."""
@@ -52,7 +67,7 @@ class Batch:
 
     layout: PackingLayout
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens], or [tokens, 3] if an image needs M-RoPE
     target_indices: Tensor  # [targets]: the token that predicts each target
     labels: Tensor  # [targets]
     replies: Tensor  # [targets]: the reply that each belongs to, counted over the batch
@@ -95,10 +110,11 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
     target_indices = _joined([at + shift for at, shift in zip(target_positions, shifts, strict=True)])
     names = examples[0].columns if examples else ()
     columns = {name: torch.cat([example.columns[name] for example in examples]) for name in names}
+    layout = PackingLayout(segments, leaves, offsets, target_indices, sequences)
     return Batch(
-        layout=PackingLayout(segments, leaves, offsets, target_indices),
+        layout=layout,
         tokens=join([segment.tokens for segment in segments]),
-        positions=join(positions),
+        positions=to_device(_with_mrope(_joined(positions), layout), device),
         target_indices=to_device(target_indices, device),
         labels=join([sequence.targets[at] for sequence, at in zip(sequences, target_positions, strict=True)]),
         replies=join([np.array(replies, np.int64).repeat([len(at) for at in target_positions])]),
@@ -106,6 +122,17 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
         columns={name: column.to(device, non_blocking=True) for name, column in columns.items()},
         num_examples=len(examples),
     )
+
+
+def _with_mrope(positions: np.ndarray, layout: PackingLayout) -> np.ndarray:
+    """The positions with three axes, if any image is placed by rows and columns."""
+    if not any(placed.grid for placed in layout.images):
+        return positions
+    positions, visible = positions[:, None].repeat(3, 1), layout.visible()
+    for sequence, leaf in zip(layout.sequences, layout.leaves, strict=True):
+        if sequence.images:
+            positions[visible[leaf]] = sequence.mrope_positions()[: len(visible[leaf])]
+    return positions
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,23 @@ class Segment:
     parent: int | None  # an earlier segment
 
 
-def share_prefixes(sequences: list[tuple[np.ndarray, np.ndarray]]) -> tuple[list[Segment], list[int]]:
-    """Arranges sequences, given as tokens and target positions, in a forest. Also returns each one's leaf.
+class Outline(NamedTuple):
+    """What decides which part of a sequence can be shared."""
+
+    tokens: np.ndarray
+    shareable: int  # the tokens before its first target
+    length: int  # up to its last target
+    images: dict[int, str]  # each one's digest, by its first placeholder
+
+
+def share_prefixes(sequences: list[Outline]) -> tuple[list[Segment], list[int]]:
+    """Arranges sequences in a forest. Also returns each one's leaf.
 
     Only tokens before the first target are shared. So every target lies in its own sequence's leaf, which starts no
     later than the prompt's last token. Tokens after the last target affect nothing, and are left out.
     """
-    prompts = [tokens[: targets[0]] for tokens, targets in sequences]
+    numbers: dict[str, int] = {}
+    prompts = [with_images(each.tokens, each.images, numbers)[: each.shareable] for each in sequences]
     order = sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
     common = [common_length(prompts[left], prompts[right]) for left, right in pairwise(order)]
 
@@ -33,10 +44,10 @@ def share_prefixes(sequences: list[tuple[np.ndarray, np.ndarray]]) -> tuple[list
     pending: list[tuple[int, int, int, int | None]] = [(0, len(order), 0, None)] if order else []
     while pending:
         low, high, position, parent = pending.pop()
-        tokens, targets = sequences[order[low]]
+        tokens, _, length, _ = sequences[order[low]]
         if high - low == 1:
             leaves[order[low]] = len(segments)
-            segments.append(Segment(tokens[position : targets[-1] + 1], position, parent))
+            segments.append(Segment(tokens[position:length], position, parent))
             continue
         shared = min(common[low : high - 1])
         if shared - position >= MIN_SHARED:
@@ -45,6 +56,14 @@ def share_prefixes(sequences: list[tuple[np.ndarray, np.ndarray]]) -> tuple[list
         forks = [low, *(index + 1 for index in range(low, high - 1) if common[index] == shared), high]
         pending += [(start, end, position, parent) for start, end in pairwise(forks)]
     return segments, leaves
+
+
+def with_images(tokens: np.ndarray, images: dict[int, str], numbers: dict[str, int]) -> np.ndarray:
+    """Tokens for comparing, in which each image starts with a negative id of its own. `numbers` collects those."""
+    tokens = tokens.copy() if images else tokens
+    for start, digest in images.items():
+        tokens[start] = numbers.setdefault(digest, -1 - len(numbers))
+    return tokens
 
 
 def common_length(left: np.ndarray, right: np.ndarray) -> int:

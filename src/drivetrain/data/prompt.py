@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from drivetrain.data.chat.messages import Message
+from drivetrain.data.chat.messages import Message, with_parts
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import Row
 from drivetrain.data.readers.row_formats import ChatRow, TextRow
@@ -28,6 +28,8 @@ class Prompt(Example):
         """The prompt as a string if the row gave it as one, and otherwise as messages."""
         if isinstance(self.start, TextRow):
             return self.start.prompt
+        if self.images:
+            return list(map(with_parts, self.start.messages))
         columns = "prompt", "messages", "conversations", "instruction"
         given = next((name for name in columns if self.row.get(name)), "")
         is_text = given in ("prompt", "instruction") and not isinstance(self.row[given], list | dict)

@@ -1,7 +1,7 @@
 """The engine: forward and backward passes, optimizer steps, scoring, generation and saving."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -21,6 +21,7 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
+from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, free_share, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
@@ -28,15 +29,21 @@ from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
-from drivetrain.engine.passes import FinalStates, HeadFn, run_passes
+from drivetrain.engine.passes import FinalStates, HeadFn, own_microbatches, run_passes
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError, RunError
-from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.scheduler import OnToken, Reply, Request, Scheduler, SchedulerLimits
+from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
+from drivetrain.generation.request import OnToken, Reply, Request
+from drivetrain.generation.scheduler import Scheduler, SchedulerLimits, own_share
+from drivetrain.generation.static_batching import StaticScheduler
 from drivetrain.kernels.dispatch import using
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
+from drivetrain.model.names import MTP_PREFIX
+from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.weights import ParallelModel
@@ -63,7 +70,8 @@ class Engine:
         if compute.device.type == "cpu":
             keep_freed_memory()
             limit_onednn_cache()
-        read = source.reader() if lora or not checkpoint else None  # this checks the files before memory is taken
+        has_frozen = lora or source.spec.config
+        read = source.reader() if has_frozen or not checkpoint else None  # this checks the files before memory is taken
         if checkpoint and has_own_head(checkpoint):
             source.untie()
         self.source, self.mesh = source, mesh or Mesh(compute.device)
@@ -71,29 +79,51 @@ class Engine:
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
-        self.optimizer = Optimizer(self.weights.trainable(self.weights.masters), schedule, muon) if schedule else None
+        trained = self.weights.trainable(self.weights.masters)
+        self.optimizer = Optimizer(trained, schedule, muon, source.vision.lr) if schedule else None
         self.expert_load: Tensor | None = None
         """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
         self._adapters_enabled, self._decoding_checked = True, False
         self._inference_model: InferenceModel | None = None
+        self._static_decoding: StaticDecoding | None = None
         self._snapshot_released: threading.Event | None = None  # set once a snapshot has no more use for the state
-        for stage in self.weights.stages:
-            set_up_model(stage, compute, self.mesh.tp_group)
-            if self.compiler:
-                self.compiler.apply(stage)
+        for module in self.weights.modules:
+            set_up_model(module, compute, self.mesh.tp_group)
+            if self.compiler and isinstance(module, Decoder):
+                self.compiler.apply(module)
+        if (tower := self.weights.tower) and source.has_tokenizer:
+            changes = source.vision.train != "none" and (schedule or checkpoint)
+            cache = None if changes else source.image_features
+            self.weights.encoder = ImageEncoder(tower, source.image_loader, cache, compute.dtype)
         if read:
             # Random values are drawn on the host, at about 8 s a billion on one core.
             drawn = source.weights is None and compute.device.type != "cpu"
-            self.weights.load_weights(read, torch.get_num_threads() if drawn else 1)
+            self.weights.load_weights(read, torch.get_num_threads() if drawn else 1, not checkpoint)
             self.weights_changed()
         if checkpoint:
             self.load(checkpoint)
+        if source.spec.transformers and not source.spec.transformers.checked:
+            self._configure(checked_spec(self.weights))
+        if source.has_tokenizer and source.processor and source.processor.used:
+            self._accept_images()
 
     @property
     def updates(self) -> int:
         """The steps that have changed the weights."""
         return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
+
+    def prefetch(self, batches: Iterable[list[Example]]) -> None:
+        """Starts decoding this rank's images of the next batches, which hold examples or prompts."""
+        if not (encoder := self.weights.encoder) or not encoder.loader.processor.used:
+            return
+        own: list[Example] = []
+        for batch in batches:
+            if batch[0].target_count:
+                own += chain(*own_microbatches(self.weights, batch, self.compute.micro_tokens)[1])
+            else:
+                own += (batch[at] for at in own_share([len(each.sequences[0].tokens) for each in batch], self.mesh))
+        encoder.expect((placed for example in own for placed in example.images), later=True)
 
     @phase("the forward and backward passes")
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
@@ -142,6 +172,7 @@ class Engine:
         """After a step that was not applied, takes back its count, so that it can be taken again."""
         assert self.optimizer and not result.applied
         self.optimizer.steps -= 1
+        self.source.image_features.clear()  # the fault may have been the tower's
         self.expert_load = self._next_load = result.last_expert_load
 
     def probe(self, examples: list[Example], loss: Loss) -> Metrics:
@@ -182,6 +213,8 @@ class Engine:
     @phase("generation")
     def generate(self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None) -> list[list[Reply]]:
         """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
+        if any(request.images for request in requests):
+            self._accept_images()
         done, scheduler = [], self._scheduler(requests, sampling)
         with self._fast_path("decoding"):
             for reply in scheduler.run(requests):
@@ -234,13 +267,18 @@ class Engine:
             if self.mesh.is_rank0 and self.weights.lora:
                 export_adapted(destination, self.source, self.weights.lora, dict(tensors), dtype)
             elif self.mesh.is_rank0:
-                export_model(destination, self.source, tensors, dtype)
+                export_model(destination, self.source, self._with_frozen(tensors), dtype)
         except RunError as error:
             failure = error
         for _ in tensors:  # here the other ranks send theirs, even if they cannot be written
             pass
         if failure := self.mesh.world.broadcast_object(failure):
             raise failure
+
+    def _with_frozen(self, trained: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """All canonical tensors. The frozen ones are read again, as training may have rounded its copies."""
+        for name in (name for name in self.weights.canonical_shapes if not name.startswith(MTP_PREFIX)):
+            yield (name, self.source.tensor(name)) if name in self.source.spec.frozen else next(trained)
 
     def digest(self) -> str:
         """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""
@@ -252,6 +290,23 @@ class Engine:
         """Brings the working copies up to date with the master weights."""
         self.weights.sync_working_weights()
         self._inference_model = None
+
+    def _configure(self, spec: ModelSpec) -> None:
+        """Takes a checked spec, and leaves it with the source, so that another engine need not check again."""
+        self.source.spec, self._inference_model = spec, None
+        self.weights.configure(spec)
+        self.compute = with_checked_kernels(self.compute, spec, self.mesh)
+
+    def _accept_images(self) -> None:
+        """Refuses a model that takes no images, and checks a transformers model with one, if that is yet to be done."""
+        spec, processor = self.weights.spec, self.source.processor
+        if not (spec.vision and processor):
+            raise InputError(f"there are images, and {self.source.name} takes only text")
+        if spec.transformers and not spec.vision.checked:
+            known = self.source.spec
+            self._configure(
+                known if known.vision and known.vision.checked else checked_with_images(self.weights, processor)
+            )
 
     def _update(self, gradients: dict[str, Tensor], losses: Metrics | None = None, max_loss: float = inf) -> StepResult:
         assert self.optimizer, "this engine is frozen"
@@ -293,6 +348,8 @@ class Engine:
     def _run(
         self, examples: list[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
     ) -> None:
+        if any(sequence.images for example in examples for sequence in example.sequences):
+            self._accept_images()
         self._inference_model = None  # the activations need its memory
         training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
         if training and lora and lora.dropout and self.optimizer:
@@ -312,9 +369,11 @@ class Engine:
         if not self._decoding_checked:
             self.compute = with_checked_kernels(self.compute, self.source.spec, self.mesh, decoding=True)
             self._decoding_checked = True
-        model = InferenceModel(self.weights, self.compute.kernels or (), consume)
+        if (running := self.weights.spec.transformers) and not running.kv_cache and not self._static_decoding:
+            self._static_decoding = checked_decoding(self.weights)
+        model = InferenceModel(self.weights, self.compute.kernels or (), consume, self._static_decoding)
         if self.compiler and not model.packed:
-            for stage in model.stages:
+            for stage in (stage for stage in model.stages if isinstance(stage, Decoder)):
                 self.compiler.apply(stage)
         return model
 
@@ -324,7 +383,7 @@ class Engine:
         room = min(self.mesh.world.all_gather_object(int(budget / model.bytes_per_token)))
         slots = sampling.batch_size or default_decode_batch_size(model.device.type)
         limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
-        scheduler = Scheduler(model, sampling, self.source.stop_tokens, limits)
+        scheduler = (StaticScheduler if model.static else Scheduler)(model, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
         if sampling.cache_gib and longest > room:
             raise InputError(

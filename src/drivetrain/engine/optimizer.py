@@ -9,13 +9,16 @@ from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.model.lora import TOKEN_ROWS
+from drivetrain.model.names import VISION
 
 
 class Optimizer:
     """The optimizer's state and step, for this rank's master weights."""
 
-    def __init__(self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None) -> None:
-        self.schedule, self.muon = schedule, muon
+    def __init__(
+        self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None, vision_lr: float | None = None
+    ) -> None:
+        self.schedule, self.muon, self.vision_lr = schedule, muon, vision_lr
         self.settings: OptimConfig = schedule.settings
         self.steps = schedule.start_step
         self.skipped = schedule.start_step  # steps that count for the schedule and not for Adam, as it made no update
@@ -30,16 +33,16 @@ class Optimizer:
         If the gradient's norm is not finite, nothing is changed.
         """
         settings = self.settings
-        lr = self.schedule(self.steps + 1)
+        lr, vision_lr = self.schedule(self.steps + 1), self.schedule(self.steps + 1, self.vision_lr)
         divisor, finite = ((norm + 1e-6) / settings.clip).clamp(min=1) if settings.clip else None, norm.isfinite()
         if self.muon:
             self.muon.step(weights, gradients, self.moments["exp_avg"], settings, lr * finite, divisor, finite)
         groups: dict[tuple[bool, float], list[str]] = {}
         for name in (name for name in self._adam if weights[name].numel()):
             is_token = name.endswith(TOKEN_ROWS)
-            key = weights[name].ndim > 1 and not is_token, TOKEN_RATE_FACTOR if is_token else 1
-            groups.setdefault(key, []).append(name)
-        for (decayed, factor), names in groups.items():
+            rate = vision_lr if name.startswith(VISION) else lr * TOKEN_RATE_FACTOR if is_token else lr
+            groups.setdefault((weights[name].ndim > 1 and not is_token, rate), []).append(name)
+        for (decayed, rate), names in groups.items():
             adamw(
                 params=[weights[name] for name in names],
                 grads=[gradients[name] for name in names],
@@ -53,7 +56,7 @@ class Optimizer:
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
-                lr=lr * factor,
+                lr=rate,
                 weight_decay=settings.weight_decay if decayed else 0,
                 eps=settings.eps,
                 maximize=False,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.example import Example
-from drivetrain.data.microbatches import plan_step
+from drivetrain.data.microbatches import plan_padded, plan_step
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.model.attention import PackedAttention
@@ -17,6 +17,7 @@ from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
 from drivetrain.model.head import LMHead
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import ContextShard
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.pipeline import run_pipeline
 from drivetrain.parallel.weights import ParallelModel
 
@@ -41,8 +42,7 @@ class FinalStates:
             ids = labels
             if depth == 0 and "teacher_ids" in self.batch.columns:
                 ids = torch.cat([labels, self.batch.columns["teacher_ids"]], 1)
-            hidden = hidden if temperature == 1 else hidden / temperature
-            own = self.head(hidden, shard.local_values(ids), grads[depth] if grads else None)
+            own = self.head(hidden, shard.local_values(ids), grads[depth] if grads else None, temperature)
             columns.append(shard.all_values(own))
         return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
@@ -52,6 +52,23 @@ class FinalStates:
 
 
 HeadFn = Callable[[FinalStates], Tensor]
+
+
+def own_microbatches(
+    model: ParallelModel, examples: list[Example], micro_tokens: int
+) -> tuple[list[list[int]], list[list[Example]]]:
+    """This rank's microbatches of a step, as the examples' indices and as the examples that the model can take."""
+    dims, spec = model.mesh.dims, model.spec
+    if spec.shares_up_to is not None:
+        examples = [example.unshared(spec.shares_up_to) for example in examples]
+    costs = [spec.forward_macs(example.size, example.target_count) + spec.tower_macs(example) for example in examples]
+    if spec.packs:
+        wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
+        plans = plan_step([example.size for example in examples], costs, dims.dp, micro_tokens, wanted)
+    else:
+        plans = plan_padded([example.lengths for example in examples], costs, dims.dp, micro_tokens)
+    plan = plans[model.mesh.dp_rank]
+    return plan, [[examples[index] for index in members] for members in plan]
 
 
 def run_passes(
@@ -65,11 +82,9 @@ def run_passes(
 ) -> None:
     """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
-    sizes = [example.size for example in examples]
-    costs = [spec.forward_macs(example.size, example.target_count) for example in examples]
-    wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
-    plan = plan_step(sizes, costs, dims.dp, micro_tokens, wanted)[mesh.dp_rank]
-    microbatches = [[examples[index] for index in members] for members in plan]
+    plan, microbatches = own_microbatches(model, examples, micro_tokens)
+    if model.encoder:
+        model.encoder.expect(placed for example in chain(*microbatches) for placed in example.images)
     comm_stats.work += model.forward_macs(list(chain(*microbatches)))
 
     @cache
@@ -81,6 +96,8 @@ def run_passes(
         batch, depths = packed(number), 1 + (mtp_depth if stage.is_last_stage else 0)
         own, *later = shards = [ContextShard(batch, mesh.cp_group, depth) for depth in range(depths)]
         seeds = None if dropout_seed is None else batch.layout.dropout_seeds(dropout_seed)[own.token_range]
+        part = mesh.cp_group.rank * dims.tp + mesh.tp_group.rank  # whose embeddings this rank has
+        held = shard_range(len(batch.tokens), dims.cp * dims.tp, part)
         inputs = ModelInputs(
             tokens=own.tokens,
             positions=own.positions,
@@ -90,6 +107,8 @@ def run_passes(
             dropout_seeds=None if seeds is None else to_device(seeds, mesh.device),
             mtp=[MtpInputs(shard.tokens, shard.target_indices) for shard in later],
             output_router_logits=router_losses is not None,
+            images=model.encoder(batch.layout.images, held) if model.encoder and stage.is_first_stage else None,
+            layout=batch.layout,
         )
         out, mtp_hidden, router_logits = stage(inputs)
         if stage.is_last_stage:

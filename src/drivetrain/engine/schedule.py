@@ -30,8 +30,13 @@ class LrSchedule:
         if settings.lr and self.warmup and steps == 1:
             raise InputError("this run would learn nothing: it has one step, and a warm-up starts at a rate of zero")
 
-    def __call__(self, step: int) -> float:
-        done, peak, floor = step - 1, self.settings.lr, self.settings.min_lr
+    def __call__(self, step: int, peak: float | None = None) -> float:
+        """A step's rate, or that of the same schedule scaled to another peak."""
+        done, floor = step - 1, self.settings.min_lr
+        if peak is None:
+            peak = self.settings.lr
+        elif floor:
+            floor *= peak / self.settings.lr
         if done < self.warmup:
             return peak * done / self.warmup
         if self.settings.schedule == "constant" or done <= self.decay_start:

@@ -19,7 +19,8 @@ from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import Metrics, StepResult
 from drivetrain.errors import RunError
-from drivetrain.generation.scheduler import OnToken, Reply, Request
+from drivetrain.generation.request import OnToken, Reply, Request
+from drivetrain.model.names import VISION
 from drivetrain.parallel.mesh import Mesh
 
 TOLERANCE = 2e-4  # rounding stays well below this in deep models, and a lost or doubled term far above it
@@ -77,7 +78,8 @@ class VerifyingEngine(Engine):
         def attempt() -> tuple[list[list[Reply]], Errors]:
             groups = Engine.generate(self, requests, sampling, watch)
             replies = [reply for group in groups for reply in group]
-            examples = [Example((TokenSequence.completing(requests[r.request].prompt, r.tokens),)) for r in replies]
+            asked = [(requests[reply.request], reply) for reply in replies]
+            examples = [Example((TokenSequence.completing(r.prompt, reply.tokens, r.images),)) for r, reply in asked]
             values = [torch.tensor(reply.logprobs) for reply in replies]
             return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
 
@@ -134,7 +136,9 @@ class VerifyingEngine(Engine):
         Rounding can tip a router's near tie either way. Unlike a bug, that goes away if the weights move a little, so
         an MoE model gets a few attempts.
         """
-        for left in reversed(range(_ATTEMPTS if self.source.spec.moe else 1)):
+        spec = self.source.spec
+        has_experts = spec.moe or (spec.transformers and spec.transformers.has_experts)
+        for left in reversed(range(_ATTEMPTS if has_experts else 1)):
             result, errors = attempt()
             self.errors = self.mesh.world.broadcast_object(errors)
             wrong = [what for what, error in self.errors.items() if not error <= TOLERANCE]
@@ -142,7 +146,14 @@ class VerifyingEngine(Engine):
                 return result
             if left:
                 with torch.no_grad():
-                    torch._foreach_mul_(list(self.weights.masters.values()), 1.001)
+                    torch._foreach_mul_(
+                        [
+                            master
+                            for name, master in self.weights.masters.items()
+                            if not name.startswith(VISION) and master.is_floating_point()
+                        ],
+                        1.001,
+                    )
                 self.weights_changed()
                 self._copy_weights()
         gradients = [what for what in wrong if what.startswith("the gradient of")]

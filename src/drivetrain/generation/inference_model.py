@@ -5,39 +5,68 @@ that draws it, so their schedulers make the same decisions. The ranks of an expe
 stay in step by saying before every pass whether they have work, and by running idle passes until none has.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
+from drivetrain.data.images.image import PlacedImage
 from drivetrain.generation.prepacked import pack_matrices, packs_weights
 from drivetrain.kernels.sampling import sample
 from drivetrain.model.attention import AttentionFn
-from drivetrain.model.backbone import ModelInputs
-from drivetrain.model.decoder import Attention
+from drivetrain.model.backbone import ImageFeatures, ModelInputs
+from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import has_grouped_matmul
+from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
+from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.tensor import joined_logits
 from drivetrain.parallel.weights import ParallelModel
+
+
+@dataclass(frozen=True)
+class StaticDecoding:
+    """How a transformers model decodes if our KV caches cannot serve it."""
+
+    attention: str
+    left_padded: bool  # otherwise a batch has prompts of one length
+    cached: bool  # otherwise each token takes a pass over all before it
+
+    def describe(self) -> str:
+        batches = "static batches" if self.left_padded else "static batches of equally long prompts"
+        return f"{batches} {'in its own cache' if self.cached else 'with no cache, which is slow'}"
 
 
 class InferenceModel:
     """This rank's part of a model, prepared for decoding. It is valid until the weights change."""
 
-    def __init__(self, weights: ParallelModel, kernels: Collection[str], consume: bool = False) -> None:
+    def __init__(
+        self,
+        weights: ParallelModel,
+        kernels: Collection[str],
+        consume: bool = False,
+        static: StaticDecoding | None = None,
+    ) -> None:
         """With `consume`, the weights give up each matrix that this has its own form of."""
         self.spec, self.mesh, self.stages = weights.spec, weights.mesh, weights.decoding_stages()
         self.device, self.dtype = self.mesh.device, weights.dtype
-        layers = [int(index) for stage in self.stages for index in stage.layers]
+        self.static, self.encoder = static, weights.encoder
+        ours = [stage for stage in self.stages if isinstance(stage, Decoder)]
+        layers = [int(index) for stage in ours for index in stage.layers] or range(self.spec.num_layers)
         self.places = {layer: place for place, layer in enumerate(layers)}
         """Where a KV cache keeps each of this rank's layers."""
-        attention = next(module for module in self.stages[0].modules() if isinstance(module, Attention))
-        self.kv_heads = len(attention.qkv_proj.out_ranges["k_proj"]) // self.spec.head_dim
-        self.paged, self.packed = "triton_paged_attention" in kernels, packs_weights(self.device, self.dtype)
-        self.uses_graphs = self.paged and "triton_sampler" in kernels and self._can_capture()
-        if self.packed:
-            for stage, original in zip(self.stages, weights.stages, strict=True):
+        self.kv_heads = len(shard_range(self.spec.num_kv_heads, self.mesh.dims.tp, self.mesh.tp_group.rank))
+        self.paged = "triton_paged_attention" in kernels and not static
+        self.packed = bool(ours) and packs_weights(self.device, self.dtype)
+        self.uses_graphs = bool(ours) and self.paged and "triton_sampler" in kernels and self._can_capture()
+        for stage, original in zip(self.stages, weights.stages, strict=True):
+            if self.packed:
                 pack_matrices(stage, original if consume else None)
+            if static and isinstance(stage, TransformersBackbone) and self.spec.transformers:
+                stage.configure(
+                    replace(self.spec, transformers=replace(self.spec.transformers, attention=static.attention))
+                )
 
     @property
     def bytes_per_token(self) -> int:
@@ -47,12 +76,24 @@ class InferenceModel:
     def describe(self) -> str:
         """The optimisations in use, each after a comma, to end a line of the log."""
         features = {"pre-packed weights": self.packed, "a paged KV cache": self.paged, "CUDA graphs": self.uses_graphs}
+        features |= {self.static.describe(): True} if self.static else {}
         return "".join(f", {name}" for name, used in features.items() if used)
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None = None) -> Tensor:
+    def encode(self, images: Sequence[PlacedImage]) -> ImageFeatures | None:
+        """The images' features, on a rank that has the tower."""
+        return self.encoder(images) if self.encoder else None
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: AttentionFn,
+        rows: Tensor | None = None,
+        images: Sequence[PlacedImage] = (),
+    ) -> Tensor:
         """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
         self._anyone_works(True)
-        return self._pass(tokens, positions, attend, rows)
+        return self._pass(ModelInputs(tokens, positions, attend, rows, images=self.encode(images)))
 
     def sample_tokens(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
         """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
@@ -68,7 +109,7 @@ class InferenceModel:
         """Runs idle passes for as long as another rank needs this one's experts. Call it after the last pass."""
         filler = torch.zeros(1, dtype=torch.long, device=self.device)
         while self._anyone_works(False):
-            self._pass(filler, filler, lambda layer, q, k, v: q, None)
+            self._pass(ModelInputs(filler, filler, lambda layer, q, k, v: q))
 
     def _can_capture(self) -> bool:
         """Whether a step can be a CUDA graph. That may read no tensor's value, and experts do except on Hopper."""
@@ -84,13 +125,13 @@ class InferenceModel:
         experts = self.mesh.ep_group
         return bool(experts.all_reduce(torch.tensor([float(working)]))) if experts.size > 1 else working
 
-    def _pass(self, tokens: Tensor, positions: Tensor, attend: AttentionFn, rows: Tensor | None) -> Tensor:
-        pipeline, x = self.mesh.pp_group, None
+    def _pass(self, batch: ModelInputs) -> Tensor:
+        pipeline, tokens, rows = self.mesh.pp_group, batch.tokens, batch.target_indices
         for stage in self.stages:
             if not stage.is_first_stage:
                 states = torch.empty(len(tokens), self.spec.hidden_size, dtype=self.dtype, device=self.device)
-                x = pipeline.recv(states, (pipeline.rank - 1) % pipeline.size)
-            x = stage(ModelInputs(tokens, positions, attend, rows, x)).hidden
+                batch = batch._replace(hidden=pipeline.recv(states, (pipeline.rank - 1) % pipeline.size), images=None)
+            x = stage(batch).hidden
             if stage.is_last_stage:
                 return x
             pipeline.send(x, (pipeline.rank + 1) % pipeline.size)

@@ -25,6 +25,7 @@ class _Running:
     shared: int  # the tokens in its prompt's pages
     position: int  # of the token that the next step takes
     given: int  # that token, or -1 once it is one that the device has drawn
+    shift: int  # from `position` to that of rope
 
 
 class PagedCache:
@@ -68,7 +69,8 @@ class PagedCache:
             rows = (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).flatten()[:shared]
             self.entries.index_copy_(2, to_device(rows, self.model.device), prompt.entries(slice(shared)))
         self._users[prompt.request] += 1
-        reply = _Running(prompt.request, self._free_slots.pop(), self._take(_pages(limit)), shared, shared, prompt.last)
+        slot, pages = self._free_slots.pop(), self._take(_pages(limit))
+        reply = _Running(prompt.request, slot, pages, shared, shared, prompt.last, prompt.shift)
         self._new_rows[reply.slot] = self._prompts[prompt.request] + reply.pages
         self._running.append(reply)
 
@@ -87,9 +89,9 @@ class PagedCache:
         count = size = len(self._running)
         if self._graphs:  # there are graphs for a few sizes
             size = min(self.slots, next(16 * 4**power for power in range(16) if 16 * 4**power >= count))
-        columns = np.zeros((5, size), np.int64)
-        columns[:4, :count] = np.array([(r.slot, r.shared, r.position, r.given) for r in self._running]).T
-        columns[4, :count] = draws.view(np.int64)
+        columns = np.zeros((6, size), np.int64)
+        columns[:5, :count] = np.array([(r.slot, r.shared, r.position, r.given, r.shift) for r in self._running]).T
+        columns[5, :count] = draws.view(np.int64)
         inputs = to_device(columns, self.model.device)
         chosen = (self._graphs.run(self._forward, inputs) if self._graphs else self._forward(inputs))[:, :count]
         self.latest.index_copy_(0, inputs[0, :count], chosen[0].long())
@@ -99,14 +101,14 @@ class PagedCache:
 
     def _forward(self, inputs: Tensor) -> Tensor:
         """One decoding step with its sampling, which is what a graph captures."""
-        slots, shared, positions, given, draws = inputs
+        slots, shared, positions, given, shifts, draws = inputs
         tokens = given.where(given >= 0, self.latest[slots].clamp(min=0))  # the host has yet to see a failed draw
         pages, model = Pages(self.table, slots, shared, positions), self.model
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return paged_attention(q, k, v, self.entries[model.places[layer]], pages, model.spec.sliding_windows[layer])
 
-        return model.sample_tokens(model(tokens, positions, attend), draws.view(torch.float64), self.settings)
+        return model.sample_tokens(model(tokens, positions + shifts, attend), draws.view(torch.float64), self.settings)
 
     def _write_table(self) -> None:
         """Copies the new replies' rows of the page table to the device."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack, to_device
 from drivetrain.generation.inference_model import InferenceModel
+from drivetrain.generation.request import Request
 from drivetrain.model.attention import PackedAttention
 
 
@@ -20,18 +21,19 @@ class Prefilled:
     rows: Tensor  # this prompt's tokens among them
     last: int  # its last token
     hidden: Tensor  # [1, width], after that
+    shift: int = 0  # from the index of a token after the images to its position
 
     def entries(self, tokens: slice = slice(None)) -> Tensor:
         """Some of this prompt's keys and values: [layers, 2, tokens, kv_heads, head_dim]."""
         return self.pack_entries.index_select(2, self.rows[tokens])
 
 
-def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefilled]:
+def prefill(model: InferenceModel, requests: dict[int, Request]) -> list[Prefilled]:
     """Computes the keys, values and last hidden state of some prompts, given by the index of their request.
 
     They run as a training batch whose only targets follow the prompts, so a common system prompt is computed once.
     """
-    examples = [Example((TokenSequence.completing(prompt, [0]),)) for prompt in prompts.values()]
+    examples = [Example((TokenSequence.completing(each.prompt, [0], each.images),)) for each in requests.values()]
     batch, spec = pack(examples, model.device), model.spec
     attention = PackedAttention(batch.layout, spec, model.device)
     size = (len(model.places), 2, len(batch.tokens), model.kv_heads, spec.head_dim)
@@ -41,8 +43,11 @@ def prefill(model: InferenceModel, prompts: dict[int, list[int]]) -> list[Prefil
         entries[model.places[layer], 0], entries[model.places[layer], 1] = k, v
         return attention(layer, q, k, v)
 
-    hidden = model(batch.tokens, batch.positions, recording, batch.target_indices).split(1)
+    hidden = model(batch.tokens, batch.positions, recording, batch.target_indices, batch.layout.images).split(1)
     visible = batch.layout.visible()
     rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
-    each = zip(prompts.items(), rows, hidden, strict=True)
-    return [Prefilled(request, entries, own, prompt[-1], state) for (request, prompt), own, state in each]
+    each = zip(requests.items(), rows, hidden, strict=True)
+    return [
+        Prefilled(index, entries, own, request.prompt[-1], state, request.shift)
+        for (index, request), own, state in each
+    ]

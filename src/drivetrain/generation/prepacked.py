@@ -5,9 +5,8 @@ arithmetic.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from drivetrain.model.decoder import Decoder
 from drivetrain.model.head import LMHead
 from drivetrain.model.layers import Linear
 from drivetrain.model.lora import is_adapter
@@ -23,7 +22,7 @@ def packs_weights(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def pack_matrices(model: Decoder, donor: Decoder | None) -> None:
+def pack_matrices(model: nn.Module, donor: nn.Module | None) -> None:
     """Replaces the matrices of the model's linear layers and head by pre-packed ones.
 
     A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use.

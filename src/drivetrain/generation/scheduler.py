@@ -2,59 +2,25 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
-from drivetrain.data.prefixes import MIN_SHARED, common_length
+from drivetrain.data.prefixes import MIN_SHARED, common_length, with_images
 from drivetrain.errors import RetryableError
 from drivetrain.generation.cache import KvCache
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.paged_cache import PagedCache
 from drivetrain.generation.prefill import Prefilled, prefill
+from drivetrain.generation.request import Reply, Request
 from drivetrain.generation.shared_cache import SharedPrefixCache
 from drivetrain.kernels.gpu.graphs import read_later
 from drivetrain.kernels.sampling import uniforms
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.seeds import derive_seed
-
-
-@dataclass(frozen=True)
-class Request:
-    """A prompt to sample replies to."""
-
-    prompt: list[int]  # shorter than the model's context
-    seed: int
-    limit: int | None = None  # its longest reply, if that is less than the settings allow
-
-
-@dataclass
-class Reply:
-    """One sample of one request, which grows as it is decoded."""
-
-    request: int
-    sample: int
-    seed: int
-    limit: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False
-    drawn: int = field(default=0, compare=False)  # its tokens, with those that the host has yet to read
-
-    @property
-    def content(self) -> list[int]:
-        """The tokens without any stop token."""
-        return self.tokens[:-1] if self.stopped else self.tokens
-
-    @property
-    def done(self) -> bool:
-        return self.stopped or len(self.tokens) == self.limit
-
-
-OnToken = Callable[[Reply], None] | None
-"""A function that gets a reply each time that it has grown."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +46,7 @@ class Scheduler:
 
         Every rank must run this to its end, with the same requests.
         """
-        mesh = self.model.mesh
-        longest_first = sorted(enumerate(requests), key=lambda item: -len(item[1].prompt))
-        waiting = longest_first[mesh.decoding_rank :: mesh.dims.decoding_replicas]
+        waiting = self.own_share(requests)
         while waiting:
             count, cache = self._paged_cache(waiting) if self.model.paged else self._shared_cache(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
@@ -90,6 +54,15 @@ class Scheduler:
             waiting = waiting[count:]
             del cache  # before the next is made
         self.model.serve_others()
+
+    def own_share(self, requests: list[Request]) -> list[tuple[int, Request]]:
+        """The requests that this rank decodes, with their indices, the longest first. Their images start to load."""
+        share = [
+            (index, requests[index]) for index in own_share([len(each.prompt) for each in requests], self.model.mesh)
+        ]
+        if self.model.encoder:
+            self.model.encoder.expect(placed for _, request in share for placed in request.images)
+        return share
 
     def limit(self, request: Request) -> int:
         """The most tokens that a reply to the request may have."""
@@ -112,7 +85,10 @@ class Scheduler:
         if not slots:  # the longest prompt and the longest reply do not fit together
             slots, count, reply = 1, 1, self.limit(waiting[0][1])
         alike = sorted((request for _, request in waiting[:count]), key=lambda request: request.prompt)
-        common = _shared_prefix(alike[0], alike[-1]) if self.settings.samples == 1 and count > 1 else 0
+        others = alike[1:] if any(request.images for request in alike) else alike[-1:]
+        common = (
+            min(_shared_prefix(alike[0], each) for each in others) if self.settings.samples == 1 and count > 1 else 0
+        )
         return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
     def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
@@ -154,7 +130,7 @@ class Scheduler:
             if room < 0:
                 break
             taken.update([waiting.popleft()])
-        for prompt in prefill(self.model, {index: request.prompt for index, request in taken.items()}):
+        for prompt in prefill(self.model, taken):
             request = taken[prompt.request]
             for number in range(self.settings.samples):
                 yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
@@ -178,7 +154,18 @@ class Scheduler:
         return grown
 
 
+def own_share(lengths: list[int], mesh: Mesh) -> list[int]:
+    """Which of the prompts with these lengths this rank decodes, the longest first."""
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])[
+        mesh.decoding_rank :: mesh.dims.decoding_replicas
+    ]
+
+
 def _shared_prefix(one: Request, other: Request) -> int:
     """The length of two prompts' common prefix, or 0 if it is too short to be worth sharing."""
-    length = common_length(np.array(one.prompt), np.array(other.prompt))
+    numbers: dict[str, int] = {}
+    images = ({placed.span.start: placed.image.digest for placed in each.images} for each in (one, other))
+    length = common_length(
+        *(with_images(np.array(r.prompt), own, numbers) for r, own in zip((one, other), images, strict=True))
+    )
     return length if length >= MIN_SHARED else 0

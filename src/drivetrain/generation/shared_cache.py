@@ -36,6 +36,7 @@ class SharedPrefixCache:
         self.requests: list[int] = []  # by slot
         self.lengths: list[int] = []  # by slot, without the stored prompt
         self.tokens: list[int] = []  # by slot, the latest
+        self.shifts: list[int] = []  # by slot, from a token's index to its position
         self._joining: list[Prefilled] = []
 
     def has_room(self, prompt: Prefilled, limit: int) -> bool:
@@ -56,7 +57,7 @@ class SharedPrefixCache:
     def remove(self, slot: int) -> None:
         request = self.requests[slot]
         _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
-        for values in (self.requests, self.lengths, self.tokens):
+        for values in (self.requests, self.lengths, self.tokens, self.shifts):
             values[slot] = values[-1]
             values.pop()
         if request not in self.requests:
@@ -75,16 +76,17 @@ class SharedPrefixCache:
         self.reply_entries[:, :, len(self.requests), :, : own.shape[3]] = own
         self.requests.append(request)
         self.lengths.append(own.shape[3])
+        self.shifts.append(prompt.shift)
 
     def _advance(self) -> Tensor:
         """The hidden states after each slot's latest token."""
         places = {request: index for index, (request, _) in enumerate(self.prompts)}
         owners = [places[request] for request in self.requests]
-        columns = [owners, [self.prompts[owner][1] for owner in owners], self.lengths, self.tokens]
+        columns = [owners, [self.prompts[owner][1] for owner in owners], self.lengths, self.tokens, self.shifts]
         table = torch.tensor(columns, device=self.model.device)
         attend = partial(self._fused, table) if enabled("cpp_decode") else self._blended(*table[:3])
         self.lengths = [length + 1 for length in self.lengths]
-        return self.model(table[3], table[1] + table[2], attend)
+        return self.model(table[3], table[1] + table[2] + table[4], attend)
 
     def _fused(self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attention by the C++ kernel."""

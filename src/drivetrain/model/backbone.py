@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from drivetrain.data.packing import PackingLayout
 from drivetrain.model.attention import AttentionFn
 from drivetrain.model.head import LMHead
 from drivetrain.model.spec import ModelSpec
@@ -19,17 +20,30 @@ class MtpInputs(NamedTuple):
     target_indices: Tensor
 
 
+class ImageFeatures:
+    """The tower's output for some of a batch's tokens.
+
+    It is no tuple, or FSDP would take it for the root's input, and reduce the embedding's gradient before it is there.
+    """
+
+    def __init__(self, indices: Tensor, values: Tensor) -> None:
+        self.indices = indices  # [placeholders], ascending
+        self.values = values  # [placeholders, 1 + deepstack, hidden_size]
+
+
 class ModelInputs(NamedTuple):
     """A packed batch, or this rank's part of one."""
 
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens], or [tokens, 3] for M-RoPE
     attend: AttentionFn
     target_indices: Tensor | None = None  # the tokens whose final states are wanted; by default all
     hidden: Tensor | None = None  # the previous pipeline stage's output
     dropout_seeds: Tensor | None = None  # [tokens]; without them there is no dropout
     mtp: Sequence[MtpInputs] = ()
     output_router_logits: bool = False
+    images: ImageFeatures | None = None
+    layout: PackingLayout | None = None  # decoding has none
 
 
 class ModelOutputs(NamedTuple):
@@ -44,7 +58,7 @@ class Backbone(Protocol):
     """A language model without its head, or one pipeline stage of it. The engine applies the head and the loss."""
 
     spec: ModelSpec
-    """Its sizes, from which the cost of a batch follows."""
+    """Its sizes, from which the cost of a batch follows, and whether it packs and shares prefixes."""
     is_first_stage: bool
     is_last_stage: bool
     lm_head: LMHead
@@ -53,5 +67,8 @@ class Backbone(Protocol):
     @property
     def blocks(self) -> Sequence[nn.Module]:
         """The transformer blocks, which are the units of FSDP and of recomputation."""
+
+    def adopt(self, parameters: dict[str, nn.Parameter]) -> None:
+        """Puts these parameters in the place of its own, by name."""
 
     def __call__(self, batch: ModelInputs) -> ModelOutputs: ...

@@ -1,4 +1,7 @@
-"""Canonical tensors: the decoder's parameters unfused and per expert, under Hugging Face's names."""
+"""Canonical tensors: the decoder's parameters unfused and per expert, under Hugging Face's names.
+
+Those of a transformers model, and of a tower, are the entries of its state dict.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,14 +12,16 @@ from torch import Tensor
 from drivetrain.config.lora import LoraConfig
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear, VocabMatrix
-from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters
+from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters, is_adapter
+from drivetrain.model.names import EMBEDDING, HEAD, VISION
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
+from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
+from drivetrain.model.vision import Tower
 from drivetrain.seeds import derive_seed
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-MTP_PREFIX = "model.ahead."
-
+Weighted = Decoder | TransformersBackbone | Tower
+"""A module whose parameters hold canonical tensors."""
 
 Region = tuple[range, ...]
 """A block of a tensor, as a range of each dimension."""
@@ -30,7 +35,7 @@ class TensorShard:
     view: Tensor
 
 
-def shards(model: Decoder, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
+def shards(model: Weighted, name: str, tensor: Tensor, held: Region | None = None) -> Iterator[tuple[str, TensorShard]]:
     """The canonical shards in a parameter or in a tensor like it, such as its gradient, with their names.
 
     `held` is the region of the parameter that the tensor covers, if FSDP has sharded it.
@@ -68,15 +73,43 @@ def slices_in(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
 
 def canonical_shapes(spec: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
     """The shape of each of a model's canonical tensors, by name."""
-    with torch.device("meta"):
-        model = Decoder(spec)
-        add_adapters(model, lora, torch.device("meta"))
-    return {name: tuple(view.shape) for name, view in canonical(model, dict(model.named_parameters())).items()}
+    meta, tensors = torch.device("meta"), {}
+    if spec.transformers is None:
+        with meta:
+            decoder = Decoder(spec)
+            add_adapters(decoder, lora, meta)
+        tensors = canonical(decoder, dict(decoder.named_parameters()))
+    elif lora and lora.rank:
+        model = TransformersBackbone(spec, torch.float32, lora, meta)
+        tensors = {model.canonical_name(name): parameter for name, parameter in model.named_parameters()}
+    if spec.config:
+        state = build.skeleton(build.current_config(spec)).state_dict()
+        tensors |= {name: state[own[0]] for name, own in transformers_names(spec).items() if name not in tensors}
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def transformers_names(spec: ModelSpec) -> dict[str, list[str]]:
+    """For a model that transformers builds in whole or in part, each canonical tensor's entries in its state dict."""
+    names: dict[str, list[str]] = {}
+    for name, own in build.canonical_names(build.skeleton(build.current_config(spec)), not spec.transformers).items():
+        names.setdefault(own, []).append(name)
+    return names
+
+
+def is_trained(name: str, spec: ModelSpec, lora: LoraConfig | None) -> bool:
+    """Whether training changes this canonical tensor. LoRA trains its adapters, and whatever is trained of a tower."""
+    return name not in spec.frozen and (not (lora and lora.rank) or is_adapter(name) or name.startswith(VISION))
+
+
+def trained_shapes(spec: ModelSpec, lora: LoraConfig | None) -> dict[str, tuple[int, ...]]:
+    """The shapes of the canonical tensors that a checkpoint holds."""
+    return {name: size for name, size in canonical_shapes(spec, lora).items() if is_trained(name, spec, lora)}
 
 
 def parameter_count(spec: ModelSpec) -> int:
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in Decoder(spec).parameters())
+        model = build.skeleton(build.current_config(spec)) if spec.config else Decoder(spec)
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
@@ -89,12 +122,14 @@ def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Te
     return torch.ones(size) if len(size) == 1 else torch.empty(size).normal_(0, std, generator=generator)
 
 
-def _parts(model: Decoder, name: str) -> Iterator[tuple[str, Region, Region]]:
+def _parts(model: Weighted, name: str) -> Iterator[tuple[str, Region, Region]]:
     """The canonical tensors in a parameter: each one's name, its place in the parameter, and its region there."""
     path, _, kind = name.rpartition(".")
     module = model.get_submodule(path)
     place = full_region(getattr(module, kind).shape)
-    if isinstance(module, VocabMatrix):
+    if not isinstance(model, Decoder):
+        yield model.canonical_name(name), place, place
+    elif isinstance(module, VocabMatrix):
         yield HEAD if name == HEAD and not model.spec.tied_embeddings else EMBEDDING, place, (module.ids, place[1])
     elif isinstance(module, ReplicatedWeight):
         yield module.name, place, place

@@ -1,4 +1,4 @@
-"""Our own `Backbone`: one decoder-only transformer for every family.
+"""Our own `Backbone`: one decoder-only transformer for all of our families.
 
 Its modules are named as in Hugging Face checkpoints, apart from the fused matrices.
 """
@@ -138,6 +138,7 @@ class Decoder(nn.Module):
         """Whether the last layer's MLP may run on the targets alone."""
         # Not a buffer: it stays fp32 whatever the weights become.
         self.inv_freq, self.rope_scale = frequencies(spec.rope, spec.head_dim)
+        self.mrope_axes = torch.tensor(spec.mrope_axes, dtype=torch.int64, device="cpu")
 
     def tie(self) -> None:
         """Ties the head to the embedding, if the model does and this stage has both."""
@@ -157,18 +158,24 @@ class Decoder(nn.Module):
         return [module for module in self.modules() if isinstance(module, TransformerBlock)]
 
     def forward(self, batch: ModelInputs) -> ModelOutputs:
-        x = batch.hidden
+        x, images = batch.hidden, batch.images
         if x is None:
             x = self.embed_tokens(batch.tokens)
             if torch.is_grad_enabled():  # even a stage with nothing to train must take part in the backward pass
                 x.requires_grad_()
+            if images:
+                x = x.index_copy(0, images.indices, images.values[:, 0])
         # FSDP takes any argument that needs a gradient for a block's own input.
         batch = batch._replace(hidden=None)
         rope, logits, mtp_hidden = self._rope(batch.positions, x.dtype), {}, []
         early = self.selects_early and not (batch.mtp or batch.output_router_logits)
+        deepstack = images.values.unbind(1)[1:] if images else ()
+        early = early and len(deepstack) < self.spec.num_layers
         for name, layer in self.layers.items():
             is_final = int(name) == self.spec.num_layers - 1
             x, logits[int(name)] = layer(x, rope, batch, batch.target_indices if early and is_final else None)
+            if images and int(name) < len(deepstack):
+                x = x.index_add(0, images.indices, deepstack[int(name)])
         hidden = x
         if self.is_last_stage:
             x = self.norm(x)
@@ -181,7 +188,12 @@ class Decoder(nn.Module):
     def _rope(self, positions: Tensor, dtype: torch.dtype) -> Rope:
         """The cosines and sines, as `elementwise.rotate` takes them."""
         self.inv_freq = self.inv_freq.to(positions.device)
-        angles = positions[:, None, None].float() * self.inv_freq
+        if positions.ndim == 1:
+            positions = positions[:, None]
+        else:
+            self.mrope_axes = self.mrope_axes.to(positions.device)
+            positions = positions.index_select(1, self.mrope_axes)
+        angles = positions[:, None].float() * self.inv_freq
         return (angles.cos().repeat(1, 1, 2) * self.rope_scale).to(dtype), (angles.sin() * self.rope_scale).to(dtype)
 
     def _select(self, x: Tensor, indices: Tensor | None) -> Tensor:

@@ -25,8 +25,6 @@ UNGATED_KEY = "shared_expert_gated"
 # Settings that change the arithmetic, with the values that the decoder implements.
 _REQUIRED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "attention_dropout": (0,),
-    "router_jitter_noise": (0,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
@@ -38,21 +36,25 @@ _ROPE_NEEDS = {"linear": ["factor"], "yarn": ["factor"], "llama3": ["factor", "l
 Config = dict[str, Any]
 
 
+class Unsupported(InputError):
+    """Our decoder cannot run this model. The message names the part of its config that rules it out."""
+
+
 def standard_config(config: Config, settings: ModelConfig) -> Config:
     """The config with its family's defaults, today's spellings and the user's overrides."""
     sizes = settings.shape.model_dump(exclude_none=True)
-    config = _resized(config, sizes) if sizes else config
+    config = resized(config, sizes) if sizes else config
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise _unsupported(f"the model type {family!r}")
+        raise Unsupported(f"the model type {family!r}")
     architecture = f"{FAMILIES[family]}ForCausalLM"
     if (found := config.get("architectures") or [architecture]) != [architecture]:
-        raise _unsupported(f"the architecture {found}")
+        raise Unsupported(f"the architecture {found}")
     if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
-        raise _unsupported("a model with its own code (auto_map)")
+        raise Unsupported("a model with its own code (auto_map)")
     for key, allowed in _REQUIRED.items():
         if config.get(key) is not None and config[key] not in allowed:
-            raise _unsupported(f"{key} = {config[key]!r:.80}")
+            raise Unsupported(f"{key} = {config[key]!r:.80}")
 
     usable = _complete({"model_type": family}).keys() | {"head_dim", "tie_word_embeddings"} if sizes else ()
     if "num_local_experts" in usable:
@@ -107,7 +109,7 @@ def read_spec(config: Config) -> ModelSpec:
         moe=_moe_spec(config),
     )
     if spec.num_heads % spec.num_kv_heads or spec.head_dim % 2:
-        raise _unsupported(f"{spec.num_heads} heads of size {spec.head_dim} over {spec.num_kv_heads} key-value heads")
+        raise Unsupported(f"{spec.num_heads} heads of size {spec.head_dim} over {spec.num_kv_heads} key-value heads")
     return spec
 
 
@@ -120,7 +122,7 @@ def exported_config(config: Config) -> Config:
     return config | {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
-def _resized(config: Config, sizes: Config) -> Config:
+def resized(config: Config, sizes: Config) -> Config:
     """The config with new sizes, and without what followed from the old ones."""
     stale = {"architectures", "layer_types"}
     stale |= {"head_dim"} if sizes.keys() & {"hidden_size", "num_attention_heads"} else set()
@@ -162,9 +164,9 @@ def _rope(config: Config, rope: Config, overrides: Config, unscaled: int) -> Con
     rope |= overrides
     kind = rope.get("rope_type")
     if kind not in SCALINGS:
-        raise _unsupported(f"the rope type {kind!r} (there are {', '.join(SCALINGS)})")
+        raise Unsupported(f"the rope type {kind!r} (there are {', '.join(SCALINGS)})")
     if rope.get("partial_rotary_factor", 1) != 1:
-        raise _unsupported(f"partial_rotary_factor = {rope['partial_rotary_factor']}")
+        raise Unsupported(f"partial_rotary_factor = {rope['partial_rotary_factor']}")
     usable = {"rope_type", "rope_theta", *_ROPE_NEEDS.get(kind, [])}
     if kind in ("llama3", "yarn"):
         rope.setdefault("original_max_position_embeddings", unscaled)
@@ -190,7 +192,7 @@ def _windows(config: Config) -> tuple[int | None, ...]:
     windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
     per_layer = family in ("qwen2", "qwen3", "qwen2_moe")
     if set(kinds) - {"full_attention", "sliding_attention"} or not (per_layer or windows == uniform):
-        raise _unsupported(f"layer_types = {sorted(set(kinds))} in a {family} model")
+        raise Unsupported(f"layer_types = {sorted(set(kinds))} in a {family} model")
     return windows
 
 
@@ -214,7 +216,3 @@ def _moe_spec(config: Config) -> MoeSpec | None:
         shared_intermediate_size=config["shared_expert_intermediate_size"] if family == "qwen2_moe" else 0,
         shared_gate=config.get(UNGATED_KEY, True),
     )
-
-
-def _unsupported(what: str) -> InputError:
-    return InputError(f"{what} is not supported; the supported families are {', '.join(FAMILIES)}")

@@ -18,12 +18,13 @@ class LMHead(VocabMatrix):
         self.chunk_logits = 2**25  # logits per matmul
         self.max_shard_size = len(ids)  # the most ids that any rank holds, since all must take the same chunks
 
-    def forward(self, hidden: Tensor, ids: Tensor, grad: float | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, ids: Tensor, grad: float | None = None, temperature: float = 1) -> Tensor:
         """The logprobs of `ids`, as [positions, K] in fp32. Only a position's first id may occur twice.
 
         `grad` is the loss's gradient for every one of the results, where that is known beforehand.
         """
         trained, weight = torch.is_grad_enabled(), self.matrix()
+        hidden = hidden if temperature == 1 else hidden / temperature
         known = ids.shape[1] == 1 and (grad is not None or not weight.requires_grad)
         if trained and known and len(self.chunks(len(hidden))) > 1:
             return _OnePass.apply(hidden, weight, ids, self, grad)
@@ -36,9 +37,9 @@ class LMHead(VocabMatrix):
     @torch.no_grad()
     def topk(self, hidden: Tensor, count: int, below: int) -> Tensor:
         """The top-k ids below a limit and then their logprobs, as [positions, 2 * count] in fp32."""
-        found, weight = [], self.matrix()
+        found = []
         for chunk in self.chunks(len(hidden)):
-            logits = F.linear(hidden[chunk], weight)
+            logits = self.logits(hidden[chunk])
             normalizer = logsumexp(logits)
             logits = logits[:, : max(0, below - self.ids.start)]
             scores, ids = F.pad(logits, (0, max(0, count - logits.shape[1])), value=-torch.inf).topk(count)

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.config.lora import LoraConfig
+from drivetrain.config.lora import MATRICES, LoraConfig
+from drivetrain.errors import InputError
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear
+from drivetrain.model.spec import ModelSpec
 from drivetrain.seeds import derive_seed, random_bits
 
 TOKEN_ROWS = ".token_rows.weight"
@@ -107,23 +109,38 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
     """Attaches LoRA adapters to the targeted matrices. `device` is where the model will run."""
     if not (settings and settings.rank):
         return
+    if unknown := [name for name in settings.targets if name not in MATRICES]:
+        raise InputError(f"lora.targets names {unknown[0]}, but this model has {', '.join(MATRICES)}")
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
             parts = [part for part in module.out_ranges if (part or name.rpartition(".")[2]) in settings.targets]
             module.adapter = LoraAdapter(module, parts, settings, name, device) if parts else None
 
-    spec, ids = model.spec, model.spec.trained_ids
-    token_rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), spec.hidden_size) if ids else None
-    if model.has_embedding and token_rows:
-        model.embed_tokens.adapter = VocabAdapter(ids, token_rows, device)
-    if model.is_last_stage and (token_rows or "lm_head" in settings.targets):
+    embedding, head = vocab_adapters(model.spec, settings, (model.spec.hidden_size,) * 2, device)
+    if model.has_embedding:
+        model.embed_tokens.adapter = embedding
+    if model.is_last_stage:
+        model.lm_head.adapter = head
+
+
+def vocab_adapters(
+    spec: ModelSpec, settings: LoraConfig, widths: tuple[int, int], device: torch.device
+) -> tuple[VocabAdapter | None, VocabAdapter | None]:
+    """The adapters that the embedding and the head need, given the widths of those two."""
+    assert settings.rank
+    ids, embedding, head = spec.trained_ids, None, None
+    token_rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), widths[0]) if ids else None
+    if token_rows:
+        embedding = VocabAdapter(ids, token_rows, device)
+    if token_rows or "lm_head" in settings.targets:
         if token_rows and not spec.tied_embeddings:
-            token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), spec.hidden_size)
-        model.lm_head.adapter = head = VocabAdapter(ids, token_rows, device)
+            token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), widths[1])
+        head = VocabAdapter(ids, token_rows, device)
         if "lm_head" in settings.targets:
-            head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, spec.hidden_size)
+            head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, widths[1])
             head.lora_B = ReplicatedWeight("lm_head.lora_B.weight", spec.vocab_size, settings.rank)
             head.scale = settings.scale
+    return embedding, head
 
 
 def is_adapter(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Data parallelism: where the fp32 master weights live, replicated (DDP) or sharded (FSDP and HSDP)."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels.elementwise import accumulate
-from drivetrain.model.canonical import Region, full_region
+from drivetrain.model.canonical import Region, Weighted, full_region
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts
 from drivetrain.parallel.comm_stats import comm_stats
@@ -35,19 +36,19 @@ class ParameterStore(Protocol):
     def refresh(self) -> None:
         """Updates the working copies. Call it after the master weights change."""
 
-    def working(self) -> dict[str, Tensor]:
-        """The unsharded parameters, in the compute precision and on the device. It is a collective over the shards."""
+    def full(self, name: str) -> Tensor:
+        """An unsharded parameter, in the compute precision and on the device. It is a collective over the shards."""
 
 
 class Replicated:
     """Unsharded parameters, as in DDP. In fp32 the working parameters are the master weights themselves."""
 
-    def __init__(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Weighted, device: torch.device, dtype: torch.dtype) -> None:
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         parameters: dict[str, nn.Parameter] = {}
         for name, empty in model.named_parameters():
-            memory = torch.empty(empty.shape, dtype=dtype, device=device)
+            memory = torch.empty(empty.shape, dtype=dtype if empty.is_floating_point() else empty.dtype, device=device)
             self.masters[name] = working = nn.Parameter(memory, empty.requires_grad)
             if empty.requires_grad and dtype != torch.float32:
                 self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
@@ -66,24 +67,26 @@ class Replicated:
             working, masters = zip(*self._copies, strict=True)
             torch._foreach_copy_(list(working), list(masters))
 
-    def working(self) -> dict[str, Tensor]:
-        return dict(self._model.named_parameters())
+    def full(self, name: str) -> Tensor:
+        return self._model.get_parameter(name)
 
 
 class Sharded:
     """Parameters sharded by FSDP2, which all_gathers a block before it runs and reduce_scatters its gradients."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, dtype: torch.dtype, offload: bool) -> None:
+    def __init__(self, model: Weighted, mesh: Mesh, dtype: torch.dtype, offload: bool) -> None:
         from torch.distributed import fsdp
         from torch.distributed.tensor import Shard
 
-        for frozen in (parameter for parameter in model.parameters() if not parameter.requires_grad):
-            frozen.data = frozen.data.to(dtype)
+        for parameter in (parameter for parameter in model.parameters() if parameter.is_floating_point()):
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         units: list[tuple[nn.Module, Group]] = []
         if mesh.ep_group.size > 1:
             units = [(module, mesh.expert_shard_group) for module in model.modules() if isinstance(module, Experts)]
-        # The embedding and the head stay with the root, because tied weights must share a unit.
-        units += [(module, mesh.shard_group) for module in (*model.blocks, model)]
+        # The embedding and the head stay with the root, because tied weights must share a unit. So do tied blocks.
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        blocks = [block for block in model.blocks if all(uses[parameter] == 1 for parameter in block.parameters())]
+        units += [(module, mesh.shard_group) for module in (*blocks, model)]
         self._units: list[Any] = []
         for module, group in units:
             assert group.device_mesh
@@ -101,6 +104,8 @@ class Sharded:
             if group.size > 1:
                 unit.set_custom_reduce_scatter(_RecordedReduceScatter(group.ranks))
                 _time_all_gathers(module, group)
+            if module is not model and not isinstance(model, Decoder):
+                module.register_forward_pre_hook(_fill_unused_gradients, with_kwargs=True)
             self._units.append(unit)
         model.to_empty(device="cpu" if offload else mesh.device)
         self._device, self._dtype = mesh.device, dtype
@@ -121,8 +126,25 @@ class Sharded:
             unit.reshard()
 
     @torch.no_grad()
-    def working(self) -> dict[str, Tensor]:
-        return {name: shard.to(self._device, self._dtype).full_tensor() for name, shard in self._parameters.items()}
+    def full(self, name: str) -> Tensor:
+        shard = self._parameters[name]
+        return shard.to(self._device, self._dtype if shard.is_floating_point() else None).full_tensor()
+
+
+def _fill_unused_gradients(block: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+    """Gives a gradient of zeros to each of a block's parameters that a pass leaves out, such as an idle expert's.
+
+    FSDP reduces only those that have one, so ranks would otherwise send different sizes.
+    """
+    parameters = [parameter for parameter in block.parameters() if parameter.requires_grad]
+
+    def fill(_: Tensor) -> None:
+        for parameter in (parameter for parameter in parameters if parameter.grad is None):
+            parameter.grad = torch.zeros_like(parameter)
+
+    inputs = (x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor) and x.requires_grad)
+    if torch.is_grad_enabled() and (x := next(inputs, None)) is not None:
+        x.register_hook(fill)
 
 
 class _RecordedReduceScatter:

@@ -87,6 +87,14 @@ def shard_range(total: int, parts: int, index: int) -> range:
     return range(total * index // parts, total * (index + 1) // parts)
 
 
+def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
+    """The layers of each pipeline stage. The last stage has fewer layers, to make up for the head."""
+    head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
+    last = round((spec.num_layers + head) / stages - head)
+    rest = spec.num_layers - min(max(last, 1), spec.num_layers - stages + 1)
+    return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, spec.num_layers)]
+
+
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
@@ -115,6 +123,20 @@ def _fewest_workers(dims: ParallelDims) -> int:
 def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
     """The reasons why this layout cannot run these models. The first model is the one that is trained."""
     for spec in specs:
+        if spec.transformers:
+            why = (
+                f"only data parallelism works on transformers' code, which runs this model: {spec.transformers.reason}"
+            )
+            for axis in ("tp", "pp", "cp", "ep") if spec is specs[0] else ("tp", "pp", "cp"):
+                if getattr(dims, axis) > 1:
+                    yield f"parallel.{axis} is {getattr(dims, axis)}, but {why}"
+            continue
+        if (
+            spec.vision
+            and 1 < dims.stages <= spec.num_layers
+            and len(stage_layers(spec, dims.stages)[0]) < spec.vision.deepstack
+        ):
+            yield f"the first of {dims.stages} stages lacks some of the {spec.vision.deepstack} layers that images enter"
         moe = spec.moe
         mlp_sizes = [spec.intermediate_size]
         if moe:

@@ -12,9 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.comm_stats import comm_stats
-from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
@@ -30,14 +28,6 @@ class Pass(NamedTuple):
         if self.backward:
             return self._replace(stage=self.stage - 1) if self.stage else None
         return self._replace(stage=self.stage + 1) if self.stage < stages - 1 else self._replace(backward=True)
-
-
-def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
-    """The layers of each pipeline stage. The last stage has fewer layers, to make up for the head."""
-    head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
-    last = round((spec.num_layers + head) / stages - head)
-    rest = spec.num_layers - min(max(last, 1), spec.num_layers - stages + 1)
-    return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, spec.num_layers)]
 
 
 def max_in_flight(ranks: int, interleave: int, rank: int) -> int:

@@ -8,23 +8,38 @@ from torch import Tensor, nn
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
-from drivetrain.model.canonical import Region, TensorShard, canonical_shapes, full_region, shards, slices_in
+from drivetrain.model.canonical import (
+    Region,
+    TensorShard,
+    Weighted,
+    canonical_shapes,
+    full_region,
+    is_trained,
+    shards,
+    slices_in,
+)
 from drivetrain.model.decoder import Decoder
-from drivetrain.model.lora import add_adapters, is_adapter
+from drivetrain.model.image_encoder import ImageEncoder
+from drivetrain.model.lora import add_adapters
+from drivetrain.model.names import VISION
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
+from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
+from drivetrain.model.vision import Tower
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import apply_cp
 from drivetrain.parallel.data import ParameterStore, Replicated, Sharded
-from drivetrain.parallel.dims import shard_range
+from drivetrain.parallel.dims import shard_range, stage_layers
 from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.pipeline import stage_layers
 from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.parallel.tensor import apply_tp
 
 # The groups whose members may hold the same weights.
-_REPLICA_GROUPS = ("replica_group", "expert_replica_group", "tp_group", "embedding_group")
+_REPLICA_GROUPS = ("replica_group", "expert_replica_group", "shard_group", "tp_group", "embedding_group")
+
+Stage = Decoder | TransformersBackbone
 
 
 class ParallelModel:
@@ -36,7 +51,11 @@ class ParallelModel:
         """With `lora`, only the adapters are trained."""
         self.spec, self.mesh, self.lora, self.canonical_shapes = spec, mesh, lora, canonical_shapes(spec, lora)
         self.requires_grad, self.dtype = trained, dtype
-        self.stages: list[Decoder] = []
+        self.stages: list[Stage] = []
+        self.tower: Tower | None = None
+        """Each rank of the first stage has all of it. So it needs no collective, and a rank may have no image."""
+        self.encoder: ImageEncoder | None = None
+        self._trained = {name for name in self.canonical_shapes if trained and is_trained(name, spec, lora)}
         self._stores: list[ParameterStore] = []
         self.grad_reducer = OverlappedGradReducer()
         self._replicated_in: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
@@ -45,10 +64,9 @@ class ParallelModel:
         has_copy = spec.tied_embeddings or spec.mtp_depth > 0
         for stage, split in self._empty_stages(decoding=False):
             self.stages.append(stage)
-            if mesh.cp_group.size > 1:
+            if isinstance(stage, Decoder) and mesh.cp_group.size > 1:
                 apply_cp(stage, mesh.cp_group, mesh.device)
-            for name, parameter in stage.named_parameters():
-                parameter.requires_grad_(self.is_trainable(name))
+            for name in self._mark_trained(stage):
                 self._replicated_in[name] = groups = {_replica_group(name)}
                 if name not in split:
                     groups.add("tp_group")
@@ -59,9 +77,39 @@ class ParallelModel:
             else:
                 store = Replicated(stage, mesh.device, dtype)
                 self._stores.append(store)
-                for name, working in self.trainable(store.working()).items():
+                # In another model than ours, a pass may leave out other parameters on each rank.
+                for name, master in self.trainable(store.masters).items() if isinstance(stage, Decoder) else ():
                     if (group := getattr(mesh, _replica_group(name))).size > 1:
-                        self.grad_reducer.watch(name, working, store.masters[name], group)
+                        self.grad_reducer.watch(name, store.full(name), master, group)
+        if spec.vision and self.stages[0].is_first_stage:
+            self.tower = Tower(spec, dtype)
+            for name in self._mark_trained(self.tower):
+                self._replicated_in[name] = {"replica_group", "shard_group", "tp_group"}
+            self._stores.append(Replicated(self.tower, mesh.device, dtype))
+
+    def _mark_trained(self, module: Weighted) -> list[str]:
+        """Sets which of a module's parameters need gradients, and returns the names of all."""
+        for name, parameter in module.named_parameters():
+            own = name if isinstance(module, Decoder) else module.canonical_name(name)
+            parameter.requires_grad_(self.requires_grad and is_trained(own, self.spec, self.lora))
+            self._trained.update([name] * parameter.requires_grad)
+        return [name for name, _ in module.named_parameters()]
+
+    @property
+    def modules(self) -> list[Weighted]:
+        """Its stages, and any tower."""
+        return [*self.stages, *filter(None, [self.tower])]
+
+    def configure(self, spec: ModelSpec) -> None:
+        """Takes the spec that a check has made of a transformers model's own."""
+        self.spec = spec
+        for stage in self.stages:
+            if isinstance(stage, TransformersBackbone):
+                stage.configure(spec)
+
+    def full(self, name: str) -> Tensor:
+        """One of the first stage's parameters, with its data and context shards gathered."""
+        return self._stores[0].full(name)
 
     @property
     def masters(self) -> dict[str, Tensor]:
@@ -70,7 +118,7 @@ class ParallelModel:
 
     def is_trainable(self, name: str) -> bool:
         """Whether the parameter or canonical tensor of this name is trained."""
-        return self.requires_grad and (self.lora is None or is_adapter(name))
+        return name in self._trained
 
     def trainable(self, named: Mapping[str, Value]) -> dict[str, Value]:
         """The entries whose names are those of trained tensors."""
@@ -79,29 +127,35 @@ class ParallelModel:
     def forward_macs(self, examples: list[Example]) -> float:
         """About this rank's part of the multiply-adds in their forward pass."""
         spec, dims = self.spec, self.mesh.dims
-        layers = sum(len(stage.layers) + len(stage.ahead) for stage in self.stages)
+        layers = spec.num_layers if spec.transformers else sum(len(stage.blocks) for stage in self.stages)
         body = sum(spec.forward_macs(example.size, 0) for example in examples)
         head = spec.forward_macs(0, sum(example.target_count for example in examples)) * self.stages[-1].is_last_stage
         kv_heads = len(shard_range(spec.num_kv_heads, dims.tp, self.mesh.tp_group.rank))
         part = max(kv_heads / spec.num_kv_heads, 1 / dims.tp)
-        return (body * layers / (spec.num_layers + spec.mtp_depth) + head) * part / dims.cp
+        tower = sum(map(spec.tower_macs, examples)) if self.tower else 0
+        return (body * layers / (spec.num_layers + spec.mtp_depth) + head + tower) * part / dims.cp
 
     def sync_working_weights(self) -> None:
         """Updates the working copies. Call it after the master weights change."""
         for store in self._stores:
             store.refresh()
 
-    def decoding_stages(self) -> list[Decoder]:
+    def decoding_stages(self) -> list[Stage]:
         """The stages with their data and context shards gathered. They are valid until the masters change."""
         stages = [stage for stage, _ in self._empty_stages(decoding=True)]
-        for stage, store in zip(stages, self._stores, strict=True):
-            stage.adopt({name: nn.Parameter(tensor.detach(), False) for name, tensor in store.working().items()})
-            if stage.is_last_stage and stage.lm_head.adapter:  # or it would be added at every token
+        for stage, store in zip(stages, self._stores, strict=False):
+            stage.adopt({name: nn.Parameter(store.full(name).detach(), False) for name in store.regions})
+            if isinstance(stage, TransformersBackbone):
+                build.set_buffers(stage, dict(self.stages[0].named_buffers(remove_duplicate=False)), self.mesh.device)
+                stage.merge_tables()
+            elif stage.is_last_stage and stage.lm_head.adapter:  # or it would be added at every token
                 stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
-    def load_weights(self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1) -> None:
-        """Loads the master weights.
+    def load_weights(
+        self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1, trained: bool = True
+    ) -> None:
+        """Loads the master weights, or only those that are not `trained`, and any buffers.
 
         `read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time.
         """
@@ -109,9 +163,29 @@ class ParallelModel:
         def fill_one(name: str, shard: TensorShard) -> None:
             shard.view.copy_(read(name, self.canonical_shapes[name])[slices_in(shard.region)])
 
-        shards = self.shards(self.masters)
+        shards = {
+            name: each for name, each in self.shards(self.masters).items() if trained or not self.is_trainable(name)
+        }
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
+        if self.spec.config:
+            self._load_buffers(read)
+
+    def _load_buffers(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:
+        """Sets the buffers of what transformers has built: the stored ones from the files, and the others anew."""
+        config = build.current_config(self.spec)
+        buffers, names = (
+            build.initial_buffers(config, self.dtype),
+            build.canonical_names(build.skeleton(config), not self.spec.transformers),
+        )
+        for name in buffers.keys() & names.keys():
+            stored = read(names[name], tuple(buffers[name].shape))
+            buffers[name] = stored.to(build.fixed_dtype(build.skeleton(config), name) or buffers[name].dtype)
+        for module in self.modules:
+            if not isinstance(module, Decoder):
+                build.set_buffers(
+                    module.vision if isinstance(module, Tower) else module.causal_lm, buffers, self.mesh.device
+                )
 
     def reduce_gradients(self) -> dict[str, Tensor]:
         """Takes the masters' gradients, summed over all ranks. The next backward pass starts from none."""
@@ -151,7 +225,7 @@ class ParallelModel:
         """This rank's shards by canonical name, of tensors that are laid out as the master weights are."""
         return {
             part: shard
-            for stage, store in zip(self.stages, self._stores, strict=True)
+            for stage, store in zip(self.modules, self._stores, strict=True)
             for name, held in store.regions.items()
             if name in tensors
             for part, shard in shards(stage, name, tensors[name], held)
@@ -176,9 +250,12 @@ class ParallelModel:
                     tensor[slices_in(region)] = part
                 yield name, tensor
 
-    def _empty_stages(self, decoding: bool) -> Iterator[tuple[Decoder, set[str]]]:
+    def _empty_stages(self, decoding: bool) -> Iterator[tuple[Stage, set[str]]]:
         """This rank's stages on the meta device, each with the names of its tensor-parallel parameters."""
         mesh = self.mesh
+        if self.spec.transformers:
+            yield TransformersBackbone(self.spec, self.dtype, self.lora, mesh.device), set()
+            return
         for layers in stage_layers(self.spec, mesh.dims.stages)[mesh.pp_group.rank :: mesh.pp_group.size]:
             with torch.device("meta"):
                 stage = Decoder(self.spec, layers)
@@ -191,7 +268,7 @@ class ParallelModel:
 
 def _replica_group(name: str) -> str:
     """The name of the mesh's data-parallel replica group for a parameter."""
-    return "expert_replica_group" if ".experts." in name else "replica_group"
+    return "expert_replica_group" if ".experts." in name and not name.startswith(VISION) else "replica_group"
 
 
 def square_sum(tensors: list[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ from drivetrain.config.hardware import HARDWARE, known_gpu
 from drivetrain.config.sections import TrainConfig
 from drivetrain.engine.hardware import ComputeSettings, choose_device, choose_precision, hardware_name, total_share
 from drivetrain.engine.kernel_selection import with_checked_kernels
+from drivetrain.errors import InputError
 from drivetrain.kernels.check import has_triton
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
@@ -20,6 +21,9 @@ def estimate_locally(
 
     All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory.
     """
+    for key, asked in (("train.compile", settings.compile), ('train.precision = "fp8"', settings.precision == "fp8")):
+        for spec in (spec for spec in (work.spec, work.scorer) if asked and spec and spec.transformers):
+            raise InputError(f"{key} works only with our decoder, and here {spec.transformers.reason}")  # type: ignore[union-attr]
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
@@ -29,7 +33,8 @@ def estimate_locally(
     estimate = choose(work, mesh.dims, base, settings.recompute, hardware)
     compiles = settings.compile
     if compiles is None:
-        compiles = settings.fast_kernels and has_triton(device) and repays_compiling(estimate, steps)
+        compiles = settings.fast_kernels and has_triton(device) and not work.spec.transformers
+        compiles = compiles and repays_compiling(estimate, steps)
     estimate = replace(estimate, compute=replace(estimate.compute, compile=compiles))
     return replace(estimate, compute=estimate.compute.broadcast(mesh))
 

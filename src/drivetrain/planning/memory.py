@@ -32,6 +32,8 @@ def peak_memory(
         "reference": scorer.sharded * size if scorer and work.resident else 0,
     }
     gradients = on_device * 4 * trained
+    if (tower := stage.spec.vision) and stage.first:  # every rank has all of it
+        state["tower"] = tower.parameters * size + tower.trained * work.trained * (12 + 4 * (size < 4))
     moments = [_backward_starts(work, stage, micro, compute, hardware), _backward_ends(work, stage, micro, compute)]
     moments[0]["gradients"] = gradients * (micro.number > 1)
     moments[1]["gradients"] = gradients
@@ -64,6 +66,10 @@ def _backward_starts(
         logits = min(rows * stage.table / spec.hidden_size * size, chunk)
         in_head = logits * (depths + (hardware.device == "cuda") / 8) + 2 * rows * spec.hidden_size * size
         in_head += stage.table * size * learns
+    if (tower := spec.vision) and stage.first and work.examples.image_values:
+        values = work.examples.image_values * micro.most / work.examples.size
+        kept_share = 1 if tower.settings.train == "all" and work.trained and not compute.recompute else 1 / 12
+        activations += values * tower.activations_per_value * size * kept_share
     layer = block.common + block.experts
     kept = tokens * _saved_per_token(work, stage, compute)
     in_layer = kept * (compute.recompute or not work.trained)
@@ -104,6 +110,8 @@ def _saved_per_token(work: Workload, stage: StageSize, compute: ComputeSettings)
     Under sequence parallelism, a rank saves all tokens' inputs to its two column-parallel matrices.
     """
     spec, dims, block, examples = stage.spec, stage.dims, stage.block, work.examples
+    if spec.transformers:
+        return spec.transformers.block.activations * compute.dtype.itemsize
     inputs: dict[str, tuple[str, float]]  # for each matrix, the input that it saves and that input's size
     inputs = dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("attention", spec.hidden_size))
     inputs |= dict.fromkeys(("gate_proj", "up_proj"), ("mlp", spec.hidden_size * (1 + block.visits)))

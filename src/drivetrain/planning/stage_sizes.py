@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from drivetrain.config.lora import LoraConfig
-from drivetrain.model.spec import ModelSpec
-from drivetrain.parallel.dims import ParallelDims
-from drivetrain.parallel.pipeline import max_in_flight, stage_layers
+from drivetrain.config.lora import IN_LAYERS, LoraConfig
+from drivetrain.model.spec import BlockCost, ModelSpec
+from drivetrain.parallel.dims import ParallelDims, stage_layers
+from drivetrain.parallel.pipeline import max_in_flight
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class BlockSize:
 
 def block_of(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None) -> BlockSize:
     """The average block's sizes under a layout. Dense and MoE layers count by their shares of the depth."""
+    if spec.transformers:
+        return _declared_block(spec, spec.transformers.block, lora)
     hidden_size, moe = spec.hidden_size, spec.moe
     keys = math.ceil(spec.num_kv_heads / dims.tp) * spec.head_dim
     queries, sparse = keys * spec.num_heads // spec.num_kv_heads, len(moe.layers) / spec.num_layers if moe else 0
@@ -56,6 +58,25 @@ def block_of(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None) -> Bl
     )
 
 
+def _declared_block(spec: ModelSpec, cost: BlockCost, lora: LoraConfig | None) -> BlockSize:
+    """The block of a transformers model, which no axis but the data's divides."""
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    wanted = set(lora.targets) - {"lm_head"} if lora else set()
+    sides = sum(size for name, size in cost.adaptable.items() if name in wanted or wanted == set(IN_LAYERS))
+    return BlockSize(
+        queries=queries,
+        keys=keys,
+        inner=max(0, cost.active / spec.hidden_size - 2 * (queries + keys)) / 3,
+        visits=0,
+        common=cost.parameters,
+        experts=0,
+        used=cost.active,
+        largest=cost.largest,
+        adapters=sides * ((lora and lora.rank) or 0),
+        expert_adapters=0,
+    )
+
+
 @dataclass(frozen=True)
 class StageSize:
     """What one pipeline rank holds, over all its virtual stages."""
@@ -78,7 +99,8 @@ class StageSize:
         """Its parameters outside the blocks: the embedding, the head and the MTP projections."""
         embeds = self.last and self.spec.mtp_depth > 0 and not self.spec.tied_embeddings
         ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + self.last
-        return ends * self.table + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2
+        others = self.spec.transformers.block.outside if self.spec.transformers else 0
+        return ends * self.table + others + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2
 
     @property
     def whole(self) -> float:

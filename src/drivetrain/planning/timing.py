@@ -74,6 +74,9 @@ def _microbatch(
     rest = tokens * values * size * fused / stream * (1 + recompute + 2 * (back > 0))
     rest += (block.common + block.experts) * (8 + size) / stream * (back == 2)  # gradients add up in fp32
     working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + recompute + back))
+    if spec.vision and own.first:
+        macs = total / work.examples.size * work.examples.image_values * spec.vision.macs_per_value
+        working += 2 * macs * (3 if back and spec.vision.settings.train == "all" else 1) / peak / hardware.matmul
     if own.last:
         logits = tokens * work.examples.targets * own.table / spec.hidden_size * (1 + spec.mtp_depth)
         working += logits * (2 * spec.hidden_size * (1 + back) / peak / hardware.matmul + 5 * size / stream)

@@ -24,6 +24,7 @@ class BatchStats:
     targets: float = 1  # the share of the tokens that have one
     spread: float = 0  # the standard deviation of the size
     distinct: float = 1  # the share of the tokens that remain once neighbours have shared their starts
+    image_values: float = 0  # the mean size of an example's input to the tower
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,19 @@ def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | No
 
 def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:
     """The workload with a reference's pass. With LoRA, the default reference has no weights of its own."""
-    resident = not config.reference.offload and (work.scorer is not None or not work.lora)
+    resident = not config.reference.offload and (
+        work.scorer is not None or not work.lora or config.vision.train != "none"
+    )
     return replace(work, scorer=work.scorer or work.spec, resident=resident)
 
 
 def _measured(count: int, sample: list[Example]) -> BatchStats:
     """The statistics of a step of `count` examples, from a sample."""
     lengths = [len(sequence.tokens) for example in sample for sequence in example.sequences]
+    images = statistics.fmean(sum(placed.values for placed in example.images) for example in sample)
     if not sample[0].target_count:  # these are only prompts
-        return BatchStats(count, statistics.fmean(lengths), max(lengths), 0, spread=statistics.pstdev(lengths))
+        spread = statistics.pstdev(lengths)
+        return BatchStats(count, statistics.fmean(lengths), max(lengths), 0, spread=spread, image_values=images)
     sizes, few = [example.size for example in sample], sample[: min(count, 8)]
     segments, _ = share_prefixes([sequence.outline for example in few for sequence in example.sequences])
     distinct = sum(len(segment.tokens) for segment in segments) / sum(sizes[: len(few)])
@@ -105,4 +110,5 @@ def _measured(count: int, sample: list[Example]) -> BatchStats:
         targets=min(1, sum(example.target_count for example in sample) / sum(sizes) / distinct),
         spread=statistics.pstdev(sizes),
         distinct=distinct,
+        image_values=images,
     )

@@ -4,7 +4,7 @@ import math
 import shutil
 
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.canonical import canonical_shapes, is_trained
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.spec import ModelSpec
 from drivetrain.storage import nearest_existing
@@ -19,8 +19,9 @@ def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) 
     config, settings = folder.config, folder.config.run
     sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, config.lora).items()}
     adapters = sum(size for name, size in sizes.items() if is_adapter(name))
+    trained = sum(size for name, size in sizes.items() if is_trained(name, spec, config.lora))
     weights, last = sum(sizes.values()) - adapters, min(settings.stop_at or total, total)
-    checkpoint = (8 if config.optim.name == "muon" else 12) * (adapters or weights)
+    checkpoint = (8 if config.optim.name == "muon" else 12) * trained
     every = settings.save_every or total
     saves, held = math.ceil(last / every) - step // every if last > step else 0, len(folder.saved_steps())
     count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))

@@ -16,7 +16,7 @@ from drivetrain.activity import current, phase
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.export import export_model
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.config.model import ModelConfig, ReferenceConfig
+from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
@@ -122,7 +122,7 @@ class Run:
         `sampled` says that it scores the policy's own replies, in which even a padding row's id can occur.
         """
         settings = self.config.reference_settings or ReferenceConfig()
-        if self.lora and not settings.source:
+        if self.lora and not settings.source and self.config.vision.train == "none":
             return BaseModelReference(self.policy())
         source = compatible_source(self.source, settings.source, every_id=sampled)
         self._fingerprints.add("reference", source)
@@ -205,8 +205,8 @@ class Run:
         if self.is_writer:
             discard(folder.path / "checkpoints")
         self.folder.check_shared(folder.model)
-        result = ModelConfig(source=str(folder.model), template_args=config.model.template_args)
-        end, self.source = self.source.end_token, ModelSource(result, self.source.seed, self.folder.started)
+        result, end = config.model.exported_to(folder.model), self.source.end_token
+        self.source = ModelSource(result, self.source.seed, self.folder.started, self.source.vision)
         if end is not None:
             self.source.end_with(end)
 
@@ -329,6 +329,10 @@ class Run:
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1
         current.stepped()
+        rounds = {
+            math.ceil(step / self.config.steps_per_round) for step in (self.step, min(self.step + 1, self._stop_step))
+        }
+        self.policy().prefetch(map(self.data.batch, sorted(rounds)))
         return self.data.batch(self.round_number)
 
     def _begin(self) -> None:

@@ -173,7 +173,7 @@ def read_inputs(
     recipe: Recipe, config: RecipeConfig, now: datetime | None, exported: bool = False
 ) -> tuple[ModelSource, BatchSource]:
     """The model's source and the data. For a model that will be `exported`, it checks the tokenizer first."""
-    source = ModelSource(config.model, config.train.seed, now)
+    source = ModelSource(config.model, config.train.seed, now, config.vision)
     if exported and source.has_tokenizer:
         check_tokenizer(source)
     data = recipe.read(config, source)

@@ -11,7 +11,8 @@ from drivetrain.checkpoints.megatron import architecture
 from drivetrain.checkpoints.megatron.arguments import Arguments
 from drivetrain.checkpoints.megatron.sharded_tensor import ShardedTensor
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import EMBEDDING, HEAD, canonical_shapes
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.names import EMBEDDING, HEAD
 from drivetrain.model.spec import ModelSpec
 
 MTP_PREFIX = "mtp."

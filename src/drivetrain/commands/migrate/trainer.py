@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from drivetrain.commands.migrate import deepspeed
 from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap, Tables
-from drivetrain.config.lora import Matrix
+from drivetrain.config.lora import MATRICES
 
 DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0.0, "weight_decay": 0.0, "adam_beta1": 0.9,
@@ -287,9 +287,9 @@ def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
         args.put("lora.alpha", _whole(alpha), "lora_alpha")
     args.copy({"lora_dropout": ("lora.dropout", float)})
     wanted = [name.rpartition(".")[2] for name in args.items(targets, str)]
-    wanted = list(get_args(Matrix)) if wanted in (["all"], ["all-linear"]) else wanted
-    args.put("lora.targets", [name for name in get_args(Matrix) if name in wanted] or None, targets)
-    if others := [name for name in wanted if name not in get_args(Matrix)]:
+    wanted = list(MATRICES) if wanted in (["all"], ["all-linear"]) else wanted
+    args.put("lora.targets", [name for name in MATRICES if name in wanted] or None, targets)
+    if others := [name for name in wanted if name not in MATRICES]:
         args.refuse(f"there are no adapters for {', '.join(others)}; see lora.targets", targets)
 
 

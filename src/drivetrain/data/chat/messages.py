@@ -6,13 +6,17 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from drivetrain.config.base import as_list
 from drivetrain.config.limits import TOO_DEEP, check_depth
 from drivetrain.errors import InputError, blame
 
 Message = dict[str, Any]
 
+IMAGE = "\ue000image\ue001"
+"""Stands in a message's text for each of its `images`. No template touches private-use characters."""
+NO_VIDEO = "and video and sound are not supported"
 REASONING = ("reasoning_content", "reasoning", "thinking")
-KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "tools", "functions", *REASONING}
+KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", "tools", "functions", "images", *REASONING}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SPEAKERS = {
     "user": "human prompter",
@@ -28,6 +32,8 @@ _MASKED = ("masked", "mask", "ignore")
 _ARGUMENTS = ("arguments", "args", "parameters", "input")
 _FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 _SPEAKER, _SAID = {"role", "from"}, {"content", "value", "tool_calls"}
 _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _TURNS = [re.compile(rf"(?:\A\s*|{gap})(Human|User|Assistant): ?") for gap in ("\n\n", "\n")]
@@ -105,8 +111,9 @@ def _message(message: Any) -> Message:
         role, content, calls = "assistant", "", decoded(content, "value")
     if (role := _ROLE_OF.get(role, role)) not in _ROLES:
         raise InputError(f"unknown role {role!r:.40}; the roles are {', '.join(_ROLES)}")
-    if any(rest.get(name) for name in ("images", "image", "audio", "videos")):
-        raise InputError("it has an image, audio or video, and this model takes only text")
+    if name := next((name for name in ("audio", "video", "videos") if rest.get(name)), None):
+        raise InputError(f"it has {name}, {NO_VIDEO}")
+    attached = [image for name in ("images", "image") for image in as_list(rest.pop(name, None) or [])]
     if calls:  # templates test for the key, and print a null as "None"
         rest["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         content = "" if content is None else content
@@ -116,7 +123,20 @@ def _message(message: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     if not _is_trained(rest, role):
         rest["weight"] = 0
+    if attached:
+        rest["images"], content = attached + rest.get("images", []), IMAGE * len(attached) + text_of(content, "content")
     return {**rest, "role": role, "content": text_of(content, "content")}
+
+
+def with_parts(message: Message) -> Message:
+    """A message with typed parts for its content, as a vision-language model's template and TRL's rewards take it."""
+    parts: list[dict[str, Any]] = []
+    for index, text in enumerate(message["content"].split(IMAGE)):
+        if index:
+            parts.append({"type": "image"})
+        if text or IMAGE not in message["content"]:
+            parts.append({"type": "text", "text": text})
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -135,7 +155,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
-    """The text of a content's parts. Any reasoning among them moves to the message's own field."""
+    """The text of a content's parts. Any reasoning and images among them move to the message's own fields."""
     texts = []
     if len(trained := {_is_trained(dict(part), role) for part in parts}) > 1:
         raise InputError("only some of its parts are masked, but a turn is either trained or not")
@@ -147,10 +167,15 @@ def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
             texts.append(text_of(said, "a text part"))
         elif part["type"] in REASONING:
             rest[REASONING[0]] = rest.get(REASONING[0], "") + text_of(said, "a reasoning part")
+        elif part["type"] in _IMAGE_PARTS:  # one that holds no image takes the next of the row's
+            key = next((key for key in _IMAGE_KEYS if part.get(key)), "")
+            rest.setdefault("images", []).append(f"data:;base64,{part[key]}" if key == "base64" else part.get(key))
+            texts.append(IMAGE)
         elif role == "tool" and not re.search("image|audio|video", str(part["type"])):
             return parts  # a tool's own list of objects
         else:
-            raise InputError(f"it has a part of the type {part['type']!r:.40}, and this model takes only text")
+            why = NO_VIDEO if re.search("audio|video", str(part["type"])) else "and only text and images are read"
+            raise InputError(f"it has a part of the type {part['type']!r:.40}, {why}")
     return "".join(texts)
 
 

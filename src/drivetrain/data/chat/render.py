@@ -15,6 +15,8 @@ from drivetrain.data.chat.messages import Message
 from drivetrain.data.chat.template import MARK, Template, reasoning_of
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.example import TokenSequence
+from drivetrain.data.images.image import Image, PlacedImage
+from drivetrain.data.images.processor import ImageProcessor
 from drivetrain.data.prefixes import common_length
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
 from drivetrain.errors import InputError
@@ -29,11 +31,16 @@ class Renderer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, template_args: dict[str, Any], now: datetime | None = None
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        template_args: dict[str, Any],
+        now: datetime | None = None,
+        processor: ImageProcessor | None = None,
     ) -> None:
         """Some templates print today's date. A resumed run passes the time at which it began as `now`."""
-        self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        self.template = Template(tokenizer, template_args, now or datetime.now())
+        self.tokenizer, self.vocab_size, self.processor = tokenizer, vocab_size, processor
+        self.template = Template(tokenizer, template_args, now or datetime.now(), processor)
         self.has_template = bool(tokenizer.chat_template)
         self.has_turns = False
         """Whether anything has gone through the template, and so ends as a turn does."""
@@ -47,13 +54,25 @@ class Renderer:
 
     def prompt(self, item: ChatRow | TextRow) -> list[int]:
         """The ids from which a reply is generated."""
+        return self.prompt_with_images(item)[0]
+
+    def prompt_with_images(self, item: ChatRow | TextRow) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """The ids from which a reply is generated, and the images among them."""
         item = self.as_written(item)
         if isinstance(item, TextRow):
-            return self._started(self._encode(item.prompt))
+            return self._started(self._encode(item.prompt)), ()
         chat, self.has_turns = self.template.adapted(item), True
         if missing := self._missing(chat.messages, chat.template_args):
             raise Dropped(f"the chat template leaves out {missing}; model.chat_template sets another")
-        return self._encode(self.template.render(chat.messages, chat.template_args, generate=True))
+        return self._context(self.template.render(chat.messages, chat.template_args, generate=True), chat.messages)[1:]
+
+    def _context(self, text: str, messages: list[Message]) -> tuple[str, list[int], tuple[PlacedImage, ...]]:
+        """The messages' text with all that stands for their images, its ids, and the images among those."""
+        images: list[Image] = [image for message in messages for image in message.get("images", ())]
+        if not (images and self.processor):
+            return text, self._encode(text), ()
+        tokens = self._encode(text := self.processor.expanded(text, images))
+        return text, tokens, self.processor.placed(tokens, images)
 
     def replies(self, item: ChatRow | TextRow, last_only: bool, remarks: set[str]) -> Iterator[TokenSequence]:
         """One sequence per reply, whose targets are the reply and the token that ends it."""
@@ -71,11 +90,11 @@ class Renderer:
             except Dropped as reason:
                 remarks.add(f"{reason}, so that turn is not trained")
                 continue
-            prompt = self._encode(context)
+            context, prompt, images = self._context(context, chat.messages[:index])
             tokens = self._ended(self._continuation(context, prompt, reply))
             if "tool_calls" in chat.messages[index]:
                 self.endings.add(tokens[-1])
-            yield TokenSequence.completing(prompt, tokens)
+            yield TokenSequence.completing(prompt, tokens, images)
 
     def as_written(self, item: ChatRow | TextRow) -> ChatRow | TextRow:
         """The item, or as plain text a lone prompt that is in the template already, with its reply."""
@@ -83,7 +102,8 @@ class Renderer:
             return replace(item, templated=self._is_templated(item.prompt or item.completion))
         system = "".join(message["content"] for message in item.messages if message["role"] == "system")
         turns = [message for message in item.messages if message["role"] != "system"]
-        if [message["role"] for message in turns] not in (["user"], ["user", "assistant"]):
+        is_lone = [message["role"] for message in turns] in (["user"], ["user", "assistant"])
+        if not is_lone or any("images" in message for message in item.messages):
             return item
         prompt, reply = turns[0]["content"], "".join(message["content"] for message in turns[1:])
         if self._is_templated(prompt):

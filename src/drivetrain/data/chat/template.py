@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from drivetrain.config.text import library_errors
-from drivetrain.data.chat.messages import KNOWN_KEYS, REASONING, Message
+from drivetrain.data.chat.messages import IMAGE, KNOWN_KEYS, REASONING, Message, with_parts
 from drivetrain.data.chat.tokenizer import Tokenizer
+from drivetrain.data.images.processor import ImageProcessor
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, tools_of
 from drivetrain.errors import InputError
 
@@ -21,13 +22,30 @@ _MOST_PROBES = 4096  # that are remembered
 class Template:
     """A chat template, with what probing it has shown about the roles and fields that it renders."""
 
-    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], now: datetime) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, arguments: dict[str, Any], now: datetime, processor: ImageProcessor | None = None
+    ) -> None:
         self.tokenizer, self.arguments, self._clock = tokenizer, arguments, _stopped_clock(now)
+        self.processor = processor
         self._words = set(re.findall(r"\w+", json.dumps(tokenizer.chat_template).replace("\\n", " ")))
         self._lost: dict[str, set[tuple[str, int]]] = {}
 
     def render(self, messages: list[Message], arguments: dict[str, Any], generate: bool = False) -> str:
         """The text of a conversation. With `generate`, it ends in the opening of a reply."""
+        if self.processor:
+            has_images = any(IMAGE in message["content"] for message in messages)
+            if self._takes_parts and (has_images or not self._takes_text):
+                messages = [
+                    each if each["role"] == "tool" and IMAGE not in each["content"] else with_parts(each)
+                    for each in messages
+                ]
+            elif has_images:
+                messages = [
+                    each | {"content": each["content"].replace(IMAGE, self.processor.token)} for each in messages
+                ]
+        return self._render(messages, arguments, generate)
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any], generate: bool = False) -> str:
         if not self.tokenizer.chat_template:
             raise InputError("these are chat messages, but the model has no chat template; try chatml as its template")
         with library_errors("the chat template failed"):
@@ -120,6 +138,26 @@ class Template:
             return MARK in self.render(messages, {})
         except InputError:
             return False
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether it reads a content's typed parts, and does not just print the list."""
+        with suppress(InputError):
+            text = self._render([{"role": "user", "content": [{"type": "text", "text": "zqmark"}]}], {})
+            return "zqmark" in text and "'type'" not in text
+        return False
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        """Whether it reads a content that is plain text. LLaVA's shows nothing of one."""
+        with suppress(InputError):
+            return (
+                self._render([{"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}], {}).count(
+                    MARK
+                )
+                == 2
+            )
+        return False
 
     @cached_property
     def _has_developer(self) -> bool:

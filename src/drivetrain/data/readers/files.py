@@ -36,9 +36,10 @@ opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=la
 class FileRow(Row):
     """A row under its plain column names, which remembers the file's own, and what has been taken from it."""
 
-    def __init__(self, columns: Row, written: Row) -> None:
+    def __init__(self, columns: Row, written: Row, folder: Path = Path()) -> None:
+        """`folder` is where the paths of its images count from."""
         super().__init__(columns)
-        self.written, self.read = written, set[str]()
+        self.written, self.folder, self.read = written, folder, set[str]()
         self.unread_keys: set[str] = set()
         """The keys of its messages that nothing reads."""
 
@@ -111,7 +112,7 @@ def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterat
             if len(named) < len(row):
                 raise InputError(f"{place}: some of the columns {', '.join(row):.300} have the same name")
             if any(value is not None for value in row.values()):
-                yield place, FileRow(named, row)
+                yield place, FileRow(named, row, path.parent if isinstance(path, Path) else Path())
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from drivetrain.config import limits
 from drivetrain.config.rows import InMemoryRows, is_instance
+from drivetrain.data.images.image import png_bytes
 from drivetrain.errors import InputError, blame
 
 _SCALARS = (str, int, float, bytes, date, time, timedelta, Decimal, UUID)  # those that a Parquet file can hold
@@ -23,8 +24,13 @@ def in_memory_rows(source: InMemoryRows) -> Iterator[tuple[str, Any]]:
         place = f"{source.name}, index {index}"
         if isinstance(row, Mapping):
             with blame(place):
-                row = {str(column): _plain(cell, column, source.is_table) for column, cell in row.items()}
+                row = plain_row(row, source.is_table)
         yield place, row
+
+
+def plain_row(row: Mapping[Any, Any], is_table: bool = False) -> dict[str, Any]:
+    """A copy of a row in the values that a data file could hold."""
+    return {str(column): _plain(cell, column, is_table) for column, cell in row.items()}
 
 
 def _frame_rows(source: InMemoryRows) -> Iterator[dict[str, Any]]:
@@ -40,6 +46,8 @@ def _plain(value: Any, column: object, is_table: bool, depth: int = 1) -> Any:
         return value
     if depth > limits.MAX_DEPTH:
         raise InputError(f"the row {limits.TOO_DEEP}")
+    if is_instance(value, "PIL.Image", "Image"):
+        return png_bytes(value)
     if hasattr(value, "tolist"):  # numpy's arrays and scalars, and tensors
         value = value.tolist()
     if isinstance(value, list | tuple):

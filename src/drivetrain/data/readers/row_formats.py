@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
-from drivetrain.data.chat.messages import Message, decoded, flag, messages_of, text_of, transcript
+from drivetrain.data.chat.messages import NO_VIDEO, Message, decoded, flag, messages_of, text_of, transcript
 from drivetrain.data.readers.delimited import HEADER_ADVICE
 from drivetrain.data.readers.files import Row, column_name
 from drivetrain.errors import InputError
@@ -23,7 +23,7 @@ _FEEDBACK = dict.fromkeys(("good", "thumbs_up", "thumbsup", "up", "like", "desir
 _FEEDBACK |= dict.fromkeys(("bad", "thumbs_down", "thumbsdown", "down", "dislike", "undesirable", "rejected"), False)
 _FEEDBACK |= dict.fromkeys(("-1", "-1.0", "incorrect", "wrong"), False)
 _LONG_WORD = 12  # characters
-_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "video_path", "audio", "audios")
 
 
 class Dropped(InputError):
@@ -266,7 +266,7 @@ def tools_of(row: Row) -> list[Any]:
 
 def _check_media(row: Row) -> None:
     if name := next((name for name in _MEDIA if row.get(name)), None):
-        raise InputError(f"the row has {name}, and this model takes only text; data.ignore leaves a column out")
+        raise InputError(f"the row has {name}, {NO_VIDEO}; data.ignore leaves a column out")
 
 
 def _prompt_column(row: Row) -> str | None:

@@ -13,7 +13,7 @@ from drivetrain.data.readers.row_formats import TextRow
 from drivetrain.engine.hardware import synchronize
 from drivetrain.engine.step_result import Metrics
 from drivetrain.errors import SaveAndAbort
-from drivetrain.generation.scheduler import Request
+from drivetrain.generation.request import Request
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.online.rewards.groups import Rollout, RolloutGroup, describe, record
 from drivetrain.recipes.online.rewards.scoring import Rewards
@@ -38,7 +38,10 @@ class Rollouts:
         """Each prompt's replies. All evaluations have the same seeds, so that they compare well."""
         run, prompts, groups = self.run, cast(list[Prompt], examples), []
         key = self.config.train.seed, "rollout", 0 if evaluation else run.round_number
-        requests = [Request(each.tokens, derive_seed(*key, place), each.limit) for place, each in enumerate(prompts)]
+        requests = [
+            Request(each.tokens, derive_seed(*key, place), each.limit, each.sequences[0].images)
+            for place, each in enumerate(prompts)
+        ]
         with self.timed("generate"):
             for prompt, replies in zip(prompts, run.policy().generate(requests, self.config.sampling), strict=True):
                 is_raw = isinstance(prompt.start, TextRow)

@@ -29,7 +29,8 @@ def train(config: OnlineConfig, run: Run) -> None:
         groups = rollouts.sample(prompts)
         metrics = rollouts.score(groups)
         if is_grpo:
-            examples = with_advantages(groups, keep_tied=bool(reference), budget=run.compute.micro_tokens)
+            shared = run.source.spec.shares_up_to != 0
+            examples = with_advantages(groups, bool(reference), run.compute.micro_tokens, shared)
         else:
             examples = best_and_worst(groups)
         if reference:
@@ -54,6 +55,7 @@ def workload(config: OnlineConfig, work: Workload, sample: list[Example]) -> Wor
     replies = sampling.samples if is_grpo else 2
     size, count = prompt + replies * reply, prompts.count
     examples = BatchStats(count, size, longest + 2 * reply, prompt + reply, replies * reply / size, prompts.spread)
+    examples = replace(examples, image_values=prompts.image_values / (replies if is_grpo else 1))
     if is_grpo:
         examples = replace(examples, count=count * replies, size=size / replies, longest=longest + reply)
     rollouts = RolloutStats(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)

@@ -30,6 +30,8 @@ def objective(
 ) -> CrossEntropyLoss:
     """The loss with the config's added terms. The experts' load is reported if they are `watched`, or have a loss."""
     has_experts = bool(source.spec.moe and source.spec.moe.layers)
+    if config.moe != MoeLossConfig() and source.spec.transformers:
+        raise InputError(f"the moe settings work only with our decoder, and here {source.spec.transformers.reason}")
     if config.moe != MoeLossConfig() and not has_experts:
         raise InputError(f"the moe settings have no effect: {source.name} has no experts")
     moe = config.moe if has_experts and (watched or config.moe != MoeLossConfig()) else None

@@ -24,14 +24,19 @@ def log_start(run: "Run") -> None:
     step, total = run.step, run.total_steps
     spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_round)
     data.announce(epochs, spec.context_length)
-    if not config.optim.lr:
+    if not (config.optim.lr or config.vision.lr):
         log.warning("optim.lr is 0, so the weights will not change")
     log.info(f"{source.name}: {source.describe()}")
+    for note in source.notes():
+        log.info(note)
     for caution in source.cautions():
         log.warning(caution)
     if lora.rank:
-        count = sum(math.prod(size) for name, size in canonical_shapes(spec, lora).items() if is_adapter(name))
-        log.info(f"LoRA of rank {lora.rank} on {', '.join(lora.targets)}: {count:,} parameters are trained")
+        sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, lora).items() if is_adapter(name)}
+        targets = dict.fromkeys(name.split(".")[-3] for name in sizes if name.endswith(".lora_A.weight"))
+        log.info(f"LoRA of rank {lora.rank} on {', '.join(targets)}: {sum(sizes.values()):,} parameters are trained")
+        if spec.transformers and spec.transformers.has_experts:
+            log.info("The routed experts of a transformers model get no adapters")
         if ids := spec.trained_ids:
             log.info(f"It also trains the rows of {' '.join(source.tokenizer.convert_ids_to_tokens(ids)):.200}")
         if not source.weights:

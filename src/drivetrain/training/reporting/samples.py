@@ -15,6 +15,7 @@ TRANSLATIONS = 30
 _TREES = 6
 _NODES = 40
 _PAIRS = 4
+_BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
 _ROUND = re.compile(r"round-(\d+)\.jsonl")
 
 
@@ -35,6 +36,7 @@ class ShownPrompt(NamedTuple):
     text: str
     replies: list[ShownReply]
     omitted: int
+    thumbnails: list[str]  # JPEG files, in base64
 
 
 class ShownTranslation(NamedTuple):
@@ -115,7 +117,8 @@ def _sample(line: LogLine) -> ShownPrompt | ShownTranslation:
     replies.sort(key=lambda reply: (reply.reward is None, -(reply.reward or 0)))
     omitted = max(len(replies) - _REPLIES, 0)
     del replies[_REPLIES // 2 : _REPLIES // 2 + omitted]  # the best and the worst are what is learned from
-    return ShownPrompt(step_of(line), bool(line.get("evaluation")), str(line["row"]), text, replies, omitted)
+    images = [each for each in line.get("thumbnails", ()) if _BASE64.fullmatch(each)]
+    return ShownPrompt(step_of(line), bool(line.get("evaluation")), str(line["row"]), text, replies, omitted, images)
 
 
 def _tree(line: LogLine) -> ShownTree:

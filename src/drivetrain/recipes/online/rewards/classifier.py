@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from drivetrain.checkpoints.locate import folder_with
 from drivetrain.config.text import library_errors
 from drivetrain.console import log
 from drivetrain.data.chat.tokenizer import load_tokenizer
+from drivetrain.data.chat.messages import IMAGE
 from drivetrain.data.readers.row_formats import ChatRow
 from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
 from drivetrain.parallel.mesh import Mesh
@@ -65,6 +67,10 @@ class RewardModel:
     def _encode(self, rollout: Rollout) -> Encoding:
         """Tokenises a prompt with its reply: through the classifier's chat template, as a pair, or as one text."""
         start, tokenizer, reply = rollout.prompt.start, self.tokenizer, rollout.text
+        if isinstance(start, ChatRow):  # it sees no images
+            start = replace(
+                start, messages=[each | {"content": each["content"].replace(IMAGE, "")} for each in start.messages]
+            )
         options = {"truncation": True, "max_length": self.max_length}
         if not isinstance(start, ChatRow):
             encoded = tokenizer(start.prompt + reply, **options)

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from drivetrain.data.chat.messages import IMAGE
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.prompt import Prompt
-from drivetrain.generation.scheduler import Reply
+from drivetrain.data.readers.row_formats import ChatRow
+from drivetrain.generation.request import Reply
 
 _STD_FLOOR = 1e-4  # as in TRL
+_THUMBNAILS = 4  # of a prompt's images
 
 
 @dataclass
@@ -27,7 +30,8 @@ class Rollout:
 
     def sequence(self, number: int) -> TokenSequence:
         """The prompt and the reply, as the reply with that number of an example."""
-        return replace(TokenSequence.completing(self.prompt.tokens, self.reply.tokens), reply=number)
+        sequence = TokenSequence.completing(self.prompt.tokens, self.reply.tokens, self.prompt.sequences[0].images)
+        return replace(sequence, reply=number)
 
 
 RolloutGroup = list[Rollout]
@@ -55,7 +59,7 @@ def best_and_worst(groups: list[RolloutGroup]) -> list[Example]:
     return pairs
 
 
-def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) -> list[Example]:
+def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int, shared: bool = True) -> list[Example]:
     """GRPO's examples, in which each token has the advantage `(r - mean) / (std + 1e-4)` of its reply.
 
     A group is one example, so that its prompt is computed once, or as few as keep within the token budget. Tied groups
@@ -70,7 +74,7 @@ def with_advantages(groups: list[RolloutGroup], keep_tied: bool, budget: int) ->
         rewards = scores(group) if has_ranking(group) else []
         mean = statistics.mean(rewards) if rewards else 0
         scale = share / (statistics.stdev(rewards) + _STD_FLOOR) if rewards else 0.0
-        for part in _split_by_budget(group, budget):
+        for part in _split_by_budget(group, budget, shared):
             advantages = [0.0 if r.reward is None else (r.reward - mean) * scale for r in part for _ in r.reply.tokens]
             sampled = [logprob for rollout in part for logprob in rollout.reply.logprobs]
             columns = {"advantage": torch.tensor(advantages), "sampled": torch.tensor(sampled)}
@@ -102,23 +106,29 @@ def record(group: RolloutGroup) -> dict[str, Any]:
         said = {"text": rollout.text, "tokens": rollout.reply.tokens, "stopped": rollout.reply.stopped}
         replies.append(rollout.notes | said | {"reward": rollout.reward, "rewards": rollout.parts})
     given = prompt.as_given
-    given = given if isinstance(given, str) else [{"role": m["role"], "content": m["content"]} for m in given]
-    return {"row": prompt.origin, "prompt": given, "completions": replies}
+    if isinstance(prompt.start, ChatRow) and not isinstance(given, str):
+        given = [{"role": m["role"], "content": m["content"].replace(IMAGE, "<image>")} for m in prompt.start.messages]
+    images = (
+        {"thumbnails": [placed.image.thumbnail() for placed in prompt.images[:_THUMBNAILS]]} if prompt.images else {}
+    )
+    return {"row": prompt.origin, "prompt": given, **images, "completions": replies}
 
 
 def _reply_tokens(groups: list[RolloutGroup]) -> int:
     return sum(len(rollout.reply.tokens) for group in groups for rollout in group)
 
 
-def _split_by_budget(group: RolloutGroup, budget: int) -> list[RolloutGroup]:
+def _split_by_budget(group: RolloutGroup, budget: int, shared: bool) -> list[RolloutGroup]:
     """Splits a group into parts within the token budget.
 
     A part may take as many tokens again as its prompt, however small the budget: that at most doubles its size.
+    Unless the prompt is `shared`, it counts again for each reply.
     """
     prompt = len(group[0].prompt.tokens)
     parts: list[RolloutGroup] = [[]]
     for rollout in group:
-        if parts[-1] and _reply_tokens([parts[-1], [rollout]]) > max(budget - prompt, prompt):
+        repeated = 0 if shared else prompt * len(parts[-1])
+        if parts[-1] and _reply_tokens([parts[-1], [rollout]]) + repeated > max(budget - prompt, prompt):
             parts.append([])
         parts[-1].append(rollout)
     return parts

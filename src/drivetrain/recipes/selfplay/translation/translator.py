@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from drivetrain.engine.engine import Engine
-from drivetrain.generation.scheduler import Request
+from drivetrain.generation.request import Request
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.search_config import SearchSamplingConfig, TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.languages import Detector, Language

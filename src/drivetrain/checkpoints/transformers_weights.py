@@ -1,0 +1,160 @@
+"""The files of a model that transformers builds, read and written under the names and layouts that it stores.
+
+transformers renames, stacks and splits tensors as it loads. Its own table of those conversions is applied here to one
+group of tensors at a time, so that the whole model is never in memory.
+"""
+
+import copy
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.hf import weight_files
+from drivetrain.config.text import library_errors
+from drivetrain.errors import InputError
+from drivetrain.model.canonical import canonical_shapes, transformers_names
+from drivetrain.model.names import EMBEDDING
+from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
+from drivetrain.storage import DTYPES, checksum, open_tensors
+
+
+@dataclass
+class _Group:
+    """Stored tensors from which transformers makes one or more of the model's."""
+
+    first: str  # the first of those
+    converter: Any  # None for one tensor that is at most renamed
+    sources: list[tuple[str, str]] = field(default_factory=list)  # each one's key, and the pattern that it matched
+    targets: dict[str, Tensor] = field(default_factory=dict)  # on the meta device
+
+
+class StoredLayout:
+    """Which stored tensors make each entry of a model's state dict."""
+
+    def __init__(self, spec: ModelSpec, stored: dict[str, Tensor] | None = None) -> None:
+        """`stored` has the files' tensors on the meta device. By default they are what transformers would save."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self.model = copy.copy(build.skeleton(build.current_config(spec)))
+        state = self.model.state_dict()
+        if stored is None:
+            names = transformers_names(spec)
+            stored = loading.revert_weight_conversion(self.model, {own[0]: state[own[0]] for own in names.values()})
+        transforms, prefix = get_model_conversion_mapping(self.model), self.model.base_model_prefix
+        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        groups: dict[str, _Group] = {}
+        self.spare: dict[str, Tensor] = {}
+        """The stored tensors that transformers does not load."""
+        for key in sorted(stored, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:
+                name, pattern = key, None
+            if name in state:
+                groups.setdefault(name, _Group(name, by_pattern.get(pattern))).sources.append((key, pattern))
+            else:
+                self.spare[key] = stored[key]
+        self.model._weight_conversions = [each for each in transforms if each.was_used()]
+        for group in groups.values():
+            group.targets = self.convert(group, stored.__getitem__)
+        self.groups = {name: group for group in groups.values() for name in group.targets}
+
+    def convert(self, group: _Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """A group's entries of the state dict, from its stored tensors."""
+        if group.converter is None:
+            return {group.first: read(group.sources[0][0])}
+        converter = copy.deepcopy(group.converter)
+        for key, pattern in group.sources:
+            converter.add_tensor(group.first, key, pattern, partial(read, key))
+        with library_errors(f"the weights do not make {group.first}"):
+            made = converter.convert(group.first, model=self.model, config=self.model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def stored(self, tensors: Iterable[tuple[str, Tensor]], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+        """Canonical tensors as the files had them. A group's wait until all of them have come."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        names, waiting = transformers_names(spec), defaultdict[str, dict[str, Tensor]](dict)
+        for canonical, tensor in tensors:
+            for name in [name for name in names[canonical] if name in self.groups] or names[canonical][:1]:
+                group = self.groups.get(name)
+                if group and group.converter is None:
+                    yield group.sources[0][0], tensor
+                    continue
+                first = group.first if group else name
+                waiting[first][name] = tensor
+                if not group or len(waiting[first]) == len(group.targets):
+                    yield from revert_weight_conversion(self.model, waiting.pop(first)).items()
+
+
+class TransformersWeights:
+    """The weights in such a folder. Every tensor is accounted for from the files' headers, before any is read."""
+
+    def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
+        self.family, self.files = family, weight_files(folder)
+        self._places: dict[str, Path] = {}
+        self._headers: dict[str, Tensor] = {}
+        for path in self.files:
+            with open_tensors(path) as file:
+                for key in file.keys():  # noqa: SIM118 - it is no dict
+                    header = file.get_slice(key)
+                    if header.get_dtype() not in DTYPES:
+                        raise InputError(f"{key} is stored as {header.get_dtype()}; quantised weights are not read")
+                    empty = torch.empty(header.get_shape(), dtype=DTYPES[header.get_dtype()], device="meta")
+                    self._places[key], self._headers[key] = path, empty
+        self.layout, self.spec, self._names = StoredLayout(spec, self._headers), spec, transformers_names(spec)
+        tied = [self._entry(name) for name in self._names[EMBEDDING][:2] if name in self.layout.groups]
+        if spec.tied_embeddings and len(tied) == 2 and not torch.equal(*tied):  # transformers keeps both too
+            self.spec = replace(spec, tied_embeddings=False)
+            self._names = transformers_names(self.spec)
+
+        parameters = dict(self.layout.model.named_parameters(remove_duplicate=False))
+        for canonical, size in canonical_shapes(self.spec).items():
+            name = self._stored_as(canonical)
+            if name is None and self._names[canonical][0] in parameters:
+                raise InputError(f"the weights lack {self._names[canonical][0]}")
+            found = self.layout.groups[name].targets[name] if name else None
+            if found is not None and found.shape != size:
+                raise InputError(f"{name} has the shape {list(found.shape)}, but config.json implies {list(size)}")
+            if (
+                found is not None
+                and name in parameters
+                and parameters[name].dtype.is_floating_point > found.is_floating_point()
+            ):
+                raise InputError(f"{name} is stored as {found.dtype}; quantised weights are not read")
+
+    def read(self, name: str) -> Tensor:
+        if stored := self._stored_as(name):
+            return self._entry(stored)
+        return build.initial_buffers(build.current_config(self.spec), torch.float32)[self._names[name][0]]
+
+    def read_stored(self, key: str) -> Tensor:
+        with open_tensors(self._places[key]) as file:
+            return file.get_tensor(key)
+
+    def dtype(self, name: str) -> torch.dtype:
+        stored = self._stored_as(name)
+        return self.layout.groups[stored].targets[stored].dtype if stored else torch.float32
+
+    def stored_factor(self, name: str) -> int:
+        return 1
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
+
+    def _stored_as(self, canonical: str) -> str | None:
+        """The first of a canonical tensor's entries that the files make."""
+        return next((name for name in self._names[canonical] if name in self.layout.groups), None)
+
+    def _entry(self, name: str) -> Tensor:
+        return self.layout.convert(self.layout.groups[name], self.read_stored)[name]

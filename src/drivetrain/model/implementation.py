@@ -1,0 +1,112 @@
+"""Chooses whose code runs a model, ours or transformers', and reads its config for that one."""
+
+import copy
+from dataclasses import replace
+
+from drivetrain.config.model import ModelConfig, RopeConfig
+from drivetrain.config.vision import VisionConfig
+from drivetrain.errors import InputError
+from drivetrain.model import families
+from drivetrain.model.families import FAMILIES, Config, Unsupported
+from drivetrain.model.names import VISION
+from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone import build
+from drivetrain.model.transformers_backbone.declared import declared_spec
+from drivetrain.model.vision import with_tower
+
+# The vision-language models whose features go to our decoder. Qwen's have their own name for its family.
+_WITH_OUR_DECODER = {
+    "llava": None, "llava_next": None, "idefics3": None, "smolvlm": None, "mistral3": None,
+    "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3",
+}  # fmt: skip
+_PLAIN = ModelConfig(source="any")
+
+
+def standard_config(config: Config, settings: ModelConfig) -> Config:
+    """The config with the user's overrides. One of our families' also gets its defaults and today's spellings."""
+    if config.get("quantization_config"):
+        raise InputError("its weights are quantised (quantization_config), and those are not read")
+    try:
+        standard = families.standard_config(config, settings)
+        families.read_spec(standard)
+        return standard
+    except Unsupported as reason:
+        if settings.implementation == "native" and str(config.get("model_type")) not in _WITH_OUR_DECODER:
+            raise _not_native(reason) from None
+
+    config, sizes = copy.deepcopy(config), settings.shape.model_dump(exclude_none=True)
+    if "model_type" in sizes:
+        config = families.resized(config, sizes)
+    build.model_class(config)
+    text, complete = build.text_config(config), build.config_object(config).get_text_config()
+    if settings.rope != RopeConfig():
+        raise InputError(f"model.rope is only for {', '.join(FAMILIES)}; change the rope in a copy of config.json")
+    if sizes:
+        known = type(complete)()
+        if unknown := [key for key in sizes if not hasattr(known, key) and key != "head_dim"]:
+            raise InputError(f"a {config['model_type']} model has no {unknown[0]}; set model.shape.model_type")
+        resized = {complete.attribute_map.get(key, key): value for key, value in families.resized(text, sizes).items()}
+        text.clear()
+        text |= resized
+    if settings.context_length:
+        if not getattr(complete, "rope_parameters", None):
+            raise InputError(f"model.context_length needs rope, which a {config['model_type']} model does not have")
+        text["max_position_embeddings"] = settings.context_length
+    text.setdefault("vocab_size", complete.vocab_size)
+    return config
+
+
+def read_spec(config: Config, implementation: str = "auto", vision: VisionConfig | None = None) -> ModelSpec:
+    """The `ModelSpec` of a config that `standard_config` has made. Without `vision`, any tower is left unused."""
+    if implementation == "transformers":
+        spec = declared_spec(config, "model.implementation says so")
+    else:
+        try:
+            spec = _native_spec(config)
+        except Unsupported as reason:
+            if implementation == "native":
+                raise _not_native(reason) from None
+            spec = declared_spec(config, f"our decoder does not have {reason}")
+    return with_tower(spec, vision) if vision and spec.config else spec
+
+
+def exported_config(config: Config) -> Config:
+    """The config as an export has it. It names no code of its own, since none is exported."""
+    config = {key: value for key, value in config.items() if key != "auto_map"}
+    is_ours = config["model_type"] in FAMILIES and "rope_theta" in (config.get("rope_parameters") or ())
+    return families.exported_config(config) if is_ours else config
+
+
+def _native_spec(config: Config) -> ModelSpec:
+    if config["model_type"] not in _WITH_OUR_DECODER:
+        return families.read_spec(families.standard_config(config, _PLAIN))
+
+    model = build.skeleton(config)
+    text = model.config.get_text_config().to_dict()
+    text["model_type"] = _WITH_OUR_DECODER[config["model_type"]] or text["model_type"]
+    text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    text["architectures"], sections = None, text["rope_parameters"].pop("mrope_section", None)
+    text["rope_parameters"].pop("mrope_interleaved", None)
+    spec = families.read_spec(families.standard_config(text, _PLAIN))
+    if spec.moe:
+        raise Unsupported("experts together with a vision tower")
+    rope = getattr(build.language_model(model), "rotary_emb", None)
+    axes = _mrope_axes(getattr(rope, "mrope_section", sections), spec.head_dim // 2, config["model_type"] == "qwen3_vl")
+    frozen = frozenset(name for name in build.canonical_names(model, True).values() if name.startswith(VISION))
+    return replace(spec, config=copy.deepcopy(config), mrope_axes=axes, frozen=frozen)
+
+
+def _mrope_axes(sections: list[int] | None, pairs: int, interleaved: bool) -> tuple[int, ...]:
+    """Each frequency's axis. Qwen2-VL gives each axis a run of them, and Qwen3-VL deals them out in turn."""
+    if not sections:
+        return ()
+    if interleaved:
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    if sum(sections) != pairs:
+        raise InputError(f"mrope_section adds up to {sum(sections)}, but a head has {pairs} pairs of channels")
+    return tuple(axis % 3 for axis, count in enumerate(sections) for _ in range(count))
+
+
+def _not_native(reason: Unsupported) -> InputError:
+    ours = f"its families are {', '.join(FAMILIES)}"
+    return InputError(f'model.implementation is "native", but our decoder does not have {reason}; {ours}')
