@@ -18,7 +18,7 @@ from drivetrain.engine import kernel_selection
 from drivetrain.kernels.cases import KernelSizes
 from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
-from tests.support import tiny
+from tests.support import tiny, vision, zoo
 
 pytest_plugins = ["tests.support.faults", "tests.support.hub", "tests.support.layouts"]  # for their fixtures
 
@@ -82,6 +82,18 @@ def triton_device(device, monkeypatch):
 def model_of(tmp_path_factory):
     """The folder of a variant's tiny model. Tests must not change it."""
     return functools.cache(lambda variant, seed=0: tiny.make_model(tmp_path_factory.mktemp(variant), variant, seed))
+
+
+@pytest.fixture(scope="session")
+def zoo_model(tmp_path_factory):
+    """The folder of a tiny model of one of transformers' types. Tests must not change it."""
+    return functools.cache(lambda kind: zoo.make_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a tiny vision-language model, with its processor. Tests must not change it."""
+    return functools.cache(lambda family: vision.make_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

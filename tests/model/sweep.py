@@ -4,8 +4,10 @@
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
+import os
 import resource
 import signal
 import tempfile
@@ -24,8 +26,9 @@ from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.errors import InputError, first_line
 from drivetrain.generation.request import Request
 from drivetrain.model.families import FAMILIES
+from drivetrain.parallel.dims import ParallelDims
+from drivetrain.parallel.mesh import Mesh
 from tests.support import tiny, zoo
-from tests.support.ranks import on_ranks
 
 _SECONDS, _BYTES = 240, 12 * 2**30
 
@@ -67,6 +70,20 @@ def assert_exported(engine, folder):
     torch.testing.assert_close(engine.logprobs(examples)[0], expected, atol=1e-4, rtol=1e-4)
 
 
+def _forked(job, store, workers):
+    """The first rank's result. It forks the others, where a launch would spend ten seconds on imports for each type."""
+
+    def run(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", store.as_uri(), world_size=workers, rank=rank)
+        signal.alarm(_SECONDS)
+        return job(Mesh.of_process_group(torch.device("cpu"), ParallelDims(workers, shards=workers)))
+
+    for rank in range(1, workers):
+        multiprocessing.get_context("fork").Process(target=run, args=(rank,)).start()
+    return run(0)
+
+
 def try_type(kind, workers):
     """How a type trains and decodes, or where it fails."""
     stage = "no tiny model"
@@ -86,7 +103,7 @@ def try_type(kind, workers):
             assert_exported(tiny.make_engine(folder, lora={"rank": 2}), Path(scratch, "lora", "model"))
             if workers > 1:
                 stage = "two workers"
-                assert_parity(folder, *on_ranks(partial(sharded_step, folder), folder, workers=workers))
+                assert_parity(folder, *_forked(partial(sharded_step, folder), Path(scratch, "store"), workers))
         except Exception as error:
             stage = "refused" if isinstance(error, InputError) and stage == "training" else stage
             return {
@@ -141,6 +158,8 @@ def main():
     parser.add_argument("--workers", type=int, default=2, help="1 leaves out the sharded step")
     parser.add_argument("--output", type=Path, help="a JSON file for every result, with its traceback")
     arguments, results = parser.parse_args(), {}
+    for name in ("torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"):  # once, for all the forks
+        importlib.import_module(name)
     for kind in arguments.types:
         results[kind] = result = isolated(kind, arguments.workers)
         print(kind, *(f"{value:.250}" for key, value in result.items() if key != "trace"), sep=" | ", flush=True)

@@ -11,8 +11,8 @@ from drivetrain import InputError
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.launch.ray_cluster import block_size
 from drivetrain.model.spec import ModelSpec, MoeSpec
-from drivetrain.parallel.dims import ParallelDims, choose_dims
-from drivetrain.parallel.pipeline import Pass, schedule_1f1b, stage_layers
+from drivetrain.parallel.dims import ParallelDims, choose_dims, stage_layers
+from drivetrain.parallel.pipeline import Pass, schedule_1f1b
 
 DENSE = ModelSpec(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
 SPARSE = replace(DENSE, moe=MoeSpec(frozenset([1]), 6, 2, 32, True))

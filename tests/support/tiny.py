@@ -15,6 +15,7 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import ModelConfig
 from drivetrain.config.sections import OptimConfig
+from drivetrain.config.vision import VisionConfig
 from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.engine import kernel_selection
@@ -139,9 +140,10 @@ def make_engine(
     model=None,
     frozen=False,
     lora=None,
+    vision=None,
     **tuning,
 ):
-    source = ModelSource(ModelConfig(source=str(folder), **model or {}))
+    source = ModelSource(ModelConfig(source=str(folder), **model or {}), vision=VisionConfig(**vision or {}))
     compute = ComputeSettings(choose_device(device), precision, micro_tokens, **tuning)
     engine = Engine(
         source,

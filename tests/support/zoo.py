@@ -24,7 +24,18 @@ _HYBRID = ["linear_attention", "full_attention", "linear_attention"]
 CHANGES = {
     "bert": {"is_decoder": True},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 8},
-    "gemma4_text": {"final_logit_softcapping": 3.0, "num_hidden_layers": 12},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "xlm": {"causal": True},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 64,
+        "indexer_compress_ratio": 2,
+    },
     "granite": {
         "logits_scaling": 4.0,
         "embedding_multiplier": 3.0,
@@ -43,13 +54,35 @@ CHANGES = {
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
 }
 """What a type's defaults lack, or leave at a value that would hide a fault."""
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
+_GEMMA4 |= {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}, "final_logit_softcapping": 3.0}
+_ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+_AT_THAT_SIZE = {
+    **dict.fromkeys(("gemma4", "gemma4_text"), _GEMMA4),
+    "mamba2": {"num_heads": 8, "head_dim": 16},
+    "zamba": _ZAMBA | {"mamba_dt_rank": 4},
+    "zamba2": _ZAMBA | {"hybrid_layer_ids": [0, 2], "n_mamba_heads": 8, "mamba_headdim": 16, "adapter_rank": 4},
+    "dory": {
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "full_attention", "mlp"],
+    },
+    "kolibri1_1": {"index_num_heads": 1},
+    "xlnet": {"d_head": 16},
+}
 
 
 def tiny_config(kind, **changes):
     """A `config.json` with a few narrow layers of every kind that the type has."""
     defaults = AutoConfig.for_model(kind, **CHANGES.get(kind, {})).to_dict()
     config = small._shrunk(_limited(defaults), 2)
-    build.text_config(config).update(changes)
+    build.text_config(config).update(_AT_THAT_SIZE.get(kind, {}) | changes)
     return config
 
 
@@ -76,6 +109,8 @@ def save_random(config, folder, seed=0):
         for name, tensor in model.named_parameters():
             if name.endswith("A_log"):
                 tensor.fill_(-3)
+            if name.endswith("q_norm.weight") and "gemma4" in config["model_type"]:
+                tensor.fill_(0.25)  # its attention has no other scale, and at 1 fp32's own rounding passes 1e-5
             if tensor.is_floating_point():
                 tensor += torch.randn_like(tensor) * (0.05 if tensor.ndim > 1 else 0.1)
         for name, buffer in model.named_buffers():
@@ -104,7 +139,10 @@ def oracle(folder):
 
 def plain_logprobs(model, sequence, **inputs):
     tokens = torch.tensor(sequence.tokens[None], dtype=torch.long)
-    logits, at = model(**{"input_ids": tokens} | inputs, use_cache=False).logits[0], sequence.target_positions
+    logits, at = (
+        model(**{"input_ids": tokens, "attention_mask": torch.ones_like(tokens)} | inputs, use_cache=False).logits[0],
+        sequence.target_positions,
+    )
     return logits.float().log_softmax(-1)[at, sequence.targets[at].astype("int64")]
 
 
@@ -113,7 +151,7 @@ def gradients_of(model, loss, found, native=False):
     loss.backward()
     names = build.canonical_names(model, native)
     expected = {names[n]: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()}
-    left_out = [name for name in expected.keys() - found.keys() if not name.startswith("vision.")]
+    left_out = [name for name in expected.keys() - found.keys() if not re.search(r"^vision\.|embed_positions", name)]
     assert not any(expected[name].any() for name in left_out)
     return loss.item(), {name: expected[name] for name in found}
 
@@ -127,7 +165,7 @@ def plain_sft(folder, examples, found):
 
 def greedy(model, prompt, count, **inputs):
     """Greedy tokens, each from a plain pass over all before it."""
-    tokens = list(prompt)
+    tokens, inputs = list(prompt), {"attention_mask": torch.ones(1, len(prompt), dtype=torch.long)} | inputs
     for _ in range(count):
         grown = {
             name: torch.nn.functional.pad(x, (0, len(tokens) - len(prompt)), value=int(name == "attention_mask"))

@@ -32,6 +32,7 @@ from drivetrain.model.vision import image_features
 from drivetrain.parallel.weights import ParallelModel
 
 TOLERANCE = 2e-4  # of a position's logits, relative to their spread. Rounding in fp32 stays well below it
+_PACKABLE = ("full_attention", "sliding_attention", "attention", "mlp", "moe")
 _SEEDS = (0, 1)  # rounding can tip a router's near tie on one probe, and a fault shows on all
 
 
@@ -127,6 +128,9 @@ class _Check:
         if spec.packs and sum(bool(x.isnan().any()) for x in self.probe.batched(sequences, poisoned=True)) > 1:
             raise NotPackable("one sequence leaks into the next")
         _compare(torch.cat(self.probe.batched(sequences)), torch.cat(expected))
+        kinds = getattr(self.probe.model.causal_lm.config.get_text_config(), "layer_types", None) or ()
+        if spec.packs and (other := next((kind for kind in kinds if kind not in _PACKABLE), None)):
+            raise NotPackable(f"its {other} layers may choose keys in long sequences, which no short probe can show")
 
 
 def _compare(found: Tensor, expected: Tensor) -> None:

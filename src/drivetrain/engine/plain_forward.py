@@ -61,7 +61,7 @@ class Probe:
         if hasattr(head := model.causal_lm.get_output_embeddings(), "weight"):
             head.weight = nn.Parameter(_wide(head.weight), False)
         for module in (module for module in model.modules() if isinstance(module, nn.Embedding)):
-            module.register_forward_hook(lambda module, inputs, x: _wide(x), prepend=True)
+            module.register_forward_hook(lambda module, inputs, x: _wide(x) if torch.is_tensor(x) else x, prepend=True)
         for block in model.blocks:
             setattr(block, "forward", partial(run, block, block.forward))  # noqa: B010 - mypy forbids the assignment
 

@@ -93,7 +93,7 @@ class StaticBatch:
         counted = self.method.left_padded or (vision is not None and vision.mrope)
         rows = Rows(
             tokens=to_device(tokens, self.device),
-            mask=to_device(self._mask, self.device),
+            mask=to_device(self._mask.astype(np.int64), self.device) if counted else None,
             positions=to_device(positions, self.device) if counted else None,
             lengths=np.broadcast_to(self._lengths()[:, None], tokens.shape),
             images=images,

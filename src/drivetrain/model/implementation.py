@@ -16,7 +16,7 @@ from drivetrain.model.vision import with_tower
 
 # The vision-language models whose features go to our decoder. Qwen's have their own name for its family.
 _WITH_OUR_DECODER = {
-    "llava": None, "llava_next": None, "idefics3": None, "smolvlm": None, "mistral3": None,
+    "llava": None, "llava_next": None, "idefics3": None, "smolvlm": None,
     "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3",
 }  # fmt: skip
 _PLAIN = ModelConfig(source="any")

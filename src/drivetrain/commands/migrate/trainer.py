@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from drivetrain.commands.migrate import deepspeed
 from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap, Tables

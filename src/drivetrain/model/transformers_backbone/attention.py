@@ -55,6 +55,12 @@ class _Mask:
     owner: AttentionPass
     window: int | None
 
+    def __getitem__(self, index: Any) -> "_Mask":
+        """Gemma 4 cuts its masks to the positions whose logits are kept, which are all of them."""
+        if not (isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index)):
+            raise NotPackable("it takes a part of its mask")
+        return self
+
 
 _current: ContextVar[AttentionPass] = ContextVar("attention")
 

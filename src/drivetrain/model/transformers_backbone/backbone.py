@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     """A batch as transformers takes it: [rows, length]."""
 
     tokens: Tensor
-    mask: Tensor  # false for padding. In decoding it covers the cached tokens too
+    mask: Tensor | None  # 0 for padding. In decoding it covers the cached tokens too
     positions: Tensor | None  # [rows, length], or with three axes after those; None leaves the count to the model
     lengths: np.ndarray | None  # that of the whole sequence that each token is in
     images: ImageFeatures | None = None  # with indices into the flattened tokens
@@ -140,14 +140,14 @@ class TransformersBackbone(nn.Module):
         state, positions = self._state, rows.positions
         state.lengths, state.dropout_seeds, state.images = rows.lengths, rows.dropout_seeds, rows.images
         if self.spec.vision and self.spec.vision.mrope and positions is None:  # or it would use an earlier batch's
-            positions = (rows.mask.cumsum(1) - 1).clamp(min=0)[:, -rows.tokens.shape[1] :]
+            positions = torch.arange(rows.tokens.shape[1], device=rows.tokens.device).expand_as(rows.tokens)
         if positions is not None and ("position_ids" in self._keywords or self.spec.packs):
             options["position_ids"] = positions if positions.ndim == 2 else positions.permute(2, 0, 1)
         if rows.images and self.spec.transformers.attention != PACKED:  # its mask may let an image see itself
             kinds = torch.zeros_like(rows.tokens).flatten().index_fill(0, rows.images.indices, 1).view_as(rows.tokens)
             options |= {name: kinds for name in ("token_type_ids", "mm_token_type_ids") if name in self._keywords}
         try:
-            return self.causal_lm(input_ids=rows.tokens, attention_mask=rows.mask.long(), **options)
+            return self.causal_lm(input_ids=rows.tokens, attention_mask=rows.mask, **options)
         finally:
             state.images = None
 
@@ -160,7 +160,11 @@ def _packed(batch: ModelInputs) -> Rows:
 
 
 def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[Rows, Tensor]:
-    """A row for each sequence, padded on the right; and each of the batch's tokens' places among all of theirs."""
+    """A row for each sequence, padded on the right; and each of the batch's tokens' places among all of theirs.
+
+    The causal mask hides that padding already. A mask for it would cost the fused attention, and some layers expect
+    one only on the left.
+    """
     assert all(segment.parent is None for segment in layout.segments)
     sizes, device = np.diff(layout.offsets), batch.tokens.device
     columns = np.arange(max(sizes.max(), 2))  # some layers take a single token for a step of decoding
@@ -170,7 +174,7 @@ def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[Rows, Tensor]:
     restarts = any(s.positions is not None and (np.diff(s.positions) != 1).any() for s in layout.sequences)
     rows = Rows(
         tokens=batch.tokens[index],
-        mask=to_device(real, device),
+        mask=torch.ones_like(index),
         positions=batch.positions[index] if restarts or batch.positions.ndim > 1 else None,
         lengths=_lengths(layout)[taken],
         images=batch.images and ImageFeatures(places[batch.images.indices], batch.images.values),

@@ -3,8 +3,10 @@
 import copy
 import functools
 import json
+import logging
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +26,7 @@ Model = Any  # transformers' PreTrainedModel
 # Keys that choose code, which may be on the hub, or that change what a forward pass returns.
 _IGNORED = re.compile(r"_?(attn|experts)_implementation\w*|auto_map|return_dict|output_(attentions|router_logits)")
 _ROUTER = re.compile(r"(^|\.)(gate|router|\w*expert_gate|experts\.\w+)(\.|$)")
+_NOISY = ("transformers", "torchao", "torch.utils._pytree")
 _RANDOM = threading.Lock()
 
 
@@ -45,7 +48,8 @@ def model_class(config: Config) -> Any:
     if not named:
         found = " and ".join(dict.fromkeys(map(str, listed)))
         raise InputError(f"the architecture is {found:.100}, but only {' or '.join(names)} is trained{own_code}")
-    return getattr(transformers, named[0])
+    with quietly():
+        return getattr(transformers, named[0])
 
 
 def config_object(config: Config) -> Any:
@@ -100,15 +104,15 @@ def _skeleton(config: str, dtype: torch.dtype) -> Model:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silences transformers' warnings, which are about ways of using it that are not ours."""
-    from transformers.utils import logging
-
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
+    """Silences the warnings of transformers and of what it imports, which are about other ways of using them."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logging.set_verbosity(before)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def language_model(model: Model) -> nn.Module:
@@ -176,19 +180,20 @@ def find_blocks(model: Model, within: nn.Module) -> dict[str, nn.Module]:
 def linear_layers(model: Model) -> dict[str, nn.Module]:
     """The blocks' linear layers that every token passes, by path. LoRA adapts these, and Muon updates them.
 
-    Routers and routed experts are left out, and so are the two of a Mamba layer whose weights its kernels take.
+    It leaves out routers, routed experts, tied matrices, and the two whose weights a Mamba layer's kernels take.
     """
     from transformers.pytorch_utils import Conv1D
 
-    found: dict[nn.Module, str] = {}
+    found = {}
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for prefix, block in find_blocks(model, language_model(model)).items():
         for path, module in block.named_modules(prefix=prefix):
             parent, _, name = path.rpartition(".")
             is_plain = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
             in_kernel = name in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "D")
-            if is_plain and not in_kernel and not _ROUTER.search(path.removeprefix(prefix)):
-                found.setdefault(module, path)
-    return {path: module for module, path in found.items()}
+            if is_plain and uses[module.weight] == 1 and not (in_kernel or _ROUTER.search(path.removeprefix(prefix))):
+                found[path] = module
+    return found
 
 
 def linear_sizes(layer: Any) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from drivetrain.model.transformers_backbone.hooks import rope_switches
 UNLIMITED = 2**20
 """The context of a model that names none."""
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_experts_per_token", "top_k")
+_UNFUSED = ("NewGELUActivation", "FastGELUActivation", "XIELUActivation")
 _EXPERT = re.compile(r"\.(experts|input_linear|output_linear)\.")
 
 
@@ -76,14 +77,16 @@ def _block_cost(model: build.Model, blocks: dict[str, nn.Module], hidden_size: i
             outputs += min(top_k, len(parameter)) * max(parameter.shape[1:])
         else:
             active += parameter.numel()
-    adaptable = Counter[str]()
-    for path, layer in build.linear_layers(model).items():
+    adaptable, layers = Counter[str](), build.linear_layers(model)
+    for path, layer in layers.items():
         adaptable[path.rpartition(".")[2]] += sum(build.linear_sizes(layer))
         outputs += build.linear_sizes(layer)[1]
 
     modules = [module for block in blocks.values() for module in block.modules()]
     norms = sum("Norm" in type(module).__name__ for module in modules)
     activations = 1.5 * outputs + 2 * norms * hidden_size + sum(map(_scan_values, modules))
+    if any(type(module).__name__ in _UNFUSED for module in modules):  # each of its operators keeps a copy
+        activations += 4 * count * max((build.linear_sizes(each)[1] for each in layers.values()), default=0)
     names, inside = build.canonical_names(model), set(map(id, parameters.values()))
     others = [(names[name], p) for name, p in model.named_parameters() if id(p) not in inside]
     outside = sum(p.numel() for name, p in others if name not in (EMBEDDING, HEAD) and not name.startswith(VISION))
@@ -100,7 +103,7 @@ def _scan_values(module: Any) -> float:
     heads, chunk = _size(module, "num_heads", "num_v_heads"), _size(module, "chunk_size")
     if (state := _size(module, "ssm_state_size")) and (width := _size(module, "intermediate_size")):
         return 6 * heads * (chunk + state) + 8 * width if heads and chunk else 6 * width * state
-    return 16 * heads * width if heads and (width := _size(module, "head_v_dim")) else 0
+    return heads * (16 * width + 6 * 64) if heads and (width := _size(module, "head_v_dim")) else 0
 
 
 def dropouts(config: build.Config) -> list[str]:

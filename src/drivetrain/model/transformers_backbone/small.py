@@ -8,8 +8,9 @@ from drivetrain.model.transformers_backbone.build import Config, config_object
 
 _DEPTH = re.compile(r"num_hidden_layers|n_layers?|num_layers|decoder_layers|encoder_layers|depth|num_blocks")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-_WIDTH = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim")
+_WIDTH = ("hidden_size", "n_embd", "d_model", "embed_dim", "emb_dim", "embedding_dim")
 _INNER = re.compile(r"\w*intermediate_size\w*|\w*ffn_hidden_size|\w*ffn_dim|n_inner|dff|d_inner|dim_ff|\w*_lora_rank")
+_DENSE_LAYERS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _HEAD_DIM = 16
 
 
@@ -35,6 +36,8 @@ def _shrunk(config: Config, layers: int) -> Config:
         narrow = min(config[key], heads * _HEAD_DIM if heads else 64)
         _scale_mamba(config, config[key], narrow)
         config[key] = narrow
+    if "attention_hidden_size" in config:  # Zamba's attention reads two states side by side
+        config |= {"attention_hidden_size": 2 * config["hidden_size"], "attention_head_dim": 2 * _HEAD_DIM}
     if type(head_dim := config.get("head_dim")) is int and head_dim > _HEAD_DIM and "qk_rope_head_dim" not in config:
         config["head_dim"] = _HEAD_DIM
     rope = config.get("rope_parameters") or {}
@@ -88,3 +91,5 @@ def _fewer_layers(config: Config, layers: int) -> None:
             config[key] = {layer: own for layer, own in value.items() if int(layer) < kept}
         elif key == "num_kv_shared_layers" and value:
             config[key] = 0
+        elif key in _DENSE_LAYERS and type(value) is int:
+            config[key] = min(value, kept - 1)

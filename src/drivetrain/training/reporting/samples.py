@@ -15,7 +15,7 @@ TRANSLATIONS = 30
 _TREES = 6
 _NODES = 40
 _PAIRS = 4
-_BASE64 = re.compile(r"[A-Za-z0-9+/]+=*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{1,100000}={0,2}")
 _ROUND = re.compile(r"round-(\d+)\.jsonl")
 
 
@@ -36,7 +36,7 @@ class ShownPrompt(NamedTuple):
     text: str
     replies: list[ShownReply]
     omitted: int
-    thumbnails: list[str]  # JPEG files, in base64
+    thumbnails: list[str]  # JPEG files, in nothing but base64's characters, which the page takes as they are
 
 
 class ShownTranslation(NamedTuple):

@@ -1,8 +1,8 @@
 """A Hugging Face sequence classifier as a reward. It stays in memory, and every rank scores a share of the texts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from dataclasses import replace
 
 import torch
 
@@ -10,8 +10,8 @@ from drivetrain.activity import phase
 from drivetrain.checkpoints.locate import folder_with
 from drivetrain.config.text import library_errors
 from drivetrain.console import log
-from drivetrain.data.chat.tokenizer import load_tokenizer
 from drivetrain.data.chat.messages import IMAGE
+from drivetrain.data.chat.tokenizer import load_tokenizer
 from drivetrain.data.readers.row_formats import ChatRow
 from drivetrain.errors import InputError, SaveAndAbort, blame, first_line
 from drivetrain.parallel.mesh import Mesh
