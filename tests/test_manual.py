@@ -16,12 +16,12 @@ import drivetrain
 from drivetrain.data.example import with_column
 from drivetrain.engine.losses import CrossEntropyLoss, Loss
 from drivetrain.recipes.registry import RECIPES
-from tests.support import megatron, tiny
+from tests.support import megatron, tiny, vision
 from tests.support.paths import ROOT
 from tests.support.scripts import LLAMA
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-SMALLER = {"workers 8": "workers 2", "--parallel.pp 4 ": "", "iteration 200": "iteration 2"}
+SMALLER = {"workers 8": "workers 2", "--parallel.pp 4 ": "", "iteration 200": "iteration 2", "262144": "256"}
 BRIEF = {
     "online": "--sampling.max_new_tokens 4 --data.max_rows 40 --train.steps 2",
     "selfplay": "--data.max_rows 8 --cold.steps 150 --selfplay.rounds 1 --selfplay.sentences 12",
@@ -95,7 +95,14 @@ def shell_words(line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=page_name)
-def test_the_commands_run(page, workplace, cli, monkeypatch):
+def test_the_commands_run(page, workplace, cli, monkeypatch, zoo_model, vision_model):
+    if page_name(page) == "guide/transformers":
+        shutil.copytree(zoo_model("granite"), "ibm-granite/granite-4.0-350m")
+    if page_name(page) == "guide/images":
+        shutil.copytree(vision_model("idefics3"), "HuggingFaceTB/SmolVLM-256M-Instruct")
+        Path("pictures").mkdir()
+        vision.picture(0).save("pictures/0.png")
+        Path("photos.jsonl").write_text(blocks(page, ["json"])[0])
     for line in EARLIER.get(page_name(page), []) + commands(page):
         words, given = shell_words(line)
         if recipe := next((word for word in words[: 1 + (words[0] == "teach")] if word in RECIPES), None):

@@ -234,20 +234,31 @@ def test_random_weights_follow_the_seed_and_need_no_weight_files(copy_of):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"model_type": "gemma2", "architectures": None}, "gemma2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"model_type": "mistral", "architectures": None, "layer_types": ["full_attention"] * 3}, "layer_types"),
     ],
 )
-def test_other_architectures_and_settings_are_refused_by_name(copy_of, changes, named):
+def test_what_our_decoder_lacks_is_named_and_left_to_transformers(copy_of, changes, named):
     tiny.edit_json((folder := copy_of("llama")) / "config.json", **changes)
-    with pytest.raises(InputError, match=f"{named}.* is not supported; the supported families are llama, mistral"):
+    with pytest.raises(InputError, match=named):
+        ModelSource(ModelConfig(source=str(folder), implementation="native"))
+    assert named in ModelSource(ModelConfig(source=str(folder))).spec.transformers.reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification, but only LlamaForCausalLM is trained"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, r"its own code \(auto_map\) is never run"),
+        ({"quantization_config": {"bits": 4}}, "its weights are quantised"),
+    ],
+)
+def test_what_neither_backbone_runs_is_refused_by_name(copy_of, changes, message):
+    tiny.edit_json((folder := copy_of("llama")) / "config.json", **changes)
+    with pytest.raises(InputError, match=message):
         ModelSource(ModelConfig(source=str(folder)))
 
 

@@ -156,7 +156,7 @@ def test_greyscale_palette_cmyk_and_transparent_files():
         ({"messages": TRL, "images": ["pics/huge.png"]}, "has more than 80,000,000 pixels"),
         ({"messages": TRL, "images": [URL[:200]]}, "data"),
         ({"messages": TRL, "images": [7]}, "an image must be a path"),
-        ({"messages": TRL, "images": ["https://example.invalid/a.png"]}, "is a web address; save it as a file, or set vision.fetch_urls"),
+        ({"messages": TRL, "images": ["https://example.invalid/a.png"]}, "a file, or set vision.fetch_urls"),
         ({"messages": TRL}, "has 0 images, but its messages have 1 place"),
         ({"messages": tagged(), "images": ["pics/a.png"] * 2}, "has 2 images, but its messages have 1 place"),
         ({"messages": tagged(), "photo": "pics/a.png"}, "its text has <image>, but the row has no images"),

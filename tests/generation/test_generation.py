@@ -58,7 +58,7 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples(model, monkeypatch):
         scheduler, "prefill", lambda model, prompts: seen.extend(prompts.values()) or prefill(model, prompts)
     )
     assert len(decode(tiny.make_engine(model), requests(5), slots=3, samples=7)) == 35
-    assert sorted(seen) == sorted(request.prompt for request in requests(5))
+    assert sorted(request.prompt for request in seen) == sorted(request.prompt for request in requests(5))
 
 
 def test_a_free_slot_is_taken_at_once(model, monkeypatch):

@@ -221,7 +221,7 @@ def test_an_adapter_that_would_be_read_wrongly_is_refused(model, tmp_path, setti
     ("flags", "message"),
     [
         ({"lora.alpha": 8}, "set lora.rank too"),
-        (LORA | {"lora.targets": "query"}, "'q_proj', 'k_proj'"),
+        (LORA | {"lora.targets": "query"}, "names query, but this model has q_proj, k_proj"),
     ],
 )
 def test_settings_that_cannot_work(config, cli, flags, message):

@@ -122,7 +122,7 @@ def test_an_error_in_an_adapter_s_base_names_the_base(config, model, tmp_path):
     base = shutil.copytree(model, tmp_path / "base")
     adapter = drivetrain.sft(config, {"model.source": base, "lora.rank": 2}).folder / "adapter"
     tiny.edit_json(base / "config.json", model_type="other")
-    with pytest.raises(drivetrain.InputError, match=f"the base of the adapter {adapter}: {base}: the model type"):
+    with pytest.raises(drivetrain.InputError, match=f"the base of the adapter {adapter}: {base}: .*the type 'other'"):
         drivetrain.generate(adapter, ["a"])
 
 

@@ -1,5 +1,6 @@
 """Vision-language models against transformers, which sees one row at a time through its own processor."""
 
+import json
 from functools import partial
 
 import PIL.Image
@@ -45,6 +46,27 @@ def test_loss_and_gradients_of_a_mixed_batch(vision_model, tmp_path, family, imp
     loss, gradients, _ = step(*job, micro_tokens=4096)
     assert any(name.startswith("vision.") and gradient.any() for name, gradient in gradients.items())
     assert_parity(*job, loss, gradients)
+
+
+def test_qwen_s_files_in_the_form_in_which_they_were_published(tmp_path):
+    """The language model's keys are at the top of the config, and the budget has keys of its own."""
+    folder = vision.make_model(tmp_path / "model", "qwen2_5_vl")
+    config = json.loads((folder / "config.json").read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text |= {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    (folder / "config.json").write_text(json.dumps(text | config))
+    images = json.loads((folder / "preprocessor_config.json").read_text())
+    del images["size"]
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | {"min_pixels": 256, "max_pixels": 700}))
+    job = folder, vision.mixed_rows(tmp_path), tmp_path, "auto"
+    assert_parity(*job, *step(*job)[:2])
+    sources = vision.source_of(folder), vision.source_of(folder, max_pixels=300)
+    sizes = [len(vision.examples_of(source, job[1][:1], tmp_path)[0].images[0].at) for source in sources]
+    assert sources[0].spec.transformers is None and sizes == [8, 2]
 
 
 @pytest.mark.parametrize("family", [*vision.FAMILIES, *MORE])

@@ -1,6 +1,9 @@
 """Whole runs with images: the recipes, the tower's settings, resuming, exports and the report."""
 
 import json
+import re
+import runpy
+import sys
 import threading
 
 import peft
@@ -15,6 +18,7 @@ from drivetrain.data.images import loader
 from drivetrain.data.images.processor import ImageProcessor
 from drivetrain.errors import InputError
 from tests.support import tiny, vision, zoo
+from tests.support.paths import ROOT
 from tests.support.ranks import losses
 
 
@@ -82,7 +86,7 @@ def test_peft_and_we_read_the_adapter_with_any_trained_tower(seeing, vision_mode
     merged = plain(zoo.oracle(result.model), folder, rows[2], tmp_path)
     adapted = peft.PeftModel.from_pretrained(zoo.oracle(folder), adapter)
     torch.testing.assert_close(plain(adapted, folder, rows[2], tmp_path), merged, atol=1e-5, rtol=0)
-    for source in (adapter, seeing["run.dir"] / "checkpoints" / "step-2"):
+    for source in (adapter, seeing["run.dir"] / "checkpoints" / "step-000002"):
         engine = tiny.make_engine(source, frozen=True)
         found = engine.logprobs(vision.examples_of(engine.source, rows[2:3], tmp_path))[0]
         torch.testing.assert_close(found, merged, atol=1e-5, rtol=0)
@@ -136,7 +140,7 @@ def test_verify_s_stand_in_takes_the_same_images(seeing, vision_model, monkeypat
 
 def test_the_tower_s_layers_must_fit_the_first_stage(cli, seeing, vision_model):
     code, _, messages = cli("sft", seeing | {"model.source": vision_model("qwen3_vl"), "parallel.pp": 4})
-    assert code == 2 and "lacks some of the 2 layers that images enter" in messages
+    assert code == 2 and "images enter 2 layers, but the first of" in messages
 
 
 def test_the_report_shows_thumbnails_and_a_reward_gets_typed_parts(seeing, rows, tmp_path):
@@ -214,3 +218,11 @@ def test_the_notebook_engine_takes_images(vision_model, rows, tmp_path):
             engine.logprobs([given])[0], plain(zoo.oracle(folder), folder, row, tmp_path), atol=1e-5, rtol=0
         )
         assert len(engine.generate([given], max_new_tokens=2)) == 1
+
+
+def test_the_shapes_example_runs(vision_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["demo.py", str(vision_model("qwen2_5_vl"))])
+    monkeypatch.setattr(drivetrain, "sft", lambda *configs, run=drivetrain.sft: run(*configs, {"train.steps": 1}))
+    runpy.run_path(str(ROOT / "examples/shapes/demo.py"), run_name="__main__")
+    assert re.search(r"unseen pictures: \d+% before, and \d+% after", capsys.readouterr().out)

@@ -45,6 +45,19 @@ def test_every_recipe_learns_and_exports(request, zoo_model, tmp_path, kind, lor
         assert losses(config["run.dir"])[0] == pytest.approx(0.6931, abs=1e-4)
 
 
+def test_a_teacher_and_its_student_may_each_run_on_either_backbone(config, model_of, tmp_path):
+    config |= {"distill.teacher": model_of("qwen3", 1), "distill.top_k": 9}
+    ours = drivetrain.sft(config).metrics
+    theirs = drivetrain.sft(config | {"model.implementation": "transformers", "run.dir": tmp_path / "other"}).metrics
+    assert [line["distill"] for line in theirs] == pytest.approx([line["distill"] for line in ours], rel=1e-4)
+
+
+def test_a_model_with_scaled_logits_has_nothing_to_learn_from_itself(config, zoo_model):
+    granite = zoo_model("granite")
+    result = drivetrain.sft(config | {"model.source": granite, "distill.teacher": granite, "train.steps": 1})
+    assert result.metrics[0]["distill"] == pytest.approx(0, abs=1e-5)
+
+
 @pytest.mark.parametrize(("kind", "lora"), [("deepseek_v3", {}), ("nemotron_h", {"lora.rank": 2})])
 def test_a_run_resumes_under_another_worker_count(config, zoo_model, tmp_path, kind, lora):
     config |= lora | {"model.source": zoo_model(kind), "train.steps": 4, "optim.eps": 1e-4}
@@ -91,13 +104,14 @@ def test_lora_s_targets_are_the_model_s_own_names(config, zoo_model):
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora.rank": 2}], ids=["full", "lora"])
-def test_an_export_has_every_stored_tensor_under_its_own_name(config, zoo_model, tmp_path, lora):
+def test_an_export_has_every_stored_tensor_under_its_own_name(config, zoo_model, tmp_path, capsys, lora):
     folder = shutil.copytree(zoo_model("deepseek_v3"), tmp_path / "base")
     spare = {"mtp.0.eh_proj.weight": torch.randn(3, 5).bfloat16(), "mtp.steps": torch.arange(3)}
     save_file(stored := load_file(folder / "model.safetensors") | spare, folder / "model.safetensors", {"format": "pt"})
     assert any(".experts.3." in name for name in stored)
     config |= lora | {"model.source": folder, "train.precision": "bf16", "train.steps": 2, "run.save_every": 1}
     result = drivetrain.sft(config | {"run.export_dtype": "bfloat16"})
+    assert "transformers does not load 2 of its tensors, such as mtp.0.eh_proj.weight" in capsys.readouterr().err
     shutil.move(result.model, tmp_path / "kept")  # so that the checkpoint must turn to the source
     converted = drivetrain.convert(config["run.dir"], tmp_path / "converted")
     for exported in (load_file(each / "model.safetensors") for each in (tmp_path / "kept", converted)):

@@ -122,11 +122,16 @@ MORE_FAMILIES = {
     ),
     "llava_next": _llava("LlavaNext", _GRIDS, **_GRIDS),
     "gemma4": {
-        "tokens": _GEMMA_TOKENS | {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>", "video_token": "<|video|>"},
+        "tokens": _GEMMA_TOKENS | {f"{name}_token": f"<{name}>" for name in ("audio", "boa", "eoa", "video")},
         "template": _EITHER.replace("TOKEN", "<image_soft_token>"),
         "config": {
-            "text_config": _GEMMA_TEXT | {"global_head_dim": 32, "vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8, "use_bidirectional_attention": "vision"},
-            "vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 128},
+            "text_config": _GEMMA_TEXT | {
+                "global_head_dim": 32, "vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8,
+                "use_bidirectional_attention": "vision",
+            },
+            "vision_config": _TOWER | {
+                "num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "position_embedding_size": 128,
+            },
         },
         "images": ("Gemma4", {"patch_size": 2, "max_soft_tokens": 70}),
     },

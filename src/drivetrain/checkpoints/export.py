@@ -89,7 +89,7 @@ def export_adapted(
             if name in (EMBEDDING, HEAD):
                 yield name, changes.merged(name, source.merged(name, changes.replaced(name, source.unmerged(name))))
             else:
-                yield name, changes.merged(name, read(name, size))
+                yield name, changes.merged(name, changes.replaced(name, read(name, size)))
 
     export_model(destination, result, merged(), dtype)
 

@@ -447,6 +447,8 @@ class ModelSource:
             yield f"Dropout is off, whatever its config says in {', '.join(keys)}"
         if self.spec.config and "auto_map" in self.config:
             yield "Its own code (auto_map) is not run: transformers has a class of that name"
+        if self.spec.config and (spare := list(self.stored_layout.spare)):
+            yield f"transformers does not load {len(spare):,} of its tensors, such as {spare[0]}; the export keeps them"
 
     def config_fingerprint(self) -> str:
         if self.origin:

@@ -136,7 +136,7 @@ def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
             and 1 < dims.stages <= spec.num_layers
             and len(stage_layers(spec, dims.stages)[0]) < spec.vision.deepstack
         ):
-            yield f"the first of {dims.stages} stages lacks some of the {spec.vision.deepstack} layers that images enter"
+            yield f"images enter {spec.vision.deepstack} layers, but the first of {dims.stages} stages has fewer"
         moe = spec.moe
         mlp_sizes = [spec.intermediate_size]
         if moe:

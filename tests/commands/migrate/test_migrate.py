@@ -20,7 +20,7 @@ from drivetrain.config.loading import load_config
 from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.recipes.registry import RECIPES
-from tests.support import megatron, tiny
+from tests.support import megatron, tiny, vision
 from tests.support.paths import ROOT
 from tests.support.scripts import LLAMA
 
@@ -122,6 +122,28 @@ def test_llama_factory_trains(model):
     Path("data/dataset_info.json").unlink()
     result = drivetrain.migrate("a.yaml")
     assert named(result, "unread") == {"dataset"} and "Fill in data.train" in result.actions[0]
+
+
+def test_llama_factory_trains_on_images(vision_model):
+    Path("data").mkdir()
+    saved(
+        "data/seen.json",
+        [{"messages": row["messages"], "pictures": row["images"]} for row in vision.mixed_rows(Path("data"))],
+    )
+    columns = {"messages": "messages", "images": "pictures"}
+    saved("data/dataset_info.json", {"seen": {"file_name": "seen.json", "columns": columns}})
+    command = f"llamafactory-cli train --stage sft --model_name_or_path {vision_model('qwen2_5_vl')} --dataset seen"
+    result = drivetrain.migrate(command=f"{command} --freeze_multi_modal_projector false --max_steps 1", devices=1)
+    assert (loaded(result).vision.train, loaded(result).vision.max_pixels) == ("projector", 768 * 768)
+    assert not named(result, "unsupported") and trained(result).step == 1
+
+
+def test_lora_targets_keep_a_model_s_own_names():
+    flags = "--use_peft --lora_target_modules qkv_proj o_proj embed_tokens"
+    result = drivetrain.migrate(command=f"trl sft {TRL} {flags}", devices=1)
+    assert loaded(result).lora.targets == ("o_proj", "qkv_proj") and named(result, "unsupported") == {
+        "--lora_target_modules"
+    }
 
 
 def test_trans_zero_trains(model):

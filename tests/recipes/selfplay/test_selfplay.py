@@ -101,6 +101,15 @@ def test_a_layout_gives_the_pairs_and_losses_of_one_process(short, tmp_path, lay
     assert (spread / "adapter").exists() == bool(more)
 
 
+def test_transformers_backbone_gives_the_pairs_and_losses_of_our_decoder(short, tmp_path):
+    short |= {"selfplay": {"rounds": 1, "sentences": 12}}
+    ours = drivetrain.selfplay(short).folder
+    theirs = drivetrain.selfplay(short, {"model.implementation": "transformers", "run.dir": tmp_path / "other"}).folder
+    assert saved_pairs(ours, 1) == saved_pairs(theirs, 1) != []
+    found, expected = ([line["loss"] for line in tiny.metrics(each) if "loss" in line] for each in (theirs, ours))
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
 def test_verify_and_inspect_take_self_play(short):
     assert drivetrain.verify("selfplay", short, {"parallel.cp": 2}).steps == 2 and not short["run.dir"].exists()
     with pytest.raises(RunError, match="nothing to compare"):

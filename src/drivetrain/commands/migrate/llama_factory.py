@@ -16,7 +16,7 @@ MARKER_FLAGS = "stage finetuning_type cutoff_len lora_target pref_*"
 DEFAULTS: dict[str, Any] = {
     "stage": "sft", "finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.0, "lora_target": "all",
     "cutoff_len": 2048, "dataset_dir": "data", "mix_strategy": "concat", "pref_beta": 0.1, "pref_loss": "sigmoid",
-    "disable_gradient_checkpointing": False,
+    "disable_gradient_checkpointing": False, "image_max_pixels": 768 * 768,
 }  # fmt: skip
 UNNEEDED: Tables = [{
     "Drivetrain chooses its own kernels": """
@@ -40,8 +40,10 @@ UNSUPPORTED: Tables = [{
         use_dora pissa_init loraplus_lr_ratio additional_target use_llama_pro""",
     "this variant of the loss has no counterpart": """
         dpo_label_smoothing ld_alpha pref_bco_weight use_dft_loss use_eaft_loss use_asft_loss""",
-    "models take text only": """
-        image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_* freeze_language_*""",
+    "video and sound are not read": "video_* audio_* use_audio_in_video",
+    "the model's own processor decides this": "image_min_pixels image_do_pan_and_scan crop_to_patches",
+    "an image's path counts from the folder of its data file": "media_dir",
+    "to train only the projector or the tower, set optim.lr to 0 and give vision.lr": "freeze_language_model",
     "set model.rope yourself": "rope_scaling",
     "this change to the model has no counterpart": "shift_attn mixture_of_depths fp8* train_from_scratch",
     "metrics go to metrics.jsonl, TensorBoard and Weights & Biases": "use_swanlab",
@@ -53,7 +55,7 @@ UNSUPPORTED: Tables = [{
 _RECIPES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
 _ROLES = {
     "prompt": "instruction", "query": "input", "response": "output", "messages": "conversations", "system": "system",
-    "tools": "tools", "chosen": "chosen", "rejected": "rejected",
+    "tools": "tools", "chosen": "chosen", "rejected": "rejected", "images": "images",
 }  # fmt: skip
 _TAGS = {
     "from", "value", "role", "content", "human", "gpt", "user", "assistant", "system", "observation", "tool",
@@ -153,6 +155,7 @@ def _data(sources: Sources) -> None:
         info = {name: entry for document in given for name, entry in document.items()}
     elif folder != "ONLINE" and (found := sources.find(str(Path(folder, "dataset_info.json")))):
         info, folder = parse_document(found[1], found[0]), str(Path(found[0]).parent)
+    has_images = False
     for name, key in (("dataset", "data.train"), ("eval_dataset", "data.valid")):
         names = args.items(name, str)
         if folder != "ONLINE" and (missing := [each for each in names if each not in (info or {})]):
@@ -162,6 +165,8 @@ def _data(sources: Sources) -> None:
             continue
         entries = [_source(args, name, each, info, folder) if info else each for each in names]
         args.put(key, entries or None, name, "dataset_dir")
+        has_images |= any("images" in (info[each].get("columns") or {}) for each in names) if info else False
+    _vision(args, has_images)
     args.copy({"cutoff_len": ("data.max_length", int), "max_samples": ("data.max_rows", int)})
     held_out(args, "val_size")
     if args.get("mix_strategy", str) != "concat":
@@ -175,6 +180,21 @@ def _data(sources: Sources) -> None:
         return
     for name, targets in (("mask_history", "last"), ("train_on_prompt", "all")):
         args.put("data.train_on", targets if args.get(name, bool) else None, name)
+
+
+def _vision(args: SettingMap, has_images: bool) -> None:
+    """The rules for images. Without a dataset that is known to have some, only what was given is carried."""
+    if args.recipe == "pretrain":
+        args.skip("pretraining takes no images", *args.matching("image_* freeze_vision_* freeze_multi_*"))
+        return
+    if has_images or args.has("image_max_pixels"):
+        args.put("vision.max_pixels", args.count("image_max_pixels"), "image_max_pixels")
+    names = "freeze_vision_tower", "freeze_multi_modal_projector"
+    tower, projector = (args.get(name, bool) is False for name in names)
+    note = "in full, also under LoRA" if tower or projector else ""
+    args.put("vision.train", "all" if tower else "projector" if projector else "none", *names, note=note)
+    if tower and not projector:
+        args.refuse("a trained tower's projector is trained too", "freeze_vision_tower")
 
 
 def _source(args: SettingMap, setting: str, name: str, info: Document, folder: str) -> str | dict[str, Any]:

@@ -78,6 +78,7 @@ _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 BETAS = ("adam_beta1", "adam_beta2")
 NO_SCHEDULE = "the schedules are constant, linear, cosine and wsd; linear is used"
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_UNADAPTED = ("embed_tokens", "wte", "wpe", "gate", "router")  # embeddings and routers
 
 
 def begin(args: SettingMap, defaults: dict[str, Any]) -> None:
@@ -288,8 +289,9 @@ def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
     args.copy({"lora_dropout": ("lora.dropout", float)})
     wanted = [name.rpartition(".")[2] for name in args.items(targets, str)]
     wanted = list(MATRICES) if wanted in (["all"], ["all-linear"]) else wanted
-    args.put("lora.targets", [name for name in MATRICES if name in wanted] or None, targets)
-    if others := [name for name in wanted if name not in MATRICES]:
+    others = [name for name in wanted if not name.isidentifier() or name in _UNADAPTED]
+    args.put("lora.targets", [name for name in wanted if name not in others] or None, targets)
+    if others:
         args.refuse(f"there are no adapters for {', '.join(others)}; see lora.targets", targets)
 
 

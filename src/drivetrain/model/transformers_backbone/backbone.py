@@ -171,11 +171,12 @@ def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[Rows, Tensor]:
     real = columns < sizes[:, None]
     taken = np.array(layout.offsets[:-1])[:, None] + np.minimum(columns, sizes[:, None] - 1)
     index, places = to_device(taken, device), to_device(np.flatnonzero(real), device)
-    restarts = any(s.positions is not None and (np.diff(s.positions) != 1).any() for s in layout.sequences)
+    given = [sequence.positions for sequence in layout.sequences if sequence.positions is not None]
+    counted = batch.positions.ndim == 1 and all(np.array_equal(each, np.arange(len(each))) for each in given)
     rows = Rows(
         tokens=batch.tokens[index],
         mask=torch.ones_like(index),
-        positions=batch.positions[index] if restarts or batch.positions.ndim > 1 else None,
+        positions=None if counted else batch.positions[index],
         lengths=_lengths(layout)[taken],
         images=batch.images and ImageFeatures(places[batch.images.indices], batch.images.values),
         dropout_seeds=None if batch.dropout_seeds is None else batch.dropout_seeds[index],
