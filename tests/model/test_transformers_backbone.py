@@ -158,6 +158,16 @@ def test_a_planted_change_to_the_logits_is_caught(zoo_model, monkeypatch, change
     sweep.assert_greedy(engine, zoo_model("olmo2"))
 
 
+@pytest.mark.parametrize("kind", ["granite", "gemma3_text"])
+@pytest.mark.parametrize("change", [None, lambda x: x - x.mean(-1, keepdim=True), lambda x: x.clamp(-99, 99)])
+def test_only_a_plain_rms_norm_is_replaced_by_ours(zoo_model, monkeypatch, kind, change):
+    norm = type(zoo.oracle(zoo_model(kind)).model.norm)
+    if change:
+        monkeypatch.setattr(norm, "forward", lambda self, x, own=norm.forward: own(self, change(x)))
+    model = tiny.make_engine(zoo_model(kind)).weights.stages[0].causal_lm
+    assert (type(model.model.norm) is norm) == bool(change)
+
+
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"BertLMHeadModel cannot be used: later tokens .* not causal"):
         tiny.make_engine(zoo.make_model(tmp_path, "bert", is_decoder=False))

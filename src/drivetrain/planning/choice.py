@@ -89,11 +89,12 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
 def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> Iterator[int]:
     """The token budgets to try for a microbatch, largest first, without any that divides a step as the last did.
 
-    A CPU's matmuls are at full speed by a thousand tokens.
+    A CPU's matmuls are at full speed by a thousand tokens. In fp32 half as many nearly do, which is the better trade
+    for a transformers model, since its layers keep more.
     """
     budget, least = 32768 * dims.cp, 1024
     if compute.device.type == "cpu":
-        budget, least = 1280, 256
+        budget, least = 640 if work.spec.transformers and compute.precision == "fp32" else 1280, 256
     before = None
     while budget >= least:
         division = microbatches(work.examples, dims, budget)

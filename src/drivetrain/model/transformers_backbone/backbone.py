@@ -15,7 +15,8 @@ from drivetrain.model.head import LMHead
 from drivetrain.model.lora import ReplicatedWeight
 from drivetrain.model.spec import PACKED, ModelSpec
 from drivetrain.model.transformers_backbone import attention, build, hooks
-from drivetrain.model.transformers_backbone.head import head_of
+from drivetrain.model.transformers_backbone.head import head_of, tie_gradients
+from drivetrain.model.transformers_backbone.norms import fuse_norms
 
 
 class Rows(NamedTuple):
@@ -54,9 +55,12 @@ class TransformersBackbone(nn.Module):
         if not tower:
             build.unregister(model, build.split_parts(model)[1])
         hooks.add_input_hooks(model, spec, self._state)
+        fuse_norms(model, self._state)
         if lora and lora.rank:
             with torch.device("meta"):
                 hooks.add_lora(model, spec, lora, self._state, device)
+        elif spec.tied_embeddings and device.type == "cpu":  # a GPU would wait for the host to add a sparse gradient
+            tie_gradients(model.get_input_embeddings(), model.get_output_embeddings())
         self.configure(spec)
 
     def configure(self, spec: ModelSpec) -> None:
@@ -118,6 +122,7 @@ class TransformersBackbone(nn.Module):
     def plain(self, **inputs: Tensor) -> Any:
         """The model's own forward pass, with nothing added but any adapters."""
         self._state.lengths = self._state.dropout_seeds = self._state.images = None
+        self._state.plain = True
         return self.causal_lm(**inputs, use_cache=False)
 
     def _states(self, rows: Rows) -> Tensor:
@@ -139,6 +144,7 @@ class TransformersBackbone(nn.Module):
         assert self.spec.transformers
         state, positions = self._state, rows.positions
         state.lengths, state.dropout_seeds, state.images = rows.lengths, rows.dropout_seeds, rows.images
+        state.plain = False
         if self.spec.vision and self.spec.vision.mrope and positions is None:  # or it would use an earlier batch's
             positions = torch.arange(rows.tokens.shape[1], device=rows.tokens.device).expand_as(rows.tokens)
         if positions is not None and ("position_ids" in self._keywords or self.spec.packs):

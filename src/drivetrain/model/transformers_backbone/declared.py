@@ -84,7 +84,7 @@ def _block_cost(model: build.Model, blocks: dict[str, nn.Module], hidden_size: i
 
     modules = [module for block in blocks.values() for module in block.modules()]
     norms = sum("Norm" in type(module).__name__ for module in modules)
-    activations = 1.5 * outputs + 2 * norms * hidden_size + sum(map(_scan_values, modules))
+    activations = 1.5 * outputs + 1.5 * norms * hidden_size + sum(map(_scan_values, modules))
     if any(type(module).__name__ in _UNFUSED for module in modules):  # each of its operators keeps a copy
         activations += 4 * count * max((build.linear_sizes(each)[1] for each in layers.values()), default=0)
     names, inside = build.canonical_names(model), set(map(id, parameters.values()))

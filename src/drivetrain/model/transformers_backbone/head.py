@@ -26,7 +26,8 @@ class FusedHead(LMHead):
 
     def matrix(self) -> Tensor:
         module: Any = self.module
-        return module.adapter.added_to(module.weight, self.ids) if hasattr(module, "adapter") else module.weight
+        weight = vars(module).pop("forked_weight", module.weight)
+        return module.adapter.added_to(weight, self.ids) if hasattr(module, "adapter") else weight
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The model's logits. Without a known transform, the backbone gives those in the place of hidden states."""
@@ -54,6 +55,34 @@ def head_of(module: Any, transform: LogitTransform | None, vocab_size: int) -> L
     return (FusedHead if is_matrix and transform and not transform.cap else RecomputedHead)(
         module, transform, vocab_size
     )
+
+
+def tie_gradients(embedding: Any, head: nn.Module) -> None:
+    """Has a tied embedding add its few rows of gradient into the head's, and make no whole table of its own."""
+
+    def fork(table: Any, inputs: Any) -> None:
+        vars(head).pop("forked_weight", None)
+        if torch.is_grad_enabled() and table.weight.requires_grad:
+            vars(table)["weight"], vars(head)["forked_weight"] = _Fork.apply(table.weight)
+
+    def restore(table: Any, inputs: Any, out: Any) -> None:
+        vars(table).pop("weight", None)
+
+    embedding.sparse = True
+    embedding.register_forward_pre_hook(fork)
+    embedding.register_forward_hook(restore, always_call=True)
+
+
+class _Fork(torch.autograd.Function):
+    """A weight for the embedding and for the head. Autograd would sum their gradients in a third table."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return weight.view_as(weight), weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, from_embedding: Tensor, from_head: Tensor) -> Tensor:
+        return from_head.add_(from_embedding)
 
 
 def transformed(logits: Tensor, transform: LogitTransform) -> Tensor:

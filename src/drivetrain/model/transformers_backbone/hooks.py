@@ -28,6 +28,7 @@ class PassState:
     lengths: np.ndarray | None = None  # [rows, length]: that of the whole sequence that each token is in
     dropout_seeds: Tensor | None = None  # [rows, length]
     images: ImageFeatures | None = None  # with indices into the flattened tokens
+    plain: bool = False  # whether all of the arithmetic must be the model's own
 
 
 def lora_targets(model: Model, settings: LoraConfig) -> dict[str, nn.Module]:
