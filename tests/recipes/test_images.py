@@ -223,6 +223,6 @@ def test_the_notebook_engine_takes_images(vision_model, rows, tmp_path):
 def test_the_shapes_example_runs(vision_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["demo.py", str(vision_model("llava"))])
-    monkeypatch.setattr(drivetrain, "sft", lambda *configs, run=drivetrain.sft: run(*configs, {"train.steps": 1}))
+    monkeypatch.setattr(drivetrain, "sft", lambda *configs, run=drivetrain.sft: run(*configs, {"train.steps": 3}))
     runpy.run_path(str(ROOT / "examples/shapes/demo.py"), run_name="__main__")
     assert re.search(r"unseen pictures: \d+% before, and \d+% after", capsys.readouterr().out)

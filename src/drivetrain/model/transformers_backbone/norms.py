@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drivetrain.kernels.elementwise import rms_norm
 from drivetrain.model.transformers_backbone import build
@@ -14,11 +14,11 @@ from drivetrain.model.transformers_backbone.hooks import PassState
 
 def fuse_norms(model: build.Model, state: PassState) -> None:
     """Replaces the forward pass of each of the language model's norms that is shown to be a plain RMSNorm."""
-    module: Any
     for module in build.language_model(model).modules():
         eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
         if "RMSNorm" in type(module).__name__ and type(eps) is float and (offset := _offset(module, eps)) is not None:
-            module.__class__ = _fused(type(module), eps, offset)
+            kind: Any = type(module)
+            module.__class__ = _fused(kind, eps, offset)
             vars(module)["pass_state"] = state
 
 
