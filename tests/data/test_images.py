@@ -79,6 +79,9 @@ def tagged(role="role", content="content", names=("user", "assistant")):
         {"instruction": f"<image>{ASKED}", "input": "", "output": SAID, "images": ["pics/a.png"]},
         {"id": 1, "image": "pics/a.png", "conversations": tagged("from", "value", ("human", "gpt"))},
         {"messages": [{"role": "user", "content": ASKED, "images": ["pics/a.png"]}, TRL[1]]},
+        {"instruction": f"<image>\n{ASKED}", "output": SAID, "images": "['pics/a.png']"},
+        {"messages": [vision.question(f"<image>\n{ASKED}", 1), TRL[1]], "image": "pics/a.png"},
+        {"messages": TRL, "images": [{"bytes": None, "path": None}, "pics/a.png"]},
         with_part(type="image", image="pics/a.png"),
         with_part(type="image_url", image_url={"url": URL}),
         with_part(type="image", text=None, index=0) | {"images": ["pics/a.png"]},
@@ -86,6 +89,28 @@ def tagged(role="role", content="content", names=("user", "assistant")):
 )
 def test_every_form_of_a_row_gives_the_same_example(read, vision_model, row):
     assert_is_the_picture(read([row])[0], vision_model)
+
+
+@pytest.mark.parametrize(("indices", "widths"), [((1, 0), [20, 40]), ((0, 1), [40, 20]), ((0, 0), [40, 20])])
+def test_a_part_s_index_chooses_its_image(read, indices, widths):
+    parts = [{"type": "image", "index": index} for index in indices]
+    row = {"messages": [{"role": "user", "content": parts}, TRL[1]], "images": [PICTURE, PICTURE.resize((20, 24))]}
+    assert [placed.image.size[0] for placed in read(**{"data.train": [row]})[0].images] == widths
+
+
+@pytest.mark.parametrize("cell", ["pics/a.png", ["a.JPG"], URL, PICTURE, {"bytes": PNG}])
+def test_images_under_another_name_are_not_left_out_in_silence(read, cell):
+    rows = [{"prompt": ASKED, "completion": "a.png", "img": cell}]
+    with pytest.raises(InputError, match="img seems to hold an image"):
+        read(**{"data.train": rows})
+    assert not read(**{"data.train": rows, "data.ignore": "img"})[0].images
+
+
+def test_settings_that_would_not_reach_the_images_are_refused(read):
+    with pytest.raises(InputError, match=r"vision\.train has no effect: no row has an image"):
+        read([{"prompt": ASKED, "completion": SAID}], **{"vision.train": "all"})
+    with pytest.raises(InputError, match="chatml has no place for an image"):
+        read([{"messages": TRL, "image": URL}], **{"model.chat_template": "chatml"})
 
 
 def test_parquet_csv_and_rows_in_memory(read, vision_model, tmp_path):
@@ -137,6 +162,7 @@ def test_greyscale_palette_cmyk_and_transparent_files():
     for content in (
         *map(file_bytes, (picture, picture.convert("P"), deep)),
         file_bytes(picture.convert("CMYK"), "TIFF"),
+        file_bytes(picture.convert("I"), "TIFF"),
     ):
         assert np.array_equal(_pixels(content), expected)
     expected[0, 0] = 255  # what is transparent lies on white, whatever colour it hides
@@ -144,6 +170,12 @@ def test_greyscale_palette_cmyk_and_transparent_files():
     clear = [PIL.Image.merge("LA", [picture, alpha]), PIL.Image.merge("RGBA", [picture] * 3 + [alpha])]
     for content in (*map(file_bytes, clear), file_bytes(picture.convert("P"), transparency=0)):
         assert np.array_equal(_pixels(content), expected)
+
+
+@pytest.mark.parametrize("values", [np.float32([0, 1]), np.uint16([0, 4095]), np.int32([-9, 9]), np.int32([0, 2**20])])
+def test_an_image_whose_white_is_unknown_is_refused_as_it_is_read(values):
+    with pytest.raises(InputError, match="white is unknown"):
+        read_image(file_bytes(PIL.Image.fromarray(values[None]), "TIFF"), Path(), False)
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,15 @@ def test_max_pixels_is_the_exported_processor_s_budget_too(seeing, vision_model,
     assert exported[0, :-1].tolist() == small.tokens.tolist()
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_a_reference_takes_the_budget_that_the_policy_was_exported_with(seeing, vision_model, rows, tmp_path, family):
+    base = vision_model(family)
+    first = {"model.source": base, "vision.max_pixels": 300, "optim.lr": 0, "run.dir": tmp_path / "first"}
+    second = {"model.source": drivetrain.sft(seeing | first).model, "reference.source": base}
+    result = drivetrain.dpo(for_recipe("dpo", seeing, rows, tmp_path) | second)
+    assert result.metrics[0]["loss"] == pytest.approx(0.6931, abs=1e-4)
+
+
 def test_images_are_decoded_once_ahead_of_their_step_off_the_main_thread_and_within_a_budget(
     seeing, tmp_path, monkeypatch
 ):

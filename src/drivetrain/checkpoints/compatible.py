@@ -26,7 +26,10 @@ def compatible_source(policy: ModelSource, name: str | None, every_id: bool = Fa
     has_its_own = has_tokenizer(tokenizer_path) or is_checkpoint(own)
     tokenizer = None if has_its_own else settings.tokenizer or str(policy.own_tokenizer_path)
     shared = settings.model_dump(include={"add_tokens", "chat_template"})
-    other = ModelSource(ModelConfig(source=name, tokenizer=tokenizer, **shared), vision=policy.vision.frozen)
+    vision = policy.vision.frozen
+    if policy.processor and policy.processor.used:  # its images must fill the policy's placeholders
+        vision = vision.model_copy(update={"max_pixels": policy.processor.budget})
+    other = ModelSource(ModelConfig(source=name, tokenizer=tokenizer, **shared), vision=vision)
     fits = other.spec.vocab_size >= min(policy.spec.vocab_size, len(policy.tokenizer))
     if not fits or other.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise InputError(f"{name} has another vocabulary than {policy.name}, so it cannot score its tokens")

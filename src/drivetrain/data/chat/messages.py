@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from drivetrain.config.base import as_list
@@ -37,6 +38,13 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 _SPEAKER, _SAID = {"role", "from"}, {"content", "value", "tool_calls"}
 _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _TURNS = [re.compile(rf"(?:\A\s*|{gap})(Human|User|Assistant): ?") for gap in ("\n\n", "\n")]
+
+
+@dataclass(frozen=True)
+class ImagePlace:
+    """Stands among a message's `images` for one of the row's own."""
+
+    index: int = -1  # which, if the message says
 
 
 def messages_of(value: Any, column: str) -> list[Message]:
@@ -167,9 +175,11 @@ def _joined(parts: list[dict[str, Any]], rest: Message, role: str) -> Any:
             texts.append(text_of(said, "a text part"))
         elif part["type"] in REASONING:
             rest[REASONING[0]] = rest.get(REASONING[0], "") + text_of(said, "a reasoning part")
-        elif part["type"] in _IMAGE_PARTS:  # one that holds no image takes the next of the row's
+        elif part["type"] in _IMAGE_PARTS:
             key = next((key for key in _IMAGE_KEYS if part.get(key)), "")
-            rest.setdefault("images", []).append(f"data:;base64,{part[key]}" if key == "base64" else part.get(key))
+            index = part["index"] if type(part.get("index")) is int else -1
+            image = f"data:;base64,{part[key]}" if key == "base64" else part[key] if key else ImagePlace(index)
+            rest.setdefault("images", []).append(image)
             texts.append(IMAGE)
         elif role == "tool" and not re.search("image|audio|video", str(part["type"])):
             return parts  # a tool's own list of objects

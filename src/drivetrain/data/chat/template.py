@@ -9,7 +9,7 @@ from typing import Any
 
 from drivetrain.config.text import library_errors
 from drivetrain.data.chat.messages import IMAGE, KNOWN_KEYS, REASONING, Message, with_parts
-from drivetrain.data.chat.tokenizer import Tokenizer
+from drivetrain.data.chat.tokenizer import Tokenizer, has_our_chatml
 from drivetrain.data.images.processor import ImageProcessor
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, tools_of
 from drivetrain.errors import InputError
@@ -39,6 +39,8 @@ class Template:
                     each if each["role"] == "tool" and IMAGE not in each["content"] else with_parts(each)
                     for each in messages
                 ]
+            elif has_images and has_our_chatml(self.tokenizer):
+                raise InputError("chatml has no place for an image; set model.chat_template to an instruct model's id")
             elif has_images:
                 messages = [
                     each | {"content": each["content"].replace(IMAGE, self.processor.token)} for each in messages

@@ -104,6 +104,10 @@ def use_chatml(tokenizer: Tokenizer) -> None:
     tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML
 
 
+def has_our_chatml(tokenizer: Tokenizer) -> bool:
+    return str(tokenizer.chat_template).endswith(_CHATML)
+
+
 def borrow_template(tokenizer: Tokenizer, donor: Tokenizer) -> None:
     """Takes another tokenizer's template, with the added tokens that it is written in."""
     text, vocabulary = str(donor.chat_template), tokenizer.get_vocab()

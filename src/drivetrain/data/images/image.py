@@ -91,6 +91,7 @@ def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
         width, height = picture.size
         picture.draft("RGB", (1, 1))  # a JPEG is still read to its end, at a fraction of the work
         picture.load()
+        _with_8_bits(picture, name)
         if picture.format == "TIFF":  # Pillow turns this kind as it loads
             width, height = picture.size
         elif picture.getexif().get(_ORIENTATION) in _SIDEWAYS:
@@ -126,14 +127,23 @@ def _rgb(picture: Any) -> Any:
     import PIL.Image
     import PIL.ImageOps
 
-    picture = PIL.ImageOps.exif_transpose(picture)
-    if picture.mode == "F":
-        raise InputError("an image of floating-point values has no set range; save it with 8 or 16 bits")
-    if picture.mode.startswith("I"):  # `convert` would clip 16-bit grey to white
-        picture = PIL.Image.fromarray((np.asarray(picture).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    picture = _with_8_bits(PIL.ImageOps.exif_transpose(picture))
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _with_8_bits(picture: Any, name: str = "the image") -> Any:
+    """A picture whose grey has at most 8 bits. `convert` would clip deeper values to white."""
+    import PIL.Image
+
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.asarray(picture)
+    low, high = values.min(), values.max()
+    if picture.mode == "F" or low < 0 or 2**8 <= high < 2**12 or high >= 2**16:
+        raise InputError(f"{name} has values from {low:g} to {high:g}, and white is unknown; save it with 8 bits")
+    return PIL.Image.fromarray((values >> 8 if high >= 2**8 else values).astype(np.uint8))
 
 
 def _file_bytes(path: Path) -> bytes:

@@ -53,6 +53,16 @@ class ImageProcessor:
         """What a chat template writes for an image."""
         return str(self._processor.image_token)
 
+    @property
+    def budget(self) -> int | None:
+        """`vision.max_pixels`, or else the value of it that the processor's own `size` amounts to."""
+        images = self._processor.image_processor
+        if self.settings.max_pixels or not (longest := images.size and images.size.get("longest_edge")):
+            return self.settings.max_pixels
+        if tile := getattr(images, "max_image_size", None):
+            return None if longest % tile["longest_edge"] else longest**2
+        return longest if hasattr(images, "merge_size") else None
+
     def with_budget(self, max_pixels: int) -> "ImageProcessor":
         settings = self.settings.model_copy(update={"max_pixels": max_pixels})
         return ImageProcessor(self.folder, self.model_type, self.tokenizer, self.placeholder, self.mrope, settings)
