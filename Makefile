@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac test layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
+.PHONY: demo almanac shapes test models layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -13,9 +13,15 @@ demo: $(READY)
 almanac: $(READY)
 	$(BIN)/python examples/almanac/demo.py
 
+shapes: $(READY)
+	$(BIN)/python examples/shapes/demo.py
+
 # Tiny models gain nothing from a second thread, so two tests run at once.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+models: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.model.sweep $(ARGS)
 
 layouts: $(READY)
 	$(BIN)/pytest --slow tests/parallel/test_layouts.py tests/parallel/test_rollouts.py tests/engine/test_objectives.py $(ARGS)

@@ -68,8 +68,8 @@ def median(results: list[dict]) -> dict:
     return sorted(results, key=lambda result: result["seconds"])[len(results) // 2]
 
 
-def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
-    print(f"{job.workload}:", flush=True)
+def compare(name: str, job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
+    print(f"{name}:", flush=True)
     if job.workload != "search" and (arguments.defaults or (arguments.defaults is None and job.workload != "online")):
         workloads.write_rows(workload, Path(job.rows), grouped=False)
         measure("peer", replace(job, compile=False), "peer, its defaults")
@@ -83,7 +83,7 @@ def compare(job: Job, workload: workloads.Workload, arguments: argparse.Namespac
         runs.append(measure_ours(job))
     peer, ours = median(peers), median(runs)
     cells = [
-        f"`{job.workload}`",
+        f"`{name}`",
         *(f"{speed(job, result)}, {result['peak'] / 2**30:.1f} GiB" for result in (ours, peer)),
         f"{peer['seconds'] / ours['seconds']:.2f}x",
         f"{ours['peak'] / peer['peak']:.2f}",
@@ -112,11 +112,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         lines = []
         for name in arguments.only:
-            workload, model = table[name], arguments.model
+            workload, model = table[name], table[name].model or arguments.model
             if shape := arguments.shape or workload.shape:
                 model = workloads.random_model(shape, AutoTokenizer.from_pretrained(model), Path(scratch, shape))
-            job = Job(name, model, f"{scratch}/rows.jsonl", workload.batch, bf16, scratch, compile=arguments.compile)
-            lines.append(compare(replace(job, length=workload.length, steps=workload.steps + 1), workload, arguments))
+            job = Job(workload.recipe or name, model, f"{scratch}/rows.jsonl", workload.batch, bf16, scratch)
+            job = replace(
+                job, compile=arguments.compile, length=workload.length, steps=workload.steps + 1, **workload.job
+            )
+            lines.append(compare(name, job, workload, arguments))
     print("\n| Workload | Drivetrain | Tuned peer | Speed | Memory | Share of floor |\n" + "| --- " * 6 + "|")
     print("\n".join(lines))
 

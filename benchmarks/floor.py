@@ -12,6 +12,7 @@ from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone.build import config_object
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.start import first_examples
 from job import GROUP, Job
@@ -47,6 +48,7 @@ def useful_flops(job: Job, result: dict) -> float:
             (3 - bool(job.lora)) * job.batch * _forward(ModelSource(ModelConfig(**job.model_settings)).spec, [sample])
         )
     settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
+    settings |= {"vision.max_pixels": job.side**2} if job.side else {}
     recipe = RECIPES["dpo" if job.workload == "dpo" else "sft"]
     config = load_config(recipe.config, settings)
     spec, examples = ModelSource(config.model).spec, list(first_examples(recipe, config, len(job.read()))[1])
@@ -56,7 +58,7 @@ def useful_flops(job: Job, result: dict) -> float:
         examples = [Example((TokenSequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
     if job.workload != "generate":
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
-        return _PASSES[job.workload] * statistics.mean(_forward(spec, step) for step in steps)
+        return statistics.mean(_PASSES[job.workload] * _forward(spec, step) + _tower(spec, step) for step in steps)
     prefill = _forward(spec, [Example((TokenSequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
     return prefill / result["tokens"] + _flops(spec, 1, 1, statistics.mean(map(len, prompts)))
 
@@ -64,6 +66,17 @@ def useful_flops(job: Job, result: dict) -> float:
 def _forward(spec: ModelSpec, examples: list[Example]) -> float:
     batch = pack(examples, torch.device("cpu"))
     return _flops(spec, len(batch.tokens), len(batch.target_indices), int((batch.positions + 1).sum()))
+
+
+def _tower(spec: ModelSpec, examples: list[Example]) -> float:
+    """A frozen tower's one pass over each picture, whose patches all see each other."""
+    if not spec.vision:
+        return 0
+    tower = config_object(spec.config).vision_config
+    width, total = tower.hidden_size, 0
+    for patches in (placed.values / 3 / tower.patch_size**2 for example in examples for placed in example.images):
+        total += patches * tower.num_hidden_layers * width * (4 * width + 2 * tower.intermediate_size + 2 * patches)
+    return 2 * total
 
 
 def _flops(spec: ModelSpec, tokens: int, targets: int, attended: float) -> float:

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import drivetrain
+import workloads
 from bounded import SKIPPED
 from job import reward
 
@@ -158,6 +159,31 @@ def call_by_call(place: Place) -> str:
     return same_losses(*losses)
 
 
+def transformers_model(kind: str, settings: dict, place: Place) -> str:
+    """A model that transformers runs: its losses, and its sampler against its trainer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {key: value for key, value in workloads.SHAPES["tiny"].items() if key != "model_type"}
+    tokenizer, model = AutoTokenizer.from_pretrained(place.inputs / "tiny"), place.scratch / "model"
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **sizes, **settings, eos_token_id=tokenizer.eos_token_id)
+    for part in (tokenizer, AutoModelForCausalLM.from_config(config)):
+        part.save_pretrained(model)
+    trained = follows_the_reference("sft", {"model.source": model}, place)
+    return f"{trained}; {grpo({'run.dir': place.scratch / 'grpo', 'train.steps': 2}, model, place)}"
+
+
+def images(family: str, place: Place) -> str:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support import tiny, vision
+
+    rows = tiny.write_jsonl(place.scratch / "rows.jsonl", vision.mixed_rows(place.scratch, (1, 0, 2, 1, 0, 1, 1, 1)))
+    model, changes = vision.make_model(place.scratch / "model", family), {"data.train": rows, "vision.train": "all"}
+    trained = follows_the_reference("sft", changes | {"model.source": model}, place)
+    return f"{trained}; {grpo(changes | {'run.dir': place.scratch / 'grpo', 'train.steps': 2}, model, place)}"
+
+
 def triton_attention(place: Place) -> str:
     if place.device == "cpu":
         skip("it runs only on a GPU")
@@ -223,6 +249,10 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "triton-attention": triton_attention,
         "own-recipe": own_recipe,
         "load": call_by_call,
+        "gemma": partial(transformers_model, "gemma3_text", {"sliding_window": 16}),
+        "hybrid": partial(transformers_model, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+        "images": partial(images, "qwen3_vl"),
+        "images-gemma": partial(images, "gemma3"),
     },
     "resume": {"kill": kill_and_resume, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}

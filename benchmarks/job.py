@@ -38,6 +38,7 @@ class Job:
     steps: int = 0  # with the first
     reply: int = 128  # the most tokens, for `generate` and `grpo`
     lora: int = 0  # the rank
+    side: int = 0  # pixels along each row's picture, which both trainers take as one tile
     precision: str = "auto"
     micro_tokens: int | None = None  # in place of Drivetrain's own choice
     random: bool = False  # the model's folder has no weights

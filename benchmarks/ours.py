@@ -64,6 +64,7 @@ def train(job: Job) -> dict:
     own |= {"train.micro_tokens": job.micro_tokens} if job.micro_tokens else {}
     own |= {"lora.rank": job.lora} if job.lora else {}
     own |= {"data.max_length": job.length} if job.length else {}
+    own |= {"vision.max_pixels": job.side**2} if job.side else {}
     if job.workload in ("online", "grpo"):
         samples, reply = (2, ROLLOUT_TOKENS) if job.workload == "online" else (GROUP, job.reply)
         sampling = {"samples": samples, "temperature": TEMPERATURE, "max_new_tokens": reply}

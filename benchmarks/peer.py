@@ -5,8 +5,17 @@ import time
 from itertools import pairwise
 
 import torch
-from datasets import Dataset
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
+from datasets import Dataset, Image, List
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from job import (
@@ -57,6 +66,24 @@ def windows(job: Job, tokenizer) -> Dataset:
     return Dataset.from_dict({"input_ids": ids, "labels": ids})
 
 
+def with_pictures(job: Job) -> dict:
+    """The trainer's inputs for SmolVLM, with the tower and the projector frozen, as Drivetrain has them."""
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=torch.float32).to("cuda" if CUDA else "cpu")
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    rows = Dataset.from_list(job.read()).cast_column("images", List(Image()))
+    processor = AutoProcessor.from_pretrained(job.model, size={"longest_edge": job.side})
+    return {"model": model, "train_dataset": rows, "processing_class": processor}
+
+
+def with_text(job: Job) -> dict:
+    return {
+        "model": load(job, bf16=job.bf16 and job.lora > 0),  # frozen weights need no masters
+        "train_dataset": Dataset.from_list(job.read()),
+        "processing_class": AutoTokenizer.from_pretrained(job.model),
+    }
+
+
 def train(job: Job) -> dict:
     began = now()
     tuned = job.micro is not None
@@ -79,12 +106,7 @@ def train(job: Job) -> dict:
         "disable_tqdm": True,
     }
     stopwatch = Stopwatch()
-    shared = {
-        "model": load(job, bf16=job.bf16 and job.lora > 0),  # frozen weights need no masters
-        "train_dataset": Dataset.from_list(job.read()),
-        "processing_class": AutoTokenizer.from_pretrained(job.model),
-        "callbacks": [stopwatch],
-    }
+    shared = (with_pictures if job.side else with_text)(job) | {"callbacks": [stopwatch]}
     if job.workload == "sft":
         if job.lora:
             from peft import LoraConfig

@@ -61,6 +61,7 @@ class Workload:
     prompts_only: bool = False
     length: int = 0  # tokens a row, where they are all cut to one length
     shape: str | None = None  # in place of the default model
+    model: str | None = None  # likewise, with its own weights
     recipe: str | None = None  # where that is not the workload's name
     job: dict = field(default_factory=dict)  # further fields of its `Job`
     target: str = ""  # on an H100
@@ -73,6 +74,10 @@ CPU = {
     "online": Workload("sft.jsonl", 8, 3, (4, 8), prompts_only=True),
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
     "search": Workload("sentences", 32, 0, (1,)),
+    "granite": Workload("sft.jsonl", 8, 2, (1, 2, 4), model="ibm-granite/granite-4.0-350m", recipe="sft"),
+    "smolvlm": Workload(
+        "sft.jsonl", 8, 2, (1, 2, 4), model="HuggingFaceTB/SmolVLM-256M-Instruct", recipe="sft", job={"side": 512}
+    ),
 }
 _PRETRAIN = Workload("text", 16, 5, (2, 4), length=4096, recipe="pretrain")
 GPU = {
@@ -129,7 +134,18 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     first = workload.batch if workload.steps else 0
     length = (lambda line: len(str(json.loads(line)["prompt"]))) if workload.prompts_only else len
     lines[first:] = sorted(lines[first:], key=length) if grouped else lines[first:]
+    if side := workload.job.get("side"):
+        lines = [_with_picture(line, side, path.with_name(f"{index}.jpg")) for index, line in enumerate(lines)]
     path.write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def _with_picture(line: str, side: int, path: Path) -> str:
+    """The row with a picture of its own, so that no features can be reused."""
+    from PIL import Image
+
+    noise = Image.frombytes("RGB", (16, 12), random.Random(path.name).randbytes(16 * 12 * 3))
+    noise.resize((side, side * 3 // 4), Image.Resampling.BICUBIC).save(path)
+    return json.dumps(json.loads(line) | {"images": [str(path)]})
 
 
 def write_shape(name: str, tokenizer, folder: Path) -> str:

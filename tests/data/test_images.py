@@ -48,7 +48,7 @@ def read(vision_model, tmp_path):
     def examples(rows=None, family="qwen2_5_vl", **settings):
         source = rows and tiny.write_jsonl(tmp_path / "data" / "rows.jsonl", rows)
         settings = {"model.source": vision_model(family), "data.train": source, "data.shuffle": False} | settings
-        return list(read_inputs(RECIPE, load_config(RECIPE.config, settings), None)[1])
+        return list(read_inputs(RECIPE, load_config(RECIPE.config, settings), None, exported=True)[1])
 
     return examples
 

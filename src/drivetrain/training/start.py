@@ -177,9 +177,9 @@ def read_inputs(
     if exported and source.has_tokenizer:
         check_tokenizer(source)
     data = recipe.read(config, source)
-    if config.vision.train != "none" and source.processor and not source.processor.used:
-        raise InputError("vision.train has no effect: no row has an image")
     if exported:
+        if config.vision.train != "none" and source.processor and not source.processor.used:
+            raise InputError("vision.train has no effect: no row has an image")
         source.trained_up_to(data.longest)
     adopt_template_tokens(source, config.lora)
     return source, data
