@@ -24,6 +24,7 @@ FUNCTIONS = [  # each kernel's forward and backward passes
     ("cpp_norm", "cpu.rows.norm"),
     ("cpp_norm", "cpu.rows.norm_backward"),
     ("cpp_rotate", "cpu.rows.rotate"),
+    ("cpp_gelu", "cpu.rows.gelu"),
     ("cpp_swiglu", "cpu.rows.swiglu"),
     ("cpp_swiglu", "cpu.rows.swiglu_backward"),
     ("cpp_accumulate", "cpu.rows.accumulate"),

@@ -54,6 +54,7 @@ def check_rows(dtype):
         waves = {"cos": angles.cos().repeat(1, 1, 2).to(dtype), "sin": angles.sin().to(dtype)}
         assert_same_function(functools.partial(elementwise.rotate, **waves), functools.partial(rotated, **waves), x)
         assert_same_function(elementwise.swiglu, lambda x: F.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1], 4 * x[:, 0])
+        assert_rounded(rows.gelu(4 * x), F.gelu((4 * x).double(), approximate="tanh"))
         logits, wide, total = 9 * x.flatten(1), torch.empty(tokens, heads * width), torch.ones(tokens, width)
         exact = logits.double()
         assert_rounded(rows.softmax(logits, wide, 0.7), (exact / 0.7).logsumexp(1, keepdim=True))

@@ -100,9 +100,10 @@ def test_with_lora_the_reference_keeps_the_tower_as_it_began(seeing, rows, tmp_p
 
 
 @pytest.mark.parametrize("stored", ["paths", "bytes"])
-def test_a_run_resumes_exactly_within_a_round(seeing, rows, tmp_path, stored):
+def test_a_run_resumes_exactly_within_a_round(seeing, vision_model, rows, tmp_path, stored):
     settings = for_recipe("online", seeing, rows, tmp_path) | {"online.updates": 2, "vision.train": "projector"}
-    if stored == "bytes":
+    if stored == "bytes":  # and the features that sampling has left in the cache must be those that training makes
+        settings |= {"model.source": vision_model("idefics3"), "vision.train": "none"}
         settings["data.train"] = [
             row | {"images": [(tmp_path / name).read_bytes() for name in row["images"]]} for row in rows
         ]

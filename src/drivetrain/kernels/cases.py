@@ -79,6 +79,10 @@ def _heads(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     return inputs.both_passes(split, inputs.normal(11, sizes.heads + 2 * sizes.kv_heads, sizes.head_dim), *weights)
 
 
+def _gelu(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
+    return [elementwise.gelu_tanh(inputs.normal(7, sizes.hidden_size + 3, std=3))]
+
+
 def _swiglu(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     return inputs.both_passes(elementwise.swiglu, inputs.normal(7, 2 * (sizes.hidden_size + 3)))
 
@@ -163,6 +167,7 @@ CASES: dict[str, Callable[[KernelSizes, SeededInputs], list[Tensor]]] = {
     "cpp_norm": _norm,
     "cpp_rotate": _rotate,
     "cpp_swiglu": _swiglu,
+    "cpp_gelu": _gelu,
     "cpp_accumulate": _accumulate,
     "cpp_softmax": _softmax,
     "cpp_attention": partial(_attention, [45, 1, 19], [45, 8, 64]),

@@ -54,6 +54,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate_up) if torch.is_grad_enabled() else _gated(gate_up)
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU's approximation by tanh. On a CPU, torch's takes five times as long as ours, which has no backward pass."""
+    return rows.gelu(x) if enabled("cpp_gelu") and not x.requires_grad else F.gelu(x, approximate="tanh")
+
+
 class Gather:
     """`x[index]`, for any x of that many rows. A repeated row's gradients are added up in fp32, in a fixed order."""
 

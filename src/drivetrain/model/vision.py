@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from drivetrain.config.vision import VisionConfig
 from drivetrain.errors import InputError
+from drivetrain.kernels.elementwise import gelu_tanh
 from drivetrain.model.names import VISION
 from drivetrain.model.spec import ModelSpec, VisionSpec
 from drivetrain.model.transformers_backbone import build
@@ -27,6 +28,11 @@ class Tower(nn.Module):
         language, others = build.split_parts(self.vision)
         build.unregister(self.vision, language + [path for path in others if _SOUND.search(path)])
         self.blocks = list(build.find_blocks(self.vision, self.vision).values())
+        for block in self.blocks:
+            block.register_forward_pre_hook(_contiguous)
+        for module in self.vision.modules():
+            if type(module).__name__ == "GELUTanh":
+                vars(module)["act"] = gelu_tanh
 
     def adopt(self, parameters: dict[str, nn.Parameter]) -> None:
         build.adopt(self, parameters)
@@ -36,6 +42,11 @@ class Tower(nn.Module):
 
     def forward(self, tensors: dict[str, Tensor]) -> Tensor:
         return image_features(self.vision, tensors)
+
+
+def _contiguous(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A convolution's patches come transposed. Every residual sum would keep them so, and every norm copy them."""
+    return (inputs[0].contiguous(), *inputs[1:]) if inputs and torch.is_tensor(inputs[0]) else inputs
 
 
 def image_features(model: build.Model, tensors: dict[str, Tensor]) -> Tensor:

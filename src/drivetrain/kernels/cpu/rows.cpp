@@ -77,6 +77,16 @@ extern "C" void swiglu_backward(Int threads, const Real* grads, const Real* both
         }
 }
 
+// GELU with tanh, as x times a sigmoid.
+extern "C" void gelu(Int threads, const Real* values, Real* outs, Int rows, Int width) {
+#pragma omp parallel for THREADS(rows * width)
+    for (Int row = 0; row < rows; row++)
+        for (Int i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+            Vector x = load(values + row * width + i, left);
+            store(outs + row * width + i, x / (1 + exponential(-x * (1.59576912f + 0.0713548163f * x * x))), left);
+        }
+}
+
 // Gives each row's logsumexp. The softmax goes to `same`, which may be the logits, or to `wide`, if there is either.
 extern "C" void softmax(Int threads, const Real* logits, float* normalizers, Real* same, float* wide, Int rows,
                         Int width, double scale) {

@@ -46,6 +46,12 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
     return out
 
 
+def gelu(x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    call("gelu", x.dtype, x.contiguous(), out, x.shape[:-1].numel(), x.shape[-1])
+    return out
+
+
 def softmax(logits: Tensor, out: Tensor | None, temperature: float = 1) -> Tensor:
     """Each row's log-sum-exp. The softmax goes to `out`: the logits themselves, or a tensor in fp32."""
     assert out is None or (out.is_contiguous() and out.shape == logits.shape)
