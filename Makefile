@@ -16,8 +16,9 @@ almanac: $(READY)
 shapes: $(READY)
 	$(BIN)/python examples/shapes/demo.py
 
-# Tiny models gain nothing from a second thread, so two tests run at once.
+# Tiny models gain nothing from a second thread, so two tests run at once. Many start Python anew, and read its bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q src tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 models: $(READY)

@@ -41,7 +41,7 @@ CHECKS = ("tests", *CASES)  # these run side by side, and share one limit
 LIMITS = {"checks": 570, "speed": 5400, "profile": 900}  # seconds
 TESTS = ("kernels", "model", "engine", "generation")
 """The folders of tests that get a process of their own. `others` has the rest."""
-SHORT = ("tests/kernels", "recipes/sft", "recipes/grpo-moe", "resume/kill", "layouts/tp", "speed/sft", "profile/sft")
+SHORT = ("tests/engine", "recipes/sft", "recipes/grpo-moe", "resume/kill", "layouts/tp", "speed/sft", "profile/sft")
 PACKAGES = ("torch", "triton", "transformers", "torchao", "trl", "liger-kernel", "peft", "flash-attn-3", "flash-attn-4")
 
 

@@ -24,7 +24,8 @@ pytest_plugins = ["tests.support.faults", "tests.support.hub", "tests.support.la
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
-rank.PRELOADED += ["pytest", "hypothesis", "transformers.models.auto.modeling_auto"]
+# Each forked rank would otherwise spend seconds on these.
+rank.PRELOADED += ["pytest", "hypothesis", "tests.support.zoo", "transformers.models.llama.modeling_llama", "peft"]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 
 # Triton decides as it is imported whether its own functions are interpreted, and other packages import it too.

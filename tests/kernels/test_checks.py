@@ -89,8 +89,12 @@ def last_is_nan(x):
     ("change", "why"),
     [
         (lambda x: x + 0.01, "triton_softmax differs from its reference by 1.0"),
-        (last_is_nan, "triton_softmax differs from its reference by nan%"),
-        (mock.Mock(side_effect=OSError("no ptxas")), "triton_softmax failed with OSError: no ptxas"),
+        pytest.param(last_is_nan, "triton_softmax differs from its reference by nan%", marks=pytest.mark.slow),
+        pytest.param(
+            mock.Mock(side_effect=OSError("no ptxas")),
+            "triton_softmax failed with OSError: no ptxas",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["wrong", "nan", "unbuilt"],
 )
