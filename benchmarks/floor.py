@@ -80,8 +80,9 @@ def _tower(spec: ModelSpec, examples: list[Example]) -> float:
 
 
 def _flops(spec: ModelSpec, tokens: int, targets: int, attended: float) -> float:
-    qkv = spec.hidden_size * (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+    heads = spec.attention
+    qkv = spec.hidden_size * (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     rest = spec.layer_macs - qkv
-    attention = 2 * attended * spec.num_heads * spec.head_dim
+    attention = 2 * attended * heads.num_heads * heads.head_dim
     body = spec.num_layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
     return 2 * (body + targets * spec.hidden_size * spec.vocab_size)

@@ -32,6 +32,16 @@ LAYOUTS = {
     "offload": {"offload": True},
     "tp-pp": {"workers": 4, "tp": 2, "pp": 2},
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = {
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 1}
+    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32, "n_routed_experts": 16, **_EXPERTS},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+    "gpt2": {},
+}
+"""Those of our decoder's that have kernels or a cache of their own, with their changes to the tiny shape."""
 
 
 @dataclass(frozen=True)
@@ -160,14 +170,14 @@ def call_by_call(place: Place) -> str:
 
 
 def transformers_model(kind: str, settings: dict, place: Place) -> str:
-    """A model that transformers runs: its losses, and its sampler against its trainer."""
+    """A model of one of transformers' types, on either backbone: its losses, and its sampler against its trainer."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     sizes = {key: value for key, value in workloads.SHAPES["tiny"].items() if key != "model_type"}
     tokenizer, model = AutoTokenizer.from_pretrained(place.inputs / "tiny"), place.scratch / "model"
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **sizes, **settings, eos_token_id=tokenizer.eos_token_id)
+    config = AutoConfig.for_model(kind, **sizes | settings, eos_token_id=tokenizer.eos_token_id)
     for part in (tokenizer, AutoModelForCausalLM.from_config(config)):
         part.save_pretrained(model)
     trained = follows_the_reference("sft", {"model.source": model}, place)
@@ -251,6 +261,7 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "load": call_by_call,
         "gemma": partial(transformers_model, "gemma3_text", {"sliding_window": 16}),
         "hybrid": partial(transformers_model, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+        **{kind: partial(transformers_model, kind, settings) for kind, settings in FAMILIES.items()},
         "images": partial(images, "qwen3_vl"),
         "images-gemma": partial(images, "gemma3"),
     },

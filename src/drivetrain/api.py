@@ -279,14 +279,16 @@ def convert(
     tokenizer: StrPath | None = None,
     dtype: Dtype | None = None,
     iteration: int | None = None,
+    to: Literal["huggingface", "megatron"] | None = None,
     settings: Settings = None,
 ) -> Path:
     """Writes a Megatron checkpoint, or a step of a run, as a Hugging Face model in a new folder, which it returns.
 
-    By default it takes the latest iteration and the recorded tokenizer, and each tensor keeps its type. `settings`
-    takes the command's other flags, as in `{"model.rope.factor": 32}`.
+    With `to="megatron"` it writes any model of our families as a Megatron checkpoint, with the flags that load it in
+    `flags.txt`. By default it takes the latest iteration and the recorded tokenizer, and each tensor keeps its
+    type. `settings` takes the command's other flags, as in `{"model.rope.factor": 32}`.
     """
-    given = _given(destination=destination, dtype=dtype, iteration=iteration)
+    given = _given(destination=destination, dtype=dtype, iteration=iteration, to=to)
     config = load_config(ConvertConfig, settings or {}, given, {"model": _given(source=source, tokenizer=tokenizer)})
     from drivetrain.commands.convert import convert
 

@@ -21,17 +21,11 @@ from tests.support.megatron import Layout
 REAL = {
     "llama_tp2_pp2": "llama", "qwen2_tied_pp2": "qwen2", "qwen3_tp2": "qwen3", "mixtral_ep2": "mixtral",
     "qwen2moe_shared_ep2": "qwen2_moe", "qwen3moe_mixed_pp2": "qwen3_moe", "llama_legacy_tp2": "llama",
-    "llama_v015_tp2": "llama", "llama_v012_tp2": "llama",
+    "llama_v015_tp2": "llama", "llama_v012_tp2": "llama", "gpt_tp2": "gpt2", "deepseek_v3_ep2": "deepseek_v3",
+    "llama_optim_full_tp2": "llama", "llama_optim_plain_pp2": "llama",
 }  # fmt: skip
 IDS = torch.randint(300, (2, 24), generator=torch.Generator().manual_seed(0))
 LAYER = "decoder.layers.1."
-
-
-@pytest.fixture
-def real():
-    if not (root := os.environ.get("DRIVETRAIN_TEST_DATA")):
-        pytest.skip("DRIVETRAIN_TEST_DATA does not name a folder with data/megatron")
-    return Path(root, "data", "megatron", "checkpoints")
 
 
 @torch.no_grad()
@@ -67,7 +61,7 @@ def test_run_config_stands_in_for_the_arguments(name, flat, real, tmp_path):
     assert_megatrons_logits(drivetrain.convert(folder, tmp_path / "model"), real / name)
 
 
-@pytest.mark.parametrize(("seed", "variant"), list(enumerate(sorted(tiny.VARIANTS.keys() - {"llama3-rope"}) * 2)))
+@pytest.mark.parametrize(("seed", "variant"), list(enumerate(sorted(set(tiny.LLAMA_LIKE) - {"llama3-rope"}) * 2)))
 def test_any_layout_of_any_family_gives_the_model_back(seed, variant, model_of, tmp_path):
     rng, model = random.Random(seed), model_of(variant)
     args = megatron.arguments(model, rotary_interleaved=rng.random() < 0.5, apply_layernorm_1p=rng.random() < 0.5)
@@ -188,7 +182,7 @@ def test_nothing_is_rounded_unless_asked_for(model, tmp_path):
         ("llama", {"rotary_percent": 0.5}, "rotary_percent = 0.5"),
         ("llama", {"swiglu": False, "normalization": "LayerNorm"}, "normalization = LayerNorm, an MLP other than"),
         ("llama", {"position_embedding_type": "learned_absolute"}, "position_embedding_type = learned_absolute"),
-        ("llama", {"no_rope_freq": [0, 0, 1]}, "no_rope_freq"),
+        ("llama", {"no_rope_freq": [0, 0, 1], "qk_layernorm": True}, "no_rope_freq"),
         ("llama", {"softmax_scale": 1.0}, "softmax_scale = 1.0"),
         ("qwen3-moe", {"window_size": (4, 0), "window_attn_skip_freq": 2}, "a sliding window on only some layers"),
         ("llama", {"add_qkv_bias": True}, "lacks decoder.layers.0.self_attention.linear_qkv.bias"),
@@ -196,7 +190,7 @@ def test_nothing_is_rounded_unless_asked_for(model, tmp_path):
         ("llama", {"group_query_attention": False}, "has the shape [64, 32], but its arguments imply [96, 32]"),
         ("llama", {"hidden_size": "wide"}, "its recorded hidden_size is 'wide'"),
         ("qwen2", {"untie_embeddings_and_output_weights": False}, "but the two differ"),
-        ("mixtral", {"moe_router_score_function": "sigmoid"}, "moe_router_score_function = 'sigmoid'"),
+        ("mixtral", {"moe_router_score_function": "sqrtsoftplus"}, "moe_router_score_function = sqrtsoftplus"),
         ("mixtral", {"moe_router_topk_scaling_factor": 2.5}, "moe_router_topk_scaling_factor = 2.5"),
         ("qwen3-moe", {"moe_shared_expert_intermediate_size": 8}, "a shared expert together with QK norms"),
     ],

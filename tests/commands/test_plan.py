@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 import drivetrain
 from drivetrain.checkpoints.architecture import source_spec
@@ -97,6 +98,35 @@ def slow(*values, id):
 def test_the_memory_estimate_is_within_15_percent_of_a_step_on_fake_tensors(given, layers, ranks):
     """A fake device has no runtime and no allocator, so that kind is left out."""
     both = given, {"model.shape.num_hidden_layers": layers}
+    layout, measured = only_layout(*both, hardware="cpu"), max(fake_peak(both, rank) for rank in ranks)
+    print(f"estimated {(estimated := layout.peak - layout.memory['runtime']):.1f} GiB, counted {measured:.1f}")
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("family", "given", "layers", "ranks"),
+    [
+        pytest.param("deepseek_v3", settings("", 2048, 4096, 2048, pp=2, ep=64), 5, [1024], id="deepseek-short"),
+        slow("deepseek_v3", settings("", 2048, 4096, 2048, pp=16, ep=64), 61, [0, 128, 2047], id="deepseek"),
+        slow(
+            "deepseek_v3",
+            settings("", 2048, 4096, 1024, None, True, tp=2, pp=8, ep=32),
+            61,
+            [0, 256, 2047],
+            id="deepseek-tp",
+        ),
+        slow("gpt_oss", settings("", 64, 2048, 64, ep=8), 36, [0], id="gpt-oss"),
+        slow("glm4_moe", settings("", 64, 4096, 32, pp=2, ep=16), 46, [0], id="glm"),
+        slow("qwen3_5_text", settings("", 8, 4096, 8), 32, [0], id="qwen3.5"),
+        slow("gpt2", settings("", 2, 1024, 16, 8192), 12, [0], id="gpt2"),
+    ],
+)
+def test_so_it_is_for_the_other_families_at_their_full_size(tmp_path, family, given, layers, ranks):
+    """transformers' defaults are the shapes of DeepSeek-V3, gpt-oss-120b, GLM-4.5-Air, Qwen3.5-9B and GPT-2."""
+    AutoConfig.for_model(
+        family, num_hidden_layers=layers, **{"head_dim": 128} if family == "glm4_moe" else {}
+    ).save_pretrained(tmp_path)
+    both = given, {"model": {"source": tmp_path, "init": "random"}}
     layout, measured = only_layout(*both, hardware="cpu"), max(fake_peak(both, rank) for rank in ranks)
     print(f"estimated {(estimated := layout.peak - layout.memory['runtime']):.1f} GiB, counted {measured:.1f}")
     assert estimated == pytest.approx(measured, rel=0.15)

@@ -13,7 +13,7 @@ from drivetrain.commands import verify
 from drivetrain.config.loading import load_config
 from drivetrain.config.model import ModelConfig
 from drivetrain.launch import start
-from drivetrain.model.moe import MixtureOfExperts
+from drivetrain.model.router import Router
 from drivetrain.parallel import group, weights
 from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.recipes.registry import RECIPES
@@ -47,14 +47,13 @@ def no_room():
 
 def tipped_tie():
     """Once, one token goes to other experts than it does in one process."""
-    forward, calls = MixtureOfExperts.forward, []
+    forward, calls = Router.forward, []
 
-    def tipped(self, x, keys):
+    def tipped(self, x):
         calls.append(self)
-        with self.gate.register_forward_hook(lambda *a: torch.cat([-a[2][:1], a[2][1:]]) if len(calls) == 1 else None):
-            return forward(self, x, keys)
+        return forward(self, torch.cat([-x[:1], x[1:]]) if len(calls) == 1 else x)
 
-    MixtureOfExperts.forward = tipped
+    Router.forward = tipped
 
 
 def planted(fault, recipe, config, steps, mesh, original=verify.verify):
@@ -102,8 +101,8 @@ def test_a_model_that_is_too_large_is_shrunk(pair_config, tmp_path, capsys):
     assert (result.shrunk, result.error < 1e-5, "too large" in capsys.readouterr().err) == (True, True, True)
 
     def structure(shape):
-        kinds = {(window, layer in shape.moe.layers) for layer, window in enumerate(shape.sliding_windows)}
-        return kinds, shape.num_heads, shape.num_kv_heads, shape.moe.num_experts, shape.vocab_size
+        kinds = {(layer.mixer.window, type(layer.mlp)) for layer in shape.layers}
+        return kinds, shape.attention.num_heads, shape.attention.num_kv_heads, shape.moe.num_experts, shape.vocab_size
 
     large = ModelSource(ModelConfig(source=str(source))).spec
     assert structure(small := verify.shrink(large, 2)) == structure(large)

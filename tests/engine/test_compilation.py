@@ -16,7 +16,6 @@ from drivetrain.config.hardware import HARDWARE
 from drivetrain.engine import compilation
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import CrossEntropyLoss
-from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.choice import choose, repays_compiling
 from drivetrain.planning.workload import BatchStats, Workload
@@ -130,7 +129,7 @@ def test_a_graph_that_fails_is_done_without(config, cli, tmp_path, monkeypatch, 
 
 
 def test_only_a_gpu_run_that_is_long_enough_compiles():
-    spec = ModelSpec(151_936, 1024, 3072, 16, 8, 128, (None,) * 28, {}, 4096, 1e-6, 0.02, True)
+    spec = tiny.llama_spec(151_936, 1024, 3072, (16, 8, 128), 28)
     work, compute = Workload(spec, BatchStats(128, 190, 400, 200)), ComputeSettings(torch.device("cuda"), "bf16", 0)
     estimate = choose(work, ParallelDims(), compute, None, HARDWARE["h100"])
     assert [repays_compiling(estimate, steps) for steps in (20, 2000)] == [False, True]

@@ -162,7 +162,7 @@ def test_bad_input_on_every_rank_gives_one_message(config, cli):
 @pytest.mark.parametrize(
     ("flags", "environment", "message"),
     [
-        ({"parallel.tp": 3}, {}, "--parallel.workers 3 --parallel.tp 1"),
+        ({"parallel.tp": 5}, {}, "--parallel.workers 5 --parallel.tp 1"),
         ({"parallel.workers": 5000}, {}, "one machine takes at most"),
         ({}, {"WORLD_SIZE": "2"}, "RANK is not set"),
     ],

@@ -21,10 +21,11 @@ from tests.support import tiny, zoo
 from tests.support.ranks import on_ranks
 
 PACKED = [
-    "gemma3_text", "gemma4_text", "gemma2", "phi3", "phi", "granite", "granitemoe", "olmo2", "olmo3", "gpt2",
-    "gpt_oss", "deepseek_v3", "cohere", "smollm3",
+    "gemma3_text", "gemma4_text", "gemma2", "phi3", "phi", "granite", "granitemoe", "olmo2", "olmo3", "gpt_bigcode",
+    "deepseek_v2", "cohere",
 ]  # fmt: skip
-PADDED = ["lfm2", "nemotron_h", "granitemoehybrid", "qwen3_5_text", "llama4_text", "bloom"]
+THEIRS = {"implementation": "transformers"}
+PADDED = ["lfm2", "nemotron_h", "granitemoehybrid", "qwen3_next", "llama4_text", "bloom"]
 
 
 @pytest.mark.parametrize("kind", PACKED + PADDED)
@@ -207,7 +208,7 @@ def test_samples_depend_on_the_seed_and_the_request_alone(zoo_model, kind):
     torch.testing.assert_close(torch.cat(engine.logprobs(examples, 0.8)), sampled, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v3", "nemotron_h"])
+@pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v2", "nemotron_h"])
 def test_bf16_takes_the_same_path_and_stays_near(zoo_model, kind):
     wide, narrow = (sweep.step(zoo_model(kind), precision=precision) for precision in ("fp32", "bf16"))
     assert replace(narrow[2].weights.spec.transformers, logits=None) == replace(
@@ -232,7 +233,7 @@ def test_lora_s_dropout_does_not_depend_on_the_microbatches(zoo_model, kind):
 
 
 def test_muon_takes_only_the_layers_matrices(zoo_model):
-    engine = tiny.make_engine(zoo_model("qwen3_5_text"), optim=OptimConfig(name="muon", lr=1e-2))
+    engine = tiny.make_engine(zoo_model("qwen3_5_text"), model=THEIRS, optim=OptimConfig(name="muon", lr=1e-2))
     kinds = {name.split(".")[-2] for name in engine.optimizer.muon.names}
     assert {"q_proj", "in_proj_qkv", "down_proj"} <= kinds and not kinds & {"conv1d", "embed_tokens", "lm_head"}
     examples = tiny.random_examples(3)
@@ -255,7 +256,7 @@ def test_the_weights_gathered_for_decoding_are_freed_without_a_garbage_collectio
 
 @pytest.mark.parametrize("kind", ["granite", "gemma3_text", "gpt2", "granitemoe", "lfm2", "nemotron_h", "qwen3_5_text"])
 def test_the_declared_activations_are_near_what_a_pass_keeps(zoo_model, kind):
-    engine, kept = tiny.make_engine(zoo_model(kind)), {}
+    engine, kept = tiny.make_engine(zoo_model(kind), model=THEIRS), {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in engine.weights.stages[0].parameters()}
     examples = [Example((TokenSequence.completing([first] * 64, [5]),)) for first in range(6, 10)]
 

@@ -83,6 +83,8 @@ def test_a_rank_without_an_image(vision_model, tmp_path, family):
         ("qwen3_vl", {"tp": 2, "pp": 2}),
         ("qwen2_5_vl", {"cp": 2, "workers": 4, "shards": 2}),
         ("gemma3", {"workers": 2, "shards": 1}),
+        pytest.param("qwen3_5", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", {"pp": 2, "ep": 2}, marks=pytest.mark.slow),
         pytest.param("idefics3", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param("llava", {"pp": 2, "interleave": 2, "workers": 4}, marks=pytest.mark.slow),
     ],

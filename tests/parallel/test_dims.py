@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from drivetrain import InputError
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.launch.ray_cluster import block_size
-from drivetrain.model.spec import ModelSpec, MoeSpec
+from drivetrain.model.layer_specs import MoeSpec
 from drivetrain.parallel.dims import ParallelDims, choose_dims, stage_layers
 from drivetrain.parallel.pipeline import Pass, schedule_1f1b
+from tests.support import tiny
 
-DENSE = ModelSpec(1000, 64, 128, 8, 4, 8, (None,) * 6, {}, 512, 0, 0, False)
-SPARSE = replace(DENSE, moe=MoeSpec(frozenset([1]), 6, 2, 32, True))
+DENSE = tiny.llama_spec(1000, 64, 128, (8, 4, 8), 6)
+SPARSE = tiny.llama_spec(1000, 64, 128, (8, 4, 8), 6, {1: MoeSpec(6, 2, 32, True)})
 sizes = st.integers(1, 6)
 layouts = st.builds(
     ParallelConfig,
@@ -51,7 +52,7 @@ def test_a_layout_is_accepted_or_its_suggestions_are(settings, shape):
 @pytest.mark.parametrize(
     ("settings", "problem", "nearest"),
     [
-        ({"tp": 8}, "4 key-value heads", "--parallel.workers 8 --parallel.tp 4"),
+        ({"tp": 16}, "8 attention heads", "--parallel.workers 16 --parallel.tp 8"),
         ({"workers": 3, "tp": 2}, "does not divide 3 workers", "--parallel.workers 4"),
         (
             {"pp": 4, "interleave": 2},
@@ -82,13 +83,13 @@ def test_started_processes_fix_the_number_of_workers():
 def test_the_reference_must_suit_the_layout_too():
     assert choose_dims(ParallelConfig(ep=2), [SPARSE, DENSE]).ep == 2
     with pytest.raises(InputError, match="2 layers"):
-        choose_dims(ParallelConfig(pp=3), [DENSE, replace(DENSE, sliding_windows=(None, None))])
+        choose_dims(ParallelConfig(pp=3), [DENSE, replace(DENSE, layers=DENSE.layers[:2])])
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(10, 10**5))
 def test_stages_cover_the_layers(layers, stages, vocab_size):
     assume(stages <= layers)
-    ranges = stage_layers(replace(DENSE, sliding_windows=(None,) * layers, vocab_size=vocab_size), stages)
+    ranges = stage_layers(replace(DENSE, layers=DENSE.layers[:1] * layers, vocab_size=vocab_size), stages)
     assert (len(ranges), all(ranges), [i for run in ranges for i in run]) == (stages, True, list(range(layers)))
 
 

@@ -198,8 +198,8 @@ def test_32768_tokens_train_in_memory_linear_in_length(tmp_path):
 def test_the_models_have_the_shape_that_layouts_are_drawn_for(folders):
     for policy, _ in folders.values():
         spec = ModelSource(ModelConfig(source=str(policy))).spec
-        assert (spec.num_layers, spec.num_heads, spec.num_kv_heads) == (
+        assert (spec.num_layers, spec.attention.num_heads, spec.attention.num_kv_heads) == (
             SHAPE.num_layers,
-            SHAPE.num_heads,
-            SHAPE.num_kv_heads,
+            SHAPE.attention.num_heads,
+            SHAPE.attention.num_kv_heads,
         )

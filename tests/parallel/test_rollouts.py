@@ -16,7 +16,7 @@ from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation import scheduler
 from drivetrain.generation.request import Request
 from drivetrain.kernels.sampling import uniforms
-from drivetrain.model.moe import MixtureOfExperts
+from drivetrain.model.router import Router
 from tests.support import tiny
 from tests.support.decoding import requests
 from tests.support.layouts import AXES, MODELS, SIZES, layout_of, random_layout
@@ -110,14 +110,13 @@ def test_a_layout_on_gpus_samples_as_its_export_does(folders, tmp_path, layout):
 
 def uneven(folder, asked, mesh=None):
     """Every token goes to the first two experts, so the last expert rank gets nothing."""
-    route = MixtureOfExperts.forward
+    route = Router.forward
 
-    def lopsided(self, x, keys):
-        with self.gate.register_forward_hook(lambda *a: a[2] - 99 * (torch.arange(a[2].shape[1]) > 1)):
-            return route(self, x, keys)
+    def lopsided(self, x):
+        return (routing := route(self, x))._replace(chosen=torch.arange(2).expand_as(routing.chosen).clone())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MixtureOfExperts, "forward", lopsided)
+        patch.setattr(Router, "forward", lopsided)
         engine = tiny.make_engine(folder, mesh=mesh)
         engine.source.stop_tokens = []
         return [

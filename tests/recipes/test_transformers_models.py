@@ -16,6 +16,12 @@ from tests.support.ranks import losses
 
 
 @pytest.fixture
+def config(config):
+    """Some of these types are our decoder's too."""
+    return config | {"model.implementation": "transformers"}
+
+
+@pytest.fixture
 def gemma(config, zoo_model):
     return config | {"model.source": zoo_model("gemma3_text")}
 
@@ -47,7 +53,7 @@ def test_every_recipe_learns_and_exports(request, zoo_model, tmp_path, kind, lor
 
 def test_a_teacher_and_its_student_may_each_run_on_either_backbone(config, model_of, tmp_path):
     config |= {"distill.teacher": model_of("qwen3", 1), "distill.top_k": 9}
-    ours = drivetrain.sft(config).metrics
+    ours = drivetrain.sft(config | {"model.implementation": "auto"}).metrics
     theirs = drivetrain.sft(config | {"model.implementation": "transformers", "run.dir": tmp_path / "other"}).metrics
     assert [line["distill"] for line in theirs] == pytest.approx([line["distill"] for line in ours], rel=1e-4)
 
@@ -140,12 +146,13 @@ def test_random_weights_follow_the_model_s_own_rules(config, zoo_model, kind):
 
 
 def test_dropout_is_off_and_the_log_says_whose_code_runs(cli, config, model, tmp_path):
-    noisy = zoo.make_model(tmp_path / "gpt2", "gpt2", resid_pdrop=0.5)
+    noisy = zoo.make_model(tmp_path / "bigcode", "gpt_bigcode", resid_pdrop=0.5)
     llama = shutil.copytree(model, tmp_path / "llama")
     tiny.edit_json(llama / "config.json", attention_dropout=0.5)
-    for folder, said in ((noisy, "runs on transformers' GPT2LMHeadModel"), (llama, "runs on our decoder")):
+    for folder, said in ((noisy, "runs on transformers' GPTBigCodeForCausalLM"), (llama, "runs on our decoder")):
         run = {
             "model.source": folder,
+            "model.implementation": "auto",
             "run.dir": tmp_path / f"run-{folder.name}",
             "optim.lr": 0,
             "train.batch_size": 11,

@@ -4,7 +4,7 @@ import pytest
 
 from drivetrain import InputError
 from drivetrain.config.sections import ParallelConfig
-from drivetrain.model.spec import ModelSpec, MoeSpec
+from drivetrain.model.layer_specs import MoeSpec
 from drivetrain.parallel.dims import choose_dims
 from tests.support import tiny
 
@@ -15,7 +15,7 @@ MODELS = {
     "moe-tied": ("qwen2-moe-mixed", {"num_experts": 5, "tie_word_embeddings": True, "qkv_bias": True}),
     "moe-untied": ("mixtral", {"num_local_experts": 5}),
 }
-SHAPE = ModelSpec(401, 36, 50, 9, 3, 8, (None,) * 5, {}, 512, 0, 0, False, moe=MoeSpec(frozenset([0]), 5, 2, 16, True))
+SHAPE = tiny.llama_spec(401, 36, 50, (9, 3, 8), 5, {0: MoeSpec(5, 2, 16, True)})
 
 
 @pytest.fixture(scope="module")

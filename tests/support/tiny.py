@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from drivetrain.checkpoints.hf import FolderWeights
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
-from drivetrain.config.model import ModelConfig
+from drivetrain.config.model import ModelConfig, PretrainModelConfig
 from drivetrain.config.sections import OptimConfig
 from drivetrain.config.vision import VisionConfig
 from drivetrain.data.example import NO_TARGET, Example, TokenSequence
@@ -26,6 +26,13 @@ from drivetrain.kernels.attention import TIMED
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.backbone import ModelInputs
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.families import FAMILIES as DECODER_FAMILIES
+from drivetrain.model.implementation import read_spec
+from drivetrain.model.layer_specs import AttentionSpec, LayerSpec, MlpSpec
+from drivetrain.model.places import places_of
+from drivetrain.model.recurrence import PackedRecurrence
+from drivetrain.model.spec import ModelSpec
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 400
@@ -60,6 +67,33 @@ VARIANTS = {
     "qwen3-moe": {"model_type": "qwen3_moe", **_MOE, "norm_topk_prob": True, "decoder_sparse_step": 2},
     "qwen3-moe-sparse": {"model_type": "qwen3_moe", **_MOE, "num_experts": 24, "num_hidden_layers": 2},
 }
+LLAMA_LIKE = list(VARIANTS)
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 16,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12,
+}  # fmt: skip
+_SIGMOID = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "first_k_dense_replace": 1,
+    "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5,
+}  # fmt: skip
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS |= {
+    "qwen3.5": {"model_type": "qwen3_5_text", **_DELTA, "tie_word_embeddings": True},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", **_DELTA, **_MOE, "shared_expert_intermediate_size": 24},
+    "deepseek": {"model_type": "deepseek_v3", **_SIGMOID, **_LATENT, "q_lora_rank": 20}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "deepseek-plain-queries": {"model_type": "deepseek_v3", **_SIGMOID, **_LATENT, "q_lora_rank": None}
+    | {"rope_interleave": False, "attention_bias": True, "v_head_dim": 16, "n_group": 1, "topk_group": 1},
+    "glm": {"model_type": "glm4_moe", **_SIGMOID, "head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "gpt-oss": {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+    | {"head_dim": 16, "sliding_window": 7, "swiglu_limit": 0.7, "rope_parameters": _YARN | {"truncate": False}},
+    "gpt2": {"model_type": "gpt2", "n_inner": 48},
+    "gpt2-exact": {"model_type": "gpt2", "activation_function": "gelu", "tie_word_embeddings": False},
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None, **_SLIDING},
+}
+FAMILIES = ["qwen3.5", "qwen3.5-moe", "deepseek", "glm", "gpt-oss", "gpt2", "smollm3"]
+"""A variant of each family that is not among the `LLAMA_LIKE`."""
 
 
 def sentence(rng, low=1, high=8):
@@ -91,7 +125,7 @@ def make_tokenizer(template=TEMPLATE, specials=("<|im_start|>", "<|im_end|>"), s
 
 
 def make_model(folder, variant="llama", seed=0, tokenizer=None, **changes):
-    """Norms and biases are random too, so that mixing them up shows."""
+    """Norms and biases are random too, so that mixing them up shows. States decay slowly, so that a leak does."""
     settings = {
         "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3,
         "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
@@ -101,8 +135,13 @@ def make_model(folder, variant="llama", seed=0, tokenizer=None, **changes):
     config = AutoConfig.for_model(**json.loads(json.dumps(settings | VARIANTS[variant] | changes)))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+        for name, parameter in model.named_parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1 or name.endswith("bias"))
+            if name.endswith("A_log"):
+                parameter.uniform_(-6, -3)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.1)
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return Path(folder)
@@ -160,6 +199,13 @@ def traced(engine):
     if engine.compiler and engine.compute.device.type == "cpu":
         engine.compiler.backend = "aot_eager"
     return engine
+
+
+def llama_spec(vocab_size, hidden_size, inner, heads, layers, moe=None):
+    """A spec without a config. `heads` has the sizes of attention, and `moe` the experts by layer."""
+    mlps = [(moe or {}).get(index, MlpSpec(inner)) for index in range(layers)]
+    layers = tuple(LayerSpec(AttentionSpec(*heads), mlp) for mlp in mlps)
+    return ModelSpec(vocab_size, hidden_size, layers, {}, 4096, 0.02, False)
 
 
 def fell_back(engine):
@@ -234,11 +280,9 @@ def plain_logprobs(model, sequence):
 def logits(engine, tokens):
     batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.mesh.device)
     attend = PackedAttention(batch.layout, engine.weights.spec, engine.mesh.device)
-    return (
-        engine.weights.stages[0]
-        .lm_head.logits(engine.weights.stages[0](ModelInputs(batch.tokens, batch.positions, attend)).hidden)
-        .cpu()
-    )
+    spec, model = engine.weights.spec, engine.weights.stages[0]
+    recur = PackedRecurrence(batch.layout, spec, engine.mesh.device) if spec.deltanet else None
+    return model.lm_head.logits(model(ModelInputs(batch.tokens, batch.positions, attend, recur=recur)).hidden).cpu()
 
 
 def gradients(engine):
@@ -248,6 +292,8 @@ def gradients(engine):
 def oracle_gradients(model):
     """By canonical name. transformers holds its experts stacked and fused."""
     found = {}
+    if model.config.model_type not in {VARIANTS[variant]["model_type"] for variant in LLAMA_LIKE}:
+        return _in_places(model)
     for name, parameter in model.named_parameters():
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         stack, _, kind = name.rpartition(".")
@@ -260,8 +306,18 @@ def oracle_gradients(model):
     return found
 
 
+def _in_places(model):
+    """Those of a family that fuses or transposes its matrices. Equal logits show that these places are right."""
+    spec = read_spec(model.config.to_diff_dict())
+    grads = {name: (torch.zeros_like(p) if p.grad is None else p.grad).cpu() for name, p in model.named_parameters()}
+    places = places_of(canonical_shapes(spec), DECODER_FAMILIES[spec.family], stacked=True)
+    found = {name: place.view(grads[place.stored]) for name, place in places.items() if place.stored in grads}
+    assert sum(map(torch.numel, found.values())) == sum(map(torch.numel, grads.values()))
+    return found
+
+
 def stored_weights(folder):
-    source = ModelSource(ModelConfig(source=str(folder)))
+    source = ModelSource(PretrainModelConfig(source=str(folder)))
     weights = FolderWeights(source.folder, source.family, source.spec)
     return {name: weights.read(name) for name in weights.places}
 

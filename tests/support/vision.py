@@ -120,6 +120,10 @@ MORE_FAMILIES = {
         _QWEN_TOWER | {"num_position_embeddings": 64}, (1, 1, 0), linear_key_head_dim=8, linear_value_head_dim=8,
         linear_num_key_heads=2, linear_num_value_heads=4,
     ),
+    "qwen3_5_moe": _qwen(
+        _QWEN_TOWER | {"num_position_embeddings": 64}, (1, 1, 0), linear_key_head_dim=8, linear_value_head_dim=8,
+        linear_num_key_heads=2, linear_num_value_heads=4, shared_expert_intermediate_size=24, **_EXPERTS,
+    ),
     "llava_next": _llava("LlavaNext", _GRIDS, **_GRIDS),
     "gemma4": {
         "tokens": _GEMMA_TOKENS | {f"{name}_token": f"<{name}>" for name in ("audio", "boa", "eoa", "video")},
@@ -227,4 +231,4 @@ def plain_logprobs(model, own, row, folder, reply=None):
 
 
 def canonical_gradients(model, loss, found, source):
-    return zoo.gradients_of(model, loss, found, native=not source.spec.transformers)
+    return zoo.gradients_of(model, loss, found, native=None if source.spec.transformers else source.spec)

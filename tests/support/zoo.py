@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
+from drivetrain.checkpoints.transformers_weights import state_places
 from drivetrain.model.transformers_backbone import build, small
 from tests.support import tiny
 
@@ -146,11 +147,14 @@ def plain_logprobs(model, sequence, **inputs):
     return logits.float().log_softmax(-1)[at, sequence.targets[at].astype("int64")]
 
 
-def gradients_of(model, loss, found, native=False):
-    """The loss, and the gradients of the canonical tensors that the engine has `found` any for."""
+def gradients_of(model, loss, found, native=None):
+    """The loss, and the gradients of the canonical tensors that the engine has `found`. `native` is our spec."""
     loss.backward()
-    names = build.canonical_names(model, native)
+    names = build.canonical_names(model, bool(native))
     expected = {names[n]: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()}
+    if native:
+        places = {name: place for name, place in state_places(native).items() if place.stored in expected}
+        expected = {name: place.view(expected[place.stored]) for name, place in places.items()}
     left_out = [name for name in expected.keys() - found.keys() if not re.search(r"^vision\.|embed_positions", name)]
     assert not any(expected[name].any() for name in left_out)
     return loss.item(), {name: expected[name] for name in found}

@@ -13,18 +13,20 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints import remote_code_tokenizer
-from drivetrain.checkpoints.hf import INDEX, stored_tensors
+from drivetrain.checkpoints.hf import stored_tensors
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.peft import CONFIG, write_adapter, write_rope
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.checkpoints.tensor_files import INDEX
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.errors import InputError
-from drivetrain.model.canonical import canonical_shapes, transformers_names
+from drivetrain.model.canonical import canonical_roles, canonical_shapes, transformers_names
 from drivetrain.model.implementation import exported_config
 from drivetrain.model.names import EMBEDDING, HEAD
+from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.storage import publish, write_json, write_tensors
@@ -45,7 +47,14 @@ def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, 
         folder.mkdir()
         write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
         _write_tokenizer(folder, source)
-        _write_weights(folder, planned, _stored(source, tensors, source.spare_tensor if source.spec.config else None))
+        _write_weights(folder, planned, _stored(source, tensors, source.spare_tensor))
+
+
+def write_tokenizer_files(folder: Path, source: ModelSource) -> None:
+    """Writes the tokenizer and the generation config into a folder of their own."""
+    write_json(folder / "config.json", exported_config(source.config))  # transformers chooses its class by this
+    _write_tokenizer(folder, source)
+    (folder / "config.json").unlink()
 
 
 def check_tokenizer(source: ModelSource) -> None:
@@ -171,22 +180,23 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
         kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
         return torch.empty(size, dtype=fixed.get(name, kind), device="meta")
 
-    fixed = _fixed_dtypes(source.spec) if source.spec.config else {}
+    fixed = _fixed_dtypes(source.spec)
     kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.spec, mtp_depth=0)).items()}
-    stored = _stored(source, kept.items(), source.stored_layout.spare.__getitem__ if source.spec.config else None)
+    stored = _stored(source, kept.items(), source.spare.__getitem__)
     return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
 
 
-def _stored(source: ModelSource, tensors: NamedTensors, spare: Callable[[str], Tensor] | None) -> NamedTensors:
+def _stored(source: ModelSource, tensors: NamedTensors, spare: Callable[[str], Tensor]) -> NamedTensors:
     """Canonical tensors as the files hold them. `spare` reads those that transformers does not load, which follow."""
-    if spare is None:
-        return stored_tensors(tensors, source.family, source.spec)
-    layout = source.stored_layout
-    return chain(layout.stored(tensors, source.spec), ((key, spare(key)) for key in layout.spare))
+    spec = replace(source.spec, mtp_depth=0)
+    stored = source.stored_layout.stored(tensors, spec) if spec.config else stored_tensors(tensors, spec)
+    return chain(stored, ((key, spare(key)) for key in source.spare))
 
 
 def _fixed_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:
     """The canonical tensors that transformers never narrows, with their types."""
+    if not spec.config:
+        return {name: torch.float32 for name, role in canonical_roles(spec).items() if role is Role.EXPERT_BIAS}
     model = build.skeleton(build.current_config(spec))
     return {name: kind for name, own in transformers_names(spec).items() if (kind := build.fixed_dtype(model, own[0]))}
 

@@ -1,6 +1,5 @@
 """The tensors of a Hugging Face folder, as canonical tensors and back."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -10,16 +9,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from drivetrain.checkpoints.tensor_files import TensorFiles
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.families import FAMILIES
+from drivetrain.model.families.family import replaced
+from drivetrain.model.layer_specs import MoeSpec
 from drivetrain.model.names import EMBEDDING, HEAD
+from drivetrain.model.places import Place, joined, places_of
 from drivetrain.model.spec import ModelSpec
-from drivetrain.storage import checksum, open_tensors, read_json
 
-INDEX = "model.safetensors.index.json"
-
-_MIXTRAL_PARTS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-_EXPERT = re.compile(r"(?P<stack>.*\.experts)\.(?P<expert>\d+)\.(?P<part>\w+)\.weight")
 _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_gate.weight"
 
 
@@ -48,66 +47,61 @@ class FolderWeights:
     """
 
     def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
-        self.folder, self.family, self.spec = folder, family, spec
-        self.files = weight_files(folder)
-        self.stored: dict[str, tuple[Path, list[int]]] = {}
-        for path in self.files:
-            with open_tensors(path) as file:
-                for name in file.keys():  # noqa: SIM118 - it is no dict
-                    header = file.get_slice(name)
-                    if header.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                        raise InputError(f"{name} is stored as {header.get_dtype()}; quantised weights are not read")
-                    self.stored[name] = path, header.get_shape()
-        if spec.tied_embeddings and {HEAD, EMBEDDING} <= self.stored.keys():
-            self.spec = replace(spec, tied_embeddings=torch.equal(self._read(HEAD), self._read(EMBEDDING)))
-        self.places = {name: self._find(name, size) for name, size in canonical_shapes(self.spec).items()}
-        for name in sorted(self.stored.keys() - {stored for stored, _ in self.places.values()}):
-            self._check_spare(name)
+        self.family, self.spec, self.files, own = family, spec, TensorFiles(folder), FAMILIES[spec.family]
+        self._keys = {replaced(key, own.spellings): key for key in self.files.headers}  # by their usual spelling
+        tables = own.stored_name(EMBEDDING), HEAD
+        if spec.tied_embeddings and set(tables) <= self._keys.keys():
+            self.spec = replace(spec, tied_embeddings=torch.equal(*map(self._read, tables)))
+        shapes = canonical_shapes(self.spec)
+        forms = [places_of(shapes, own), places_of(shapes, own, stacked=True)]
+        self.places = {name: self._find(name, size, [form[name] for form in forms]) for name, size in shapes.items()}
+        self.spare: dict[str, Tensor] = {}
+        """The stored tensors that no model loads and an export keeps, on the meta device."""
+        for name in sorted(self._keys.keys() - {place.stored for place in self.places.values()}):
+            if own.unused and re.search(own.unused.format(layers=spec.num_layers), name):
+                self.spare[self._keys[name]] = self._header(name)
+            elif not (own.ignored and re.search(own.ignored, name)):
+                self._check_spare(name)
 
     def read(self, name: str) -> Tensor:
-        tensor = self._read(*self.places[name])
+        place = self.places[name]
+        tensor = place.within(self._read(place.stored, place.expert))
         return tensor if (factor := self.stored_factor(name)) == 1 else tensor.float() / factor
 
     def dtype(self, name: str) -> torch.dtype:
-        stored, _ = self.places[name]
-        with open_tensors(self.stored[stored][0]) as file:
-            return {"BF16": torch.bfloat16, "F16": torch.float16}.get(file.get_slice(stored).get_dtype(), torch.float32)
+        kind = self._header(self.places[name].stored).dtype
+        return kind if kind.itemsize == 2 else torch.float32
 
     def stored_factor(self, name: str) -> int:
         """The factor by which a tensor is stored scaled.
 
         An ungated shared expert's output is stored doubled if a gate of zeros, which halves it, is beside it.
         """
-        gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self.stored
-        return 2 if gated and _ungated(self.spec) else 1
+        gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self._keys
+        return 2 if gated and is_stored_doubled(name, self.spec) else 1
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
+        return self.files.fingerprint()
 
-    def _read(self, stored: str, index: tuple[int | slice, ...] = ()) -> Tensor:
-        # Opened anew each time, so that the pages of tensors already read are let go.
-        with open_tensors(self.stored[stored][0]) as file:
-            return file.get_slice(stored)[index] if index else file.get_tensor(stored)
+    def _header(self, stored: str) -> Tensor:
+        return self.files.headers[self._keys[stored]]
 
-    def _find(self, name: str, size: tuple[int, ...]) -> tuple[str, tuple[int | slice, ...]]:
-        """The stored tensor that holds a canonical one, and where in it."""
-        spellings = [stored_name(name, self.family), name]
+    def _read(self, stored: str, expert: int | None = None) -> Tensor:
+        return self.files.read(self._keys[stored], expert)
+
+    def _find(self, name: str, size: tuple[int, ...], usual: list[Place]) -> Place:
+        """The first of a canonical tensor's possible places that the files have."""
+        possible = [*usual, Place(name, size)]
         if self.spec.tied_embeddings and name == EMBEDDING:
-            spellings.append(HEAD)
-        stored, expected = next((s for s in spellings if s in self.stored), spellings[0]), list(size)
-        index: tuple[int | slice, ...] = ()
-        if stored not in self.stored and (match := _EXPERT.fullmatch(name)) and self.spec.moe:
-            # transformers 5 can also save its experts stacked and fused.
-            fused = match["part"] != "down_proj"
-            if (stack := f"{match['stack']}.{'gate_up_proj' if fused else 'down_proj'}") in self.stored:
-                first = size[0] if match["part"] == "up_proj" else 0
-                stored, index = stack, (int(match["expert"]), slice(first, first + size[0]))
-                expected = [self.spec.moe.num_experts, size[0] * (1 + fused), size[1]]
-        if stored not in self.stored:
-            raise InputError(f"the weights lack {stored}")
-        if self.stored[stored][1] != expected:
-            raise InputError(f"{stored} has the shape {self.stored[stored][1]}, but config.json implies {expected}")
-        return stored, index
+            possible.append(Place(HEAD, size))
+        if not (place := next((each for each in possible if each.stored in self._keys), None)):
+            raise InputError(f"the weights lack {usual[0].stored}")
+        if not (found := self._header(place.stored)).is_floating_point():
+            raise InputError(f"{place.stored} is stored as {found.dtype}; such quantised weights are not read")
+        if found.shape != place.shape:
+            shapes = f"{list(found.shape)}, but config.json implies {list(place.shape)}"
+            raise InputError(f"{place.stored} has the shape {shapes}")
+        return place
 
     def _check_spare(self, name: str) -> None:
         """Refuses a stored tensor that the model does not use, unless it changes nothing."""
@@ -116,47 +110,32 @@ class FolderWeights:
         if name.endswith(_SHARED_GATE) and self.spec.moe:
             if self.spec.moe.shared_intermediate_size and self._read(name).any():
                 raise InputError(f"{name} is not zero, so remove shared_expert_gated from config.json")
-        elif not name.endswith("rotary_emb.inv_freq") and 0 not in self.stored[name][1]:
+        elif not name.endswith("rotary_emb.inv_freq") and self._header(name).numel():
             raise InputError(f"the weights hold {name}, which has no place in this config's {self.family} model")
 
 
-def stored_tensors(tensors: Iterable[tuple[str, Tensor]], family: str, spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
-    """Canonical tensors as transformers expects them.
+def stored_tensors(tensors: Iterable[tuple[str, Tensor]], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
+    """Canonical tensors as transformers expects them. A shared expert that it has, and the model lacks, has no rows."""
+    family, moe = FAMILIES[spec.family], spec.moe
+    scaled = ((name, tensor * 2 if is_stored_doubled(name, spec) else tensor) for name, tensor in tensors)
+    yield from joined(scaled, places_of(canonical_shapes(spec), family))
+    if not (moe and family.shared_expert):
+        return
+    for index in (index for index, layer in enumerate(spec.layers) if isinstance(layer.mlp, MoeSpec)):
+        sizes = {}
+        if family.shared_expert == "gated" and not (moe.shared_intermediate_size and moe.shared_gate):
+            sizes[_SHARED_GATE] = 1, spec.hidden_size
+        if not moe.shared_intermediate_size:
+            sizes[_SHARED_DOWN] = spec.hidden_size, 0
+            sizes |= {f"shared_expert.{part}_proj.weight": (0, spec.hidden_size) for part in ("gate", "up")}
+        for name, size in sizes.items():
+            yield family.stored_name(f"model.layers.{index}.mlp.{name}"), torch.zeros(size)
 
-    Its Qwen2-MoE always has a gated shared expert. A gate of zeros lets half through, so doubling the expert's output
-    gives an ungated one exactly; a missing expert has no rows.
+
+def is_stored_doubled(name: str, spec: ModelSpec) -> bool:
+    """Whether this is the output matrix of a shared expert that has no gate, in a family whose files must have one.
+
+    A gate of zeros lets half through, so doubling the expert's output gives an ungated one exactly.
     """
-    for name, tensor in tensors:
-        yield stored_name(name, family), tensor * 2 if name.endswith(_SHARED_DOWN) and _ungated(spec) else tensor
-    if family == "qwen2_moe" and spec.moe:
-        for prefix in (f"model.layers.{layer}.mlp." for layer in sorted(spec.moe.layers)):
-            if not (spec.moe.shared_intermediate_size and spec.moe.shared_gate):
-                yield prefix + _SHARED_GATE, torch.zeros(1, spec.hidden_size)
-            if not spec.moe.shared_intermediate_size:
-                yield prefix + _SHARED_DOWN, torch.zeros(spec.hidden_size, 0)
-                for part in ("gate_proj", "up_proj"):
-                    yield f"{prefix}shared_expert.{part}.weight", torch.zeros(0, spec.hidden_size)
-
-
-def _ungated(spec: ModelSpec) -> bool:
-    return spec.moe is not None and not spec.moe.shared_gate
-
-
-def stored_name(name: str, family: str) -> str:
-    """A canonical name as the family's own files spell it."""
-    if family != "mixtral":
-        return name
-    if match := _EXPERT.fullmatch(name):
-        name = f"{match['stack']}.{match['expert']}.{_MIXTRAL_PARTS[match['part']]}.weight"
-    return name.replace(".mlp.", ".block_sparse_moe.")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / INDEX).exists():
-        raise InputError("there is no model.safetensors; pickled weights (.bin, .pt) can run code, and are not read")
-    files = read_json(folder / INDEX).get("weight_map")
-    if not (isinstance(files, dict) and all(isinstance(file, str) for file in files.values())):
-        raise InputError(f"{INDEX} has no weight_map")
-    return [folder / file for file in sorted(set(files.values()))]
+    ungated = spec.moe is not None and not spec.moe.shared_gate
+    return ungated and FAMILIES[spec.family].shared_expert == "gated" and name.endswith(_SHARED_DOWN)

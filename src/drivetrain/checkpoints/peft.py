@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drivetrain.checkpoints.hf import StoredWeights, stored_name
+from drivetrain.checkpoints.hf import StoredWeights
+from drivetrain.checkpoints.transformers_weights import state_places
 from drivetrain.config.lora import LoraConfig
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes, transformers_names
+from drivetrain.model.families import FAMILIES
 from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.places import Place, places_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.storage import open_tensors, read_json, read_versioned, write_json, write_tensors
@@ -106,12 +110,23 @@ def _transposed(spec: ModelSpec) -> set[str]:
     return {f"{path}.weight" for path, layer in layers.items() if not isinstance(layer, torch.nn.Linear)}
 
 
+def _peft_places(base: StoredWeights, stacked: bool = False) -> dict[str, Place]:
+    """Each canonical tensor's place among those that PEFT names, and the head's even if it is tied.
+
+    Experts are `stacked` if that is asked for, or if the family has no other form.
+    """
+    spec, shapes = base.spec, canonical_shapes(base.spec)
+    head = Place(HEAD, shapes[EMBEDDING])
+    if not spec.config:
+        return {HEAD: head} | places_of(shapes, FAMILIES[spec.family], stacked)
+    names = transformers_names(spec)
+    places = {name: replace(place, stored=names[place.stored][0]) for name, place in state_places(spec).items()}
+    return {HEAD: replace(head, stored=names[EMBEDDING][-1])} | places
+
+
 def _peft_names(base: StoredWeights) -> dict[str, str]:
-    """PEFT's name for each canonical tensor, and for the head even if it is tied."""
-    if not base.spec.config:
-        return {name: stored_name(name, base.family) for name in (*canonical_shapes(base.spec), HEAD)}
-    names = transformers_names(base.spec)
-    return {HEAD: names[EMBEDDING][-1]} | {name: own[0] for name, own in names.items()}
+    """PEFT's name for the tensor that holds each canonical one."""
+    return {name: place.stored for name, place in _peft_places(base).items()}
 
 
 def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -149,8 +164,13 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
     settings, sizes = read_settings(folder), canonical_shapes(base.spec)
     sizes.setdefault(HEAD, sizes[EMBEDDING])
-    own, turned = _peft_names(base), _transposed(base.spec)
-    names = {name: name for name in sizes} | {stored: name for name, stored in own.items()}
+    own, turned, parts = _peft_names(base), _transposed(base.spec), defaultdict[str, dict[str, Place]](dict)
+    for places in (_peft_places(base), _peft_places(base, stacked=True)):
+        for name, place in places.items():
+            parts[place.stored][name] = place
+    for name, size in sizes.items():
+        parts.setdefault(name, {name: Place(name, size)})
+    names = {stored: name for stored, places in parts.items() for name, place in places.items() if place.is_whole}
     with open_tensors(folder / TENSORS) as file:
         tensors = {key.removeprefix(_PREFIX): file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118
     factors: Factors = {}
@@ -158,12 +178,17 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
         a, b = tensors.pop(match[0]), tensors.pop(match[0].replace("lora_A", "lora_B"), None)
         if b is None or a.ndim != 2 or b.ndim != 2 or not 0 < len(a) == b.shape[1]:
             raise InputError(f"{match[0]} has no lora_B of the same rank")
-        for module, stored, own_a, own_b in _unstacked(match["module"], a, b, base):
-            name = names.get(stored, "")
-            size = len(own_b), own_a.shape[1]
-            if not _fits(name, size[::-1] if name in turned else size, sizes):
+        module, stored, experts = _target(match["module"], a, b, base.spec)
+        if not (found := parts.get(stored)):
+            raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
+        for name, place in found.items():
+            own_a, own_b = a.chunk(experts)[place.expert or 0], b[:, place.expert or 0 :: experts]
+            size = len(place.own_rows(own_b)), own_a.shape[1]
+            whole = place.rows is None or len(b) == place.shape[-1 if place.transposed else -2]
+            if not (whole and _fits(name, size[::-1] if name in turned else size, sizes)):
                 raise InputError(f"{match[0]} fits no matrix of the base model; {_ADVICE}")
-            factors[name] = own_a, own_b * (_scale(settings, module, len(own_a)) / base.stored_factor(name))
+            scale = _scale(settings, module, len(own_a)) / base.stored_factor(name)
+            factors[name] = own_a, place.own_rows(own_b) * scale
     changes = AdapterWeights(_turned(factors, base.spec))
     for key, tensor in tensors.items():
         name = names.get(key.replace(".base_layer", "").replace(_ROWS, ".weight"), "")
@@ -224,41 +249,59 @@ def write_adapter(
 
     `before` gives a tensor as the stack leaves it, apart from the factors. PEFT chooses matrices by their last name,
     and loads the experts' gate or up only with all three of their matrices. Those that it will expect without our
-    having trained them get zeros. In a model that transformers builds, each matrix is named in full.
+    having trained them get zeros. Where transformers builds the model, or fuses matrices, each is named in full.
     """
-    layers, names, turned = (
-        [_turned(changes.factors, base.spec) for changes in stack],
-        _peft_names(base),
-        _transposed(base.spec),
-    )
+    layers, turned = [_turned(changes.factors, base.spec) for changes in stack], _transposed(base.spec)
+    places = _peft_places(base, stacked=FAMILIES[base.spec.family].peft_stacks)
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
-    kinds = {_kind(name) for factors in layers for name in factors}
-    if base.spec.moe and kinds & {"gate_proj", "up_proj"}:
-        kinds |= {"gate_proj", "up_proj", "down_proj"}
-    scale = settings["lora_alpha"] / settings["r"]
-    tensors: dict[str, Tensor] = {}
-    sizes = canonical_shapes(base.spec) | {HEAD: tuple(before(HEAD).shape) if "lm_head" in kinds else ()}
-    adapted = {name for factors in layers for name in factors}
-    if not base.spec.config:
+    scale, rank = settings["lora_alpha"] / settings["r"], sum(ranks)
+    sizes, adapted = canonical_shapes(base.spec), {name for factors in layers for name in factors}
+    sizes |= {HEAD: tuple(before(HEAD).shape)} if HEAD in adapted else {}
+    in_full = bool(base.spec.config) or not all(place.is_whole for place in places.values())
+    if not in_full:
+        kinds = {_kind(name) for name in adapted}
+        if base.spec.moe and kinds & {"gate_proj", "up_proj"}:
+            kinds |= {"gate_proj", "up_proj", "down_proj"}
         adapted = {name for name, size in sizes.items() if len(size) == 2 and _kind(name) in kinds}
-    for name, size in sizes.items():
-        if name in adapted:
-            size = size[::-1] if name in turned else size
-            pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
-            ranked = list(zip(pairs, ranks, strict=True))
-            a = torch.cat([F.pad(a, (0, 0, 0, rank - len(a))) for (a, _), rank in ranked])
-            b = torch.cat([F.pad(b, (0, rank - b.shape[1], 0, size[0] - len(b))) for (_, b), rank in ranked], 1)
-            module = _PREFIX + names[name].removesuffix(".weight")
-            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b * (base.stored_factor(name) / scale)}
-    replaced, own = _replacements(stack, adapted, before, base)
-    write_tensors(folder / TENSORS, tensors | replaced)
-    own |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
-    targets = {names[name].removesuffix(".weight") if base.spec.config else _kind(names[name]) for name in adapted}
-    own |= {"r": sum(ranks), "target_modules": sorted(targets)} | ({"fan_in_fan_out": True} if adapted & turned else {})
-    own["lora_alpha"] = int(alpha) if (alpha := round(scale * sum(ranks), 9)).is_integer() else alpha
+    parts: dict[str, list[tuple[Place, Tensor, Tensor]]] = defaultdict(list)
+    for name in (name for name in sizes if name in adapted):
+        size = sizes[name][::-1] if name in turned else sizes[name]
+        pairs = [factors.get(name, (torch.zeros(0, size[1]), torch.zeros(size[0], 0))) for factors in layers]
+        ranked = list(zip(pairs, ranks, strict=True))
+        a = torch.cat([F.pad(a, (0, 0, 0, own - len(a))) for (a, _), own in ranked])
+        b = torch.cat([F.pad(b, (0, own - b.shape[1], 0, size[0] - len(b))) for (_, b), own in ranked], 1)
+        parts[places[name].stored].append((places[name], a, b * (base.stored_factor(name) / scale)))
+
+    tensors: dict[str, Tensor] = {}
+    wider: dict[str, int] = {}  # the ranks of fused matrices
+    stacks = [stored for stored, own in parts.items() if own[0][0].expert is not None]
+    for stored, own in parts.items():
+        module = target = stored.removesuffix(".weight")
+        if stored in stacks:  # PEFT wraps the experts once for each stack, gate_up_proj first
+            module = stored.rpartition(".")[0]
+            module += ".base_layer" * (stored.endswith("gate_up_proj") and f"{module}.down_proj" in stacks)
+        a, b = _fused_factors(own)
+        tensors |= {f"{_PREFIX}{module}.lora_A.weight": a, f"{_PREFIX}{module}.lora_B.weight": b}
+        if (count := sum(not place.expert for place, _, _ in own)) > 1:
+            wider[target] = count * rank
+    replacements, written = _replacements(stack, adapted, before, base)
+    write_tensors(folder / TENSORS, tensors | replacements)
+
+    def alpha(rank: int) -> float:
+        return int(value) if (value := round(scale * rank, 9)).is_integer() else value
+
+    targets = {name.removesuffix(".weight") if in_full else _kind(name) for name in parts if name not in stacks}
+    written |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
+    written |= {"r": rank, "lora_alpha": alpha(rank), "target_modules": sorted(targets)}
+    if wider:
+        written |= {"rank_pattern": wider, "alpha_pattern": {name: alpha(own) for name, own in wider.items()}}
+    if stacks:
+        written["target_parameters"] = stacks
+    if adapted & turned or any(own[0][0].transposed and name not in stacks for name, own in parts.items()):
+        written["fan_in_fan_out"] = True
     if any(".experts." in key for key in tensors):
-        own["lora_dropout"] = 0.0  # PEFT refuses to load experts' adapters with any other
-    write_json(folder / CONFIG, settings | own)
+        written["lora_dropout"] = 0.0  # PEFT refuses to load experts' adapters with any other
+    write_json(folder / CONFIG, settings | written)
 
 
 def _replacements(
@@ -304,17 +347,26 @@ def _kind(name: str) -> str:
     return name.split(".")[-2]
 
 
-def _unstacked(module: str, a: Tensor, b: Tensor, base: StoredWeights) -> Iterator[tuple[str, str, Tensor, Tensor]]:
-    """PEFT's name for the target, the matrix's name, and its factors. With transformers 5, PEFT stacks the experts."""
-    moe = base.spec.moe
+def _target(module: str, a: Tensor, b: Tensor, spec: ModelSpec) -> tuple[str, str, int]:
+    """PEFT's name for what some factors adapt, that tensor's name, and how many experts PEFT has stacked in them."""
+    moe = spec.moe
     if not (module.endswith(".experts") and moe and len(a) % moe.num_experts == 0):
-        yield module, f"{module}.weight", a, b
-        return
-    fused = (len(b), a.shape[1]) == (2 * moe.intermediate_size, base.spec.hidden_size)
-    target, parts = ("gate_up_proj", ["gate_proj", "up_proj"]) if fused else ("down_proj", ["down_proj"])
-    for expert, own_a in enumerate(a.chunk(moe.num_experts)):
-        for part, own_b in zip(parts, b[:, expert :: moe.num_experts].chunk(len(parts)), strict=True):
-            yield f"{module}.{target}", f"{module}.{expert}.{part}.weight", own_a, own_b
+        return module, f"{module}.weight", 1
+    fused = (len(b), a.shape[1]) == (2 * moe.intermediate_size, spec.hidden_size)
+    target = f"{module}.{'gate_up_proj' if fused else 'down_proj'}"
+    return target, target, moe.num_experts
+
+
+def _fused_factors(parts: list[tuple[Place, Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The factors of a stored tensor, from those of its parts. Its rank is the sum of theirs, for each expert."""
+    by_expert: dict[int | None, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for place, a, b in parts:
+        if place.rows:
+            wide = b.new_zeros(place.shape[-1 if place.transposed else -2], b.shape[1])
+            place.own_rows(wide).copy_(b)
+        by_expert[place.expert].append((a, wide if place.rows else b))
+    lefts = [torch.cat([b for _, b in pairs], 1) for pairs in by_expert.values()]
+    return torch.cat([a for pairs in by_expert.values() for a, _ in pairs]), torch.stack(lefts, 2).flatten(1)
 
 
 def _scale(settings: dict[str, Any], module: str, rank: int) -> float:

@@ -36,6 +36,7 @@ class StepCounts(NamedTuple):
     step: int
     skipped: int  # the steps among them that made no update
     expert_load: list[list[int]] | None = None  # the last step's tokens by layer and expert, if they are needed
+    inherited: int = 0  # Adam's updates before the run, if it took over the moments
 
 
 class Ranks(Protocol):
@@ -126,7 +127,12 @@ def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCount
         for group, shards in state.items():
             for name, shard in shards.items():
                 _read_shard(folder, group, name, shard, manifest["tensors"][name]["pieces"])
-        return StepCounts(int(manifest["step"]), int(manifest.get("skipped", 0)), manifest.get("expert_load"))
+        step, skipped, inherited = (
+            int(manifest["step"]),
+            int(manifest.get("skipped", 0)),
+            int(manifest.get("inherited", 0)),
+        )
+        return StepCounts(step, skipped, manifest.get("expert_load"), inherited)
 
 
 def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tensor]:

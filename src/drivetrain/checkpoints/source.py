@@ -32,12 +32,20 @@ from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokeni
 from drivetrain.data.images.loader import ImageLoader
 from drivetrain.data.images.processor import ImageProcessor, has_processor
 from drivetrain.errors import InputError, blame
-from drivetrain.model.canonical import canonical_shapes, initial_value, parameter_count, transformers_names
-from drivetrain.model.families import UNGATED_KEY
+from drivetrain.model.canonical import (
+    canonical_roles,
+    canonical_shapes,
+    initial_value,
+    parameter_count,
+    transformers_names,
+)
+from drivetrain.model.families import FAMILIES
+from drivetrain.model.families.qwen2_moe import UNGATED_KEY
 from drivetrain.model.image_encoder import FeatureCache
 from drivetrain.model.implementation import read_spec, standard_config
 from drivetrain.model.lora import is_adapter
 from drivetrain.model.names import EMBEDDING, HEAD, MTP_PREFIX, VISION
+from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.declared import dropouts
@@ -72,13 +80,15 @@ class ModelSource:
                 found = read_architecture(self.folder, settings, self.base.source, self._own_folder, self.vision)
             self.processor_folder: Path = self._own_folder if has_processor(self._own_folder) else self.folder
             self.megatron, self.config, self._stored_spec = found
-            paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder))
+            beside = [self.megatron.folder / "tokenizer"] if self.megatron else []
+            paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder, *beside))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
             self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
         self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
+        self._roles: dict[str, Role] = {}
         self._own_template, self._pinned_end, self._has_processor_template = "", False, False
         self._untrained = self.config.pop(_UNTRAINED, None) or []
         if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
@@ -87,11 +97,19 @@ class ModelSource:
         if self.origin:
             self.remote_code_tokenizer = self.origin.remote_code_tokenizer
             self.has_tokenizer = self.origin.has_tokenizer
-        elif self.megatron and (self.has_tokenizer or remote_code_tokenizer.has_own_code(self.own_tokenizer_path)):
+        elif (
+            self.megatron
+            and not self.megatron.is_ours
+            and (self.has_tokenizer or remote_code_tokenizer.has_own_code(self.own_tokenizer_path))
+        ):
             self._trim_vocabulary(self.megatron, bool(needed))
         if self.has_tokenizer or needed:
             self._fit_tokenizer()
         self.spec = self.spec_of(self.config)
+        if settings.dropout or settings.attention_dropout:
+            if self.spec.transformers:
+                raise InputError(f"dropout works only with our decoder, and here {self.spec.transformers.reason}")
+            self.spec = replace(self.spec, dropout=settings.dropout, attention_dropout=settings.attention_dropout)
         if self.spec.transformers:  # the gate is then trained as any other
             self.config.pop(UNGATED_KEY, None)
         if self.vision.frozen != self.vision and not self.spec.vision:
@@ -264,12 +282,19 @@ class ModelSource:
             return self.origin.stored_layout
         return self.weights.layout if isinstance(self.weights, TransformersWeights) else StoredLayout(self.spec)
 
+    @property
+    def spare(self) -> dict[str, Tensor]:
+        """The stored tensors that are not loaded, and that an export keeps, on the meta device."""
+        if self.origin:
+            return self.origin.spare
+        return self.weights.spare if isinstance(self.weights, FolderWeights | TransformersWeights) else {}
+
     def spare_tensor(self, key: str) -> Tensor:
-        """One of the stored tensors that transformers does not load."""
+        """One of those, with its values."""
         if self.origin:
             return self.origin.spare_tensor(key)
-        assert isinstance(self.weights, TransformersWeights)
-        return self.weights.read_stored(key)
+        assert isinstance(self.weights, FolderWeights | TransformersWeights)
+        return self.weights.files.read(key)
 
     @cached_property
     def adapters(self) -> list[peft.AdapterWeights]:
@@ -392,9 +417,13 @@ class ModelSource:
             own = transformers_names(self.spec)[name][0]
             if (drawn := build.random_tensor(build.current_config(self.spec), own, self.seed)) is not None:
                 return drawn
-        shrunk = self.settings.pretrains and name.endswith((".o_proj.weight", ".down_proj.weight"))
+        if name not in self._roles and not (self.spec.transformers or is_adapter(name) or name.startswith(VISION)):
+            self._roles = canonical_roles(self.spec)  # the spec may have gained a head or layers since
+        vector = Role.OFFSET if name.endswith(".bias") else Role.SCALE
+        role = self._roles.get(name, vector if len(size) == 1 else Role.MATRIX)
+        shrunk = self.settings.pretrains and role is Role.OUTPUT
         std = self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1)
-        return initial_value(name, size, std, self.seed)
+        return initial_value(name, size, role, std, self.seed)
 
     def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
         if is_adapter(name) or name.startswith(MTP_PREFIX):
@@ -425,7 +454,7 @@ class ModelSource:
         """A random model of another architecture, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None
-        other.adapters, other.image_features = [], FeatureCache()
+        other.adapters, other.image_features, other._roles = [], FeatureCache(), {}
         return other
 
     def describe(self) -> str:
@@ -443,11 +472,11 @@ class ModelSource:
             yield f"It runs on our decoder{', behind its own tower' if self.spec.vision else ''}"
         if tower := self.spec.vision:
             yield f"Of the tower's {tower.parameters:,} parameters, {tower.trained:,} are trained"
-        if keys := dropouts(self.config):
+        if (keys := dropouts(self.config)) and not (self.spec.dropout or self.spec.attention_dropout):
             yield f"Dropout is off, whatever its config says in {', '.join(keys)}"
         if self.spec.config and "auto_map" in self.config:
             yield "Its own code (auto_map) is not run: transformers has a class of that name"
-        if self.spec.config and (spare := list(self.stored_layout.spare)):
+        if (self.spec.config or FAMILIES[self.spec.family].unused) and (spare := list(self.spare)):
             yield f"transformers does not load {len(spare):,} of its tensors, such as {spare[0]}; the export keeps them"
 
     def config_fingerprint(self) -> str:

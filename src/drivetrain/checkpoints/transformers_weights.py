@@ -5,7 +5,6 @@ group of tensors at a time, so that the whole model is never in memory.
 """
 
 import copy
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -16,14 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints.hf import weight_files
+from drivetrain.checkpoints.tensor_files import TensorFiles
 from drivetrain.config.text import library_errors
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes, transformers_names
-from drivetrain.model.names import EMBEDDING
+from drivetrain.model.families import FAMILIES
+from drivetrain.model.names import EMBEDDING, VISION
+from drivetrain.model.places import Place, joined, places_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
-from drivetrain.storage import DTYPES, checksum, open_tensors
 
 
 @dataclass
@@ -34,6 +34,16 @@ class _Group:
     converter: Any  # None for one tensor that is at most renamed
     sources: list[tuple[str, str]] = field(default_factory=list)  # each one's key, and the pattern that it matched
     targets: dict[str, Tensor] = field(default_factory=dict)  # on the meta device
+
+
+def state_places(spec: ModelSpec) -> dict[str, Place]:
+    """Each canonical tensor's place in the state dict of transformers' model, named as in `transformers_names`."""
+    shapes = canonical_shapes(spec)
+    whole = {name: Place(name, size) for name, size in shapes.items()}
+    if spec.transformers:
+        return whole
+    ours = {name: size for name, size in shapes.items() if not name.startswith(VISION)}
+    return whole | places_of(ours, FAMILIES[spec.family], stacked=True)
 
 
 class StoredLayout:
@@ -85,7 +95,7 @@ class StoredLayout:
         from transformers.core_model_loading import revert_weight_conversion
 
         names, waiting = transformers_names(spec), defaultdict[str, dict[str, Tensor]](dict)
-        for canonical, tensor in tensors:
+        for canonical, tensor in joined(tensors, state_places(spec)):
             for name in [name for name in names[canonical] if name in self.groups] or names[canonical][:1]:
                 group = self.groups.get(name)
                 if group and group.converter is None:
@@ -101,28 +111,20 @@ class TransformersWeights:
     """The weights in such a folder. Every tensor is accounted for from the files' headers, before any is read."""
 
     def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
-        self.family, self.files = family, weight_files(folder)
-        self._places: dict[str, Path] = {}
-        self._headers: dict[str, Tensor] = {}
-        for path in self.files:
-            with open_tensors(path) as file:
-                for key in file.keys():  # noqa: SIM118 - it is no dict
-                    header = file.get_slice(key)
-                    if header.get_dtype() not in DTYPES:
-                        raise InputError(f"{key} is stored as {header.get_dtype()}; quantised weights are not read")
-                    empty = torch.empty(header.get_shape(), dtype=DTYPES[header.get_dtype()], device="meta")
-                    self._places[key], self._headers[key] = path, empty
-        self.layout, self.spec, self._names = StoredLayout(spec, self._headers), spec, transformers_names(spec)
+        self.family, self.files = family, TensorFiles(folder)
+        self.layout, self.spec, self._names = StoredLayout(spec, self.files.headers), spec, transformers_names(spec)
+        self.spare = self.layout.spare
         tied = [self._entry(name) for name in self._names[EMBEDDING][:2] if name in self.layout.groups]
         if spec.tied_embeddings and len(tied) == 2 and not torch.equal(*tied):  # transformers keeps both too
             self.spec = replace(spec, tied_embeddings=False)
             self._names = transformers_names(self.spec)
 
         parameters = dict(self.layout.model.named_parameters(remove_duplicate=False))
-        for canonical, size in canonical_shapes(self.spec).items():
-            name = self._stored_as(canonical)
-            if name is None and self._names[canonical][0] in parameters:
-                raise InputError(f"the weights lack {self._names[canonical][0]}")
+        self._places = state_places(self.spec)
+        for canonical, place in self._places.items():
+            name, size = self._stored_as(canonical), place.shape
+            if name is None and self._names[place.stored][0] in parameters:
+                raise InputError(f"the weights lack {self._names[place.stored][0]}")
             found = self.layout.groups[name].targets[name] if name else None
             if found is not None and found.shape != size:
                 raise InputError(f"{name} has the shape {list(found.shape)}, but config.json implies {list(size)}")
@@ -131,16 +133,19 @@ class TransformersWeights:
                 and name in parameters
                 and parameters[name].dtype.is_floating_point > found.is_floating_point()
             ):
-                raise InputError(f"{name} is stored as {found.dtype}; quantised weights are not read")
+                raise InputError(f"{name} is stored as {found.dtype}; such quantised weights are not read")
 
     def read(self, name: str) -> Tensor:
-        if stored := self._stored_as(name):
-            return self._entry(stored)
-        return build.initial_buffers(build.current_config(self.spec), torch.float32)[self._names[name][0]]
-
-    def read_stored(self, key: str) -> Tensor:
-        with open_tensors(self._places[key]) as file:
-            return file.get_tensor(key)
+        place = self._places[name]
+        if not (entry := self._stored_as(name)):
+            return build.initial_buffers(build.current_config(self.spec), torch.float32)[self._names[place.stored][0]]
+        group = self.layout.groups[entry]
+        if group.converter is None:
+            return place.within(self.files.read(group.sources[0][0], place.expert))
+        own = ".experts." + name.partition(".experts.")[2]  # files may have each expert's matrices apart
+        if place.expert is not None and (key := next((key for key, _ in group.sources if key.endswith(own)), None)):
+            return self.files.read(key)
+        return place.view(self._entry(entry))
 
     def dtype(self, name: str) -> torch.dtype:
         stored = self._stored_as(name)
@@ -150,11 +155,11 @@ class TransformersWeights:
         return 1
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
+        return self.files.fingerprint()
 
     def _stored_as(self, canonical: str) -> str | None:
         """The first of a canonical tensor's entries that the files make."""
-        return next((name for name in self._names[canonical] if name in self.layout.groups), None)
+        return next((name for name in self._names[self._places[canonical].stored] if name in self.layout.groups), None)
 
     def _entry(self, name: str) -> Tensor:
-        return self.layout.convert(self.layout.groups[name], self.read_stored)[name]
+        return self.layout.convert(self.layout.groups[name], self.files.read)[name]

@@ -43,7 +43,7 @@ _COMMANDS = {  # each one's summary, and the arguments of an example
     "trees": ("show saved search trees, with their pairs", "runs/selfplay --round 1"),
     "report": ("write a run's report.html, or one page that compares several runs", "runs/sft runs/sft-lora"),
     "convert": (
-        "write a Megatron checkpoint, or a step of a run, as a Hugging Face model",
+        "write a Megatron checkpoint, or a step of a run, as a Hugging Face model, or the other way",
         "checkpoints/llama llama-hf",
     ),
     "migrate": (
@@ -233,13 +233,16 @@ def _parsers(recipes: dict[str, Recipe], all_settings: bool) -> tuple[_Parser, d
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run need not have ended")
     report.add_argument("--output", metavar="FILE", help="by default RUN/report.html, or for several comparison.html")
 
-    flags = "[--tokenizer NAME] [--dtype float32|bfloat16] [--iteration N]"
+    flags = "[--tokenizer NAME] [--dtype float32|bfloat16] [--iteration N] [--to megatron]"
     convert = add("convert", f"SOURCE DESTINATION {flags}", "It also takes a recipe's --model settings.")
-    convert.add_argument("source", metavar="SOURCE", help="Megatron's or a run's folder, or one checkpoint in it")
+    convert.add_argument(
+        "source", metavar="SOURCE", help="Megatron's or a run's folder, one checkpoint in it, or any model"
+    )
     convert.add_argument("destination", metavar="DESTINATION", help="a new or empty folder")
     convert.add_argument("--tokenizer", metavar="NAME", help="a hub id, folder, vocab.json or SentencePiece model")
     convert.add_argument("--dtype", choices=get_args(Dtype), help="by default each tensor keeps its own")
     convert.add_argument("--iteration", type=int, metavar="N", help="by default the latest")
+    convert.add_argument("--to", choices=("huggingface", "megatron"), help="the format to write; by default the first")
 
     migrate = add("migrate", "[FILE...] [options] [-- COMMAND...]", "Scripts and commands are read, and never run.")
     migrate.add_argument("files", nargs="*", metavar="FILE", help="a shell script, or YAML or JSON settings")

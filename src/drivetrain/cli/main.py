@@ -127,8 +127,10 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    given = {key: getattr(arguments, key) for key in ("tokenizer", "dtype", "iteration")}
-    api.convert(arguments.source, arguments.destination, settings=arguments.overrides, **given)
+    given = {key: getattr(arguments, key) for key in ("tokenizer", "dtype", "iteration", "to")}
+    folder = api.convert(arguments.source, arguments.destination, settings=arguments.overrides, **given)
+    if arguments.to == "megatron":
+        print((folder / "flags.txt").read_text("utf-8"), end="")
 
 
 def _migrate(arguments: argparse.Namespace) -> None:

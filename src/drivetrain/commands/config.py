@@ -21,6 +21,7 @@ class ConvertConfig(ConfigSection):
     destination: Name
     dtype: Dtype | None = None
     iteration: NonNegativeInt | None = None
+    to: Literal["huggingface", "megatron"] = "huggingface"
 
     @model_validator(mode="after")
     def _has_weights(self) -> Self:

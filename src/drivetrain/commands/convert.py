@@ -1,8 +1,8 @@
-"""Writes a Megatron checkpoint, or one of a run's, as a Hugging Face model."""
+"""Writes a Megatron checkpoint, or one of a run's, as a Hugging Face model; or any model for Megatron."""
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from drivetrain.checkpoints.megatron.checkpoint import find_iteration
 from drivetrain.checkpoints.run_record import find_step
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import ConvertConfig
+from drivetrain.commands.convert_to_megatron import FLAGS, MegatronExport
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
 from drivetrain.storage import nearest_existing
@@ -37,7 +38,7 @@ def convert(config: ConvertConfig) -> Path:
         _settle_tokens(source)
         dtype = config.dtype or ("float32" if source.adapters else None)
         _announce(source, source.name)
-        _write(destination, source, source.tensors(), dtype)
+        _write(destination, source, config.to, dtype)
     log.info(f"The model is in {destination}")
     return destination
 
@@ -64,14 +65,14 @@ def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) ->
     source, dtype = ModelSource(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
     assert source.saved and source.origin
     _announce(source.origin, str(checkpoint))
-    if lora := source.saved.lora:
+    if (lora := source.saved.lora) and config.to != "megatron":
         _check_free(adapter := adapter_beside(destination.resolve()))
         source.origin.open()
         export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.spec), dtype)
         if adapter.exists():
             log.info(f"The adapter is in {adapter}")
     else:
-        _write(destination, source, source.tensors(), dtype)
+        _write(destination, source, config.to, dtype)
 
 
 def _check_free(destination: Path) -> None:
@@ -89,20 +90,25 @@ def _check_free(destination: Path) -> None:
         raise InputError(f"{destination} is in use as a mount point or the current folder; name a new folder inside it")
 
 
-def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, Tensor]], dtype: str | None) -> None:
+def _write(destination: Path, source: ModelSource, to: str, dtype: str | None) -> None:
     """Exports the tensors with a progress bar, if the disk has room."""
-    planned, destination = outline(source, dtype), destination.resolve()
+    megatron = MegatronExport(source, dtype) if to == "megatron" else None
+    planned, destination = megatron.writer.planned if megatron else outline(source, dtype), destination.resolve()
     needed = sum(tensor.nbytes for tensor in planned.values())
     if needed > (free := shutil.disk_usage(nearest_existing(destination.parent)).free):
         raise InputError(f"the model needs {needed / 2**30:.1f} GiB, and {destination} has room for {free / 2**30:.1f}")
     kinds = dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in planned.values())
     log.info(f"Writing {plural(len(planned), 'tensor')} in {' and '.join(kinds)}, {needed / 2**20:,.1f} MiB")
 
+    if megatron:
+        megatron.write(destination)
+        log.info(f"pretrain_gpt.py loads it with the flags in {destination / FLAGS}")
+        return
     with display.get()("tensor", 0, len(planned), True) as progress:
 
         def counted() -> Iterator[tuple[str, Tensor]]:
-            for number, named in enumerate(tensors):
-                progress.update(number, 0)
+            for number, named in enumerate(source.tensors()):
+                progress.update(min(number, len(planned)), 0)
                 yield named
 
         export_model(destination, source, counted(), dtype)
@@ -111,10 +117,11 @@ def _write(destination: Path, source: ModelSource, tensors: Iterable[tuple[str, 
 def _announce(source: ModelSource, name: str) -> None:
     """Logs the architecture that was read."""
     spec, moe, megatron = source.spec, source.spec.moe, source.megatron if source.name == name else None
+    heads, dense = spec.attention, next((layer.mlp for layer in spec.layers if layer.mlp != moe), None)
     parts = [
         f"width {spec.hidden_size:,}",
-        f"{spec.num_heads} heads of {spec.head_dim} in {plural(spec.num_kv_heads, 'key-value group')}",
-        f"MLP {spec.intermediate_size:,}" if not moe or len(moe.layers) < spec.num_layers else "",
+        f"{heads.num_heads} heads of {heads.head_dim} in {plural(heads.num_kv_heads, 'key-value group')}",
+        f"MLP {dense.intermediate_size:,}" if dense else "",
         f"{moe.top_k} of {moe.num_experts} experts of {moe.intermediate_size:,}" if moe else "",
         "tied" if spec.tied_embeddings else "untied",
         f"{spec.rope['rope_type']} rope with base {spec.rope['rope_theta']:,.0f}" if "rope_theta" in spec.rope else "",

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from drivetrain.checkpoints.source import ModelSource
@@ -15,9 +15,11 @@ from drivetrain.engine.hardware import ComputeSettings, free_memory
 from drivetrain.engine.verifying import VerifyingEngine
 from drivetrain.errors import RunError, blame
 from drivetrain.model.canonical import parameter_count
+from drivetrain.model.layer_specs import LayerSpec
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone.build import current_config
 from drivetrain.model.transformers_backbone.small import small_config
+from drivetrain.parallel.dims import most_heads
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Verification
 from drivetrain.training.folder import RunFolder
@@ -104,22 +106,20 @@ class _Trial(Run):
 
 def shrink(spec: ModelSpec, stages: int) -> ModelSpec:
     """A narrower and shallower model, with the same heads, experts, vocabulary and kinds of layer."""
-    sparse = spec.moe.layers if spec.moe else frozenset()
-    kinds = {(spec.sliding_windows[layer], layer in sparse): layer for layer in reversed(range(spec.num_layers))}
+    kinds = {spec.layers[index]: index for index in reversed(range(spec.num_layers))}
     kept = sorted({*kinds.values(), *range(min(stages + 2, spec.num_layers))})
-    inner = max(96, 8 * spec.num_kv_heads)
-    moe = spec.moe and replace(
-        spec.moe,
-        layers=frozenset(index for index, layer in enumerate(kept) if layer in sparse),
-        intermediate_size=min(spec.moe.intermediate_size, inner),
-        shared_intermediate_size=min(spec.moe.shared_intermediate_size, inner),
-    )
-    return replace(
-        spec,
-        hidden_size=min(spec.hidden_size, 64),
-        intermediate_size=min(spec.intermediate_size, inner),
-        head_dim=min(spec.head_dim, 16),
-        sliding_windows=tuple(spec.sliding_windows[layer] for layer in kept),
-        moe=moe,
-        init_std=0.1,
-    )
+    layers = tuple(_narrowed(spec.layers[index], max(96, 8 * most_heads(spec))) for index in kept)
+    return replace(spec, hidden_size=min(spec.hidden_size, 64), layers=layers, init_std=0.1)
+
+
+def _narrowed(layer: LayerSpec, inner: int) -> LayerSpec:
+    """The layer with narrow heads, and MLPs of at most that size."""
+    limits = dict.fromkeys(("head_dim", "value_dim", "nope_dim", "rotary_dim", "query_rank", "kv_rank"), 16)
+    limits |= {"intermediate_size": inner, "shared_intermediate_size": inner}
+
+    def narrowed(part: Any) -> Any:
+        return replace(
+            part, **{key: min(size, limits[key]) for key, size in asdict(part).items() if size and key in limits}
+        )
+
+    return LayerSpec(narrowed(layer.mixer), narrowed(layer.mlp))

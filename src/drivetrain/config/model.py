@@ -30,6 +30,10 @@ class RopeConfig(ConfigSection):
     """`yarn`: like `high_freq_factor`; 32 by default."""
     attention_factor: PositiveFloat | None = None
     """`yarn`: the scale of queries and keys; by default it follows from `factor`."""
+    mscale_all_dim: PositiveFloat | None = None
+    """`yarn` with latent attention: how strongly all of the scores are scaled with `factor`."""
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of a head's channels that are turned, in the families that have such a setting."""
 
 
 class ShapeConfig(ConfigSection):
@@ -53,6 +57,24 @@ class ShapeConfig(ConfigSection):
     moe_intermediate_size: PositiveInt | None = None
     shared_expert_intermediate_size: NonNegativeInt | None = None
     norm_topk_prob: bool | None = None
+    attention_bias: bool | None = None
+    use_qk_norm: bool | None = None
+    activation_function: Literal["gelu", "gelu_new"] | None = None
+    first_k_dense_replace: NonNegativeInt | None = None
+    n_shared_experts: NonNegativeInt | None = None
+    n_group: PositiveInt | None = None
+    topk_group: PositiveInt | None = None
+    routed_scaling_factor: PositiveFloat | None = None
+    q_lora_rank: NonNegativeInt | None = None
+    """0 gives the queries a plain projection."""
+    kv_lora_rank: PositiveInt | None = None
+    qk_nope_head_dim: PositiveInt | None = None
+    qk_rope_head_dim: PositiveInt | None = None
+    v_head_dim: PositiveInt | None = None
+    linear_num_key_heads: PositiveInt | None = None
+    linear_num_value_heads: PositiveInt | None = None
+    linear_key_head_dim: PositiveInt | None = None
+    linear_value_head_dim: PositiveInt | None = None
 
 
 class ModelConfig(ConfigSection):
@@ -81,6 +103,11 @@ class ModelConfig(ConfigSection):
     """Passed to the chat template, as in `--model.template_args.enable_thinking false`."""
     context_length: PositiveInt | None = None
     """The exported `max_position_embeddings`; by default the source's, raised to suit `rope.factor`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share that training drops of the embeddings, and of each attention's and MLP's output. The model's own config
+    has no say."""
+    attention_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share that training drops of attention's weights. Attention then runs without a fused kernel."""
     rope: RopeConfig = RopeConfig()
     shape: ShapeConfig = ShapeConfig()
 

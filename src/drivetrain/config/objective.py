@@ -9,7 +9,7 @@ from drivetrain.config.model import PRESET
 
 
 class MoeLossConfig(ConfigSection):
-    """The `moe` section: the routers' auxiliary losses."""
+    """The `moe` section: the routers' auxiliary losses, and their expert biases."""
 
     balance: NonNegativeFloat = 0.0
     """The weight of the load-balancing loss. 0.01 is usual."""
@@ -17,6 +17,9 @@ class MoeLossConfig(ConfigSection):
     """Evens out each example's own tokens, or a whole step's by the experts' counts in the step before."""
     z_loss: NonNegativeFloat = 0.0
     """The weight of the routers' z-loss. 0.001 is usual."""
+    bias_rate: NonNegativeFloat | None = None
+    """For a router with an expert bias, as DeepSeek-V3's: how far each step moves that to even out the load. By default
+    0.001 in `pretrain` without LoRA, and otherwise 0."""
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:

@@ -24,6 +24,7 @@ from drivetrain.generation.inference_model import StaticDecoding
 from drivetrain.generation.request import Request
 from drivetrain.generation.static_batching import StaticBatch
 from drivetrain.model.backbone import ImageFeatures
+from drivetrain.model.layer_specs import AttentionSpec
 from drivetrain.model.spec import PACKED, LogitTransform, ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.attention import NotPackable
@@ -198,8 +199,8 @@ def _with_attention_sizes(spec: ModelSpec, probe: Probe) -> ModelSpec:
     alike = count == len(calls) and all(call.plain for call in calls)
     fixed_rope = (spec.transformers.rope_switch or math.inf) >= spec.context_length
     running = replace(spec.transformers, kv_cache=alike and fixed_rope and spec.transformers.shares_prefixes)
-    spec = replace(spec, num_heads=sizes[0], num_kv_heads=sizes[1], head_dim=sizes[2], transformers=running)
-    return replace(spec, sliding_windows=tuple(call.window for call in calls))
+    layers = tuple(replace(spec.layers[0], mixer=AttentionSpec(*sizes, call.window)) for call in calls)
+    return replace(spec, layers=layers, transformers=running)
 
 
 def checked_with_images(weights: ParallelModel, processor: ImageProcessor) -> ModelSpec:

@@ -1,7 +1,7 @@
 """Regional `torch.compile` for the transformer blocks.
 
 The parts of a layer that treat each token alone are compiled, each as one graph for every layer and any number of
-tokens. Attention, collectives and the routing of tokens to experts run between those parts, as they are.
+tokens. Attention or DeltaNet, collectives and the routing of tokens to experts run between those parts, as they are.
 """
 
 import weakref
@@ -16,7 +16,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from drivetrain.activity import phase
 from drivetrain.engine.kernel_selection import report_fallback
 from drivetrain.kernels.check import disagreement, failure
-from drivetrain.model.decoder import Decoder, TransformerBlock
+from drivetrain.model.block import TransformerBlock
+from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Mlp
 from drivetrain.model.lora import LoraAdapter
 from drivetrain.model.moe import Experts
@@ -103,13 +104,13 @@ def _compile(method: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 def _regions(layer: TransformerBlock, tensor_parallel: bool) -> Iterator[tuple[nn.Module, str]]:
     """The methods to compile. Under tensor parallelism they are smaller, as collectives are hooked between them."""
     if tensor_parallel:
-        yield from ((layer.input_layernorm, "forward"), (layer.self_attn, "forward"))
+        yield from ((layer.input_layernorm, "forward"), (layer.mixer, "forward"))
     else:
-        yield layer, "before_attention"
+        yield layer, "before_mixing"
     if isinstance(layer.mlp, Mlp) and not tensor_parallel:
-        yield layer, "after_attention"
+        yield layer, "after_mixing"
         return
-    yield from ((layer.self_attn.o_proj, "forward"), (layer, "add_norm"))
+    yield from ((layer.mixer.output, "forward"), (layer, "add_norm"))
     yield from ((module, "forward") for module in layer.mlp.modules() if isinstance(module, Mlp))
     yield from ((module, "activation") for module in layer.mlp.modules() if isinstance(module, Experts))
 

@@ -30,7 +30,7 @@ from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.optimizer import Optimizer
 from drivetrain.engine.passes import FinalStates, HeadFn, own_microbatches, run_passes
-from drivetrain.engine.router_losses import RouterLosses
+from drivetrain.engine.router_losses import RouterLosses, bias_changes
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError, RunError
@@ -39,6 +39,7 @@ from drivetrain.generation.request import OnToken, Reply, Request
 from drivetrain.generation.scheduler import Scheduler, SchedulerLimits, own_share
 from drivetrain.generation.static_batching import StaticScheduler
 from drivetrain.kernels.dispatch import using
+from drivetrain.model.canonical import full_region, overlap, slices_in
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
@@ -79,11 +80,12 @@ class Engine:
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
         muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
-        trained = self.weights.trainable(self.weights.masters)
-        self.optimizer = Optimizer(trained, schedule, muon, source.vision.lr) if schedule else None
+        trained, roles = self.weights.optimized, self.weights.roles
+        self.optimizer = Optimizer(trained, roles, schedule, muon, source.vision.lr) if schedule else None
         self.expert_load: Tensor | None = None
         """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
+        self._routed: list[RouterLosses] = []  # the passes since the last step whose load moves the expert biases
         self._adapters_enabled, self._decoding_checked = True, False
         self._inference_model: InferenceModel | None = None
         self._static_decoding: StaticDecoding | None = None
@@ -153,6 +155,8 @@ class Engine:
             means |= routers.metrics() if routers else {}
         if routers and routers.settings.balance_over == "step":
             self._next_load = routers.load
+        if routers and routers.settings.bias_rate and torch.is_grad_enabled():
+            self._routed.append(routers)
         return {"loss": sum(weight * means[name] for name, weight in weights.items()), **means}
 
     def step(self, losses: Metrics | None = None, max_loss: float = inf) -> StepResult:
@@ -178,7 +182,7 @@ class Engine:
     def probe(self, examples: list[Example], loss: Loss) -> Metrics:
         """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
-        self._next_load = load
+        self._next_load, self._routed = load, []
         return metrics | {"grad_norm": self.weights.norm(self.weights.reduce_gradients()).to(self.mesh.device)}
 
     def skip(self) -> Metrics:
@@ -243,7 +247,7 @@ class Engine:
         else:
             self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
-        counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load)
+        counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load, self.optimizer.inherited)
         return Snapshot(counts, state, self.weights.trainable(self.weights.canonical_shapes), extras, released)
 
     def load(self, folder: Path) -> None:
@@ -251,8 +255,25 @@ class Engine:
         counts = load_checkpoint(folder, self._state(dict), self.weights.trainable(self.weights.canonical_shapes))
         if self.optimizer:
             self.optimizer.steps, self.optimizer.skipped = counts.step, counts.skipped
+            self.optimizer.inherited = counts.inherited
         if counts.expert_load:
             self.expert_load = torch.tensor(counts.expert_load, dtype=torch.float64, device=self.mesh.device)
+        self.weights_changed()
+
+    @phase("loading")
+    def take_over(self, read: Callable[[str, str], Tensor | None], updates: int) -> None:
+        """Takes master weights and moments from another trainer's Adam, which has made that many updates.
+
+        `read` gives a canonical tensor of `model`, `exp_avg` or `exp_avg_sq`, or None. Added tokens keep their rows.
+        """
+        assert self.optimizer, "this engine is frozen"
+        self.optimizer.inherited = updates
+        for group, shards in self._state(dict).items():
+            for name, shard in shards.items():
+                if (tensor := read(group, name)) is not None and (
+                    common := overlap(shard.region, full_region(tensor.shape))
+                ):
+                    shard.view[slices_in(common, shard.region)] = tensor[slices_in(common)]
         self.weights_changed()
 
     @phase("exporting")
@@ -319,6 +340,9 @@ class Engine:
         values = LaterValues(metrics | {"applied": applied})
         gated = norm.masked_fill(~applied.to(norm.device), torch.nan)  # the optimizer then changes nothing
         lr = self.optimizer.step(self.weights.trainable(self.weights.masters), gradients, gated)
+        if self._routed:
+            self.weights.add_to_expert_biases(bias_changes(self._routed, applied))
+            self._routed = []
         result = StepResult(lr, values, self.expert_load)
         self.expert_load = self._next_load
         self.weights_changed()
@@ -352,7 +376,8 @@ class Engine:
             self._accept_images()
         self._inference_model = None  # the activations need its memory
         training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
-        if training and lora and lora.dropout and self.optimizer:
+        drops = (lora and lora.dropout) or self.weights.spec.dropout or self.weights.spec.attention_dropout
+        if training and drops and self.optimizer:
             seed = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
         with self._fast_path("training" if training else "scoring"):
             run_passes(self.weights, examples, self.compute.micro_tokens, head_fn, mtp_depth, routers, seed)
@@ -380,8 +405,12 @@ class Engine:
     def _scheduler(self, requests: list[Request], sampling: SamplingConfig) -> Scheduler:
         model = self._inference_model = self._inference_model or self._new_inference_model()
         budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
-        room = min(self.mesh.world.all_gather_object(int(budget / model.bytes_per_token)))
         slots = sampling.batch_size or default_decode_batch_size(model.device.type)
+        if model.state_bytes:  # recurrent states, a slot's and a waiting prompt's, take up to half
+            slots = max(1, min(slots, int(budget / 4 / model.state_bytes)))
+            budget = max(budget - 2 * slots * model.state_bytes, budget / 2)
+        by_rank = self.mesh.world.all_gather_object((int(budget / model.bytes_per_token), slots))
+        room, slots = map(min, zip(*by_rank, strict=True))
         limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
         scheduler = (StaticScheduler if model.static else Scheduler)(model, sampling, self.source.stop_tokens, limits)
         longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)

@@ -67,6 +67,8 @@ class ComputeSettings:
                 kernels.append(label)
         if self.device.type == "cpu" and not available(self.device, self.dtype):
             kernels.append("no fused kernels, which need a C++ compiler with OpenMP")
+        if spec.deltanet:
+            kernels.append("fla's delta rule" if "fla" in names else "a chunked delta rule")
         if spec.moe:
             grouped = has_grouped_matmul((spec.hidden_size, spec.moe.intermediate_size), self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")

@@ -44,8 +44,19 @@ def with_checked_kernels(
 
 def sizes_of(spec: ModelSpec) -> KernelSizes:
     """The sizes at which this model's kernels are checked."""
-    heads, top_k = (spec.num_heads, spec.num_kv_heads, spec.head_dim), spec.moe.top_k if spec.moe else 0
-    return KernelSizes(spec.hidden_size, *heads, spec.vocab_size, any(spec.sliding_windows), top_k, spec.qk_norm)
+    attention, delta = spec.attention, spec.deltanet
+    return KernelSizes(
+        hidden_size=spec.hidden_size,
+        heads=attention.num_heads,
+        kv_heads=attention.num_kv_heads,
+        head_dim=attention.head_dim,
+        vocab_size=spec.vocab_size,
+        windowed=any(spec.sliding_windows),
+        top_k=spec.moe.top_k if spec.moe else 0,
+        qk_norm=attention.qk_norm,
+        sinks=attention.sinks,
+        deltanet=(delta.num_heads, delta.head_dim, delta.value_dim) if delta else None,
+    )
 
 
 def report_fallback(what: str, faults: list[str | None]) -> bool:
@@ -90,13 +101,13 @@ def fastest_attention(
 def _seconds(compute: ComputeSettings, spec: ModelSpec, attend: PackedAttention) -> float:
     """Attention's time, as the best of a few forward and backward passes through a layer of each window size."""
     tokens, normal = sum(attend.segments.queries), SeededInputs(compute.device, compute.dtype, compute.dtype).normal
-    sizes = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
-    qkv = [normal(1, heads, spec.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
+    sizes = (spec.attention.num_heads, spec.attention.num_kv_heads, spec.attention.num_kv_heads)
+    qkv = [normal(1, heads, spec.attention.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
     layers, times = {window: partial(attend, layer) for layer, window in enumerate(spec.sliding_windows)}, []
     with using(compute.kernels or ()):
         for _ in range(5):
             start = time.perf_counter()
             for layer in layers.values():
-                torch.autograd.grad(layer(*qkv), qkv, qkv[0].detach())[0][0, 0, 0].item()
+                torch.autograd.grad(layer(qkv[0], qkv[1], qkv[2]), qkv, qkv[0].detach())[0][0, 0, 0].item()
             times.append(time.perf_counter() - start)
     return min(times)

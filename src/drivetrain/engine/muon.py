@@ -6,27 +6,17 @@ import torch
 from torch import Tensor
 
 from drivetrain.config.sections import OptimConfig
-from drivetrain.model.lora import TOKEN_ROWS
-from drivetrain.model.names import VISION
-from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
-from drivetrain.model.transformers_backbone.build import linear_layers
 from drivetrain.parallel.matrices import Matrices
 from drivetrain.parallel.weights import ParallelModel
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
-_LEFT_TO_ADAM = (TOKEN_ROWS, "embed_tokens.weight", "lm_head.weight", "mlp.gate.weight", "shared_expert_gate.weight")
 
 
 class Muon:
     """Updates the hidden matrices. Embeddings, the head, routers, vectors and a tower are left to AdamW."""
 
     def __init__(self, weights: ParallelModel, dtype: torch.dtype) -> None:
-        trained = weights.trainable(weights.masters).items()
-        self.names = {name for name, master in trained if master.ndim > 1 and not name.endswith(_LEFT_TO_ADAM)}
-        self.names = {name for name in self.names if not name.startswith(VISION)}
-        if isinstance(stage := weights.stages[0], TransformersBackbone):  # a name says nothing of a parameter's role
-            layers = tuple(f"causal_lm.{path}." for path in linear_layers(stage.causal_lm))
-            self.names = {name for name in self.names if name.startswith(layers)}
+        self.names = {name for name in weights.optimized if weights.roles[name].is_hidden}
         self.matrices, self.dtype = Matrices(weights, self.names), dtype
 
     def step(

@@ -1,5 +1,7 @@
 """Fused AdamW, and Muon if asked for. Clipping and the guard against non-finite gradients stay on the device."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -10,18 +12,25 @@ from drivetrain.engine.muon import Muon
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.model.lora import TOKEN_ROWS
 from drivetrain.model.names import VISION
+from drivetrain.model.roles import Role
 
 
 class Optimizer:
     """The optimizer's state and step, for this rank's master weights."""
 
     def __init__(
-        self, weights: dict[str, Tensor], schedule: LrSchedule, muon: Muon | None = None, vision_lr: float | None = None
+        self,
+        weights: dict[str, Tensor],
+        roles: Mapping[str, Role],
+        schedule: LrSchedule,
+        muon: Muon | None = None,
+        vision_lr: float | None = None,
     ) -> None:
-        self.schedule, self.muon, self.vision_lr = schedule, muon, vision_lr
+        self.roles, self.schedule, self.muon, self.vision_lr = roles, schedule, muon, vision_lr
         self.settings: OptimConfig = schedule.settings
         self.steps = schedule.start_step
         self.skipped = schedule.start_step  # steps that count for the schedule and not for Adam, as it made no update
+        self.inherited = 0  # the updates that another trainer made with these moments
         self._adam = [name for name in weights if not (muon and name in muon.names)]
         self.moments = {"exp_avg": {name: torch.zeros_like(weight) for name, weight in weights.items()}}
         self.moments["exp_avg_sq"] = {name: torch.zeros_like(weights[name]) for name in self._adam}
@@ -41,7 +50,7 @@ class Optimizer:
         for name in (name for name in self._adam if weights[name].numel()):
             is_token = name.endswith(TOKEN_ROWS)
             rate = vision_lr if name.startswith(VISION) else lr * TOKEN_RATE_FACTOR if is_token else lr
-            groups.setdefault((weights[name].ndim > 1 and not is_token, rate), []).append(name)
+            groups.setdefault((self.roles[name].decays, rate), []).append(name)
         for (decayed, rate), names in groups.items():
             adamw(
                 params=[weights[name] for name in names],
@@ -49,7 +58,7 @@ class Optimizer:
                 exp_avgs=[self.moments["exp_avg"][name] for name in names],
                 exp_avg_sqs=[self.moments["exp_avg_sq"][name] for name in names],
                 max_exp_avg_sqs=[],
-                state_steps=list(norm.new_full([len(names)], self.steps - self.skipped).unbind()),
+                state_steps=list(norm.new_full([len(names)], self.inherited + self.steps - self.skipped).unbind()),
                 fused=True,
                 grad_scale=divisor,
                 found_inf=(~finite).float(),

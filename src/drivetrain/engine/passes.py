@@ -15,6 +15,7 @@ from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
 from drivetrain.model.head import LMHead
+from drivetrain.model.recurrence import PackedRecurrence
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import ContextShard
 from drivetrain.parallel.dims import shard_range
@@ -95,25 +96,26 @@ def run_passes(
         stage: Backbone = model.stages[index]
         batch, depths = packed(number), 1 + (mtp_depth if stage.is_last_stage else 0)
         own, *later = shards = [ContextShard(batch, mesh.cp_group, depth) for depth in range(depths)]
-        seeds = None if dropout_seed is None else batch.layout.dropout_seeds(dropout_seed)[own.token_range]
+        seeds = None if dropout_seed is None else batch.layout.dropout_seeds(dropout_seed)
         part = mesh.cp_group.rank * dims.tp + mesh.tp_group.rank  # whose embeddings this rank has
         held = shard_range(len(batch.tokens), dims.cp * dims.tp, part)
         inputs = ModelInputs(
             tokens=own.tokens,
             positions=own.positions,
-            attend=PackedAttention(batch.layout, spec, mesh.device),
+            attend=PackedAttention(batch.layout, spec, mesh.device, seeds),
             target_indices=own.target_indices,
             hidden=hidden,
-            dropout_seeds=None if seeds is None else to_device(seeds, mesh.device),
+            dropout_seeds=None if seeds is None else to_device(seeds[own.token_range], mesh.device),
             mtp=[MtpInputs(shard.tokens, shard.target_indices) for shard in later],
-            output_router_logits=router_losses is not None,
+            output_routing=router_losses is not None,
             images=model.encoder(batch.layout.images, held) if model.encoder and stage.is_first_stage else None,
             layout=batch.layout,
+            recur=PackedRecurrence(batch.layout, spec, mesh.device) if spec.deltanet else None,
         )
-        out, mtp_hidden, router_logits = stage(inputs)
+        out, mtp_hidden, routing = stage(inputs)
         if stage.is_last_stage:
             out = head_fn(FinalStates(plan[number], batch, stage.lm_head, [out, *mtp_hidden], shards))
-        return router_losses.add_to(out, router_logits, microbatches[number], batch.layout) if router_losses else out
+        return router_losses.add_to(out, routing, microbatches[number], batch.layout) if router_losses else out
 
     def recv_buffer(number: int) -> Tensor:
         tokens = len(packed(number).tokens) // (dims.cp * dims.tp)

@@ -89,6 +89,7 @@ class VerifyingEngine(Engine):
         """Runs both passes, and checks the loss, each gradient and the gradient's norm."""
 
         def attempt() -> tuple[Metrics, Errors]:
+            self._routed = []  # an earlier attempt's
             metrics = Engine.forward_backward(self, examples, loss)
             self._gradients = self.weights.reduce_gradients()
             norm, found = self.weights.norm(self._gradients), self.weights.gather_to_rank0(self._gradients)
@@ -97,7 +98,7 @@ class VerifyingEngine(Engine):
                 return metrics, {}
             assert self.optimizer and self.single_process.optimizer
             self.single_process.optimizer.steps = self.optimizer.steps  # dropout follows from it
-            self.single_process.expert_load = self.expert_load
+            self.single_process.expert_load, self.single_process._routed = self.expert_load, []
             # It takes other microbatches, so that a loss which depends on them fails under any layout.
             budget = min(self.compute.micro_tokens, math.ceil(0.4 * sum(example.size for example in examples)))
             self.single_process.compute = replace(self.single_process.compute, micro_tokens=budget)

@@ -5,6 +5,7 @@ that draws it, so their schedulers make the same decisions. The ranks of an expe
 stay in step by saying before every pass whether they have work, and by running idle passes until none has.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,14 +14,17 @@ from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.images.image import PlacedImage
+from drivetrain.data.packing import pack
 from drivetrain.generation.prepacked import pack_matrices, packs_weights
 from drivetrain.kernels.sampling import sample
-from drivetrain.model.attention import AttentionFn
+from drivetrain.model.attention import AttentionFn, PackedAttention
 from drivetrain.model.backbone import ImageFeatures, ModelInputs
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.layer_specs import DeltaNetSpec, LatentAttentionSpec
 from drivetrain.model.moe import has_grouped_matmul
+from drivetrain.model.recurrence import PackedRecurrence, RecurrenceFn
 from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
-from drivetrain.parallel.dims import shard_range
+from drivetrain.parallel.dims import head_share
 from drivetrain.parallel.tensor import joined_logits
 from drivetrain.parallel.weights import ParallelModel
 
@@ -54,10 +58,22 @@ class InferenceModel:
         self.static, self.encoder = static, weights.encoder
         ours = [stage for stage in self.stages if isinstance(stage, Decoder)]
         layers = [int(index) for stage in ours for index in stage.layers] or range(self.spec.num_layers)
-        self.places = {layer: place for place, layer in enumerate(layers)}
-        """Where a KV cache keeps each of this rank's layers."""
-        self.kv_heads = len(shard_range(self.spec.num_kv_heads, self.mesh.dims.tp, self.mesh.tp_group.rank))
-        self.paged = "triton_paged_attention" in kernels and not static
+        mixers = {layer: self.spec.layers[layer].mixer for layer in layers}
+        attending = [layer for layer, mixer in mixers.items() if not isinstance(mixer, DeltaNetSpec)]
+        self.places = {layer: place for place, layer in enumerate(attending)}
+        """Where a KV cache keeps each of this rank's attention layers."""
+        attention, tp = self.spec.attention, self.mesh.tp_group
+        share = head_share(attention, tp.size, tp.rank)
+        self.heads = len(share.heads)
+        self.entry = 2, len(share.kv_heads), attention.head_dim
+        """A token's shape in a layer's cache: keys and values, or one latent vector as both; heads; and width."""
+        if isinstance(attention, LatentAttentionSpec):
+            self.entry = 1, 1, attention.kv_rank + attention.rotary_dim
+        self.state_bytes = 4 * sum(mixer.cost(self.spec.hidden_size, tp.size).state for mixer in mixers.values())
+        """The size of one reply's recurrent states."""
+        self.fuses_attention = self.entry[0] == 2 and not attention.sinks
+        """Whether the decoding kernels can do its attention."""
+        self.paged = "triton_paged_attention" in kernels and self.fuses_attention and not (static or self.spec.deltanet)
         self.packed = bool(ours) and packs_weights(self.device, self.dtype)
         self.uses_graphs = bool(ours) and self.paged and "triton_sampler" in kernels and self._can_capture()
         for stage, original in zip(self.stages, weights.stages, strict=True):
@@ -71,7 +87,7 @@ class InferenceModel:
     @property
     def bytes_per_token(self) -> int:
         """The size of one token's keys and values in this rank's KV cache."""
-        return 2 * len(self.places) * self.kv_heads * self.spec.head_dim * self.dtype.itemsize
+        return max(1, len(self.places) * math.prod(self.entry) * self.dtype.itemsize)
 
     def describe(self) -> str:
         """The optimisations in use, each after a comma, to end a line of the log."""
@@ -90,10 +106,13 @@ class InferenceModel:
         attend: AttentionFn,
         rows: Tensor | None = None,
         images: Sequence[PlacedImage] = (),
+        recur: RecurrenceFn | None = None,
     ) -> Tensor:
-        """The final hidden states of the given rows, or of all. On a rank without the head they have no width."""
+        """The final hidden states of a prefill's `rows`, or of all of a step's. Without the head they have no width."""
         self._anyone_works(True)
-        return self._pass(ModelInputs(tokens, positions, attend, rows, images=self.encode(images)))
+        return self._pass(
+            ModelInputs(tokens, positions, attend, rows, images=self.encode(images), recur=recur, is_step=rows is None)
+        )
 
     def sample_tokens(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
         """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
@@ -108,8 +127,10 @@ class InferenceModel:
     def serve_others(self) -> None:
         """Runs idle passes for as long as another rank needs this one's experts. Call it after the last pass."""
         filler = torch.zeros(1, dtype=torch.long, device=self.device)
+        layout, spec = pack([], self.device).layout, self.spec
+        recur = PackedRecurrence(layout, spec, self.device) if spec.deltanet else None
         while self._anyone_works(False):
-            self._pass(ModelInputs(filler, filler, lambda layer, q, k, v: q))
+            self._pass(ModelInputs(filler, filler, PackedAttention(layout, spec, self.device), recur=recur))
 
     def _can_capture(self) -> bool:
         """Whether a step can be a CUDA graph. That may read no tensor's value, and experts do except on Hopper."""

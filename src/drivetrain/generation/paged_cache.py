@@ -13,6 +13,7 @@ from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.prefill import Prefilled
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
+from drivetrain.model.attention import NO_EXTRAS, AttentionExtras
 
 
 @dataclass
@@ -47,7 +48,7 @@ class PagedCache:
         wanted = sum(sorted(prompts)[-slots:]) + slots * max(replies)
         pages = max(min(wanted, room // PAGE), widest)
         # Page 0 and slot 0 are for the rows that fill a step up to a graph's size.
-        size = (len(model.places), 2, (1 + pages) * PAGE, model.kv_heads, model.spec.head_dim)
+        size = (len(model.places), 2, (1 + pages) * PAGE, *model.entry[1:])
         self.entries = torch.empty(size, dtype=model.dtype, device=model.device)
         self.table = torch.zeros(1 + slots, widest, dtype=torch.int32, device=model.device)
         self.latest = torch.zeros(1 + slots, dtype=torch.int64, device=model.device)  # each slot's last token
@@ -105,7 +106,7 @@ class PagedCache:
         tokens = given.where(given >= 0, self.latest[slots].clamp(min=0))  # the host has yet to see a failed draw
         pages, model = Pages(self.table, slots, shared, positions), self.model
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, extras: AttentionExtras = NO_EXTRAS) -> Tensor:
             return paged_attention(q, k, v, self.entries[model.places[layer]], pages, model.spec.sliding_windows[layer])
 
         return model.sample_tokens(model(tokens, positions + shifts, attend), draws.view(torch.float64), self.settings)

@@ -1,6 +1,6 @@
 """The forward pass over a pack of prompts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack, to_device
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.request import Request
-from drivetrain.model.attention import PackedAttention
+from drivetrain.model.attention import NO_EXTRAS, AttentionExtras, PackedAttention
+from drivetrain.model.recurrence import PackedRecurrence
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Prefilled:
     last: int  # its last token
     hidden: Tensor  # [1, width], after that
     shift: int = 0  # from the index of a token after the images to its position
+    states: dict[int, list[Tensor]] = field(default_factory=dict)  # by DeltaNet layer, what the prompt leaves there
 
     def entries(self, tokens: slice = slice(None)) -> Tensor:
         """Some of this prompt's keys and values: [layers, 2, tokens, kv_heads, head_dim]."""
@@ -36,18 +38,22 @@ def prefill(model: InferenceModel, requests: dict[int, Request]) -> list[Prefill
     examples = [Example((TokenSequence.completing(each.prompt, [0], each.images),)) for each in requests.values()]
     batch, spec = pack(examples, model.device), model.spec
     attention = PackedAttention(batch.layout, spec, model.device)
-    size = (len(model.places), 2, len(batch.tokens), model.kv_heads, spec.head_dim)
+    recur = PackedRecurrence(batch.layout, spec, model.device, keep=True) if spec.deltanet else None
+    size = (len(model.places), model.entry[0], len(batch.tokens), *model.entry[1:])
     entries = torch.empty(size, dtype=model.dtype, device=model.device)
 
-    def recording(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        entries[model.places[layer], 0], entries[model.places[layer], 1] = k, v
-        return attention(layer, q, k, v)
+    def recording(layer: int, q: Tensor, k: Tensor, v: Tensor, extras: AttentionExtras = NO_EXTRAS) -> Tensor:
+        for part, kept in enumerate((k, v) if extras.latent is None else (extras.latent,)):
+            entries[model.places[layer], part] = kept
+        return attention(layer, q, k, v, extras)
 
-    hidden = model(batch.tokens, batch.positions, recording, batch.target_indices, batch.layout.images).split(1)
+    hidden = model(batch.tokens, batch.positions, recording, batch.target_indices, batch.layout.images, recur).split(1)
     visible = batch.layout.visible()
     rows = [to_device(visible[leaf], model.device) for leaf in batch.layout.leaves]
-    each = zip(requests.items(), rows, hidden, strict=True)
+    ends = recur.ends if recur else {}
+    states = [{layer: [end[at] for end in both] for layer, both in ends.items()} for at in range(len(requests))]
+    each = zip(requests.items(), rows, hidden, states, strict=True)
     return [
-        Prefilled(index, entries, own, request.prompt[-1], state, request.shift)
-        for (index, request), own, state in each
+        Prefilled(index, entries, own, request.prompt[-1], state, request.shift, left)
+        for (index, request), own, state, left in each
     ]

@@ -127,7 +127,7 @@ class Scheduler:
         while waiting:
             size, shared = len(waiting[0][1].prompt), _shared_prefix(next(reversed(taken.values())), waiting[0][1])
             room -= max(size - shared, size // 2)  # shared tokens are still gathered as keys
-            if room < 0:
+            if room < 0 or (self.model.spec.deltanet and len(taken) >= self.limits.slots):  # each leaves a state
                 break
             taken.update([waiting.popleft()])
         for prompt in prefill(self.model, taken):

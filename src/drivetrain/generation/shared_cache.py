@@ -13,9 +13,11 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.packing import to_device
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.prefill import Prefilled
+from drivetrain.generation.recurrent_states import RecurrentStates
 from drivetrain.kernels.cpu.attention import decode
 from drivetrain.kernels.dispatch import enabled
-from drivetrain.model.attention import AttentionFn
+from drivetrain.kernels.sinks import add_sinks
+from drivetrain.model.attention import NO_EXTRAS, AttentionExtras, AttentionFn
 
 _MASKED = -1e30  # finite, because a sliding window can hide a whole prompt
 
@@ -37,6 +39,7 @@ class SharedPrefixCache:
         self.lengths: list[int] = []  # by slot, without the stored prompt
         self.tokens: list[int] = []  # by slot, the latest
         self.shifts: list[int] = []  # by slot, from a token's index to its position
+        self.states = RecurrentStates(model, slots)
         self._joining: list[Prefilled] = []
 
     def has_room(self, prompt: Prefilled, limit: int) -> bool:
@@ -57,6 +60,7 @@ class SharedPrefixCache:
     def remove(self, slot: int) -> None:
         request = self.requests[slot]
         _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
+        self.states.move(slot, len(self.lengths) - 1)
         for values in (self.requests, self.lengths, self.tokens, self.shifts):
             values[slot] = values[-1]
             values.pop()
@@ -74,6 +78,7 @@ class SharedPrefixCache:
             self.prompts.append((request, shared))
         own = prompt.entries(slice(shared, None)).transpose(2, 3)
         self.reply_entries[:, :, len(self.requests), :, : own.shape[3]] = own
+        self.states.store(len(self.requests), prompt)
         self.requests.append(request)
         self.lengths.append(own.shape[3])
         self.shifts.append(prompt.shift)
@@ -84,11 +89,14 @@ class SharedPrefixCache:
         owners = [places[request] for request in self.requests]
         columns = [owners, [self.prompts[owner][1] for owner in owners], self.lengths, self.tokens, self.shifts]
         table = torch.tensor(columns, device=self.model.device)
-        attend = partial(self._fused, table) if enabled("cpp_decode") else self._blended(*table[:3])
+        fused = enabled("cpp_decode") and self.model.fuses_attention
+        attend = partial(self._fused, table) if fused else self._blended(*table[:3])
         self.lengths = [length + 1 for length in self.lengths]
-        return self.model(table[3], table[1] + table[2] + table[4], attend)
+        return self.model(table[3], table[1] + table[2] + table[4], attend, recur=self.states)
 
-    def _fused(self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _fused(
+        self, table: Tensor, layer: int, q: Tensor, k: Tensor, v: Tensor, extras: AttentionExtras = NO_EXTRAS
+    ) -> Tensor:
         """Attention by the C++ kernel."""
         at, window = self.model.places[layer], self.model.spec.sliding_windows[layer]
         return decode(q, k, v, table, self.prompt_entries[at], self.reply_entries[at], window)
@@ -102,14 +110,14 @@ class SharedPrefixCache:
         lane, slot = torch.tensor(lanes, device=device), torch.arange(len(lanes), device=device)
         grid = slot.new_zeros(len(self.prompts), max(lanes) + 1).index_put_((owner, lane), slot)
         prompt_span, reply_span = max(size for _, size in self.prompts), max(self.lengths) + 1
-        group, masks = spec.num_heads // spec.num_kv_heads, {}
+        group, masks = self.model.heads // self.model.entry[1], {}
         for window in set(spec.sliding_windows):
             over_prompt = _mask(prompt_length + length, prompt_length, prompt_span, window, self.model.dtype)
             over_reply = _mask(length, length + 1, reply_span, window, self.model.dtype)
             masks[window] = over_prompt[grid].repeat_interleave(group, 1).unsqueeze(1), over_reply[:, None, None]
 
         # A step is mostly the overhead of small operators, so all that the layers have in common is worked out here.
-        heads, width = self.model.kv_heads, spec.head_dim
+        parts, heads, width = self.model.entry
         head = torch.arange(heads, device=device)
         written = ((slot[:, None] * heads + head) * self.reply_entries.shape[4] + length[:, None]).flatten()
         to_lanes = (grid[:, None] * heads + head[:, None]).flatten()  # by prompt, head and lane
@@ -118,26 +126,31 @@ class SharedPrefixCache:
         replies = self.reply_entries[:, :, : len(lanes), :, :reply_span].flatten(0, 1).unbind()
         prompts = self.prompt_entries[:, :, : len(grid), :, :prompt_span].flatten(0, 1).unbind()
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, extras: AttentionExtras = NO_EXTRAS) -> Tensor:
             # A group's heads act as several queries of one key-value head, which is then read once.
-            q, at = q.reshape(-1, group, width), 2 * self.model.places[layer]
+            q, at = q.reshape(-1, group, width), parts * self.model.places[layer]
+            last = at + parts - 1  # where the values are
             prompt_mask, reply_mask = masks[spec.sliding_windows[layer]]
             rows[at].index_copy_(0, written, k.reshape(-1, width))
-            rows[at + 1].index_copy_(0, written, v.reshape(-1, width))
-            own, own_weight = _attend(q.view(-1, heads, group, width), replies[at], replies[at + 1], reply_mask)
+            if parts > 1:
+                rows[last].index_copy_(0, written, v.reshape(-1, width))
+            own, own_weight = _attend(q.view(-1, heads, group, width), replies[at], replies[last], reply_mask)
             in_lanes = q.index_select(0, to_lanes).view(len(grid), heads, -1, width)
-            shared, weight = _attend(in_lanes, prompts[at], prompts[at + 1], prompt_mask)
+            shared, weight = _attend(in_lanes, prompts[at], prompts[last], prompt_mask)
             shared = shared.reshape(-1, group, width).index_select(0, from_lanes).view(own.shape)
             weight = weight.reshape(-1, group).index_select(0, from_lanes).view(own_weight.shape)
-            return own.lerp(shared, weight.sub_(own_weight).sigmoid_().to(q.dtype).unsqueeze(-1)).flatten(1, 2)
+            out = own.lerp(shared, (weight - own_weight).sigmoid_().to(q.dtype).unsqueeze(-1)).flatten(1, 2)
+            if extras.sinks is not None:
+                add_sinks(out, torch.logaddexp(weight, own_weight).flatten(1), extras.sinks)
+            return out
 
         return attend
 
 
 def _zeros(model: InferenceModel, slots: int, tokens: int) -> Tensor:
     """A cache's tensor. It is zeros, because a masked value still meets a weight of zero, and so must not be NaN."""
-    size = (len(model.places), 2, slots, model.kv_heads, tokens, model.spec.head_dim)
-    if model.device.type != "cpu":
+    size = (len(model.places), model.entry[0], slots, model.entry[1], tokens, model.entry[2])
+    if model.device.type != "cpu" or not model.places:
         return torch.zeros(size, dtype=model.dtype, device=model.device)
     pages = mmap.mmap(-1, math.prod(size) * model.dtype.itemsize, access=mmap.ACCESS_COPY)  # no memory until written
     return torch.frombuffer(pages, dtype=model.dtype).view(size)

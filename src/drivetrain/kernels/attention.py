@@ -1,7 +1,8 @@
 """Varlen causal attention: within each of a batch's segments, with the mask aligned at the bottom right."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from drivetrain.data.packing import to_device
 from drivetrain.kernels.cpu import attention as cpp
 from drivetrain.kernels.dispatch import enabled
+from drivetrain.kernels.sinks import add_sinks, sinks_gradient
 
 QUERY_TILE = 512  # queries per masked call, which keeps masks and wasted scores linear in length
 FLASH_PACKAGES = {"fa4": "flash_attn.cute", "fa3": "flash_attn_interface"}
@@ -37,6 +40,10 @@ class Segments:
         self.bounds = to_device(np.array([[0, *accumulate(queries)], [0, *accumulate(keys)]], np.int32), device)
         self._masks: dict[int | None, Tensor] = {}
         self._tiles: dict[tuple[int, int], Tensor] = {}
+
+    def split(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each segment's queries, keys and values."""
+        return zip(q.split(self.queries), k.split(self.keys), v.split(self.keys), strict=True)
 
     def tiles(self, size: int, group: int) -> Tensor:
         """The Triton kernel's tiles, as [tiles, 5]: first query, queries, first key, keys, and start in the segment.
@@ -63,26 +70,77 @@ class Segments:
         return self._masks[window]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """Attention by the first enabled kernel that takes this batch, or else by SDPA for each segment.
 
     q and the result are [queries, heads, head_dim]; k and v are [keys, kv_heads, head_dim].
     """
-    if enabled("cudnn") and segments.dense and segments.longest[1] <= (window or segments.longest[1]):
+    plain = sinks is None
+    if enabled("cudnn") and plain and segments.dense and segments.longest[1] <= (window or segments.longest[1]):
         return _cudnn(q, k, v, len(segments.keys))
     for kernel, package in FLASH_PACKAGES.items():
-        if enabled(kernel):
+        if enabled(kernel) and plain:
             return _flash_package(package, q, k, v, segments, window)
     if enabled("triton"):
         from drivetrain.kernels.gpu.attention import Attention
 
-        return Attention.apply(q, k, v, segments.tiles, window)
+        return Attention.apply(q, k, v, segments.tiles, window, sinks)
     if enabled("flash"):
-        return _flash(q, k, v, segments, window)
+        return _flash(q, k, v, segments, window) if plain else _FlashWithSinks.apply(q, k, v, sinks, segments, window)
     if enabled("cpp_attention") and segments.longest[1] <= cpp.MOST_KEYS:
-        return cpp.attend(q, k, v, segments.bounds, segments.longest[1], window)
-    each = zip(q.split(segments.queries), k.split(segments.keys), v.split(segments.keys), strict=True)
+        return cpp.attend(q, k, v, segments.bounds, segments.longest[1], window, sinks)
+    each = segments.split(q, k, v)
+    if not plain:
+        return torch.cat([explicit_attention(*segment, window=window, sinks=sinks) for segment in each])
     return torch.cat([out for segment in each for out in _segment(*segment, segments, window)])
+
+
+def explicit_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+    causal: bool = True,
+    kept: Callable[[slice, slice], Tensor] | None = None,
+) -> Tensor:
+    """One segment's attention from its scores, with any soft cap and sinks.
+
+    `kept` gives dropout's factors for some queries and keys. A long segment's scores are made a tile at a time, and
+    again in the backward pass.
+    """
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1) for x in (k, v))
+    positions, before = torch.arange(k.shape[1], device=q.device), k.shape[1] - len(q)
+
+    def tile(start: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        first, end = before + start, before + start + len(q)
+        own, seen = (
+            positions[first:end, None],
+            slice(max(0, first + 1 - window) if window else 0, end if causal else None),
+        )
+        scores = q.transpose(0, 1) @ k[:, seen].mT * q.shape[2] ** -0.5  # [heads, queries, keys]
+        if cap:
+            scores = (scores / cap).tanh() * cap
+        if causal:
+            scores = scores.masked_fill(positions[seen] > own, -torch.inf)
+        if window:
+            scores = scores.masked_fill(positions[seen] <= own - window, -torch.inf)
+        if sinks is None:
+            weights = F.softmax(scores, -1, dtype=torch.float32)
+        else:
+            scores = torch.cat([scores, sinks.to(scores.dtype).view(-1, 1, 1).expand(-1, len(q), 1)], -1)
+            weights = F.softmax(scores, -1, dtype=torch.float32)[..., :-1]
+        if kept:
+            weights = weights * kept(slice(start, start + len(q)), seen)
+        return (weights.to(q.dtype) @ v[:, seen]).transpose(0, 1)
+
+    run: Callable[..., Tensor] = tile
+    if torch.is_grad_enabled() and k.shape[1] > QUERY_TILE:
+        run = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([run(at * QUERY_TILE, own, k, v, sinks) for at, own in enumerate(q.split(QUERY_TILE))])
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
@@ -94,9 +152,32 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, sequences: int) -> Tensor:
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
     """torch's FlashAttention 2. This is the operator behind `varlen_attn`, whose 2.11 release lacks grouped heads."""
-    sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    bounds = segments.bounds.unbind()
-    return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, *segments.longest, 0.0, True, False, **sides)[0]
+    layout = *segments.bounds.unbind(), *segments.longest
+    return torch.ops.aten._flash_attention_forward(q, k, v, *layout, 0.0, True, False, **_flash_window(window))[0]
+
+
+def _flash_window(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """torch's FlashAttention 2, with sinks. Its log-sum-exps are [heads, tokens]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, segments: Segments, window: int | None
+    ) -> Tensor:
+        ctx.layout, ctx.sides = (*segments.bounds.unbind(), *segments.longest, 0.0, True), _flash_window(window)
+        out, logsumexp, *state, _ = torch.ops.aten._flash_attention_forward(q, k, v, *ctx.layout, False, **ctx.sides)
+        ctx.save_for_backward(q, k, v, out, add_sinks(out, logsumexp.T, sinks).T.contiguous(), sinks, *state)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, logsumexp, sinks, *state = ctx.saved_tensors
+        kernel = torch.ops.aten._flash_attention_backward
+        grads = kernel(grad.contiguous(), q, k, v, out, logsumexp, *ctx.layout, *state, **ctx.sides)
+        return *grads, sinks_gradient(grad, out, logsumexp.T, sinks), None, None
 
 
 def _flash_package(package: str, q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:

@@ -15,6 +15,7 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.kernels import elementwise
 from drivetrain.kernels.attention import VARLEN, Segments, attention
 from drivetrain.kernels.cpu.attention import decode
+from drivetrain.kernels.delta_rule import Chunks, delta_rule
 from drivetrain.kernels.dispatch import enabled
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
 from drivetrain.kernels.permute import Permutation
@@ -34,6 +35,8 @@ class KernelSizes:
     windowed: bool
     top_k: int  # experts per token, or 0
     qk_norm: bool = False
+    sinks: bool = False
+    deltanet: tuple[int, int, int] | None = None  # its heads, and the widths of their keys and values
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -109,11 +112,28 @@ def _permute(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
 
 def _attention(queries: list[int], keys: list[int], sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
     results, segments = [], Segments(queries, keys, inputs.device)
+
+    def attend(window: int | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return attention(q, k, v, segments, window, sinks)
+
     for window in sizes.windows:
         q = inputs.normal(sum(queries), sizes.heads, sizes.head_dim)
         k, v = (inputs.normal(sum(keys), sizes.kv_heads, sizes.head_dim) for _ in range(2))
-        results += inputs.both_passes(partial(attention, segments=segments, window=window), q, k, v)
+        results += inputs.both_passes(partial(attend, window), q, k, v, *[inputs.normal(sizes.heads)][: sizes.sinks])
     return results
+
+
+def _delta_rule(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
+    """A case whose states start from others and decay slowly, with the gradient that comes through their ends."""
+    heads, keys, values = sizes.deltanet or (2, 16, 16)
+    chunks = Chunks([150, 64, 1], inputs.device)
+
+    def rule(q: Tensor, k: Tensor, v: Tensor, forget: Tensor, write: Tensor, start: Tensor) -> Tensor:
+        out, state = delta_rule(q, k, v, -0.02 * forget.float().sigmoid(), write.sigmoid(), start.float(), chunks)
+        return torch.cat([out.flatten(), state.flatten().to(out.dtype) / keys**0.5])
+
+    tokens = [inputs.normal(215, heads, *width) for width in ([keys], [keys], [values], [], [])]
+    return inputs.both_passes(rule, *tokens, inputs.normal(3, heads, keys, values))
 
 
 def _sampler(sizes: KernelSizes, inputs: SeededInputs) -> list[Tensor]:
@@ -178,6 +198,7 @@ CASES: dict[str, Callable[[KernelSizes, SeededInputs], list[Tensor]]] = {
     "triton_permute": _permute,
     "triton_sampler": _sampler,
     "triton_paged_attention": _paged_attention,
+    "fla": _delta_rule,
     "cudnn": partial(_attention, [200] * 3, [200] * 3),
     **dict.fromkeys(VARLEN, partial(_attention, [301, 1, 77, 130], [301, 8, 378, 130])),
 }

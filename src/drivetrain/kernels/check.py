@@ -31,6 +31,8 @@ def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dty
     if has_triton(device):
         kernels += ["triton_heads", "triton_swiglu", "triton_softmax", "triton_sampler", "triton_paged_attention"]
         kernels += ["triton_permute"] if sizes.top_k else []
+    if sizes.deltanet and device.type == "cuda" and dtype == torch.bfloat16 and has_triton(device):
+        kernels += ["fla"] if _installed("fla") else []
     if device.type == "cuda" and dtype == torch.bfloat16 and sizes.head_dim % 8 == 0 and sizes.head_dim <= 256:
         generation = torch.cuda.get_device_capability(device)[0]
         fits = {
@@ -40,7 +42,9 @@ def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dty
             "fa3": generation == 9 and _installed(FLASH_PACKAGES["fa3"]),
             "fa4": generation >= 9 and _installed(FLASH_PACKAGES["fa4"]),
         }
-        kernels += [name for name, usable in fits.items() if usable]
+        kernels += [
+            name for name, usable in fits.items() if usable and (name in ("flash", "triton") or not sizes.sinks)
+        ]
     return kernels
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from drivetrain.kernels.cpu import rows
 from drivetrain.kernels.dispatch import enabled
@@ -52,6 +53,19 @@ def swiglu(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
     return _SwiGlu.apply(gate_up) if torch.is_grad_enabled() else _gated(gate_up)
+
+
+def clamped_swiglu(gate_up: Tensor, slope: float, limit: float) -> Tensor:
+    """gpt-oss's SwiGLU. As the plain one does, it keeps only its input for the backward pass."""
+
+    def activation(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        gate = gate.clamp(max=limit)
+        return gate * (slope * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+    if torch.compiler.is_compiling() or not gate_up.requires_grad:
+        return activation(gate_up)
+    return checkpoint(activation, gate_up, use_reentrant=False, preserve_rng_state=False)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:

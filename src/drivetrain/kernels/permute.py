@@ -33,8 +33,26 @@ class Permutation:
         """The weighted sum of each token's rows. `weights` is [tokens, top_k], in fp32."""
         if self._places is not None:
             return _Unpermute.apply(rows.contiguous(), weights.contiguous(), self._places)
-        by_token = torch.empty_like(rows).index_copy_(0, self._order, rows).unflatten(0, weights.shape)
+        by_token = unsort(rows, self._order).unflatten(0, weights.shape)
         return (by_token * weights.to(rows.dtype).unsqueeze(-1)).sum(1)
+
+
+def unsort(rows: Tensor, order: Tensor) -> Tensor:
+    """Undoes `x[order]`, for a permutation."""
+    return _Unsort.apply(rows, order)
+
+
+class _Unsort(torch.autograd.Function):
+    """`index_copy`, whose own backward pass would keep the rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:
+        ctx.save_for_backward(order)
+        return torch.empty_like(rows).index_copy_(0, order, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None
 
 
 class _Permute(torch.autograd.Function):

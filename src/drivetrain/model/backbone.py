@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from drivetrain.data.packing import PackingLayout
 from drivetrain.model.attention import AttentionFn
 from drivetrain.model.head import LMHead
+from drivetrain.model.recurrence import RecurrenceFn
+from drivetrain.model.router import Routing
 from drivetrain.model.spec import ModelSpec
 
 # The inputs and outputs are named tuples, and not dataclasses, so that FSDP finds the tensors in them.
@@ -41,17 +43,19 @@ class ModelInputs(NamedTuple):
     hidden: Tensor | None = None  # the previous pipeline stage's output
     dropout_seeds: Tensor | None = None  # [tokens]; without them there is no dropout
     mtp: Sequence[MtpInputs] = ()
-    output_router_logits: bool = False
+    output_routing: bool = False
     images: ImageFeatures | None = None
     layout: PackingLayout | None = None  # decoding has none
+    recur: RecurrenceFn | None = None  # for DeltaNet layers
+    is_step: bool = False  # whether each token goes on from a cache of its own
 
 
 class ModelOutputs(NamedTuple):
-    """The hidden states and router logits of one pipeline stage."""
+    """The hidden states and routing of one pipeline stage."""
 
     hidden: Tensor  # [targets, hidden_size] from the last stage, and [tokens, hidden_size] from the others
     mtp_hidden: list[Tensor]  # likewise, for each depth of multi-token prediction
-    router_logits: dict[int, Tensor]  # [tokens, experts], by layer
+    routing: dict[int, Routing]  # by layer, for all the tokens of a tensor group
 
 
 class Backbone(Protocol):

@@ -14,6 +14,7 @@ from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear, VocabMatrix
 from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters, is_adapter
 from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.roles import Role, role_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
@@ -78,18 +79,45 @@ def canonical_shapes(spec: ModelSpec, lora: LoraConfig | None = None) -> dict[st
         with meta:
             decoder = Decoder(spec)
             add_adapters(decoder, lora, meta)
-        tensors = canonical(decoder, dict(decoder.named_parameters()))
+        tensors = canonical(decoder, dict(decoder.named_parameters()) | decoder.expert_biases)
     elif lora and lora.rank:
         model = TransformersBackbone(spec, torch.float32, lora, meta)
         tensors = {model.canonical_name(name): parameter for name, parameter in model.named_parameters()}
     if spec.config:
         state = build.skeleton(build.current_config(spec)).state_dict()
-        tensors |= {name: state[own[0]] for name, own in transformers_names(spec).items() if name not in tensors}
+        built = (each for each in transformers_names(spec).items() if spec.transformers or each[0].startswith(VISION))
+        tensors |= {name: state[own[0]] for name, own in built if name not in tensors}
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
+def canonical_roles(spec: ModelSpec) -> dict[str, Role]:
+    """The role of each canonical tensor of our decoder, without adapters."""
+    with torch.device("meta"):
+        decoder = Decoder(spec)
+    names = (*dict(decoder.named_parameters()), *decoder.expert_biases)
+    return {part: role_of(decoder, name) for name in names for part, _, _ in _parts(decoder, name)}
+
+
+def parameter_roles(model: Weighted) -> dict[str, Role]:
+    """The role of each of a module's parameters.
+
+    What transformers builds declares none. There the blocks' linear layers are hidden, and the rest goes by rank.
+    """
+    if isinstance(model, Decoder):
+        return {name: role_of(model, name) for name in (*dict(model.named_parameters()), *model.expert_biases)}
+    linear = build.linear_layers(model.causal_lm) if isinstance(model, TransformersBackbone) else ()
+    hidden, roles = tuple(f"causal_lm.{path}." for path in linear), {}
+    for name, parameter in model.named_parameters():
+        is_vector = parameter.ndim < 2 or name.endswith(TOKEN_ROWS)
+        roles[name] = Role.OFFSET if is_vector else Role.MATRIX if name.startswith(hidden) else Role.TABLE
+    return roles
+
+
 def transformers_names(spec: ModelSpec) -> dict[str, list[str]]:
-    """For a model that transformers builds in whole or in part, each canonical tensor's entries in its state dict."""
+    """For a model that transformers builds in whole or in part, each tensor's entries in its state dict.
+
+    The keys are canonical names, or for our decoder those of its family's files, with the experts stacked.
+    """
     names: dict[str, list[str]] = {}
     for name, own in build.canonical_names(build.skeleton(build.current_config(spec)), not spec.transformers).items():
         names.setdefault(own, []).append(name)
@@ -112,14 +140,16 @@ def parameter_count(spec: ModelSpec) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def initial_value(name: str, size: tuple[int, ...], std: float, seed: int) -> Tensor:
+def initial_value(name: str, size: tuple[int, ...], role: Role, std: float, seed: int) -> Tensor:
     """A random model's tensor, or a new adapter's as PEFT draws it. It depends on its name, and not on the device."""
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    if name.endswith((".bias", ".lora_B.weight", TOKEN_ROWS)):
+    if role in (Role.OFFSET, Role.EXPERT_BIAS) or name.endswith((".lora_B.weight", TOKEN_ROWS)):
         return torch.zeros(size)
     if name.endswith(".lora_A.weight"):
         return torch.empty(size).uniform_(-(size[1] ** -0.5), size[1] ** -0.5, generator=generator)
-    return torch.ones(size) if len(size) == 1 else torch.empty(size).normal_(0, std, generator=generator)
+    if role is Role.DECAY_RATE:
+        return torch.empty(size).uniform_(0.01, 16, generator=generator).log()
+    return torch.ones(size) if role is Role.SCALE else torch.empty(size).normal_(0, std, generator=generator)
 
 
 def _parts(model: Weighted, name: str) -> Iterator[tuple[str, Region, Region]]:

@@ -8,7 +8,6 @@ from drivetrain.model.decoder import Decoder
 from drivetrain.model.layers import Linear
 
 ALIGNMENT = 16  # of every side of an FP8 matmul
-_MATRICES = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
 
 
 class Fp8Linear:
@@ -41,8 +40,10 @@ def use_fp8(model: Decoder, device: torch.device) -> None:
     The head, routers, routed experts and adapters stay in bf16, and so does a matrix with an unaligned side.
     """
     linear = Fp8Linear(device)
-    for name, module in model.named_modules():
-        if isinstance(module, Linear) and name.endswith(_MATRICES) and not module.experts:
+    modules = [module for block in model.blocks for module in block.modules() if isinstance(module, Linear)]
+    factors = {factor for module in modules if module.adapter for factor in module.adapter.children()}
+    for module in modules:
+        if module.roles["weight"].is_hidden and not module.experts and module not in factors:
             sides = len(module.in_range), sum(map(len, module.out_ranges.values()))
             if all(side % ALIGNMENT == 0 for side in sides):
                 module.linear = linear

@@ -6,9 +6,12 @@ from dataclasses import replace
 from drivetrain.config.model import ModelConfig, RopeConfig
 from drivetrain.config.vision import VisionConfig
 from drivetrain.errors import InputError
-from drivetrain.model import families
-from drivetrain.model.families import FAMILIES, Config, Unsupported
+from drivetrain.model import family_config
+from drivetrain.model.canonical import canonical_shapes
+from drivetrain.model.families import FAMILIES
+from drivetrain.model.families.family import Config, Unsupported
 from drivetrain.model.names import VISION
+from drivetrain.model.places import places_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.declared import declared_spec
@@ -17,18 +20,17 @@ from drivetrain.model.vision import with_tower
 # The vision-language models whose features go to our decoder. Qwen's have their own name for its family.
 _WITH_OUR_DECODER = {
     "llava": None, "llava_next": None, "idefics3": None, "smolvlm": None,
-    "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3",
+    "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_5": None, "qwen3_5_moe": None,
 }  # fmt: skip
 _PLAIN = ModelConfig(source="any")
 
 
 def standard_config(config: Config, settings: ModelConfig) -> Config:
     """The config with the user's overrides. One of our families' also gets its defaults and today's spellings."""
-    if config.get("quantization_config"):
-        raise InputError("its weights are quantised (quantization_config), and those are not read")
+    config = _dequantized(config)
     try:
-        standard = families.standard_config(config, settings)
-        families.read_spec(standard)
+        standard = family_config.standard_config(config, settings)
+        family_config.read_spec(standard)
         return standard
     except Unsupported as reason:
         if settings.implementation == "native" and str(config.get("model_type")) not in _WITH_OUR_DECODER:
@@ -36,7 +38,7 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
 
     config, sizes = copy.deepcopy(config), settings.shape.model_dump(exclude_none=True)
     if "model_type" in sizes:
-        config = families.resized(config, sizes)
+        config = family_config.resized(config, sizes)
     build.model_class(config)
     text, complete = build.text_config(config), build.config_object(config).get_text_config()
     if settings.rope != RopeConfig():
@@ -45,7 +47,9 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
         known = type(complete)()
         if unknown := [key for key in sizes if not hasattr(known, key) and key != "head_dim"]:
             raise InputError(f"a {config['model_type']} model has no {unknown[0]}; set model.shape.model_type")
-        resized = {complete.attribute_map.get(key, key): value for key, value in families.resized(text, sizes).items()}
+        resized = {
+            complete.attribute_map.get(key, key): value for key, value in family_config.resized(text, sizes).items()
+        }
         text.clear()
         text |= resized
     if settings.context_length:
@@ -74,12 +78,22 @@ def exported_config(config: Config) -> Config:
     """The config as an export has it. It names no code of its own, since none is exported."""
     config = {key: value for key, value in config.items() if key != "auto_map"}
     is_ours = config["model_type"] in FAMILIES and "rope_theta" in (config.get("rope_parameters") or ())
-    return families.exported_config(config) if is_ours else config
+    return family_config.exported_config(config) if is_ours else config
+
+
+def _dequantized(config: Config) -> Config:
+    """The config without `quantization_config`, if that names a form which is widened as it is read."""
+    if stored := config.get("quantization_config"):
+        method = stored.get("quant_method") if isinstance(stored, dict) else None
+        if method != "mxfp4" and not (method == "fp8" and stored.get("weight_block_size")):
+            read = "only block-FP8 and MXFP4 are read"
+            raise InputError(f"its weights are quantised (quantization_config) by {method!r:.40}, and {read}")
+    return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
 def _native_spec(config: Config) -> ModelSpec:
     if config["model_type"] not in _WITH_OUR_DECODER:
-        return families.read_spec(families.standard_config(config, _PLAIN))
+        return family_config.read_spec(family_config.standard_config(config, _PLAIN))
 
     model = build.skeleton(config)
     text = model.config.get_text_config().to_dict()
@@ -87,17 +101,20 @@ def _native_spec(config: Config) -> ModelSpec:
     text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     text["architectures"], sections = None, text["rope_parameters"].pop("mrope_section", None)
     text["rope_parameters"].pop("mrope_interleaved", None)
-    spec = families.read_spec(families.standard_config(text, _PLAIN))
-    if spec.moe:
-        raise Unsupported("experts together with a vision tower")
+    spec = family_config.read_spec(family_config.standard_config(text, _PLAIN))
+    names = set(build.canonical_names(model, True).values())
+    places = places_of(canonical_shapes(spec), FAMILIES[spec.family], stacked=True)
+    if not names.issuperset(place.stored for place in places.values()):
+        raise Unsupported(f"a {spec.family} model behind a vision tower")
     rope = getattr(build.language_model(model), "rotary_emb", None)
-    axes = _mrope_axes(getattr(rope, "mrope_section", sections), spec.head_dim // 2, config["model_type"] == "qwen3_vl")
-    frozen = frozenset(name for name in build.canonical_names(model, True).values() if name.startswith(VISION))
+    interleaved = config["model_type"].startswith("qwen3")
+    axes = _mrope_axes(getattr(rope, "mrope_section", sections), spec.rotary_dim // 2, interleaved)
+    frozen = frozenset(name for name in names if name.startswith(VISION))
     return replace(spec, config=copy.deepcopy(config), mrope_axes=axes, frozen=frozen)
 
 
 def _mrope_axes(sections: list[int] | None, pairs: int, interleaved: bool) -> tuple[int, ...]:
-    """Each frequency's axis. Qwen2-VL gives each axis a run of them, and Qwen3-VL deals them out in turn."""
+    """Each frequency's axis. Qwen2-VL gives each axis a run of them, and Qwen3's deal them out in turn."""
     if not sections:
         return ()
     if interleaved:

@@ -1,24 +1,29 @@
 """The modules that hold weights. They are created empty; loading or initialising fills them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from drivetrain.kernels import elementwise
+from drivetrain.model.layer_specs import MlpSpec, NormSpec
+from drivetrain.model.roles import Role
 
 
 class Linear(nn.Module):
     """A linear layer. It may fuse several matrices that read the same input, or stack one for each expert."""
 
-    def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False, experts: int = 0) -> None:
+    def __init__(
+        self, inputs: int, outputs: int | dict[str, int], bias: bool = False, experts: int = 0, role: Role = Role.MATRIX
+    ) -> None:
         """A fused matrix names its parts, with their output sizes. With `experts`, there is one matrix for each."""
         super().__init__()
         parts = outputs if isinstance(outputs, dict) else {"": outputs}
         self.out_ranges = {part: range(size) for part, size in parts.items()}
         self.in_range, self.experts, self.biased = range(inputs), range(experts), bias
+        self.roles = {"weight": role, "bias": Role.OFFSET}
         self.adapter: Any = None
         self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it
         self.allocate()
@@ -26,9 +31,10 @@ class Linear(nn.Module):
     def allocate(self) -> None:
         """Creates empty parameters for this module's `out_ranges`, `in_range` and `experts`."""
         size = sum(map(len, self.out_ranges.values())), len(self.in_range)
-        self.weight = nn.Parameter(torch.empty((len(self.experts), *size) if self.experts else size))
+        stack = (len(self.experts),) if self.experts else ()
+        self.weight = nn.Parameter(torch.empty(*stack, *size))
         # Row-parallel outputs are summed over the ranks, so only one rank may add the bias.
-        self.bias = nn.Parameter(torch.empty(size[0])) if self.biased and self.in_range.start == 0 else None
+        self.bias = nn.Parameter(torch.empty(*stack, size[0])) if self.biased and self.in_range.start == 0 else None
 
     def keep_outputs(self, out_ranges: dict[str, range]) -> None:
         """Keeps a range of each part's output features, as a column-parallel shard."""
@@ -49,6 +55,10 @@ class Linear(nn.Module):
         out = self.product(x)
         return out if self.adapter is None else self.adapter(x, out, dropout_seeds, self.out_ranges)
 
+    def merged_weight(self) -> Tensor:
+        """The matrix, with any adapter's term added."""
+        return self.weight if self.adapter is None else self.adapter.added_to(self.weight, self.out_ranges)
+
     def product(self, x: Tensor) -> Tensor:
         """The base matmul, without any adapter. Decoding on a CPU replaces it with a prepacked one."""
         return self.linear(x, self.weight, self.bias)
@@ -56,6 +66,8 @@ class Linear(nn.Module):
 
 class VocabMatrix(nn.Module):
     """The base of the embedding and the LM head: a row for each of a range of token ids."""
+
+    roles: ClassVar = {"weight": Role.TABLE}
 
     def __init__(self, hidden_size: int, ids: range) -> None:
         super().__init__()
@@ -76,8 +88,23 @@ class Embedding(VocabMatrix):
         return x if self.adapter is None else self.adapter.embedded(x, tokens + self.ids.start)
 
 
+class PositionEmbedding(nn.Module):
+    """A learned vector for each position."""
+
+    roles: ClassVar = {"weight": Role.TABLE}
+
+    def __init__(self, hidden_size: int, positions: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(positions, hidden_size))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.weight)
+
+
 class RMSNorm(nn.Module):
     """Root-mean-square normalization, with a learned scale."""
+
+    roles: ClassVar = {"weight": Role.SCALE}
 
     def __init__(self, hidden_size: int, eps: float) -> None:
         super().__init__()
@@ -88,13 +115,41 @@ class RMSNorm(nn.Module):
         return elementwise.rms_norm(x, self.weight, self.eps)
 
 
-class Mlp(nn.Module):
-    """A SwiGLU MLP, with the gate and up projections fused."""
+class CenteredRMSNorm(RMSNorm):
+    """RMSNorm that scales by one plus its weight. That sum needs fp32."""
 
-    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool = False) -> None:
+    roles: ClassVar = {"weight": Role.OFFSET}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return elementwise.rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    """Layer normalization, with a scale and a bias."""
+
+    roles: ClassVar = {"weight": Role.SCALE, "bias": Role.OFFSET}
+
+
+def make_norm(hidden_size: int, spec: NormSpec) -> RMSNorm | LayerNorm:
+    if spec.kind == "layer":
+        return LayerNorm(hidden_size, spec.eps)
+    return (CenteredRMSNorm if spec.kind == "centered" else RMSNorm)(hidden_size, spec.eps)
+
+
+class Mlp(nn.Module):
+    """An MLP. With SwiGLU, the gate and up projections are fused."""
+
+    def __init__(self, hidden_size: int, spec: MlpSpec) -> None:
         super().__init__()
-        self.gate_up_proj = Linear(hidden_size, {"gate_proj": intermediate_size, "up_proj": intermediate_size}, bias)
-        self.down_proj = Linear(intermediate_size, hidden_size, bias)
+        self.activation = spec.activation
+        parts = ("gate_proj", "up_proj") if spec.activation == "swiglu" else ("up_proj",)
+        self.gate_up_proj = Linear(hidden_size, dict.fromkeys(parts, spec.intermediate_size), spec.bias)
+        self.down_proj = Linear(spec.intermediate_size, hidden_size, spec.bias, role=Role.OUTPUT)
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
-        return self.down_proj(elementwise.swiglu(self.gate_up_proj(x, dropout_seeds)), dropout_seeds)
+        x = self.gate_up_proj(x, dropout_seeds)
+        if self.activation == "swiglu":
+            x = elementwise.swiglu(x)
+        else:
+            x = F.gelu(x) if self.activation == "gelu" else elementwise.gelu_tanh(x)
+        return self.down_proj(x, dropout_seeds)

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.config.lora import MATRICES, LoraConfig
+from drivetrain.config.lora import IN_LAYERS, LoraConfig
 from drivetrain.errors import InputError
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.dropout import dropped, feature_seeds
+from drivetrain.model.families import FAMILIES
 from drivetrain.model.layers import Linear
+from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
-from drivetrain.seeds import derive_seed, random_bits
 
 TOKEN_ROWS = ".token_rows.weight"
 
@@ -33,8 +35,7 @@ class LoraAdapter(nn.Module):
             factor.experts = matrix.experts
             factor.allocate()
         # Not a buffer: it is neither sharded nor saved.
-        bits = random_bits(derive_seed("dropout", name), np.arange(len(matrix.in_range)))
-        self.feature_seeds = torch.from_numpy(bits.astype(np.int32) | 1).to(device)
+        self.feature_seeds = feature_seeds(name, np.arange(len(matrix.in_range))).to(device)
 
     def forward(
         self, x: Tensor, out: Tensor, dropout_seeds: Tensor | None, out_ranges: dict[str, range], matmul: Matmul = None
@@ -43,16 +44,20 @@ class LoraAdapter(nn.Module):
         if not self.enabled:
             return out
         scale = self.scale
-        if dropout_seeds is not None:
+        if dropout_seeds is not None and self.dropout:
             x, scale = x.masked_fill(self.dropped(dropout_seeds), 0), scale / (1 - self.dropout)
         if matmul:
             return out.add(matmul(matmul(x, self.lora_A.weight), self._block_diagonal(out_ranges)), alpha=scale)
         return out.addmm(F.linear(x, self.lora_A.weight), self._block_diagonal(out_ranges).T, alpha=scale)
 
     def dropped(self, dropout_seeds: Tensor) -> Tensor:
-        """The dropout mask, [tokens, in_features]. The wrapping product of two random odd numbers is uniform."""
+        """The dropout mask, [tokens, in_features]."""
         columns = self.feature_seeds[self.lora_A.in_range.start : self.lora_A.in_range.stop]
-        return dropout_seeds.unsqueeze(1) * columns < int(2**32 * self.dropout) - 2**31
+        return dropped(dropout_seeds, columns, self.dropout)
+
+    def added_to(self, weight: Tensor, out_ranges: dict[str, range]) -> Tensor:
+        """The base matrix with this adapter merged in."""
+        return weight.addmm(self._block_diagonal(out_ranges), self.lora_A.weight, alpha=self.scale)
 
     def _block_diagonal(self, out_ranges: dict[str, range]) -> Tensor:
         """The parts' B factors as a block-diagonal matrix, so that one matmul serves them all."""
@@ -74,9 +79,10 @@ class LoraAdapter(nn.Module):
 class ReplicatedWeight(nn.Module):
     """A matrix that every rank of a tensor group holds whole, under its canonical name."""
 
-    def __init__(self, name: str, rows: int, columns: int) -> None:
+    def __init__(self, name: str, rows: int, columns: int, role: Role = Role.MATRIX) -> None:
         super().__init__()
         self.name, self.weight = name, nn.Parameter(torch.empty(rows, columns))
+        self.roles = {"weight": role}
 
 
 class VocabAdapter(nn.Module):
@@ -109,11 +115,10 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
     """Attaches LoRA adapters to the targeted matrices. `device` is where the model will run."""
     if not (settings and settings.rank):
         return
-    if unknown := [name for name in settings.targets if name not in MATRICES]:
-        raise InputError(f"lora.targets names {unknown[0]}, but this model has {', '.join(MATRICES)}")
+    targets = adapted_matrices(model.spec, settings)
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
-            parts = [part for part in module.out_ranges if (part or name.rpartition(".")[2]) in settings.targets]
+            parts = [part for part in module.out_ranges if (part or name.rpartition(".")[2]) in targets]
             module.adapter = LoraAdapter(module, parts, settings, name, device) if parts else None
 
     embedding, head = vocab_adapters(model.spec, settings, (model.spec.hidden_size,) * 2, device)
@@ -123,18 +128,36 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
         model.lm_head.adapter = head
 
 
+def adapted_matrices(spec: ModelSpec, settings: LoraConfig) -> set[str]:
+    """The last names of the layers' matrices that get adapters. A target may be spelled as in the model's files."""
+    names: dict[str, set[str]] = {}
+    for layer in spec.layer_counts:
+        for path in layer.matrices(spec.hidden_size) | layer.expert_matrices(spec.hidden_size):
+            stored = FAMILIES[spec.family].stored_name(f"model.layers.0.{path}.weight").removesuffix(".weight")
+            for spelling in (path, stored):
+                names.setdefault(spelling.rpartition(".")[2], set()).add(path.rpartition(".")[2])
+    wanted = set(settings.targets) - {"lm_head"}
+    if wanted >= set(IN_LAYERS):
+        wanted = wanted.difference(IN_LAYERS).union(names)
+    if unknown := sorted(wanted - names.keys()):
+        raise InputError(f"lora.targets names {unknown[0]}, but this model has {', '.join(names)}, lm_head")
+    return {name for target in wanted for name in names[target]}
+
+
 def vocab_adapters(
     spec: ModelSpec, settings: LoraConfig, widths: tuple[int, int], device: torch.device
 ) -> tuple[VocabAdapter | None, VocabAdapter | None]:
     """The adapters that the embedding and the head need, given the widths of those two."""
     assert settings.rank
     ids, embedding, head = spec.trained_ids, None, None
-    token_rows = ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), widths[0]) if ids else None
+    token_rows = (
+        ReplicatedWeight("model.embed_tokens.token_rows.weight", len(ids), widths[0], Role.OFFSET) if ids else None
+    )
     if token_rows:
         embedding = VocabAdapter(ids, token_rows, device)
     if token_rows or "lm_head" in settings.targets:
         if token_rows and not spec.tied_embeddings:
-            token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), widths[1])
+            token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), widths[1], Role.OFFSET)
         head = VocabAdapter(ids, token_rows, device)
         if "lm_head" in settings.targets:
             head.lora_A = ReplicatedWeight("lm_head.lora_A.weight", settings.rank, widths[1])

@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from drivetrain.kernels.elementwise import swiglu
+from drivetrain.kernels.elementwise import Gather, clamped_swiglu, swiglu
 from drivetrain.kernels.permute import Permutation
+from drivetrain.model.layer_specs import MlpSpec, MoeSpec
 from drivetrain.model.layers import Linear, Mlp
-from drivetrain.model.spec import MoeSpec
+from drivetrain.model.roles import Role
+from drivetrain.model.router import Router, Routing
 
 
 def has_grouped_matmul(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
@@ -34,8 +36,8 @@ class Experts(nn.Module):
         super().__init__()
         self.hidden_size, self.spec = hidden_size, moe
         parts = {"gate_proj": moe.intermediate_size, "up_proj": moe.intermediate_size}
-        self.gate_up_proj = Linear(hidden_size, parts, experts=moe.num_experts)
-        self.down_proj = Linear(moe.intermediate_size, hidden_size, experts=moe.num_experts)
+        self.gate_up_proj = Linear(hidden_size, parts, moe.bias, moe.num_experts)
+        self.down_proj = Linear(moe.intermediate_size, hidden_size, moe.bias, moe.num_experts, Role.OUTPUT)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         """The weighted sum of each token's experts. `chosen` and `weights` are [tokens, top_k]."""
@@ -46,34 +48,39 @@ class Experts(nn.Module):
     def run(self, x: Tensor, ends: Tensor, dropout_seeds: Tensor | None) -> Tensor:
         """Runs the experts on tokens that are sorted by expert. `ends` says where each expert's tokens end."""
         matmul = partial(_grouped_matmul, ends=ends)
+        if self.spec.bias:
+            rows = torch.arange(len(x), dtype=ends.dtype, device=x.device)
+            by_token = Gather(torch.searchsorted(ends, rows, right=True), len(ends))
 
         def apply(matrix: Linear, x: Tensor) -> Tensor:
             out = matmul(x, matrix.weight)
+            if matrix.bias is not None:
+                out = out + by_token(matrix.bias)
             return out if matrix.adapter is None else matrix.adapter(x, out, dropout_seeds, matrix.out_ranges, matmul)
 
         return apply(self.down_proj, self.activation(apply(self.gate_up_proj, x)))
 
     def activation(self, gate_up: Tensor) -> Tensor:
-        return swiglu(gate_up)
+        if not self.spec.clamp:
+            return swiglu(gate_up)
+        return clamped_swiglu(gate_up, *self.spec.clamp)
 
 
 class MixtureOfExperts(nn.Module):
-    """An MoE layer: a top-k softmax router, the routed experts, and any shared expert."""
+    """An MoE layer: a router, the routed experts, and any shared expert."""
 
     def __init__(self, hidden_size: int, moe: MoeSpec) -> None:
         super().__init__()
-        self.spec = moe
-        self.gate = Linear(hidden_size, moe.num_experts)
+        self.spec, shared = moe, moe.shared_intermediate_size
+        self.gate = Router(hidden_size, moe)
         self.experts = Experts(hidden_size, moe)
-        self.shared_expert = Mlp(hidden_size, moe.shared_intermediate_size) if moe.shared_intermediate_size else None
-        self.shared_expert_gate = Linear(hidden_size, 1) if moe.shared_intermediate_size and moe.shared_gate else None
+        self.shared_expert = Mlp(hidden_size, MlpSpec(shared)) if shared else None
+        self.shared_expert_gate = Linear(hidden_size, 1, role=Role.GATE) if shared and moe.shared_gate else None
 
-    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
-        weights, chosen = self.gate(x).softmax(-1, dtype=torch.float32).topk(self.spec.top_k)
-        if self.spec.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        out = self.experts(x, chosen, weights, dropout_seeds)
-        if self.shared_expert is None:
-            return out
-        shared = self.shared_expert(x, dropout_seeds)
-        return out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)
+    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> tuple[Tensor, Routing]:
+        routing = self.gate(x)
+        out = self.experts(x, routing.chosen, routing.weights, dropout_seeds)
+        if self.shared_expert is not None:
+            shared = self.shared_expert(x, dropout_seeds)
+            out = out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)
+        return out, routing

@@ -13,6 +13,8 @@ from torch import Tensor
 
 def frequencies(rope: dict[str, Any], head_dim: int) -> tuple[Tensor, float]:
     """Radians per position for each pair of channels, and the amplitude of the rotation."""
+    if not head_dim:
+        return torch.zeros(0, device="cpu"), 1.0
     periods = rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim)
     return SCALINGS[rope["rope_type"]](periods, rope)
 

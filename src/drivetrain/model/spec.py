@@ -1,26 +1,16 @@
 """An architecture as values: all that our decoder is built from, and what a transformers model declares of itself."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from drivetrain.config.vision import VisionConfig
 from drivetrain.data.example import Example
+from drivetrain.model.layer_specs import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, LayerSpec, MoeSpec, NormSpec
 
 PACKED = "drivetrain"
 """The name under which transformers knows our attention."""
-
-
-@dataclass(frozen=True)
-class MoeSpec:
-    """The architecture of a model's MoE layers."""
-
-    layers: frozenset[int]  # the others are dense
-    num_experts: int
-    top_k: int  # experts per token
-    intermediate_size: int
-    renormalize: bool  # whether the active experts' weights are scaled to add up to one
-    shared_intermediate_size: int = 0
-    shared_gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,22 +70,17 @@ class ModelSpec:
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    sliding_windows: tuple[int | None, ...]  # for each layer, how many tokens a token sees, itself included
-    rope: dict[str, Any]  # as transformers' `rope_parameters`
+    layers: tuple[LayerSpec, ...]
+    rope: dict[str, Any]  # as transformers' `rope_parameters`, or empty
     context_length: int
-    norm_eps: float
     init_std: float
     tied_embeddings: bool
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
+    norm: NormSpec = field(default_factory=NormSpec)
+    family: str = "llama"  # the one whose names our decoder's tensors have in files
+    learned_positions: bool = False  # whether it has an embedding for each position
+    dropout: float = 0  # of the embeddings, and of what each mixer and MLP adds
+    attention_dropout: float = 0
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
-    moe: MoeSpec | None = None
     mtp_depth: int = 0  # extra layers like the last, each of which predicts one token further
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
     mrope_axes: tuple[int, ...] = ()  # for each of rope's frequencies, whether it follows time, the row or the column
@@ -118,18 +103,55 @@ class ModelSpec:
 
     @property
     def num_layers(self) -> int:
-        return len(self.sliding_windows)
+        return len(self.layers)
 
-    @property
+    @cached_property
+    def layer_counts(self) -> Counter[LayerSpec]:
+        """How many layers it has of each kind."""
+        return Counter(self.layers)
+
+    @cached_property
+    def attention(self) -> AttentionSpec | LatentAttentionSpec:
+        """The first attention layer, whose sizes the others share. Without any, one with a single head."""
+        mixers = (layer.mixer for layer in self.layers if not isinstance(layer.mixer, DeltaNetSpec))
+        return next(mixers, AttentionSpec(1, 1, 8, rotary=0))
+
+    @cached_property
+    def deltanet(self) -> DeltaNetSpec | None:
+        """Its DeltaNet layers, which are all alike."""
+        return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)), None)
+
+    @cached_property
+    def moe(self) -> MoeSpec | None:
+        """Its MoE layers, which are all alike."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, MoeSpec)), None)
+
+    @cached_property
+    def rotary_dim(self) -> int:
+        """The channels of a head that rope turns, in the layers that have it."""
+        return max(0 if isinstance(each.mixer, DeltaNetSpec) else each.mixer.rotary_dim for each in self.layer_counts)
+
+    @cached_property
+    def sliding_windows(self) -> tuple[int | None, ...]:
+        """For each layer, how many tokens a token sees, itself included."""
+        return tuple(layer.mixer.window for layer in self.layers)
+
+    @cached_property
     def layer_macs(self) -> float:
         """Multiply-adds in an average layer's matrices, for one token."""
         if self.transformers:
             return self.transformers.block.active
-        inner: float = self.intermediate_size
-        if moe := self.moe:
-            active = moe.top_k * moe.intermediate_size + moe.shared_intermediate_size
-            inner += (active - inner) * len(moe.layers) / self.num_layers
-        return self.hidden_size * (2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * inner)
+        return sum(count * layer.macs(self.hidden_size) for layer, count in self.layer_counts.items()) / self.num_layers
+
+    def mixing_macs(self, tokens: float) -> float:
+        """Multiply-adds between tokens in an average layer, for one token of a sequence of that length."""
+        total = 0.0
+        for layer, count in self.layer_counts.items():
+            if isinstance(mixer := layer.mixer, DeltaNetSpec):
+                total += count * 4 * mixer.num_heads * mixer.head_dim * mixer.value_dim
+            else:
+                total += count * 2 * mixer.num_heads * mixer.head_dim * min(tokens / 2, mixer.window or tokens)
+        return total / self.num_layers
 
     def tower_macs(self, example: Example) -> float:
         """Multiply-adds in the tower for an example's images, as a share of a step that also has a backward pass."""
@@ -140,8 +162,6 @@ class ModelSpec:
 
     def forward_macs(self, tokens: int, targets: int) -> float:
         """Multiply-adds in the forward pass over one sequence."""
-        windows = self.sliding_windows + self.sliding_windows[-1:] * self.mtp_depth
-        seen = sum(min(tokens / 2, window or tokens) for window in windows)
-        per_token = (self.num_layers + self.mtp_depth) * self.layer_macs + 2 * self.num_heads * self.head_dim * seen
+        per_token = (self.num_layers + self.mtp_depth) * (self.layer_macs + self.mixing_macs(tokens))
         per_token += self.mtp_depth * 2 * self.hidden_size**2
         return tokens * per_token + (1 + self.mtp_depth) * targets * self.hidden_size * self.vocab_size

@@ -1,7 +1,7 @@
 """Context parallelism, as in Ulysses: each rank holds a contiguous shard of a microbatch's tokens.
 
-An all_to_all turns sequence shards into head shards before attention, and another turns them back. So packing, shared
-prefixes and sliding windows need no code of their own.
+An all_to_all turns sequence shards into head shards before attention or DeltaNet, and another turns them back. So
+packing, shared prefixes and sliding windows need no code of their own.
 """
 
 import numpy as np
@@ -11,17 +11,23 @@ from torch import Tensor
 from drivetrain.data.packing import Batch, to_device
 from drivetrain.kernels.elementwise import Gather
 from drivetrain.model.attention import AttentionFn
-from drivetrain.model.decoder import Attention, AttentionCore, Decoder
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.mixers.attention import Attention, AttentionCore
+from drivetrain.model.mixers.deltanet import DeltaCore, DeltaNet, channels_of
+from drivetrain.model.mixers.latent import LatentAttention
+from drivetrain.model.mixers.mixer import HeadShare
+from drivetrain.model.recurrence import RecurrenceFn
 from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
 def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
-    """Replaces each layer's attention core with Ulysses attention over the group."""
-    for module in list(model.modules()):
-        if isinstance(module, Attention):
-            heads = len(module.o_proj.in_range) // module.head_dim
-            module.core = _UlyssesAttention(module.core.layer, heads, module.num_kv_groups, group, device)
+    """Replaces each mixer's core with one that takes all tokens for some heads."""
+    for mixer in (block.mixer for block in model.blocks):
+        if isinstance(mixer, DeltaNet):
+            mixer.core = _UlyssesDelta(mixer, group, device)
+        elif isinstance(mixer, Attention | LatentAttention):
+            mixer.core = _UlyssesAttention(mixer.core.layer, mixer.share, group, device)
 
 
 class ContextShard:
@@ -62,26 +68,56 @@ class ContextShard:
 class _UlyssesAttention(AttentionCore):
     """Attention over all tokens for this rank's heads, between two all_to_alls."""
 
-    def __init__(self, layer: int, heads: int, queries_per_kv: int, group: Group, device: torch.device) -> None:
-        """`queries_per_kv` query heads share a key-value head."""
-        super().__init__(layer)
+    def __init__(self, layer: int, share: HeadShare, group: Group, device: torch.device) -> None:
+        heads, kv_heads = len(share.heads), len(share.kv_heads)
         self.group, self.queries = group, [shard_range(heads, group.size, rank) for rank in range(group.size)]
-        # Heads are numbered as q, k and v lie side by side.
-        kv_heads, sent = heads // queries_per_kv, []
-        for queries in self.queries:
-            kv = _kv_heads(queries, queries_per_kv)
+        super().__init__(layer, share.heads[self.queries[group.rank].start : self.queries[group.rank].stop])
+        sent = []
+        for queries in self.queries:  # heads are numbered as q, k and v lie side by side
+            kv = _kv_heads(queries, heads // kv_heads)
             sent.append([*queries, *(heads + head for head in kv), *(heads + kv_heads + head for head in kv)])
         self.gather = Gather(to_device(np.concatenate(sent), device), heads + 2 * kv_heads)
         self.sent = [len(part) for part in sent]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn, sinks: Tensor | None, latent: Tensor | None = None
+    ) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
         by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
         mine = _transpose_blocks(self.group.all_to_all(by_head, self.sent, [heads] * size), size)
         kv_heads = (heads - queries) // 2
-        attended = attend(self.layer, *mine.split([queries, kv_heads, kv_heads], 1))
+        q, k, v = mine.split([queries, kv_heads, kv_heads], 1)
+        attended = super().forward(q, k, v, attend, sinks)
         received = list(map(len, self.queries))
         return self.group.all_to_all(_transpose_blocks(attended, size), [queries] * size, received).transpose(0, 1)
+
+
+class _UlyssesDelta(DeltaCore):
+    """DeltaNet's convolution and recurrence over all tokens for this rank's heads, between two all_to_alls."""
+
+    def __init__(self, mixer: DeltaNet, group: Group, device: torch.device) -> None:
+        spec, share = mixer.spec, mixer.share
+        heads, key_heads = len(share.heads), len(share.kv_heads)
+        self.group, self.values = group, [shard_range(heads, group.size, rank) for rank in range(group.size)]
+        keys = [_kv_heads(values, heads // key_heads) for values in self.values]
+        own = share.heads[self.values[group.rank].start : self.values[group.rank].stop]
+        super().__init__(spec, mixer.core.layer, own, [share.kv_heads[head] for head in keys[group.rank]])
+        width, sent = 2 * key_heads * spec.head_dim + heads * spec.value_dim, []
+        for values, its_keys in zip(self.values, keys, strict=True):  # the two gates follow the channels
+            gates = [width + gate * heads + head for gate in range(2) for head in values]
+            sent.append(np.concatenate([channels_of(spec, values, its_keys, key_heads), gates]))
+        self.gather = Gather(to_device(np.concatenate(sent), device), width + 2 * heads)
+        self.sent = [len(part) for part in sent]
+
+    def forward(
+        self, qkv: Tensor, gates: Tensor, filters: Tensor, rates: Tensor, offsets: Tensor, recur: RecurrenceFn
+    ) -> Tensor:
+        size, width, heads = self.group.size, self.sent[self.group.rank], len(self.heads)
+        by_channel = self.gather(torch.cat([qkv.T, gates.T]))
+        mine = _transpose_blocks(self.group.all_to_all(by_channel, self.sent, [width] * size), size)
+        qkv, gates = mine.split([width - 2 * heads, 2 * heads], 1)
+        out = _transpose_blocks(super().forward(qkv, gates, filters, rates, offsets, recur), size)
+        return self.group.all_to_all(out, [heads] * size, list(map(len, self.values))).transpose(0, 1)
 
 
 def _kv_heads(queries: range, queries_per_kv: int) -> list[int]:
@@ -91,5 +127,5 @@ def _kv_heads(queries: range, queries_per_kv: int) -> list[int]:
 
 
 def _transpose_blocks(x: Tensor, blocks: int) -> Tensor:
-    """Transposes [blocks * a, b, head_dim] to [blocks * b, a, head_dim]."""
+    """Transposes [blocks * a, b, ...] to [blocks * b, a, ...]."""
     return x.unflatten(0, (blocks, -1)).transpose(1, 2).flatten(0, 1).contiguous()

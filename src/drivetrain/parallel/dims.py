@@ -10,6 +10,8 @@ import numpy as np
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.console import plural
 from drivetrain.errors import InputError
+from drivetrain.model.layer_specs import MixerSpec
+from drivetrain.model.mixers.mixer import HeadShare, rows_of
 from drivetrain.model.spec import ModelSpec
 
 
@@ -87,6 +89,33 @@ def shard_range(total: int, parts: int, index: int) -> range:
     return range(total * index // parts, total * (index + 1) // parts)
 
 
+def head_share(mixer: MixerSpec, tp: int, rank: int) -> HeadShare:
+    """A tensor-parallel rank's heads: whole key-value groups, or with more ranks than those, a part of one."""
+    group, width = mixer.num_heads // mixer.num_kv_heads, mixer.head_dim
+    if tp <= mixer.num_kv_heads:
+        kv_heads = shard_range(mixer.num_kv_heads, tp, rank)
+        return HeadShare(rows_of(kv_heads, group), kv_heads, rows_of(kv_heads, width), range(rank, rank + 1))
+    head = next(head for head in range(mixer.num_kv_heads) if rank in shard_range(tp, mixer.num_kv_heads, head))
+    kv_heads, sharers = range(head, head + 1), shard_range(tp, mixer.num_kv_heads, head)
+
+    def own(total: int) -> range:
+        part = shard_range(total, len(sharers), sharers.index(rank))
+        return range(head * total + part.start, head * total + part.stop)
+
+    return HeadShare(own(group), kv_heads, own(width), sharers)
+
+
+def _fewest_heads(mixer: MixerSpec, tp: int) -> int:
+    """The heads of the tensor-parallel rank that has the fewest."""
+    group, kv_heads = mixer.num_heads // mixer.num_kv_heads, mixer.num_kv_heads
+    return group * (kv_heads // tp) if tp <= kv_heads else group // math.ceil(tp / kv_heads)
+
+
+def most_heads(spec: ModelSpec) -> int:
+    """The most ranks that tensor and context parallelism together can give a head of every layer."""
+    return min(layer.mixer.num_heads for layer in spec.layer_counts)
+
+
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """The layers of each pipeline stage. The last stage has fewer layers, to make up for the head."""
     head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
@@ -137,15 +166,13 @@ def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
             and len(stage_layers(spec, dims.stages)[0]) < spec.vision.deepstack
         ):
             yield f"images enter {spec.vision.deepstack} layers, but the first of {dims.stages} stages has fewer"
-        moe = spec.moe
-        mlp_sizes = [spec.intermediate_size]
-        if moe:
-            mlp_sizes += [moe.intermediate_size, moe.shared_intermediate_size or moe.intermediate_size]
-        if dims.tp > spec.num_kv_heads:
-            yield f"parallel.tp is {dims.tp}, but the model has {plural(spec.num_kv_heads, 'key-value head')}"
-        if dims.tp > min(mlp_sizes):
-            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {min(mlp_sizes)} wide"
-        if dims.cp > (heads := spec.num_kv_heads // dims.tp * (spec.num_heads // spec.num_kv_heads)):
+        moe, narrowest = spec.moe, min(layer.mlp.intermediate_size for layer in spec.layer_counts)
+        narrowest = min(narrowest, moe.shared_intermediate_size or narrowest) if moe else narrowest
+        if dims.tp > most_heads(spec):
+            yield f"parallel.tp is {dims.tp}, but the model has {plural(most_heads(spec), 'attention head')}"
+        if dims.tp > narrowest:
+            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {narrowest} wide"
+        if dims.cp > (heads := min(_fewest_heads(layer.mixer, dims.tp) for layer in spec.layer_counts)):
             yield f"parallel.cp is {dims.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
         if dims.stages > spec.num_layers:
             yield f"the pipeline has {dims.stages} stages, but the model has {plural(spec.num_layers, 'layer')}"
@@ -172,7 +199,7 @@ def _nearest(requested: ParallelDims, specs: list[ModelSpec], fixed: bool) -> li
     spec, unit, candidates = specs[0], _fewest_workers(requested), []
     if not fixed:
         candidates = [replace(requested, workers=unit * max(1, requested.workers // unit + up)) for up in (0, 1)]
-    limits = spec.num_kv_heads, spec.num_layers, spec.num_heads, spec.moe.num_experts if spec.moe else 1
+    limits = most_heads(spec), spec.num_layers, most_heads(spec), spec.moe.num_experts if spec.moe else 1
     factors = divisors(requested.workers)
     for tp, pp, cp, ep in product(*([size for size in factors if size <= limit] for limit in limits)):
         interleave = min(requested.interleave, spec.num_layers // pp) if pp > 1 else 1

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from drivetrain.kernels.permute import unsort
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts, MixtureOfExperts
 from drivetrain.parallel.comm_stats import comm_stats
@@ -37,7 +38,11 @@ class _ParallelExperts(Experts):
         num_local, send_counts = held[group.rank], ends.diff(prepend=ends.new_zeros(1)).long()
         recv_counts = group.all_to_all(send_counts, held, [num_local] * group.size)  # by sender, and then by expert
         totals = [part.sum() for part in (*send_counts.split(held), *recv_counts.split(num_local))]
-        sent, received = torch.stack(totals).view(2, -1).tolist()
+        if isinstance(x, torch._subclasses.FakeTensor):  # there are no counts to read, so routing is taken to be even
+            sent = [len(shard_range(len(x), group.size, rank)) for rank in range(group.size)]
+            received = [sent[group.rank]] * group.size
+        else:
+            sent, received = torch.stack(totals).view(2, -1).tolist()
         comm_stats.work += (sum(received) - sum(sent)) * 3 * self.hidden_size * len(self.down_proj.in_range)
 
         x = group.all_to_all(x, sent, received)
@@ -46,4 +51,4 @@ class _ParallelExperts(Experts):
         dropout_seeds = None if dropout_seeds is None else group.all_to_all(dropout_seeds, sent, received)[order]
         local_ends = recv_counts.view(-1, num_local).sum(0).cumsum(0, dtype=torch.int32)
         out = super().run(x.index_select(0, order), local_ends, dropout_seeds)
-        return group.all_to_all(torch.empty_like(out).index_copy_(0, order, out), received, sent)
+        return group.all_to_all(unsort(out, order), received, sent)

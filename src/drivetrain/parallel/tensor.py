@@ -6,15 +6,19 @@ all_reduce in place of the reduce_scatter and the all_gather.
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drivetrain.model.decoder import Attention, Decoder
+from drivetrain.model.decoder import Decoder
+from drivetrain.model.dropout import Dropout
 from drivetrain.model.head import LMHead
-from drivetrain.model.layers import Embedding, Linear, Mlp, VocabMatrix
+from drivetrain.model.layers import Embedding, Mlp, PositionEmbedding, VocabMatrix
+from drivetrain.model.mixers.mixer import Mixer
 from drivetrain.model.moe import Experts
-from drivetrain.parallel.dims import shard_range
+from drivetrain.parallel.dims import head_share, shard_range
 from drivetrain.parallel.group import Group
 
 
@@ -36,16 +40,22 @@ def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
         model.selects_early = False  # the chosen rows would not be spread evenly over the ranks
     model.tie()
 
-    for module in model.modules():
-        if isinstance(module, Attention):
-            _split_pair(module.qkv_proj, module.o_proj, spec.num_kv_heads, group)
+    for module in list(model.modules()):
+        if isinstance(module, Mixer):
+            module.keep_heads(share := head_share(module.spec, group.size, group.rank))
+            if group.size > module.spec.num_kv_heads:  # a rank that has a head to itself takes part too
+                module.exchange = partial(_whole_heads, group, share.sharers, module.spec.head_dim)
         elif isinstance(module, Mlp | Experts):
-            _split_pair(module.gate_up_proj, module.down_proj, len(module.down_proj.in_range), group)
+            inner = shard_range(len(module.down_proj.in_range), group.size, group.rank)
+            module.gate_up_proj.keep_outputs(dict.fromkeys(module.gate_up_proj.out_ranges, inner))
+            module.down_proj.keep_inputs(inner)
+        elif isinstance(module, PositionEmbedding | Dropout) and not decoding:
+            module.register_forward_pre_hook(partial(_own_tokens, group))
     for layer in model.blocks:
-        for first, last in (("self_attn", "self_attn.o_proj"), ("mlp", "mlp")):
+        for first, last in ((layer.mixer, layer.mixer.output), (layer.mlp, layer.mlp)):
             if not decoding:
-                _hook_input(layer.get_submodule(first), group.all_gather)
-            _hook_output(layer.get_submodule(last), reduce)
+                _hook_input(first, group.all_gather)
+            _hook_output(last, reduce)
     return {name for name, parameter in model.named_parameters() if parameter not in before}
 
 
@@ -58,15 +68,18 @@ def joined_logits(logits: Tensor, vocab_size: int, group: Group) -> Tensor | Non
     return None if group.rank else joined.T.contiguous()
 
 
-def _split_pair(first: Linear, second: Linear, units: int, group: Group) -> None:
-    """Makes the first matrix column-parallel and the second row-parallel, split into whole units such as heads."""
-    mine = shard_range(units, group.size, group.rank)
+def _whole_heads(group: Group, sharers: range, head_dim: int, parts: Tensor) -> Tensor:
+    """Two whole heads side by side, from each of the sharers' parts of them. Their gradients are summed back."""
+    own = parts.unflatten(1, (2, -1)).permute(2, 1, 0)  # [channels, 2, tokens]
+    sizes = {rank: len(shard_range(head_dim, len(sharers), place)) for place, rank in enumerate(sharers)}
+    sent = [len(own) if rank in sharers else 0 for rank in range(group.size)]
+    whole = group.all_to_all(own.repeat(len(sharers), 1, 1), sent, [sizes.get(rank, 0) for rank in range(group.size)])
+    return whole.permute(2, 1, 0).flatten(1)
 
-    def cut(side: range) -> range:
-        return side[mine.start * len(side) // units : mine.stop * len(side) // units]
 
-    first.keep_outputs({part: cut(rows) for part, rows in first.out_ranges.items()})
-    second.keep_inputs(cut(second.in_range))
+def _own_tokens(group: Group, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A module's inputs, with the last, which has a value for every token, cut to this rank's."""
+    return *inputs[:-1], None if inputs[-1] is None else inputs[-1].chunk(group.size)[group.rank]
 
 
 def _hook_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
@@ -74,7 +87,8 @@ def _hook_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
 
 
 def _hook_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    module.register_forward_hook(lambda module, inputs, x: change(x))
+    """Changes a module's output, or the first of several."""
+    module.register_forward_hook(lambda module, _, x: (change(x[0]), *x[1:]) if isinstance(x, tuple) else change(x))
 
 
 def _local_ids(table: VocabMatrix, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,13 +15,16 @@ from drivetrain.model.canonical import (
     canonical_shapes,
     full_region,
     is_trained,
+    parameter_roles,
     shards,
     slices_in,
 )
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.dropout import Dropout
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import add_adapters
 from drivetrain.model.names import VISION
+from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
@@ -29,7 +32,8 @@ from drivetrain.model.vision import Tower
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import apply_cp
 from drivetrain.parallel.data import ParameterStore, Replicated, Sharded
-from drivetrain.parallel.dims import shard_range, stage_layers
+from drivetrain.parallel.dims import head_share, stage_layers
+from drivetrain.parallel.expert_biases import ExpertBiases
 from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
@@ -56,7 +60,9 @@ class ParallelModel:
         """Each rank of the first stage has all of it. So it needs no collective, and a rank may have no image."""
         self.encoder: ImageEncoder | None = None
         self._trained = {name for name in self.canonical_shapes if trained and is_trained(name, spec, lora)}
-        self._stores: list[ParameterStore] = []
+        self._stores: list[tuple[Weighted, ParameterStore]] = []  # those of the stages come first
+        self.roles: dict[str, Role] = {}
+        """Each master weight's, by parameter name."""
         self.grad_reducer = OverlappedGradReducer()
         self._replicated_in: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
         # The last stage has a copy of the embedding if the head is tied to it, or for multi-token prediction.
@@ -73,10 +79,10 @@ class ParallelModel:
                 if has_copy and name.startswith(on_both_ends) and ".lora_" not in name:
                     groups.add("embedding_group")
             if mesh.shard_group.size > 1 or offload:
-                self._stores.append(Sharded(stage, mesh, dtype, offload))
+                self._stores.append((stage, Sharded(stage, mesh, dtype, offload)))
             else:
                 store = Replicated(stage, mesh.device, dtype)
-                self._stores.append(store)
+                self._stores.append((stage, store))
                 # In another model than ours, a pass may leave out other parameters on each rank.
                 for name, master in self.trainable(store.masters).items() if isinstance(stage, Decoder) else ():
                     if (group := getattr(mesh, _replica_group(name))).size > 1:
@@ -85,10 +91,16 @@ class ParallelModel:
             self.tower = Tower(spec, dtype)
             for name in self._mark_trained(self.tower):
                 self._replicated_in[name] = {"replica_group", "shard_group", "tp_group"}
-            self._stores.append(Replicated(self.tower, mesh.device, dtype))
+            self._stores.append((self.tower, Replicated(self.tower, mesh.device, dtype)))
+        for stage in (stage for stage in self.stages if isinstance(stage, Decoder) and stage.expert_biases):
+            self._stores.append((stage, ExpertBiases(stage, mesh.device)))
+            for name in stage.expert_biases:
+                self._replicated_in[name] = {"replica_group", "shard_group", "tp_group"}
+                self._trained.update([name] if f"model.{name}" in self._trained else [])
 
     def _mark_trained(self, module: Weighted) -> list[str]:
         """Sets which of a module's parameters need gradients, and returns the names of all."""
+        self.roles |= parameter_roles(module)
         for name, parameter in module.named_parameters():
             own = name if isinstance(module, Decoder) else module.canonical_name(name)
             parameter.requires_grad_(self.requires_grad and is_trained(own, self.spec, self.lora))
@@ -109,12 +121,22 @@ class ParallelModel:
 
     def full(self, name: str) -> Tensor:
         """One of the first stage's parameters, with its data and context shards gathered."""
-        return self._stores[0].full(name)
+        return self._stores[0][1].full(name)
 
     @property
     def masters(self) -> dict[str, Tensor]:
         """This rank's master weights, by parameter name."""
-        return {name: master for store in self._stores for name, master in store.masters.items()}
+        return {name: master for _, store in self._stores for name, master in store.masters.items()}
+
+    @property
+    def optimized(self) -> dict[str, Tensor]:
+        """Those that the optimizer updates: all that are trained but the expert biases."""
+        return {name: x for name, x in self.trainable(self.masters).items() if self.roles[name] is not Role.EXPERT_BIAS}
+
+    def add_to_expert_biases(self, changes: dict[int, Tensor]) -> None:
+        """Adds a change to each MoE layer's expert bias."""
+        for store in (store for _, store in self._stores if isinstance(store, ExpertBiases)):
+            store.add(changes)
 
     def is_trainable(self, name: str) -> bool:
         """Whether the parameter or canonical tensor of this name is trained."""
@@ -130,25 +152,30 @@ class ParallelModel:
         layers = spec.num_layers if spec.transformers else sum(len(stage.blocks) for stage in self.stages)
         body = sum(spec.forward_macs(example.size, 0) for example in examples)
         head = spec.forward_macs(0, sum(example.target_count for example in examples)) * self.stages[-1].is_last_stage
-        kv_heads = len(shard_range(spec.num_kv_heads, dims.tp, self.mesh.tp_group.rank))
-        part = max(kv_heads / spec.num_kv_heads, 1 / dims.tp)
+        mixer = spec.layers[0].mixer
+        part = max(len(head_share(mixer, dims.tp, self.mesh.tp_group.rank).heads) / mixer.num_heads, 1 / dims.tp)
         tower = sum(map(spec.tower_macs, examples)) if self.tower else 0
         return (body * layers / (spec.num_layers + spec.mtp_depth) + head + tower) * part / dims.cp
 
     def sync_working_weights(self) -> None:
         """Updates the working copies. Call it after the master weights change."""
-        for store in self._stores:
+        for _, store in self._stores:
             store.refresh()
 
     def decoding_stages(self) -> list[Stage]:
         """The stages with their data and context shards gathered. They are valid until the masters change."""
         stages = [stage for stage, _ in self._empty_stages(decoding=True)]
-        for stage, store in zip(stages, self._stores, strict=False):
+        for stage, (original, store) in zip(stages, self._stores, strict=False):
             stage.adopt({name: nn.Parameter(store.full(name).detach(), False) for name in store.regions})
             if isinstance(stage, TransformersBackbone):
                 build.set_buffers(stage, dict(self.stages[0].named_buffers(remove_duplicate=False)), self.mesh.device)
                 stage.merge_tables()
-            elif stage.is_last_stage and stage.lm_head.adapter:  # or it would be added at every token
+                continue
+            assert isinstance(original, Decoder)
+            stage.adopt(original.expert_biases)
+            for block in stage.blocks:
+                block.mixer.prepare_decoding()
+            if stage.is_last_stage and stage.lm_head.adapter:  # or it would be added at every token
                 stage.lm_head.weight, stage.lm_head.adapter = nn.Parameter(stage.lm_head.matrix(), False), None
         return stages
 
@@ -192,7 +219,7 @@ class ParallelModel:
         masters = self.masters
         with comm_stats.passes(self.mesh.device):
             summed = {(name, _replica_group(name)) for name in self.grad_reducer.finish()}
-        taken = (item for store in self._stores for item in self.trainable(store.take_gradients()).items())
+        taken = (item for _, store in self._stores for item in self.trainable(store.take_gradients()).items())
         gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
         for kind in _REPLICA_GROUPS:
             names = (name for name in gradients if kind in self._replicated_in[name] and (name, kind) not in summed)
@@ -203,7 +230,7 @@ class ParallelModel:
 
     def discard_gradients(self) -> None:
         """Forgets this rank's gradients, with no collective."""
-        for store in self._stores:
+        for _, store in self._stores:
             store.take_gradients()
 
     def owned(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -225,7 +252,7 @@ class ParallelModel:
         """This rank's shards by canonical name, of tensors that are laid out as the master weights are."""
         return {
             part: shard
-            for stage, store in zip(self.modules, self._stores, strict=True)
+            for stage, store in self._stores
             for name, held in store.regions.items()
             if name in tensors
             for part, shard in shards(stage, name, tensors[name], held)
@@ -263,6 +290,8 @@ class ParallelModel:
                     apply_ep(stage, mesh.ep_group)
                 add_adapters(stage, self.lora, mesh.device)
                 split = apply_tp(stage, mesh.tp_group, decoding) if mesh.tp_group.size > 1 else set()
+            for dropout in (module for module in stage.modules() if isinstance(module, Dropout)):
+                dropout.feature_seeds = dropout.feature_seeds.to(mesh.device)
             yield stage, split
 
 
@@ -273,5 +302,5 @@ def _replica_group(name: str) -> str:
 
 def square_sum(tensors: list[Tensor]) -> Tensor:
     """The sum of squares, in fp64. It goes row by row, as torch's CPU norm of a large tensor loses its third digit."""
-    rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten() for tensor in tensors]
+    rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten().to(tensors[0].device) for tensor in tensors]
     return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).square()

@@ -107,9 +107,10 @@ def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> It
 def _ranks(work: Workload, dims: ParallelDims) -> list[tuple[StageSize, StageSize | None]]:
     """The model's and the scorer's sizes on the pipeline ranks that may be the fullest or the slowest.
 
-    A later rank holds fewer microbatches, so it matters only if it has more layers, or the head.
+    A later rank holds fewer microbatches, so it matters only if it has more or larger layers, or the head.
     """
     own = stage_sizes(work.spec, dims, work.lora)
     scorer = stage_sizes(work.scorer, dims) if work.scorer else None
-    fullest = max(range(dims.pp), key=lambda rank: own[rank].layers)
-    return [(own[rank], scorer[rank] if scorer else None) for rank in sorted({0, fullest, dims.pp - 1})]
+    fullest = max(range(dims.pp), key=lambda rank: own[rank].whole - own[rank].tables)
+    busiest = max(range(dims.pp), key=lambda rank: own[rank].held * own[rank].layers * own[rank].block.used)
+    return [(own[rank], scorer[rank] if scorer else None) for rank in sorted({0, fullest, busiest, dims.pp - 1})]

@@ -118,11 +118,14 @@ def _saved_per_token(work: Workload, stage: StageSize, compute: ComputeSettings)
     inputs["down_proj"] = "down", block.inner
     inputs["o_proj"] = "out", block.queries * (compute.device.type == "cpu" or dims.cp > 1)
     values = sum(dict(inputs[name] for name in (work.lora.targets if work.lora else inputs) if name in inputs).values())
-    keys = max(block.keys, dims.cp * spec.head_dim) / examples.distinct
+    keys = max(block.keys, dims.cp * spec.attention.head_dim) / examples.distinct
     around_attention = 2 * spec.hidden_size / dims.tp + block.queries + 2 * keys
     values += around_attention + 2 * block.inner + block.visits * spec.hidden_size
     values += block.queries * (not is_fused(compute.device, compute.dtype, examples.sequence))
-    values += (block.queries + 2 * block.keys) * spec.qk_norm
+    values += block.saved
+    if compute.dtype.itemsize < 4:  # these keep their inputs in fp32
+        values += 2 * spec.hidden_size / dims.tp * (spec.norm.kind == "centered")
+        values += 2 * spec.hidden_size * bool(spec.moe and spec.moe.sigmoid and block.visits)
     return values * compute.dtype.itemsize
 
 
@@ -137,7 +140,7 @@ def _sampling(work: Workload, stage: StageSize, compute: ComputeSettings, hardwa
     replies = math.ceil(rollouts.prompts / stage.dims.decoding_replicas) * rollouts.samples
     slots = min(replies, rollouts.slots or default_decode_batch_size(hardware.device))
     tokens = rollouts.reply + rollouts.prompt / rollouts.samples
-    per_token = 2 * stage.layers * stage.block.keys * size
+    per_token, state = stage.layers * stage.block.cached * size, 2 * stage.layers * stage.block.state * 4
     room = rollouts.cache_gib * 2**30 if rollouts.cache_gib else (free - copy) / 2
-    cache = max(min(slots * tokens * per_token, room), (rollouts.prompt + rollouts.reply) * per_token)
+    cache = max(min(slots * (tokens * per_token + state), room), (rollouts.prompt + rollouts.reply) * per_token + state)
     return {"buffers": copy + 8 * slots * stage.spec.vocab_size, "cache": cache}

@@ -8,7 +8,7 @@ from itertools import product
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.engine.hardware import ComputeSettings
-from drivetrain.parallel.dims import ParallelDims, divisors, problems
+from drivetrain.parallel.dims import ParallelDims, divisors, most_heads, problems
 from drivetrain.planning.choice import Estimate, choose
 from drivetrain.planning.workload import Workload
 
@@ -57,7 +57,7 @@ class LayoutSearch:
             return [given[key]] if key in given else usual
 
         experts = spec.moe.num_experts if spec.moe else 1
-        limits = {"tp": spec.num_kv_heads, "pp": spec.num_layers, "cp": spec.num_heads, "ep": experts}
+        limits = {"tp": most_heads(spec), "pp": spec.num_layers, "cp": most_heads(spec), "ep": experts}
         for tp, pp, cp, ep in product(*(sizes(key, [n for n in factors if n <= top]) for key, top in limits.items())):
             if self.devices % (tp * pp * math.lcm(cp, ep)):
                 continue

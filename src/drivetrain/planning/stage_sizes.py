@@ -1,10 +1,14 @@
 """What each rank of a pipeline holds of a model, counted without building it."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 from drivetrain.config.lora import IN_LAYERS, LoraConfig
+from drivetrain.model.layer_specs import LayerSpec, Matrix, MoeSpec, size_of
+from drivetrain.model.lora import adapted_matrices
 from drivetrain.model.spec import BlockCost, ModelSpec
 from drivetrain.parallel.dims import ParallelDims, stage_layers
 from drivetrain.parallel.pipeline import max_in_flight
@@ -24,43 +28,61 @@ class BlockSize:
     largest: float  # parameters in one matrix
     adapters: float
     expert_adapters: float
+    cached: float  # values that decoding keeps of a token
+    state: float = 0  # and in fp32 of a reply
+    saved: float = 0  # what its mixer saves of a token for the backward pass, beyond what plain attention does
 
 
-def block_of(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None) -> BlockSize:
-    """The average block's sizes under a layout. Dense and MoE layers count by their shares of the depth."""
+def block_of(spec: ModelSpec, layers: Sequence[LayerSpec], dims: ParallelDims, lora: LoraConfig | None) -> BlockSize:
+    """The sizes of the average of some layers, under a layout."""
     if spec.transformers:
         return _declared_block(spec, spec.transformers.block, lora)
-    hidden_size, moe = spec.hidden_size, spec.moe
-    keys = math.ceil(spec.num_kv_heads / dims.tp) * spec.head_dim
-    queries, sparse = keys * spec.num_heads // spec.num_kv_heads, len(moe.layers) / spec.num_layers if moe else 0
-    dense, expert_size, held, visits, router = spec.intermediate_size * (1 - sparse) / dims.tp, 0.0, 0.0, 0.0, 0.0
-    if moe:
-        dense, expert_size = dense + sparse * moe.shared_intermediate_size / dims.tp, moe.intermediate_size / dims.tp
-        held, visits = sparse * math.ceil(moe.num_experts / dims.ep), sparse * moe.top_k
-        router = sparse * moe.num_experts
-    common = hidden_size * (2 * queries + 2 * keys + 3 * dense + router + 2)
+    targets = adapted_matrices(spec, lora) if lora and lora.rank else set()
+    blocks = [(_block(layer, spec, dims, targets), count / len(layers)) for layer, count in Counter(layers).items()]
+    means = {each.name: sum(getattr(block, each.name) * share for block, share in blocks) for each in fields(BlockSize)}
+    rank = (lora and lora.rank) or 0
+    means |= {name: means[name] * rank for name in ("adapters", "expert_adapters")}
+    return BlockSize(**means | {"largest": max(block.largest for block, _ in blocks)})
 
-    def adapted(**sides: float) -> float:
-        wanted = [side for name, side in sides.items() if side and lora and f"{name}_proj" in lora.targets]
-        return sum(hidden_size + side for side in wanted) * ((lora and lora.rank) or 0)
+
+def _block(layer: LayerSpec, spec: ModelSpec, dims: ParallelDims, targets: set[str]) -> BlockSize:
+    """One kind of block's sizes, with adapters of rank one."""
+    width, mlp = spec.hidden_size, layer.mlp
+    mixer, dense, expert = (
+        layer.mixer.cost(width, dims.tp),
+        mlp.matrices(width, dims.tp),
+        layer.expert_matrices(width, dims.tp),
+    )
+    experts, visits = (mlp.num_experts, mlp.top_k) if isinstance(mlp, MoeSpec) else (0, 0)
+    held, common = math.ceil(experts / dims.ep), size_of(mixer.matrices | dense) + width * (experts + 2)
+
+    biases = sum(each.outputs for each in expert.values()) if mlp.bias else 0
+
+    def adapted(matrices: dict[str, Matrix]) -> float:
+        return sum(sum(sides) for name, sides in matrices.items() if name.rpartition(".")[2] in targets)
 
     return BlockSize(
-        queries=queries,
-        keys=keys,
-        inner=dense + visits * expert_size,
+        queries=mixer.queries,
+        keys=mixer.keys,
+        inner=(size_of(dense) + visits * size_of(expert)) / 3 / width,
         visits=visits,
         common=common,
-        experts=3 * hidden_size * held * expert_size,
-        used=common + 3 * hidden_size * visits * expert_size,
-        largest=2 * hidden_size * max(dense, held * expert_size),
-        adapters=adapted(q=queries, k=keys, v=keys, o=queries, gate=dense, up=dense, down=dense),
-        expert_adapters=held * adapted(gate=expert_size, up=expert_size, down=expert_size),
+        experts=held * (size_of(expert) + biases),
+        used=common + visits * size_of(expert),
+        largest=2 / 3 * max(size_of(dense), held * size_of(expert)),
+        adapters=adapted(mixer.matrices | dense),
+        expert_adapters=held * adapted(expert),
+        cached=mixer.cached,
+        state=mixer.state,
+        saved=mixer.saved,
     )
 
 
 def _declared_block(spec: ModelSpec, cost: BlockCost, lora: LoraConfig | None) -> BlockSize:
     """The block of a transformers model, which no axis but the data's divides."""
-    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    queries, keys = (
+        heads * spec.attention.head_dim for heads in (spec.attention.num_heads, spec.attention.num_kv_heads)
+    )
     wanted = set(lora.targets) - {"lm_head"} if lora else set()
     sides = sum(size for name, size in cost.adaptable.items() if name in wanted or wanted == set(IN_LAYERS))
     return BlockSize(
@@ -74,6 +96,7 @@ def _declared_block(spec: ModelSpec, cost: BlockCost, lora: LoraConfig | None) -
         largest=cost.largest,
         adapters=sides * ((lora and lora.rank) or 0),
         expert_adapters=0,
+        cached=2 * keys,
     )
 
 
@@ -100,6 +123,7 @@ class StageSize:
         embeds = self.last and self.spec.mtp_depth > 0 and not self.spec.tied_embeddings
         ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + self.last
         others = self.spec.transformers.block.outside if self.spec.transformers else 0
+        others += self.first * self.spec.learned_positions * self.spec.context_length * self.spec.hidden_size
         return ends * self.table + others + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2
 
     @property
@@ -123,10 +147,14 @@ class StageSize:
 
 def stage_sizes(spec: ModelSpec, dims: ParallelDims, lora: LoraConfig | None = None) -> list[StageSize]:
     """The sizes for each rank of a pipeline, in order."""
-    stages, block = stage_layers(spec, dims.stages), block_of(spec, dims, lora)
-    sizes = []
+    stages, sizes = stage_layers(spec, dims.stages), []
+    blocks: dict[tuple[LayerSpec, ...], BlockSize] = {}
     for rank in range(dims.pp):
-        first, last = rank == 0, rank == dims.pp - 1
-        layers = sum(map(len, stages[rank :: dims.pp])) + (spec.mtp_depth if last else 0)
-        sizes.append(StageSize(spec, dims, block, layers, first, last, max_in_flight(dims.pp, dims.interleave, rank)))
+        first, last, held = rank == 0, rank == dims.pp - 1, max_in_flight(dims.pp, dims.interleave, rank)
+        layers = tuple(spec.layers[index] for stage in stages[rank :: dims.pp] for index in stage)
+        layers += spec.layers[-1:] * (spec.mtp_depth if last else 0)
+        kinds = layers if len(spec.layer_counts) > 1 else layers[:1]
+        if kinds not in blocks:
+            blocks[kinds] = block_of(spec, kinds, dims, lora)
+        sizes.append(StageSize(spec, dims, blocks[kinds], len(layers), first, last, held))
     return sizes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size
+from drivetrain.model.layer_specs import most_heads_on_a_rank
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Workload, microbatches
 
@@ -62,12 +63,14 @@ def _microbatch(
     peak, stream = _peak_flops(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
     passes, fused = 1 + recompute + (back > 0), 0.4 if compute.compile else 1
 
-    seen = sum(min(work.examples.sequence / 2, window or math.inf) for window in spec.sliding_windows) / spec.num_layers
     # A matmul also reads its matrix and its input, and writes its output. That counts when any side is short.
     moved = block.common + block.experts + tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
     matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + recompute + back)
-    heads = math.ceil(block.queries / spec.head_dim / dims.cp)
-    attention = 4 * total * seen * heads * spec.head_dim / peak / hardware.attention
+    mixer = spec.layers[0].mixer
+    heads = math.ceil(most_heads_on_a_rank(mixer.num_heads, mixer.num_kv_heads, dims.tp)[0] / dims.cp)
+    attention = (
+        2 * total * spec.mixing_macs(work.examples.sequence) * heads / mixer.num_heads / peak / hardware.attention
+    )
     attention *= 1 + recompute + 2.5 * (back > 0)
     values = 10 * spec.hidden_size / dims.tp + 8 * (block.queries + block.keys) + 6 * block.inner
     values += 8 * block.visits * spec.hidden_size
@@ -82,7 +85,7 @@ def _microbatch(
         working += logits * (2 * spec.hidden_size * (1 + back) / peak / hardware.matmul + 5 * size / stream)
 
     state, layers = tokens * spec.hidden_size * size, own.layers * passes
-    kv_size = max(block.keys, dims.cp * spec.head_dim)
+    kv_size = max(block.keys, dims.cp * spec.attention.head_dim)
     sent = {
         "tensor": 4 * layers * state * (1 - 1 / dims.tp),
         "context": layers * tokens * size * (1 - 1 / dims.cp) * 2 * (block.queries + kv_size),
@@ -114,7 +117,9 @@ def _sampling(work: Workload, own: StageSize, compute: ComputeSettings, hardware
     prompts = math.ceil(rollouts.prompts / dims.decoding_replicas)
     slots = min(prompts * rollouts.samples, rollouts.slots or default_decode_batch_size(hardware.device))
     used = own.layers * own.block.used + own.table * own.last
-    cache = slots * (rollouts.prompt + rollouts.reply / 2) * 2 * own.layers * own.block.keys
+    cache = (
+        slots * own.layers * ((rollouts.prompt + rollouts.reply / 2) * own.block.cached + own.block.state * 8 / size)
+    )
     token = (own.whole + cache) * size / (hardware.bandwidth * 1e9 * _STREAM) + 2 * slots * used / peak
     captured = hardware.device == "cuda" and dims.tp * dims.pp * dims.ep == 1
     token = max(token, own.layers * _LAUNCHES * (not captured))

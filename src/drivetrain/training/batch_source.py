@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, count, islice
 from typing import Protocol
 
+from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.dataset import Convert, Dataset, load_dataset
@@ -35,6 +36,10 @@ class BatchSource(Protocol):
 
     def announce(self, epochs: float, context: int) -> None:
         """Says what the user should know before the first step, given the model's context."""
+
+    def optimizer_state(self) -> MegatronOptimizer | None:
+        """The optimizer's state at `start_step`, if the run takes that over."""
+        return None
 
     def first_examples(self, number: int) -> Iterator[Example]:
         """The first training examples in order, from the first epoch only."""

@@ -324,7 +324,11 @@ class Run:
         checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
         if checkpoint and self.step % self.config.steps_per_round:
             self._unfinished = Round.read(checkpoint / ROUND_FILE)
-        return Engine(source, compute, self.schedule, checkpoint, self.mesh, self.lora)
+        inherited = None if checkpoint else self.data.optimizer_state()
+        engine = Engine(source, compute, self.schedule, checkpoint, self.mesh, self.lora)
+        if inherited:
+            engine.take_over(inherited.read, inherited.steps)
+        return engine
 
     def _next_batch(self) -> list[Example]:
         self.step = current.step = self.step + 1

@@ -15,10 +15,14 @@ import yaml
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 import drivetrain
+from drivetrain.checkpoints.architecture import source_spec
+from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.migrate import llama_factory, megatron_flags, transzero, trl
 from drivetrain.config.loading import load_config
+from drivetrain.config.model import ModelConfig
 from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.model.rope import frequencies
 from drivetrain.recipes.registry import RECIPES
 from tests.support import megatron, tiny, vision
 from tests.support.paths import ROOT
@@ -293,14 +297,42 @@ def test_launchers_tell_the_devices(launcher, devices):
     assert any("--devices" in item for item in result.actions) == (devices is None)
 
 
-def test_megatron_s_default_architecture_is_unsupported():
+def test_megatron_s_default_architecture_is_a_gpt2_with_dropout_and_a_mixture_is_unsupported():
     flags = f"--num-layers 2 --hidden-size 32 --num-attention-heads 4 --train-iters 5 --fp16 --made-up 3 {MOCK}"
     result = drivetrain.migrate(command=flags)
-    parts = (
-        "position-embedding-type normalization swiglu disable-bias-linear hidden-dropout attention-dropout fp16 made-up"
-    )
+    model = loaded(result).model
+    assert named(result, "unsupported") == {"--fp16", "--made-up"}
+    assert (model.shape.model_type, model.dropout, model.attention_dropout) == ("gpt2", 0.1, 0.1)
+    result = drivetrain.migrate(command=f"{flags} --swiglu")
+    parts = "position-embedding-type normalization disable-bias-linear fp16 made-up"
     assert named(result, "unsupported") == {f"--{part}" for part in parts.split()}
     assert any("another architecture" in item for item in result.actions)
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "deepseek", "glm", "qwen3-moe-sparse"])
+def test_the_flags_that_convert_prints_migrate_to_the_same_architecture(tmp_path, variant):
+    changes = {"num_experts_per_tok": 4} if variant in ("deepseek", "glm") else {}
+    model = tiny.make_model(tmp_path / "model", variant, **changes)
+    flags = (drivetrain.convert(model, tmp_path / "saved", to="megatron") / "flags.txt").read_text()
+    flags = flags.replace("\\\n", "") + " --mock-data --train-iters 2 --seq-length 16 --global-batch-size 2 --lr 1e-3"
+    flags, expected = flags.replace("\n", " "), source_spec(ModelConfig(source=str(model)))
+    for command in (flags, f"{flags} --load None"):
+        result = drivetrain.migrate(command=command)
+        assert not named(result, "unsupported") and not contradictions(result)
+        found = ModelSource(loaded(result).model).spec
+        assert (found.layers, found.norm, found.vocab_size) == (expected.layers, expected.norm, expected.vocab_size)
+        torch.testing.assert_close(*(frequencies(each.rope, each.rotary_dim) for each in (found, expected)))
+
+
+def test_deepseek_s_own_flags():
+    flags = (
+        f"{LLAMA} {MOCK} --train-iters 5 --multi-latent-attention --qk-layernorm --norm-epsilon 1e-6 --num-experts 8 "
+    )
+    flags += "--moe-router-score-function sigmoid --moe-layer-freq '([0]*1+[1]*1)' --moe-router-enable-expert-bias"
+    config = loaded(drivetrain.migrate(command=f"{flags} --moe-router-bias-update-rate 0.01"))
+    assert (config.model.shape.first_k_dense_replace, config.moe.bias_rate) == (1, 0.01)
+    assert loaded(drivetrain.migrate(command=flags.removesuffix("--moe-router-enable-expert-bias"))).moe.bias_rate == 0
+    assert "--moe-layer-freq" in named(drivetrain.migrate(command=f"{flags} --moe-layer-freq [1,0]"), "unsupported")
 
 
 def test_megatron_s_lengths_and_layout():

@@ -48,16 +48,43 @@ class Arguments(BaseModel):
     add_qkv_bias: bool = False
     qk_layernorm: bool = False
     swiglu: bool = False
+    quick_geglu: bool = False
+    bias_gelu_fusion: bool = True  # the fused GELU is the one with tanh
+    glu_linear_offset: float = 0
+    activation_func_clamp_value: float | None = None
     normalization: str = "LayerNorm"
     layernorm_epsilon: float = 1e-5
     layernorm_zero_centered_gamma: bool = False
     init_method_std: float = 0.02
     softmax_scale: float | None = None
+    softmax_type: str = "vanilla"
+    attention_output_gate: bool = False
     window_size: tuple[int, int] | None = None
     window_attn_skip_freq: PositiveInt | list[int] | None = None
 
+    multi_latent_attention: bool = False
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt = 32
+    qk_head_dim: PositiveInt = 128
+    qk_pos_emb_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
+    rope_type: str = "yarn"
+    original_max_position_embeddings: PositiveInt = 4096
+    beta_fast: float = 32
+    beta_slow: float = 1
+
+    experimental_attention_variant: str = ""
+    linear_attention_freq: PositiveInt | list[int] | None = None
+    linear_conv_kernel_dim: PositiveInt = 4
+    linear_key_head_dim: PositiveInt = 128
+    linear_value_head_dim: PositiveInt = 128
+    linear_num_key_heads: PositiveInt = 16
+    linear_num_value_heads: PositiveInt = 32
+
     position_embedding_type: str = "learned_absolute"
     rotary_base: float = 10000
+    rotary_percent: float = 1
+    no_rope_freq: NonNegativeInt | list[int] | None = None
     rotary_interleaved: bool = False
     rotary_seq_len_interpolation_factor: float = 1
     use_rope_scaling: bool = False
@@ -78,6 +105,12 @@ class Arguments(BaseModel):
     num_experts: Annotated[int, Field(ge=0, le=2**16)] | None = None
     moe_router_topk: PositiveInt = 2
     moe_ffn_hidden_size: PositiveInt | None = None
+    moe_layer_freq: PositiveInt | list[int] = 1
+    moe_router_score_function: str = "softmax"
+    moe_router_enable_expert_bias: bool = False
+    moe_router_topk_scaling_factor: float = 1
+    moe_router_num_groups: NonNegativeInt = 0
+    moe_router_group_topk: NonNegativeInt = 0
     moe_router_pre_softmax: bool = False
     moe_router_load_balancing_type: str | list[str] = "aux_loss"
     moe_shared_expert_intermediate_size: NonNegativeInt = 0
@@ -97,6 +130,7 @@ class Arguments(BaseModel):
     merge_file: Text = ""
 
     consumed_train_samples: NonNegativeInt = 0
+    optimizer: Text = "adam"
     seed: int | None = None
     seq_length: int | None = None
     lr: float | None = None
@@ -170,12 +204,18 @@ def _run_config(path: Path) -> dict[str, Any]:
             "group_query_attention": True,
             "untie_embeddings_and_output_weights": not model["share_embeddings_and_output_weights"],
             "swiglu": bool(silu and model.get("gated_linear_unit")),
+            "quick_geglu": str(activation).endswith("quick_gelu") and bool(model.get("gated_linear_unit")),
+            "bias_gelu_fusion": bool(model.get("bias_activation_fusion")),
+            "activation": None if silu or str(activation).endswith(("quick_gelu", ".gelu")) else str(activation),
+            "geglu": str(activation).endswith(".gelu") and bool(model.get("gated_linear_unit")),
             "use_rope_scaling": scaled or model.get("rope_scaling"),
             "rope_scaling_factor": model.get("scale_factor" if scaled else "rope_scaling_factor"),
         }
         # In a model's own config, None is not YaRN's default, as it is among the arguments.
         if model.get("yarn_correction_range_round_to_int", True) is None:
             own["yarn_correction_range_round_to_int"] = False
-        if None in (model.get("yarn_mscale"), model.get("yarn_mscale_all_dim")):
+        if None in (model.get("yarn_mscale"), model.get("yarn_mscale_all_dim")) and not model.get(
+            "multi_latent_attention"
+        ):
             own |= {"mscale": 1, "mscale_all_dim": 0}
         return given | model | own

@@ -13,7 +13,9 @@ from drivetrain.checkpoints.remote_code_tokenizer import has_any_tokenizer
 from drivetrain.console import plural
 from drivetrain.errors import InputError
 
-_LATEST, _LATEST_STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
+LATEST, _LATEST_STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
+OWN_KEY, OWN_VERSION = "drivetrain", 1
+"""What a checkpoint that we have written records beside Megatron's arguments, and the version of that."""
 _MARKER_FILES = (distributed.INDEX, "*.distcp", legacy.RANKS, "common.pt", RUN_CONFIG)
 _ITERATION = re.compile(r"iter_(\d+)")
 _SPARE_ROWS = 0.05  # the most of a vocabulary that may lie beyond its tokenizer, as a few hundred rows of Qwen's do
@@ -24,7 +26,7 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
     if (folder / "config.json").exists() and any(folder.glob("*.safetensors")):
         return None
     saved = {int(match[1]): path for path in folder.glob("iter_*") if (match := _ITERATION.fullmatch(path.name))}
-    if not (saved or (folder / _LATEST).exists()):
+    if not (saved or (folder / LATEST).exists()):
         if not any(any(folder.glob(sign)) for sign in _MARKER_FILES):
             return None
         if number is not None and folder.resolve().name != f"iter_{number:07}":
@@ -33,7 +35,7 @@ def find_iteration(folder: Path, number: int | None = None) -> Path | None:
     wanted = _latest(folder, max(saved, default=0)) if number is None else number
     if not (chosen := saved.get(wanted) if isinstance(wanted, int) else folder / wanted) or not chosen.is_dir():
         others = ", ".join(map(str, sorted(saved)[-20:])) or "none"
-        named = f", which {_LATEST} names" if number is None else ""
+        named = f", which {LATEST} names" if number is None else ""
         raise InputError(f"{folder} has no iteration {wanted}{named}; it has {others}")
     return chosen
 
@@ -43,7 +45,7 @@ def _latest(folder: Path, highest: int) -> int | str:
 
     A later folder may be one that was still being written.
     """
-    if (path := folder / _LATEST).exists():
+    if (path := folder / LATEST).exists():
         with parsing(path):
             return text if (text := path.read_text("utf-8-sig").strip()) == "release" else int(text)
     if (path := folder / _LATEST_STATE).exists():
@@ -60,11 +62,19 @@ class MegatronCheckpoint:
         self.folder, self.is_legacy = folder, any(folder.glob(legacy.RANKS))
         if any(folder.glob("*/.zarray")):
             raise InputError("it is in the zarr format, which is not read; save it again as torch_dist")
-        stored = legacy.LegacyReader(folder) if self.is_legacy else distributed.TorchDistReader(folder)
-        self.args = read_arguments(stored.common(), folder)
+        self.reader = legacy.LegacyReader(folder) if self.is_legacy else distributed.TorchDistReader(folder)
+        self.common = self.reader.common()
+        self.args = read_arguments(self.common, folder)
         with parsing(folder):
-            self.tensors = stored.tensors()
+            self.tensors = self.reader.tensors()
             self.config = config_of(self.args, self.tensors)
+            self.is_ours = OWN_KEY in self.common
+            """Whether we have written it, so that its vocabulary has no padding and its special ids are known."""
+            if self.is_ours:
+                if (version := self.common[OWN_KEY]["format_version"]) != OWN_VERSION:
+                    raise InputError(f"it has our format {version!r:.20}, and this release reads {OWN_VERSION}")
+                special = self.common[OWN_KEY]["special_ids"]
+                self.config |= {key: special[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
 
     def tokenizer(self) -> tuple[Path, Path | None] | None:
         """The tokenizer saved beside the weights, or else the one at the recorded path; with any file of merges."""
@@ -117,6 +127,8 @@ class MegatronCheckpoint:
             )
         if any(name.startswith(MTP_PREFIX) for name in self.tensors):
             found.append("the layers of multi-token prediction are left out; the logits do not depend on them")
+        if args.quick_geglu and args.bias_gelu_fusion:
+            found.append("Megatron's fused activation clamped before it added the bias, and this model clamps after")
         if args.num_experts and args.moe_expert_capacity_factor:
             found.append("Megatron dropped the tokens beyond an expert's capacity, and this model drops none")
         return found

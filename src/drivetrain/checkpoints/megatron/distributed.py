@@ -18,6 +18,7 @@ INDEX = ".metadata"
 _NO_WEIGHT = re.compile(r"optimizer\.|chained_|rng_state|rerun_state|opt_param_scheduler|.*_extra_state")
 _LAYERS, _EXPERTS = re.compile(r"(?<=^decoder\.layers\.)(?=\D)"), re.compile(r"(?<=\.mlp\.experts\.)(?=\D)")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SAVED_APART = [("_w", "_v"), (".query", ".key", ".value")]  # a gated MLP's halves, and DeltaNet's convolution
 _MOST_STACKED = 2**20
 
 
@@ -39,25 +40,39 @@ class TorchDistReader:
                 return read_archive(*self._archive("common_state/shard_0_1", None))[0]
         return read_archive(path) if (path := self.folder / "common.pt").exists() else {}
 
-    def tensors(self) -> dict[str, ShardedTensor]:
-        """The model's tensors by standard name, one for each layer and expert."""
+    def objects(self, pattern: str) -> list[Any]:
+        """The entries that are no tensors, and whose keys match."""
+        keys = (key for key, offsets in self._places if offsets is None and re.fullmatch(pattern, key))
+        return [read_archive(*self._archive(key, None)) for key in keys]
+
+    def flat(self, pattern: str) -> dict[str, ShardedTensor]:
+        """The tensors whose keys match, by those keys."""
+        keys = (key for key in self._entries if re.fullmatch(pattern, key))
+        return {key: tensor for key in keys for tensor in self._unstacked(key, key).values()}
+
+    def tensors(self, prefix: str = "") -> dict[str, ShardedTensor]:
+        """The model's tensors by standard name, one for each layer and expert; or those that follow a `prefix`."""
         tensors: dict[str, ShardedTensor] = {}
         with parsing(self.folder / INDEX):
             for key, entry in self._entries.items():
-                if "chunks" in entry and not _NO_WEIGHT.match(key):
-                    for name, sharded in self._unstacked(key, entry).items():
+                start = re.match(prefix, key)
+                if "chunks" in entry and start and not _NO_WEIGHT.match(key[start.end() :]):
+                    for name, sharded in self._unstacked(key, standard_name(key[start.end() :])).items():
                         if tensors.setdefault(name, sharded) is not sharded:
                             raise InputError(f"it holds {name} twice, once as {key}")
-            for gate in [name for name in tensors if name.endswith("_w") and f"{name[:-1]}v" in tensors]:
-                tensors[gate[:-2]] = concatenated([tensors.pop(gate), tensors.pop(f"{gate[:-1]}v")])
+            for first, *rest in _SAVED_APART:
+                for stem in [name.removesuffix(first) for name in tensors if name.endswith(first)]:
+                    if all(stem + suffix in tensors for suffix in rest) and "in_proj" not in stem:
+                        tensors[stem] = concatenated([tensors.pop(stem + suffix) for suffix in (first, *rest)])
         return tensors
 
-    def _unstacked(self, key: str, entry: dict[str, Any]) -> dict[str, ShardedTensor]:
+    def _unstacked(self, key: str, name: str) -> dict[str, ShardedTensor]:
         """The tensors that one entry holds.
 
         Where a name lacks the number of a layer or an expert, the tensor has an axis for it.
         """
-        name, kind = standard_name(key), entry["properties"]
+        entry = self._entries[key]
+        kind = entry["properties"]
         axes = [pattern for pattern in (_LAYERS, _EXPERTS) if pattern.search(name)]
         if (dtype := kind.fields[0].__name__) not in _DTYPES:
             raise InputError(f"{key} is stored as {dtype}; only bf16, fp16 and fp32 weights are read")

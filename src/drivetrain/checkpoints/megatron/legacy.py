@@ -21,8 +21,14 @@ RANKS = "mp_rank_*"
 _FILE = "model_optim_rng.pt"
 _LAYER, _EXPERT = re.compile(r"(?<=^decoder\.layers\.)\d+"), re.compile(r"(?<=\.mlp\.experts\.)\d+")
 _ROW_PARALLEL = ("linear_proj.weight", "linear_fc2.weight")
-_COLUMN_PARALLEL = ("linear_qkv.weight", "linear_qkv.bias", "word_embeddings.weight", "output_layer.weight")
-_GATED = ("linear_fc1.weight", "linear_fc1.bias")
+_COLUMN_PARALLEL: tuple[str, ...] = (
+    "linear_qkv.weight",
+    "linear_qkv.bias",
+    "word_embeddings.weight",
+    "output_layer.weight",
+)
+_COLUMN_PARALLEL += ("_up_proj.weight", "linear_q_proj.weight", "softmax_offset")
+_FIRST = ("linear_fc1.weight", "linear_fc1.bias")
 
 
 class LegacyReader:
@@ -50,10 +56,10 @@ class LegacyReader:
                             chunks[int(match[1] or 0), stage].setdefault(name, {}).setdefault(tensor, stored)
 
         tensors: dict[str, ShardedTensor] = {}
-        first = 0
+        first, gated = 0, self._args.swiglu or self._args.quick_geglu
         for _, chunk in sorted(chunks.items()):
             for name, shares in chunk.items():
-                tensors.setdefault(_renumbered(_LAYER, name, first), _joined(name, list(shares.values())))
+                tensors.setdefault(_renumbered(_LAYER, name, first), _joined(name, list(shares.values()), gated))
             first += len({match[0] for name in chunk if (match := _LAYER.search(name))})
         return tensors
 
@@ -109,12 +115,12 @@ def _ungrouped(name: str, stored: LazyTensor, experts: int, width: int) -> dict[
     return {f"{match[1]}.{expert}.linear_fc{match[2]}.weight": matrix for expert, matrix in enumerate(matrices)}
 
 
-def _joined(name: str, shares: list[LazyTensor]) -> ShardedTensor:
+def _joined(name: str, shares: list[LazyTensor], gated: bool) -> ShardedTensor:
     """The whole tensor, from what each tensor-parallel rank holds."""
-    if name.endswith(_GATED):
+    if name.endswith(_FIRST) and gated:
         halves = [(share, share.size[0] // 2) for share in shares]
         shares = [s.part(range(at * n, at * n + n), *full_region(s.size[1:])) for at in (0, 1) for s, n in halves]
-    elif not name.endswith(_ROW_PARALLEL + _COLUMN_PARALLEL):
+    elif not name.endswith(_ROW_PARALLEL + _COLUMN_PARALLEL + _FIRST):
         shares = shares[:1]
     regions = [(share, full_region(share.size)) for share in shares]
     parts = [ShardedTensor(s.size, s.record.dtype, {whole: partial(s.part, *whole)}) for s, whole in regions]

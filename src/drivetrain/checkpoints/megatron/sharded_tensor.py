@@ -14,12 +14,15 @@ from drivetrain.checkpoints.megatron.pickles import LazyTensor
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import Region, full_region, overlap, slices_in
 
+EMBEDDING = "embedding.word_embeddings.weight"
+
 _READERS = 4
 
 # Each spelling on the left, of a version, a backend or a fork, means the one on the right.
 _SPELLINGS = [
     (r"^(module\.)+", ""),
-    (r"self_attention\.linear_qkv\.layer_norm_", "input_layernorm."),
+    (r"self_attention\.(linear_qkv|in_proj)\.layer_norm_", "input_layernorm."),
+    (r"linear_(q|kv)_up_proj\.layer_norm_", r"\1_layernorm."),
     (r"mlp\.linear_fc1\.layer_norm_", "pre_mlp_layernorm."),
     (r"(mlp\.)?shared_mlp\.", "mlp.shared_experts."),
     (r"experts\.(local_)?experts\.", "experts."),

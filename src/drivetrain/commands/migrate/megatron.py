@@ -68,10 +68,13 @@ def _checkpoints(args: SettingMap) -> bool:
     if same and not is_there:
         args.skip("the same command resumes run.dir; to go on from Megatron's checkpoint, make it model.source", "load")
     elif args.has("load") and (is_there or not args.has("pretrained_checkpoint")):
-        args.put("model.source", load, "load", note="its weights; the optimizer's moments start anew")
+        args.put("model.source", load, "load")
         if not args.has("finetune"):
             reason = "without --finetune, Megatron goes on with its samples and schedule"
             args.hardcode("train.resume_source", True, reason)
+            args.switch("no_load_optim", "train.resume_optimizer", False)
+        else:
+            args.skip("--finetune takes only the weights", "no_load_optim")
         args.mark_known("pretrained_checkpoint")
         if not is_there:
             args.actions.append("No checkpoint was found at --load. To start from scratch, add: -- --load None")
@@ -236,6 +239,9 @@ def _terms(args: SettingMap) -> None:
             over = "step" if kind == "global_aux_loss" else "example"
             args.put("moe.balance_over", over, name, note=note.get(kind, ""))
         args.copy({"moe_z_loss_coeff": ("moe.z_loss", float)})
+        if args.get("moe_router_score_function", str) == "sigmoid":
+            names = "moe_router_enable_expert_bias", "moe_router_bias_update_rate"
+            args.put("moe.bias_rate", args.get(names[1], float) if args.has(names[0]) else 0.0, *names)
     if args.get("mtp_num_layers", int):
         args.copy({"mtp_num_layers": ("mtp.depth", int), "mtp_loss_scaling_factor": ("mtp.weight", float)})
     args.mark_known("mtp_loss_scaling_factor")

@@ -14,12 +14,15 @@ DEFAULTS: dict[str, Any] = {
     "lr_decay_style": "linear", "lr_wsd_decay_style": "exponential", "min_lr": 0.0, "weight_decay": 0.01,
     "clip_grad": 1.0, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8, "muon_momentum": 0.9,
     "tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "context_parallel_size": 1,
-    "expert_model_parallel_size": 1, "eval_iters": 100, "fim_rate": 0.5,
+    "expert_model_parallel_size": 1, "eval_iters": 100, "fim_rate": 0.5, "mscale": 1.0, "kv_lora_rank": 32,
+    "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128, "moe_router_score_function": "softmax",
+    "moe_router_bias_update_rate": 1e-3,
 }  # fmt: skip
 SWITCHES = """
     bf16 fp16 swiglu finetune deepspeed mock_data fim_data *_qkv_bias qk_layernorm group_query_attention no_* use_*
     disable_* untie_* reset_* overlap_* eod_mask_loss sequence_parallel *_activations *_activation_checkpointing
-    *_fusion *_to_tensorboard log_throughput log_params_norm moe_grouped_gemm moe_router_pre_softmax"""
+    *_fusion *_to_tensorboard log_throughput log_params_norm moe_grouped_gemm moe_router_pre_softmax
+    multi_latent_attention moe_router_enable_expert_bias"""
 
 UNNEEDED: Tables = [{
     "each step's metrics go to metrics.jsonl": """
@@ -68,16 +71,16 @@ UNNEEDED: Tables = [{
 }, *deepspeed.UNNEEDED]  # fmt: skip
 
 UNSUPPORTED: Tables = [{
-    "the decoder has no such part": """
-        squared_relu openai_gelu quick_geglu geglu multi_latent_attention *_lora_rank qk_*head_dim v_head_dim mscale*
+    "model.shape has no such part": """
+        squared_relu openai_gelu quick_geglu geglu *_lora_rank qk_*head_dim v_head_dim mscale*
         rotary_scaling_factor rope_type=rope qk_l2_norm qk_clip* attention_output_gate softmax_type=vanilla no_rope_freq
         apply_residual_connection_post_layernorm fp32_residual_connection hybrid_* mamba_* linear_* spec
         attn_logit_softcapping heterogeneous_* experimental_attention_variant use_mup mup_* embed_layernorm
         glu_activation""",
-    "rope turns all of a head's channels": "rotary_percent=1",
+    "in this family, rope turns all of a head's channels": "rotary_percent=1",
     "model.shape has no sliding window; take the shape from a model that has one": "window_size window_attn_skip_freq",
     "model.shape makes every layer an MoE; take the shape from a model that mixes them": "moe_layer_freq=1",
-    "routers take the top k of a softmax, and drop no token": """
+    "this family's routers take the top k of a softmax, and none drops a token": """
         moe_router_score_function=softmax moe_router_topk_scaling_factor=1 moe_router_enable_expert_bias
         moe_router_bias_update_rate moe_router_num_groups moe_router_group_topk moe_router_force_* moe_input_jitter_eps
         moe_*capacity* moe_token_drop* moe_use_upcycling moe_latent_size""",

@@ -5,6 +5,7 @@ no gradient is summed over heads afterwards. The backward pass has one kernel fo
 values. Neither uses atomics, so the gradients come out the same in every run.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from drivetrain.kernels.gpu.paged_attention import dot
+from drivetrain.kernels.sinks import add_sinks, sinks_gradient
 
 Tiles = Callable[[int, int], Tensor]
 """`Segments.tiles`."""
@@ -42,22 +44,34 @@ class Attention(torch.autograd.Function):
     """Varlen causal attention, with its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, window: int | None) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: Tiles, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out, normalizers = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         _launch(_forward, 0, tiles, window, q, k, v, out, normalizers)
-        ctx.save_for_backward(q, k, v, out, normalizers)
+        if sinks is not None:
+            total = add_sinks(out, _by_token(normalizers, k.shape[1]), sinks) / math.log(2)
+            normalizers = total.unflatten(1, (k.shape[1], -1)).transpose(0, 1).reshape(normalizers.shape).contiguous()
+        ctx.save_for_backward(q, k, v, out, normalizers, sinks)
         ctx.tiles, ctx.window = tiles, window
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, out, normalizers = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, normalizers, sinks = ctx.saved_tensors
         grad, deltas = grad.contiguous(), torch.empty_like(normalizers)
         q_grad, k_grad, v_grad = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         _launch(_query_grad, 1, ctx.tiles, ctx.window, q, k, v, out, grad, normalizers, deltas, q_grad)
         _launch(_key_value_grad, 2, ctx.tiles, ctx.window, q, k, v, grad, normalizers, deltas, k_grad, v_grad)
-        return q_grad, k_grad, v_grad, None, None
+        if sinks is not None:
+            sinks = sinks_gradient(grad, out, _by_token(normalizers, k.shape[1]), sinks)
+        return q_grad, k_grad, v_grad, None, None, sinks
+
+
+def _by_token(normalizers: Tensor, kv_heads: int) -> Tensor:
+    """The kernel's log-sum-exps, which are [kv_heads, tokens, group] to the base 2, as natural ones by token."""
+    return normalizers.view(kv_heads, len(normalizers), -1).transpose(0, 1).flatten(1) * math.log(2)
 
 
 def _launch(kernel: Any, which: int, tiles: Tiles, window: int | None, q: Tensor, k: Tensor, *others: Tensor) -> None:

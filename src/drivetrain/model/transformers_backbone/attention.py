@@ -131,7 +131,7 @@ def _attention(
     owner.calls.append(AttentionCall(sizes, window, not softcap and s_aux is None))
     if not isinstance(owner.attend, PackedAttention):  # a KV cache has a place for each call
         out = owner.attend(len(owner.calls) - 1, q, k, v)
-    elif sizes == (spec.num_heads, spec.num_kv_heads, spec.head_dim):
+    elif sizes == (spec.attention.num_heads, spec.attention.num_kv_heads, spec.attention.head_dim):
         out = owner.attend.attend(q, k, v, window, softcap, s_aux)
     else:
         with using(()):  # the fast kernels were checked at the spec's sizes only

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from drivetrain.errors import InputError
+from drivetrain.model.layer_specs import AttentionSpec, LayerSpec, MlpSpec
 from drivetrain.model.names import EMBEDDING, HEAD, VISION
 from drivetrain.model.spec import BlockCost, ModelSpec, TransformersSpec
 from drivetrain.model.transformers_backbone import build
@@ -34,18 +35,16 @@ def declared_spec(config: build.Config, reason: str) -> ModelSpec:
     cost, has_experts = _block_cost(model, blocks, hidden_size)
     kinds = getattr(text, "layer_types", None) or ["sliding"] * len(blocks)
     windows = [_size(text, "sliding_window") if "sliding" in str(kind) else None for kind in kinds]
-    state = model.state_dict(keep_vars=True)
+    windows = (windows + [None] * max(len(blocks), 1))[: max(len(blocks), 1)]
+    head_dim = -(-min(_size(text, "head_dim") or max(hidden_size // heads, 1), 512) // 2) * 2
+    sizes = heads, kv_heads if heads % kv_heads == 0 else heads, head_dim
+    mlp, state = MlpSpec(_size(text, "intermediate_size") or 4 * hidden_size), model.state_dict(keep_vars=True)
     return ModelSpec(
         vocab_size=_size(text, "vocab_size") or len(embedding),
         hidden_size=hidden_size,
-        intermediate_size=_size(text, "intermediate_size") or 4 * hidden_size,
-        num_heads=heads,
-        num_kv_heads=kv_heads if heads % kv_heads == 0 else heads,
-        head_dim=-(-min(_size(text, "head_dim") or max(hidden_size // heads, 1), 512) // 2) * 2,
-        sliding_windows=tuple((windows + [None] * len(blocks))[: max(len(blocks), 1)]),
+        layers=tuple(LayerSpec(AttentionSpec(*sizes, window), mlp) for window in windows),
         rope=copy.deepcopy(getattr(text, "rope_parameters", None) or {}),
         context_length=_size(text, "max_position_embeddings", "max_seq_len", "max_target_positions") or UNLIMITED,
-        norm_eps=1e-6,
         init_std=getattr(text, "initializer_range", None) or 0.02,
         tied_embeddings=getattr(head, "weight", None) is embedding,
         config=copy.deepcopy(config),
@@ -110,4 +109,6 @@ def dropouts(config: build.Config) -> list[str]:
     """The keys that ask for dropout or other noise in training, at any depth of a config."""
     found = [key for value in config.values() if isinstance(value, dict) for key in dropouts(value)]
     noise = re.compile(r"dropout|pdrop|layerdrop|jitter|drop_path")
-    return sorted({*found, *(k for k, v in config.items() if noise.search(k) and type(v) in (int, float) and v > 0)})
+    return sorted(
+        {*found, *(k for k, v in config.items() if noise.search(str(k)) and type(v) in (int, float) and v > 0)}
+    )

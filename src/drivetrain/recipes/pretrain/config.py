@@ -30,6 +30,8 @@ class PretrainTrainConfig(TrainConfig):
     resume_source: bool = False
     """Goes on from the samples that a Megatron checkpoint in `model.source` has consumed, and from that place in the
     schedule. The run's length includes them."""
+    resume_optimizer: bool = True
+    """With `resume_source`, also takes over Adam's moments and the fp32 master weights, if the checkpoint has them."""
 
     @model_validator(mode="after")
     def _ramp_arrives(self) -> Self:

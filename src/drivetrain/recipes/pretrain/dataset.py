@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.corpus import BlendWeights
 from drivetrain.config.data import DataSource
@@ -24,7 +25,7 @@ from drivetrain.errors import InputError, LateInputError
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from drivetrain.recipes.pretrain.corpora import CorpusLoader
-from drivetrain.recipes.pretrain.megatron_resume import announce_resume, steps_done
+from drivetrain.recipes.pretrain.megatron_resume import announce_resume, optimizer_state, steps_done
 from drivetrain.seeds import derive_seed
 from drivetrain.training.batch_source import BatchSource
 
@@ -69,6 +70,9 @@ class PretrainDataset(BatchSource):
         self.test = self._held_out("test", found, settings.test, settings.test_weights)
         if not self.valid and (config.run.eval_every or config.run.keep_best):
             raise InputError(f"run.eval_every and run.keep_best need validation data, and {config.data.blend} has none")
+
+    def optimizer_state(self) -> MegatronOptimizer | None:
+        return optimizer_state(self.config, self.loader.source)
 
     def __iter__(self) -> Iterator[Example]:
         first, last = self.batches.of(self.start_step + 1), self.batches.of(self.batches.steps)

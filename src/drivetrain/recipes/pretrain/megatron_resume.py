@@ -2,6 +2,8 @@
 
 from operator import attrgetter
 
+from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer, has_optimizer
+from drivetrain.checkpoints.megatron.weights import MegatronWeights
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
@@ -41,13 +43,34 @@ def steps_done(config: PretrainConfig, source: ModelSource, batches: BatchSchedu
     return steps
 
 
+def optimizer_state(config: PretrainConfig, source: ModelSource) -> MegatronOptimizer | None:
+    """The state that the run takes over, if there is one that applies to it."""
+    if not config.train.resume_source or _why_anew(config, source):
+        return None
+    assert source.megatron and isinstance(source.weights, MegatronWeights)
+    return MegatronOptimizer(source.megatron, source.weights)
+
+
+def _why_anew(config: PretrainConfig, source: ModelSource) -> str | None:
+    """Why the optimizer does not go on from Megatron's, if it does not."""
+    assert source.megatron
+    if not config.train.resume_optimizer:
+        return "train.resume_optimizer is off"
+    if config.lora.rank or source.adapters or config.optim.name != "adamw":
+        return "Adam's are of no use to adapters or to Muon"
+    return None if has_optimizer(source.megatron) else "the checkpoint has none"
+
+
 def announce_resume(config: PretrainConfig, source: ModelSource, batches: BatchSchedule, done: int) -> None:
     """Says where the run goes on, and warns of settings that differ from Megatron's."""
     assert source.megatron
-    args = source.megatron.args
+    args, why = source.megatron.args, _why_anew(config, source)
+    moments = (
+        f"The optimizer's moments start anew: {why}." if why else "Adam goes on from its moments and master weights."
+    )
     log.info(
         f"Megatron's {plural(args.consumed_train_samples, 'sample')} count as {plural(done, 'step')}, for the data and "
-        "the schedule. The optimizer's moments start anew at that point."
+        f"the schedule. {moments}"
     )
     again = "so the samples come in another order, and some that it has seen will come again"
     for key, ours, theirs, effect in (

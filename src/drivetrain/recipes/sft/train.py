@@ -28,11 +28,21 @@ def train(config: SftConfig, run: Run) -> None:
 def objective(
     config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, watched: bool = False
 ) -> CrossEntropyLoss:
-    """The loss with the config's added terms. The experts' load is reported if they are `watched`, or have a loss."""
-    has_experts = bool(source.spec.moe and source.spec.moe.layers)
+    """The loss with the config's added terms. The experts' load is reported if they are `watched`, or have a loss.
+
+    Being watched, they are also balanced by any expert bias.
+    """
+    has_experts, settings = source.spec.moe is not None, config.moe
     if config.moe != MoeLossConfig() and source.spec.transformers:
         raise InputError(f"the moe settings work only with our decoder, and here {source.spec.transformers.reason}")
     if config.moe != MoeLossConfig() and not has_experts:
         raise InputError(f"the moe settings have no effect: {source.name} has no experts")
-    moe = config.moe if has_experts and (watched or config.moe != MoeLossConfig()) else None
+    has_bias = bool(source.spec.moe and source.spec.moe.sigmoid)
+    if settings.bias_rate and not has_bias:
+        raise InputError(f"moe.bias_rate has no effect: the routers of {source.name} have no expert bias")
+    if settings.bias_rate and config.lora.rank:
+        raise InputError("moe.bias_rate does not work with LoRA, as an adapter has no place for expert biases")
+    if watched and has_bias and settings.bias_rate is None and not config.lora.rank:
+        settings = settings.model_copy(update={"bias_rate": 1e-3})
+    moe = settings if has_experts and (watched or config.moe != MoeLossConfig()) else None
     return CrossEntropyLoss(moe, config.distill.alpha * config.distill.wanted, mtp)
