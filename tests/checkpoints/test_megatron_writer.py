@@ -118,7 +118,7 @@ def test_the_command_prints_the_flags_and_takes_a_lora_run(config, cli, tmp_path
     ("variant", "changes", "message"),
     [
         ("llama3-rope", {}, "cannot express this rope"),
-        ("deepseek", {}, "ranked by their best 1"),
+        ("deepseek", {}, "by their best 1, not two"),
         ("glm", _GROUPS | {"norm_topk_prob": False}, "cannot express renormalize = False in layer 1"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "cannot express clamp"),
         ("qwen3", {"attention_bias": True}, "add_bias_linear together with"),

@@ -219,12 +219,44 @@ def test_block_fp8_files_are_widened_and_the_layer_for_prediction_survives(confi
     tiny.edit_json(folder / "config.json", quantization_config=method, auto_map=own_code)
     torch.testing.assert_close(engine_logprobs(folder), logprobs(tiny.oracle(plain)), atol=1e-5, rtol=0)
     exported = drivetrain.sft(config | {"model.source": folder}).model
-    assert stored(exported).keys() == tensors.keys() and torch.equal(stored(exported)[spare], tensors[spare])
+    assert stored(exported).keys() == tensors.keys() and torch.equal(stored(exported)[spare], tensors[spare].bfloat16())
     assert not {"quantization_config", "auto_map"} & json.loads((exported / "config.json").read_text()).keys()
 
     save_file(tensors | narrow | {f"{spare}_scale_inv": torch.ones(1, 1)}, folder / "model.safetensors")
     with pytest.raises(InputError, match=r"up_proj\.weight_scale_inv with the shape \[3, 4\]"):
         engine_logprobs(folder)
+
+
+def test_the_layers_for_prediction_are_those_that_the_config_counts(config, model_of, tmp_path):
+    folder, table = shutil.copytree(model_of("glm"), tmp_path / "base"), "model.layers.4.shared_head.head.weight"
+    save_file(stored(folder) | {table: torch.randn(400, 32)}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=f"{table}, which has no place"):
+        engine_logprobs(folder)
+    tiny.edit_json(folder / "config.json", num_nextn_predict_layers=2, num_mtp_layers=...)
+    config |= {"model.source": folder, "model.add_tokens": [f"<{number}>" for number in range(99)], "train.steps": 1}
+    grown = stored(drivetrain.sft(config).model)
+    assert len(grown[table]) == len(grown["lm_head.weight"]) > 400
+    exported = drivetrain.sft(config | {"model.init": "random", "run.dir": tmp_path / "random"}).model
+    saved = json.loads((exported / "config.json").read_text())
+    assert (saved["num_nextn_predict_layers"], saved["partial_rotary_factor"]) == (0, 0.5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_multimodal_qwen3_5_takes_yarn(config, vision_model):
+    rope = {"rope_type": "yarn", "factor": 4.0}
+    result = drivetrain.sft(config | {"model.source": vision_model("qwen3_5"), "model.rope": rope, "lora.rank": 2})
+    model = zoo.oracle(result.model)
+    assert (rope | {"mrope_section": [1, 1, 0]}).items() <= model.config.text_config.rope_parameters.items()
+    for source in (result.model, config["run.dir"] / "adapter"):
+        torch.testing.assert_close(engine_logprobs(source), logprobs(model), atol=1e-5, rtol=0)
+
+
+def test_a_loaded_gpt2_refuses_a_row_beyond_its_positions(model_of):
+    with (
+        drivetrain.load(model_of("gpt2"), {"data.max_length": 2000}) as client,
+        pytest.raises(InputError, match="512 positions"),
+    ):
+        client.forward_backward([{"prompt": "a cat " * 600, "completion": "yes"}])
 
 
 def test_mxfp4_files_are_widened(model_of, tmp_path):

@@ -144,6 +144,9 @@ def _as_adapter(source: ModelSource) -> ModelSource | None:
 def _config(source: ModelSource) -> dict[str, Any]:
     """The exported `config.json`, with the end token that was trained among its own."""
     config, end = exported_config(source.config), source.end_token
+    if source.spec.unused_layers and not source.spare:  # or a server would look for their weights
+        config.pop("num_mtp_layers", None)
+        config["num_nextn_predict_layers"] = 0
     listed = source.special_ids("eos_token_id")
     if end is None or end == listed or (isinstance(listed, list) and end in listed):
         return config

@@ -55,10 +55,11 @@ class FolderWeights:
         shapes = canonical_shapes(self.spec)
         forms = [places_of(shapes, own), places_of(shapes, own, stacked=True)]
         self.places = {name: self._find(name, size, [form[name] for form in forms]) for name, size in shapes.items()}
+        unused = "|".join(str(spec.num_layers + layer) for layer in range(min(spec.unused_layers, 64)))
         self.spare: dict[str, Tensor] = {}
         """The stored tensors that no model loads and an export keeps, on the meta device."""
         for name in sorted(self._keys.keys() - {place.stored for place in self.places.values()}):
-            if own.unused and re.search(own.unused.format(layers=spec.num_layers), name):
+            if own.unused and re.search(own.unused.format(layers=f"({unused or '$^'})"), name):
                 self.spare[self._keys[name]] = self._header(name)
             elif not (own.ignored and re.search(own.ignored, name)):
                 self._check_spare(name)

@@ -134,12 +134,13 @@ def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not (folder / ROPE).exists():
         return config
     own = read_versioned(folder / ROPE, _ROPE_VERSION)
-    kept = {key: value for key, value in config.items() if not key.startswith("rope_")}
-    return kept | {key: own.get(key) for key in ("rope_parameters", "max_position_embeddings")}
+    kept = {key: value for key, value in build.text_config(config).items() if not key.startswith("rope_")}
+    kept |= {key: own.get(key) for key in ("rope_parameters", "max_position_embeddings")}
+    return kept if build.text_config(config) is config else config | {"text_config": kept}
 
 
 def write_rope(folder: Path, config: dict[str, Any]) -> None:
-    own = {key: config[key] for key in ("rope_parameters", "max_position_embeddings")}
+    own = {key: build.text_config(config)[key] for key in ("rope_parameters", "max_position_embeddings")}
     write_json(folder / ROPE, {"format_version": _ROPE_VERSION} | own)
 
 

@@ -287,14 +287,23 @@ class ModelSource:
         """The stored tensors that are not loaded, and that an export keeps, on the meta device."""
         if self.origin:
             return self.origin.spare
-        return self.weights.spare if isinstance(self.weights, FolderWeights | TransformersWeights) else {}
+        if not isinstance(self.weights, FolderWeights | TransformersWeights):
+            return {}
+        widened = self.weights.files.is_widened  # bf16 is far finer than those were, and half the size of fp32
+        return {key: self._grown(x.bfloat16() if widened(key) else x) for key, x in self.weights.spare.items()}
+
+    def _grown(self, spare: Tensor) -> Tensor:
+        """A spare tensor, with rows for any added tokens if it is a copy of the embedding or the head."""
+        if spare.shape != (self._stored_spec.vocab_size, self.spec.hidden_size):
+            return spare
+        return torch.cat([spare, spare.mean(0).expand(self.spec.vocab_size - len(spare), -1)])
 
     def spare_tensor(self, key: str) -> Tensor:
         """One of those, with its values."""
         if self.origin:
             return self.origin.spare_tensor(key)
         assert isinstance(self.weights, FolderWeights | TransformersWeights)
-        return self.weights.files.read(key)
+        return self._grown(self.weights.files.read(key))
 
     @cached_property
     def adapters(self) -> list[peft.AdapterWeights]:
@@ -447,7 +456,9 @@ class ModelSource:
     def add_mtp_layers(self, depth: int) -> None:
         """Adds new layers for multi-token prediction. They are trained and saved, but not exported."""
         if depth and self.spec.config:
-            raise InputError(f"mtp.depth works only with our decoder alone, and transformers builds {self.name}")
+            raise InputError(
+                f"mtp.depth works only with our decoder alone, and transformers builds {self.name} or its tower"
+            )
         self.spec = replace(self.spec, mtp_depth=depth)
 
     def with_random_weights(self, spec: ModelSpec) -> "ModelSource":

@@ -59,6 +59,10 @@ class TensorFiles:
             return stack if expert is None else stack[0]
         return self._stored(name, expert)
 
+    def is_widened(self, name: str) -> bool:
+        """Whether the tensor is stored quantised."""
+        return name in self._fp8 or name not in self._paths
+
     def fingerprint(self) -> str:
         return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
 

@@ -12,6 +12,7 @@ from drivetrain.data.example import Example
 from drivetrain.data.microbatches import plan_padded, plan_step
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.router_losses import RouterLosses
+from drivetrain.errors import InputError
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
 from drivetrain.model.head import LMHead
@@ -83,6 +84,10 @@ def run_passes(
 ) -> None:
     """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
+    if spec.learned_positions:
+        longest = max((max(example.lengths) for example in examples), default=0)
+        if longest > spec.context_length:
+            raise InputError(f"an example has {longest:,} tokens, but the model has {spec.context_length:,} positions")
     plan, microbatches = own_microbatches(model, examples, micro_tokens)
     if model.encoder:
         model.encoder.expect(placed for example in chain(*microbatches) for placed in example.images)

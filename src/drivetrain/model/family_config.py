@@ -96,6 +96,7 @@ def read_spec(config: Config) -> ModelSpec:
         norm=NormSpec(config["rms_norm_eps"], family.norm),
         family=family.model_type,
         learned_positions=family.learned_positions,
+        unused_layers=config.get("num_nextn_predict_layers", config.get("num_mtp_layers")) or 0,
         padding_id=pad % config["vocab_size"] if pad is not None and pad < config["vocab_size"] else None,
     )
     if spec.moe and not 1 <= spec.moe.top_k <= spec.moe.num_experts:
@@ -109,6 +110,7 @@ def exported_config(config: Config) -> Config:
     transformers 4 and other readers would silently use a base of 10,000 without it.
     """
     rope = config["rope_parameters"]
+    config = config | {key: rope[key] for key in rope.keys() & {"partial_rotary_factor"}}
     return config | {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 

@@ -33,6 +33,8 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
         family_config.read_spec(standard)
         return standard
     except Unsupported as reason:
+        if settings.shape.model_type in FAMILIES and settings.implementation != "transformers":
+            raise InputError(f"with this model.shape, our decoder does not have {reason}") from None
         if settings.implementation == "native" and str(config.get("model_type")) not in _WITH_OUR_DECODER:
             raise _not_native(reason) from None
 
@@ -41,7 +43,11 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
         config = family_config.resized(config, sizes)
     build.model_class(config)
     text, complete = build.text_config(config), build.config_object(config).get_text_config()
-    if settings.rope != RopeConfig():
+    if settings.rope != RopeConfig() and str(config["model_type"]).startswith("qwen3_5"):
+        alone = complete.to_dict() | {"architectures": None}
+        scaled = family_config.standard_config(alone, _PLAIN.model_copy(update={"rope": settings.rope}))
+        text |= {key: scaled[key] for key in ("rope_parameters", "max_position_embeddings")}
+    elif settings.rope != RopeConfig():
         raise InputError(f"model.rope is only for {', '.join(FAMILIES)}; change the rope in a copy of config.json")
     if sizes:
         known = type(complete)()

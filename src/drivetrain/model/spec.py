@@ -82,6 +82,7 @@ class ModelSpec:
     attention_dropout: float = 0
     padding_id: int | None = None  # as in transformers, looking this token up gives its embedding no gradient
     mtp_depth: int = 0  # extra layers like the last, each of which predicts one token further
+    unused_layers: int = 0  # those for the same that its files may have after its own, and that are not loaded
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
     mrope_axes: tuple[int, ...] = ()  # for each of rope's frequencies, whether it follows time, the row or the column
     config: dict[str, Any] | None = None  # the whole `config.json`, if transformers builds the model or its tower

@@ -56,6 +56,10 @@ def arguments_of(spec: ModelSpec, biased: bool) -> tuple[Given, ModelSpec]:
     else:
         given["swiglu"] = True
     given |= _mixers(spec) | _positions(spec) | (_experts(spec, spec.moe) if spec.moe else {})
+    if (moe := spec.moe) and moe.top_groups < moe.groups and moe.top_k // moe.top_groups != 2:
+        raise InputError(
+            f"Megatron would rank its groups of experts by their best {moe.top_k // moe.top_groups}, not two"
+        )
     try:
         args = Arguments.model_validate(given | {"passes_rope_factor": True})
         config = config_of(args, {EMBEDDING: ShardedTensor((spec.vocab_size, spec.hidden_size), torch.float32)})

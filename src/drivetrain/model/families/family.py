@@ -49,7 +49,7 @@ class Family:
     peft_stacks: bool = False  # whether PEFT takes its experts' adapters only in stacks
     ignored: str | None = None  # stored tensors that mean nothing
     unused: str | None = None
-    """Stored tensors that are neither loaded nor lost. `{layers}` stands for the number of layers."""
+    """Stored tensors that are neither loaded nor lost. `{layers}` matches the numbers of the unused layers."""
 
     def stored_name(self, name: str) -> str:
         """A canonical name as its files have it."""
