@@ -106,7 +106,7 @@ def test_the_memory_estimate_is_within_15_percent_of_a_step_on_fake_tensors(give
 @pytest.mark.parametrize(
     ("family", "given", "layers", "ranks"),
     [
-        pytest.param("deepseek_v3", settings("", 2048, 4096, 2048, pp=2, ep=64), 5, [1024], id="deepseek-short"),
+        pytest.param("deepseek_v3", settings("", 2048, 4096, 2048, pp=2, ep=64), 5, [0, 1024], id="deepseek-short"),
         slow("deepseek_v3", settings("", 2048, 4096, 2048, pp=16, ep=64), 61, [0, 128, 2047], id="deepseek"),
         slow(
             "deepseek_v3",

@@ -209,12 +209,17 @@ def _segment(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | 
         yield _sdpa(tile, keys, values, segments.mask(window, q.dtype)[-len(tile) :, -len(keys) :])
 
 
+def widens_backward(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether SDPA's backward pass runs on fp32 copies of a segment's tensors."""
+    return device.type == "cpu" and dtype == torch.bfloat16 and not _HAS_AMX
+
+
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
     if q.is_cuda:  # its fp32 kernel has no grouped heads, and needs an aligned mask
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
-    if q.is_cpu and q.dtype == torch.bfloat16 and not _HAS_AMX and torch.is_grad_enabled():
+    if widens_backward(q.device, q.dtype) and torch.is_grad_enabled():
         out = _Fp32Backward.apply(q, k, v, mask)
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.is_cpu)

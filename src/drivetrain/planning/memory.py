@@ -4,6 +4,7 @@ import math
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, logit_bytes
+from drivetrain.kernels.attention import widens_backward
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
@@ -78,7 +79,18 @@ def _backward_starts(
     in_layer += learns * size * (block.largest + stage.table * waits)
     # By the time that FSDP holds a layer's gradients in fp32, that layer's activations are gone.
     in_layer += fsdp * learns * max(0, 4 * layer - kept * (not compute.recompute))
-    return {"activations": activations, "buffers": max(in_head, in_layer) + fsdp * size * (stage.tables + 2 * layer)}
+    # Attention's turn comes once the MLP's activations are gone, and FSDP still holds the layer after's gradients.
+    in_attention = kept * compute.recompute + _attention_gradients(work, stage, tokens, compute)
+    in_attention += learns * (size * block.largest + 4 * block.common * fsdp) - tokens * size * 3 * block.inner
+    buffers = max(in_head, in_layer, in_attention * work.trained) + fsdp * size * (stage.tables + 2 * layer)
+    return {"activations": activations, "buffers": buffers}
+
+
+def _attention_gradients(work: Workload, stage: StageSize, tokens: float, compute: ComputeSettings) -> float:
+    """The bytes that attention's backward pass adds: gradients of its inputs and output, and any fp32 copies."""
+    values, sequence = 2 * (stage.block.queries + stage.block.keys), work.examples.sequence
+    widened = widens_backward(compute.device, compute.dtype) and not is_fused(compute.device, compute.dtype, sequence)
+    return values * (tokens * compute.dtype.itemsize + widened * min(tokens, sequence) * 2 * 4)
 
 
 def _backward_ends(work: Workload, stage: StageSize, micro: Microbatches, compute: ComputeSettings) -> Memory:
