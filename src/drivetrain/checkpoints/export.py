@@ -93,10 +93,10 @@ def export_adapted(
         result.untie()
 
     def merged() -> Iterator[tuple[str, Tensor]]:
-        read = source.reader()
+        read, initial = source.reader(), source.initial
         for name, size in canonical_shapes(replace(result.spec, mtp_depth=0)).items():
             if name in (EMBEDDING, HEAD):
-                yield name, changes.merged(name, source.merged(name, changes.replaced(name, source.unmerged(name))))
+                yield name, changes.merged(name, initial.merged(name, changes.replaced(name, initial.unmerged(name))))
             else:
                 yield name, changes.merged(name, changes.replaced(name, read(name, size)))
 
@@ -112,7 +112,7 @@ def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, tr
     own = {"revision": under.base.revision, "r": lora.rank, "lora_alpha": lora.scale * lora.rank}
 
     def before(name: str) -> Tensor:
-        return changes.replaced(name, under.unmerged(name))
+        return changes.replaced(name, under.initial.unmerged(name))
 
     with publish(destination) as folder:
         folder.mkdir()

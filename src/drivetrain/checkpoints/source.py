@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -18,6 +17,7 @@ from torch import Tensor
 from drivetrain.checkpoints import locate, peft, remote_code_tokenizer
 from drivetrain.checkpoints.architecture import own_tokenizer, read_architecture
 from drivetrain.checkpoints.hf import FolderWeights, StoredWeights
+from drivetrain.checkpoints.initial_weights import InitialWeights
 from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint
 from drivetrain.checkpoints.megatron.weights import MegatronWeights
 from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
@@ -33,19 +33,13 @@ from drivetrain.data.images.loader import ImageLoader
 from drivetrain.data.images.processor import ImageProcessor, has_processor
 from drivetrain.errors import InputError, blame
 from drivetrain.model.canonical import (
-    canonical_roles,
     canonical_shapes,
-    initial_value,
     parameter_count,
-    transformers_names,
 )
 from drivetrain.model.families import FAMILIES
 from drivetrain.model.families.qwen2_moe import UNGATED_KEY
 from drivetrain.model.image_encoder import FeatureCache
 from drivetrain.model.implementation import read_spec, standard_config
-from drivetrain.model.lora import is_adapter
-from drivetrain.model.names import EMBEDDING, HEAD, MTP_PREFIX, VISION
-from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.declared import dropouts
@@ -88,7 +82,6 @@ class ModelSource:
         self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
         self._known = self._new = 0
-        self._roles: dict[str, Role] = {}
         self._own_template, self._pinned_end, self._has_processor_template = "", False, False
         self._untrained = self.config.pop(_UNTRAINED, None) or []
         if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
@@ -319,7 +312,7 @@ class ModelSource:
 
     def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
         """What a run's adapters do to this model."""
-        return peft.trained_changes(trained, lora, self.spec, self.unmerged)
+        return peft.trained_changes(trained, lora, self.spec, self.initial.unmerged)
 
     def open(self) -> None:
         """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
@@ -374,39 +367,22 @@ class ModelSource:
         """Has LoRA train these tokens' rows of the embedding and head too."""
         self.spec = replace(self.spec, trained_ids=tuple(ids))
 
+    @property
+    def initial(self) -> InitialWeights:
+        """Its tensors as training starts, for the spec as it now stands."""
+        new = slice(self._known, len(self.tokenizer)) if self._new else None
+        return InitialWeights(self.spec, self.weights, self.adapters, new, self.seed, self.settings.pretrains)
+
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
         """A function from a canonical tensor's name and size to its value as training starts."""
         self.open()
-        return self._read if self.weights else self._random
-
-    def unmerged(self, name: str) -> Tensor:
-        """A tensor as training starts, but without any adapter's factors."""
-        is_table = name in (EMBEDDING, HEAD)
-        if self.weights is None:
-            name = EMBEDDING if is_table and self.spec.tied_embeddings else name
-            return self._random(name, canonical_shapes(self.spec)[name])
-        tensor = self.weights.read(EMBEDDING if is_table and self.weights.spec.tied_embeddings else name)
-        if is_table and (missing := self.spec.vocab_size - len(tensor)) > 0:
-            tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
-        for changes in self.adapters:
-            tensor = changes.replaced(name, tensor)
-        if is_table and self._new:
-            tensor = tensor.to(torch.float32, copy=True)
-            merged, new = self.merged(name, tensor), slice(self._known, len(self.tokenizer))
-            from_factors = merged[new] - tensor[new]  # an adapter on the head reaches spare rows too
-            tensor[new] = merged[: self._known].mean(0) - from_factors
-        return tensor
-
-    def merged(self, name: str, tensor: Tensor) -> Tensor:
-        """The tensor with all adapters' low-rank terms merged in."""
-        for changes in self.adapters:
-            tensor = changes.merged(name, tensor)
-        return tensor
+        return self.initial.read
 
     def tensor(self, name: str) -> Tensor:
         """One canonical tensor, as training starts."""
         self.open()
-        return self.merged(name, self.unmerged(name))
+        initial = self.initial
+        return initial.merged(name, initial.unmerged(name))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each canonical tensor in turn, as training starts."""
@@ -419,28 +395,6 @@ class ModelSource:
             return self.settings.init == "pretrained"
         own = load_tokenizer(self.own_tokenizer_path, self.name)
         return own.get_vocab().items() <= self.tokenizer.get_vocab().items()
-
-    def _random(self, name: str, size: tuple[int, ...]) -> Tensor:
-        """A tensor's random initial value. Pretraining scales the output projections by depth, as Megatron does."""
-        if name.startswith(VISION) or (self.spec.transformers and not is_adapter(name)):
-            own = transformers_names(self.spec)[name][0]
-            if (drawn := build.random_tensor(build.current_config(self.spec), own, self.seed)) is not None:
-                return drawn
-        if name not in self._roles and not (self.spec.transformers or is_adapter(name) or name.startswith(VISION)):
-            self._roles = canonical_roles(self.spec)  # the spec may have gained a head or layers since
-        vector = Role.OFFSET if name.endswith(".bias") else Role.SCALE
-        role = self._roles.get(name, vector if len(size) == 1 else Role.MATRIX)
-        shrunk = self.settings.pretrains and role is Role.OUTPUT
-        std = self.spec.init_std / math.sqrt(2 * self.spec.num_layers if shrunk else 1)
-        return initial_value(name, size, role, std, self.seed)
-
-    def _read(self, name: str, size: tuple[int, ...]) -> Tensor:
-        if is_adapter(name) or name.startswith(MTP_PREFIX):
-            return self._random(name, size)
-        tensor = self.merged(name, self.unmerged(name))
-        if tensor.shape != size:  # such as a head's bias, once the vocabulary has grown
-            tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(size[0] - len(tensor), *size[1:])])
-        return tensor
 
     def end_with(self, token: int) -> None:
         """Makes the token that training ends its texts with the export's EOS token."""
@@ -465,7 +419,7 @@ class ModelSource:
         """A random model of another architecture, with this one's tokenizer. It cannot be exported."""
         other = copy.copy(self)
         other.settings, other.spec, other.weights = self.settings.model_copy(update={"init": "random"}), spec, None
-        other.adapters, other.image_features, other._roles = [], FeatureCache(), {}
+        other.adapters, other.image_features = [], FeatureCache()
         return other
 
     def describe(self) -> str:

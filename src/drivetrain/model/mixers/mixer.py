@@ -1,5 +1,6 @@
 """What a block needs from its token mixer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ def rows_of(heads: range, width: int) -> range:
     return range(heads.start * width, heads.stop * width)
 
 
-class Mixer(nn.Module):
+class Mixer(nn.Module, ABC):
     """A token mixer. A block calls it, then `mix` and then `output`, so that each side of `mix` can be compiled.
 
     The call itself gives the projections, which treat each token alone.
@@ -47,17 +48,17 @@ class Mixer(nn.Module):
         """Makes two whole key-value heads of this rank's part of each, which lie side by side."""
 
     @property
+    @abstractmethod
     def output(self) -> Linear:
         """The projection back to the residual stream."""
-        raise NotImplementedError
 
+    @abstractmethod
     def mix(self, projected: tuple[Tensor, ...], rope: Rope, batch: ModelInputs) -> Tensor:
         """The input of `output`, as [tokens, this rank's heads side by side]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def keep_heads(self, share: HeadShare) -> None:
         """Splits its matrices for tensor parallelism. Its other parameters stay whole on every rank."""
-        raise NotImplementedError
 
     def prepare_decoding(self) -> None:
         """Derives what decoding needs from the weights, which will not change."""
