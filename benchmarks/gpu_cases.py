@@ -31,6 +31,7 @@ LAYOUTS = {
     "ep": {"workers": 2, "ep": 2},
     "offload": {"offload": True},
     "tp-pp": {"workers": 4, "tp": 2, "pp": 2},
+    "tp-cp": {"workers": 4, "tp": 2, "cp": 2},  # more ranks than key-value heads
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FAMILIES = {
@@ -169,8 +170,8 @@ def call_by_call(place: Place) -> str:
     return same_losses(*losses)
 
 
-def transformers_model(kind: str, settings: dict, place: Place) -> str:
-    """A model of one of transformers' types, on either backbone: its losses, and its sampler against its trainer."""
+def write_model(kind: str, settings: dict, place: Place) -> Path:
+    """A tiny random model of one of transformers' types."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -180,8 +181,26 @@ def transformers_model(kind: str, settings: dict, place: Place) -> str:
     config = AutoConfig.for_model(kind, **sizes | settings, eos_token_id=tokenizer.eos_token_id)
     for part in (tokenizer, AutoModelForCausalLM.from_config(config)):
         part.save_pretrained(model)
+    return model
+
+
+def transformers_model(kind: str, settings: dict, place: Place) -> str:
+    """A model of one of transformers' types, on either backbone: its losses, and its sampler against its trainer."""
+    model = write_model(kind, settings, place)
     trained = follows_the_reference("sft", {"model.source": model}, place)
     return f"{trained}; {grpo({'run.dir': place.scratch / 'grpo', 'train.steps': 2}, model, place)}"
+
+
+def pretrain_family(kind: str, changes: dict, place: Place) -> str:
+    model = write_model(kind, FAMILIES[kind], place)
+    return follows_the_reference("pretrain", changes | {"model.source": model}, place)
+
+
+def through_megatron(place: Place) -> str:
+    """A model trains from its Megatron checkpoint as it does from its own files."""
+    checkpoint = drivetrain.convert(place.inputs / "tiny-moe", place.scratch / "megatron", to="megatron")
+    found = place.run("sft", "converted", {"model.source": checkpoint})
+    return same_losses(found, place.run("sft", "own", {"model.source": place.inputs / "tiny-moe"}))
 
 
 def images(family: str, place: Place) -> str:
@@ -262,6 +281,9 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "gemma": partial(transformers_model, "gemma3_text", {"sliding_window": 16}),
         "hybrid": partial(transformers_model, "lfm2", {"layer_types": ["conv", "full_attention"]}),
         **{kind: partial(transformers_model, kind, settings) for kind, settings in FAMILIES.items()},
+        "dropout": partial(pretrain_family, "gpt2", {"model.dropout": 0.1, "model.attention_dropout": 0.1}),
+        "expert-bias": partial(pretrain_family, "deepseek_v3", {"moe.bias_rate": 0.01}),
+        "megatron": through_megatron,
         "images": partial(images, "qwen3_vl"),
         "images-gemma": partial(images, "gemma3"),
     },

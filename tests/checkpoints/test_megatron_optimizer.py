@@ -12,7 +12,10 @@ from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer
 from drivetrain.checkpoints.megatron.sharded_tensor import standard_name
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import PretrainModelConfig
+from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import ComputeSettings, choose_device
+from drivetrain.engine.schedule import LrSchedule
 from drivetrain.errors import InputError
 from tests.support import tiny
 
@@ -101,6 +104,16 @@ def test_the_next_update_is_that_of_torchs_adam_with_that_state(real, onward, tm
     resumed = drivetrain.pretrain(onward | betas)
     straight = drivetrain.pretrain(onward | betas | {"run.dir": tmp_path / "straight"})
     tiny.assert_identical(tiny.stored_weights(resumed.model), tiny.stored_weights(straight.model))
+
+
+def test_the_state_reaches_the_device(real, device):
+    source, state = opened(real / "gpt_tp2/ckpt")
+    engine = Engine(source, ComputeSettings(choose_device(device), "fp32", 64), LrSchedule(OptimConfig(), 20))
+    engine.take_over(state.read, state.steps)
+    held = engine._state(dict)
+    for kind in ("model", "exp_avg", "exp_avg_sq"):
+        for name in source.weights.parts:
+            assert torch.equal(held[kind][name].view.cpu(), state.read(kind, name)), (kind, name)
 
 
 def test_any_layout_takes_the_same_state(real, onward, tmp_path):
