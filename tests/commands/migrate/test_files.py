@@ -39,7 +39,7 @@ BOMB = "a0: &a0 {k: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}
         ("a.yaml", b"a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a.yaml", b"- 1", "should hold settings"),
         ("a.yaml", b"learning_rate: fast", "learning_rate should be a number"),
-        ("a.yaml", b"stage: kto", "kto has no recipe"),
+        ("a.yaml", b"stage: ppo", "no recipe for PPO; `drivetrain online`"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.json", b'{"a": 1,}', "not valid JSON"),
         ("a.sh", b"#" * 300_000, "which is the limit"),

@@ -1,6 +1,5 @@
 """Migrated configs mean what their sources do, account for every setting, and train."""
 
-import dataclasses
 import json
 import math
 import random
@@ -17,20 +16,22 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 import drivetrain
 from drivetrain.checkpoints.architecture import source_spec
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.commands.migrate import llama_factory, megatron_flags, transzero, trl
+from drivetrain.commands.migrate import llama_factory, megatron_flags, trainer, transzero
+from drivetrain.commands.migrate.trl_settings import DEFAULTS, SCRIPT_DEFAULTS
 from drivetrain.config.loading import load_config
 from drivetrain.config.model import ModelConfig
 from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.model.rope import frequencies
 from drivetrain.recipes.registry import RECIPES
+from tests.commands.migrate.reports import TRL, loaded, named, saved
 from tests.support import megatron, tiny, vision
 from tests.support.paths import ROOT
 from tests.support.scripts import LLAMA
 
 PHRASES = ROOT / "examples" / "phrases"
 MOCK = "--mock-data --tokenizer-type NullTokenizer --vocab-size 100"
-TRL = "--model_name_or_path m --dataset_name d"
+TOOLS = ["tools", "environment_factory", "max_tool_calling_iterations"]
 AUTO = {
     "train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto",
     "gradient_clipping": "auto", "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"},
@@ -45,20 +46,6 @@ AUTO = {
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def saved(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
-    return name
-
-
-def loaded(result):
-    return load_config(RECIPES[result.recipe].config, tomllib.loads(result.toml))
-
-
-def named(result, outcome):
-    return {each.name for each in result.settings if each.outcome == outcome}
 
 
 def contradictions(result):
@@ -94,21 +81,21 @@ def test_a_megatron_script_trains(model):
     assert exported["tie_word_embeddings"]
 
 
-@pytest.mark.parametrize("trainer", ["sft", "dpo", "grpo"])
-def test_trl_with_deepspeed_trains(trainer, talker):
-    tiny.write_jsonl(Path("rows.jsonl"), tiny.pair_rows(8) if trainer == "dpo" else tiny.chat_rows(8))
+@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
+def test_trl_with_deepspeed_trains(kind, talker):
+    tiny.write_jsonl(Path("rows.jsonl"), tiny.pair_rows(8) if kind == "dpo" else tiny.chat_rows(8))
     arguments = {"model_name_or_path": str(talker), "dataset_name": "rows.jsonl", "max_steps": 2, "bf16": False}
     arguments |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "deepspeed": "ds.json"}
-    if trainer == "grpo":
+    if kind == "grpo":
         arguments |= {
             "reward_funcs": ["tests.support.scorers.low_ids"],
             "num_generations": 2,
             "max_completion_length": 6,
         }
     saved("ds.json", AUTO | {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}})
-    result = drivetrain.migrate(command=f"trl {trainer} --config {saved('a.yaml', yaml.dump(arguments))}", devices=1)
+    result = drivetrain.migrate(command=f"trl {kind} --config {saved('a.yaml', yaml.dump(arguments))}", devices=1)
     assert (named(result, "unsupported"), result.actions) == (set(), [])
-    assert loaded(result).train.batch_size == (2 if trainer == "grpo" else 4)
+    assert loaded(result).train.batch_size == (2 if kind == "grpo" else 4)
     assert loaded(result).data.train_on == "assistant"
     assert trained(result).step == 2
 
@@ -174,32 +161,6 @@ def test_trans_zero_trains(model):
     }
     run = drivetrain.selfplay(saved("run.toml", result.toml), small, {"train.device": "cpu", "cold.max_rows": 4})
     assert len(tiny.metrics(run.folder / "cold-start")) == 2 and len(drivetrain.trees(run.folder)) == 2
-
-
-@pytest.mark.parametrize("kind", ["TrainingArguments", "SFTConfig", "DPOConfig", "GRPOConfig", "OnlineDPOConfig"])
-def test_defaults_are_those_of_transformers_and_trl(kind):
-    """Giving no argument is the same as giving all that the library fills in, and each of those is known."""
-    module = {"TrainingArguments": "transformers", "OnlineDPOConfig": "trl.experimental.online_dpo"}.get(kind, "trl")
-    arguments = getattr(pytest.importorskip(module), kind)(use_cpu=True)
-    program = "python train.py" if module == "transformers" else f"python {kind.removesuffix('Config')}.py"
-    command = f"{program} {TRL} --use_cpu --output_dir o" + " --reward_model_name_or_path r" * (
-        "GRPO" in kind or "Online" in kind
-    )
-    whole = drivetrain.migrate(saved("all.json", arguments.to_json_string()), command=command, devices=1)
-    assert loaded(whole) == loaded(drivetrain.migrate(command=command, devices=1))
-    assert named(whole, "unsupported") == set()
-    assert (loaded(whole).optim.lr, loaded(whole).train.seed) == (arguments.learning_rate, arguments.seed)
-
-
-def test_lora_has_trl_s_defaults():
-    defaults = {field.name: field.default for field in dataclasses.fields(pytest.importorskip("trl").ModelConfig)}
-    lora = loaded(drivetrain.migrate(command=f"trl sft {TRL} --use_peft --use_rslora")).lora
-    assert (lora.rank, lora.dropout, lora.targets) == (
-        defaults["lora_r"],
-        defaults["lora_dropout"],
-        ("q_proj", "v_proj"),
-    )
-    assert lora.scale == defaults["lora_alpha"] / math.sqrt(defaults["lora_r"])
 
 
 @pytest.mark.parametrize(
@@ -373,10 +334,19 @@ def test_rewards_keep_their_weights():
     ("program", "names"),
     [
         (f"python pretrain_gpt.py {LLAMA}", [*megatron_flags.DEFAULTS, "load", "split", "num_experts", "data_path"]),
-        ("trl grpo", [*trl.DEFAULTS["GRPOTrainer"], *trl.SCRIPT_DEFAULTS, *trl.trainer.DEFAULTS, "use_peft"]),
-        ("trl dpo", [*trl.DEFAULTS["DPOTrainer"], *trl.trainer.DEFAULTS, "loss_weights", "report_to", "fsdp"]),
-        ("llamafactory-cli train", [*list(llama_factory.DEFAULTS)[1:], *trl.trainer.DEFAULTS, "dataset", "val_size"]),
-        ("python main.py --llm_path m --mode RL", [*list(transzero.DEFAULTS)[1:], *trl.trainer.DEFAULTS]),
+        ("trl grpo", [*DEFAULTS["GRPOTrainer"], *SCRIPT_DEFAULTS, *trainer.DEFAULTS, "use_peft"]),
+        ("trl grpo --loss_type cispo", [*DEFAULTS["GRPOTrainer"], "epsilon_high", *TOOLS]),
+        ("trl dpo", [*DEFAULTS["DPOTrainer"], *trainer.DEFAULTS, "loss_weights", "report_to", "fsdp"]),
+        ("trl rloo", [*DEFAULTS["RLOOTrainer"], "epsilon_high", "reward_clip_range"]),
+        ("trl kto", [*DEFAULTS["KTOTrainer"], "train_sampling_strategy", "dataset_name"]),
+        ("trl reward --use_peft", [*DEFAULTS["RewardTrainer"], *SCRIPT_DEFAULTS, "center_rewards_coefficient"]),
+        ("trl distillation", [*DEFAULTS["DistillationTrainer"], "teacher_model_name_or_path", *TOOLS]),
+        ("python cpo.py --max_steps 5", [*DEFAULTS["CPOTrainer"], "alpha"]),
+        ("python gkd.py --max_steps 5", [*DEFAULTS["GKDTrainer"], "teacher_model_name_or_path", "seq_kd"]),
+        ("llamafactory-cli train", [*list(llama_factory.DEFAULTS)[1:], *trainer.DEFAULTS, "dataset", "val_size"]),
+        ("lmf train --stage kto --val_size 0.1", [*list(llama_factory.DEFAULTS)[1:], "early_stopping_steps"]),
+        ("lmf train --stage dpo --pref_loss orpo", [*list(llama_factory.DEFAULTS)[1:], "pref_ftx", "ref_model"]),
+        ("python main.py --llm_path m --mode RL", [*list(transzero.DEFAULTS)[1:], *trainer.DEFAULTS]),
     ],
     ids=lambda value: value[:22] if isinstance(value, str) else "",
 )  # fmt: skip

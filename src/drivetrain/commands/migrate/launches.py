@@ -16,11 +16,15 @@ _LAUNCHERS = {
     "srun": "mpi", "mpirun": "mpi", "mpiexec": "mpi",
 }  # fmt: skip
 _FACTORY = ("llamafactory-cli", "lmf", "llamafactory.cli")
+_FACTORY_TRAINS = ("train", "sft", "dpo", "rm")  # all but the first are those of its v1
 _TRL_OTHERS = ("env", "chat", "vllm-serve", "skills")
 _TRAINING_FLAGS = {
     "lr", "train_iters", "train_samples", "learning_rate", "per_device_train_batch_size", "num_train_epochs",
     "max_steps", "do_train", "llm_path", "self_play_languages",
 }  # fmt: skip
+_TRAINING_NAMES = re.compile(
+    "train|sft|dpo|grpo|gspo|rloo|run_clm|(?<![a-z])(kto|orpo|cpo|ppo|gkd|distillation)|^reward(_modeling)?$"
+)
 _LISTS = re.compile(r".*(data_path|languages|modules|funcs|rampup_batch_size)")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 
@@ -53,14 +57,14 @@ def is_training(words: list[str]) -> bool:
     before, program, own = split(words)
     if not program or program.startswith(("trl ", _FACTORY[0])):
         tool, _, action = program.partition(" ")
-        return action == "train" if tool == _FACTORY[0] else action not in _TRL_OTHERS
+        return action in _FACTORY_TRAINS if tool == _FACTORY[0] else action not in _TRL_OTHERS
     given = {name_of(flag): value for flag, value in flags(own)}
     if given.get("mode", given.get("m")) in ("test", "valid", "valid++", "air", "simulate"):
         return False
     if given.keys() & _TRAINING_FLAGS:
         return True
     has_model = "model_name_or_path" in given or is_document(str(given.get("config"))) or is_document("".join(own[:1]))
-    is_launched = bool(launcher_of(before)) or bool(re.search("train|sft|dpo|grpo|run_clm", stem(program)))
+    is_launched = bool(launcher_of(before)) or bool(_TRAINING_NAMES.search(stem(program)))
     return bool(before) and ((has_model and is_launched) or stem(program).startswith("pretrain_"))
 
 

@@ -10,13 +10,15 @@ from drivetrain.commands.migrate.documents import Document, parse_document
 from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.commands.migrate.trl import held_out
+from drivetrain.commands.migrate.trl_choice import NO_PPO
 from drivetrain.errors import InputError
 
 MARKER_FLAGS = "stage finetuning_type cutoff_len lora_target pref_*"
 DEFAULTS: dict[str, Any] = {
     "stage": "sft", "finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.0, "lora_target": "all",
     "cutoff_len": 2048, "dataset_dir": "data", "mix_strategy": "concat", "pref_beta": 0.1, "pref_loss": "sigmoid",
-    "disable_gradient_checkpointing": False, "image_max_pixels": 768 * 768,
+    "disable_gradient_checkpointing": False, "image_max_pixels": 768 * 768, "simpo_gamma": 0.5,
+    "kto_chosen_weight": 1.0, "kto_rejected_weight": 1.0,
 }  # fmt: skip
 UNNEEDED: Tables = [{
     "Drivetrain chooses its own kernels": """
@@ -30,7 +32,7 @@ UNNEEDED: Tables = [{
     "set launch.ray to run on Ray": "ray_* resources_per_worker placement_strategy",
     "it belongs to a method that is reported under its own switch": """
         galore_* apollo_* badam_* swanlab_* pissa_iter pissa_convert oft_* freeze_trainable_* freeze_extra_modules
-        ppo_* kto_* simpo_gamma eaft_alpha asft_alpha loraplus_lr_embedding""",
+        ppo_* kto_* pref_beta pref_loss pref_ftx simpo_gamma eaft_alpha asft_alpha loraplus_lr_embedding""",
     "a run always trains new adapters": "create_new_adapter",
 }, *trainer.UNNEEDED]  # fmt: skip
 UNSUPPORTED: Tables = [{
@@ -48,11 +50,13 @@ UNSUPPORTED: Tables = [{
     "this change to the model has no counterpart": "shift_attn mixture_of_depths fp8* train_from_scratch",
     "metrics go to metrics.jsonl, TensorBoard and Weights & Biases": "use_swanlab",
     "the chat template decides this; a row may have its own `system`": "default_system tool_format",
-    "evaluation only reports one loss": "compute_accuracy eval_on_each_dataset early_stopping_steps",
+    "all validation data is evaluated together": "eval_on_each_dataset",
+    "there is no accuracy by token; `drivetrain evaluate MODEL --data FILE --reward FUNCTION` scores whole replies": """
+        compute_accuracy""",
     "give the reference as one model or adapter": "ref_model_adapters ref_model_quantization_bit",
 }, *trainer.UNSUPPORTED]  # fmt: skip
 
-_RECIPES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
+_RECIPES = {"pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _ROLES = {
     "prompt": "instruction", "query": "input", "response": "output", "messages": "conversations", "system": "system",
     "tools": "tools", "chosen": "chosen", "rejected": "rejected", "images": "images",
@@ -82,18 +86,22 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     trainer.begin(args, DEFAULTS | {"wsd_in_thirds": True})
     stage = args.get("stage", str)
     if (recipe := recipe or _RECIPES.get(stage)) not in _RECIPES.values():
-        advice = "give pretrain, sft or dpo to migrate the rest of its settings"
-        raise InputError(f"stage {stage:.40} has no recipe; {advice}")
+        problem = NO_PPO if stage == "ppo" else f"stage {stage:.40} has no recipe"
+        problem = f"LLaMA-Factory's settings do not migrate to {recipe}" if recipe else problem
+        raise InputError(f"{problem}. Give one of {', '.join(_RECIPES.values())} to migrate the rest of its settings")
     args.recipe = str(recipe)
     if _RECIPES.get(stage) == recipe:
         args.carried(f"the recipe {recipe}", "stage")
     else:
         args.refuse(f"the recipe {recipe} is used", "stage")
+    args.defaults["disable_dropout"] = recipe in ("dpo", "kto")
     _model(args)
     _data(sources)
     args.put("train.batch_size", trainer.batch_size(args), *trainer.BATCH, note=trainer.formula(args))
     if recipe == "dpo":
-        _preference(args)
+        _dpo(args)
+    elif recipe == "kto":
+        _kto(args)
     trainer.update(args)
     args.switch("use_muon", "optim.name", "muon")
     if args.get("pure_bf16", bool):
@@ -105,6 +113,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
         args.put("train.recompute", not args.get(name, bool), name)
     trainer.folder(args, args.get("output_dir", str), "output_dir")
     trainer.run(args)
+    _early_stopping(args)
     args.classify_rest(UNNEEDED, UNSUPPORTED)
     return "LLaMA-Factory"
 
@@ -167,7 +176,9 @@ def _data(sources: Sources) -> None:
         args.put(key, entries or None, name, "dataset_dir")
         has_images |= any("images" in (info[each].get("columns") or {}) for each in names) if info else False
     _vision(args, has_images)
-    args.copy({"cutoff_len": ("data.max_length", int), "max_samples": ("data.max_rows", int)})
+    note = "a longer pair is dropped, not cut" if args.recipe == "reward" else ""
+    args.put("data.max_length", args.get("cutoff_len", int), "cutoff_len", note=note)
+    args.copy({"max_samples": ("data.max_rows", int)})
     held_out(args, "val_size")
     if args.get("mix_strategy", str) != "concat":
         weights = args.items("interleave_probs", float) or [1] * len(args.items("dataset", str))
@@ -203,7 +214,7 @@ def _source(args: SettingMap, setting: str, name: str, info: Document, folder: s
         dataset = _Dataset.model_validate(info[name])
     except ValidationError as error:
         raise InputError(f"dataset_info.json: {name} is not valid: {error.errors()[0]['msg']}") from None
-    roles = _ROLES | ({"prompt": "text"} if args.recipe == "pretrain" else {})
+    roles = _ROLES | {"pretrain": {"prompt": "text"}, "kto": {"kto_tag": "label"}}.get(args.recipe, {})
     named = {role: column for role, column in dataset.columns.items() if column}
     source = {
         "path": dataset.hf_hub_url or str(Path(folder, dataset.file_name or name)),
@@ -223,11 +234,48 @@ def _source(args: SettingMap, setting: str, name: str, info: Document, folder: s
     return source if len(source) > 1 else str(source["path"])
 
 
-def _preference(args: SettingMap) -> None:
-    """The rules for DPO's loss and reference."""
-    why_not = "the losses are sigmoid, ipo and sppo; sigmoid is used"
-    args.choose("pref_loss", "preference.loss", ("sigmoid", "ipo"), why_not)
-    args.copy({"pref_beta": ("preference.beta", float), "ref_model": ("reference.source", str)})
-    args.put("preference.nll_weight", args.get("pref_ftx", float), "pref_ftx", note="a mean over tokens, not replies")
+def _dpo(args: SettingMap) -> None:
+    """The rules for the pairwise losses."""
+    why_not = "of its losses there are sigmoid, ipo, orpo and simpo; sigmoid is used"
+    args.choose("pref_loss", "preference.loss", ("sigmoid", "ipo", "orpo", "simpo"), why_not)
+    args.copy({"pref_beta": ("preference.beta", float)})
+    loss, weight = args.get("pref_loss", str), args.get("pref_ftx", float)
+    if loss == "orpo":
+        why = "orpo is used, but its likelihood term is a mean over the tokens of the prompts too, and not over replies"
+        args.refuse(why, "pref_loss")
+        args.put("preference.nll_weight", 1 + weight if weight else None, "pref_ftx", note="added to ORPO's own 1")
+    else:
+        args.put("preference.nll_weight", weight, "pref_ftx", note="a mean over tokens, not replies")
+    if loss == "simpo":
+        args.copy({"simpo_gamma": ("preference.margin", float)})
+    if loss in ("orpo", "simpo"):
+        args.skip(f"{loss} has no reference", *args.matching("ref_model*"))
+    else:
+        _reference(args)
+
+
+def _kto(args: SettingMap) -> None:
+    """The rules for KTO."""
+    args.copy({
+        "pref_beta": ("preference.beta", float), "kto_chosen_weight": ("preference.desirable_weight", float),
+        "kto_rejected_weight": ("preference.undesirable_weight", float),
+    })  # fmt: skip
+    if args.get("pref_ftx", float):
+        args.refuse("kto has no term for the likelihood of the good replies", "pref_ftx")
+    _reference(args)
+
+
+def _reference(args: SettingMap) -> None:
+    """The rules for the reference. With LoRA it is by default the base, without any adapter that the run continues."""
+    args.copy({"ref_model": ("reference.source", str)})
     if args.has("adapter_name_or_path") and not args.has("ref_model") and "lora.rank" in args.config:
         args.put("reference.source", args.get("model_name_or_path", str), "model_name_or_path")
+
+
+def _early_stopping(args: SettingMap) -> None:
+    """The rule for `early_stopping_steps`, which counts evaluations."""
+    name = "early_stopping_steps"
+    if args.config.keys() & {"data.valid", "data.split"}:
+        args.put("run.patience", args.count(name), name)
+    elif args.has(name):
+        args.refuse("no validation data was found; set data.valid, and then run.patience", name)

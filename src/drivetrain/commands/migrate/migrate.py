@@ -5,6 +5,7 @@ from pathlib import Path
 from drivetrain.commands.migrate import llama_factory, megatron, transzero, trl
 from drivetrain.commands.migrate.documents import checked_text
 from drivetrain.commands.migrate.launches import count_devices, stem
+from drivetrain.commands.migrate.llama_factory_v1 import refuse_v1
 from drivetrain.commands.migrate.report import finish
 from drivetrain.commands.migrate.sources import Sources
 from drivetrain.results import Migration
@@ -30,6 +31,8 @@ def migrate(
         rules = transzero.migrate
     else:
         rules = trl.migrate
+    if rules in (llama_factory.migrate, trl.migrate):
+        refuse_v1(sources, is_factory=rules is llama_factory.migrate)
     launcher = sources.launcher or ("factory" if rules is llama_factory.migrate else "")
     args.devices = devices or count_devices(args, launcher, sources.call)
     return finish(args, rules(sources, recipe))

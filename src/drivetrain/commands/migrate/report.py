@@ -22,6 +22,7 @@ HEADINGS: dict[Outcome, str] = {
     "carried": "Carried over",
 }
 _REQUIRED = {"model.source": "the model", "data.train": "the training data"}
+_NAMES = ("reward.function", "reward.model", "distill.teacher", "online.tools", "online.environment")
 _STAND_INS = {"model.source": "model.shape.hidden_size", "data.train": "data.blend"}
 _SPELLED_OUT = re.compile("[\n\u2028\u2029]")
 
@@ -76,7 +77,7 @@ def _unknowns(values: list[Any]) -> Iterator[str]:
 
 def _faults(args: SettingMap) -> Iterator[str]:
     """What our own loader says, once the required keys that are still open have stand-ins."""
-    config = dict.fromkeys(args.to_fill.keys() & {*_REQUIRED, "reward.function", "reward.model"}, "open") | args.config
+    config = dict.fromkeys(args.to_fill.keys() & {*_REQUIRED, *_NAMES}, "open") | args.config
     try:
         load_config(RECIPES[args.recipe].config, config)
     except InputError as error:

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -144,7 +145,9 @@ class SettingMap:
             self.to_fill[key] = f"it follows from {self.label(unread[0])}, which could not be read"
             self._mark("unread", f"for {key}", [name for name in names if self.has(name)])
         elif value is not None and (
-            self.has(*names) or key.endswith("optim.lr") or value != _default(self.recipe, key)
+            self.has(*names)
+            or key.endswith("optim.lr")
+            or value != _default(self.recipe, key, self.config.get("preference.loss"))
         ):
             self.config[key] = value
             self._mark("carried", f"{key} ({note})" if note else key, names)
@@ -243,9 +246,14 @@ class SettingMap:
         return converted
 
 
-@cache
-def _default(recipe: str, key: str) -> Any:
-    """Our default for a key, as TOML would give it."""
+@lru_cache(maxsize=1024)
+def _default(recipe: str, key: str, loss: str | None) -> Any:
+    """Our default for a key, as TOML would give it. In `preference` it depends on the loss."""
+    section, _, name = key.partition(".")
+    if section == "preference" and name != "loss" and loss:
+        with suppress(ValidationError):
+            preference = RECIPES[recipe].config.model_fields[section].default
+            return getattr(preference.model_validate({"loss": loss}), name)
     default = dict(keys(RECIPES[recipe].config))[key].default
     return list(default) if isinstance(default, tuple) else default
 

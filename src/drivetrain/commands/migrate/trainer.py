@@ -7,7 +7,7 @@ from typing import Any
 
 from drivetrain.commands.migrate import deepspeed
 from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap, Tables
-from drivetrain.config.lora import MATRICES
+from drivetrain.config.lora import IN_LAYERS
 
 DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-5, "lr_scheduler_type": "linear", "warmup_steps": 0.0, "weight_decay": 0.0, "adam_beta1": 0.9,
@@ -52,7 +52,8 @@ UNSUPPORTED: Tables = [{
     "an epoch's last, shorter batch is trained on": "dataloader_drop_last",
     "the data is downloaded whole before step 1": "streaming dataset_streaming",
     "evaluations come every run.eval_every steps, and after the last": "eval_on_start eval_delay",
-    "use `drivetrain generate` after the run": "do_predict predict_with_generate",
+    "after the run, `drivetrain evaluate MODEL --data FILE --reward FUNCTION` scores the model's replies, and "
+    "`drivetrain generate` writes them": "do_predict predict_with_generate",
     "another trainer's checkpoint cannot be resumed; give its folder as model.source": "resume_from_checkpoint",
     "train.seed is the one seed": "data_seed",
     "set parallel.* yourself, and count only data-parallel devices in the batch": """
@@ -286,9 +287,14 @@ def lora(args: SettingMap, rank: str, targets: str, *switches: str) -> None:
         args.put("lora.alpha", alpha, "lora_alpha", "use_rslora", note="times the root of the rank")
     else:
         args.put("lora.alpha", _whole(alpha), "lora_alpha")
-    args.copy({"lora_dropout": ("lora.dropout", float)})
+    if args.get("disable_dropout", bool):
+        args.skip("the trainer turns dropout off, in the adapters too", "lora_dropout")
+    else:
+        args.copy({"lora_dropout": ("lora.dropout", float)})
     wanted = [name.rpartition(".")[2] for name in args.items(targets, str)]
-    wanted = list(MATRICES) if wanted in (["all"], ["all-linear"]) else wanted
+    wanted = list(IN_LAYERS) if wanted in (["all"], ["all-linear"]) else wanted
+    if args.recipe == "reward":  # its head is trained in full
+        wanted = [name for name in wanted if name not in ("score", "lm_head")]
     others = [name for name in wanted if not name.isidentifier() or name in _UNADAPTED]
     args.put("lora.targets", [name for name in wanted if name not in others] or None, targets)
     if others:
