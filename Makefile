@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac shapes test models layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
+.PHONY: demo almanac shapes calculator judge test models layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -15,6 +15,12 @@ almanac: $(READY)
 
 shapes: $(READY)
 	$(BIN)/python examples/shapes/demo.py
+
+calculator: $(READY)
+	$(BIN)/python examples/calculator/demo.py
+
+judge: $(READY)
+	$(BIN)/python examples/judge/demo.py
 
 # Tiny models gain nothing from a second thread, so two tests run at once. Many start Python anew, and read its bytecode.
 test: $(READY)

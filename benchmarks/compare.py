@@ -70,7 +70,7 @@ def median(results: list[dict]) -> dict:
 
 def compare(name: str, job: Job, workload: workloads.Workload, arguments: argparse.Namespace) -> str:
     print(f"{name}:", flush=True)
-    if job.workload != "search" and (arguments.defaults or (arguments.defaults is None and job.workload != "online")):
+    if job.workload != "search" and (arguments.defaults or (arguments.defaults is None and not workload.prompts_only)):
         workloads.write_rows(workload, Path(job.rows), grouped=False)
         measure("peer", replace(job, compile=False), "peer, its defaults")
     workloads.write_rows(workload, Path(job.rows), grouped=True)
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--micro", type=int, nargs="+", help="the microbatch sizes to try for the peer")
     parser.add_argument("--repeats", type=int, default=3, help="alternating runs, of which the median counts")
     parser.add_argument("--compile", action="store_true", help="compile both trainers")
-    untuned = "time the untuned peer; by default for all but online, where that takes 20 minutes"
+    untuned = "time the untuned peer; by default for all but online and tools, where that takes 20 minutes"
     parser.add_argument("--defaults", action=argparse.BooleanOptionalAction, help=untuned)
     arguments = parser.parse_args()
     logging.getLogger("drivetrain").setLevel(logging.ERROR)
@@ -115,6 +115,7 @@ def main() -> None:
             workload, model = table[name], table[name].model or arguments.model
             if shape := arguments.shape or workload.shape:
                 model = workloads.random_model(shape, AutoTokenizer.from_pretrained(model), Path(scratch, shape))
+            model = workloads.tool_caller(model, Path(scratch, name)) if workload.job.get("tools") else model
             job = Job(workload.recipe or name, model, f"{scratch}/rows.jsonl", workload.batch, bf16, scratch)
             job = replace(
                 job, compile=arguments.compile, length=workload.length, steps=workload.steps + 1, **workload.job

@@ -13,12 +13,14 @@ from drivetrain.data.packing import pack
 from drivetrain.engine.hardware import choose_device
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone.build import config_object
+from drivetrain.recipes.kto.train import mismatched
+from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.registry import RECIPES
 from drivetrain.training.start import first_examples
-from job import GROUP, Job
+from job import GROUP, Job, calculator
 
 # Backward is two forward passes' work, or one under LoRA. The reference and sampling are one each.
-_PASSES = {"sft": 3, "dpo": 4, "online": 5, "grpo": 4}
+_PASSES = {"sft": 3, "reward": 3, "dpo": 4, "online": 5, "grpo": 4}
 
 
 def matmul_rate(bf16: bool) -> float:
@@ -49,7 +51,9 @@ def useful_flops(job: Job, result: dict) -> float:
         )
     settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
     settings |= {"vision.max_pixels": job.side**2} if job.side else {}
-    recipe = RECIPES["dpo" if job.workload == "dpo" else "sft"]
+    if job.tools:
+        return _episodes(job, result)
+    recipe = RECIPES[job.workload if job.workload in ("dpo", "reward", "kto") else "sft"]
     config = load_config(recipe.config, settings)
     spec, examples = ModelSource(config.model).spec, list(first_examples(recipe, config, len(job.read()))[1])
     prompts = [example.sequences[0].tokens[: example.sequences[0].target_positions[0] + 1] for example in examples]
@@ -58,9 +62,28 @@ def useful_flops(job: Job, result: dict) -> float:
         examples = [Example((TokenSequence.completing(prompt.tolist(), reply),) * samples) for prompt in prompts]
     if job.workload != "generate":
         steps = [examples[at : at + job.batch] for at in range(job.batch, len(examples), job.batch)]
+        if job.workload == "kto":
+            return statistics.mean(_kto(spec, step) for step in steps)
         return statistics.mean(_PASSES[job.workload] * _forward(spec, step) + _tower(spec, step) for step in steps)
     prefill = _forward(spec, [Example((TokenSequence.completing(prompt.tolist(), [0]),)) for prompt in prompts])
     return prefill / result["tokens"] + _flops(spec, 1, 1, statistics.mean(map(len, prompts)))
+
+
+def _kto(spec: ModelSpec, step: list[Example]) -> float:
+    """The policy's passes over the rows and its one over the mismatched rows, and the reference's over both."""
+    others = [mismatched(step[at], step[at - 1], spec.context_length) for at in range(len(step))]
+    return 3 * _forward(spec, step) + _forward(spec, others) + _forward(spec, step + others)
+
+
+def _episodes(job: Job, result: dict) -> float:
+    """Decoding and training take each token once: a step's prompts and replies, with the tools' description once."""
+    settings = {"model": job.model_settings, "data": {"train": job.rows, "shuffle": False}}
+    config = load_config(OnlineConfig, settings, {"online.tools": [calculator()], "reward.function": "no_stop_penalty"})
+    source, prompts = first_examples(RECIPES["online"], config, job.batch)
+    examples = [Example((TokenSequence.completing(prompt.tokens, [0]),)) for prompt in prompts]
+    tokens = result["tokens"] - sum(example.size for example in examples)
+    sampled, context = result["reply_length"] * GROUP * job.batch, examples[0].size + result["reply_length"] / 2
+    return _PASSES["grpo"] * (_forward(source.spec, examples) + _flops(source.spec, tokens, sampled, tokens * context))
 
 
 def _forward(spec: ModelSpec, examples: list[Example]) -> float:
@@ -85,4 +108,4 @@ def _flops(spec: ModelSpec, tokens: int, targets: int, attended: float) -> float
     rest = spec.layer_macs - qkv
     attention = 2 * attended * heads.num_heads * heads.head_dim
     body = spec.num_layers * (tokens * (qkv + rest) + attention) - (tokens - targets) * rest
-    return 2 * (body + targets * spec.hidden_size * spec.vocab_size)
+    return 2 * (body + targets * spec.head_size)

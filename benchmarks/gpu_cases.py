@@ -22,6 +22,7 @@ from job import reward
 
 REFERENCE = {"train.fast_kernels": False, "train.compile": False, "train.precision": "fp32"}
 TOLERANCE = 0.02  # of a loss: bf16 and FP8 stay well within it over these few steps
+PAIRED = ("dpo", "kto", "reward")
 LAYOUTS = {
     "dp": {"workers": 2},
     "shards": {"workers": 2, "shards": 2},
@@ -52,7 +53,7 @@ class Place:
     device: str
 
     def settings(self, recipe: str, name: str) -> dict:
-        rows = {"pretrain": "text", "dpo": "pairs"}.get(recipe, "sft")
+        rows = "pairs" if recipe in PAIRED else "text" if recipe == "pretrain" else "sft"
         own = {"data.max_length": 128, "data.cache": self.scratch / "cache"} if recipe == "pretrain" else {}
         if recipe == "online":
             own = {"sampling": {"samples": 4, "max_new_tokens": 20, "top_p": 0.95}, "reward.function": reward}
@@ -83,7 +84,7 @@ def follows_the_reference(recipe: str, changes: dict, place: Place) -> str:
     if model := changes.get("model.source"):
         changes = changes | {"model.source": place.inputs / model}
     found = place.run(recipe, "fast", changes)
-    assert found[-1]["loss"] < found[0]["loss"] or recipe == "dpo", "the loss did not fall"
+    assert found[-1]["loss"] < found[0]["loss"] or recipe in PAIRED, "the loss did not fall"
     return same_losses(found, place.run(recipe, "reference", changes, REFERENCE))
 
 
@@ -121,6 +122,38 @@ def grpo(changes: dict, model: str, place: Place) -> str:
     lines = place.run("online", "fast", {"preference.loss": "grpo", "model.source": place.inputs / model}, changes)
     gap = max(line["sampler_gap"] for line in lines)
     assert gap < 0.02, f"the sampler's log-probabilities are {gap} from the trainer's"
+    return f"sampler within {gap:.1e} of the trainer"
+
+
+def judged(place: Place) -> str:
+    """A reward model trains, and then scores a round on the engine."""
+    result = follows_the_reference("reward", {"optim.lr": 1e-4}, place)
+    judge = {"reward": {"function": [], "model": place.scratch / "fast"}, "run.dir": place.scratch / "grpo"}
+    return f"{result}; {grpo(judge | {'preference.loss': 'gspo'}, 'tiny', place)}"
+
+
+def taught_online(place: Place) -> str:
+    """The samples differ between precisions, so only the fall of the divergence is checked."""
+    teacher = {"preference.loss": "distill", "distill.teacher": place.inputs / "tiny-moe"}
+    first, *_, last = place.run("online", "fast", teacher)
+    assert 0 < last["distill"] < first["distill"], f"the divergence went from {first['distill']} to {last['distill']}"
+    return f"divergence from {first['distill']:.4f} to {last['distill']:.4f}"
+
+
+def tools(changes: dict, place: Place) -> str:
+    """The sampler agrees with the trainer only if each turn goes on from the right keys and values."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support import agents
+
+    own = {"model.source": agents.make_agent(place.scratch / "agent"), "data.train": agents.prompts(16)}
+    own |= {"online.tools": [agents.look], "sampling.max_new_tokens": 70, "preference.loss": "dapo", "train.steps": 2}
+    lines = place.run("online", "fast", own, changes)
+    gap = max(line["sampler_gap"] for line in lines)
+    assert lines[0]["tool_calls"] > 0.5 and gap < 0.05, f"{lines[0]['tool_calls']} calls an episode, and a gap of {gap}"
+    settings = {"online.tools": [agents.look], "sampling.max_new_tokens": 70, "device": place.device}
+    assert drivetrain.evaluate(own["model.source"], own["data.train"], reward=reward, settings=settings).metrics[
+        "tool_calls"
+    ]
     return f"sampler within {gap:.1e} of the trainer"
 
 
@@ -270,7 +303,12 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "pretrain": partial(follows_the_reference, "pretrain", {"optim.name": "muon", "mtp.depth": 1}),
         "distill": distill,
         "dpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4}),
+        "orpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4, "preference.loss": "orpo"}),
+        "kto": partial(follows_the_reference, "kto", {"optim.lr": 1e-4}),
+        "reward": judged,
         "online": partial(online, {}),
+        "online-distill": taught_online,
+        "tools": partial(tools, {}),
         "grpo-compiled": partial(grpo, _COMPILED, "tiny"),
         "grpo-moe": partial(grpo, {}, "tiny-moe"),
         "generate": generate,
@@ -289,7 +327,8 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
     },
     "resume": {"kill": kill_and_resume, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
-    | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")},
+    | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")}
+    | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}})},
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import runpy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ SEARCH = {
     "translation.languages": ["en", "de", "fr", "es", "it", "pt"],
 }
 PEER_TREES = 3
+CALCULATOR = Path(__file__).parents[1] / "examples/calculator"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Job:
     length: int = 0  # tokens a row, where they are all cut to one length
     steps: int = 0  # with the first
     reply: int = 128  # the most tokens, for `generate` and `grpo`
+    tools: bool = False  # `grpo` has the calculator, and two turns
     lora: int = 0  # the rank
     side: int = 0  # pixels along each row's picture, which both trainers take as one tile
     precision: str = "auto"
@@ -56,6 +59,16 @@ class Job:
 def reward(completion_ids: list[list[int]], **columns) -> list[float]:
     """It costs nothing and does not tie, so both sides train on a pair for every prompt."""
     return [float(sum(ids)) for ids in completion_ids]
+
+
+def rank_reward(completions: list, **columns) -> list[float]:
+    """It does not tie even for equal replies, which a model that has learned its tool often gives."""
+    return [float(place % GROUP) for place in range(len(completions))]
+
+
+def calculator() -> Callable[[str], str]:
+    """The example's tool."""
+    return runpy.run_path(str(CALCULATOR / "calculator.py"))["calculator"]
 
 
 def peak_memory() -> int:

@@ -30,7 +30,9 @@ from job import (
     SEARCH,
     TEMPERATURE,
     Job,
+    calculator,
     peak_memory,
+    rank_reward,
     reward,
     serve,
     step_profile,
@@ -52,7 +54,7 @@ def settings(model: str, rows: Path | str, batch: int, scratch: str) -> dict:
 def step_times(folder: Path) -> dict:
     first, *rest = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     assert not any(line.get("tied") for line in rest), "a tie spared some work"
-    keys = [key for key in ("seconds", "tokens", "reply_length") if key in first]
+    keys = [key for key in ("seconds", "tokens", "reply_length", "tool_calls") if key in first]
     means = {key: sum(line[key] for line in rest) / len(rest) for key in keys}
     return {"first": first["seconds"], "losses": [line["loss"] for line in (first, *rest)], **means}
 
@@ -70,6 +72,8 @@ def train(job: Job) -> dict:
         sampling = {"samples": samples, "temperature": TEMPERATURE, "max_new_tokens": reply}
         own |= {"sampling": sampling, "reward.function": reward}
         own |= {"preference": {"loss": "grpo", "beta": 0}} if job.workload == "grpo" else {}
+    if job.tools:
+        own |= {"online": {"tools": [calculator()], "max_turns": 2}, "reward.function": rank_reward}
     if job.workload == "pretrain":
         own |= {"data.cache": Path(job.scratch, "cache"), "train.steps": job.steps}
     result, profiler = {}, Profiler()

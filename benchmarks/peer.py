@@ -3,6 +3,7 @@
 import statistics
 import time
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from datasets import Dataset, Image, List
@@ -10,13 +11,26 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
     Trainer,
     TrainerCallback,
     TrainingArguments,
 )
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    KTOConfig,
+    KTOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
+from trl.chat_template_utils import qwen3_template
 
 from job import (
     GROUP,
@@ -27,6 +41,8 @@ from job import (
     SEARCH,
     TEMPERATURE,
     Job,
+    calculator,
+    rank_reward,
     reward,
     serve,
 )
@@ -116,10 +132,22 @@ def train(job: Job) -> dict:
     elif job.workload == "grpo":
         del settings["train_sampling_strategy"]
         sampling = {"num_generations": GROUP, "temperature": TEMPERATURE, "max_completion_length": job.reply}
+        if job.tools:  # chatml writes its calls as Qwen does
+            shared["tools"], shared["processing_class"].response_template = [calculator()], qwen3_template
+            sampling["max_tool_calling_iterations"] = 1
         arguments = GRPOConfig(**settings, **sampling, beta=0.0, shuffle_dataset=False, use_vllm=False)
         shared["train_dataset"] = shared["train_dataset"].select_columns("prompt")
         shared["processing_class"].padding_side = "left"
-        trainer = GRPOTrainer(args=arguments, reward_funcs=reward, **shared)
+        trainer = GRPOTrainer(args=arguments, reward_funcs=rank_reward if job.tools else reward, **shared)
+    elif job.workload == "reward":
+        shared["model"] = AutoModelForSequenceClassification.from_pretrained(
+            job.model, num_labels=1, dtype=torch.float32
+        )
+        trainer = RewardTrainer(args=RewardConfig(**settings), **shared)
+    elif job.workload == "kto":
+        # It shuffles the rows whatever its settings say, which would undo their grouping by length.
+        with mock.patch.object(Dataset, "shuffle", lambda rows, *arguments, **options: rows):
+            trainer = KTOTrainer(args=KTOConfig(**settings), ref_model=load(job, bf16=job.bf16 and tuned), **shared)
     elif job.workload == "pretrain":
         shared["train_dataset"] = windows(job, shared.pop("processing_class"))
         trainer = Trainer(args=TrainingArguments(**settings | {"gradient_checkpointing": False}), **shared)

@@ -1,11 +1,16 @@
 """The models and rows that are timed."""
 
+import importlib
 import json
 import os
 import random
+import subprocess
+import sys
 from dataclasses import dataclass, field, replace
 from itertools import cycle, permutations
 from pathlib import Path
+
+from job import CALCULATOR
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -71,6 +76,9 @@ CPU = {
     "pretrain": Workload("text", 8, 3, (1, 2, 4, 8), length=512, shape="llama-30m"),
     "sft": Workload("sft.jsonl", 16, 3, (2, 4, 8)),
     "dpo": Workload("pairs.jsonl", 8, 3, (1, 2, 4)),
+    "reward": Workload("pairs.jsonl", 8, 3, (1, 2, 4)),
+    "kto": Workload("feedback", 8, 3, (2, 4)),
+    "tools": Workload("problems", 4, 2, (4, 8, 16), prompts_only=True, recipe="grpo", job={"tools": True, "reply": 80}),
     "online": Workload("sft.jsonl", 8, 3, (4, 8), prompts_only=True),
     "generate": Workload("sft.jsonl", 16, 0, (8, 16)),
     "search": Workload("sentences", 32, 0, (1,)),
@@ -127,6 +135,15 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     elif workload.file == "long":  # each row is cut to the length, as each sum has over 8 tokens
         turns = (_made_up_row(random.Random(row), False)["completion"][0]["content"] for row in range(count))
         lines = [json.dumps({"text": " ".join([turn] * (workload.length // 32 + 1))}) for turn in turns]
+    elif workload.file == "problems":
+        rng = random.Random(0)
+        rows = (_calculator_example().problem(rng) for _ in range(count))
+        lines = [json.dumps({"prompt": [{"role": "user", "content": row["prompt"]}]}) for row in rows]
+    elif workload.file == "feedback":  # one side of each pair, so that no two rows share a prompt
+        write_rows(replace(workload, file="pairs.jsonl"), path, False)
+        pairs = enumerate(map(json.loads, path.read_text("utf-8").strip().split("\n")))
+        sides = ((row["prompt"], row["rejected" if at % 2 else "chosen"], not at % 2) for at, row in pairs)
+        lines = [json.dumps(dict(zip(("prompt", "completion", "label"), each, strict=True))) for each in sides]
     elif folder := gsm8k_folder():
         lines = (folder / workload.file).read_text("utf-8").split("\n")[:count]
     else:
@@ -137,6 +154,21 @@ def write_rows(workload: Workload, path: Path, grouped: bool) -> None:
     if side := workload.job.get("side"):
         lines = [_with_picture(line, side, path.with_name(f"{index}.jpg")) for index, line in enumerate(lines)]
     path.write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def _calculator_example():
+    sys.path.append(str(CALCULATOR))
+    return importlib.import_module("problems")
+
+
+def tool_caller(model: str, folder: Path) -> str:
+    """The model after the calculator example's SFT, so that its episodes really have calls."""
+    _calculator_example().write(folder / "data")
+    flags = ["--model.source", model, "--data.train", folder / "data/calls.jsonl", "--run.dir", folder / "run"]
+    subprocess.run(
+        [sys.executable, "-m", "drivetrain", "sft", CALCULATOR / "sft.toml", *flags], check=True, capture_output=True
+    )
+    return str(folder / "run/model")
 
 
 def _with_picture(line: str, side: int, path: Path) -> str:

@@ -15,10 +15,11 @@ import torch
 
 from drivetrain.cli.main import main
 from drivetrain.engine import kernel_selection
+from drivetrain.engine.engine import Engine
 from drivetrain.kernels.cases import KernelSizes
 from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
-from tests.support import tiny, vision, zoo
+from tests.support import agents, tiny, vision, zoo
 
 pytest_plugins = ["tests.support.faults", "tests.support.hub", "tests.support.layouts"]  # for their fixtures
 
@@ -134,6 +135,31 @@ def online_config(config, talker):
         | rollouts
         | {"model.source": talker, "reward.function": "tests.support.scorers:low_ids", "optim.lr": 1e-3}
     )
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """Those of each step."""
+    found, update = [], Engine._update
+
+    def recording(self, gradients, *rest):
+        found.append({name: grad.clone() for name, grad in self.weights.gather_to_rank0(gradients)})
+        return update(self, gradients, *rest)
+
+    monkeypatch.setattr(Engine, "_update", recording)
+    return found
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    return agents.make_agent(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture
+def agent_config(online_config, agent, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "asked.jsonl", agents.prompts(8))
+    own = {"online.tools": "tests.support.agents:look", "preference.loss": "dapo", "sampling.max_new_tokens": 70}
+    return online_config | own | {"model.source": agent, "data.train": rows}
 
 
 @pytest.fixture

@@ -6,12 +6,14 @@ from drivetrain.api import (
     evaluate,
     generate,
     inspect,
+    kto,
     migrate,
     online,
     plan,
     prepare,
     pretrain,
     report,
+    reward,
     selfplay,
     sft,
     teach,
@@ -25,6 +27,7 @@ from drivetrain.errors import DrivetrainError, InputError, RunError
 from drivetrain.recipes.custom import loss, recipe, with_column
 from drivetrain.results import (
     Completion,
+    Estimate,
     Evaluation,
     Layout,
     Migration,
@@ -32,6 +35,7 @@ from drivetrain.results import (
     Prepared,
     RunResult,
     Setting,
+    TaskEvaluation,
     Verification,
 )
 from drivetrain.training.recipe import Recipe
@@ -40,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Completion",
     "DrivetrainError",
+    "Estimate",
     "Evaluation",
     "InputError",
     "Layout",
@@ -50,6 +55,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "Setting",
+    "TaskEvaluation",
     "TrainingClient",
     "Verification",
     "convert",
@@ -57,6 +63,7 @@ __all__ = [
     "evaluate",
     "generate",
     "inspect",
+    "kto",
     "load",
     "loss",
     "migrate",
@@ -66,6 +73,7 @@ __all__ = [
     "pretrain",
     "recipe",
     "report",
+    "reward",
     "selfplay",
     "sft",
     "teach",

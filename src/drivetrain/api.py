@@ -6,7 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from drivetrain.commands.config import ConvertConfig, EvaluateConfig, GenerateConfig, PrepareConfig, TranslateConfig
+from drivetrain.commands.config import (
+    ConvertConfig,
+    EvaluateConfig,
+    GenerateConfig,
+    PrepareConfig,
+    TaskEvaluateConfig,
+    TranslateConfig,
+)
 from drivetrain.commands.loaded_models import loaded_config
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
@@ -16,11 +23,21 @@ from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.config.run import Dtype
 from drivetrain.errors import InputError
 from drivetrain.recipes.registry import RECIPES, find_recipe
-from drivetrain.results import Completion, Evaluation, Migration, Plan, Prepared, RunResult, Verification
+from drivetrain.results import (
+    Completion,
+    Evaluation,
+    Migration,
+    Plan,
+    Prepared,
+    RunResult,
+    TaskEvaluation,
+    Verification,
+)
 from drivetrain.training.recipe import Recipe
 
 PromptLike = str | list[dict[str, Any]] | Mapping[str, Any]
 StrPath = str | os.PathLike[str]
+Reward = str | Callable[..., Any]
 Settings = Mapping[str, Any] | None
 Callbacks = Iterable[Callable[[dict[str, Any]], Any]]
 
@@ -66,10 +83,20 @@ def dpo(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
     return train("dpo", *configs, callbacks=callbacks)
 
 
-def online(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
-    """Trains a model on its own replies, as rewards rank them, with online DPO or GRPO. See `train` for the arguments.
+def kto(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model on replies that are each marked as good or bad. See `train` for the arguments."""
+    return train("kto", *configs, callbacks=callbacks)
 
-    In a mapping, `reward.function` may also be the function itself, or a list with some.
+
+def reward(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a reward model on pairs of a chosen and a rejected reply. See `train` for the arguments."""
+    return train("reward", *configs, callbacks=callbacks)
+
+
+def online(*configs: ConfigSource, callbacks: Callbacks = ()) -> RunResult:
+    """Trains a model on its own replies, as rewards or a teacher score them. See `train` for the arguments.
+
+    In a mapping, `reward.function`, `online.tools` and `online.environment` may also be the objects themselves.
     """
     return train("online", *configs, callbacks=callbacks)
 
@@ -235,19 +262,37 @@ def translate(
 
 
 def evaluate(
-    model: StrPath, data: StrPath, *, against: StrPath | None = None, search: bool = False, settings: Settings = None
-) -> Evaluation:
-    """Scores a model's translations of parallel text, in each direction.
+    model: Any,
+    data: Any,
+    *,
+    reward: Reward | Iterable[Reward] | None = None,
+    against: StrPath | None = None,
+    search: bool = False,
+    settings: Settings = None,
+) -> Evaluation | TaskEvaluation:
+    """Scores a model's replies to a task's rows by rewards, or without any its translations of parallel text.
 
-    `against` is a second model to compare with. It always decodes greedily, so it may be the first one again to
-    measure what `search` gains. `settings` takes the command's other flags, as in `{"translation.directions": "x-x"}`.
+    `reward` is what `reward.function` takes, and then `model` and `data` are what `model.source` and `data.train` do.
+    `against` is a second model to compare with. It always translates greedily, so it may be the first one again to
+    measure what `search` gains. `settings` takes the command's other flags, as in `{"sampling.samples": 8}`.
     """
+    other = None if against is None else os.fspath(against)
+    if other == "":
+        raise InputError("--against needs a model")
+    if reward or any(str(key).partition(".")[0] in ("reward", "online") for key in settings or ()):
+        if search:
+            raise InputError("search is for translation, and a reward scores a task")
+        given = {"model.source": model, "data.train": data} | ({"reward.function": reward} if reward else {})
+        with loaded_config(TaskEvaluateConfig, settings or {}, given) as task:
+            from drivetrain.commands.evaluate_task import evaluate_task
+            from drivetrain.launch import start
+
+            return start.decode(partial(evaluate_task, task, other), task, [other] if other else [])
     config = load_config(EvaluateConfig, settings or {}, {"model.source": model})
-    from drivetrain.commands.evaluate import EvaluateCommand
+    from drivetrain.commands.evaluate_translations import EvaluateCommand
     from drivetrain.launch import start
 
-    other = None if against is None else os.fspath(against)
-    return start.decode(EvaluateCommand(config, os.fspath(data), other, search).job, config)
+    return start.decode(EvaluateCommand(config, os.fspath(data), other, search).job, config, [other] if other else [])
 
 
 def trees(run: StrPath, round: int | None = None) -> list[dict[str, Any]]:

@@ -59,6 +59,33 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """A mean over rows, with its 95% bootstrap interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class TaskEvaluation:
+    """How well a model does on a task, by its rewards."""
+
+    samples: int
+    """Replies per row."""
+    scores: dict[str, Estimate]
+    """`reward`, and `pass@1`, `pass@2`, `pass@4` and so on up to `samples`."""
+    metrics: dict[str, float]
+    """Those that `online` logs of its rollouts, such as `reply_length` and each reward's own mean."""
+    rows: list[dict[str, Any]] = field(repr=False)
+    """Each row's `origin`, its columns under `row`, and its `completions`, each with `text` and `reward`."""
+    against: "TaskEvaluation | None" = None
+    """That of the second model."""
+    leads: dict[str, Estimate] | None = None
+    """Keyed like `scores`: the lead over the second model, row by row."""
+
+
+@dataclass(frozen=True)
 class Prepared:
     """Tokenised text, in Megatron's files."""
 

@@ -1,7 +1,11 @@
-"""Imports what a user names as `file.py:name` or `module:name`."""
+"""Imports what a user names as `file.py:name` or `module:name`, and has what it takes to run it."""
 
+import asyncio
+import functools
 import importlib
+import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +17,7 @@ import cloudpickle
 from drivetrain.errors import InputError, first_line
 
 _PACKAGE = str(Path(__file__).parent)
+_STARTING = threading.Lock()
 
 
 def run_file(path: Path) -> ModuleType:
@@ -39,6 +44,19 @@ def import_user_object(name: str, run: Callable[[Path], Any] = run_file) -> Any:
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {place} raised {describe_error(error)}") from error
     return getattr(module, attribute, None)
+
+
+@functools.cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The loop for async functions. It has a thread of its own, because a notebook's thread runs one already."""
+    with _STARTING:
+        return _loop_of(os.getpid())  # a fork has no copy of that thread
 
 
 def describe_error(error: BaseException) -> str:

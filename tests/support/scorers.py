@@ -52,3 +52,8 @@ def delegating(prompts):
     process = subprocess.Popen(["sleep", "600"], stderr=subprocess.DEVNULL)
     Path(prompts[0]).write_text(str(process.pid))
     ThreadPoolExecutor().submit(time.sleep, 600).result()
+
+
+def coarse(completion_ids, **columns):
+    """It ties for some prompts, and leaves some replies unscored."""
+    return [None if ids[0] % 7 == 1 else float(ids[0] % 4 == 0) - 3 for ids in completion_ids]

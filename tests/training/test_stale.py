@@ -10,14 +10,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from drivetrain.rollouts.rewards.fingerprint import reward_fingerprint
 from safetensors.torch import load_file
 
 import drivetrain
 from drivetrain import InputError, RunError
 from drivetrain.checkpoints.sharded import Snapshot
+from drivetrain.config.rollouts import RewardConfig
 from drivetrain.launch.supervision import supervisor
-from drivetrain.recipes.online.config import RewardConfig
-from drivetrain.recipes.online.rewards.fingerprint import reward_fingerprint
 from tests.support import tiny
 from tests.support.ranks import losses
 

@@ -25,7 +25,7 @@ from drivetrain.data.chat.tokenizer import Tokenizer
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_roles, canonical_shapes, transformers_names
 from drivetrain.model.implementation import exported_config
-from drivetrain.model.names import EMBEDDING, HEAD
+from drivetrain.model.names import EMBEDDING, HEAD, SCORE
 from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -158,7 +158,7 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
 
     It returns what `write_tokenizer` does.
     """
-    if generation:
+    if generation and not source.spec.num_labels:
         stops = source.stop_tokens[0] if len(source.stop_tokens) == 1 else source.stop_tokens or None
         special = {key: source.special_ids(key) for key in ("bos_token_id", "pad_token_id")}
         special = {key: value for key, value in special.items() if value is not None}
@@ -169,7 +169,9 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
             source.processor.write(folder)
     if source.has_tokenizer:
         files, end = source.tokenizer_files, source.end_token
-        return write_tokenizer(folder, source.tokenizer, files, source.has_new_template, end)
+        return write_tokenizer(
+            folder, source.tokenizer, files, source.has_new_template, end, bool(source.spec.num_labels)
+        )
     if source.remote_code_tokenizer:
         remote_code_tokenizer.copy(source.remote_code_tokenizer, folder)
     return None
@@ -180,6 +182,7 @@ def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
 
     def empty(name: str, size: tuple[int, ...]) -> Tensor:
         name = EMBEDDING if name == HEAD and source.weights and source.weights.spec.tied_embeddings else name
+        name = EMBEDDING if name == SCORE and source.weights and not source.weights.spec.num_labels else name
         kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
         return torch.empty(size, dtype=fixed.get(name, kind), device="meta")
 

@@ -106,7 +106,7 @@ class FolderWeights:
 
     def _check_spare(self, name: str) -> None:
         """Refuses a stored tensor that the model does not use, unless it changes nothing."""
-        if name == HEAD and self.spec.tied_embeddings:
+        if name == HEAD and (self.spec.tied_embeddings or self.spec.num_labels):
             return
         if name.endswith(_SHARED_GATE) and self.spec.moe:
             if self.spec.moe.shared_intermediate_size and self._read(name).any():

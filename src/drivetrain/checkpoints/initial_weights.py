@@ -11,7 +11,7 @@ from drivetrain.checkpoints.hf import StoredWeights
 from drivetrain.checkpoints.peft import AdapterWeights
 from drivetrain.model.canonical import canonical_roles, canonical_shapes, initial_value, transformers_names
 from drivetrain.model.lora import is_adapter
-from drivetrain.model.names import EMBEDDING, HEAD, MTP_PREFIX, VISION
+from drivetrain.model.names import EMBEDDING, HEAD, MTP_PREFIX, SCORE, VISION
 from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -43,7 +43,10 @@ class InitialWeights:
         if self.stored is None:
             name = EMBEDDING if is_table and self.spec.tied_embeddings else name
             return self._random(name, canonical_shapes(self.spec)[name])
-        tensor = self.stored.read(EMBEDDING if is_table and self.stored.spec.tied_embeddings else name)
+        if name == SCORE and not self.stored.spec.num_labels:
+            tensor = self._random(name, canonical_shapes(self.spec)[name])
+        else:
+            tensor = self.stored.read(EMBEDDING if is_table and self.stored.spec.tied_embeddings else name)
         if is_table and (missing := self.spec.vocab_size - len(tensor)) > 0:
             tensor = torch.cat([tensor.float(), tensor.float().mean(0).expand(missing, -1)])
         for changes in self.adapters:

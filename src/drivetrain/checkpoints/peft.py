@@ -18,7 +18,7 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_shapes, transformers_names
 from drivetrain.model.families import FAMILIES
-from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.names import EMBEDDING, HEAD, SCORE, VISION
 from drivetrain.model.places import Place, places_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -74,6 +74,12 @@ class AdapterWeights:
             tensor[self.rows[name][0]] = self.rows[name][1]
         return tensor
 
+    def without_head(self) -> "AdapterWeights":
+        """What it does to a classifier, which has no LM head."""
+        parts: tuple[dict[str, Any], ...] = self.factors, self.rows, self.whole
+        factors, rows, whole = ({name: x for name, x in part.items() if name != HEAD} for part in parts)
+        return AdapterWeights(factors, rows, whole)
+
     def merged(self, name: str, tensor: Tensor) -> Tensor:
         """A matrix with B @ A added."""
         if name not in self.factors:
@@ -89,9 +95,9 @@ def trained_changes(trained: dict[str, Tensor], lora: LoraConfig, spec: ModelSpe
     """
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
     pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
-    tower, ids = {name: tensor for name, tensor in trained.items() if name.startswith(VISION)}, list(spec.trained_ids)
-    changes = AdapterWeights(_turned(pairs, spec), whole=tower, unties=HEAD in pairs)
-    for name in _TABLES if ids else ():
+    whole = {name: tensor for name, tensor in trained.items() if name == SCORE or name.startswith(VISION)}
+    changes, ids = AdapterWeights(_turned(pairs, spec), whole=whole, unties=HEAD in pairs), list(spec.trained_ids)
+    for name in _TABLES[: 1 if spec.num_labels else 2] if ids else ():
         own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
         changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
     return changes
@@ -126,7 +132,7 @@ def _peft_places(base: StoredWeights, stacked: bool = False) -> dict[str, Place]
 
 def _peft_names(base: StoredWeights) -> dict[str, str]:
     """PEFT's name for the tensor that holds each canonical one."""
-    return {name: place.stored for name, place in _peft_places(base).items()}
+    return {name: place.stored for name, place in _peft_places(base).items()} | {SCORE: SCORE}
 
 
 def with_rope(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -151,7 +157,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     unsupported += [key for key, value in settings.items() if value and key not in _UNDERSTOOD]
     if settings.get("init_lora_weights", True) not in _PLAIN_INITS:
         unsupported.append("init_lora_weights")
-    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+    if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_CLS"):
         unsupported.append("task_type")
     if unsupported:
         first = f"{unsupported[0]} = {settings.get(unsupported[0])!r:.60}"
@@ -165,6 +171,8 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
         raise InputError(f"there is no {TENSORS}; pickled weights (.bin, .pt) are not read, as they can run code")
     settings, sizes = read_settings(folder), canonical_shapes(base.spec)
     sizes.setdefault(HEAD, sizes[EMBEDDING])
+    if settings.get("task_type") == "SEQ_CLS":
+        sizes.setdefault(SCORE, (1, base.spec.hidden_size))
     own, turned, parts = _peft_names(base), _transposed(base.spec), defaultdict[str, dict[str, Place]](dict)
     for places in (_peft_places(base), _peft_places(base, stacked=True)):
         for name, place in places.items():
@@ -201,7 +209,9 @@ def read_changes(folder: Path, base: StoredWeights) -> AdapterWeights:
             raise InputError(f"only plain LoRA is read, and this also holds {key}; {_ADVICE}")
     if not factors:
         raise InputError(f"{TENSORS} holds no LoRA weights")
-    if base.spec.tied_embeddings:
+    if SCORE in sizes and not (SCORE in changes.whole or base.spec.num_labels):
+        raise InputError(f"it is a classifier's adapter, but {TENSORS} has no score head with one output")
+    if base.spec.tied_embeddings and SCORE not in sizes:
         _follow_tie(changes, settings, base)
     for name in (name for name in _TABLES if name in changes.whole):  # PEFT saves a copy of these if in doubt
         if torch.equal(changes.whole[name], base.read(EMBEDDING if base.spec.tied_embeddings else name).float()):
@@ -252,6 +262,8 @@ def write_adapter(
     and loads the experts' gate or up only with all three of their matrices. Those that it will expect without our
     having trained them get zeros. Where transformers builds the model, or fuses matrices, each is named in full.
     """
+    if is_classifier := SCORE in stack[-1].whole:
+        stack = [changes.without_head() for changes in stack]
     layers, turned = [_turned(changes.factors, base.spec) for changes in stack], _transposed(base.spec)
     places = _peft_places(base, stacked=FAMILIES[base.spec.family].peft_stacks)
     ranks = [max(len(a) for a, _ in factors.values()) for factors in layers]
@@ -292,7 +304,12 @@ def write_adapter(
         return int(value) if (value := round(scale * rank, 9)).is_integer() else value
 
     targets = {name.removesuffix(".weight") if in_full else _kind(name) for name in parts if name not in stacks}
-    written |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": True, "bias": "none"}
+    written |= {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+        "inference_mode": True,
+        "bias": "none",
+    }
     written |= {"r": rank, "lora_alpha": alpha(rank), "target_modules": sorted(targets)}
     if wider:
         written |= {"rank_pattern": wider, "alpha_pattern": {name: alpha(own) for name, own in wider.items()}}
@@ -314,13 +331,13 @@ def _replacements(
     """
     ids = sorted({index for changes in stack for each, _ in changes.rows.values() for index in each})
     whole = {name for changes in stack for name in changes.whole}
-    names = _peft_names(base)
+    names, own_tables = _peft_names(base), _TABLES[: 1 if SCORE in whole else 2]
     if ids and not (whole.intersection(_TABLES) or HEAD in adapted or any(each.unties for each in stack)):
-        tables = [EMBEDDING] if base.spec.tied_embeddings else _TABLES
+        tables = [EMBEDDING] if base.spec.tied_embeddings else own_tables
         tensors = {_PREFIX + names[name].replace(".weight", _ROWS): before(name)[ids].float() for name in tables}
         settings: dict[str, Any] = {"trainable_token_indices": {_kind(names[name]): ids for name in tables}}
     else:
-        tensors, settings, whole = {}, {}, whole.union(_TABLES if ids else ())
+        tensors, settings, whole = {}, {}, whole.union(own_tables if ids else ())
     others = {module for name, own in names.items() if name not in whole for module in _modules(own)}
     for name in sorted(whole):
         module, _, kind = names[name].rpartition(".")

@@ -13,7 +13,7 @@ from drivetrain.checkpoints.sharded import checkpoint_reader
 from drivetrain.config.base import ConfigSection
 from drivetrain.config.loading import load_config
 from drivetrain.config.lora import LoraConfig
-from drivetrain.config.model import ModelConfig, PretrainModelConfig
+from drivetrain.config.model import ClassifierConfig, ModelConfig, PretrainModelConfig
 from drivetrain.config.vision import VisionConfig
 from drivetrain.errors import InputError, blame
 from drivetrain.model.canonical import trained_shapes
@@ -36,6 +36,12 @@ class _PretrainSections(_ModelSections):
     model: PretrainModelConfig
 
 
+class _ClassifierSections(_ModelSections):
+    """The same sections, of a reward model's run."""
+
+    model: ClassifierConfig
+
+
 class RunCheckpoint:
     """A checkpoint with the config of the run that wrote it."""
 
@@ -48,7 +54,8 @@ class RunCheckpoint:
             self.is_pretraining = "mtp" in self.record
             sections = recorded_sections(self.record, _ModelSections.model_fields)
             sections = with_absolute_paths(sections, working_directory(self.run, self.record))
-            self.config = load_config(_PretrainSections if self.is_pretraining else _ModelSections, sections)
+            kind = _ClassifierSections if self.record.get("num_labels") else _ModelSections
+            self.config = load_config(_PretrainSections if self.is_pretraining else kind, sections)
         self.lora = self.config.lora if self.config.lora.rank else None
         self.started = datetime.fromisoformat(self.record["started"])
 

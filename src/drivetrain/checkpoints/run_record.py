@@ -16,6 +16,7 @@ _CHECKPOINT = re.compile(r"step-(\d+)")
 _PATHS = (
     "model.source", "model.tokenizer", "model.chat_template", "reference.source", "distill.teacher", "distill.cache",
     "data.train", "data.valid", "data.test", "data.blend", "cold.data", "reward.function", "reward.model",
+    "online.tools", "online.environment",
 )  # fmt: skip
 
 
@@ -93,9 +94,9 @@ def local_inputs(config: RecipeConfig) -> list[tuple[str, Path]]:
 
 
 def _each_path(value: Any, change: Callable[[str], str]) -> Any:
-    """Applies `change` to each path in a config value: a string, a table with a `path`, or a list of those."""
+    """Applies `change` to each path in a config value: a string, a table of them or with a `path`, or a list."""
     if isinstance(value, list):
         return [_each_path(item, change) for item in value]
     if isinstance(value, dict):
-        return value | {"path": _each_path(value.get("path"), change)}
+        return value | {key: _each_path(value[key], change) for key in (["path"] if "path" in value else value)}
     return change(value) if isinstance(value, str) else value

@@ -28,7 +28,14 @@ from drivetrain.config.model import PRESET, ModelConfig, RopeConfig
 from drivetrain.config.vision import VisionConfig
 from drivetrain.console import plural
 from drivetrain.data.chat.render import Renderer
-from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, pin_end_token, use_chatml
+from drivetrain.data.chat.tokenizer import (
+    Tokenizer,
+    has_tokenizer,
+    load_tokenizer,
+    pin_end_token,
+    use_chatml,
+    use_distinct_pad,
+)
 from drivetrain.data.images.loader import ImageLoader
 from drivetrain.data.images.processor import ImageProcessor, has_processor
 from drivetrain.errors import InputError, blame
@@ -36,6 +43,7 @@ from drivetrain.model.canonical import (
     canonical_shapes,
     parameter_count,
 )
+from drivetrain.model.classifier import as_classifier, label_count
 from drivetrain.model.families import FAMILIES
 from drivetrain.model.families.qwen2_moe import UNGATED_KEY
 from drivetrain.model.image_encoder import FeatureCache
@@ -78,6 +86,7 @@ class ModelSource:
             paths = (folder / "generation_config.json" for folder in (self._own_folder, self.folder, *beside))
             self.generation = next((read_json(path) for path in paths if path.exists()), {})
             self.own_tokenizer_path, self._merges = own_tokenizer(self._own_folder, self.folder, self.megatron)
+        self._choose_head()
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
         self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
@@ -107,6 +116,16 @@ class ModelSource:
             self.config.pop(UNGATED_KEY, None)
         if self.vision.frozen != self.vision and not self.spec.vision:
             raise InputError(f"vision.train has no effect: {self.name} has no vision tower with a processor")
+
+    def _choose_head(self) -> None:
+        """Makes the config a classifier's if one is wanted, and refuses a classifier where a language model is."""
+        is_adapter = self.base is not self.settings and not self.origin
+        has_score = is_adapter and peft.read_settings(self._own_folder).get("task_type") == "SEQ_CLS"
+        if self.settings.head == "lm" and (has_score or label_count(self.config)):
+            raise InputError(f"{self.name} is a sequence classifier, which predicts no text; reward.model takes one")
+        if self.settings.head == "score" or (has_score and not label_count(self.config)):
+            with blame(self.name):
+                self.config = as_classifier(self.config)
 
     def spec_of(self, config: dict[str, Any]) -> ModelSpec:
         """The spec of its config, or of one that is made from that."""
@@ -224,6 +243,8 @@ class ModelSource:
             locate.use_template(self.tokenizer, settings.chat_template)
         vocabulary = self.tokenizer.get_vocab() if settings.add_tokens else {}
         self.tokenizer.add_tokens([token for token in settings.add_tokens if token not in vocabulary])
+        if settings.head == "score":
+            text["pad_token_id"] = use_distinct_pad(self.tokenizer)
 
         # New tokens take a padded vocabulary's spare rows before the matrices grow.
         self._known, self._new = min(known, text["vocab_size"]), len(self.tokenizer) - known

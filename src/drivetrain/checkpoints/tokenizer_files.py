@@ -22,7 +22,7 @@ _ONLY_IN_5 = ("TokenizersBackend", "PythonBackend", "SentencePieceBackend", "Mis
 
 
 def write_tokenizer(
-    folder: Path, tokenizer: Tokenizer, original: Path, new_template: bool, end: int | None
+    folder: Path, tokenizer: Tokenizer, original: Path, new_template: bool, end: int | None, new_pad: bool = False
 ) -> Tokenizer | None:
     """Writes a tokenizer, with `end` as its end token.
 
@@ -38,7 +38,7 @@ def write_tokenizer(
     _write_vocabulary(folder, tokenizer, config)
     if new_template:
         _write_template(folder, tokenizer.chat_template, config)
-    _write_special_tokens(folder, tokenizer, config, end)
+    _write_special_tokens(folder, tokenizer, config, end, new_pad)
     generic = config | {"tokenizer_class": _ONLY_IN_5[0]}
     for settings in (_portable(config, tokenizer), _portable(generic, tokenizer)):
         if json.dumps(settings) != before:
@@ -109,16 +109,20 @@ def _write_template(folder: Path, template: str | dict[str, str], config: dict[s
         config["chat_template"] = template
 
 
-def _write_special_tokens(folder: Path, tokenizer: Tokenizer, config: dict[str, Any], end: int | None) -> None:
-    """Records the start and end tokens in the files and in `config`."""
+def _write_special_tokens(
+    folder: Path, tokenizer: Tokenizer, config: dict[str, Any], end: int | None, new_pad: bool
+) -> None:
+    """Records the start, end and any new padding token in the files and in `config`."""
     mapping = read_json(path) if (path := folder / "special_tokens_map.json").exists() else {}
     for key in ("bos_token", "eos_token"):  # these may have come from the defaults of a class
         if getattr(tokenizer, key) and key not in config and key not in mapping:
             config[key] = getattr(tokenizer, key)
+    changed = {"pad_token": tokenizer.pad_token} if new_pad and tokenizer.pad_token else {}
     if end is not None and end != tokenizer.eos_token_id and (token := tokenizer.added_tokens_decoder.get(end)):
-        config["eos_token"] = token.content
-        if "eos_token" in mapping:
-            write_json(path, mapping | {"eos_token": token.content})
+        changed["eos_token"] = token.content
+    config |= changed
+    if changed.keys() & mapping.keys():
+        write_json(path, mapping | changed)
 
 
 def _portable(config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:

@@ -5,7 +5,13 @@ from typing import Any, NoReturn, get_args
 
 from drivetrain import __version__
 from drivetrain.cli.reference import help_text
-from drivetrain.commands.config import ConvertConfig, EvaluateConfig, GenerateConfig, TranslateConfig
+from drivetrain.commands.config import (
+    ConvertConfig,
+    EvaluateConfig,
+    GenerateConfig,
+    TaskEvaluateConfig,
+    TranslateConfig,
+)
 from drivetrain.config.base import ConfigSection
 from drivetrain.config.corpus import Documents
 from drivetrain.config.hardware import FIGURES, HARDWARE, Hardware
@@ -39,7 +45,10 @@ _COMMANDS = {  # each one's summary, and the arguments of an example
         "translate a file, standard input or what you type, line by line",
         "runs/selfplay --from de --to fr --input de.txt --output fr.txt",
     ),
-    "evaluate": ("score a model's translations of parallel text", "runs/selfplay --data parallel/"),
+    "evaluate": (
+        "score a model's replies to a task by rewards, or its translations of parallel text",
+        "runs/online --data problems.jsonl --reward exact_answer --against runs/sft",
+    ),
     "trees": ("show saved search trees, with their pairs", "runs/selfplay --round 1"),
     "report": ("write a run's report.html, or one page that compares several runs", "runs/sft runs/sft-lora"),
     "convert": (
@@ -59,6 +68,10 @@ _MAIN_SETTINGS = {
     "evaluate": "translation.languages translation.directions scorers max_rows search.scorer sampling.max_new_tokens "
     "precision parallel.workers",
 }
+_MAIN_TASK_SETTINGS = (
+    "sampling.samples sampling.temperature sampling.max_new_tokens online.tools online.environment reward.model "
+    "pass_threshold data.max_rows"
+)
 _DECODING: dict[str, type[ConfigSection]] = {
     "generate": GenerateConfig,
     "translate": TranslateConfig,
@@ -66,6 +79,7 @@ _DECODING: dict[str, type[ConfigSection]] = {
 }
 _SHORT_FLAGS = {name.replace("_", "-"): f"sampling.{name}" for name in SamplingConfig.model_fields}
 _SHORT_FLAGS |= {name: f"translation.{name}" for name in ("languages", "directions")}
+_SHORT_FLAGS |= {name.replace("_", "-"): f"online.{name}" for name in ("tools", "environment", "max_turns")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -91,12 +105,21 @@ def parse(words: list[str]) -> argparse.Namespace:
     if wrong := [name for name in ("first", "count") if getattr(arguments, name, 1) < 1]:
         raise InputError(f"--{wrong[0]} must be at least 1")
     kind = ConvertConfig if words[0] == "convert" else _DECODING.get(words[0], ConfigSection)
+    short_flags = _SHORT_FLAGS if words[0] in _DECODING else {}
+    if words[0] == "evaluate":
+        sections = {short_flags.get(flag, flag).partition(".")[0] for flag, _ in flags}
+        arguments.is_task = bool(arguments.reward or sections & {"reward", "online"})
+        if arguments.is_task:
+            kind, short_flags = (
+                TaskEvaluateConfig,
+                short_flags | dict.fromkeys(("max-rows", "max_rows"), "data.max_rows"),
+            )
     if "configs" in arguments:
         arguments.recipe = recipes.get(words[0]) or find_recipe(arguments.recipe)
         kind = arguments.recipe.config
     overrides: dict[str, Any] = {}
     for flag, text in flags:
-        key = _SHORT_FLAGS.get(flag, flag) if words[0] in _DECODING else flag
+        key = short_flags.get(flag, flag)
         key = key.replace("-", "_") if key.replace("-", "_") in dict(keys(kind)) else key
         overrides[key] = flag_value(kind, key, _value(kind, key, text))
     arguments.overrides = overrides
@@ -153,6 +176,9 @@ def _parsers(recipes: dict[str, Recipe], all_settings: bool) -> tuple[_Parser, d
 
     def add_with_settings(name: str, usage: str, kind: type[ConfigSection], main: str) -> argparse.ArgumentParser:
         settings = help_text(kind, None if all_settings else main.split())
+        if name == "evaluate":
+            on_a_task = help_text(TaskEvaluateConfig, None if all_settings else _MAIN_TASK_SETTINGS.split())
+            settings = f"with a reward, {on_a_task}\n\nfor translation, {settings}"
         for flag, key in _SHORT_FLAGS.items() if name in _DECODING else ():
             settings = settings.replace(f"--{key}", f"--{flag}")
         command = add(name, usage, settings)
@@ -217,9 +243,13 @@ def _parsers(recipes: dict[str, Recipe], all_settings: bool) -> tuple[_Parser, d
     translate.add_argument("--search", **searching)
     translate.add_argument("--trees", metavar="FILE", help="with --search, save the trees here")
 
-    evaluate = add_about_model("evaluate", "--data FOLDER [--against MODEL] [--search] [--json]")
-    evaluate.add_argument("--data", required=True, metavar="FOLDER", help="line-aligned, or rows of translations")
-    evaluate.add_argument("--against", metavar="MODEL", help="compare with this model's greedy translations")
+    evaluate = add_about_model("evaluate", "--data PATH [--reward FUNCTION] [--against MODEL] [--output FILE] [--json]")
+    evaluate.add_argument("--data", required=True, metavar="PATH", help="rows with prompts, or parallel text")
+    evaluate.add_argument(
+        "--reward", action="append", metavar="FUNCTION", help="as reward.function; repeat it for more"
+    )
+    evaluate.add_argument("--against", metavar="MODEL", help="compare with this model, which translates greedily")
+    evaluate.add_argument("--output", metavar="FILE", help="save a task's replies here, and not in runs/evaluate/")
     evaluate.add_argument("--search", **searching)
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -15,6 +15,7 @@ from drivetrain.config.hardware import FIGURES
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output, printable
 from drivetrain.errors import DrivetrainError, Hang, InputError, Interrupted
+from drivetrain.results import Evaluation
 
 
 def main(words: list[str] | None = None) -> int:
@@ -109,10 +110,17 @@ def _translate(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
+    if arguments.is_task:
+        from drivetrain.cli.evaluate import evaluate_task
+
+        return evaluate_task(arguments)
+    if arguments.output:
+        raise InputError("--output saves the replies to a task, so it needs --reward")
     choices = {"against": arguments.against, "search": arguments.search, "settings": arguments.overrides}
     result = api.evaluate(arguments.model, arguments.data, **choices)
     from drivetrain.cli.scores import show_scores
 
+    assert isinstance(result, Evaluation)
     show_scores(result, arguments)
 
 

@@ -9,15 +9,22 @@ from drivetrain.config.corpus import Documents
 from drivetrain.config.data import DataConfig, Sources
 from drivetrain.config.model import PretrainModelConfig
 from drivetrain.config.recipe import DecodingConfig, RecipeConfig
+from drivetrain.config.rollouts import EpisodeConfig, GreedySamplingConfig, RewardConfig
 from drivetrain.config.run import Dtype
 from drivetrain.config.sections import OptimConfig, SamplingConfig
 from drivetrain.recipes.selfplay.search_config import ScorerName, SearchCommandConfig
 
 
+class ConvertModelConfig(PretrainModelConfig):
+    """The `model` section of `convert`, which also takes a reward model."""
+
+    head = "stored"
+
+
 class ConvertConfig(ConfigSection):
     """The config of `convert`."""
 
-    model: PretrainModelConfig
+    model: ConvertModelConfig
     destination: Name
     dtype: Dtype | None = None
     iteration: NonNegativeInt | None = None
@@ -75,6 +82,40 @@ class EvaluateConfig(TranslateConfig):
     """More columns beside chrF and BLEU, each named as in `search.scorer`."""
     max_rows: PositiveInt | None = None
     """Scores at most this many lines."""
+
+
+class TaskDataConfig(DataConfig):
+    """The `data` section of `evaluate`, whose rows are in `train`."""
+
+    max_length: Annotated[int, Field(ge=2)] = 2**30
+    """Tokens in a prompt with its reply; by default the model's context."""
+
+
+class TaskEvaluateConfig(DecodingConfig):
+    """The config for scoring replies by rewards."""
+
+    seed: NonNegativeInt = 0
+    """That of the samples, and of the bootstrap."""
+    data: TaskDataConfig
+    reward: RewardConfig = RewardConfig()
+    sampling: GreedySamplingConfig = GreedySamplingConfig()
+    online: EpisodeConfig = EpisodeConfig()
+    pass_threshold: float = 1.0
+    """The reward from which a reply counts as a pass."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _raw_is_the_datas(cls, given: Any) -> Any:
+        data = given.get("data")
+        return given | {"data": data | {"raw": given["raw"]}} if "raw" in given and isinstance(data, dict) else given
+
+    @model_validator(mode="after")
+    def _all_has_effect(self) -> Self:
+        if not (self.reward.count or self.online.environment):
+            raise ValueError("give --reward, reward.model or an environment")
+        if unused := self.data.model_fields_set & {"valid", "split", "weights", "shuffle", "overlong", "train_on"}:
+            raise ValueError(f"data.{min(unused)} is for training, and evaluate has no use for it")
+        return self
 
 
 class SessionDataConfig(DataConfig):

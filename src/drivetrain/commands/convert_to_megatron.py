@@ -28,6 +28,8 @@ class MegatronExport:
     def __init__(self, source: ModelSource, dtype: str | None) -> None:
         if running := source.spec.transformers:
             raise InputError(f"only our decoder's families are written for Megatron, and {running.reason}")
+        if source.spec.num_labels:
+            raise InputError(f"{source.name} is a sequence classifier, and Megatron's GPT model has no score head")
         source.open()
         spec = replace(source.spec, mtp_depth=0, config=None, vision=None)
         self.source, self._own = source, canonical_shapes(spec)

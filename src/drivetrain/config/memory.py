@@ -17,7 +17,7 @@ def memory_advice(config: RecipeConfig, micro_tokens: int | None = None, recompu
         activations.append(f"lower data.max_length from {config.data.max_length}, or raise parallel.cp")
     if config.samples_replies:
         activations.append("lower sampling.batch_size or sampling.cache_gib")
-    if config.frozen_source and not config.reference_settings:
+    if config.frozen_sources and not config.reference_settings:
         activations.append("store the teacher's predictions in distill.cache")
 
     state = ["raise parallel.workers" if layout.shards is None else "raise or remove parallel.shards"]

@@ -82,6 +82,8 @@ class ModelConfig(ConfigSection):
 
     pretrains: ClassVar[bool] = False
     """Random weights then start as Megatron's do, and the model may lack a tokenizer."""
+    head: ClassVar[Literal["lm", "score", "stored"]] = "lm"
+    """The head that the model must have. A language model that needs a `score` head gets a new one."""
 
     source: Name
     """A Hugging Face model or PEFT adapter, as a hub id or folder; a finished run's folder; a Megatron checkpoint;
@@ -137,6 +139,18 @@ class PretrainModelConfig(ModelConfig):
     """The `model` section of `pretrain` and `convert`, where a model may lack a tokenizer."""
 
     pretrains = True
+
+
+class ClassifierConfig(ModelConfig):
+    """The `model` section of `reward`."""
+
+    head = "score"
+
+
+class StoredModelConfig(ModelConfig):
+    """The settings of a model that is taken as it is, whichever head it has."""
+
+    head = "stored"
 
 
 class ReferenceConfig(ConfigSection):

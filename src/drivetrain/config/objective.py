@@ -1,4 +1,4 @@
-"""Terms that `pretrain` and `sft` can add to their loss."""
+"""Terms that a recipe can add to its loss."""
 
 from typing import Annotated, Literal, Self
 
@@ -28,13 +28,24 @@ class MoeLossConfig(ConfigSection):
         return self
 
 
-class DistillConfig(ConfigSection):
+class TeacherConfig(ConfigSection):
+    """What every `distill` section has."""
+
+    teacher: Name | None = None
+    """A model with the same vocabulary, whose predictions are learned."""
+
+    @model_validator(mode="after")
+    def _can_teach(self) -> Self:
+        if self.teacher and self.teacher.startswith(PRESET):
+            raise ValueError(f"{self.teacher} has random weights, and nothing to teach")
+        return self
+
+
+class DistillConfig(TeacherConfig):
     """The `distill` section: a teacher, and how its predictions are learned."""
 
     enabled_by = "wanted", "set distill.teacher or distill.cache too"
 
-    teacher: Name | None = None
-    """A model with the same vocabulary, whose predictions are learned."""
     cache: Name | None = None
     """The folder that `drivetrain teach` writes the teacher's predictions to. A run then reads them from there, and
     needs no `teacher`. One that is given is only compared with the cache's."""
@@ -42,12 +53,6 @@ class DistillConfig(ConfigSection):
     """How many of the teacher's likeliest tokens count on their own; by default 32, or all that the cache has."""
     alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The weight of the divergence from the teacher. The data's own cross-entropy gets the rest."""
-
-    @model_validator(mode="after")
-    def _can_teach(self) -> Self:
-        if self.teacher and self.teacher.startswith(PRESET):
-            raise ValueError(f"{self.teacher} has random weights, and nothing to teach")
-        return self
 
     @property
     def wanted(self) -> bool:

@@ -9,6 +9,7 @@ from drivetrain.config.data import DataConfig
 from drivetrain.config.lora import RATE_FACTOR, LoraConfig
 from drivetrain.config.model import ModelConfig, ReferenceConfig
 from drivetrain.config.objective import DistillConfig, MoeLossConfig
+from drivetrain.config.rollouts import GreedySamplingConfig, RewardConfig, SavedEpisodeConfig
 from drivetrain.config.run import RunConfig
 from drivetrain.config.sections import Device, LaunchConfig, OptimConfig, ParallelConfig, Precision, TrainConfig
 from drivetrain.config.vision import VisionConfig
@@ -42,7 +43,7 @@ class RecipeConfig(ConfigSection):
 
     @model_validator(mode="after")
     def _has_validation_data(self) -> Self:
-        for key in ("eval_every", "keep_best"):
+        for key in ("eval_every", "keep_best", "patience"):
             if getattr(self.run, key) and not self.data.validates:
                 raise ValueError(f'run.{key} needs validation data: set data.valid, or data.split to, say, "95,5"')
         return self
@@ -71,9 +72,9 @@ class RecipeConfig(ConfigSection):
         return self.run.timeout
 
     @property
-    def frozen_source(self) -> str | None:
-        """The name of another model that runs under the same layout."""
-        return None
+    def frozen_sources(self) -> list[str]:
+        """The names of other models that run under the same layout."""
+        return []
 
     @property
     def reference_settings(self) -> ReferenceConfig | None:
@@ -98,8 +99,34 @@ class SupervisedRecipeConfig(RecipeConfig):
     distill: DistillConfig = DistillConfig()
 
     @property
-    def frozen_source(self) -> str | None:
-        return None if self.distill.cache else self.distill.teacher
+    def frozen_sources(self) -> list[str]:
+        return [self.distill.teacher] if self.distill.teacher and not self.distill.cache else []
+
+
+class ScoredRecipeConfig(RecipeConfig):
+    """The config of a recipe on fixed data, whose evaluations can also sample replies and score them."""
+
+    free_keys = ("online.saved_prompts", "online.tool_timeout")
+
+    reward: RewardConfig = RewardConfig()
+    sampling: GreedySamplingConfig = GreedySamplingConfig()
+    online: SavedEpisodeConfig = SavedEpisodeConfig()
+
+    @property
+    def scores_replies(self) -> bool:
+        return bool(self.reward.count or self.online.environment)
+
+    @model_validator(mode="after")
+    def _has_prompts_to_score(self) -> Self:
+        if self.scores_replies and not (self.data.validates or self.data.shares[2]):
+            raise ValueError(
+                f"{self.recipe} uses a reward only to score replies to held-out prompts: set data.valid or data.split. "
+                "To train on a reward, use `drivetrain online`"
+            )
+        for name in () if self.scores_replies else ("sampling", "online"):
+            if getattr(self, name) != ScoredRecipeConfig.model_fields[name].default:
+                raise ValueError(f"the {name} settings have no effect without reward.function or reward.model")
+        return self
 
 
 class PreferenceOptimConfig(OptimConfig):
@@ -122,8 +149,8 @@ class ReferenceRecipeConfig(RecipeConfig):
         return self
 
     @property
-    def frozen_source(self) -> str | None:
-        return self.reference.source
+    def frozen_sources(self) -> list[str]:
+        return [self.reference.source] if self.reference.source else []
 
 
 class DecodingConfig(ConfigSection):

@@ -10,7 +10,7 @@ from drivetrain.errors import InputError, first_line
 
 Column = Literal[
     "messages", "conversations", "prompt", "completion", "instruction", "input", "output", "text",
-    "chosen", "rejected", "win_rate", "system", "tools", "label", "images",
+    "chosen", "rejected", "win_rate", "system", "tools", "label", "margin", "images",
 ]  # fmt: skip
 
 ROW_KEYS = ("data.train", "data.valid", "data.test", "cold.data")

@@ -26,9 +26,11 @@ class RunConfig(ConfigSection):
     """How many checkpoints stay."""
     eval_every: NonNegativeInt = 0
     """Steps between evaluations. The start and the last step are always evaluated. With 0 no other is, unless
-    `keep_best` needs some to choose from: then every tenth of the run is."""
+    `keep_best` or `patience` needs some to compare: then every tenth of the run is."""
     keep_best: bool = False
-    """Also keeps the model with the lowest validation loss, or for `online` the highest reward, in `best/`."""
+    """Also keeps the model with the highest validation reward, or without one the lowest loss, in `best/`."""
+    patience: PositiveInt | None = None
+    """Ends the run, and exports its model, once this many evaluations in a row have not improved on that score."""
     stop_at: PositiveInt | None = None
     """Saves and exits after this step, leaving the schedule as it is."""
     time_limit: PositiveFloat | None = None

@@ -47,12 +47,12 @@ class RowEncoder:
         if row.get("input_ids"):
             remarks.add("with both text and input_ids, of which the text is used (data.ignore leaves either out)")
         row_formats.check_wanted(row, "label" in self._named)
-        return Example(tuple(self._sequences(row_formats.supervised(row, self.raw), row, remarks)))
+        return Example(tuple(self.sequences(row_formats.supervised(row, self.raw), row, remarks)))
 
     def pair(self, row: FileRow, remarks: set[str]) -> Example:
         """A chosen and a rejected reply, for `dpo`."""
         row_formats.check_weight(row)
-        chosen, rejected = (self._sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
+        chosen, rejected = (self.sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
             when = " once they are cut" if any(map(_is_cut, remarks)) else ""
             raise Dropped(f"chosen and rejected are the same{when}")
@@ -64,8 +64,14 @@ class RowEncoder:
             remarks.add("without a win_rate, for which sppo equals sppo_hard")
         return replace(self.pair(row, remarks), columns={"win_rate": torch.tensor([1.0 if rate is None else rate])})
 
-    def prompt(self, row: FileRow, remarks: set[str]) -> Example:
-        """A prompt to sample from, with the row's columns for the rewards."""
+    def prompt(
+        self,
+        row: FileRow,
+        remarks: set[str],
+        change: Callable[[ChatRow | TextRow], ChatRow] | None = None,
+        may_be_empty: bool = False,
+    ) -> Example:
+        """A prompt to sample from, after any `change` to it, with the row's columns for the rewards."""
         for name in row_formats.EXTRAS if row.get("prompt") and "input" not in self._named else ():
             if row.get(name) and str(row[name]).strip() not in str(row["prompt"]):
                 raise InputError(
@@ -73,9 +79,10 @@ class RowEncoder:
                     f"set data.columns.input to {name} for the first, or data.ignore to {name} for the second"
                 )
         start = with_images(row_formats.any_prompt(row, self.raw), row, self.renderer.processor)
+        start = change(start) if change else start
         row.read |= row.keys()  # the rewards get them all
         said = start.prompt if isinstance(start, TextRow) else "".join(m["content"] for m in start.messages)
-        if not said.strip():
+        if not (said.strip() or may_be_empty):
             raise Dropped("the prompt is empty")
         if row_formats.ends_with_reply(start):
             remarks.add("whose prompt ends with an assistant's turn, so the reply is another turn after it")
@@ -98,7 +105,7 @@ class RowEncoder:
             remarks.add("with input_ids, whose labels and masks decide the targets, and not data.train_on")
         return Example(tuple(self._fitted([sequence], remarks)))
 
-    def _sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
+    def sequences(self, item: ChatRow | TextRow, row: FileRow, remarks: set[str]) -> list[TokenSequence]:
         """The token sequences of the replies that `data.train_on` selects."""
         limit, train_on, item = self.max_length, self.settings.train_on, with_images(item, row, self.renderer.processor)
         row.unread_keys |= self.renderer.template.unread_keys(item) if isinstance(item, ChatRow) else set()

@@ -35,6 +35,13 @@ class TokenSequence:
             targets[max(placed.span.start - 1, 0) : placed.span.stop - 1] = NO_TARGET
         return cls(tokens, targets, images=images)
 
+    @classmethod
+    def scored(cls, tokens: np.ndarray, reply: int = 0) -> "TokenSequence":
+        """A sequence whose one target is a classifier's first label, at its last token."""
+        targets = np.full_like(tokens, NO_TARGET)
+        targets[-1] = 0
+        return cls(tokens, targets, reply)
+
     @property
     def target_positions(self) -> np.ndarray:
         return (self.targets != NO_TARGET).nonzero()[0]

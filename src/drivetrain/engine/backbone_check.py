@@ -94,6 +94,8 @@ class _Check:
 
     def transform(self) -> LogitTransform | None:
         """What the model does after its head, found by putting known logits in the place of the head's."""
+        if self.spec.num_labels:
+            return LogitTransform()
         found: list[LogitTransform] = []
 
         def attempt(seed: int) -> None:
@@ -182,6 +184,8 @@ def _describe(spec: ModelSpec, faults: list[str]) -> str:
             if faults
             else "packed, with shared prefixes"
         )
+    if spec.num_labels:
+        return batches
     if not (logits := spec.transformers.logits):
         return f"{batches}; its own head gives all logits, since it does more to them than scale or cap them"
     changes = [f"scaled by {logits.scale:.6g}"] * (logits.scale != 1) + [

@@ -23,7 +23,8 @@ from drivetrain.data.example import Example
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
-from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, free_share, should_copy_to_host
+from drivetrain.engine.decoding import make_scheduler
+from drivetrain.engine.hardware import ComputeSettings, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
@@ -35,9 +36,8 @@ from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError, RunError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
-from drivetrain.generation.request import OnToken, Reply, Request
-from drivetrain.generation.scheduler import Scheduler, SchedulerLimits, own_share
-from drivetrain.generation.static_batching import StaticScheduler
+from drivetrain.generation.request import OnToken, Reply, Request, Turns
+from drivetrain.generation.scheduler import own_share
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.canonical import full_region, overlap, slices_in
 from drivetrain.model.decoder import Decoder
@@ -137,13 +137,10 @@ class Engine:
         totals, grads = torch.zeros(len(names), dtype=torch.float64, device=mesh.device), loss.logprob_grads(counts)
 
         def objective(final: FinalStates) -> Tensor:
-            scores = final.logprobs(loss.temperature, grads)
-            logprobs, student, mtp = scores.split([1, scores.shape[1] - 1 - loss.mtp_depth, loss.mtp_depth], 1)
-            further = {name: values for name, values in (("student", student), ("mtp", mtp)) if values.shape[1]}
+            values, further = final.for_loss(loss, grads)
             batch = replace(final.batch, columns=final.batch.columns | further)
             # A rank without examples still runs backward, because others may wait on its collectives.
-            is_idle = not final.example_indices
-            sums = dict.fromkeys(names, scores.sum()) if is_idle else loss.sums(logprobs.squeeze(1), batch)
+            sums = loss.sums(values, batch) if final.example_indices else dict.fromkeys(names, values.sum())
             shares = {name: sums[name] / counts[name] for name in names}
             if mesh.owns_results:
                 totals.add_(torch.stack([share.detach() for share in shares.values()]))
@@ -199,6 +196,15 @@ class Engine:
         """For each example, the log-probability of each of its targets."""
         return [values.squeeze(1) for values in self._scores(examples, lambda final: final.logprobs(temperature), 1)]
 
+    def scores(self, examples: list[Example]) -> list[Tensor]:
+        """For each example, a classifier's scores at its targets, as [targets, labels]."""
+        return self._scores(examples, FinalStates.scores, self.source.spec.num_labels)
+
+    def final_states(self, examples: list[Example]) -> list[Tensor]:
+        """For each example, what the head gets at its targets, as [targets, hidden_size]."""
+        found = self._scores(examples, FinalStates.states, self.source.spec.hidden_size)
+        return [states.to(self.compute.dtype) for states in found]
+
     def topk_logprobs(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
         found = self._scores(examples, lambda final: final.topk(count, below), 2 * count)
@@ -215,19 +221,30 @@ class Engine:
             self._adapters_enabled = True
 
     @phase("generation")
-    def generate(self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None) -> list[list[Reply]]:
-        """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown."""
+    def generate(
+        self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None, turns: Turns | None = None
+    ) -> list[list[Reply]]:
+        """Each request's replies, from the current weights. `watch` sees this rank's, each time that one has grown.
+
+        With `turns`, a reply that has stopped may be given more tokens, and go on after them.
+        """
         if any(request.images for request in requests):
             self._accept_images()
-        done, scheduler = [], self._scheduler(requests, sampling)
+        self._inference_model = self._inference_model or self._new_inference_model()
+        scheduler = make_scheduler(
+            self._inference_model, requests, sampling, self.source.stop_tokens, self.compute, turns
+        )
+        done: dict[tuple[int, int], Reply] = {}
         with self._fast_path("decoding"):
             for reply in scheduler.run(requests):
                 if watch:
                     watch(reply)
                 if reply.done and self.mesh.tp_group.rank == self.mesh.pp_group.rank == 0:
-                    done.append(reply)
+                    done[reply.key] = reply
         groups: list[list[Reply]] = [[] for _ in requests]
-        for reply in sorted(chain(*self.mesh.world.all_gather_object(done)), key=lambda reply: reply.sample):
+        for reply in sorted(
+            chain(*self.mesh.world.all_gather_object(list(done.values()))), key=lambda reply: reply.sample
+        ):
             groups[reply.request].append(reply)
         return groups
 
@@ -401,25 +418,6 @@ class Engine:
             for stage in (stage for stage in model.stages if isinstance(stage, Decoder)):
                 self.compiler.apply(stage)
         return model
-
-    def _scheduler(self, requests: list[Request], sampling: SamplingConfig) -> Scheduler:
-        model = self._inference_model = self._inference_model or self._new_inference_model()
-        budget = sampling.cache_gib * 2**30 if sampling.cache_gib else free_share(self.mesh) / 2
-        slots = sampling.batch_size or default_decode_batch_size(model.device.type)
-        if model.state_bytes:  # recurrent states, a slot's and a waiting prompt's, take up to half
-            slots = max(1, min(slots, int(budget / 4 / model.state_bytes)))
-            budget = max(budget - 2 * slots * model.state_bytes, budget / 2)
-        by_rank = self.mesh.world.all_gather_object((int(budget / model.bytes_per_token), slots))
-        room, slots = map(min, zip(*by_rank, strict=True))
-        limits = SchedulerLimits(slots, room, min(room, self.compute.micro_tokens // self.mesh.dims.cp))
-        scheduler = (StaticScheduler if model.static else Scheduler)(model, sampling, self.source.stop_tokens, limits)
-        longest = max((len(request.prompt) + scheduler.limit(request) for request in requests), default=0)
-        if sampling.cache_gib and longest > room:
-            raise InputError(
-                f"sampling.cache_gib ({sampling.cache_gib:g}) has room for {room:,} tokens, "
-                f"but one prompt with its longest reply needs {longest:,}"
-            )
-        return scheduler
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
         moments = self.optimizer.moments if self.optimizer else {}

@@ -4,7 +4,7 @@ A loss never averages. It returns named sums over a microbatch, and says what ea
 result cannot depend on how the step was split.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from drivetrain.config.objective import MoeLossConfig, MtpConfig
 from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data.example import NO_TARGET, Example
 from drivetrain.data.packing import Batch
+from drivetrain.engine.reverse_kl import TeacherHead
 
 PAIR_METRICS = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
 
@@ -24,6 +25,10 @@ class Loss(Protocol):
 
     weights: dict[str, float]
     """The loss is this weighted sum of means. The other means are only reported."""
+    head: Literal["lm", "score"] = "lm"
+    """The head that it reads. With `score`, `sums` gets a classifier's scores in the place of log-probabilities."""
+    teacher: TeacherHead | None = None
+    """With this and the examples' column `teacher_states`, the batch's column `reverse_kl` has each target's."""
     temperature: float = 1.0
     """The logits are divided by this before they become log-probabilities."""
     mtp_depth: int = 0

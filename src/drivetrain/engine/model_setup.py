@@ -15,7 +15,7 @@ from drivetrain.parallel.group import Group
 
 def set_up_model(model: Weighted, compute: ComputeSettings, tensor: Group) -> None:
     """Applies the compute settings to a stage or a tower. `tensor` is its tensor-parallel group."""
-    if not isinstance(model, Tower) and model.is_last_stage:
+    if not isinstance(model, Tower) and model.is_last_stage and not model.spec.num_labels:
         room = logit_bytes(compute.device.type, total_memory(compute.device))
         room = room if compute.device.type == "cpu" else min(tensor.all_gather_object(room))  # GPUs may differ
         model.lm_head.chunk_logits = room // compute.dtype.itemsize

@@ -11,11 +11,12 @@ from torch import Tensor
 from drivetrain.data.example import Example
 from drivetrain.data.microbatches import plan_padded, plan_step
 from drivetrain.data.packing import Batch, pack, to_device
+from drivetrain.engine.losses import Loss
+from drivetrain.engine.reverse_kl import reverse_kl
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.errors import InputError
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
-from drivetrain.model.head import LMHead
 from drivetrain.model.recurrence import PackedRecurrence
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import ContextShard
@@ -30,7 +31,7 @@ class FinalStates:
 
     example_indices: list[int]  # its examples' places in the step
     batch: Batch
-    head: LMHead
+    stage: Backbone
     hidden: list[Tensor]  # for the targets, and then for each depth of multi-token prediction
     shards: list[ContextShard]  # which of the batch's targets each of those has
 
@@ -44,13 +45,35 @@ class FinalStates:
             ids = labels
             if depth == 0 and "teacher_ids" in self.batch.columns:
                 ids = torch.cat([labels, self.batch.columns["teacher_ids"]], 1)
-            own = self.head(hidden, shard.local_values(ids), grads[depth] if grads else None, temperature)
+            own = self.stage.lm_head(hidden, shard.local_values(ids), grads[depth] if grads else None, temperature)
             columns.append(shard.all_values(own))
         return torch.cat(columns, 1) if len(columns) > 1 else columns[0]
 
+    def scores(self) -> Tensor:
+        """[targets, labels]: a classifier's scores."""
+        return self.shards[0].all_values(self.stage.score(self.hidden[0]))
+
+    def states(self) -> Tensor:
+        """[targets, hidden_size]: what the head would get."""
+        return self.shards[0].all_values(self.hidden[0].float())
+
+    def for_loss(self, loss: Loss, grads: list[float] | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each target's value from the head that a loss reads, and the further columns that it has asked for."""
+        if loss.head == "score":
+            return self.scores().squeeze(1), {}
+        found = self.logprobs(loss.temperature, grads)
+        logprobs, student, mtp = found.split([1, found.shape[1] - 1 - loss.mtp_depth, loss.mtp_depth], 1)
+        further = {name: values for name, values in (("student", student), ("mtp", mtp)) if values.shape[1]}
+        if loss.teacher and self.example_indices:
+            shard = self.shards[0]
+            theirs = shard.local_values(self.batch.columns["teacher_states"])
+            own = reverse_kl(self.stage.lm_head, self.hidden[0], loss.teacher, theirs, loss.temperature)
+            further["reverse_kl"] = shard.all_values(own)
+        return logprobs.squeeze(1), further
+
     def topk(self, count: int, below: int) -> Tensor:
         """[targets, 2 * count]: the likeliest ids below a limit, and then their log-probabilities."""
-        return self.shards[0].all_values(self.head.topk(self.hidden[0], count, below))
+        return self.shards[0].all_values(self.stage.lm_head.topk(self.hidden[0], count, below))
 
 
 HeadFn = Callable[[FinalStates], Tensor]
@@ -119,7 +142,7 @@ def run_passes(
         )
         out, mtp_hidden, routing = stage(inputs)
         if stage.is_last_stage:
-            out = head_fn(FinalStates(plan[number], batch, stage.lm_head, [out, *mtp_hidden], shards))
+            out = head_fn(FinalStates(plan[number], batch, stage, [out, *mtp_hidden], shards))
         return router_losses.add_to(out, routing, microbatches[number], batch.layout) if router_losses else out
 
     def recv_buffer(number: int) -> Tensor:

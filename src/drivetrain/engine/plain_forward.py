@@ -82,7 +82,7 @@ class Probe:
         """The logits of one sequence alone, with eager attention."""
         self.use(attention="eager")
         inputs = {"input_ids": torch.tensor(np.array(tokens))[None].long()} | inputs
-        return self.model.plain(**{name: x.to(self.device) for name, x in inputs.items()}).logits[0].float()
+        return self.model.plain(**{name: x.to(self.device) for name, x in inputs.items()})[0].float()
 
     def batched(
         self,
@@ -102,7 +102,8 @@ class Probe:
         attend, images = PackedAttention(layout, spec, self.device), encode(layout.images)
         inputs = ModelInputs(batch.tokens, batch.positions, attend, batch.target_indices, images=images, layout=layout)
         with self._poisoning(slice(layout.offsets[first], layout.offsets[first + 1]) if poisoned else slice(0)):
-            logits = self.model.lm_head.logits(self.model(inputs).hidden).float()
+            hidden = self.model(inputs).hidden
+            logits = (hidden if spec.num_labels else self.model.lm_head.logits(hidden)).float()
         return list(logits.split([example.target_count for example in examples]))
 
     @contextmanager

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,14 +13,14 @@ from torch import Tensor
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
-from drivetrain.data.example import Example, TokenSequence
+from drivetrain.data.example import Example
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import Metrics, StepResult
 from drivetrain.errors import RunError
-from drivetrain.generation.request import OnToken, Reply, Request
+from drivetrain.generation.request import OnToken, Reply, Request, Turns
 from drivetrain.model.names import VISION
 from drivetrain.parallel.mesh import Mesh
 
@@ -70,20 +71,27 @@ class VerifyingEngine(Engine):
 
         return self._checked(attempt)
 
-    def generate(self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None) -> list[list[Reply]]:
+    def scores(self, examples: list[Example]) -> list[Tensor]:
+        return self._checked(partial(self._read, Engine.scores, "the reward model's scores", examples))
+
+    def final_states(self, examples: list[Example]) -> list[Tensor]:
+        return self._checked(partial(self._read, Engine.final_states, "the teacher's final states", examples))
+
+    def generate(
+        self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None, turns: Turns | None = None
+    ) -> list[list[Reply]]:
         """Samples replies and checks their logprobs. The single process only scores them, as a draw can tip."""
         if not sampling.temperature:  # there are no log-probabilities to compare
-            return super().generate(requests, sampling, watch)
+            return super().generate(requests, sampling, watch, turns)
 
         def attempt() -> tuple[list[list[Reply]], Errors]:
-            groups = Engine.generate(self, requests, sampling, watch)
+            groups = Engine.generate(self, requests, sampling, watch, turns)
             replies = [reply for group in groups for reply in group]
-            asked = [(requests[reply.request], reply) for reply in replies]
-            examples = [Example((TokenSequence.completing(r.prompt, reply.tokens, r.images),)) for r, reply in asked]
+            examples = [Example((reply.sequence(requests[reply.request]),)) for reply in replies]
             values = [torch.tensor(reply.logprobs) for reply in replies]
             return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
 
-        return self._checked(attempt)
+        return self._checked(attempt, repeatable=not turns)
 
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Runs both passes, and checks the loss, each gradient and the gradient's norm."""
@@ -131,15 +139,24 @@ class VerifyingEngine(Engine):
         expected = self.single_process.logprobs(examples, temperature)
         return {what: _error(torch.cat(values), torch.cat(expected), floor=1)}
 
-    def _checked(self, attempt: Callable[[], tuple[Result, Errors]]) -> Result:
+    def _read(
+        self, method: Callable[[Engine, list[Example]], list[Tensor]], what: str, examples: list[Example]
+    ) -> tuple[list[Tensor], Errors]:
+        """What one of the engine's methods gives for the examples, and on rank 0 its error."""
+        values = method(self, examples)
+        if not (self.single_process and examples):
+            return values, {}
+        return values, {what: _error(torch.cat(values), torch.cat(method(self.single_process, examples)), floor=1)}
+
+    def _checked(self, attempt: Callable[[], tuple[Result, Errors]], repeatable: bool = True) -> Result:
         """Returns an attempt's result, or raises if any of its errors is beyond the tolerance.
 
         Rounding can tip a router's near tie either way. Unlike a bug, that goes away if the weights move a little, so
-        an MoE model gets a few attempts.
+        an MoE model gets a few attempts, unless one calls tools.
         """
         spec = self.source.spec
         has_experts = spec.moe or (spec.transformers and spec.transformers.has_experts)
-        for left in reversed(range(_ATTEMPTS if has_experts else 1)):
+        for left in reversed(range(_ATTEMPTS if has_experts and repeatable else 1)):
             result, errors = attempt()
             self.errors = self.mesh.world.broadcast_object(errors)
             wrong = [what for what, error in self.errors.items() if not error <= TOLERANCE]

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from drivetrain.generation.prefill import Prefilled
+from drivetrain.generation.prefill import Paused, Prefilled
 
 
 class KvCache(Protocol):
@@ -21,6 +21,9 @@ class KvCache(Protocol):
 
     def add(self, prompt: Prefilled, limit: int) -> None:
         """Starts a reply at the end of the list."""
+
+    def take(self, index: int, length: int) -> Paused:
+        """A copy of what a reply has left of its first `length` tokens, those of its prompt included."""
 
     def remove(self, index: int) -> None:
         """Ends a reply. The last one takes its place."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.packing import to_device
 from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.prefill import Prefilled
+from drivetrain.generation.prefill import Paused, Prefilled
 from drivetrain.kernels.gpu.graphs import Graphs
 from drivetrain.kernels.paged_attention import PAGE, Pages, paged_attention
 from drivetrain.model.attention import NO_EXTRAS, AttentionExtras
@@ -60,20 +60,27 @@ class PagedCache:
         self._graphs = Graphs() if model.uses_graphs else None
 
     def has_room(self, prompt: Prefilled, limit: int) -> bool:
-        shared = 0 if prompt.request in self._prompts else _pages(len(prompt.rows) - 1)
+        shared = 0 if prompt.request in self._prompts else _pages(len(prompt.rows) - prompt.own - 1)
         return shared + _pages(limit) <= len(self._free_pages)
 
     def add(self, prompt: Prefilled, limit: int) -> None:
-        shared = len(prompt.rows) - 1
+        position = len(prompt.rows) - 1
+        shared = position - prompt.own
         if prompt.request not in self._prompts:
             self._prompts[prompt.request] = pages = self._take(_pages(shared))
-            rows = (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).flatten()[:shared]
-            self.entries.index_copy_(2, to_device(rows, self.model.device), prompt.entries(slice(shared)))
+            self.entries.index_copy_(2, self._rows(pages, shared), prompt.entries(slice(shared)))
         self._users[prompt.request] += 1
         slot, pages = self._free_slots.pop(), self._take(_pages(limit))
-        reply = _Running(prompt.request, slot, pages, shared, shared, prompt.last, prompt.shift)
+        if prompt.own:
+            self.entries.index_copy_(2, self._rows(pages, prompt.own), prompt.entries(slice(shared, position)))
+        reply = _Running(prompt.request, slot, pages, shared, position, prompt.last, prompt.shift)
         self._new_rows[reply.slot] = self._prompts[prompt.request] + reply.pages
         self._running.append(reply)
+
+    def take(self, index: int, length: int) -> Paused:
+        reply = self._running[index]
+        rows = self._rows(self._prompts[reply.request], reply.shared), self._rows(reply.pages, length - reply.shared)
+        return Paused(self.entries.index_select(2, torch.cat(rows)), {})
 
     def remove(self, index: int) -> None:
         """Frees a reply's pages. A queued step may still write to them, but does so before their next owner."""
@@ -120,6 +127,11 @@ class PagedCache:
             slots = np.array(list(self._new_rows), np.int64)
             self.table.index_copy_(0, to_device(slots, self.model.device), to_device(rows, self.model.device))
             self._new_rows = {}
+
+    def _rows(self, pages: list[int], count: int) -> Tensor:
+        """The first so many entries of these pages."""
+        rows = np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)
+        return to_device(rows.flatten()[:count], self.model.device)
 
     def _take(self, count: int) -> list[int]:
         return [self._free_pages.pop() for _ in range(count)]

@@ -1,4 +1,4 @@
-"""The forward pass over a pack of prompts."""
+"""The forward pass over a pack of prompts, and what it leaves for decoding."""
 
 from dataclasses import dataclass, field
 
@@ -24,10 +24,19 @@ class Prefilled:
     hidden: Tensor  # [1, width], after that
     shift: int = 0  # from the index of a token after the images to its position
     states: dict[int, list[Tensor]] = field(default_factory=dict)  # by DeltaNet layer, what the prompt leaves there
+    own: int = 0  # of its last tokens, those that are one reply's earlier turns, and no part of the request's prompt
 
     def entries(self, tokens: slice = slice(None)) -> Tensor:
         """Some of this prompt's keys and values: [layers, 2, tokens, kv_heads, head_dim]."""
         return self.pack_entries.index_select(2, self.rows[tokens])
+
+
+@dataclass(frozen=True)
+class Paused:
+    """What a reply keeps outside the cache while it waits for its tools."""
+
+    entries: Tensor  # [layers, 2, tokens, kv_heads, head_dim]
+    states: dict[int, list[Tensor]]
 
 
 def prefill(model: InferenceModel, requests: dict[int, Request]) -> list[Prefilled]:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.prefill import Prefilled
 from drivetrain.kernels.delta_rule import delta_step
 from drivetrain.model.recurrence import split_channels
 
@@ -16,13 +15,17 @@ class RecurrentStates:
         self.spec, self.slots = model.spec.deltanet, slots
         self._layers: dict[int, list[Tensor]] = {}
 
-    def store(self, slot: int, prompt: Prefilled) -> None:
-        """Starts a slot from the end of a prompt."""
-        for layer, ends in prompt.states.items():
+    def store(self, slot: int, states: dict[int, list[Tensor]]) -> None:
+        """Starts a slot from the states at the end of a prompt."""
+        for layer, ends in states.items():
             if layer not in self._layers:
                 self._layers[layer] = [end.new_empty(self.slots, *end.shape) for end in ends]
             for held, end in zip(self._layers[layer], ends, strict=True):
                 held[slot] = end
+
+    def copy(self, slot: int) -> dict[int, list[Tensor]]:
+        """A slot's states, as `store` takes them."""
+        return {layer: [held[slot].clone() for held in both] for layer, both in self._layers.items()}
 
     def move(self, slot: int, last: int) -> None:
         """Moves the last slot's states into one that has been freed."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,13 +15,16 @@ from drivetrain.errors import RetryableError
 from drivetrain.generation.cache import KvCache
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.paged_cache import PagedCache
+from drivetrain.generation.paused import PausedReplies
 from drivetrain.generation.prefill import Prefilled, prefill
-from drivetrain.generation.request import Reply, Request
+from drivetrain.generation.request import Reply, Request, Turns
 from drivetrain.generation.shared_cache import SharedPrefixCache
 from drivetrain.kernels.gpu.graphs import read_later
 from drivetrain.kernels.sampling import uniforms
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.seeds import derive_seed
+
+_STEPS_PER_EXCHANGE = 4  # between two meetings of all ranks, where replies have turns
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,15 @@ class Scheduler:
     """Decodes requests by continuous batching, in whichever KV cache suits the model's kernels."""
 
     def __init__(
-        self, model: InferenceModel, settings: SamplingConfig, stop_tokens: Collection[int], limits: SchedulerLimits
+        self,
+        model: InferenceModel,
+        settings: SamplingConfig,
+        stop_tokens: Collection[int],
+        limits: SchedulerLimits,
+        turns: Turns | None = None,
     ) -> None:
         self.model, self.settings, self.stop_tokens, self.limits = model, settings, frozenset(stop_tokens), limits
+        self.turns = turns
 
     @torch.inference_mode()
     def run(self, requests: list[Request]) -> Iterator[Reply]:
@@ -50,10 +60,12 @@ class Scheduler:
         while waiting:
             count, cache = self._paged_cache(waiting) if self.model.paged else self._shared_cache(waiting)
             alike = sorted(waiting[:count], key=lambda item: item[1].prompt)  # neighbours then share their starts
-            yield from self._serve(deque(alike), cache)
+            yield from self._serve(deque(alike), cache, PausedReplies(self.model, requests, self.turns))
             waiting = waiting[count:]
             del cache  # before the next is made
         self.model.serve_others()
+        while self.turns and self.turns.exchange([], busy=False) is not None:
+            self.model.serve_others()
 
     def own_share(self, requests: list[Request]) -> list[tuple[int, Request]]:
         """The requests that this rank decodes, with their indices, the longest first. Their images start to load."""
@@ -91,13 +103,26 @@ class Scheduler:
         )
         return count, SharedPrefixCache(self.model, self.settings, slots, longest, reply, common)
 
-    def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache) -> Iterator[Reply]:
-        """The decoding loop: fills free slots, runs a step, reads its tokens, and frees the slots of ended replies."""
+    def _serve(self, waiting: deque[tuple[int, Request]], cache: KvCache, paused: PausedReplies) -> Iterator[Reply]:
+        """The decoding loop: fills free slots, runs a step, reads its tokens, and frees the slots of ended replies.
+
+        A paused reply keeps its claim to a slot, and goes on before any new one starts.
+        """
         ready: deque[tuple[Reply, Prefilled]] = deque()
         running: list[Reply] = []  # in the cache's order
         queued: deque[tuple[list[Reply], Callable[[], Tensor]]] = deque()  # steps whose tokens are yet to be read
-        while running or ready or waiting or queued:
-            while len(running) < cache.slots and (ready or waiting):
+        steps = 0
+
+        def has_next() -> bool:
+            fits = len(running) + len(paused) < cache.slots and paused.tokens <= self.limits.cache_tokens
+            return bool(ready or waiting) and (fits or bool(ready and ready[0][1].own))
+
+        while running or ready or waiting or queued or paused:
+            if self.turns and (steps >= _STEPS_PER_EXCHANGE or not (running or queued or has_next())):
+                resumed = paused.exchange(bool(running or queued or has_next()), self.limits.prefill_tokens)
+                ready.extendleft(reversed(resumed))
+                steps = 0
+            while len(running) < cache.slots and has_next():
                 if not ready:
                     ready.extend(self._prefill(waiting))
                 reply, prompt = ready[0]
@@ -111,10 +136,13 @@ class Scheduler:
                 queued.append((running.copy(), read_later(cache.step(draws))))
                 for reply in running:
                     reply.drawn += 1
-            if len(queued) > cache.ahead or not running:
+            steps += 1
+            if len(queued) > cache.ahead or (queued and not running):
                 replies, read = queued.popleft()
                 yield from self._extend(replies, read())
             for index in reversed(range(len(running))):
+                if self.turns and running[index].stopped:
+                    paused.add(running[index], partial(cache.take, index))
                 if running[index].stopped or running[index].drawn == running[index].limit:
                     cache.remove(index)
                     running[index] = running[-1]
@@ -131,9 +159,12 @@ class Scheduler:
                 break
             taken.update([waiting.popleft()])
         for prompt in prefill(self.model, taken):
-            request = taken[prompt.request]
-            for number in range(self.settings.samples):
-                yield Reply(prompt.request, number, derive_seed(request.seed, number), self.limit(request)), prompt
+            yield from ((reply, prompt) for reply in self._new_replies(prompt.request, taken[prompt.request]))
+
+    def _new_replies(self, index: int, request: Request) -> list[Reply]:
+        """A request's samples, with no token yet."""
+        numbers = range(self.settings.samples)
+        return [Reply(index, number, derive_seed(request.seed, number), self.limit(request)) for number in numbers]
 
     def _extend(self, replies: list[Reply], chosen: Tensor) -> list[Reply]:
         """Appends a step's tokens, and returns the replies that grew.

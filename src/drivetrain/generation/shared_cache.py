@@ -12,7 +12,7 @@ from torch import Tensor
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.packing import to_device
 from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.prefill import Prefilled
+from drivetrain.generation.prefill import Paused, Prefilled
 from drivetrain.generation.recurrent_states import RecurrentStates
 from drivetrain.kernels.cpu.attention import decode
 from drivetrain.kernels.dispatch import enabled
@@ -57,6 +57,13 @@ class SharedPrefixCache:
         self.tokens, self._joining = chosen[0].long().tolist(), []
         return chosen
 
+    def take(self, slot: int, length: int) -> Paused:
+        index, shared = next(
+            (at, size) for at, (owner, size) in enumerate(self.prompts) if owner == self.requests[slot]
+        )
+        parts = self.prompt_entries[:, :, index, :, :shared], self.reply_entries[:, :, slot, :, : length - shared]
+        return Paused(torch.cat([part.transpose(2, 3) for part in parts], 2), self.states.copy(slot))
+
     def remove(self, slot: int) -> None:
         request = self.requests[slot]
         _move_last(self.reply_entries, slot, len(self.lengths) - 1, self.lengths[-1])
@@ -72,13 +79,13 @@ class SharedPrefixCache:
 
     def _store(self, prompt: Prefilled) -> None:
         """Gives a new reply the next slot, and stores its prompt unless another sample has."""
-        request, shared = (0, self.common) if self.common else (prompt.request, len(prompt.rows))
+        request, shared = (0, self.common) if self.common else (prompt.request, len(prompt.rows) - prompt.own)
         if request not in self.requests:
             self.prompt_entries[:, :, len(self.prompts), :, :shared] = prompt.entries(slice(shared)).transpose(2, 3)
             self.prompts.append((request, shared))
         own = prompt.entries(slice(shared, None)).transpose(2, 3)
         self.reply_entries[:, :, len(self.requests), :, : own.shape[3]] = own
-        self.states.store(len(self.requests), prompt)
+        self.states.store(len(self.requests), prompt.states)
         self.requests.append(request)
         self.lengths.append(own.shape[3])
         self.shifts.append(prompt.shift)

@@ -20,7 +20,6 @@ from drivetrain.generation.scheduler import Scheduler
 from drivetrain.kernels.sampling import sample, uniforms
 from drivetrain.model.backbone import ImageFeatures
 from drivetrain.model.transformers_backbone.backbone import Rows, TransformersBackbone
-from drivetrain.seeds import derive_seed
 
 _PREFILLS = 4  # microbatches' worth of tokens in a batch's prompts, as no activations are kept
 
@@ -107,31 +106,43 @@ class StaticScheduler(Scheduler):
 
     @torch.inference_mode()
     def run(self, requests: list[Request]) -> Iterator[Reply]:
-        waiting = self.own_share(requests)
-        while waiting:
-            count = self._batch_size([request for _, request in waiting[: self.limits.slots]])
-            yield from self._decode(waiting[:count])
-            waiting = waiting[count:]
+        """With turns, a reply's next one joins a later batch, which computes its earlier ones again."""
+        waiting = [(request, self._new_replies(index, request)) for index, request in self.own_share(requests)]
+        paused: dict[tuple[int, int], Reply] = {}
+        while waiting or self.turns:
+            stopped = []
+            if waiting:
+                count = self._batch_size(waiting[: self.limits.slots])
+                yield from self._decode(waiting[:count])
+                stopped = [reply for _, replies in waiting[:count] for reply in replies if reply.stopped]
+                waiting = waiting[count:]
+            if not self.turns:
+                continue
+            paused |= {reply.key: reply for reply in stopped}
+            if (answers := self.turns.exchange(stopped, bool(waiting))) is None:
+                return
+            for reply, tokens in ((paused.pop(key), tokens) for key, tokens in answers.items() if key in paused):
+                if tokens:
+                    reply, request = reply.continued(tokens), requests[reply.request]
+                    waiting.append((replace(request, prompt=request.prompt + reply.tokens), [reply]))
+            waiting.sort(key=lambda item: -len(item[0].prompt))
 
-    def _batch_size(self, requests: list[Request]) -> int:
+    def _batch_size(self, waiting: list[tuple[Request, list[Reply]]]) -> int:
         """How many of the requests, the longest first, make the next batch."""
+        requests = [request for request, _ in waiting]
         assert self.model.static
         longest, limits = len(requests[0].prompt), self.limits
         rows = min(limits.slots, limits.cache_tokens // (longest + max(map(self.limit, requests))))
-        count = min(rows // self.settings.samples, _PREFILLS * limits.prefill_tokens // longest)
+        count = min(rows // max(len(replies) for _, replies in waiting), _PREFILLS * limits.prefill_tokens // longest)
         alike = len(requests) if self.model.static.left_padded else sum(len(r.prompt) == longest for r in requests)
         return max(1, min(count, alike))
 
-    def _decode(self, taken: list[tuple[int, Request]]) -> Iterator[Reply]:
+    def _decode(self, taken: list[tuple[Request, list[Reply]]]) -> Iterator[Reply]:
         model, stage = self.model, self.model.stages[0]
         assert model.static and isinstance(stage, TransformersBackbone)
-        replies = [
-            (row, Reply(index, number, derive_seed(request.seed, number), self.limit(request)))
-            for row, (index, request) in enumerate(taken)
-            for number in range(self.settings.samples)
-        ]
+        replies = [(row, reply) for row, (_, own) in enumerate(taken) for reply in own]
         for first in range(0, len(replies), self.limits.slots):  # one prompt may have more samples than there are slots
-            batch = StaticBatch(stage, model.static, [request for _, request in taken], model.encode, model.device)
+            batch = StaticBatch(stage, model.static, [request for request, _ in taken], model.encode, model.device)
             rows, running = (list(each) for each in zip(*replies[first : first + self.limits.slots], strict=True))
             logits = batch.start()[rows]
             while running:

@@ -1,5 +1,6 @@
 """Checks a layout, and chooses who starts its ranks."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -44,10 +45,10 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None
     return RunFolder(config).result(ending.step)
 
 
-def decode(job: Job[Result], config: DecodingConfig) -> Result:
-    """Runs a job that only decodes. That gathers a sharded model, so it is not sharded."""
+def decode(job: Job[Result], config: DecodingConfig, others: Sequence[str] = ()) -> Result:
+    """Runs a job that only decodes, with any `others` too. That gathers a sharded model, so it is not sharded."""
     whole = config.parallel.model_copy(update={"offload": False, "shards": 1})
-    return launch(job, config if runs_here(config) else config.model_copy(update={"parallel": whole}))
+    return launch(job, config if runs_here(config) else config.model_copy(update={"parallel": whole}), others=others)
 
 
 def runs_here(config: LaunchedConfig) -> bool:
@@ -58,16 +59,22 @@ def runs_here(config: LaunchedConfig) -> bool:
 
 
 def launch(
-    job: Job[Result], config: LaunchedConfig, attempts: SingleAttempt | None = None, rpc_handler: RpcHandler = None
+    job: Job[Result],
+    config: LaunchedConfig,
+    attempts: SingleAttempt | None = None,
+    rpc_handler: RpcHandler = None,
+    others: Sequence[str] = (),
 ) -> Result:
-    """Runs the job on every rank, and returns rank 0's result. Only local ranks can ask for an `rpc_handler`."""
+    """Runs the job on every rank, and returns rank 0's result. Only local ranks can ask for an `rpc_handler`.
+
+    The layout must suit the config's models, and the `others`.
+    """
     attempts = attempts or SingleAttempt()
     if runs_here(config):
         return attempts.run(partial(_run_single_rank, job, config, attempts))
 
-    started, models = torchrun.world_size(), [config.model]
-    if isinstance(config, RecipeConfig) and config.frozen_source:
-        models.append(ModelConfig(source=config.frozen_source))
+    started, others = torchrun.world_size(), config.frozen_sources if isinstance(config, RecipeConfig) else others
+    models = [config.model, *(ModelConfig(source=name) for name in others)]
     with _quiet_follower():
         dims = choose_dims(config.parallel, [source_spec(model) for model in models], started)
         if started:

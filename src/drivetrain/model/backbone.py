@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from drivetrain.data.packing import PackingLayout
 from drivetrain.model.attention import AttentionFn
-from drivetrain.model.head import LMHead
+from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.recurrence import RecurrenceFn
 from drivetrain.model.router import Routing
 from drivetrain.model.spec import ModelSpec
@@ -67,6 +67,8 @@ class Backbone(Protocol):
     is_last_stage: bool
     lm_head: LMHead
     """Only the last stage has it."""
+    score: ScoreHead
+    """A classifier's last stage has this instead."""
 
     @property
     def blocks(self) -> Sequence[nn.Module]:

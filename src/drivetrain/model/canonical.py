@@ -11,9 +11,10 @@ from torch import Tensor
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.model.decoder import Decoder
+from drivetrain.model.head import ScoreHead
 from drivetrain.model.layers import Linear, VocabMatrix
 from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters, is_adapter
-from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.names import EMBEDDING, HEAD, SCORE, VISION
 from drivetrain.model.roles import Role, role_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -125,8 +126,9 @@ def transformers_names(spec: ModelSpec) -> dict[str, list[str]]:
 
 
 def is_trained(name: str, spec: ModelSpec, lora: LoraConfig | None) -> bool:
-    """Whether training changes this canonical tensor. LoRA trains its adapters, and whatever is trained of a tower."""
-    return name not in spec.frozen and (not (lora and lora.rank) or is_adapter(name) or name.startswith(VISION))
+    """Whether training changes this canonical tensor. LoRA also trains a score head, and any tower that is."""
+    beside_adapters = name == SCORE or name.startswith(VISION)
+    return name not in spec.frozen and (not (lora and lora.rank) or is_adapter(name) or beside_adapters)
 
 
 def trained_shapes(spec: ModelSpec, lora: LoraConfig | None) -> dict[str, tuple[int, ...]]:
@@ -161,6 +163,8 @@ def _parts(model: Weighted, name: str) -> Iterator[tuple[str, Region, Region]]:
         yield model.canonical_name(name), place, place
     elif isinstance(module, VocabMatrix):
         yield HEAD if name == HEAD and not model.spec.tied_embeddings else EMBEDDING, place, (module.ids, place[1])
+    elif isinstance(module, ScoreHead):
+        yield SCORE, place, place
     elif isinstance(module, ReplicatedWeight):
         yield module.name, place, place
     elif not isinstance(module, Linear):

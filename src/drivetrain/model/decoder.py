@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from drivetrain.model.backbone import ModelInputs, ModelOutputs
 from drivetrain.model.block import MtpBlock, TransformerBlock
 from drivetrain.model.dropout import Dropout
-from drivetrain.model.head import LMHead
+from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.layers import Embedding, PositionEmbedding, make_norm
 from drivetrain.model.mixers.mixer import Rope
 from drivetrain.model.rope import frequencies
@@ -38,7 +38,10 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict({str(index): TransformerBlock(spec, index) for index in layers})
         if self.is_last_stage:
             self.norm = make_norm(spec.hidden_size, spec.norm)
-            self.lm_head = LMHead(spec.hidden_size, ids)
+            if spec.num_labels:
+                self.score = ScoreHead(spec.hidden_size, spec.num_labels)
+            else:
+                self.lm_head = LMHead(spec.hidden_size, ids)
             self.before_head = nn.Identity()  # sequence parallelism hooks its all_gather here
         self.ahead = nn.ModuleList(
             MtpBlock(spec, depth) for depth in range(mtp_depth)

@@ -6,6 +6,7 @@ from typing import Any
 
 from drivetrain.config.model import ModelConfig, RopeConfig
 from drivetrain.errors import InputError
+from drivetrain.model.classifier import label_count
 from drivetrain.model.families import FAMILIES
 from drivetrain.model.families.family import Config, Family, Unsupported
 from drivetrain.model.layer_specs import NormSpec
@@ -31,7 +32,9 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
     if not isinstance(kind := config.get("model_type"), str) or kind not in FAMILIES:
         raise Unsupported(f"the model type {kind!r}")
     family = FAMILIES[kind]
-    if (found := config.get("architectures") or [family.architecture]) != [family.architecture]:
+    if (found := config.get("architectures") or [family.architecture]) != [family.architecture] and not label_count(
+        config
+    ):
         raise Unsupported(f"the architecture {found}")
     if "AutoModelForCausalLM" in (config.get("auto_map") or {}) and not family.ships_code:
         raise Unsupported("a model with its own code (auto_map)")
@@ -47,7 +50,7 @@ def standard_config(config: Config, settings: ModelConfig) -> Config:
     )
     if unknown := [key for key in sizes if key not in usable or key in family.derived]:
         raise InputError(f"a {kind} model has no {unknown[0]}; set model.shape.model_type")
-    config = _complete(config | {"architectures": [family.architecture]})
+    config = _complete(config | {"architectures": found})
     if family.learned_positions:
         return _with_positions(config, family, settings)
     overrides, unscaled = settings.rope.model_dump(exclude_none=True), _unscaled_context(config)
@@ -92,7 +95,8 @@ def read_spec(config: Config) -> ModelSpec:
         rope=rope,
         context_length=context,
         init_std=config["initializer_range"],
-        tied_embeddings=config["tie_word_embeddings"],
+        tied_embeddings=config["tie_word_embeddings"] and not label_count(config),
+        num_labels=label_count(config),
         norm=NormSpec(config["rms_norm_eps"], family.norm),
         family=family.model_type,
         learned_positions=family.learned_positions,

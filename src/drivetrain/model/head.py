@@ -1,13 +1,27 @@
-"""The LM head: logprobs of given ids, a chunk of positions at a time, so that a batch's logits never exist at once."""
+"""The heads. The LM head takes a chunk of positions at a time, so that a batch's logits never exist at once."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from drivetrain.kernels.softmax import logsumexp
 from drivetrain.model.layers import VocabMatrix
+from drivetrain.model.roles import Role
+
+
+class ScoreHead(nn.Module):
+    """A classifier's head: a score for each label, in fp32."""
+
+    roles: ClassVar = {"weight": Role.TABLE}
+
+    def __init__(self, hidden_size: int, labels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(labels, hidden_size))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden.float(), self.weight.float())
 
 
 class LMHead(VocabMatrix):

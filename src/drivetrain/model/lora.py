@@ -124,7 +124,7 @@ def add_adapters(model: Decoder, settings: LoraConfig | None, device: torch.devi
     embedding, head = vocab_adapters(model.spec, settings, (model.spec.hidden_size,) * 2, device)
     if model.has_embedding:
         model.embed_tokens.adapter = embedding
-    if model.is_last_stage:
+    if model.is_last_stage and head:
         model.lm_head.adapter = head
 
 
@@ -155,7 +155,7 @@ def vocab_adapters(
     )
     if token_rows:
         embedding = VocabAdapter(ids, token_rows, device)
-    if token_rows or "lm_head" in settings.targets:
+    if (token_rows or "lm_head" in settings.targets) and not spec.num_labels:
         if token_rows and not spec.tied_embeddings:
             token_rows = ReplicatedWeight("lm_head.token_rows.weight", len(ids), widths[1], Role.OFFSET)
         head = VocabAdapter(ids, token_rows, device)

@@ -76,6 +76,7 @@ class ModelSpec:
     init_std: float
     tied_embeddings: bool
     norm: NormSpec = field(default_factory=NormSpec)
+    num_labels: int = 0  # the outputs of a classifier's score head, which it has in the place of the LM head
     family: str = "llama"  # the one whose names our decoder's tensors have in files
     learned_positions: bool = False  # whether it has an embedding for each position
     dropout: float = 0  # of the embeddings, and of what each mixer and MLP adds
@@ -165,4 +166,9 @@ class ModelSpec:
         """Multiply-adds in the forward pass over one sequence."""
         per_token = (self.num_layers + self.mtp_depth) * (self.layer_macs + self.mixing_macs(tokens))
         per_token += self.mtp_depth * 2 * self.hidden_size**2
-        return tokens * per_token + (1 + self.mtp_depth) * targets * self.hidden_size * self.vocab_size
+        return tokens * per_token + (1 + self.mtp_depth) * targets * self.head_size
+
+    @property
+    def head_size(self) -> int:
+        """The parameters in its head."""
+        return self.hidden_size * (self.num_labels or self.vocab_size)

@@ -118,7 +118,7 @@ def most_heads(spec: ModelSpec) -> int:
 
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """The layers of each pipeline stage. The last stage has fewer layers, to make up for the head."""
-    head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.hidden_size * spec.vocab_size / spec.layer_macs
+    head = spec.mtp_depth + (1 + spec.mtp_depth) * spec.head_size / spec.layer_macs
     last = round((spec.num_layers + head) / stages - head)
     rest = spec.num_layers - min(max(last, 1), spec.num_layers - stages + 1)
     return [*(shard_range(rest, stages - 1, stage) for stage in range(stages - 1)), range(rest, spec.num_layers)]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.dropout import Dropout
-from drivetrain.model.head import LMHead
+from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.layers import Embedding, Mlp, PositionEmbedding, VocabMatrix
 from drivetrain.model.mixers.mixer import Mixer
 from drivetrain.model.moe import Experts
@@ -32,7 +32,10 @@ def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
         model.embed_tokens = _VocabParallelEmbedding(spec.hidden_size, ids, spec.padding_id)
         model.embed_tokens.adapter = adapter
         _hook_output(model.embed_tokens, reduce)
-    if model.is_last_stage:
+    if model.is_last_stage and spec.num_labels:
+        model.score.register_forward_pre_hook(partial(_own_channels, group))
+        _hook_output(model.score, lambda scores: group.all_reduce_forward(scores) if len(scores) else scores)
+    elif model.is_last_stage:
         adapter, model.lm_head = model.lm_head.adapter, _VocabParallelHead(spec.hidden_size, ids, group)
         model.lm_head.adapter, model.lm_head.max_shard_size = adapter, -(-spec.vocab_size // group.size)
     if model.is_last_stage and not decoding:
@@ -80,6 +83,13 @@ def _whole_heads(group: Group, sharers: range, head_dim: int, parts: Tensor) -> 
 def _own_tokens(group: Group, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A module's inputs, with the last, which has a value for every token, cut to this rank's."""
     return *inputs[:-1], None if inputs[-1] is None else inputs[-1].chunk(group.size)[group.rank]
+
+
+def _own_channels(group: Group, head: ScoreHead, inputs: tuple[Tensor]) -> Tensor:
+    """A score head's input with other ranks' channels as zeros, so that its scores and gradients are partial."""
+    width = inputs[0].shape[1]
+    own = shard_range(width, group.size, group.rank)
+    return nn.functional.pad(inputs[0][:, own.start : own.stop], (own.start, width - own.stop))
 
 
 def _hook_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

@@ -121,7 +121,8 @@ class StageSize:
     def tables(self) -> float:
         """Its parameters outside the blocks: the embedding, the head and the MTP projections."""
         embeds = self.last and self.spec.mtp_depth > 0 and not self.spec.tied_embeddings
-        ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + self.last
+        has_head = self.last and not self.spec.num_labels
+        ends = 1 if self.dims.stages == 1 and self.spec.tied_embeddings else max(self.first, embeds) + has_head
         others = self.spec.transformers.block.outside if self.spec.transformers else 0
         others += self.first * self.spec.learned_positions * self.spec.context_length * self.spec.hidden_size
         return ends * self.table + others + self.last * self.spec.mtp_depth * 2 * self.spec.hidden_size**2

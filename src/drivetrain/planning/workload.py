@@ -92,6 +92,16 @@ def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:
     return replace(work, scorer=work.scorer or work.spec, resident=resident)
 
 
+def on_pairs(config: RecipeConfig, work: Workload, sample: list[Example]) -> Workload:
+    """The workload of pairs. Without a sample, both sides are taken to be as long as they may be."""
+    length = 2 * config.data.max_length
+    return work if sample else replace(work, examples=replace(work.examples, size=length, longest=length))
+
+
+def on_pairs_with_reference(config: ReferenceRecipeConfig, work: Workload, sample: list[Example]) -> Workload:
+    return with_reference(config, on_pairs(config, work, sample))
+
+
 def _measured(count: int, sample: list[Example]) -> BatchStats:
     """The statistics of a step of `count` examples, from a sample."""
     lengths = [len(sequence.tokens) for example in sample for sequence in example.sequences]

@@ -6,7 +6,7 @@ from drivetrain.errors import InputError, blame
 from drivetrain.training.recipe import Recipe
 from drivetrain.user_code import import_user_object
 
-_FOLDERS = ("sft", "dpo", "online", "selfplay", "pretrain")
+_FOLDERS = ("sft", "dpo", "kto", "reward", "online", "selfplay", "pretrain")
 
 RECIPES: dict[str, Recipe] = {name: import_module(f"drivetrain.recipes.{name}").RECIPE for name in _FOLDERS}
 

@@ -24,7 +24,8 @@ _KEYS = ("precision", "micro_tokens", "recompute", "compile")
 
 def workload_of(recipe: Recipe, config: RecipeConfig, spec: ModelSpec, sample: list[Example]) -> Workload:
     """A step of this recipe, as the estimates see it."""
-    frozen = source_spec(ModelConfig(source=config.frozen_source)) if config.frozen_source else None
+    others = [source_spec(ModelConfig(source=name)) for name in config.frozen_sources]
+    frozen = max(others, key=lambda other: other.forward_macs(1, 1), default=None)
     work = plain_workload(config, spec, frozen, sample)
     return recipe.workload(config, work, sample) if recipe.workload else work
 

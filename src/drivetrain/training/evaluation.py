@@ -17,12 +17,13 @@ from drivetrain.training.monitoring.progress import summary
 Evaluate = Callable[[Any], Metrics]
 """A function that scores the policy on the data's `valid` or `test`."""
 
-_CHOICES = 10  # evaluations for `keep_best`, where no period is given
+_CHOICES = 10  # evaluations for `keep_best` and `patience`, where no period is given
 
 
 def evaluation_period(settings: RunConfig, total: int, evaluates_rounds: bool) -> int:
     """The steps between evaluations, or 0."""
-    return settings.eval_every or (math.ceil(total / _CHOICES) if settings.keep_best and not evaluates_rounds else 0)
+    compares = settings.keep_best or settings.patience
+    return settings.eval_every or (math.ceil(total / _CHOICES) if compares and not evaluates_rounds else 0)
 
 
 @phase("evaluation")
@@ -33,10 +34,10 @@ def evaluation_line(
     values, settings = finite(read_values(evaluate(examples)), f" on the {split} data"), folder.config.run
     log.info(f"step {step}, {split}: {summary(values)}")
     line = {"step": step, "split": split, "eval": values}
-    if split == "valid" and settings.keep_best:
-        if not values.keys() & {"loss", "reward", "chrf"}:
-            raise InputError("run.keep_best chooses by the evaluation's loss or reward, and it has neither")
-        if policy.mesh.world.broadcast_object(validation_score(values) < metrics.best_score()):
-            policy.export(folder.best, settings.export_dtype)
-            line["best"] = True
+    if (settings.keep_best or settings.patience) and not values.keys() & {"loss", "reward", "chrf"}:
+        raise InputError("run.keep_best and run.patience go by the evaluation's loss or reward, and it has neither")
+    is_best = split == "valid" and settings.keep_best and validation_score(values) < metrics.best_score()
+    if settings.keep_best and policy.mesh.world.broadcast_object(is_best):
+        policy.export(folder.best, settings.export_dtype)
+        line["best"] = True
     return line

@@ -22,6 +22,7 @@ _INPUTS = {
     "teacher": "the teacher",
     "base": "the model under the adapters",
     "reward": "the reward",
+    "tools": "the code of the tools or the environment",
     "code": "the recipe's code",
 }
 _LOCAL_SECTIONS = {"model", "data", "reference", "distill", "run", "launch"}  # their paths may differ between nodes

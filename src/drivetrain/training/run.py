@@ -78,7 +78,7 @@ class Run:
         else:
             source.open()
         self.total_steps = total_steps(config, data)
-        """The number of the last step. A callback may lower it."""
+        """The number of the last step. A callback or `run.patience` may lower it."""
         self.schedule = LrSchedule(config.optim, self.total_steps, data.start_step)
         work = workload_of(recipe, config, source.spec, data.sample())
         self.compute = choose_compute(config, work, data, self.total_steps, mesh, folder.record)
@@ -99,7 +99,7 @@ class Run:
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
         self._planned = self.total_steps
         if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total_steps:
-            self.total_steps = self.step  # a callback had ended the run, and only its export is left to do
+            self.total_steps = self.step  # the run had been ended early, and only its export is left to do
         self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
         # The state of the attempt that is under way:
         self._max_loss: float | None = None
@@ -307,11 +307,15 @@ class Run:
                     ends = self.mesh.is_rank0 and bool(self._callback(copy.deepcopy(line)))
             except Exception as error:
                 raise CallbackFailed from error
-            if self.mesh.world.broadcast_object(ends) and self.step < self.total_steps:
-                log.info(f"A callback has ended the run after step {self.step} of {self.total_steps}.")
-                self.total_steps = self.step
-                if self.mesh.is_rank0:
-                    self.folder.amend({"ended_at": self.step})
+            self._end_if(ends, "A callback")
+
+    def _end_if(self, ends: bool, cause: str) -> None:
+        """Makes this step the last, if rank 0 says so."""
+        if self.mesh.world.broadcast_object(ends) and self.step < self.total_steps:
+            log.info(f"{cause} has ended the run after step {self.step} of {self.total_steps}.")
+            self.total_steps = self.step
+            if self.mesh.is_rank0:
+                self.folder.amend({"ended_at": self.step})
 
     @property
     def _stop_step(self) -> int:
@@ -344,6 +348,8 @@ class Run:
         automatic = recorded(self.config, self.compute, self.mesh)
         facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self._fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
+        if self.source.spec.num_labels:
+            facts["num_labels"] = self.source.spec.num_labels
         if self.total_steps < self._planned:
             facts["ended_at"] = self.total_steps
         if self.mesh.is_rank0:
@@ -365,6 +371,8 @@ class Run:
             if evaluate and wanted and not self.mesh.world.broadcast_object(self.metrics.evaluated(self.step, split)):
                 line = evaluation_line(self.policy(), evaluate, examples, split, self.step, self.metrics, self.folder)
                 self._append(line)
+            if split == "valid" and (patience := self.config.run.patience):
+                self._end_if(self.metrics.evaluations_since_best() >= patience, "With no better score, run.patience")
 
     def _close(self, policy: Engine, train_loss: Evaluate | None, clock: Clock) -> None:
         """Waits for the last checkpoint. After the last step, it also exports the model and sums the run up."""

@@ -14,7 +14,7 @@ from drivetrain.checkpoints.run_record import local_inputs
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.memory import memory_advice
-from drivetrain.config.model import ModelConfig
+from drivetrain.config.model import StoredModelConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
@@ -124,7 +124,7 @@ def _inputs(recipe: Recipe, folder: RunFolder, world: Group) -> tuple[ModelSourc
 
 def _check_model(folder: RunFolder, source: ModelSource) -> None:
     try:
-        result = ModelSource(ModelConfig(source=str(folder.model)))
+        result = ModelSource(StoredModelConfig(source=str(folder.model)))
         result.open()
         if source.has_tokenizer and source.tokenizer.chat_template and not result.renderer.has_template:
             raise InputError("its chat template is missing")

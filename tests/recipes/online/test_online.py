@@ -34,19 +34,6 @@ def rollouts(folder, model, step=1):
     return groups
 
 
-@pytest.fixture
-def gradients(monkeypatch):
-    """Those of each step."""
-    found, update = [], Engine._update
-
-    def recording(self, gradients, *rest):
-        found.append({name: grad.clone() for name, grad in self.weights.gather_to_rank0(gradients)})
-        return update(self, gradients, *rest)
-
-    monkeypatch.setattr(Engine, "_update", recording)
-    return found
-
-
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo", "sppo", "sppo_hard"])
 def test_a_pairwise_step_equals_transformers_on_the_sampled_ids(online_config, model_of, gradients, loss, device):
     source, settings = online_config["model.source"], {"preference.loss": loss, "sampling.temperature": 0.8}
@@ -70,50 +57,6 @@ def test_a_pairwise_step_equals_transformers_on_the_sampled_ids(online_config, m
     # A random model's replies do not survive decoding and encoding, so training on the text would have shown.
     tokenizer, replies = AutoTokenizer.from_pretrained(source), tiny.metrics(folder, "samples.jsonl")[0]["completions"]
     assert any(tokenizer.encode(tokenizer.decode(reply["tokens"])) != reply["tokens"] for reply in replies)
-
-
-def coarse(completion_ids, **columns):
-    """It ties for some prompts, and leaves some replies unscored."""
-    return [None if ids[0] % 7 == 1 else float(ids[0] % 4 == 0) - 3 for ids in completion_ids]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("beta", [0, 0.3])
-def test_grpo_s_updates_equal_trl_s(online_config, tmp_path, gradients, beta):
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    source = online_config["model.source"]
-    settings = {"loss": "grpo", "beta": beta, "clip": 0.1}
-    settings = {"preference": settings, "reward.function": coarse, "online.updates": 3, "sampling.temperature": 0.7}
-    settings |= {"optim": {"schedule": "constant", "clip": 0, "eps": 1e-4}, "train.steps": 3, "train.micro_tokens": 40}
-    folder = drivetrain.online(online_config, settings).folder
-    groups, lines = rollouts(folder, source), tiny.metrics(folder)
-    assert any(reward is None for group in groups for _, reward in group)
-    assert 0 < lines[0]["tied"] < 1 and lines[0]["clipped"] == 0 < lines[2]["clipped"]
-
-    def replay(prompts, trainer):
-        sequences = [groups[int(prompt)][index % 3][0] for index, prompt in enumerate(prompts)]
-        cuts = [(sequence.tokens.tolist(), sequence.target_positions[0] + 1) for sequence in sequences]
-        ids = {"prompt_ids": [t[:cut] for t, cut in cuts], "completion_ids": [t[cut:] for t, cut in cuts]}
-        return ids | {"logprobs": None}
-
-    expected = []
-
-    class Recorder(TrainerCallback):
-        def on_pre_optimizer_step(self, *arguments, model, **rest):
-            expected.append({name: grad.clone() for name, grad in tiny.oracle_gradients(model).items()})
-
-    arguments = GRPOConfig(
-        str(tmp_path / "trl"), per_device_train_batch_size=12, num_generations=3, num_iterations=3, max_steps=3,
-        beta=beta, epsilon=0.1, temperature=0.7, learning_rate=1e-3, lr_scheduler_type="constant", adam_epsilon=1e-4,
-        max_grad_norm=0, bf16=False, use_cpu=True, gradient_checkpointing=False, save_strategy="no", report_to="none",
-    )  # fmt: skip
-    data = Dataset.from_dict({"prompt": list("0123")})
-    GRPOTrainer(tiny.oracle(source), coarse, arguments, data, callbacks=[Recorder()], rollout_func=replay).train()
-    for found, wanted in zip(gradients, expected, strict=True):
-        tiny.assert_gradients_match(found, wanted, 1e-4)
 
 
 @pytest.mark.parametrize("extra", [{}, {"train.precision": "bf16"}, {"lora.rank": 2}])

@@ -123,7 +123,7 @@ def _message(message: Any) -> Message:
         raise InputError(f"it has {name}, {NO_VIDEO}")
     attached = [image for name in ("images", "image") for image in as_list(rest.pop(name, None) or [])]
     if calls:  # templates test for the key, and print a null as "None"
-        rest["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        rest["tool_calls"] = [tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         content = "" if content is None else content
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         content = _joined(content, rest, role)
@@ -147,7 +147,7 @@ def with_parts(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 
-def _call(call: Any) -> dict[str, Any]:
+def tool_call(call: Any) -> dict[str, Any]:
     """A tool call in OpenAI's form, however the row spells it."""
     call = decoded(call, "a tool call")
     if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):

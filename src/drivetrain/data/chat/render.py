@@ -60,18 +60,30 @@ class Renderer:
         """The ids from which a reply is generated, and the images among them."""
         item = self.as_written(item)
         if isinstance(item, TextRow):
-            return self._started(self._encode(item.prompt)), ()
+            return self._started(self.encode(item.prompt)), ()
         chat, self.has_turns = self.template.adapted(item), True
         if missing := self._missing(chat.messages, chat.template_args):
             raise Dropped(f"the chat template leaves out {missing}; model.chat_template sets another")
         return self._context(self.template.render(chat.messages, chat.template_args, generate=True), chat.messages)[1:]
 
+    def whole(self, item: ChatRow | TextRow) -> list[int]:
+        """The ids of a whole conversation as `apply_chat_template` gives them, or of plain text with its end token."""
+        item = self.as_written(item)
+        if isinstance(item, TextRow):
+            text, end = item.prompt + item.completion, self.tokenizer.eos_token or ""
+            return self._started(self.encode(text if item.templated else text.removesuffix(end) + end))
+        chat = self.template.adapted(item)
+        if lost := self.template.lost(chat.messages, chat.template_args, generate=False):
+            what = {"tools": "the tools", "call": "a tool call", "content": "a message"}[min(lost)[0]]
+            raise Dropped(f"the chat template leaves out {what}; model.chat_template sets another")
+        return self.encode(self.template.render(chat.messages, chat.template_args))
+
     def _context(self, text: str, messages: list[Message]) -> tuple[str, list[int], tuple[PlacedImage, ...]]:
         """The messages' text with all that stands for their images, its ids, and the images among those."""
         images: list[Image] = [image for message in messages for image in message.get("images", ())]
         if not (images and self.processor):
-            return text, self._encode(text), ()
-        tokens = self._encode(text := self.processor.expanded(text, images))
+            return text, self.encode(text), ()
+        tokens = self.encode(text := self.processor.expanded(text, images))
         return text, tokens, self.processor.placed(tokens, images)
 
     def replies(self, item: ChatRow | TextRow, last_only: bool, remarks: set[str]) -> Iterator[TokenSequence]:
@@ -91,7 +103,7 @@ class Renderer:
                 remarks.add(f"{reason}, so that turn is not trained")
                 continue
             context, prompt, images = self._context(context, chat.messages[:index])
-            tokens = self._ended(self._continuation(context, prompt, reply))
+            tokens = self._ended(self.continuation(context, prompt, reply))
             if "tool_calls" in chat.messages[index]:
                 self.endings.add(tokens[-1])
             yield TokenSequence.completing(prompt, tokens, images)
@@ -143,7 +155,7 @@ class Renderer:
         """The first special token that the template puts after a reply, or else the end-of-text token."""
         if self.has_template:
             probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
-            ending = self._encode(self.template.render(probe, {}).rpartition(MARK)[2])
+            ending = self.encode(self.template.render(probe, {}).rpartition(MARK)[2])
             added = self.tokenizer.added_tokens_decoder
             for tokens in (self._added, {index for index, token in added.items() if token.content.strip()}):
                 if found := [token for token in ending if token in tokens]:
@@ -152,8 +164,8 @@ class Renderer:
 
     def _plain(self, item: TextRow) -> TokenSequence:
         """The sequence of text that goes through no template, with one end token after it."""
-        prompt = self._encode(item.prompt)
-        completion = self._continuation(item.prompt, prompt, item.completion)
+        prompt = self.encode(item.prompt)
+        completion = self.continuation(item.prompt, prompt, item.completion)
         self.has_turns |= item.templated
         end = self.end_of_turn if item.templated else self.tokenizer.eos_token_id
         last = max((at for at, token in enumerate(completion[-4:]) if self.decode([token]).strip()), default=0)
@@ -175,12 +187,12 @@ class Renderer:
         """The special tokens that the template puts before a prompt, and the text that it puts after one."""
         try:
             before, _, after = self.template.render([{"role": "user", "content": MARK}], {}, True).partition(MARK)
-            starts = [self.decode([token]) for token in self._encode(before) if token in self._added]
+            starts = [self.decode([token]) for token in self.encode(before) if token in self._added]
         except InputError:
             return (), ""
         plain = self.tokenizer.bos_token  # alone, that is no sign of a template
         openings = [start for start in starts if start != plain or start in after]
-        marked = any(token in self._added for token in self._encode(after)) or "[/INST]" in after
+        marked = any(token in self._added for token in self.encode(after)) or "[/INST]" in after
         return (*openings, *(f"{plain}{each}" for each in openings if plain)), after.strip() if marked else ""
 
     def _missing(self, context: list[Message], arguments: dict[str, Any]) -> str | None:
@@ -236,21 +248,21 @@ class Renderer:
         for start in (opening, opening.rstrip().removesuffix("<think>")):
             if turn.startswith(start) and (start == opening or start != opening.rstrip()):
                 return turn[len(start) :]
-        opening_ids, turn_ids = self._encode(opening), self._encode(turn)
+        opening_ids, turn_ids = self.encode(opening), self.encode(turn)
         shared = common_length(np.array(opening_ids), np.array(turn_ids))
         return self.decode_after(turn_ids[:shared], turn_ids[shared:])
 
-    def _continuation(self, context: str, context_ids: list[int], text: str) -> list[int]:
+    def continuation(self, context: str, context_ids: list[int], text: str) -> list[int]:
         """The ids of text that follows a context, whose own ids must stay as they are."""
-        joined = self._encode(context + text)
+        joined = self.encode(context + text)
         if joined[: len(context_ids)] == context_ids:
             return joined[len(context_ids) :]
         # A token spans the boundary. Encoding after some other character keeps SentencePiece from adding a space.
         for anchor in "\n0":
-            start, joined = self._encode(anchor), self._encode(anchor + text)
+            start, joined = self.encode(anchor), self.encode(anchor + text)
             if joined[: len(start)] == start:
                 return joined[len(start) :]
-        return self._encode(text)
+        return self.encode(text)
 
     def _ended(self, reply: list[int]) -> list[int]:
         """A reply's ids up to its end token, which is added if it is missing.
@@ -267,7 +279,7 @@ class Renderer:
         """The ids with the start token in front, if the tokenizer uses one."""
         return tokens if tokens[:1] == self._start else self._start + tokens
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The ids of a text, checked against the model's vocabulary."""
         if len(text) > limits.MAX_TOKENISED:
             raise InputError(f"the text has {len(text):,} characters, and the limit is {limits.MAX_TOKENISED:,}")

@@ -14,7 +14,7 @@ Tokenizer = Any  # transformers' PreTrainedTokenizerBase, which takes seconds to
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "sentencepiece.bpe.model")
 _DESCRIPTIONS = ("tokenizer.json", "tokenizer_config.json", "config.json")
-_END = "<|endoftext|>"
+_END, _PAD = "<|endoftext|>", "<|padding|>"
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _CHATML = """\
 {%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
@@ -102,6 +102,19 @@ def use_chatml(tokenizer: Tokenizer) -> None:
     missing = [token for token in CHATML_TOKENS if token not in tokenizer.get_vocab()]
     tokenizer.add_tokens(missing, special_tokens=True)
     tokenizer.chat_template = ("{{- bos_token }}\n" if start_tokens(tokenizer) else "") + _CHATML
+
+
+def use_distinct_pad(tokenizer: Tokenizer) -> int:
+    """Gives a tokenizer a padding token that ends no text, and returns its id. It adds one if it has none to spare.
+
+    transformers reads a classifier's score at the last token that is not padding.
+    """
+    template, used = str(tokenizer.chat_template), (tokenizer.eos_token, tokenizer.bos_token)
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    spare = [token for token in special if re.search(r"(?<![a-z])pad|unused|reserved|endoftext", token.lower())]
+    candidates = (token for token in (tokenizer.pad_token, *spare) if token and token not in used)
+    tokenizer.add_special_tokens({"pad_token": next((each for each in candidates if each not in template), _PAD)})
+    return tokenizer.pad_token_id
 
 
 def has_our_chatml(tokenizer: Tokenizer) -> bool:

@@ -111,6 +111,20 @@ def check_wanted(row: Row, labelled: bool) -> None:
             _ = row[name]  # it has been read
 
 
+def feedback(row: Row) -> bool:
+    """Whether a row marks its reply as good or as bad."""
+    if not (name := _first(row, "label", "kto_tag")) or row[name] == "":
+        raise _unknown(row, "a label that says whether the reply is good, or chosen and rejected")
+    said = str(row[name]).strip().lower()
+    if (wanted := _FEEDBACK.get(said, flag(said))) is None:
+        raise InputError(f"{name} is {row[name]!r:.40}, which says neither good nor bad; make it true or false")
+    return wanted
+
+
+def is_pair(row: Row) -> bool:
+    return _has(row, "chosen") and _has(row, "rejected")
+
+
 def check_weight(row: Row) -> None:
     """Drops a row whose weight is 0. A row is either trained or not, so any weight but 0 and 1 is refused."""
     for name in ("weight", "loss_mask", "loss_weight"):
@@ -127,7 +141,7 @@ def check_weight(row: Row) -> None:
 
 def pair(row: Row, raw: bool) -> tuple[ChatRow | TextRow, ChatRow | TextRow]:
     """The chosen and the rejected side of a row, each with the prompt."""
-    if not (_has(row, "chosen") and _has(row, "rejected")):
+    if not is_pair(row):
         raise _unknown(row, "chosen and rejected")
     sides = row["chosen"], row["rejected"]
     if all(isinstance(side, list) for side in sides):
@@ -175,7 +189,7 @@ def prompt(row: Row, raw: bool) -> ChatRow | TextRow:
 
 def any_prompt(row: Row, raw: bool) -> ChatRow | TextRow:
     """What to generate from, in a row of any format. A pair gives what its sides share, and plain text is continued."""
-    if _has(row, "chosen") and _has(row, "rejected"):
+    if is_pair(row):
         side = pair(row, raw)[0]
         if isinstance(side, TextRow):
             return TextRow(side.prompt)

@@ -1,7 +1,9 @@
 """The `Backbone` around a transformers model. The model's own forward pass runs, as far as its head."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +13,11 @@ from torch import Tensor, nn
 from drivetrain.config.lora import LoraConfig
 from drivetrain.data.packing import PackingLayout, to_device
 from drivetrain.model.backbone import ImageFeatures, ModelInputs, ModelOutputs
-from drivetrain.model.head import LMHead
+from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.lora import ReplicatedWeight
 from drivetrain.model.spec import PACKED, ModelSpec
 from drivetrain.model.transformers_backbone import attention, build, hooks
-from drivetrain.model.transformers_backbone.head import head_of, tie_gradients
+from drivetrain.model.transformers_backbone.head import OwnScoreHead, head_of, tie_gradients
 from drivetrain.model.transformers_backbone.norms import fuse_norms
 
 
@@ -61,6 +63,8 @@ class TransformersBackbone(nn.Module):
                 hooks.add_lora(model, spec, lora, self._state, device)
         elif spec.tied_embeddings and device.type == "cpu":  # a GPU would wait for the host to add a sparse gradient
             tie_gradients(model.get_input_embeddings(), model.get_output_embeddings())
+        if spec.num_labels:
+            self.score: ScoreHead = OwnScoreHead(model.score)
         self.configure(spec)
 
     def configure(self, spec: ModelSpec) -> None:
@@ -119,17 +123,22 @@ class TransformersBackbone(nn.Module):
         out = self._call(rows, use_cache=use_cache, **options)
         return out.logits[:, -1], out["cache"] if use_cache else None
 
-    def plain(self, **inputs: Tensor) -> Any:
-        """The model's own forward pass, with nothing added but any adapters."""
+    def plain(self, **inputs: Tensor) -> Tensor:
+        """Its own forward pass's logits, or a classifier's final states, with nothing added but any adapters."""
         self._state.lengths = self._state.dropout_seeds = self._state.images = None
         self._state.plain = True
-        return self.causal_lm(**inputs, use_cache=False)
+        forward = partial(self.causal_lm, **inputs, use_cache=False)
+        return self._head_input(forward) if self.spec.num_labels else forward().logits
 
     def _states(self, rows: Rows) -> Tensor:
         """[tokens, width]: what the head would get; or, if the head cannot be skipped, the logits."""
         assert self.spec.transformers
         if not self.spec.transformers.logits:
             return self._call(rows, use_cache=False).logits.flatten(0, 1)
+        return self._head_input(partial(self._call, rows, use_cache=False)).reshape(rows.tokens.numel(), -1)
+
+    def _head_input(self, forward: Callable[[], Any]) -> Tensor:
+        """Runs a forward pass as far as the head."""
         reached: list[Tensor] = []
 
         def stop(head: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -137,8 +146,8 @@ class TransformersBackbone(nn.Module):
             raise _HeadReached
 
         with self.causal_lm.get_output_embeddings().register_forward_pre_hook(stop), suppress(_HeadReached):
-            self._call(rows, use_cache=False)
-        return reached.pop().reshape(rows.tokens.numel(), -1)
+            forward()
+        return reached.pop()
 
     def _call(self, rows: Rows, **options: Any) -> Any:
         assert self.spec.transformers

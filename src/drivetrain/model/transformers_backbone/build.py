@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from drivetrain.config.text import library_errors
 from drivetrain.errors import InputError
-from drivetrain.model.names import EMBEDDING, HEAD, VISION
+from drivetrain.model.classifier import label_count
+from drivetrain.model.names import EMBEDDING, HEAD, SCORE, VISION
 from drivetrain.model.spec import ModelSpec
 from drivetrain.seeds import derive_seed
 
@@ -31,7 +32,7 @@ _RANDOM = threading.Lock()
 
 
 def model_class(config: Config) -> Any:
-    """The class that generates text for this config: the one that it names, or the one with any vision tower."""
+    """The class for this config: the one that it names, or the one that generates text with any vision tower."""
     import transformers
     from transformers.models.auto import modeling_auto
 
@@ -42,6 +43,9 @@ def model_class(config: Config) -> Any:
     if not names:
         version = transformers.__version__
         raise InputError(f"transformers {version} has no causal language model of the type {kind!r:.60}{own_code}")
+    if label_count(config):
+        with quietly():
+            return getattr(transformers, listed[0])
     code = config.get("auto_map") or {}
     listed = [*listed, *(str(code[key]).rpartition(".")[2] for key in code if key == "AutoModelForCausalLM")]
     named = [name for name in names if all(str(each).lower() == name.lower() for each in listed)]
@@ -89,7 +93,12 @@ def build(config: Config, dtype: torch.dtype) -> Model:
     if not isinstance(settings, kind.config_class):  # a text-only class under a multimodal config
         settings = settings.get_text_config()
     with quietly(), library_errors(f"transformers cannot build this {kind.__name__}"), torch.device("meta"):
-        return kind._from_config(settings, dtype=dtype).eval()
+        model = kind._from_config(settings, dtype=dtype).eval()
+    if label_count(config):
+        if type(score := getattr(model, "score", None)) is not nn.Linear or score.bias is not None:
+            raise InputError(f"the head of {kind.__name__} is more than one matrix on the last token's state")
+        model.get_output_embeddings = lambda: score
+    return model
 
 
 def skeleton(config: Config) -> Model:
@@ -152,7 +161,9 @@ def canonical_names(model: Model, native: bool = False) -> dict[str, str]:
     With `native`, the language model's are those of our decoder.
     """
     (language, others), head = split_parts(model), model.get_output_embeddings()
-    known = {id(head.weight): HEAD} if hasattr(head, "weight") else {}
+    known = (
+        {id(head.weight): SCORE if head is getattr(model, "score", None) else HEAD} if hasattr(head, "weight") else {}
+    )
     known[id(model.get_input_embeddings().weight)] = EMBEDDING
     names = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from drivetrain.errors import InputError
+from drivetrain.model.classifier import label_count
 from drivetrain.model.layer_specs import AttentionSpec, LayerSpec, MlpSpec
 from drivetrain.model.names import EMBEDDING, HEAD, VISION
 from drivetrain.model.spec import BlockCost, ModelSpec, TransformersSpec
@@ -47,6 +48,7 @@ def declared_spec(config: build.Config, reason: str) -> ModelSpec:
         context_length=_size(text, "max_position_embeddings", "max_seq_len", "max_target_positions") or UNLIMITED,
         init_std=getattr(text, "initializer_range", None) or 0.02,
         tied_embeddings=getattr(head, "weight", None) is embedding,
+        num_labels=label_count(config),
         config=copy.deepcopy(config),
         transformers=TransformersSpec(reason, cost, has_experts, min(rope_switches(model).values(), default=None)),
         frozen=frozenset(own for name, own in names.items() if own.startswith(VISION) or not state[name].requires_grad),

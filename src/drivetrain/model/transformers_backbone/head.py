@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from drivetrain.model.head import LMHead
+from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.spec import LogitTransform
 
 
@@ -47,6 +47,18 @@ class RecomputedHead(FusedHead):
         if len(hidden) <= size or not torch.is_grad_enabled():
             return torch.cat([logprobs(*chunk) for chunk in chunks])
         return torch.cat([checkpoint(logprobs, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks])
+
+
+class OwnScoreHead(ScoreHead):
+    """Our score head on a classifier's own matrix."""
+
+    def __init__(self, module: nn.Module) -> None:
+        nn.Module.__init__(self)
+        vars(self)["module"] = module  # it belongs to the model, and is no child of this
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        module: Any = self.module
+        return nn.functional.linear(hidden.float(), module.weight.float())
 
 
 def head_of(module: Any, transform: LogitTransform | None, vocab_size: int) -> LMHead:

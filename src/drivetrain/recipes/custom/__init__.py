@@ -37,9 +37,9 @@ def recipe(
         return Recipe(
             config=config,
             summary=(train.__doc__ or "a recipe of your own").strip().partition("\n")[0],
-            read=Lazy(f"drivetrain.recipes.{'custom.train:read_pairs' if data == 'pairs' else 'sft.train:read'}"),
+            read=Lazy(f"drivetrain.recipes.custom.train:read_{data}"),
             train=train,
-            workload=RECIPES["dpo"].workload if data == "pairs" else None,
+            workload=Lazy("drivetrain.planning.workload:on_pairs_with_reference") if data == "pairs" else None,
             fingerprints=_CodeFingerprint(train),
             main_settings=" ".join(
                 ["model.source data.train optim.lr run.dir", *(f"settings.{key}" for key in fields)]

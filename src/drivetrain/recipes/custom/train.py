@@ -16,6 +16,10 @@ from drivetrain.errors import InputError
 from drivetrain.training.batch_source import RowDataset
 
 
+def read_conversations(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
+    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
+
+
 def read_pairs(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
     return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).pair)
 

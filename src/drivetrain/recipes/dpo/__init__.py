@@ -9,6 +9,7 @@ RECIPE = Recipe(
     read=Lazy("drivetrain.recipes.dpo.train:read"),
     train=Lazy("drivetrain.recipes.dpo.train:train"),
     workload=Lazy("drivetrain.recipes.dpo.train:workload"),
+    fingerprints=Lazy("drivetrain.rollouts.fingerprints:fingerprints"),
     example="--model.source runs/sft --data.train pairs.jsonl",
     main_settings="model.source data.train data.valid preference.loss preference.beta train.batch_size "
     "optim.lr lora.rank parallel.workers run.dir",

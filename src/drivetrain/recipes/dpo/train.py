@@ -1,40 +1,42 @@
-"""Direct preference optimisation on fixed pairs."""
-
-from dataclasses import replace
+"""Direct preference optimisation on fixed pairs, and its relatives without a reference."""
 
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.console import log
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, with_column
 from drivetrain.engine.losses import PairwiseLoss
 from drivetrain.engine.step_result import Metrics
-from drivetrain.planning.workload import Workload, with_reference
+from drivetrain.planning.workload import Workload, on_pairs, on_pairs_with_reference
 from drivetrain.recipes.dpo.config import DpoConfig
+from drivetrain.recipes.dpo.losses import ReferenceFreeLoss, with_prompt_targets
+from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
 from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
 
 def read(config: DpoConfig, source: ModelSource) -> RowDataset:
     reader = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    return RowDataset.read(config, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
+    if config.preference.loss == "orpo":
+        return read_scored(config, source, lambda row, remarks: with_prompt_targets(reader.pair(row, remarks)))
+    return read_scored(config, source, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
 
 
 def train(config: DpoConfig, run: Run) -> None:
-    reference, policy, loss = run.reference(), run.policy(), PairwiseLoss(config.preference)
+    settings = config.preference
+    log.info(f"The loss is {settings.loss}, with beta {settings.beta:g}")
+    reference, policy = run.reference() if settings.has_reference else None, run.policy()
+    loss = PairwiseLoss(settings) if reference else ReferenceFreeLoss(settings)
 
     def scored(pairs: list[Example]) -> list[Example]:
-        return with_column(pairs, "reference", reference.logprobs(pairs))
+        return with_column(pairs, "reference", reference.logprobs(pairs)) if reference else pairs
 
     def evaluate(pairs: list[Example]) -> Metrics:
         return policy.evaluate(scored(pairs), loss)
 
-    for pairs in run.steps(evaluate, train_loss=evaluate):
+    for pairs in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
         run.update(scored(pairs), loss)
 
 
-def workload(config: ReferenceRecipeConfig, work: Workload, sample: list[Example]) -> Workload:
-    """A step on pairs, with the reference's pass."""
-    if not sample:
-        length = config.data.max_length
-        work = replace(work, examples=replace(work.examples, size=2 * length, longest=2 * length))
-    return with_reference(config, work)
+def workload(config: DpoConfig, work: Workload, sample: list[Example]) -> Workload:
+    """A step on pairs, with any reference's pass."""
+    return (on_pairs_with_reference if config.preference.has_reference else on_pairs)(config, work, sample)

@@ -1,11 +1,14 @@
-"""The losses on the policy's own replies: online DPO's and GRPO's."""
+"""The losses on the policy's own replies: online DPO's, GRPO's with its variants, and a teacher's."""
+
+import json
 
 from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch
 from drivetrain.engine.losses import Loss, PairwiseLoss
-from drivetrain.recipes.online.config import OnlinePreferenceConfig
+from drivetrain.engine.reverse_kl import TeacherHead
+from drivetrain.recipes.online.config import SWITCHES, OnlineConfig
 
 
 class OnlinePairwiseLoss(PairwiseLoss):
@@ -18,30 +21,76 @@ class OnlinePairwiseLoss(PairwiseLoss):
         return super().sums(logprobs, batch) | {"kl": _kl(logprobs.detach(), batch).sum()}
 
 
-class GrpoLoss(Loss):
-    """The clipped surrogate, per token. Examples carry `advantage`, `sampled`, and with a KL term `reference`."""
+class PolicyLoss(Loss):
+    """The clipped surrogate per token, with any KL term and any teacher's term.
+
+    Examples carry `advantage`, `weight` and `sampled`, and as needed `old`, `reference` and `teacher_states`.
+    """
 
     verify_floor = 1.0
 
-    def __init__(self, settings: OnlinePreferenceConfig, temperature: float) -> None:
-        self.settings, self.temperature = settings, temperature
-        self.weights = {"policy_loss": 1.0} | ({"kl": settings.beta} if settings.beta else {})
+    def __init__(self, config: OnlineConfig, teacher: TeacherHead | None = None) -> None:
+        self.settings = settings = config.preference
+        self.temperature, self.teacher = config.sampling.temperature, teacher
+        self.weights = {} if settings.loss == "distill" else {"policy_loss": 1.0}
+        if settings.beta and settings.loss != "rloo":  # which has it in the reward
+            self.weights["kl_loss"] = settings.beta
+        if teacher:
+            self.weights["distill"] = config.distill.weight
+        # The sampler's rounding would add up over a reply, or depend on when each tool returns.
+        self._trusts_sampler = settings.ratio == "token" and not config.online.functions
+        in_reward = settings.loss == "rloo" and settings.beta > 0
+        moves = config.online.updates > 1 and "policy_loss" in self.weights
+        self.needs_old_logprobs = in_reward or (moves and not self._trusts_sampler)
+        """Whether the policy must score each round before its first update."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        targets = sum(example.target_count for example in examples)
-        return dict.fromkeys([*self.weights, "clipped", "sampler_gap"], targets)
+        names = [*self.weights, *["clipped"] * ("policy_loss" in self.weights), *["kl"] * bool(self.settings.beta)]
+        return dict.fromkeys([*names, "sampler_gap"], sum(example.target_count for example in examples))
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        advantage, moved, clip = batch.columns["advantage"], logprobs - batch.columns["sampled"], self.settings.clip
-        ratio = moved.exp()
-        gain, bounded = ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage
-        sums = {"policy_loss": -gain.minimum(bounded).sum(), "clipped": (bounded < gain).sum()}
+        columns, weight = batch.columns, batch.columns.get("weight", 1)
+        moved = logprobs - columns.get("old", columns["sampled"] if self._trusts_sampler else logprobs.detach())
+        sums = {"sampler_gap": (logprobs.detach() - columns["sampled"]).abs().sum()}
+        if "policy_loss" in self.weights:
+            gain, clipped = self._surrogate(logprobs, moved, batch)
+            sums |= {"policy_loss": -(weight * gain).sum(), "clipped": clipped.sum()}
         if self.settings.beta:  # with the ratio, its gradient is that of the KL divergence, and not only its value
-            sums["kl"] = (ratio * _kl(logprobs, batch)).sum()
-        return sums | {"sampler_gap": moved.detach().abs().sum()}
+            divergence = moved.exp() * _kl(logprobs, batch)
+            sums |= {"kl_loss": (weight * divergence).sum(), "kl": divergence.detach().sum()}
+        if self.teacher:
+            sums["distill"] = columns["reverse_kl"].sum()
+        return sums
+
+    def _surrogate(self, logprobs: Tensor, moved: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each token's objective, and whether it is clipped. `moved` is its log-ratio to the policy that sampled it."""
+        settings, advantage = self.settings, batch.columns["advantage"]
+        if settings.ratio != "token":
+            by_reply = batch.sum_by_reply(moved) / (batch.reply_sizes if settings.ratio == "sequence" else 1)
+            moved = by_reply[batch.replies]
+        ratio, highest = moved.exp(), 1 + (settings.clip_high or settings.clip)
+        if settings.loss == "cispo":
+            return ratio.detach().clamp(max=highest) * advantage * logprobs, (ratio > highest) & (advantage > 0)
+        gain, bounded = ratio * advantage, ratio.clamp(1 - settings.clip, highest) * advantage
+        return gain.minimum(bounded), bounded < gain
 
 
 def _kl(logprobs: Tensor, batch: Batch) -> Tensor:
     """An estimate of the divergence from the reference at each sampled token, which is never negative."""
     behind = batch.columns["reference"] - logprobs
     return behind.expm1() - behind
+
+
+def describe_loss(config: OnlineConfig) -> str:
+    """The loss with its settings, for the log."""
+    settings, teacher = config.preference, f"the reverse KL divergence from {config.distill.teacher}"
+    if settings.is_pairwise:
+        return f"The loss is online DPO's {settings.loss}, with beta {settings.beta:g}"
+    if settings.loss == "distill":
+        return f"The loss is distill: {teacher}{'. The rewards are only reported' * bool(config.reward.count)}"
+    values = settings.model_dump() | {"clip_high": settings.clip_high or settings.clip}
+    shown = [
+        f"{key} {json.dumps(values[key])}" for key in ("beta", *SWITCHES) if (key, settings.loss) != ("clip", "cispo")
+    ]
+    beside = f", plus {config.distill.weight:g} times {teacher}" if config.distill.teacher else ""
+    return f"The loss is {settings.loss} ({', '.join(shown)}){beside}"

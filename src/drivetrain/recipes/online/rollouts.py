@@ -1,24 +1,18 @@
-"""The policy's replies to a batch of prompts, and their rewards."""
+"""An online run's rollouts: their timing, their replay, and the rounds that have nothing to learn from."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import cast
 
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
-from drivetrain.data.prompt import Prompt
-from drivetrain.data.readers.row_formats import TextRow
 from drivetrain.engine.hardware import synchronize
 from drivetrain.engine.step_result import Metrics
-from drivetrain.errors import SaveAndAbort
-from drivetrain.generation.request import Request
+from drivetrain.errors import LateInputError, SaveAndAbort
 from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.online.rewards.groups import Rollout, RolloutGroup, describe, record
-from drivetrain.recipes.online.rewards.scoring import Rewards
-from drivetrain.seeds import derive_seed
-from drivetrain.training.batch_source import RowDataset
+from drivetrain.rollouts.groups import RolloutGroup
+from drivetrain.rollouts.tracking import RunSampler, TaskDataset
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
 
@@ -30,39 +24,30 @@ class Rollouts:
     """Samples and scores replies for an online run, and keeps an account of them."""
 
     def __init__(self, config: OnlineConfig, run: Run) -> None:
-        self.config, self.run = config, run
-        self.rewards = Rewards(config.reward, cast(RowDataset, run.data), run.mesh, run.compute.dtype)
-        self._warned = False
+        self.config, self.run, data = config, run, cast(TaskDataset, run.data)
+        self.sampler = RunSampler(run, data.task, config.sampling, data)
+        masked = " or were cut off" * config.preference.mask_truncated
+        self.idle_reason = f"the rewards tied{masked and ', or all replies were cut off'}"
+        self._tied, self._warned = f"tied rewards{masked}", False
+        self._episodes: tuple[int, list[RolloutGroup], Metrics] | None = None  # of the latest step, with its number
 
-    def sample(self, examples: list[Example], evaluation: bool = False) -> list[RolloutGroup]:
-        """Each prompt's replies. All evaluations have the same seeds, so that they compare well."""
-        run, prompts, groups = self.run, cast(list[Prompt], examples), []
-        key = self.config.train.seed, "rollout", 0 if evaluation else run.round_number
-        requests = [
-            Request(each.tokens, derive_seed(*key, place), each.limit, each.sequences[0].images)
-            for place, each in enumerate(prompts)
-        ]
-        with self.timed("generate"):
-            for prompt, replies in zip(prompts, run.policy().generate(requests, self.config.sampling), strict=True):
-                is_raw = isinstance(prompt.start, TextRow)
-                texts = (run.source.renderer.reply_text(prompt.tokens, reply.content, is_raw) for reply in replies)
-                groups.append([Rollout(prompt, *each) for each in zip(replies, texts, strict=True)])
-        return groups
-
-    def score(self, groups: list[RolloutGroup], evaluation: bool = False) -> Metrics:
-        """Gives each reply its reward, saves a few to `samples.jsonl`, and returns the metrics that describe them."""
-        run = self.run
-        done = run.step if evaluation else run.step - 1
-        epoch = done / (run.data.batches_per_epoch * self.config.online.updates)
-        state = SimpleNamespace(global_step=done, max_steps=run.total_steps, epoch=epoch)
-        with self.timed("reward"):
-            logged = self.rewards.score(groups, state)
-        for group in groups[: self.config.online.saved_prompts]:
-            run.samples.append({"step": run.step, "evaluation": evaluation, **record(group)})
-        return describe(groups) | logged
-
-    def evaluate(self, prompts: list[Example]) -> Metrics:
-        return self.score(self.sample(prompts, evaluation=True), evaluation=True)
+    def scored(self, prompts: list[Example], evaluation: bool = False) -> tuple[list[RolloutGroup], Metrics]:
+        """Each prompt's replies with their rewards, and their metrics. A replay takes the same episodes again."""
+        if self._episodes and self._episodes[0] == self.run.step and not evaluation:
+            _, groups, metrics = self._episodes
+        else:
+            with self.timed("generate"):
+                groups = self.sampler.sample(prompts, evaluation)
+            with self.timed("reward"):
+                metrics = self.sampler.score(groups, evaluation)
+            if self.config.online.functions and not evaluation:
+                self._episodes = self.run.step, groups, metrics
+        if self.config.preference.loss != "distill" and not any(rollout.parts for group in groups for rollout in group):
+            raise LateInputError(
+                "the environment has no get_reward; give it one, or set reward.function or reward.model"
+            )
+        self.sampler.save(groups, evaluation)
+        return groups, metrics
 
     def check_ties(self, current: Round) -> None:
         """Warns of a round without examples, and ends a run that has had nothing else."""
@@ -74,12 +59,12 @@ class Rollouts:
         if is_late and not run.policy().updates:
             shown = f"{run.samples.path} shows some. " if run.samples.path and self.config.online.saved_prompts else ""
             raise SaveAndAbort(
-                f"nothing was learned: in {plural(run.round_number, 'round')}, the replies to each prompt had tied "
-                f"rewards (lately {lately}), so none ever ranked above another. {shown}"
+                f"nothing was learned: in {plural(run.round_number, 'round')}, the replies to each prompt had "
+                f"{self._tied} (lately {lately}), so none ever ranked above another. {shown}"
                 "Check the reward, or try easier prompts, more sampling.samples or more sampling.max_new_tokens"
             )
         if not self._warned:
-            log.warning(f"step {run.step}: the replies to each prompt have tied rewards, so there is no update")
+            log.warning(f"step {run.step}: the replies to each prompt have {self._tied}, so there is no update")
         self._warned = True
 
     @contextmanager

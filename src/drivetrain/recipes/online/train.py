@@ -1,45 +1,84 @@
-"""Online DPO and GRPO: the policy samples replies, rewards rank them, and the policy learns from that ranking."""
+"""Online training: the policy samples replies, rewards or a teacher score them, and the policy learns from that."""
 
 from dataclasses import replace
+from typing import cast
 
+from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.data.dataset import RowEncoder
+from drivetrain.console import log
 from drivetrain.data.example import Example, with_column
+from drivetrain.engine.losses import Loss
+from drivetrain.engine.reverse_kl import TeacherHead
 from drivetrain.planning.workload import BatchStats, RolloutStats, Workload, with_reference
 from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.recipes.online.losses import GrpoLoss, OnlinePairwiseLoss
-from drivetrain.recipes.online.rewards.groups import best_and_worst, with_advantages
+from drivetrain.recipes.online.examples import (
+    advantages,
+    as_example,
+    best_and_worst,
+    by_token,
+    token_weights,
+    trained_parts,
+)
+from drivetrain.recipes.online.losses import OnlinePairwiseLoss, PolicyLoss, describe_loss
 from drivetrain.recipes.online.rollouts import NO_TIME, Rollouts
-from drivetrain.training.batch_source import RowDataset
+from drivetrain.rollouts import fingerprints as task
+from drivetrain.rollouts.groups import Rollout, RolloutGroup
+from drivetrain.rollouts.task import Task
+from drivetrain.rollouts.tracking import TaskDataset
+from drivetrain.training.batch_source import BatchSource
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
 
 
-def read(config: OnlineConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).prompt)
+def read(config: OnlineConfig, source: ModelSource) -> TaskDataset:
+    task = Task(config.reward, config.online, config.data, source)
+    data = cast(TaskDataset, TaskDataset.read(config, task.prompt))
+    data.task = task
+    return data
 
 
 def train(config: OnlineConfig, run: Run) -> None:
-    settings, rollouts = config.preference, Rollouts(config, run)
+    settings, temperature, rollouts = config.preference, config.sampling.temperature, Rollouts(config, run)
+    log.info(describe_loss(config))
     reference = run.reference(sampled=True) if settings.beta else None
-    is_grpo = settings.loss == "grpo"
-    loss = GrpoLoss(settings, config.sampling.temperature) if is_grpo else OnlinePairwiseLoss(settings)
+    teacher = (
+        run.frozen(compatible_source(run.source, name, every_id=True)) if (name := config.distill.teacher) else None
+    )
+    loss: Loss = OnlinePairwiseLoss(settings)
+    if not settings.is_pairwise:
+        loss = PolicyLoss(config, TeacherHead(teacher.source) if teacher else None)
+
+    def scored(examples: list[Example]) -> list[Example]:
+        with rollouts.timed("reference"):
+            if reference:
+                examples = with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
+            if teacher:
+                examples = with_column(examples, "teacher_states", teacher.final_states(examples))
+        return examples
+
+    def with_advantages(groups: list[RolloutGroup]) -> list[Example]:
+        parts = trained_parts(groups, config, run.compute.micro_tokens, run.source.spec.shares_up_to != 0)
+        examples, penalties = scored(list(map(as_example, parts))), dict[Rollout, float]()
+        if isinstance(loss, PolicyLoss) and loss.needs_old_logprobs:
+            examples = with_column(examples, "old", run.policy().logprobs(examples, temperature))
+        for part, example in zip(parts, examples, strict=True) if settings.loss == "rloo" and reference else ():
+            log_ratios = (example.columns["old"] - example.columns["reference"]).cpu().split(example.reply_sizes)
+            penalties |= {each: settings.beta * own.sum().item() for each, own in zip(part, log_ratios, strict=True)}
+        examples = with_column(examples, "advantage", by_token(parts, advantages(groups, settings, penalties)))
+        return with_column(examples, "weight", by_token(parts, token_weights(groups, parts, config)))
 
     def collect(prompts: list[Example]) -> Round:
-        groups = rollouts.sample(prompts)
-        metrics = rollouts.score(groups)
-        if is_grpo:
-            shared = run.source.spec.shares_up_to != 0
-            examples = with_advantages(groups, bool(reference), run.compute.micro_tokens, shared)
-        else:
-            examples = best_and_worst(groups)
-        if reference:
-            with rollouts.timed("reference"):
-                examples = with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
-        return Round(examples, metrics)
+        groups, metrics = rollouts.scored(prompts)
+        return Round(scored(best_and_worst(groups)) if settings.is_pairwise else with_advantages(groups), metrics)
 
-    run.idle_reason = "the rewards tied"
-    for prompts in run.steps(rollouts.evaluate):
+    def evaluate(prompts: list[Example]) -> dict[str, float | None]:
+        groups, metrics = rollouts.scored(prompts, evaluation=True)
+        if settings.loss == "distill":
+            return metrics | {"loss": run.policy().evaluate(with_advantages(groups), loss)["loss"]}
+        return metrics
+
+    run.idle_reason = rollouts.idle_reason
+    for prompts in run.steps(evaluate):
         run.log(NO_TIME)
         current = run.round(collect, prompts)
         rollouts.check_ties(current)
@@ -47,16 +86,24 @@ def train(config: OnlineConfig, run: Run) -> None:
             run.update(current.examples, loss)
 
 
+def fingerprints(config: OnlineConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:
+    """Those of the rewards, the tools and the teacher."""
+    found = task.fingerprints(config, source, data)
+    if config.distill.teacher:
+        found["teacher"] = compatible_source(source, config.distill.teacher, every_id=True).fingerprint
+    return found
+
+
 def workload(config: OnlineConfig, work: Workload, sample: list[Example]) -> Workload:
-    """A round in which every reply runs to its limit. GRPO may divide a prompt's replies among microbatches."""
-    prompts, sampling, is_grpo = work.examples, config.sampling, config.preference.loss == "grpo"
+    """A round in which every reply runs to its limit. A prompt's replies may be divided among microbatches."""
+    prompts, sampling, takes_all = work.examples, config.sampling, not config.preference.is_pairwise
     reply = min(sampling.max_new_tokens, config.data.max_length - (round(prompts.size) if sample else 1))
     prompt, longest = (prompts.size, prompts.longest) if sample else (config.data.max_length - reply,) * 2
-    replies = sampling.samples if is_grpo else 2
+    replies = sampling.samples if takes_all else 2
     size, count = prompt + replies * reply, prompts.count
     examples = BatchStats(count, size, longest + 2 * reply, prompt + reply, replies * reply / size, prompts.spread)
-    examples = replace(examples, image_values=prompts.image_values / (replies if is_grpo else 1))
-    if is_grpo:
+    examples = replace(examples, image_values=prompts.image_values / (replies if takes_all else 1))
+    if takes_all:
         examples = replace(examples, count=count * replies, size=size / replies, longest=longest + reply)
     rollouts = RolloutStats(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)
     note = "Every reply runs to its limit. The time and memory of rewards are left out."

@@ -95,7 +95,7 @@ class SelfplayRunConfig(RunConfig):
     """Keeps the model with the highest mean chrF on `data.valid` in `best/`."""
 
 
-_OUTER_RUN = {"dir", "eval_every", "keep_best", "stop_at", "export_dtype", "tensorboard", "wandb"}
+_OUTER_RUN = {"dir", "eval_every", "keep_best", "patience", "stop_at", "export_dtype", "tensorboard", "wandb"}
 """The keys of `run` that self-play's cold start does not share."""
 
 

@@ -8,7 +8,7 @@ RECIPE = Recipe(
     summary="fine-tune a model on conversations or text",
     read=Lazy("drivetrain.recipes.sft.train:read"),
     train=Lazy("drivetrain.recipes.sft.train:train"),
-    fingerprints=Lazy("drivetrain.recipes.distill.teacher:fingerprints"),
+    fingerprints=Lazy("drivetrain.recipes.sft.train:fingerprints"),
     example="--model.source Qwen/Qwen3-0.6B --data.train chats.jsonl --lora.rank 16",
     main_settings="model.source data.train data.valid data.max_length train.epochs train.batch_size "
     "optim.lr lora.rank parallel.workers run.dir",

@@ -1,9 +1,9 @@
 """The config of `sft`."""
 
-from drivetrain.config.recipe import SupervisedRecipeConfig
+from drivetrain.config.recipe import ScoredRecipeConfig, SupervisedRecipeConfig
 
 
-class SftConfig(SupervisedRecipeConfig):
+class SftConfig(SupervisedRecipeConfig, ScoredRecipeConfig):
     """The config of `sft`."""
 
     recipe = "sft"

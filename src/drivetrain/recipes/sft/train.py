@@ -8,21 +8,28 @@ from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.errors import InputError
-from drivetrain.recipes.distill.teacher import teacher_columns
+from drivetrain.recipes.distill import teacher
 from drivetrain.recipes.sft.config import SftConfig
-from drivetrain.training.batch_source import RowDataset
+from drivetrain.rollouts import fingerprints as task
+from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
+from drivetrain.training.batch_source import BatchSource, RowDataset
 from drivetrain.training.run import Run
 
 
 def read(config: SftConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
+    return read_scored(config, source, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
 
 
 def train(config: SftConfig, run: Run) -> None:
-    loss, with_teacher = objective(config, run.source), teacher_columns(config.distill, run)
+    loss, with_teacher = objective(config, run.source), teacher.teacher_columns(config.distill, run)
     evaluate = partial(run.policy().evaluate, loss=CrossEntropyLoss())
-    for examples in run.steps(evaluate, train_loss=evaluate):
+    for examples in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
         run.update(with_teacher(examples), loss)
+
+
+def fingerprints(config: SftConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:
+    """Those of any teacher and any tracked reward."""
+    return teacher.fingerprints(config, source, data) | task.fingerprints(config, source, data)
 
 
 def objective(

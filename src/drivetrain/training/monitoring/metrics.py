@@ -28,11 +28,9 @@ def finite(values: Metrics, where: str = "") -> Metrics:
 
 def validation_score(values: Metrics) -> float:
     """An evaluation as one number, of which less is better."""
-    if "loss" in values:
-        return values["loss"]
-    if "chrf" in values:
-        return -values["chrf"]
-    return math.inf if values["reward"] is None else -values["reward"]
+    if "reward" in values:
+        return math.inf if values["reward"] is None else -values["reward"]
+    return values["loss"] if "loss" in values else -values["chrf"]
 
 
 class StepLog:
@@ -99,6 +97,11 @@ class MetricsLog(StepLog):
 
     def evaluated(self, step: int, split: str) -> bool:
         return any(line["step"] == step and line.get("split") == split for line in self.lines)
+
+    def evaluations_since_best(self) -> int:
+        """How many validations have followed the first with the best `validation_score`."""
+        scores = [validation_score(line["eval"]) for line in self.lines if line.get("split") == "valid"]
+        return len(scores) - 1 - scores.index(min(scores)) if scores else 0
 
     def best_score(self) -> float:
         """The `validation_score` of the model which was last kept as the best."""

@@ -19,7 +19,7 @@ _SHOWN = {"loss": "loss {:.4f}", "reward_margin": "margin {:.3f}", "reward_accur
 _SHOWN |= {"distill": "KL {:.4f}", "perplexity": "perplexity {:,.2f}", "bits_per_byte": "bits per byte {:.4f}"}
 _SHOWN_ONLINE = {
     "reward": "reward {:.3f}", "loss": "loss {:.4f}", "kl": "KL {:.4f}", "reply_length": "length {:.0f}",
-    "cut_off": "cut off {:.0%}",
+    "cut_off": "cut off {:.0%}", "entropy": "entropy {:.2f}", "tool_calls": "calls {:.1f}",
 }  # fmt: skip
 
 
@@ -29,7 +29,7 @@ def summary(values: dict[str, Any]) -> str:
         groups = ", ".join(f"{name} {each['chrf']:.1f}" for name, each in values["groups"].items())
         scores = f"chrF {values['chrf']:.1f} ({groups})  off-target {values['off_target']:.1f}%"
         return f"{scores}  round {values['round']}, weights {values['weights']}"
-    shown = _SHOWN_ONLINE if "reward" in values else _SHOWN
+    shown = _SHOWN_ONLINE if "reply_length" in values else _SHOWN
     return "  ".join(form.format(values[name]) for name, form in shown.items() if values.get(name) is not None)
 
 

@@ -32,7 +32,8 @@ class Chart(NamedTuple):
 def leading(metrics: MetricsSummary, incidents: Iterable[Incident]) -> list[Chart]:
     """The wide plots at the top: the loss with the incidents, and any reward, each beside its evaluations."""
     charts = []
-    for name in ("loss", "reward") if "reward" in metrics.steps else ("loss",):
+    has_reward = "reward" in metrics.steps or ("reward", "valid") in metrics.evaluations.curves
+    for name in ("loss", "reward") if has_reward else ("loss",):
         evaluated = {split: metrics.evaluations.curves.curve((name, split)) for split in ("valid", "test")}
         charts.append(line_chart(name, {"train": metrics.steps.curve(name)} | evaluated, legend=True))
     if marked := list(incidents):

@@ -1,5 +1,6 @@
 """What the model wrote: a few of the first and the latest replies or translations, and of the latest search trees."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -111,14 +112,30 @@ def _sample(line: LogLine) -> ShownPrompt | ShownTranslation:
     if "translation" in line:
         texts = str(line["text"]), str(line["translation"])
         return ShownTranslation(step_of(line), direction(line["direction"]), *texts)
-    given = line["prompt"]
-    text = given if isinstance(given, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in given)
-    replies = [ShownReply(str(r["text"]), numbers(r).get("reward"), bool(r["stopped"])) for r in line["completions"]]
+    text = _conversation(line["prompt"])
+    replies = [ShownReply(_whole_reply(r), numbers(r).get("reward"), bool(r["stopped"])) for r in line["completions"]]
     replies.sort(key=lambda reply: (reply.reward is None, -(reply.reward or 0)))
     omitted = max(len(replies) - _REPLIES, 0)
     del replies[_REPLIES // 2 : _REPLIES // 2 + omitted]  # the best and the worst are what is learned from
     images = [each for each in line.get("thumbnails", ()) if _BASE64.fullmatch(each)]
     return ShownPrompt(step_of(line), bool(line.get("evaluation")), str(line["row"]), text, replies, omitted, images)
+
+
+def _whole_reply(reply: LogLine) -> str:
+    """A reply's text, or all of an episode: any prompt of its own, its turns, their calls and the results."""
+    if "messages" not in reply:
+        return str(reply["text"])
+    lines = [_conversation(reply["prompt"])] if "prompt" in reply else []
+    for message in reply["messages"]:
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        calls = [f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions]
+        lines += [f"{message['role']}: {message['content']}"] * bool(message["content"] or not calls)
+        lines += [f"assistant calls {call}" for call in calls]
+    return "\n".join(lines)
+
+
+def _conversation(given: str | list[LogLine]) -> str:
+    return given if isinstance(given, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in given)
 
 
 def _tree(line: LogLine) -> ShownTree:

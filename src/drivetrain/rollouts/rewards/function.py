@@ -2,11 +2,9 @@
 
 import asyncio
 import copy
-import functools
 import inspect
 import math
 import statistics
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from numbers import Real
@@ -15,12 +13,12 @@ from typing import Any
 
 from drivetrain import user_code
 from drivetrain.activity import phase
+from drivetrain.config.rollouts import function_name
 from drivetrain.data.prompt import Prompt
 from drivetrain.errors import InputError, SaveAndAbort, blame
-from drivetrain.recipes.online.config import function_name
-from drivetrain.recipes.online.rewards.groups import Rollout
-from drivetrain.recipes.online.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
-from drivetrain.user_code import describe_error
+from drivetrain.rollouts.groups import Rollout
+from drivetrain.rollouts.rewards.shipped import ANSWER_COLUMNS, SHIPPED, exact_answer, row_answer
+from drivetrain.user_code import describe_error, event_loop
 
 _STANDARD = ("prompts", "completions", "completion_ids", "stopped", "trainer_state", "log_metric", "log_extra")
 
@@ -37,13 +35,18 @@ class RewardFunction:
     """A loaded reward function, with the names of the arguments that it takes."""
 
     def __init__(
-        self, given: str | Callable[..., Any], prompts: Iterable[Prompt], run_file: Callable[[Path], Any]
+        self,
+        given: str | Callable[..., Any],
+        prompts: Iterable[Prompt],
+        run_file: Callable[[Path], Any],
+        has_environments: bool = False,
     ) -> None:
         """Refuses a function that needs a column which no row has."""
         self.name, self._logged = function_name(given), dict[str, list[float]]()
         with blame(f"reward.function {self.name}"):
             self.function = _load(given, run_file) if isinstance(given, str) else given
-            self.arguments = _arguments(self.function, {name: None for prompt in prompts for name in prompt.row})
+            self.has_environments, columns = has_environments, {name: None for prompt in prompts for name in prompt.row}
+            self.arguments = _arguments(self.function, columns | ({"environments": None} if has_environments else {}))
             for prompt in prompts if self.function is exact_answer else ():
                 if not row_answer(prompt.row):
                     raise InputError(f"{prompt.origin} has no answer in any of {', '.join(ANSWER_COLUMNS)}")
@@ -66,7 +69,8 @@ class RewardFunction:
         """A failure's message with the row to blame. Each row is tried alone, until one fails too."""
         if failure.index is not None:
             return f"{failure} for a reply to {rollouts[failure.index].prompt.origin}"
-        for prompt, group in groupby(rollouts, lambda rollout: rollout.prompt):
+        repeatable = [] if self.has_environments else rollouts  # it may call an environment's tools
+        for prompt, group in groupby(repeatable, lambda rollout: rollout.prompt):
             try:
                 self._scores(list(group), state)
             except _RewardError as again:
@@ -80,7 +84,7 @@ class RewardFunction:
             with phase(f"the reward function {self.name}", foreign=True):
                 result = self.function(**arguments)
                 if inspect.iscoroutine(result):
-                    result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+                    result = asyncio.run_coroutine_threadsafe(result, event_loop()).result()
                 listed = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set)
                 scores = list(result) if listed else None
         except (Exception, SystemExit) as error:
@@ -104,29 +108,25 @@ class RewardFunction:
 
         prompts = [rollout.prompt.as_given for rollout in rollouts]
         completions = [
-            rollout.text if isinstance(prompt, str) else [{"role": "assistant", "content": rollout.text}]
+            rollout.text if isinstance(prompt, str) and not rollout.transcript else copy.deepcopy(rollout.messages)
             for rollout, prompt in zip(rollouts, prompts, strict=True)
         ]
         ids, stopped = [list(r.reply.tokens) for r in rollouts], [r.reply.stopped for r in rollouts]
         own = dict(zip(_STANDARD, (prompts, completions, ids, stopped, state, log_metric, log_extra), strict=True))
+        own |= {"environments": [r.environment for r in rollouts]} if self.has_environments else {}
         columns = {name: [r.prompt.row.get(name) for r in rollouts] for name in self.arguments if name not in own}
         # Copies, because a function that edits its arguments would otherwise change the data for later epochs.
         columns = {name: list(map(copy.deepcopy, values)) for name, values in (columns | {"prompts": prompts}).items()}
         return {name: (own | columns)[name] for name in self.arguments}
 
 
-def load_functions(given: Iterable[str | Callable[..., Any]], prompts: Iterable[Prompt]) -> list[RewardFunction]:
-    """Loads the functions of `reward.function`. A file that holds several of them runs once."""
-    run_file = functools.cache(user_code.run_file)
-    return [RewardFunction(each, prompts, run_file) for each in given]
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The loop for async functions. It has a thread of its own, because a notebook's thread runs one already."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def environment_scores(returned: list[Any], rollouts: list[Rollout]) -> list[float | None]:
+    """What each rollout's `get_reward` returned, checked as a function's scores are."""
+    try:
+        return [_number(score, index) for index, score in enumerate(returned)]
+    except _RewardError as failure:
+        origin = rollouts[failure.index or 0].prompt.origin
+        raise SaveAndAbort(f"the environment's get_reward {failure} for a reply to {origin}") from None
 
 
 def _load(name: str, run_file: Callable[[Path], Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 import drivetrain
 from drivetrain import InputError
-from drivetrain.recipes.online.rewards.shipped import exact_answer
+from drivetrain.rollouts.rewards.shipped import exact_answer
 from tests.support import scorers, tiny
 
 

@@ -35,8 +35,6 @@ class EvaluateCommand:
             raise InputError(f"{data} has no sentence in two languages")
         self.cases, self.models = cases(rows, chosen, data), [TranslateCommand(config, searches, chosen)]
         if against is not None:
-            if not against:
-                raise InputError("--against needs a model")
             other = config.model_copy(update={"model": ModelConfig(source=against), "search": TreeSearchConfig()})
             self.models.append(TranslateCommand(other, False, chosen))
         for model in self.models:

@@ -1,0 +1,127 @@
+"""KTO: each reply is pushed above or below a reference point, as its label says."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.console import log
+from drivetrain.data.dataset import RowEncoder
+from drivetrain.data.example import NO_TARGET, Example, TokenSequence, with_column
+from drivetrain.data.packing import Batch
+from drivetrain.data.readers import row_formats
+from drivetrain.data.readers.files import FileRow
+from drivetrain.data.readers.row_formats import ChatRow
+from drivetrain.engine.losses import Loss, log_ratios
+from drivetrain.engine.step_result import Metrics
+from drivetrain.planning.workload import Workload, with_reference
+from drivetrain.recipes.kto.config import KtoConfig, KtoPreferenceConfig
+from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
+from drivetrain.training.batch_source import RowDataset
+from drivetrain.training.run import Run
+
+_BALANCED = 3 / 4, 16 / 9  # of the good replies' total weight to the bad ones'. The paper advises 1 to 4/3
+
+
+class KtoLoss(Loss):
+    """KTO's loss per reply. Examples carry `reference`, and for each reply `desirable` and `reference_point`."""
+
+    def __init__(self, settings: KtoPreferenceConfig) -> None:
+        self.settings, self.weights = settings, {"loss": 1.0}
+
+    def counts(self, examples: list[Example]) -> dict[str, int]:
+        labels = [label for example in examples for label in example.columns["desirable"].tolist()]
+        counts = {"reward_chosen": labels.count(True), "reward_rejected": labels.count(False)}
+        return dict.fromkeys(("loss", "kl"), len(labels)) | {name: count for name, count in counts.items() if count}
+
+    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        settings, desirable, point = self.settings, batch.columns["desirable"], batch.columns["reference_point"]
+        rewards = settings.beta * log_ratios(logprobs, batch)
+        gains = rewards - settings.beta * point
+        losses = torch.where(
+            desirable, settings.desirable_weight * (-gains).sigmoid(), settings.undesirable_weight * gains.sigmoid()
+        )
+        sums = {"reward_chosen": (rewards * desirable).sum(), "reward_rejected": (rewards * ~desirable).sum()}
+        return sums | {"loss": losses.sum(), "kl": point.sum()}
+
+
+def read(config: KtoConfig, source: ModelSource) -> RowDataset:
+    """Rows with a label, or pairs, which are a good and a bad reply to one prompt."""
+    encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    data = read_scored(config, source, partial(_labelled, encoder))
+    counts = Counter(label for part in data.data.train for e in part for label in e.columns["desirable"].tolist())
+    settings, (good, bad) = config.preference, (counts[True], counts[False])
+    log.info(f"{good:,} replies are marked as good, and {bad:,} as bad")
+    if not (good and bad):
+        log.warning("kto learns best from both good and bad replies, and the data has only one kind")
+    elif not _BALANCED[0] <= good * settings.desirable_weight / (bad * settings.undesirable_weight) <= _BALANCED[1]:
+        key, weight = ("undesirable", good / bad) if good > bad else ("desirable", bad / good)
+        log.warning(
+            f"one kind outweighs the other; a preference.{key}_weight of {weight:.3g} times the other evens them out"
+        )
+    return data
+
+
+def train(config: KtoConfig, run: Run) -> None:
+    reference, policy, loss = run.reference(), run.policy(), KtoLoss(config.preference)
+    limit = min(config.data.max_length, run.source.spec.context_length)
+
+    def scored(examples: list[Example]) -> list[Example]:
+        """The examples with the reference's log-probabilities, and the whole step's reference point."""
+        if config.preference.loss != "kto":
+            point, logprobs = torch.zeros(()), reference.logprobs(examples)
+        else:
+            others = [mismatched(examples[at], examples[at - 1], limit) for at in range(len(examples))]
+            both = [Example(own.sequences + other.sequences) for own, other in zip(examples, others, strict=True)]
+            found = [
+                each.split([own.target_count, len(each) - own.target_count])
+                for each, own in zip(reference.logprobs(both), examples, strict=True)
+            ]
+            moved = torch.cat(policy.logprobs(others)) - torch.cat([theirs for _, theirs in found])
+            point = (moved.sum() / sum(len(other.sequences) for other in others)).clamp(min=0)
+            logprobs = [own for own, _ in found]
+        points = [point.expand(len(example.reply_sizes)) for example in examples]
+        return with_column(with_column(examples, "reference", logprobs), "reference_point", points)
+
+    def evaluate(examples: list[Example]) -> Metrics:
+        return policy.evaluate(scored(list(examples)), loss)
+
+    for examples in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
+        run.update(scored(examples), loss)
+
+
+def workload(config: KtoConfig, work: Workload, sample: list[Example]) -> Workload:
+    """A step with the reference's pass."""
+    note = "The two forward passes for the reference point are left out." if config.preference.loss == "kto" else ""
+    return with_reference(config, replace(work, note=note))
+
+
+def _labelled(encoder: RowEncoder, row: FileRow, remarks: set[str]) -> Example:
+    """A row's replies with their labels. That of a whole conversation is about what follows its user's last turn."""
+    if row_formats.is_pair(row):
+        return replace(encoder.pair(row, remarks), columns={"desirable": torch.tensor([True, False])})
+    row_formats.check_weight(row)
+    desirable, item = row_formats.feedback(row), row_formats.supervised(row, encoder.raw)
+    if isinstance(item, ChatRow) and not item.first_reply:
+        asked = (at for at, message in enumerate(item.messages) if message["role"] == "user")
+        item = replace(item, first_reply=max(asked, default=0))
+    return Example(tuple(encoder.sequences(item, row, remarks)), columns={"desirable": torch.tensor([desirable])})
+
+
+def mismatched(own: Example, other: Example, limit: int) -> Example:
+    """One example's prompt before each of another's replies, or the first turn of each, within the limit."""
+    first = own.sequences[0]
+    start = int(first.target_positions[0])
+    images, sequences = tuple(placed for placed in first.images if placed.span.stop <= start + 1), []
+    for number in range(len(other.reply_sizes)):
+        reply = next(sequence for sequence in other.sequences if sequence.reply == number)
+        at = int(reply.target_positions[0])
+        end = min((placed.span.start for placed in reply.images if placed.span.start > at), default=len(reply.tokens))
+        tokens = np.concatenate([first.tokens[: start + 1], reply.tokens[at + 1 : end]])
+        targets = np.concatenate([np.full(start, NO_TARGET, np.int32), reply.targets[at:end]])
+        sequences.append(TokenSequence(tokens, targets, number, images=images).cut(max(limit, start + 2)))
+    return Example(tuple(sequences))

@@ -1,1 +1,0 @@
-"""Scores for sampled replies, and the examples that follow from them."""

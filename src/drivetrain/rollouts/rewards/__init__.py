@@ -1,0 +1,1 @@
+"""Scores for sampled replies."""

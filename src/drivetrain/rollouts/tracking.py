@@ -1,0 +1,96 @@
+"""Rollouts within a run: their seeds, metrics and saved samples, and the reward that an evaluation tracks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from types import SimpleNamespace
+from typing import cast
+
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.recipe import ScoredRecipeConfig
+from drivetrain.config.rollouts import SavedEpisodeConfig
+from drivetrain.config.sections import SamplingConfig
+from drivetrain.data.dataset import Convert, examples_of
+from drivetrain.data.example import Example
+from drivetrain.data.prompt import Prompt
+from drivetrain.data.readers.files import FileRow
+from drivetrain.engine.step_result import Metrics
+from drivetrain.rollouts.groups import RolloutGroup, describe, record
+from drivetrain.rollouts.sampler import Sampler
+from drivetrain.rollouts.task import Task
+from drivetrain.seeds import derive_seed
+from drivetrain.training.batch_source import RowDataset
+from drivetrain.training.evaluation import Evaluate
+from drivetrain.training.run import Run
+
+
+class RunSampler:
+    """Samples and scores replies of a run's policy, and saves a few of them."""
+
+    def __init__(self, run: Run, task: Task, settings: SamplingConfig, prompts: Iterable[Example]) -> None:
+        self.run, self.saved = run, cast(SavedEpisodeConfig, task.episodes).saved_prompts
+        self.sampler = Sampler(task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen)
+
+    def sample(self, prompts: Sequence[Example], evaluation: bool = False) -> list[RolloutGroup]:
+        """Each prompt's replies. All evaluations have the same seeds, so that they compare well."""
+        key = self.run.config.train.seed, "rollout", 0 if evaluation else self.run.round_number
+        seeds = [derive_seed(*key, place) for place in range(len(prompts))]
+        return self.sampler.sample(self.run.policy(), cast(list[Prompt], list(prompts)), seeds)
+
+    def score(self, groups: list[RolloutGroup], evaluation: bool = False) -> Metrics:
+        """Gives each reply its reward, and returns the metrics that describe them."""
+        run = self.run
+        done = run.step if evaluation else run.step - 1
+        epoch = done / (run.data.batches_per_epoch * run.config.steps_per_round)
+        logged = self.sampler.score(groups, SimpleNamespace(global_step=done, max_steps=run.total_steps, epoch=epoch))
+        return describe(groups, with_entropy=self.sampler.settings.temperature > 0) | logged
+
+    def save(self, groups: list[RolloutGroup], evaluation: bool = False) -> None:
+        for group in groups[: self.saved]:
+            self.run.samples.append({"step": self.run.step, "evaluation": evaluation, **record(group)})
+
+    def evaluate(self, prompts: Sequence[Example]) -> Metrics:
+        groups = self.sample(prompts, evaluation=True)
+        metrics = self.score(groups, evaluation=True)
+        self.save(groups, evaluation=True)
+        return metrics
+
+
+class TaskDataset(RowDataset):
+    """A run's rows, with the task that replies to some of them are scored on."""
+
+    task: Task
+    held_out: dict[str, list[Example]]
+    """Where the rows are no prompts themselves, those of `valid` and `test`."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _WithRow(Example):
+    """An example with its row, from which a prompt is made if it is held out."""
+
+    row: FileRow
+
+
+def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: Convert) -> RowDataset:
+    """A recipe's rows. If it tracks a reward, the held-out ones also give prompts."""
+    if not config.scores_replies:
+        return RowDataset.read(config, convert)
+
+    def with_row(row: FileRow, remarks: set[str]) -> Example:
+        example = convert(row, remarks)
+        return _WithRow(**{field.name: getattr(example, field.name) for field in fields(example)}, row=row)
+
+    task = Task(config.reward, config.online, config.data, source)
+    data = cast(TaskDataset, TaskDataset.read(config, with_row))
+    data.task, data.held_out = task, {}
+    for name, examples in (("valid", data.valid), ("test", data.test)):
+        rows = ((each.origin, each.row) for each in cast(Sequence[_WithRow], examples))
+        data.held_out[name] = list(examples_of(f"the {name} prompts", rows, task.prompt)) if examples else []
+    return data
+
+
+def with_tracked_reward(config: ScoredRecipeConfig, run: Run, evaluate: Evaluate) -> Callable[..., Metrics]:
+    """An evaluation that also scores replies to the held-out prompts, if the config has a reward."""
+    if not isinstance(data := run.data, TaskDataset):
+        return evaluate
+    sampler = RunSampler(run, data.task, config.sampling, [*data.held_out["valid"], *data.held_out["test"]])
+    return lambda held: evaluate(held) | sampler.evaluate(data.held_out["valid" if held is data.valid else "test"])
