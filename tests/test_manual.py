@@ -3,6 +3,7 @@
 import glob
 import io
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -76,6 +77,7 @@ def workplace(talker, tmp_path, monkeypatch):
         "train_llama.sh": f"python pretrain_gpt.py {LLAMA} --data-path $1 --tokenizer-type HuggingFaceTokenizer "
         f"--tokenizer-model {tiny.SMOLLM} --micro-batch-size 2 --train-iters 3",
         "sft.yaml": f"model_name_or_path: {tiny.SMOLLM}\ndataset_name: a/b\npacking: false\n",
+        "kto.yaml": f"model_name_or_path: {tiny.SMOLLM}\ndataset_name: a/b\n",
         "ds_config.json": '{"zero_optimization": {"stage": 3}}',
     }
     for name, content in files.items():
@@ -103,11 +105,19 @@ def test_the_commands_run(page, workplace, cli, monkeypatch, zoo_model, vision_m
         Path("pictures").mkdir()
         vision.picture(0).save("pictures/0.png")
         Path("photos.jsonl").write_text(blocks(page, ["json"])[0])
+    if page_name(page) == "guide/tools":
+        monkeypatch.syspath_prepend("examples/calculator")
+        runpy.run_path("examples/calculator/problems.py")["write"](Path("runs/calculator/data"))
+        tiny.edit_json(Path(tiny.SMOLLM, "config.json"), max_position_embeddings=2048)
+        untied = "--reward.function tests.support.scorers:low_ids --preference.mask_truncated false"
+        monkeypatch.setitem(BRIEF, "online", f"{BRIEF['online']} {untied}")
     for line in EARLIER.get(page_name(page), []) + commands(page):
         words, given = shell_words(line)
         if recipe := next((word for word in words[: 1 + (words[0] == "teach")] if word in RECIPES), None):
             words += BRIEF.get(recipe, "" if "--train.epochs" in words else "--train.steps 2").split()
             words += ["--data.cache", "cache"] * (recipe == "pretrain")
+        if words[0] == "evaluate" and "--reward" in words:
+            words += ["--max-rows", "4"]
         if page_name(page) == "guide/parallel" and "--run.dir" not in words:  # these commands are alternatives
             shutil.rmtree(f"runs/{recipe}", ignore_errors=True)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(given.encode()), "utf-8"))

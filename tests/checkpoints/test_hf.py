@@ -251,7 +251,8 @@ def test_what_our_decoder_lacks_is_named_and_left_to_transformers(copy_of, chang
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification, but only LlamaForCausalLM is trained"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is a sequence classifier, which predicts no text"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "Classification, but only LlamaForCausalLM is trained"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, r"its own code \(auto_map\) is never run"),
         ({"quantization_config": {"bits": 4}}, "its weights are quantised"),
     ],

@@ -205,10 +205,10 @@ def test_the_experiments_configs_load(path):
     assert load_config(RECIPES["sft" if path.stem == "sft" else "selfplay"].config, path).run.dir.endswith(path.stem)
 
 
-# The examples of self-play, pretraining and images run among those subjects' own tests.
+# The others need data that their demos write, and run in the manual's tests or among their subjects' own.
 @pytest.mark.parametrize(
     "path",
-    sorted(path for path in ROOT.glob("examples/*/*.toml") if path.parent.name not in ("phrases", "almanac", "shapes")),
+    sorted(path for path in ROOT.glob("examples/*/*.toml") if path.parent.name in ("captain", "sums")),
     ids=lambda p: f"{p.parent.name}/{p.stem}",
 )
 def test_shipped_configs_run(path, talker, tmp_path, monkeypatch):

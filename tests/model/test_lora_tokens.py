@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import drivetrain
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.checkpoints.untrained_tokens import untrained_tokens
 from drivetrain.config.model import ModelConfig
 from tests.support import tiny
 
@@ -100,7 +101,7 @@ def test_a_model_that_stops_at_the_end_of_a_turn_has_learned_its_template(model,
     tiny.edit_json(shutil.copytree(model, tmp_path / "model") / "config.json", eos_token_id=stops)
     source = ModelSource(ModelConfig(source=str(tmp_path / "model")))
     source.renderer.has_turns = True
-    assert source.tokenizer.convert_ids_to_tokens(source.untrained_tokens()) == untrained
+    assert source.tokenizer.convert_ids_to_tokens(untrained_tokens(source)) == untrained
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])

@@ -134,8 +134,8 @@ def test_a_replay_calls_no_tool_again(agent_config, tmp_path, calls, monkeypatch
     tiny.assert_identical(tiny.stored_weights(replayed.model), tiny.stored_weights(clean.model))
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_call_that_hangs_holds_up_no_other_episode_and_is_given_up(agent_config, is_async, caplog):
+@pytest.mark.parametrize("kind", ["waits", "awaits", "loops"])
+def test_a_call_that_hangs_holds_up_no_other_episode_and_is_given_up(agent_config, kind, caplog):
     began, released = [], threading.Event()
 
     def hangs():
@@ -145,11 +145,26 @@ def test_a_call_that_hangs_holds_up_no_other_episode_and_is_given_up(agent_confi
     def plain(word):
         return released.wait() if hangs() else word
 
+    def looping(word):
+        if hangs():
+            try:
+                while True:
+                    time.sleep(0.001)
+            finally:
+                released.set()
+        return word
+
     async def awaited(word):
         return await asyncio.sleep(1000) if hangs() else word
 
-    settings = {"online": {"tools": [wraps(agents.look)(awaited if is_async else plain)], "tool_timeout": 2}}
+    settings = {
+        "online": {
+            "tools": [wraps(agents.look)({"waits": plain, "awaits": awaited, "loops": looping}[kind])],
+            "tool_timeout": 2,
+        }
+    }
     folder = drivetrain.online(agent_config, settings, {"train.steps": 1, "sampling.max_new_tokens": 200}).folder
+    assert kind != "loops" or released.wait(5)
     released.set()
     assert results(folder).count("{'error': 'The call took more than 2 s.'}") == 1
     assert "took more than online.tool_timeout" in caplog.text
@@ -206,8 +221,10 @@ def test_rows_choose_among_environments_whose_threads_and_objects_are_reused(age
 
     rows = [row | {"environment": "ab"[index % 2]} for index, row in enumerate(agents.prompts(8))]
     settings = {"online": {"tools": [], "environment": {"a": agents.Counter, "b": Bound}}, "reward.function": []}
-    folder = drivetrain.online(agent_config, settings, {"data": {"train": rows, "shuffle": False}}).folder
-    assert [each["reward"] < 0 for each in replies(folder)] == ([False] * 3 + [True] * 3) * 4 and len(made) == 6
+    folder = drivetrain.online(
+        agent_config, settings, {"data": {"train": rows, "valid": rows, "shuffle": False}}
+    ).folder
+    assert [each["reward"] < 0 for each in replies(folder)] == ([False] * 3 + [True] * 3) * 12 and len(made) == 6
 
 
 def test_a_broken_environment_fails_the_run_with_its_row(agent_config):

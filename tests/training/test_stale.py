@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from drivetrain.rollouts.rewards.fingerprint import reward_fingerprint
 from safetensors.torch import load_file
 
 import drivetrain
@@ -18,6 +17,7 @@ from drivetrain import InputError, RunError
 from drivetrain.checkpoints.sharded import Snapshot
 from drivetrain.config.rollouts import RewardConfig
 from drivetrain.launch.supervision import supervisor
+from drivetrain.rollouts.fingerprints import reward_fingerprint
 from tests.support import tiny
 from tests.support.ranks import losses
 

@@ -26,7 +26,6 @@ from drivetrain.checkpoints.transformers_weights import StoredLayout, Transforme
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import PRESET, ModelConfig, RopeConfig
 from drivetrain.config.vision import VisionConfig
-from drivetrain.console import plural
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.chat.tokenizer import (
     Tokenizer,
@@ -41,19 +40,16 @@ from drivetrain.data.images.processor import ImageProcessor, has_processor
 from drivetrain.errors import InputError, blame
 from drivetrain.model.canonical import (
     canonical_shapes,
-    parameter_count,
 )
 from drivetrain.model.classifier import as_classifier, label_count
-from drivetrain.model.families import FAMILIES
 from drivetrain.model.families.qwen2_moe import UNGATED_KEY
 from drivetrain.model.image_encoder import FeatureCache
 from drivetrain.model.implementation import read_spec, standard_config
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
-from drivetrain.model.transformers_backbone.declared import dropouts
 from drivetrain.storage import checksum, read_json
 
-_UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
+UNTRAINED = "untrained_token_ids"  # in the config of a model to which `convert` has given tokens or a template
 
 
 class ModelSource:
@@ -90,11 +86,12 @@ class ModelSource:
         self.has_tokenizer = bool(settings.tokenizer) or has_tokenizer(self.own_tokenizer_path)
         self.remote_code_tokenizer: Path | None = None
         """The folder of a Megatron checkpoint's tokenizer that has its own code. It is copied, and never loaded."""
-        self._known = self._new = 0
-        self._own_template, self._pinned_end, self._has_processor_template = "", False, False
-        self._untrained = self.config.pop(_UNTRAINED, None) or []
-        if not (isinstance(self._untrained, list) and all(type(token) is int for token in self._untrained)):
-            raise InputError(f"{self.name}: {_UNTRAINED} in config.json must be a list of ids")
+        self.known_tokens = self.added_tokens = 0
+        """How many tokens the stored model has rows for, and how many the settings add after those."""
+        self.own_template, self._pinned_end, self._has_processor_template = "", False, False
+        self.listed_untrained = self.config.pop(UNTRAINED, None) or []
+        if not (isinstance(self.listed_untrained, list) and all(type(token) is int for token in self.listed_untrained)):
+            raise InputError(f"{self.name}: {UNTRAINED} in config.json must be a list of ids")
         needed = not settings.pretrains or settings.chat_template or settings.add_tokens
         if self.origin:
             self.remote_code_tokenizer = self.origin.remote_code_tokenizer
@@ -234,7 +231,7 @@ class ModelSource:
         if self._stored_spec.vision and not self.origin and legacy.is_file():
             self.tokenizer.chat_template = read_json(legacy).get("chat_template") or self.tokenizer.chat_template
             self._has_processor_template = True
-        self._own_template = str(self.tokenizer.chat_template or "")
+        self.own_template = str(self.tokenizer.chat_template or "")
         if self.base is not settings:  # an adapter brings the rows of its own added tokens
             text["vocab_size"] = max(text["vocab_size"], known)
         if settings.chat_template == "chatml":
@@ -247,8 +244,8 @@ class ModelSource:
             text["pad_token_id"] = use_distinct_pad(self.tokenizer)
 
         # New tokens take a padded vocabulary's spare rows before the matrices grow.
-        self._known, self._new = min(known, text["vocab_size"]), len(self.tokenizer) - known
-        if self._new or settings.init == "random":
+        self.known_tokens, self.added_tokens = min(known, text["vocab_size"]), len(self.tokenizer) - known
+        if self.added_tokens or settings.init == "random":
             rows = 0 if is_preset and not settings.shape.vocab_size else text["vocab_size"]
             text["vocab_size"] = max(rows, len(self.tokenizer))
 
@@ -358,32 +355,6 @@ class ModelSource:
         self.config["tie_word_embeddings"] = self.text_config["tie_word_embeddings"] = False
         self.spec = replace(self.spec, tied_embeddings=False)
 
-    def untrained_tokens(self) -> list[int]:
-        """The added tokens, and those of the template that the model cannot have learned.
-
-        A model whose own end token is not its template's end of a turn is a base model, and has learned none of them.
-        The generation config does not count, since an export adds that token to it in any case.
-        """
-        new = set(range(self._known, self._known + self._new))
-        new |= {token for token in self._untrained if 0 <= token < self.spec.vocab_size}
-        if not (self.has_tokenizer and self.renderer.has_turns):
-            return sorted(new)
-        template, listed = str(self.tokenizer.chat_template), self.special_ids("eos_token_id")
-        stops = list(listed) if isinstance(listed, list) else [listed]
-        stops += [self.tokenizer.eos_token_id, self.origin and self.origin.end_token]
-        if self.spec.vision:  # these are never base models, whatever the ids that their language model came with
-            stops.append(self.renderer.end_of_turn if self._own_template else None)
-        learned = self._own_template if self.renderer.end_of_turn in stops else ""
-        marks = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
-        used = {index for index, mark in marks.items() if mark.strip() and mark in template and mark not in learned}
-        usual = {self.tokenizer.bos_token_id, *stops}
-        return sorted(new | {index for index in used - usual if index < self.spec.vocab_size})
-
-    def record_untrained_tokens(self) -> None:
-        """Lists the untrained tokens in the config, or a later run would take an untrained export to know them."""
-        if untrained := self.untrained_tokens():
-            self.config[_UNTRAINED] = untrained
-
     def train_tokens(self, ids: list[int]) -> None:
         """Has LoRA train these tokens' rows of the embedding and head too."""
         self.spec = replace(self.spec, trained_ids=tuple(ids))
@@ -391,7 +362,7 @@ class ModelSource:
     @property
     def initial(self) -> InitialWeights:
         """Its tensors as training starts, for the spec as it now stands."""
-        new = slice(self._known, len(self.tokenizer)) if self._new else None
+        new = slice(self.known_tokens, len(self.tokenizer)) if self.added_tokens else None
         return InitialWeights(self.spec, self.weights, self.adapters, new, self.seed, self.settings.pretrains)
 
     def reader(self) -> Callable[[str, tuple[int, ...]], Tensor]:
@@ -443,39 +414,12 @@ class ModelSource:
         other.adapters, other.image_features = [], FeatureCache()
         return other
 
-    def describe(self) -> str:
-        weights = "random" if self.settings.init == "random" else "pretrained"
-        size = f"{self.spec.num_layers} layers, {parameter_count(self.spec):,} {weights} parameters"
-        added = f", {plural(self._new, 'token')} added" if self._new else ""
-        added += f", merged into {self.base.source}" if self.base is not self.settings else ""
-        return f"{self.family}, {size}{added}, stop tokens {self.stop_tokens}"
-
-    def notes(self) -> Iterator[str]:
-        """What the log says of whose code runs it, and of what in its config has no effect."""
-        if self.spec.transformers:
-            yield f"It runs on transformers' {build.model_class(self.config).__name__}: {self.spec.transformers.reason}"
-        else:
-            yield f"It runs on our decoder{', behind its own tower' if self.spec.vision else ''}"
-        if tower := self.spec.vision:
-            yield f"Of the tower's {tower.parameters:,} parameters, {tower.trained:,} are trained"
-        if (keys := dropouts(self.config)) and not (self.spec.dropout or self.spec.attention_dropout):
-            yield f"Dropout is off, whatever its config says in {', '.join(keys)}"
-        if self.spec.config and "auto_map" in self.config:
-            yield "Its own code (auto_map) is not run: transformers has a class of that name"
-        if (self.spec.config or FAMILIES[self.spec.family].unused) and (spare := list(self.spare)):
-            yield f"transformers does not load {len(spare):,} of its tensors, such as {spare[0]}; the export keeps them"
-
     def config_fingerprint(self) -> str:
         if self.origin:
             return self.origin.config_fingerprint()
         if self.megatron:
             return hashlib.sha256(json.dumps(self.megatron.config, sort_keys=True).encode()).hexdigest()
         return checksum(self.folder / "config.json")
-
-    def cautions(self) -> list[str]:
-        if self.spec.transformers and self.spec.transformers.has_experts and self.settings.pretrains:
-            return ["nothing balances the load of a transformers model's experts, so pretraining may leave some unused"]
-        return self.megatron.cautions(bool(self.settings.rope.factor)) if self.megatron else []
 
     @cached_property
     def fingerprint(self) -> str:

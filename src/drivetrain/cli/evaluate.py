@@ -14,6 +14,7 @@ from drivetrain.console import log, output, plural, printable
 from drivetrain.results import Estimate, TaskEvaluation
 from drivetrain.storage import writing
 
+FORMAT_VERSION = 1
 _FOLDER = Path("runs/evaluate")
 
 
@@ -35,7 +36,9 @@ def evaluate_task(arguments: argparse.Namespace) -> None:
     else:
         output.print(printable("\n".join(_table(result, arguments.model, arguments.against))))
     path = path or _unused_name(Path(arguments.data).stem)
-    write(path, "".join(json.dumps(_plain(line)) + "\n" for line in _lines(result)))
+    write(
+        path, "".join(json.dumps({"format_version": FORMAT_VERSION} | _plain(line)) + "\n" for line in _lines(result))
+    )
     log.info(f"The replies are in {path}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drivetrain.checkpoints.description import describe, notes
 from drivetrain.checkpoints.export import check_tokenizer
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.source import ModelSource
@@ -52,7 +53,7 @@ class Session:
         self.schedule, lora = LrSchedule(config.optim, _ENDLESS), config.lora if config.lora.rank else None
         with explain_failures(memory_advice(config)):
             self.engine = Engine(self.source, compute, self.schedule, mesh=mesh, lora=lora)
-        lines = f"{self.source.name}: {self.source.describe()}", *self.source.notes()
+        lines = f"{self.source.name}: {describe(self.source)}", *notes(self.source)
         log.info("\n".join([*lines, self.engine.compute.describe(self.source.spec)]))
         self._has_gradient, self._generations, self._longest, self._saved = False, 0, 0, set[Path]()
         self.in_step = False

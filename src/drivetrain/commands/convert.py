@@ -7,11 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from drivetrain.checkpoints.description import cautions, describe
 from drivetrain.checkpoints.export import export_adapted, export_model, outline
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.megatron.checkpoint import find_iteration
 from drivetrain.checkpoints.run_record import find_step
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.checkpoints.untrained_tokens import record_untrained_tokens
 from drivetrain.commands.config import ConvertConfig
 from drivetrain.commands.convert_to_megatron import FLAGS, MegatronExport
 from drivetrain.console import log, plural
@@ -53,7 +55,7 @@ def _settle_tokens(source: ModelSource) -> None:
         source.renderer.has_turns, end = True, source.renderer.end_of_turn
     elif source.adapters and source.has_tokenizer and source.tokenizer.eos_token_id in source.stop_tokens:
         end = source.tokenizer.eos_token_id
-    source.record_untrained_tokens()
+    record_untrained_tokens(source)
     if end is not None:
         source.end_with(end)
 
@@ -128,10 +130,10 @@ def _announce(source: ModelSource, name: str) -> None:
         f"{spec.context_length:,} positions",
     ]
     log.info(f"{name}: {megatron.describe()}" if megatron else name)
-    log.info(f"{source.describe().replace(' random ', ' ')}\n{', '.join(filter(None, parts))}")
+    log.info(f"{describe(source).replace(' random ', ' ')}\n{', '.join(filter(None, parts))}")
     if megatron:
         _announce_vocabulary(source, megatron.config["vocab_size"], megatron.unpadded_vocab_size)
-        for caution in source.cautions():
+        for caution in cautions(source):
             log.warning(caution)
 
 

@@ -27,7 +27,7 @@ from drivetrain.seeds import derive_seed
 from drivetrain.training.monitoring.progress import display
 
 RESAMPLES = 2000
-_REPLIES_AT_ONCE = 1024  # which also bounds the environments that exist at once
+_REPLIES_AT_ONCE, _ENVIRONMENTS_AT_ONCE = 1024, 128
 
 
 def evaluate_task(config: TaskEvaluateConfig, against: str | None, mesh: Mesh) -> TaskEvaluation:
@@ -80,8 +80,9 @@ def _rollouts(
     """One model's scored replies, and the means of what the reward functions logged."""
     compute, samples = decoding_compute(config, task.source, mesh), config.sampling.samples
     sampler = Sampler(task, config.sampling, prompts, mesh, compute, partial(Engine, compute=compute, mesh=mesh))
-    engine, size = load_decoder(config, task.source, mesh), max(1, _REPLIES_AT_ONCE // samples)
-    groups, logged, done = list[RolloutGroup](), dict[str, list[tuple[float, int]]](), 0
+    at_once = _ENVIRONMENTS_AT_ONCE if config.online.environment else _REPLIES_AT_ONCE
+    engine, size = load_decoder(config, task.source, mesh), max(1, at_once // samples)
+    done = 0
     with display.get()("reply", 0, len(prompts) * samples, True) as progress:
 
         def on_token(reply: Reply) -> None:
@@ -90,16 +91,10 @@ def _rollouts(
                 done = min(done + mesh.dims.decoding_replicas, len(prompts) * samples)
                 progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
 
-        for start in range(0, len(prompts), size):
-            own = prompts[start : start + size]
-            with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
-                found = sampler.sample(
-                    engine, own, [derive_seed(config.seed, start + at) for at in range(len(own))], on_token
-                )
-            for name, value in sampler.score(found, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)).items():
-                logged.setdefault(name, []).append((value, len(own)))
-            groups += found
-    return groups, {name: sum(v * n for v, n in each) / sum(n for _, n in each) for name, each in logged.items()}
+        seeds = [derive_seed(config.seed, place) for place in range(len(prompts))]
+        state = SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
+        with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
+            return sampler.evaluate(engine, prompts, seeds, state, size, on_token)
 
 
 def _by_row(config: TaskEvaluateConfig, groups: list[RolloutGroup]) -> dict[str, np.ndarray]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from drivetrain.checkpoints.description import notes
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import GenerateConfig
 from drivetrain.config.recipe import DecodingConfig
@@ -32,7 +33,7 @@ def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) ->
 def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Engine:
     """Loads an engine that can only generate, and logs how it will."""
     compute = decoding_compute(config, source, mesh)
-    log.info(next(source.notes()))
+    log.info(next(notes(source)))
     with explain_failures("the model does not fit; parallel.pp, tp and ep split it over several devices"):
         engine = Engine(source, compute, mesh=mesh)
         model = engine.convert_to_inference()

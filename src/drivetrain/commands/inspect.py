@@ -24,7 +24,8 @@ def records(example: Example) -> Iterator[dict[str, Any]]:
         return
     replies = [[_record(s) for s in example.sequences if s.reply == reply] for reply in range(len(example.reply_sizes))]
     if len(replies) == 1:
-        yield from replies[0]
+        label = {"label": bool(example.columns["desirable"])} if "desirable" in example.columns else {}
+        yield from (record | label for record in replies[0])
         return
     for index in range(max(map(len, replies))):
         sides = zip(_SIDES, replies, strict=True)
@@ -36,6 +37,8 @@ def marked(example: Example, source: ModelSource) -> Text:
     text, decode = Text(), source.renderer.decode_after if source.has_tokenizer else _ids
     for sequence in example.sequences:
         side = f", {_SIDES[sequence.reply]}" if len(example.reply_sizes) > 1 else ""
+        if "desirable" in example.columns and not side:
+            side = ", good" if example.columns["desirable"] else ", bad"
         counts = f"{plural(len(sequence.tokens), 'token')}, {plural(len(sequence.target_positions), 'target')}"
         text.append(printable(f"── {example.origin}{side}: {counts}\n"), "bold")
         tokens, start = sequence.tokens.tolist(), 0

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from drivetrain.checkpoints.compatible import compatible_source
+from drivetrain.checkpoints.description import describe
 from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.engine import Engine
@@ -38,7 +39,7 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
 
     if missing:
         compute = frozen_compute(config.train, source.spec, mesh, config.parallel.offload)
-        log.info(f"{source.name}: {source.describe()}\n{compute.describe(source.spec)}")
+        log.info(f"{source.name}: {describe(source)}\n{compute.describe(source.spec)}")
         with explain_failures("lower train.micro_tokens or distill.top_k, or add parallel.workers"):
             teacher = Engine(source, compute, mesh=mesh)
             mesh.world.barrier()  # by now all ranks have looked at the folder

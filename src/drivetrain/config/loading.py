@@ -40,9 +40,9 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
     try:
         return kind.model_validate(merged)
     except ValidationError as error:
-        faulty = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
-        if needed := {key: value for key, value in (fallback or {}).items() if key.partition(".")[0] in faulty}:
-            return load_config(kind, needed, *layers)
+        faulty, unused = {next(iter(problem["loc"]), "") for problem in error.errors()}, dict(fallback or {})
+        if needed := {key: unused.pop(key) for key in list(unused) if faulty & {"", key.partition(".")[0]}}:
+            return load_config(kind, needed, *layers, fallback=unused)
         problems = [_explain(kind, problem) for problem in error.errors()[:_MOST_PROBLEMS]]
         if more := error.error_count() - len(problems):
             problems.append(f"and {more:,} more")

@@ -242,9 +242,8 @@ class Engine:
                 if reply.done and self.mesh.tp_group.rank == self.mesh.pp_group.rank == 0:
                     done[reply.key] = reply
         groups: list[list[Reply]] = [[] for _ in requests]
-        for reply in sorted(
-            chain(*self.mesh.world.all_gather_object(list(done.values()))), key=lambda reply: reply.sample
-        ):
+        by_rank = self.mesh.world.all_gather_object(list(done.values()))
+        for reply in sorted(chain(*by_rank), key=lambda reply: reply.sample):
             groups[reply.request].append(reply)
         return groups
 

@@ -1,5 +1,6 @@
 """Samples a policy's replies to a task's prompts, and scores them."""
 
+import statistics
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
@@ -58,6 +59,18 @@ class Sampler:
     def score(self, groups: list[RolloutGroup], state: Any) -> dict[str, float]:
         """`Rewards.score`, for the groups that were sampled last."""
         return self.rewards.score(groups, state, self.episodes)
+
+    def evaluate(
+        self, policy: Engine, prompts: list[Prompt], seeds: list[int], state: Any, size: int, watch: OnToken = None
+    ) -> tuple[list[RolloutGroup], dict[str, float]]:
+        """Samples and scores `size` prompts at a time. It returns all groups, and the means of what was logged."""
+        groups, logged = list[RolloutGroup](), dict[str, list[float]]()
+        for start in range(0, len(prompts), size):
+            found = self.sample(policy, prompts[start : start + size], seeds[start : start + size], watch)
+            for name, value in self.score(found, state).items():
+                logged.setdefault(name, []).extend([value] * len(found))
+            groups += found
+        return groups, {name: statistics.mean(values) for name, values in logged.items()}
 
     def _with_tools(
         self, episodes: Episodes, policy: Engine, prompts: list[Prompt], seeds: list[int], watch: OnToken

@@ -30,29 +30,39 @@ class RunSampler:
         self.run, self.saved = run, cast(SavedEpisodeConfig, task.episodes).saved_prompts
         self.sampler = Sampler(task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen)
 
-    def sample(self, prompts: Sequence[Example], evaluation: bool = False) -> list[RolloutGroup]:
-        """Each prompt's replies. All evaluations have the same seeds, so that they compare well."""
-        key = self.run.config.train.seed, "rollout", 0 if evaluation else self.run.round_number
-        seeds = [derive_seed(*key, place) for place in range(len(prompts))]
-        return self.sampler.sample(self.run.policy(), cast(list[Prompt], list(prompts)), seeds)
+    def sample(self, prompts: Sequence[Example]) -> list[RolloutGroup]:
+        """Each prompt's replies in this round."""
+        return self.sampler.sample(self.run.policy(), *self._seeded(prompts, self.run.round_number))
 
-    def score(self, groups: list[RolloutGroup], evaluation: bool = False) -> Metrics:
-        """Gives each reply its reward, and returns the metrics that describe them."""
-        run = self.run
-        done = run.step if evaluation else run.step - 1
-        epoch = done / (run.data.batches_per_epoch * run.config.steps_per_round)
-        logged = self.sampler.score(groups, SimpleNamespace(global_step=done, max_steps=run.total_steps, epoch=epoch))
-        return describe(groups, with_entropy=self.sampler.settings.temperature > 0) | logged
+    def score(self, groups: list[RolloutGroup]) -> Metrics:
+        """Gives each of those replies its reward, and returns the metrics that describe them."""
+        logged = self.sampler.score(groups, self._state(self.run.step - 1))
+        return self._described(groups) | logged
+
+    def evaluate(self, prompts: Sequence[Example]) -> tuple[list[RolloutGroup], Metrics]:
+        """Scored replies to held-out prompts, and their metrics. All evaluations have the same seeds."""
+        run, has_environments = self.run, self.sampler.task.episodes.environment
+        size = run.config.train.batch_size if has_environments else len(prompts)
+        groups, logged = self.sampler.evaluate(run.policy(), *self._seeded(prompts, 0), self._state(run.step), size)
+        self.save(groups, evaluation=True)
+        return groups, self._described(groups) | logged
 
     def save(self, groups: list[RolloutGroup], evaluation: bool = False) -> None:
+        """Adds the first few groups to `samples.jsonl`."""
         for group in groups[: self.saved]:
             self.run.samples.append({"step": self.run.step, "evaluation": evaluation, **record(group)})
 
-    def evaluate(self, prompts: Sequence[Example]) -> Metrics:
-        groups = self.sample(prompts, evaluation=True)
-        metrics = self.score(groups, evaluation=True)
-        self.save(groups, evaluation=True)
-        return metrics
+    def _seeded(self, prompts: Sequence[Example], round_number: int) -> tuple[list[Prompt], list[int]]:
+        key = self.run.config.train.seed, "rollout", round_number
+        return cast(list[Prompt], list(prompts)), [derive_seed(*key, place) for place in range(len(prompts))]
+
+    def _state(self, done: int) -> SimpleNamespace:
+        """The reward functions' `trainer_state`, after that many steps."""
+        epoch = done / (self.run.data.batches_per_epoch * self.run.config.steps_per_round)
+        return SimpleNamespace(global_step=done, max_steps=self.run.total_steps, epoch=epoch)
+
+    def _described(self, groups: list[RolloutGroup]) -> Metrics:
+        return describe(groups, with_entropy=self.sampler.settings.temperature > 0)
 
 
 class TaskDataset(RowDataset):
@@ -93,4 +103,4 @@ def with_tracked_reward(config: ScoredRecipeConfig, run: Run, evaluate: Evaluate
     if not isinstance(data := run.data, TaskDataset):
         return evaluate
     sampler = RunSampler(run, data.task, config.sampling, [*data.held_out["valid"], *data.held_out["test"]])
-    return lambda held: evaluate(held) | sampler.evaluate(data.held_out["valid" if held is data.valid else "test"])
+    return lambda held: evaluate(held) | sampler.evaluate(data.held_out["valid" if held is data.valid else "test"])[1]

@@ -12,6 +12,7 @@ from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.peft import TENSORS, read_settings
 from drivetrain.checkpoints.run_record import local_inputs
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.checkpoints.untrained_tokens import untrained_tokens
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.memory import memory_advice
 from drivetrain.config.model import StoredModelConfig
@@ -191,4 +192,4 @@ def adopt_template_tokens(source: ModelSource, lora: LoraConfig) -> None:
         source.end_with(source.renderer.end_of_turn)
         source.add_stop_tokens(source.renderer.endings)
     if lora.rank:
-        source.train_tokens(source.untrained_tokens())
+        source.train_tokens(untrained_tokens(source))

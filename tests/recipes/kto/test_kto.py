@@ -78,6 +78,11 @@ def test_a_row_without_a_clear_label_is_refused(config, label, message):
         drivetrain.kto(config, {"data.train": [*ROWS, ROWS[0] | {"label": label}]})
 
 
+def test_inspect_shows_each_label(config):
+    shown = drivetrain.inspect("kto", config, {"data": {"train": ROWS, "shuffle": False}}, count=6)
+    assert [each["label"] for each in shown] == [row["label"] for row in ROWS]
+
+
 def test_lopsided_labels_get_a_warning_with_the_weight(config, caplog):
     drivetrain.inspect("kto", config, {"data.train": ROWS})
     assert "preference.undesirable_weight of 2 times" in caplog.text

@@ -237,7 +237,7 @@ def test_prompts_come_from_every_format_and_keep_their_form(online_config, talke
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"sampling.samples": 1}, "sampling.samples: input should be greater than or equal to 2"),
+        ({"sampling.samples": 1}, "sampling.samples must be at least 2 for sigmoid"),
         ({"sampling.temperature": 0}, "sampling.temperature"),
         ({"sampling.top_k": 1}, "all the same"),
         ({"reward.function": "[]"}, "give reward.function or reward.model"),

@@ -12,6 +12,7 @@ import drivetrain
 from drivetrain import InputError
 from drivetrain.rollouts.rewards import classifier
 from tests.support import peers, tiny
+from tests.support.paths import ROOT
 
 PAIRS = [
     {"prompt": [{"role": "user", "content": row["prompt"]}]}
@@ -119,6 +120,15 @@ def test_plain_text_is_scored_at_its_end_token_in_use_too(run, talker):
     (reply,) = drivetrain.evaluate(talker, [{"prompt": "the cat"}], settings=settings).rows[0]["completions"]
     ids = AutoTokenizer.from_pretrained(trained)(f"the cat{reply['text']}<|endoftext|>", return_tensors="pt")
     assert reply["reward"] == pytest.approx(load(trained)(**ids).logits.item(), abs=2e-5)
+
+
+def test_the_example_trains_a_reward_model_and_then_trains_on_it(talker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "runs/judge/data").mkdir(parents=True)
+    for name in ("pairs", "prompts"):
+        tiny.write_jsonl(folder / f"{name}.jsonl", tiny.pair_rows(8))
+    for recipe in ("reward", "online"):
+        assert drivetrain.train(recipe, ROOT / f"examples/judge/{recipe}.toml", {"model.source": talker}).model
 
 
 def test_a_checkpoint_converts_to_the_same_classifier(run, tmp_path):

@@ -31,22 +31,19 @@ class Rollouts:
         self._tied, self._warned = f"tied rewards{masked}", False
         self._episodes: tuple[int, list[RolloutGroup], Metrics] | None = None  # of the latest step, with its number
 
-    def scored(self, prompts: list[Example], evaluation: bool = False) -> tuple[list[RolloutGroup], Metrics]:
+    def scored(self, prompts: list[Example]) -> tuple[list[RolloutGroup], Metrics]:
         """Each prompt's replies with their rewards, and their metrics. A replay takes the same episodes again."""
-        if self._episodes and self._episodes[0] == self.run.step and not evaluation:
+        if self._episodes and self._episodes[0] == self.run.step:
             _, groups, metrics = self._episodes
         else:
             with self.timed("generate"):
-                groups = self.sampler.sample(prompts, evaluation)
+                groups = self.sampler.sample(prompts)
             with self.timed("reward"):
-                metrics = self.sampler.score(groups, evaluation)
-            if self.config.online.functions and not evaluation:
-                self._episodes = self.run.step, groups, metrics
-        if self.config.preference.loss != "distill" and not any(rollout.parts for group in groups for rollout in group):
-            raise LateInputError(
-                "the environment has no get_reward; give it one, or set reward.function or reward.model"
-            )
-        self.sampler.save(groups, evaluation)
+                metrics = self.sampler.score(groups)
+            self._episodes = (self.run.step, groups, metrics) if self.config.online.functions else None
+        if self.config.preference.loss != "distill" and "reward" not in metrics:
+            raise LateInputError("the environment has no get_reward; give it one, or set reward.function")
+        self.sampler.save(groups)
         return groups, metrics
 
     def check_ties(self, current: Round) -> None:

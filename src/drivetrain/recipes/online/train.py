@@ -72,7 +72,7 @@ def train(config: OnlineConfig, run: Run) -> None:
         return Round(scored(best_and_worst(groups)) if settings.is_pairwise else with_advantages(groups), metrics)
 
     def evaluate(prompts: list[Example]) -> dict[str, float | None]:
-        groups, metrics = rollouts.scored(prompts, evaluation=True)
+        groups, metrics = rollouts.sampler.evaluate(prompts)
         if settings.loss == "distill":
             return metrics | {"loss": run.policy().evaluate(with_advantages(groups), loss)["loss"]}
         return metrics

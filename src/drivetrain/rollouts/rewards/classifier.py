@@ -76,7 +76,10 @@ class RewardModel:
 
     def _packed(self, engine: Engine, encodings: list[Encoding]) -> dict[Encoding, Any]:
         """The scores at each text's last token that is not padding, where transformers reads them."""
-        examples = []
+        examples, rows = [], engine.source.spec.vocab_size
+        if beyond := [encoding for encoding in encodings if max(encoding[0], default=0) >= rows]:
+            unknown = f"an error (index out of range: it has {rows:,} tokens, and its tokenizer more)"
+            return dict.fromkeys(encodings, 0.0) | dict.fromkeys(beyond, unknown)
         for ids in (np.array(encoding[0] or [0], np.int32) for encoding in encodings):
             last = max(np.flatnonzero(ids != self.pad_id), default=0)
             examples.append(Example((TokenSequence.scored(ids[: last + 1]),)))

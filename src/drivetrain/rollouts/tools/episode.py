@@ -85,6 +85,8 @@ class Episode:
         is_stuck = not all(future.done() for _, future in calls)
         results = [{"role": "tool", "name": name, "content": self._result(name, future)} for name, future in calls]
         if is_stuck:
+            self.worker.interrupt()
+        if is_stuck or self.environment is None:  # only an environment needs to keep its thread
             self.worker.close()
             self.worker = Worker()
         room = reply.limit - len(reply.tokens)

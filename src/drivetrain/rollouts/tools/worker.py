@@ -1,6 +1,7 @@
 """The thread in which one episode's environment and tools run."""
 
 import asyncio
+import ctypes
 import inspect
 import queue
 import threading
@@ -20,10 +21,13 @@ class Worker:
     def __init__(self) -> None:
         self.environment: Any = None
         self._jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        self._is_busy = False
         self._coroutines: list[Future[Any]] = []
-        threading.Thread(target=self._serve, daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def submit(self, job: Callable[[], Any]) -> Future[Any]:
+        if self._thread.ident is None:
+            self._thread.start()
         self._jobs.put((job, future := Future[Any]()))
         return future
 
@@ -33,16 +37,24 @@ class Worker:
             running.cancel()
         self._jobs.put(None)
 
+    def interrupt(self) -> None:
+        """Raises `SystemExit` in a job that is running Python code. A loop would otherwise slow all later steps."""
+        if self._is_busy and self._thread.ident:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident), ctypes.py_object(SystemExit))
+
     def _serve(self) -> None:
         while taken := self._jobs.get():
             job, future = taken
             if not future.set_running_or_notify_cancel():
                 continue
             try:
+                self._is_busy = True
                 result = job()
             except BaseException as error:  # a tool may even call `exit`
                 future.set_exception(error)
                 continue
+            finally:
+                self._is_busy = False
             if inspect.iscoroutine(result):
                 running = asyncio.run_coroutine_threadsafe(_settle(future, result), event_loop())
                 self._coroutines = [each for each in self._coroutines if not each.done()] + [running]

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from drivetrain.checkpoints.description import cautions, describe, notes
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.config.model import RopeConfig
 from drivetrain.console import log, plural
@@ -26,10 +27,10 @@ def log_start(run: "Run") -> None:
     data.announce(epochs, spec.context_length)
     if not (config.optim.lr or config.vision.lr):
         log.warning("optim.lr is 0, so the weights will not change")
-    log.info(f"{source.name}: {source.describe()}")
-    for note in source.notes():
+    log.info(f"{source.name}: {describe(source)}")
+    for note in notes(source):
         log.info(note)
-    for caution in source.cautions():
+    for caution in cautions(source):
         log.warning(caution)
     if lora.rank:
         sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, lora).items() if is_adapter(name)}
