@@ -72,7 +72,7 @@ def useful_flops(job: Job, result: dict) -> float:
 def _kto(spec: ModelSpec, step: list[Example]) -> float:
     """The policy's passes over the rows and its one over the mismatched rows, and the reference's over both."""
     others = [mismatched(step[at], step[at - 1], spec.context_length) for at in range(len(step))]
-    return 3 * _forward(spec, step) + _forward(spec, others) + _forward(spec, step + others)
+    return 3 * _forward(spec, step) + _forward(spec, others) + _forward(spec, others + step)
 
 
 def _episodes(job: Job, result: dict) -> float:
