@@ -65,6 +65,13 @@ def test_the_steps_equal_trls(run, tmp_path, gradients, plain):
     )
 
 
+def test_mock_pairs_fill_the_length(run):
+    (pair,) = drivetrain.inspect(
+        "reward", {"model.source": run().model, "data": {"train": "mock", "max_length": 64}}, count=1
+    )
+    assert len(pair["chosen"]["tokens"]) == len(pair["rejected"]["tokens"]) == 64
+
+
 def test_the_prompt_is_computed_once(run):
     rows = [row | {"prompt": [{"role": "user", "content": "the cat " * 100}]} for row in PAIRS[:1]]
     assert 200 < run({"data.train": rows}).metrics[1]["tokens"] < 260

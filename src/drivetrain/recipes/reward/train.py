@@ -12,6 +12,7 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.images.rows import with_images
+from drivetrain.data.mock import is_mock
 from drivetrain.data.packing import Batch
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import FileRow
@@ -48,11 +49,12 @@ def read(config: RewardModelConfig, source: ModelSource) -> RowDataset:
     """Each pair as two whole texts. One that is too long is dropped, since the score is read at its end."""
     renderer = source.renderer
     encoder = RowEncoder(renderer, config.data, source.spec.context_length)
+    cut = encoder.max_length if all(is_mock(each.path) for each in config.data.train) else None  # those overflow it
 
     def pair(row: FileRow, remarks: set[str]) -> Example:
         row_formats.check_weight(row)
         sides = [with_images(side, row, None) for side in row_formats.pair(row, encoder.raw)]
-        chosen, rejected = (np.array(renderer.whole(side), np.int32) for side in sides)
+        chosen, rejected = (np.array(renderer.whole(side)[:cut], np.int32) for side in sides)
         if max(len(chosen), len(rejected)) > encoder.max_length:
             raise Dropped(f"longer than data.max_length ({encoder.max_length})")
         if np.array_equal(chosen, rejected):
