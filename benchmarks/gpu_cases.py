@@ -132,6 +132,15 @@ def judged(place: Place) -> str:
     return f"{result}; {grpo(judge | {'preference.loss': 'gspo'}, 'tiny', place)}"
 
 
+def tracked(place: Place) -> str:
+    """Sampling between steps must leave training as it was."""
+    held = {"data.split": "90,10", "run.eval_every": 2}
+    scored = {"reward.function": reward, "sampling.max_new_tokens": 8, "run.patience": 9}
+    found = place.run("sft", "tracked", held, scored)
+    assert (place.scratch / "tracked/samples.jsonl").stat().st_size, "no reply was sampled"
+    return same_losses(found, place.run("sft", "plain", held))
+
+
 def taught_online(place: Place) -> str:
     """The samples differ between precisions, so only the fall of the divergence is checked."""
     teacher = {"preference.loss": "distill", "distill.teacher": place.inputs / "tiny-moe"}
@@ -304,6 +313,9 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "distill": distill,
         "dpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4}),
         "orpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4, "preference.loss": "orpo"}),
+        "simpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4, "preference.loss": "simpo"}),
+        "tracked": tracked,
+        "rloo": partial(grpo, {"preference.loss": "rloo"}, "tiny"),
         "kto": partial(follows_the_reference, "kto", {"optim.lr": 1e-4}),
         "reward": judged,
         "online": partial(online, {}),

@@ -129,7 +129,11 @@ def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
 def pair_metrics(pairs: Pairs, settings: PreferenceConfig) -> dict[str, Tensor]:
     """The loss and the implicit rewards, with one value for each pair."""
     chosen, rejected = (settings.beta * pairs.logratios).unbind(1)
-    loss = PAIRWISE_LOSSES[settings.loss](pairs, settings.beta)
+    return with_rewards(PAIRWISE_LOSSES[settings.loss](pairs, settings.beta), chosen, rejected)
+
+
+def with_rewards(loss: Tensor, chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
+    """The `PAIR_METRICS`, from each pair's loss and its two rewards."""
     values = loss, chosen - rejected, chosen > rejected, chosen, rejected
     return dict(zip(PAIR_METRICS, values, strict=True))
 

@@ -10,7 +10,7 @@ from drivetrain.config.rollouts import EpisodeConfig, RewardConfig
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import FileRow
-from drivetrain.data.readers.row_formats import ChatRow, TextRow
+from drivetrain.data.readers.row_formats import ChatRow, TextRow, last_user_turn
 from drivetrain.errors import InputError
 from drivetrain.rollouts.tools.call_format import CallFormat
 from drivetrain.rollouts.tools.toolbox import Toolbox
@@ -41,9 +41,8 @@ class Task:
         """The conversation up to its user's last turn, as the model is to make the calls after that itself."""
         if not (isinstance(start, ChatRow) and isinstance(self.source.renderer.as_written(start), ChatRow)):
             raise InputError("tools need a prompt that goes through the chat template, and this one is plain text")
-        asked = max(
-            (at for at, each in enumerate(start.messages) if each["role"] == "user"), default=len(start.messages)
-        )
+        asked = last_user_turn(start)
+        messages = start.messages if asked is None else start.messages[: asked + 1]
         arguments = {key: value for key, value in start.template_args.items() if key != "tools"}
         tools = {"tools": self._schemas} if self._schemas else {}
-        return replace(start, messages=start.messages[: asked + 1], template_args=arguments | tools)
+        return replace(start, messages=messages, template_args=arguments | tools)

@@ -52,6 +52,11 @@ def ends_with_reply(item: ChatRow | TextRow) -> bool:
     return isinstance(item, ChatRow) and bool(item.messages) and item.messages[-1]["role"] == "assistant"
 
 
+def last_user_turn(chat: ChatRow) -> int | None:
+    """The index of the user's last message, if there is one."""
+    return max((at for at, message in enumerate(chat.messages) if message["role"] == "user"), default=None)
+
+
 def rename(row: Row, columns: Mapping[Any, str], ignored: tuple[str, ...] = ()) -> Row:
     """Fills roles from the user's columns. Naming a role also settles which format the row is read as."""
     found = {role: row[column_name(name)] for role, name in columns.items() if column_name(name) in row}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import Batch
-from drivetrain.engine.losses import PAIR_METRICS, PairwiseLoss
+from drivetrain.engine.losses import PairwiseLoss, with_rewards
 from drivetrain.recipes.dpo.config import DpoPreferenceConfig
 
 
@@ -26,8 +26,7 @@ class ReferenceFreeLoss(PairwiseLoss):
         else:
             log_odds = means - (-means.clamp(max=-1e-7).expm1()).log()  # a reply may be certain, but for rounding
             loss = -beta * F.logsigmoid(log_odds[:, 0] - log_odds[:, 1])
-        values = loss, chosen - rejected, chosen > rejected, chosen, rejected
-        sums = {name: each.sum() for name, each in zip(PAIR_METRICS, values, strict=True)}
+        sums = {name: each.sum() for name, each in with_rewards(loss, chosen, rejected).items()}
         return sums | {"chosen_nll": -(logprobs * (batch.replies % 2 == 0)).sum()}
 
 

@@ -107,8 +107,7 @@ def _labelled(encoder: RowEncoder, row: FileRow, remarks: set[str]) -> Example:
     row_formats.check_weight(row)
     desirable, item = row_formats.feedback(row), row_formats.supervised(row, encoder.raw)
     if isinstance(item, ChatRow) and not item.first_reply:
-        asked = (at for at, message in enumerate(item.messages) if message["role"] == "user")
-        item = replace(item, first_reply=max(asked, default=0))
+        item = replace(item, first_reply=row_formats.last_user_turn(item) or 0)
     return Example(tuple(encoder.sequences(item, row, remarks)), columns={"desirable": torch.tensor([desirable])})
 
 

@@ -62,7 +62,7 @@ def train(config: OnlineConfig, run: Run) -> None:
         if isinstance(loss, PolicyLoss) and loss.needs_old_logprobs:
             examples = with_column(examples, "old", run.policy().logprobs(examples, temperature))
         for part, example in zip(parts, examples, strict=True) if settings.loss == "rloo" and reference else ():
-            log_ratios = (example.columns["old"] - example.columns["reference"]).cpu().split(example.reply_sizes)
+            log_ratios = (example.columns["old"] - example.columns["reference"]).split(example.reply_sizes)
             penalties |= {each: settings.beta * own.sum().item() for each, own in zip(part, log_ratios, strict=True)}
         examples = with_column(examples, "advantage", by_token(parts, advantages(groups, settings, penalties)))
         return with_column(examples, "weight", by_token(parts, token_weights(groups, parts, config)))

@@ -17,7 +17,7 @@ from drivetrain.data.packing import Batch
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import Dropped, TextRow
-from drivetrain.engine.losses import PAIR_METRICS, Loss
+from drivetrain.engine.losses import PAIR_METRICS, Loss, with_rewards
 from drivetrain.errors import InputError
 from drivetrain.model.classifier import SCORED_AT_EOS
 from drivetrain.recipes.reward.config import RewardModelConfig, RewardPreferenceConfig
@@ -40,8 +40,7 @@ class BradleyTerryLoss(Loss):
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         chosen, rejected = logprobs.view(-1, 2).unbind(1)
         loss = -F.logsigmoid(chosen - rejected - batch.columns["margin"])
-        values = loss, chosen - rejected, chosen > rejected, chosen, rejected
-        sums = {name: each.sum() for name, each in zip(PAIR_METRICS, values, strict=True)}
+        sums = {name: each.sum() for name, each in with_rewards(loss, chosen, rejected).items()}
         return sums | {"centering": (chosen + rejected).square().sum()}
 
 
