@@ -4,7 +4,7 @@ import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,13 @@ from drivetrain.storage import publish, write_json, write_tensors
 SHARD_BYTES = 2**30
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """How a trained model is exported."""
+
+    dtype: str = "float32"
 
 
 def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints.description import describe, notes
-from drivetrain.checkpoints.export import check_tokenizer
+from drivetrain.checkpoints.export import ExportSettings, check_tokenizer
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import GenerateConfig, SessionConfig
@@ -124,7 +124,7 @@ class Session:
         adopt_template_tokens(self.source, LoraConfig())  # the rows may have ended turns in further ways
         self._saved.update(written)
         try:
-            self.engine.export(folder, self.config.run.export_dtype)
+            self.engine.export(folder, ExportSettings(self.config.run.export_dtype))
         except RunError as error:  # all ranks get it, and the weights must outlast it
             raise RecoverableError(str(error)) from None
         return folder

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drivetrain.activity import phase
 from drivetrain.checkpoints.digest import bit_sum, digest
-from drivetrain.checkpoints.export import export_adapted, export_model
+from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.run_checkpoint import has_own_head
 from drivetrain.checkpoints.sharded import Snapshot, State, StepCounts, load_checkpoint
 from drivetrain.checkpoints.source import ModelSource
@@ -24,6 +24,7 @@ from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
 from drivetrain.engine.decoding import make_scheduler
+from drivetrain.engine.exporting import export_weights
 from drivetrain.engine.hardware import ComputeSettings, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.engine.losses import Loss
@@ -43,7 +44,6 @@ from drivetrain.model.canonical import full_region, overlap, slices_in
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
-from drivetrain.model.names import MTP_PREFIX
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
@@ -293,29 +293,10 @@ class Engine:
         self.weights_changed()
 
     @phase("exporting")
-    def export(self, destination: Path, dtype: str = "float32") -> None:
-        """Writes a Hugging Face folder. With LoRA, the adapter goes beside the merged model."""
+    def export(self, destination: Path, settings: ExportSettings | None = None) -> None:
+        """Writes the model as Hugging Face's libraries load it."""
         self._check_finite()
-        trained = self.weights.trainable(self.weights.masters).items()
-        without_mtp = {name: master for name, master in trained if not name.startswith("ahead.")}
-        tensors = self.weights.gather_to_rank0(without_mtp)
-        failure = None
-        try:
-            if self.mesh.is_rank0 and self.weights.lora:
-                export_adapted(destination, self.source, self.weights.lora, dict(tensors), dtype)
-            elif self.mesh.is_rank0:
-                export_model(destination, self.source, self._with_frozen(tensors), dtype)
-        except RunError as error:
-            failure = error
-        for _ in tensors:  # here the other ranks send theirs, even if they cannot be written
-            pass
-        if failure := self.mesh.world.broadcast_object(failure):
-            raise failure
-
-    def _with_frozen(self, trained: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """All canonical tensors. The frozen ones are read again, as training may have rounded its copies."""
-        for name in (name for name in self.weights.canonical_shapes if not name.startswith(MTP_PREFIX)):
-            yield (name, self.source.tensor(name)) if name in self.source.spec.frozen else next(trained)
+        export_weights(self.weights, self.source, destination, settings or ExportSettings())
 
     def digest(self) -> str:
         """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from drivetrain.activity import phase
+from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.config.run import RunConfig
 from drivetrain.console import log
 from drivetrain.engine.engine import Engine
@@ -38,6 +39,6 @@ def evaluation_line(
         raise InputError("run.keep_best and run.patience go by the evaluation's loss or reward, and it has neither")
     is_best = split == "valid" and settings.keep_best and validation_score(values) < metrics.best_score()
     if settings.keep_best and policy.mesh.world.broadcast_object(is_best):
-        policy.export(folder.best, settings.export_dtype)
+        policy.export(folder.best, ExportSettings(settings.export_dtype))
         line["best"] = True
     return line
