@@ -78,7 +78,10 @@ class TrainingClient:
         return self._call("generate", _listed(prompts), sampling)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes a Hugging Face model to a new folder. With LoRA, the adapter goes beside it, in `FOLDER-adapter`."""
+        """Writes a Hugging Face model to a new folder. With LoRA, the adapter goes beside it, in `FOLDER-adapter`.
+
+        It returns the model's folder, or with `run.export_merged` false the adapter's, as it then writes only that.
+        """
         return self._call("save", Path(folder).expanduser().absolute())
 
     def close(self) -> None:

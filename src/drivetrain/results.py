@@ -13,7 +13,7 @@ class RunResult:
     step: int
     """The last step taken."""
     model: Path | None
-    """The exported model, or None if `run.stop_at` came before the end."""
+    """The exported model, or the adapter if only that was exported. None if `run.stop_at` came before the end."""
     metrics: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
     """The lines of `metrics.jsonl`: one for each step, and one for each evaluation."""
 

@@ -15,7 +15,9 @@ from torch import Tensor
 from drivetrain.checkpoints import remote_code_tokenizer
 from drivetrain.checkpoints.hf import stored_tensors
 from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.model_card import Training, write_card
 from drivetrain.checkpoints.peft import CONFIG, write_adapter, write_rope
+from drivetrain.checkpoints.public_names import remove_local_paths
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.tensor_files import INDEX
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
@@ -41,10 +43,21 @@ class ExportSettings:
     """How a trained model is exported."""
 
     dtype: str = "float32"
+    merged: bool = True
+    """With LoRA, whether the merged model is written as well as the adapter."""
+    training: Training | None = None
+    """What the model card says of the training."""
+
+    @classmethod
+    def of(cls, training: Training) -> "ExportSettings":
+        """Those that a run's config asks for."""
+        return cls(training.config.run.export_dtype, training.config.run.export_merged, training)
 
 
-def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None) -> None:
-    """Writes the canonical tensors, in their order, with the source's config, tokenizer, template and stop tokens.
+def export_model(
+    destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None, training: Training | None = None
+) -> None:
+    """Writes the canonical tensors, in their order, with a card and the source's config, tokenizer and stop tokens.
 
     With no dtype, each tensor keeps the one that it has in the source.
     """
@@ -54,6 +67,8 @@ def export_model(destination: Path, source: ModelSource, tensors: NamedTensors, 
         folder.mkdir()
         write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
         _write_tokenizer(folder, source)
+        remove_local_paths(folder)
+        write_card(folder, source, training)
         _write_weights(folder, planned, _stored(source, tensors, source.spare_tensor))
 
 
@@ -62,6 +77,7 @@ def write_tokenizer_files(folder: Path, source: ModelSource) -> None:
     write_json(folder / "config.json", exported_config(source.config))  # transformers chooses its class by this
     _write_tokenizer(folder, source)
     (folder / "config.json").unlink()
+    remove_local_paths(folder)
 
 
 def check_tokenizer(source: ModelSource) -> None:
@@ -84,17 +100,19 @@ def check_tokenizer(source: ModelSource) -> None:
 
 
 def export_adapted(
-    destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], dtype: str
+    destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], settings: ExportSettings
 ) -> None:
-    """Writes a LoRA run's adapter, and the model with it merged in.
+    """Writes a LoRA run's adapter, and unless the settings say otherwise, the model with it merged in.
 
     The base is read again, as training may have rounded its copy. Random weights are stored nowhere that an adapter
     could name, so with those there is only the merged model.
     """
     source.open()
-    changes, result = source.adapter_weights(trained, lora), copy.copy(source)
     if source.weights:
-        _export_adapter(adapter_beside(destination), source, lora, trained)
+        _export_adapter(adapter_beside(destination), source, lora, trained, settings.training)
+    if not settings.merged:
+        return
+    changes, result = source.adapter_weights(trained, lora), copy.copy(source)
     if changes.unties:
         result.config = copy.deepcopy(source.config)
         result.untie()
@@ -107,10 +125,12 @@ def export_adapted(
             else:
                 yield name, changes.merged(name, changes.replaced(name, read(name, size)))
 
-    export_model(destination, result, merged(), dtype)
+    export_model(destination, result, merged(), settings.dtype, settings.training)
 
 
-def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor]) -> None:
+def _export_adapter(
+    destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], training: Training | None
+) -> None:
     """Writes a PEFT folder for the run's adapter, together with any that it started from."""
     under = _as_adapter(source) or source
     assert under.weights and lora.rank
@@ -128,6 +148,8 @@ def _export_adapter(destination: Path, source: ModelSource, lora: LoraConfig, tr
         if source.settings.rope != RopeConfig() or under.has_own_rope:
             write_rope(folder, source.config)
         _write_tokenizer(folder, source)
+        remove_local_paths(folder)
+        write_card(folder, under, training, is_adapter=True)
 
 
 def _as_adapter(source: ModelSource) -> ModelSource | None:

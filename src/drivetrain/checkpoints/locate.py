@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 from drivetrain.checkpoints import peft, tokenizer_files
-from drivetrain.checkpoints.run_record import is_run, saved_checkpoints
+from drivetrain.checkpoints.run_record import is_run, run_result, saved_checkpoints
 from drivetrain.config.model import PRESET, ModelConfig
 from drivetrain.config.text import read_text
 from drivetrain.data.chat.tokenizer import Tokenizer, borrow_template, load_tokenizer
 from drivetrain.data.images import processor
 from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
+from drivetrain.storage import read_json
 
 _SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, peft.CONFIG, peft.ROPE]
 _SMALL_FILES += processor.FILES
@@ -73,10 +74,10 @@ def local_folder(name: str) -> Path | None:
     if not path.is_dir():
         raise InputError(f"{name} is a file; name the model's folder")
     if is_run(path):
-        if not (path / "model").is_dir():
+        if not (result := run_result(path, read_json(path / "config.json"))):
             saved = "".join(f"; its last checkpoint is {each}" for each in list(saved_checkpoints(path).values())[-1:])
             raise InputError(f"the run in {name} is not finished, so it has no model yet{saved}")
-        return path / "model"
+        return result
     return path
 
 

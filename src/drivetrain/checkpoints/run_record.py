@@ -11,6 +11,8 @@ from drivetrain.errors import InputError
 from drivetrain.storage import read_json
 
 FORMAT_VERSION = 1
+ADAPTER_ONLY = "ended_with_adapter"
+"""The record's mark of a run that has finished without a merged model. An adapter alone may be half of an export."""
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _PATHS = (
@@ -18,6 +20,23 @@ _PATHS = (
     "data.train", "data.valid", "data.test", "data.blend", "cold.data", "reward.function", "reward.model",
     "online.tools", "online.environment",
 )  # fmt: skip
+_FREE_SECTIONS = ("run.", "parallel.", "launch.")
+_FREE_KEYS = (
+    "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
+    "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention", "train.offload_activations",
+)  # fmt: skip
+
+
+def is_free_key(config: RecipeConfig, key: str) -> bool:
+    """Whether a key changes only how a step is computed, and not what it computes."""
+    return key.startswith(_FREE_SECTIONS) or key in (*_FREE_KEYS, *config.free_keys)
+
+
+def run_result(run: Path, record: dict[str, Any]) -> Path | None:
+    """A finished run's model, or its adapter if it exported only that. None if it is not finished."""
+    if (run / "model").is_dir():
+        return run / "model"
+    return run / "adapter" if record.get(ADAPTER_ONLY) and (run / "adapter").is_dir() else None
 
 
 def is_run(folder: Path) -> bool:

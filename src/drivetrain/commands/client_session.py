@@ -10,6 +10,7 @@ from torch import Tensor
 from drivetrain.checkpoints.description import describe, notes
 from drivetrain.checkpoints.export import ExportSettings, check_tokenizer
 from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.model_card import Training
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import GenerateConfig, SessionConfig
 from drivetrain.commands.generate import GenerateCommand
@@ -116,7 +117,8 @@ class Session:
         return completions
 
     def save(self, folder: Path) -> Path:
-        written = [folder, adapter_beside(folder)] if self.config.lora.rank else [folder]
+        written = [folder] if self.config.run.export_merged else []
+        written += [adapter_beside(folder)] if self.config.lora.rank else []
         taken = [path for path in written if path not in self._saved and (path.is_file() or any(path.glob("*")))]
         if taken := self.engine.mesh.world.broadcast_object(taken):
             raise InputError(f"{taken[0]} already holds other files; choose a new folder")
@@ -124,10 +126,10 @@ class Session:
         adopt_template_tokens(self.source, LoraConfig())  # the rows may have ended turns in further ways
         self._saved.update(written)
         try:
-            self.engine.export(folder, ExportSettings(self.config.run.export_dtype))
+            self.engine.export(folder, ExportSettings.of(Training(self.config, None, self.engine.updates)))
         except RunError as error:  # all ranks get it, and the weights must outlast it
             raise RecoverableError(str(error)) from None
-        return folder
+        return written[0]
 
     def _examples(self, rows: list[Any]) -> list[Example]:
         if not rows:

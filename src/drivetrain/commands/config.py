@@ -144,10 +144,11 @@ class SessionConfig(RecipeConfig):
             "data": {"max_length", "overlong", "train_on", "raw"},
             "train": self.train.model_fields_set - {"steps", "epochs", "batch_size", "attention"},
             "optim": self.optim.model_fields_set - {"warmup_ratio", "min_lr", "decay_steps"},
-            "run": {"timeout", "export_dtype"},
+            "run": {"timeout", "export_dtype", "export_merged"},
             "launch": {"cpus"},
         }
         for section, keys in used.items():
             if unused := getattr(self, section).model_fields_set - keys:
                 raise ValueError(f"{section}.{min(unused)} is for a recipe's run, and `load` has no use for it")
+        self.run.check_export(self.model, self.lora)
         return self

@@ -8,17 +8,22 @@ from pathlib import Path
 from torch import Tensor
 
 from drivetrain.checkpoints.description import cautions, describe
-from drivetrain.checkpoints.export import export_adapted, export_model, outline
+from drivetrain.checkpoints.export import ExportSettings, export_adapted, export_model, outline
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.megatron.checkpoint import find_iteration
-from drivetrain.checkpoints.run_record import find_step
+from drivetrain.checkpoints.model_card import Training
+from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
+from drivetrain.checkpoints.run_record import find_step, recorded_sections
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.untrained_tokens import record_untrained_tokens
 from drivetrain.commands.config import ConvertConfig
 from drivetrain.commands.convert_to_megatron import FLAGS, MegatronExport
+from drivetrain.config.loading import load_config
+from drivetrain.config.recipe import ReferenceRecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError
-from drivetrain.storage import nearest_existing
+from drivetrain.recipes.registry import RECIPES
+from drivetrain.storage import nearest_existing, read_json
 from drivetrain.training.monitoring.progress import display
 
 _LONGEST_NAME = 220  # it is written under a longer one first
@@ -67,14 +72,27 @@ def _convert_step(config: ConvertConfig, checkpoint: Path, destination: Path) ->
     source, dtype = ModelSource(config.model.model_copy(update={"source": str(checkpoint)})), config.dtype or "float32"
     assert source.saved and source.origin
     _announce(source.origin, str(checkpoint))
+    training = _training(source.saved)
     if (lora := source.saved.lora) and config.to != "megatron":
         _check_free(adapter := adapter_beside(destination.resolve()))
         source.origin.open()
-        export_adapted(destination.resolve(), source.origin, lora, source.saved.trained(source.origin.spec), dtype)
+        trained, settings = source.saved.trained(source.origin.spec), ExportSettings(dtype, training=training)
+        export_adapted(destination.resolve(), source.origin, lora, trained, settings)
         if adapter.exists():
             log.info(f"The adapter is in {adapter}")
     else:
-        _write(destination, source, config.to, dtype)
+        _write(destination, source, config.to, dtype, training)
+
+
+def _training(saved: RunCheckpoint) -> Training | None:
+    """How a checkpoint was trained, for the card. None if this release cannot read the whole of its config."""
+    name = saved.record["recipe"]
+    kind = RECIPES[name].config if name in RECIPES else ReferenceRecipeConfig  # that of a user's own recipe
+    try:
+        config = load_config(kind, recorded_sections(saved.record, kind.model_fields))
+    except InputError:
+        return None
+    return Training(config, name, read_json(saved.checkpoint / "manifest.json")["step"])
 
 
 def _check_free(destination: Path) -> None:
@@ -92,7 +110,9 @@ def _check_free(destination: Path) -> None:
         raise InputError(f"{destination} is in use as a mount point or the current folder; name a new folder inside it")
 
 
-def _write(destination: Path, source: ModelSource, to: str, dtype: str | None) -> None:
+def _write(
+    destination: Path, source: ModelSource, to: str, dtype: str | None, training: Training | None = None
+) -> None:
     """Exports the tensors with a progress bar, if the disk has room."""
     megatron = MegatronExport(source, dtype) if to == "megatron" else None
     planned, destination = megatron.writer.planned if megatron else outline(source, dtype), destination.resolve()
@@ -113,7 +133,7 @@ def _write(destination: Path, source: ModelSource, to: str, dtype: str | None) -
                 progress.update(min(number, len(planned)), 0)
                 yield named
 
-        export_model(destination, source, counted(), dtype)
+        export_model(destination, source, counted(), dtype, training)
 
 
 def _announce(source: ModelSource, name: str) -> None:

@@ -5,6 +5,9 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from drivetrain.config.base import ConfigSection, Name
+from drivetrain.config.lora import LoraConfig
+from drivetrain.config.model import ModelConfig
+from drivetrain.errors import InputError
 
 Dtype = Literal["float32", "bfloat16"]
 
@@ -54,7 +57,16 @@ class RunConfig(ConfigSection):
     itself after a run's first such fault."""
     export_dtype: Dtype = "float32"
     """The type of the exported weights. bfloat16 halves the files, and rounds small updates away."""
+    export_merged: bool = True
+    """With LoRA, also exports the model with the adapter merged in. If false, there is only `adapter/`."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder."""
     wandb: Name | None = None
     """Also sends the metrics to this Weights & Biases project."""
+
+    def check_export(self, model: ModelConfig, lora: LoraConfig) -> None:
+        """Refuses to leave out the merged model where there is no adapter to export in its place."""
+        if not self.export_merged and not lora.rank:
+            raise InputError("run.export_merged = false needs lora.rank; without it there is no adapter to export")
+        if not self.export_merged and model.init == "random":
+            raise InputError("run.export_merged = false needs pretrained weights; an adapter cannot name random ones")

@@ -19,9 +19,9 @@ def export_weights(weights: ParallelModel, source: ModelSource, destination: Pat
     failure = None
     try:
         if mesh.is_rank0 and weights.lora:
-            export_adapted(destination, source, weights.lora, dict(tensors), settings.dtype)
+            export_adapted(destination, source, weights.lora, dict(tensors), settings)
         elif mesh.is_rank0:
-            export_model(destination, source, _with_frozen(weights, source, tensors), settings.dtype)
+            export_model(destination, source, _with_frozen(weights, source, tensors), settings.dtype, settings.training)
     except RunError as error:
         failure = error
     for _ in tensors:  # here the other ranks send theirs, even if they cannot be written

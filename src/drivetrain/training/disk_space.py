@@ -25,12 +25,16 @@ def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) 
     every = settings.save_every or total
     saves, held = math.ceil(last / every) - step // every if last > step else 0, len(folder.saved_steps())
     count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))
-    model = weights * (4 if settings.export_dtype == "float32" else 2) + 4 * adapters
-    models = (last == total) + (settings.keep_best and not folder.best.exists())
+    merged = weights * (4 if settings.export_dtype == "float32" else 2) if settings.export_merged else 0
+    model = merged + 4 * adapters
+    has_best = folder.best.exists() if settings.export_merged else folder.best_export is not None
+    models = (last == total) + (settings.keep_best and not has_best)
     free = shutil.disk_usage(nearest_existing(folder.path)).free
     if (needed := count * checkpoint + models * model) > free:
+        advice = ", and run.export_merged = false exports only the adapter" if adapters and merged else ""
         raise InputError(
             f"the disk of {folder.path} has {free / 2**30:,.2f} GiB free, and this run needs {needed / 2**30:,.2f}: "
             f"{count} x {checkpoint / 2**30:,.2f} for checkpoints and {models} x {model / 2**30:,.2f} for the model. "
-            "Make room or choose another run.dir; run.keep, run.save_every and run.export_dtype also decide this"
+            "Make room or choose another run.dir; "
+            f"run.keep, run.save_every and run.export_dtype also decide this{advice}"
         )

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from drivetrain.activity import phase
-from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.config.run import RunConfig
 from drivetrain.console import log
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.step_result import Metrics, read_values
 from drivetrain.errors import InputError
+from drivetrain.storage import discard
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.metrics import MetricsLog, finite, validation_score
 from drivetrain.training.monitoring.progress import summary
@@ -39,6 +39,8 @@ def evaluation_line(
         raise InputError("run.keep_best and run.patience go by the evaluation's loss or reward, and it has neither")
     is_best = split == "valid" and settings.keep_best and validation_score(values) < metrics.best_score()
     if settings.keep_best and policy.mesh.world.broadcast_object(is_best):
-        policy.export(folder.best, ExportSettings(settings.export_dtype))
+        if policy.mesh.is_rank0 and not settings.export_merged:
+            discard(folder.best)  # an earlier start may have merged a model that is no longer the best
+        policy.export(folder.best, folder.export_settings(step))
         line["best"] = True
     return line

@@ -13,7 +13,9 @@ from typing import Any, Literal
 
 from drivetrain.activity import current
 from drivetrain.checkpoints import run_record
+from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.locate import adapter_beside
+from drivetrain.checkpoints.model_card import Training
 from drivetrain.config.loading import keys, load_config
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
@@ -25,12 +27,6 @@ from drivetrain.training.reporting.page import write_report
 
 ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this folder under another name"
 
-# These change how a step is computed, not what it computes.
-_FREE_SECTIONS = ("run.", "parallel.", "launch.")
-_FREE_KEYS = (
-    "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
-    "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention",
-)  # fmt: skip
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
 _INNER = "cold-start"
@@ -45,6 +41,7 @@ class RunFolder:
     """
 
     def __init__(self, config: RecipeConfig) -> None:
+        config.run.check_export(config.model, config.lora)
         self.config = config
         self.path = Path(config.run.dir or f"runs/{config.recipe}").expanduser()
         self.model, self.best, self.metrics = self.path / "model", self.path / "best", self.path / "metrics.jsonl"
@@ -73,9 +70,23 @@ class RunFolder:
         self.started = datetime.fromisoformat(self.record["started"]) if self.record else datetime.now()
 
     @property
+    def export(self) -> Path | None:
+        """The finished run's model, or its adapter if it exported only that. It is the last thing that is published."""
+        return self.model if self.model.is_dir() else run_record.run_result(self.path, self.record)
+
+    @property
     def finished(self) -> bool:
-        """The model is the last thing that a run publishes."""
-        return self.model.is_dir()
+        return self.export is not None
+
+    @property
+    def lacks_merged_model(self) -> bool:
+        """Whether it finished with only its adapter, and the config now asks for the merged model too."""
+        return self.finished and self.config.run.export_merged and not self.model.is_dir()
+
+    @property
+    def best_export(self) -> Path | None:
+        """The best model so far, or its adapter if only that was exported."""
+        return next((path for path in (self.best, adapter_beside(self.best)) if path.exists()), None)
 
     @property
     def last_step(self) -> int:
@@ -141,12 +152,15 @@ class RunFolder:
         for leftover in list(self.path.glob("checkpoints/.step-*")):  # first, as they may have filled the disk
             discard(leftover)
         if self.record and self.finished and facts["total_steps"] > self.record["total_steps"]:
-            kept = self.model.with_name(f"model-{self.last_step}")
+            kept, is_merged = self.model.with_name(f"model-{self.last_step}"), self.model.is_dir()
             for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
                 if old.exists():
                     discard(new)
                     old.rename(new)
+            kept = kept if is_merged else adapter_beside(kept)
             log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
+        if self.lacks_merged_model:  # it stays finished, even if the merge fails
+            facts = facts | {run_record.ADAPTER_ONLY: True}
         header = {"format_version": run_record.FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts
         self.amend({"started": self.started.isoformat(), "cwd": str(Path.cwd())})
@@ -157,9 +171,19 @@ class RunFolder:
         with publish(self.path / "config.json") as file:
             write_json(file, self.record)
 
+    def export_settings(self, step: int) -> ExportSettings:
+        """How the model is exported after that step."""
+        return ExportSettings.of(Training(self.config, self.config.recipe, step))
+
+    def finish(self) -> None:
+        """After the last export, marks a run that has no merged model as finished, and writes the report."""
+        if not self.config.run.export_merged:
+            self.amend({run_record.ADAPTER_ONLY: True})
+        self.report()
+
     def result(self, step: int) -> RunResult:
         """Where the run stands after that step, with the lines of its metrics."""
-        return RunResult(self.path, step, self.model if self.finished else None, read_log(self.metrics))
+        return RunResult(self.path, step, self.export, read_log(self.metrics))
 
     def set_aside(self) -> Path:
         """Renames the folder, and gives its new name."""
@@ -215,15 +239,22 @@ class RunFolder:
             raise InputChanged(f"{self.path} holds a run with another config: {how}. {ADVICE}")
 
     def check_length(self, total: int) -> None:
-        """Refuses a run that is shorter than the recorded one, or that cannot be made longer."""
-        if not self.record or total == (before := self.record["total_steps"]):
+        """Refuses a run that is shorter than the recorded one, or that lacks the checkpoint to do more from."""
+        if not self.record:
+            return
+        if total == (before := self.record["total_steps"]):
+            if self.lacks_merged_model and self.last_step not in self.saved_steps():
+                raise InputError(
+                    f"the run in {self.path} exported only its adapter, and no longer has its last checkpoint; "
+                    f"set run.export_merged to false, or merge {self.export} with `drivetrain convert`"
+                )
             return
         if total < before and (differing := self._differences()):
             raise InputChanged(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
         if self.finished and self.last_step not in self.saved_steps():
             raise InputError(
                 f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
-                f"to train its model further, give model.source {self.model} and a new run.dir"
+                f"to train its model further, give model.source {self.export} and a new run.dir"
             )
 
     def _differences(self) -> dict[str, str]:
@@ -237,7 +268,7 @@ class RunFolder:
         return {
             key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"
             for key, _ in keys(kind)
-            if not (key.startswith(_FREE_SECTIONS) or key in (*_FREE_KEYS, *self.config.free_keys))
+            if not run_record.is_free_key(self.config, key)
             and _show(before, key) != _show(now, key)
             and _show(there, key) != _show(here, key)
         }

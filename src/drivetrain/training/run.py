@@ -14,7 +14,7 @@ import numpy as np
 
 from drivetrain.activity import current, phase
 from drivetrain.checkpoints.compatible import compatible_source
-from drivetrain.checkpoints.export import ExportSettings, export_model
+from drivetrain.checkpoints.export import export_model
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import RecipeConfig
@@ -385,8 +385,9 @@ class Run:
             advice = "Run it again without run.stop_at to go on."
             log.info(f"Stopped after step {self.step} of {self.total_steps}. {advice}")
             return
-        policy.export(self.folder.model, ExportSettings(self.config.run.export_dtype))
+        policy.export(self.folder.model, self.folder.export_settings(self.step))
         if self.mesh.is_rank0:
-            self.folder.report()
+            self.folder.finish()
+        self.mesh.world.barrier()
         again = float(train_loss(self.data.batch(self.data.start_step + 1))["loss"]) if train_loss else None
         log_summary(self, clock, again)

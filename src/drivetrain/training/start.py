@@ -52,7 +52,7 @@ def finished_result(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
         if not (folder.finished or (config.run.stop_at and config.run.stop_at <= step < total)):
             return None
         with quiet():
-            _, data, _ = _inputs(recipe, folder, Group())
+            _, data, _ = _inputs(recipe, folder, Group(), exported=not folder.finished)
     except InputChanged:
         if config.run.on_change == "new":
             return None
@@ -60,9 +60,9 @@ def finished_result(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
     if not folder.finished:
         log.info(f"This run is already at step {step} of {total}. Raise or remove run.stop_at to go on.")
         return folder.result(step)
-    if total_steps(config, data) > total:
+    if total_steps(config, data) > total or folder.lacks_merged_model:
         return None
-    log.info(f"This run is already finished. The model is in {folder.model}")
+    log.info(f"This run is already finished. The {_kind(folder)} is in {folder.export}")
     return folder.result(folder.last_step)
 
 
@@ -80,7 +80,7 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh:
                 set_aside(folder, change, mesh)
                 folder = RunFolder(config)
                 source, data, fingerprints = _locked_inputs(recipe, folder, mesh)
-            is_finished = mesh.world.broadcast_object(folder.finished)
+            is_finished = mesh.world.broadcast_object(folder.finished and not folder.lacks_merged_model)
             if is_finished and total_steps(config, data) == folder.record["total_steps"]:
                 if mesh.is_rank0:  # an earlier attempt failed only after its work was done
                     folder.report()
@@ -110,12 +110,14 @@ def _locked_inputs(recipe: Recipe, folder: RunFolder, mesh: Mesh) -> tuple[Model
         folder.lock(_LOCK_SECONDS * bool(current.restarts))
     folder.started = mesh.world.broadcast_object(folder.started)
     folder.check_config()
-    return _inputs(recipe, folder, mesh.world)
+    return _inputs(recipe, folder, mesh.world, exported=True)
 
 
-def _inputs(recipe: Recipe, folder: RunFolder, world: Group) -> tuple[ModelSource, BatchSource, Fingerprints]:
+def _inputs(
+    recipe: Recipe, folder: RunFolder, world: Group, exported: bool
+) -> tuple[ModelSource, BatchSource, Fingerprints]:
     """The model and the data, compared with the folder's."""
-    source, data = read_inputs(recipe, folder.config, folder.started, exported=not folder.finished)
+    source, data = read_inputs(recipe, folder.config, folder.started, exported)
     fingerprints = Fingerprints(folder, source, data, world)
     fingerprints.add_outside(recipe)
     if folder.finished:
@@ -123,9 +125,14 @@ def _inputs(recipe: Recipe, folder: RunFolder, world: Group) -> tuple[ModelSourc
     return source, data, fingerprints
 
 
+def _kind(folder: RunFolder) -> str:
+    """What a finished run's export is called in a message."""
+    return "model" if folder.export == folder.model else "adapter"
+
+
 def _check_model(folder: RunFolder, source: ModelSource) -> None:
     try:
-        result = ModelSource(StoredModelConfig(source=str(folder.model)))
+        result = ModelSource(StoredModelConfig(source=str(folder.export)))
         result.open()
         if source.has_tokenizer and source.tokenizer.chat_template and not result.renderer.has_template:
             raise InputError("its chat template is missing")
@@ -134,8 +141,9 @@ def _check_model(folder: RunFolder, source: ModelSource) -> None:
             with open_tensors(adapter / TENSORS):
                 pass
     except InputError as error:
-        again = f"Delete {folder.model}, and the same command exports it again" if folder.saved_steps() else ADVICE
-        raise InputChanged(f"the model of the finished run in {folder.path} has changed: {error}. {again}") from None
+        again = f"Delete {folder.export}, and the same command exports it again" if folder.saved_steps() else ADVICE
+        what = f"the {_kind(folder)} of the finished run in {folder.path}"
+        raise InputChanged(f"{what} has changed: {error}. {again}") from None
 
 
 def run_recipe(run: Run) -> int:

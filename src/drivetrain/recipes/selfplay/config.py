@@ -95,7 +95,9 @@ class SelfplayRunConfig(RunConfig):
     """Keeps the model with the highest mean chrF on `data.valid` in `best/`."""
 
 
-_OUTER_RUN = {"dir", "eval_every", "keep_best", "patience", "stop_at", "export_dtype", "tensorboard", "wandb"}
+_OUTER_RUN = {
+    "dir", "eval_every", "keep_best", "patience", "stop_at", "export_dtype", "export_merged", "tensorboard", "wandb",
+}  # fmt: skip
 """The keys of `run` that self-play's cold start does not share."""
 
 
@@ -125,6 +127,11 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
             raise ValueError("preference.weight, preference.nll_weight and selfplay.back_translation are all 0")
         if self.reference != ReferenceConfig() and not self.has_fixed_reference:
             raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
+        if not (self.run.export_merged or self.cold.trains):  # after one, the adapter's base cold/ has them
+            raise ValueError(
+                "run.export_merged = false needs a cold start: an adapter does not record the instructions and "
+                "languages that `translate` reads"
+            )
         return self
 
     @property

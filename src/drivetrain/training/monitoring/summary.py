@@ -43,7 +43,8 @@ def log_start(run: "Run") -> None:
         if not source.weights:
             log.warning("lora leaves these random weights frozen, which suits only a timing; no adapter is exported")
         elif config.model.rope != RopeConfig():
-            log.warning("PEFT does not read an adapter's rope settings, so load its base with the same, or use model/")
+            other = ", or use model/" if config.run.export_merged else ""
+            log.warning(f"PEFT does not read an adapter's rope settings, so load its base with the same{other}")
     log.info(f"{compute.describe(spec)}; microbatches of {compute.micro_tokens:,} tokens")
     if dims.workers > 1:
         log.info(dims.describe())
@@ -72,11 +73,12 @@ def log_summary(run: "Run", clock: Clock, again: float | None) -> None:
         log.warning(f"{skips:,} of the {plural(total, 'step')} had bad numbers and made no update; see {INCIDENTS}")
     if idle := total - run.policy().updates - skips:
         log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {run.idle_reason}")
-    if folder.best.exists():
-        log.info(f"The best model by validation is in {folder.best}")
+    if folder.best_export:
+        log.info(f"The best model by validation is in {folder.best_export}")
     if (adapter := adapter_beside(folder.model)).exists():
         log.info(f"The adapter is in {adapter}")
-    log.info(f"The model is in {folder.model}")
+    if run.config.run.export_merged:
+        log.info(f"The model is in {folder.model}")
 
 
 def _change(lines: list[dict[str, Any]], first: float | None, again: float | None) -> str:

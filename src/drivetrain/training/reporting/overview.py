@@ -45,6 +45,8 @@ class RunOverview:
         is_cold_start = self.folder.name == COLD_START
         if (self.folder / "model").is_dir() or (is_cold_start and (self.folder.parent / "cold").is_dir()):
             return "finished"
+        if self.settings.get("ended_with_adapter") and (self.folder / "adapter").is_dir():
+            return "finished"
         return "not finished" if self.settings else "not started"
 
     @property
