@@ -50,6 +50,12 @@ class Hang(RetryableError):
     kind = "hang"
 
 
+class OutOfMemory(RetryableError):
+    """A rank has run out of memory, and has recorded settings with which the next attempt needs less."""
+
+    kind = "memory"
+
+
 class RankLost(RetryableError):
     """A process was ended from outside, so that even the very same again is chance."""
 

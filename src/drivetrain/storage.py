@@ -20,6 +20,7 @@ from drivetrain.errors import InputError, RunError, first_line
 DTYPES = {
     "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64,
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
 }  # fmt: skip
 """By their names in a safetensors file."""
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from drivetrain.config.hardware import HARDWARE
+from drivetrain.config.sections import TrainConfig
 from drivetrain.engine import compilation
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import CrossEntropyLoss
@@ -131,7 +132,7 @@ def test_a_graph_that_fails_is_done_without(config, cli, tmp_path, monkeypatch, 
 def test_only_a_gpu_run_that_is_long_enough_compiles():
     spec = tiny.llama_spec(151_936, 1024, 3072, (16, 8, 128), 28)
     work, compute = Workload(spec, BatchStats(128, 190, 400, 200)), ComputeSettings(torch.device("cuda"), "bf16", 0)
-    estimate = choose(work, ParallelDims(), compute, None, HARDWARE["h100"])
+    estimate = choose(work, ParallelDims(), compute, TrainConfig(), HARDWARE["h100"])
     assert [repays_compiling(estimate, steps) for steps in (20, 2000)] == [False, True]
     assert not repays_compiling(replace(estimate, hardware=HARDWARE["cpu"]), 10**6)
 

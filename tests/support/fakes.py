@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from drivetrain.parallel.mesh import Mesh
@@ -21,6 +21,14 @@ class Ledger(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.sizes, self.total, self.peak = {}, 0, 0
+        self.on_host = weakref.WeakSet()
+
+    def host_like(self, x):
+        """Stands in for a GPU run's host memory, which is not counted."""
+        with _disable_current_modes(), x.fake_mode:
+            copy = torch.empty(x.shape, dtype=x.dtype)
+        self.on_host.add(copy.untyped_storage())
+        return copy
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if DTensor in types:  # its own operators then come here
@@ -32,6 +40,8 @@ class Ledger(TorchDispatchMode):
         return result
 
     def enter(self, storage):
+        if storage in self.on_host:
+            return
         if id(storage) not in self.sizes:
             weakref.finalize(storage, self.leave, id(storage))
         self.total += storage.nbytes() - self.sizes.get(id(storage), 0)

@@ -1,11 +1,13 @@
 """What a model's folder says of its architecture and tokenizer, read without loading either."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from drivetrain.checkpoints import peft
 from drivetrain.checkpoints.locate import base_of, model_folder
 from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint, find_iteration
+from drivetrain.checkpoints.quantized_base import recorded_scheme, stored_scheme
 from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
 from drivetrain.checkpoints.run_record import is_checkpoint
 from drivetrain.config.model import ModelConfig
@@ -14,7 +16,7 @@ from drivetrain.data.chat.tokenizer import has_tokenizer
 from drivetrain.data.images.processor import has_processor
 from drivetrain.errors import InputError, blame
 from drivetrain.model.implementation import read_spec, standard_config
-from drivetrain.model.spec import ModelSpec
+from drivetrain.model.spec import ModelSpec, Quantization
 from drivetrain.storage import read_json
 
 
@@ -43,6 +45,9 @@ def read_architecture(
         if megatron and spec.transformers:
             why = spec.transformers.reason
             raise InputError(f"only our decoder reads a Megatron checkpoint, and {why}; `drivetrain convert` it first")
+        found = recorded_scheme(own) or stored_scheme(stored) if settings.init == "pretrained" else None
+        if scheme := settings.quantize or found:
+            spec = replace(spec, quantize=Quantization(scheme))
         return megatron, config, spec
 
 

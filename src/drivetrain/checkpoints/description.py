@@ -25,6 +25,8 @@ def notes(source: ModelSource) -> Iterator[str]:
         yield f"It runs on transformers' {build.model_class(source.config).__name__}: {source.spec.transformers.reason}"
     else:
         yield f"It runs on our decoder{', behind its own tower' if source.spec.vision else ''}"
+    if held := source.spec.quantize:
+        yield f"Its layers' matrices are rounded to {held.scheme}, and held so while they are frozen"
     if tower := source.spec.vision:
         yield f"Of the tower's {tower.parameters:,} parameters, {tower.trained:,} are trained"
     if (keys := dropouts(source.config)) and not (source.spec.dropout or source.spec.attention_dropout):

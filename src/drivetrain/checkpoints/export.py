@@ -3,8 +3,8 @@
 import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints import remote_code_tokenizer
+from drivetrain.checkpoints.compressed import compressed, quantization_config, rounded_keys
 from drivetrain.checkpoints.hf import stored_tensors
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.model_card import Training, write_card
-from drivetrain.checkpoints.peft import CONFIG, write_adapter, write_rope
+from drivetrain.checkpoints.peft import write_adapter, write_rope
 from drivetrain.checkpoints.public_names import remove_local_paths
+from drivetrain.checkpoints.quantized_base import record_scheme
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.tensor_files import INDEX
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
-from drivetrain.errors import InputError
 from drivetrain.model.canonical import canonical_roles, canonical_shapes, transformers_names
 from drivetrain.model.implementation import exported_config
 from drivetrain.model.names import EMBEDDING, HEAD, SCORE
@@ -63,13 +64,19 @@ def export_model(
     """
     planned = outline(source, dtype)
     dtype = dtype or str(source.weights.dtype(EMBEDDING) if source.weights else torch.float32).removeprefix("torch.")
+    config = _config(source) | {"dtype": dtype, "torch_dtype": dtype}
+    stored = _stored(source, tensors, source.spare_tensor)
+    if qat := source.spec.qat:
+        config["quantization_config"] = quantization_config(source.spec, config)
+        keys = rounded_keys(source.spec, partial(_stored, source, spare=source.spare.__getitem__))
+        planned, stored = dict(compressed(planned.items(), keys, qat.scheme)), compressed(stored, keys, qat.scheme)
     with publish(destination) as folder:
         folder.mkdir()
-        write_json(folder / "config.json", _config(source) | {"dtype": dtype, "torch_dtype": dtype})
+        write_json(folder / "config.json", config)
         _write_tokenizer(folder, source)
         remove_local_paths(folder)
         write_card(folder, source, training)
-        _write_weights(folder, planned, _stored(source, tensors, source.spare_tensor))
+        _write_weights(folder, planned, stored)
 
 
 def write_tokenizer_files(folder: Path, source: ModelSource) -> None:
@@ -132,7 +139,7 @@ def _export_adapter(
     destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], training: Training | None
 ) -> None:
     """Writes a PEFT folder for the run's adapter, together with any that it started from."""
-    under = _as_adapter(source) or source
+    under = source.as_adapter() or source
     assert under.weights and lora.rank
     changes, local = under.adapter_weights(trained, lora), Path(under.base.source).expanduser().exists()
     settings = {"base_model_name_or_path": str(under.base_folder.absolute()) if local else under.base.source}
@@ -147,27 +154,11 @@ def _export_adapter(
         write_adapter(folder, stack, before, under.weights, settings | own | {"lora_dropout": lora.dropout})
         if source.settings.rope != RopeConfig() or under.has_own_rope:
             write_rope(folder, source.config)
+        if under.quantize:
+            record_scheme(folder, under.quantize)
         _write_tokenizer(folder, source)
         remove_local_paths(folder)
         write_card(folder, under, training, is_adapter=True)
-
-
-def _as_adapter(source: ModelSource) -> ModelSource | None:
-    """A LoRA run's merged model, as the adapter beside it, if that and its base still give the same weights."""
-    beside = adapter_beside(source.folder.absolute())
-    if source.base is not source.settings or not (beside / CONFIG).exists():
-        return None
-    with suppress(InputError):
-        under = ModelSource(
-            source.settings.model_copy(update={"source": str(beside)}), source.seed, vision=source.vision
-        )
-        under.train_tokens(list(source.spec.trained_ids))
-        theirs, ours, sizes = under.reader(), source.reader(), canonical_shapes(replace(source.spec, mtp_depth=0))
-        name = next(iter(under.adapters[0].factors))
-        same = canonical_shapes(under.spec) == sizes
-        if same and torch.allclose(theirs(name, sizes[name]), ours(name, sizes[name]).float(), rtol=2**-7, atol=1e-6):
-            return under
-    return None
 
 
 def _config(source: ModelSource) -> dict[str, Any]:

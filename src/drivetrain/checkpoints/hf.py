@@ -81,6 +81,10 @@ class FolderWeights:
         gated = name.endswith(_SHARED_DOWN) and name.replace(_SHARED_DOWN, _SHARED_GATE) in self._keys
         return 2 if gated and is_stored_doubled(name, self.spec) else 1
 
+    def scheme(self, name: str) -> str | None:
+        """The value of `model.quantize` in which a tensor is stored, if there is one."""
+        return self.files.scheme(self._keys[self.places[name].stored]) if name in self.places else None
+
     def fingerprint(self) -> str:
         return self.files.fingerprint()
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from drivetrain.checkpoints import peft, tokenizer_files
+from drivetrain.checkpoints import peft, quantized_base, tokenizer_files
 from drivetrain.checkpoints.run_record import is_run, run_result, saved_checkpoints
 from drivetrain.config.model import PRESET, ModelConfig
 from drivetrain.config.text import read_text
@@ -14,7 +14,7 @@ from drivetrain.errors import InputError, blame
 from drivetrain.storage import read_json
 
 _SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, peft.CONFIG, peft.ROPE]
-_SMALL_FILES += processor.FILES
+_SMALL_FILES += [quantized_base.FILE, *processor.FILES]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
 

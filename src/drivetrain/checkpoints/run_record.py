@@ -23,7 +23,8 @@ _PATHS = (
 _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
-    "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention", "train.offload_activations",
+    "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention", "train.recompute_layers",
+    "train.offload_activations", "train.mlp_tile",
 )  # fmt: skip
 
 

@@ -19,14 +19,19 @@ import torch
 from torch import Tensor
 
 from drivetrain import storage
+from drivetrain.checkpoints.moments import SCALES, decode_moment, encode_moment
 from drivetrain.errors import InputError, RunError
-from drivetrain.model.canonical import TensorShard, full_region, overlap, slices_in
+from drivetrain.model.canonical import Region, TensorShard, full_region, overlap, slices_in
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""That of a checkpoint with 8-bit moments. Any other is written as version 2."""
 _CHECKSUM_KEY = "manifest_crc32"
 
 State = dict[str, dict[str, TensorShard]]
-"""Groups such as `model` and `exp_avg`, each with all or some of the same shards, by canonical name."""
+"""Groups such as `model` and `exp_avg`, each with all or some of the same shards, by canonical name.
+
+A shard of scales has the region of the codes that they are for.
+"""
 TensorSizes = dict[str, tuple[int, ...]]
 
 
@@ -108,7 +113,8 @@ class Snapshot:
             for name, region in regions.items():
                 tensors[name]["pieces"].append({"part": part, "box": region})
         contents = {"groups": list(self.state), "crc32": checksums, "tensors": tensors}
-        manifest = {"format_version": FORMAT_VERSION, **self.counts._asdict(), **contents}
+        version = FORMAT_VERSION if any(group.endswith(SCALES) for group in self.state) else 2
+        manifest = {"format_version": version, **self.counts._asdict(), **contents}
         return manifest | {_CHECKSUM_KEY: _manifest_checksum(manifest)}
 
 
@@ -124,15 +130,26 @@ def find_damage(folder: Path, ranks: Ranks) -> str | None:
 def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCounts:
     """Fills the state's shards from a checkpoint, which `find_damage` has passed."""
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
-        for group, shards in state.items():
-            for name, shard in shards.items():
-                _read_shard(folder, group, name, shard, manifest["tensors"][name]["pieces"])
+        for group, name, shard in wide_shards(state):
+            _read_shard(folder, group, name, shard, manifest["tensors"][name]["pieces"])
         step, skipped, inherited = (
             int(manifest["step"]),
             int(manifest.get("skipped", 0)),
             int(manifest.get("inherited", 0)),
         )
         return StepCounts(step, skipped, manifest.get("expert_load"), inherited)
+
+
+def wide_shards(state: State) -> Iterator[tuple[str, str, TensorShard]]:
+    """Yields each shard to be filled, with its group and name. An 8-bit one comes as fp32, and is encoded afterwards."""
+    for group, shards in state.items():
+        for name, shard in shards.items() if not group.endswith(SCALES) else ():
+            if not (scales := state.get(group + SCALES, {}).get(name)):
+                yield group, name, shard
+                continue
+            wide = TensorShard(shard.region, torch.zeros_like(shard.view, dtype=torch.float32))
+            yield group, name, wide
+            torch._foreach_copy_([shard.view, scales.view], encode_moment(group, wide.view, shard.region[-1].start))
 
 
 def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tensor]:
@@ -222,9 +239,21 @@ def _read_shard(folder: Path, group: str, name: str, shard: TensorShard, stored:
         if common := overlap(region, shard.region):
             with storage.open_tensors(folder / _file(group, entry["part"])) as file:
                 values = file.get_slice(name)[slices_in(common, region)]
+                if values.dtype == torch.uint8 and shard.view.is_floating_point():
+                    values = _decoded(folder, group, name, entry["part"], region, common)
             if values.shape != tuple(map(len, common)):
                 raise ValueError(f"a piece of {name} has another shape")
             shard.view[slices_in(common, shard.region)] = values
             missing -= math.prod(values.shape)
     if missing:
         raise ValueError(f"the pieces of {name} do not add up")
+
+
+def _decoded(folder: Path, group: str, name: str, part: int, region: Region, wanted: Region) -> Tensor:
+    """Some of a stored shard of 8-bit moments, in fp32."""
+    *rows, columns = slices_in(wanted, region)
+    stored = []
+    for each in (group, group + SCALES):
+        with storage.open_tensors(folder / _file(each, part)) as file:
+            stored.append(file.get_slice(name)[tuple(rows)])
+    return decode_moment(group, stored[0], stored[1], region[-1].start)[..., columns]

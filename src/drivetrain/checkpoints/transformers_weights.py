@@ -154,6 +154,11 @@ class TransformersWeights:
     def stored_factor(self, name: str) -> int:
         return 1
 
+    def scheme(self, name: str) -> str | None:
+        """The value of `model.quantize` in which a tensor is stored, if there is one."""
+        entry = self._stored_as(name)
+        return self.files.scheme(self.layout.groups[entry].sources[0][0]) if entry else None
+
     def fingerprint(self) -> str:
         return self.files.fingerprint()
 

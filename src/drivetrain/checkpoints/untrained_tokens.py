@@ -1,6 +1,7 @@
 """The tokens that a model has not learned, whose rows LoRA trains beside its adapters."""
 
-from drivetrain.checkpoints.source import UNTRAINED, ModelSource
+from drivetrain.checkpoints.source import ModelSource
+from drivetrain.checkpoints.source_config import UNTRAINED
 
 
 def untrained_tokens(source: ModelSource) -> list[int]:

@@ -39,13 +39,21 @@ def _row(layout: Layout) -> dict[str, str]:
     data = layout.settings["parallel.workers"] // (sizes["tp"] * sizes["pp"] * sizes["cp"])
     return {key: str(size) for key, size in ({"dp": data} | sizes).items()} | {
         "micro_tokens": str(layout.settings["train.micro_tokens"]),
-        "recompute": "yes" if layout.settings["train.recompute"] else "no",
+        "recompute": _recomputation(layout),
         "GiB sent": f"{sum(layout.sent.values()):,.1f}",
         "communication": f"{layout.communication:.0%}",
         "bubble": f"{layout.bubble:.0%}",
         "MFU": f"{layout.mfu:.0%}",
         "step": f"{layout.seconds:,.0f} s" if layout.seconds >= 100 else f"{layout.seconds:.3g} s",
     }
+
+
+def _recomputation(layout: Layout) -> str:
+    """Whether or how many layers are recomputed, and what else saves activations' memory."""
+    layers = layout.settings.get("train.recompute_layers")
+    words = [plural(layers, "layer") if layers else "yes" if layout.settings["train.recompute"] else "no"]
+    further = {"train.offload_activations": "offloaded", "train.mlp_tile": "tiled"}
+    return ", ".join([*words, *(word for key, word in further.items() if key in layout.settings)])
 
 
 def _table(rows: list[dict[str, str]]) -> None:

@@ -45,6 +45,7 @@ class Session:
 
     def __init__(self, config: SessionConfig, mesh: Mesh) -> None:
         self.config, self.source = config, ModelSource(config.model, config.train.seed, vision=config.vision)
+        self.source.train_through(config.train.qat)
         check_tokenizer(self.source)
         self.encoder = RowEncoder(self.source.renderer, config.data, self.source.spec.context_length)
         self.source.renderer.has_turns |= not self.encoder.raw

@@ -13,7 +13,7 @@ from drivetrain.config.data import DataConfig
 from drivetrain.config.hardware import Hardware
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.recipe import RecipeConfig
-from drivetrain.config.sections import ParallelConfig
+from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.console import plural, quiet
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import local_path
@@ -24,8 +24,9 @@ from drivetrain.planning.choice import Estimate
 from drivetrain.planning.search import LayoutSearch
 from drivetrain.planning.stage_sizes import stage_sizes
 from drivetrain.results import Layout, Plan
-from drivetrain.training.automatic import workload_of
+from drivetrain.training.lossy import can_add_lora, least_lossy
 from drivetrain.training.recipe import Recipe
+from drivetrain.training.workload import workload_of
 
 _SAMPLE = 512  # rows
 _MOST_DEVICES = 2**16
@@ -40,13 +41,16 @@ def plan(recipe: Recipe, config: RecipeConfig, devices: int, hardware: Hardware)
     precision = settings.precision if settings.precision != "auto" else "fp32" if slow else "bf16"
     compiles = hardware.device != "cpu" and settings.fast_kernels if settings.compile is None else settings.compile
     compiles = compiles and not work.spec.transformers
-    compute = ComputeSettings(device, precision, settings.micro_tokens or 0, False, compiles, config.parallel.offload)
-    search = LayoutSearch(work, devices, config.parallel, compute, settings.recompute, hardware)
+    compute = ComputeSettings(device, precision, 0, False, compiles, config.parallel.offload)
+    search = LayoutSearch(work, devices, config.parallel, compute, settings, hardware)
     if not any(search.candidates()):  # this says why
         choose_dims(config.parallel.model_copy(update={"workers": devices}), [work.spec, work.scorer or work.spec])
-    layouts = [_layout(each) for each in search.fitting()]
+    fitting = search.fitting()
+    layouts, assumptions = [_layout(each) for each in fitting], list(_assumptions(search, config, len(sample)))
+    if host := max((each.host_gib for each in fitting[:1]), default=0):
+        assumptions.append(f"The best layout also offloads {host:,.1f} GiB of each device's activations to CPU memory.")
     remedies = [] if layouts else list(_remedies(search, recipe, config, sample))
-    return Plan(list(_assumptions(search, config, len(sample))), layouts, remedies)
+    return Plan(assumptions, layouts, remedies)
 
 
 def _spec(config: RecipeConfig) -> ModelSpec:
@@ -76,6 +80,8 @@ def _layout(estimate: Estimate) -> Layout:
     dims, compute, timing, work = estimate.dims, estimate.compute, estimate.timing, estimate.work
     settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(dims).items()}
     settings |= {"train.micro_tokens": compute.micro_tokens, "train.recompute": compute.recompute}
+    further = ("recompute_layers", "offload_activations", "mlp_tile")
+    settings |= {f"train.{key}": value for key in further if (value := getattr(compute, key))}
     tokens, length = work.examples.count * work.examples.size, round(work.examples.sequence)
     passes, macs = 2 if work.lora else 3, work.spec.forward_macs(length, round(length * work.examples.targets))
     flops = 2 * passes * tokens / length * macs
@@ -129,8 +135,8 @@ def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample
             yield f"{devices:,} devices"
             break
     free = ParallelConfig(offload=config.parallel.offload)
-    opened = replace(search, settings=free, recompute=None, compute=replace(search.compute, micro_tokens=0))
-    if opened != search and opened.any_fits():
+    opened = replace(search, settings=free, train=TrainConfig())
+    if opened.any_fits():
         yield "leaving the parallel sizes, train.micro_tokens and train.recompute unset"
     offloaded = replace(search, compute=replace(search.compute, offload=True))
     if search.hardware.device == "cuda" and offloaded.any_fits():
@@ -140,7 +146,10 @@ def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample
         changed = workload_of(recipe, config.model_copy(update=sections), search.work.spec, sample)
         return replace(search, work=changed).any_fits()
 
-    if config.model.init == "pretrained" and not config.lora.rank and fits(lora=LoraConfig(rank=16)):
+    flags = least_lossy(recipe, config, search.work.spec, sample, lambda work: replace(search, work=work).any_fits())
+    if flags:
+        yield f"{flags}, the least lossy of the choices that change the result"
+    if can_add_lora(config) and "lora" not in (flags or "") and fits(lora=LoraConfig(rank=16)):
         yield "--lora.rank 16"
     length = config.data.max_length
     while not sample and (length := length // 2) >= 128:

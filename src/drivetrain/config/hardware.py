@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from drivetrain.config.base import ConfigSection
 
@@ -30,6 +30,8 @@ class Hardware(ConfigSection):
     """The share of the peak that a large matmul reaches."""
     attention: PositiveFloat = 0.55
     """The share that torch's attention kernel reaches."""
+    host_memory: NonNegativeFloat | None = None
+    """GiB of CPU memory that a device can offload activations to, if that is known."""
 
 
 FIGURES = ("tflops", "fp32_tflops", "bandwidth", "link", "network", "node")

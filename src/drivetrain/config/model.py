@@ -95,6 +95,9 @@ class ModelConfig(ConfigSection):
     implementation: Literal["auto", "native", "transformers"] = "auto"
     """Whose code runs the model: our decoder, which has every parallel axis, or transformers', which has every model.
     `auto` takes our decoder where it can."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Holds the layers' frozen matrices in 4 or 8 bits, for QLoRA. It needs bitsandbytes. A checkpoint or an adapter
+    that was stored so is held so by default."""
     tokenizer: Name | None = None
     """A hub id, a folder, a `vocab.json` or a SentencePiece model; by default the source's."""
     add_tokens: Annotated[tuple[Name, ...], OneOrMore] = ()
@@ -132,7 +135,9 @@ class ModelConfig(ConfigSection):
 
     def exported_to(self, folder: object) -> Self:
         """The settings for this model's export, whose files have taken in all the others."""
-        return type(self)(source=str(folder), template_args=self.template_args, implementation=self.implementation)
+        return type(self)(
+            source=str(folder), **self.model_dump(include={"template_args", "implementation", "quantize"})
+        )
 
 
 class PretrainModelConfig(ModelConfig):

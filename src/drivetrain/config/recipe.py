@@ -55,6 +55,18 @@ class RecipeConfig(ConfigSection):
         return self
 
     @model_validator(mode="after")
+    def _quantizes_what_it_can(self) -> Self:
+        if self.model.quantize and not self.lora.rank:
+            raise ValueError("model.quantize holds frozen weights, so set lora.rank too; train.qat trains them all")
+        if self.model.quantize and self.train.precision == "fp8":
+            raise ValueError('model.quantize does not work with train.precision = "fp8"')
+        if self.train.qat and self.lora.rank:
+            raise ValueError("train.qat does not work with lora; model.quantize trains adapters on a quantised model")
+        if self.train.qat and not self.optim.master_weights:
+            raise ValueError("train.qat needs optim.master_weights, in which updates add up between two levels")
+        return self
+
+    @model_validator(mode="after")
     def _rate_suits_the_method(self) -> Self:
         """The rate still counts as not given, so that a resumed run can keep its own."""
         if self.lora.rank and not self.model.pretrains and "lr" not in self.optim.model_fields_set:

@@ -26,13 +26,24 @@ class TrainConfig(ConfigSection):
     micro_tokens: PositiveInt | None = None
     """The token budget of a microbatch; by default the best that is estimated to fit. A longer example runs alone."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
-    """The compute precision; master weights are always fp32. `auto` is bf16 where the hardware is fast at it. `fp8` is
-    bf16 with the layers' matmuls in FP8, and needs torchao."""
+    """The compute precision. `auto` is bf16 where the hardware is fast at it. `fp8` is bf16 with the layers' matmuls in
+    FP8, and needs torchao."""
+    qat: Literal["int4", "int8", "fp8"] | None = None
+    """Quantisation-aware training: the layers' matrices are rounded to this type for every pass, and exported in it. It
+    needs compressed-tensors."""
     device: Device = "auto"
     """`auto` is CUDA where there is one."""
     recompute: bool | None = None
     """Recomputes each layer's activations in the backward pass: far less memory for about a third more work. By default
     it is on if the estimate says that a step needs it."""
+    recompute_layers: PositiveInt | None = None
+    """How many of each pipeline stage's layers are recomputed; by default all if `recompute` is true, and otherwise as
+    few as are estimated to fit."""
+    offload_activations: bool | None = None
+    """Keeps the recomputed layers' inputs in CPU memory. By default it is on if a step on a GPU needs it."""
+    mlp_tile: NonNegativeInt | None = None
+    """Runs each MLP on this many tokens at a time, and again in the backward pass; 0 never does. By default it does if
+    a step needs it."""
     compile: bool | None = None
     """Compiles the layers with `torch.compile`. By default it is on for a GPU run that is long enough to repay it."""
     fast_kernels: bool = True
@@ -46,6 +57,13 @@ class TrainConfig(ConfigSection):
     def _has_that_kernel(self) -> Self:
         if self.attention != "auto" and not self.fast_kernels:
             raise ValueError(f"attention = {self.attention!r} names a fast kernel, and fast_kernels is false")
+        return self
+
+    @model_validator(mode="after")
+    def _recomputes(self) -> Self:
+        for key in ("recompute_layers", "offload_activations"):
+            if getattr(self, key) and self.recompute is False:
+                raise ValueError(f"{key} has no effect: recompute is false")
         return self
 
 
@@ -79,6 +97,20 @@ class OptimConfig(ConfigSection):
     """AdamW's epsilon."""
     momentum: Beta = 0.95
     """Muon's Nesterov momentum."""
+    state: Literal["fp32", "bf16", "int8"] = "fp32"
+    """How AdamW's moments are held: in 8, 4 or about 2 bytes a parameter. `int8` needs bitsandbytes."""
+    master_weights: bool = True
+    """Keeps the trained weights in fp32. Without it they are bf16, and each update is rounded stochastically."""
+
+    @property
+    def state_bytes(self) -> float:
+        """The size of AdamW's two moments for one parameter. In 8 bits, 64 values share an fp32 scale."""
+        return {"fp32": 8, "bf16": 4, "int8": 2 * (1 + 4 / 64)}[self.state]
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it holds anything in fewer than 32 bits."""
+        return self.state != "fp32" or not self.master_weights
 
     @model_validator(mode="after")
     def _falls(self) -> Self:
@@ -86,6 +118,8 @@ class OptimConfig(ConfigSection):
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
         if self.name != "muon" and self.momentum != OptimConfig.model_fields["momentum"].default:
             raise ValueError("momentum is Muon's; AdamW has betas")
+        if self.name == "muon" and self.is_narrow:
+            raise ValueError("Muon works only with fp32 state and master_weights")
         return self
 
 

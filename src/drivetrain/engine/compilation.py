@@ -46,6 +46,7 @@ class Compiler:
     def apply(self, model: Decoder) -> None:
         """Replaces the blocks' compilable methods with ones that compile on first use."""
         for layer in model.blocks:
+            vars(layer).pop("after_mixing", None)  # its MLP may have been tiled since an earlier call
             for owner, name in _regions(layer, self.mesh.dims.tp > 1):
                 method = getattr(type(owner), name)
                 shapes = tuple(parameter.shape for parameter in owner.parameters())
@@ -102,16 +103,19 @@ def _compile(method: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 
 
 def _regions(layer: TransformerBlock, tensor_parallel: bool) -> Iterator[tuple[nn.Module, str]]:
-    """The methods to compile. Under tensor parallelism they are smaller, as collectives are hooked between them."""
+    """The methods to compile. Under tensor parallelism they are smaller, as collectives are hooked between them.
+
+    The loop over an MLP's tiles is left out too.
+    """
     if tensor_parallel:
         yield from ((layer.input_layernorm, "forward"), (layer.mixer, "forward"))
     else:
         yield layer, "before_mixing"
-    if isinstance(layer.mlp, Mlp) and not tensor_parallel:
+    if isinstance(layer.mlp, Mlp) and not (tensor_parallel or layer.mlp.tile):
         yield layer, "after_mixing"
         return
     yield from ((layer.mixer.output, "forward"), (layer, "add_norm"))
-    yield from ((module, "forward") for module in layer.mlp.modules() if isinstance(module, Mlp))
+    yield from ((module, "transform") for module in layer.mlp.modules() if isinstance(module, Mlp))
     yield from ((module, "activation") for module in layer.mlp.modules() if isinstance(module, Experts))
 
 

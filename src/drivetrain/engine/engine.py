@@ -1,12 +1,15 @@
 """The engine: forward and backward passes, optimizer steps, scoring, generation and saving."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from math import inf
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,22 +18,23 @@ from drivetrain.activity import phase
 from drivetrain.checkpoints.digest import bit_sum, digest
 from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.run_checkpoint import has_own_head
-from drivetrain.checkpoints.sharded import Snapshot, State, StepCounts, load_checkpoint
+from drivetrain.checkpoints.sharded import Snapshot, State, StepCounts, load_checkpoint, wide_shards
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
+from drivetrain.console import log
 from drivetrain.data.example import Example
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
 from drivetrain.engine.decoding import make_scheduler
 from drivetrain.engine.exporting import export_weights
-from drivetrain.engine.hardware import ComputeSettings, should_copy_to_host
+from drivetrain.engine.hardware import ComputeSettings, is_out_of_memory, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
-from drivetrain.engine.muon import Muon
-from drivetrain.engine.optimizer import Optimizer
+from drivetrain.engine.optimizer import make_optimizer
+from drivetrain.engine.out_of_memory import changes, with_less_memory
 from drivetrain.engine.passes import FinalStates, HeadFn, own_microbatches, run_passes
 from drivetrain.engine.router_losses import RouterLosses, bias_changes
 from drivetrain.engine.schedule import LrSchedule
@@ -49,6 +53,8 @@ from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.weights import ParallelModel
 from drivetrain.seeds import derive_seed
+
+Result = TypeVar("Result")
 
 
 class Engine:
@@ -71,6 +77,7 @@ class Engine:
         if compute.device.type == "cpu":
             keep_freed_memory()
             limit_onednn_cache()
+        source.device = compute.device
         has_frozen = lora or source.spec.config
         read = source.reader() if has_frozen or not checkpoint else None  # this checks the files before memory is taken
         if checkpoint and has_own_head(checkpoint):
@@ -78,30 +85,29 @@ class Engine:
         self.source, self.mesh = source, mesh or Mesh(compute.device)
         self.compute = with_checked_kernels(compute, source.spec, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
-        self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, schedule is not None, compute.offload, lora)
-        muon = Muon(self.weights, compute.dtype) if schedule and schedule.settings.name == "muon" else None
-        trained, roles = self.weights.optimized, self.weights.roles
-        self.optimizer = Optimizer(trained, roles, schedule, muon, source.vision.lr) if schedule else None
+        trained, has_masters = schedule is not None, not schedule or schedule.settings.master_weights
+        self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, trained, compute.offload, lora, has_masters)
+        self.optimizer = make_optimizer(self.weights, schedule, source) if schedule else None
         self.expert_load: Tensor | None = None
         """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
         self._routed: list[RouterLosses] = []  # the passes since the last step whose load moves the expert biases
-        self._adapters_enabled, self._decoding_checked = True, False
+        self._adapters_enabled, self._decoding_checked, self._has_gradients = True, False, False
+        self.on_out_of_memory: Callable[[ComputeSettings, str, bool], None] = lambda compute, what, _: log.warning(what)
+        """Gets the settings for the next try, a message, and whether the engine can make that try by itself."""
         self._inference_model: InferenceModel | None = None
         self._static_decoding: StaticDecoding | None = None
         self._snapshot_released: threading.Event | None = None  # set once a snapshot has no more use for the state
-        for module in self.weights.modules:
-            set_up_model(module, compute, self.mesh.tp_group)
-            if self.compiler and isinstance(module, Decoder):
-                self.compiler.apply(module)
+        self.set_compute(self.compute)
         if (tower := self.weights.tower) and source.has_tokenizer:
-            changes = source.vision.train != "none" and (schedule or checkpoint)
-            cache = None if changes else source.image_features
+            is_changed = source.vision.train != "none" and (schedule or checkpoint)
+            cache = None if is_changed else source.image_features
             self.weights.encoder = ImageEncoder(tower, source.image_loader, cache, compute.dtype)
         if read:
             # Random values are drawn on the host, at about 8 s a billion on one core.
             drawn = source.weights is None and compute.device.type != "cpu"
             self.weights.load_weights(read, torch.get_num_threads() if drawn else 1, not checkpoint)
+            self.weights.load_quantized(source.initial.stored_matrix, source.initial.factors)
             self.weights_changed()
         if checkpoint:
             self.load(checkpoint)
@@ -114,6 +120,14 @@ class Engine:
     def updates(self) -> int:
         """The steps that have changed the weights."""
         return self.optimizer.steps - self.optimizer.skipped if self.optimizer else 0
+
+    def set_compute(self, compute: ComputeSettings) -> None:
+        """Takes other settings for the microbatches and their activations. All ranks must take the same."""
+        self.compute = compute
+        for module in self.weights.modules:
+            set_up_model(module, compute, self.mesh)
+            if self.compiler and isinstance(module, Decoder):
+                self.compiler.apply(module)
 
     def prefetch(self, batches: Iterable[list[Example]]) -> None:
         """Starts decoding this rank's images of the next batches, which hold examples or prompts."""
@@ -130,6 +144,11 @@ class Engine:
     @phase("the forward and backward passes")
     def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
+        metrics = self._within_memory(examples, partial(self._forward_backward, examples, loss))
+        self._has_gradients |= torch.is_grad_enabled()
+        return metrics
+
+    def _forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
         counts, mesh = loss.counts(examples), self.mesh
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
         routers = RouterLosses(self.source.spec, mesh, loss.moe, counts, self.expert_load) if loss.moe else None
@@ -179,7 +198,7 @@ class Engine:
     def probe(self, examples: list[Example], loss: Loss) -> Metrics:
         """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
-        self._next_load, self._routed = load, []
+        self._next_load, self._routed, self._has_gradients = load, [], False
         return metrics | {"grad_norm": self.weights.norm(self.weights.reduce_gradients()).to(self.mesh.device)}
 
     def skip(self) -> Metrics:
@@ -284,12 +303,10 @@ class Engine:
         """
         assert self.optimizer, "this engine is frozen"
         self.optimizer.inherited = updates
-        for group, shards in self._state(dict).items():
-            for name, shard in shards.items():
-                if (tensor := read(group, name)) is not None and (
-                    common := overlap(shard.region, full_region(tensor.shape))
-                ):
-                    shard.view[slices_in(common, shard.region)] = tensor[slices_in(common)]
+        for group, name, shard in wide_shards(self._state(dict)):
+            tensor = read(group, name)
+            if tensor is not None and (common := overlap(shard.region, full_region(tensor.shape))):
+                shard.view[slices_in(common, shard.region)] = tensor[slices_in(common)]
         self.weights_changed()
 
     @phase("exporting")
@@ -341,7 +358,7 @@ class Engine:
             self.weights.add_to_expert_biases(bias_changes(self._routed, applied))
             self._routed = []
         result = StepResult(lr, values, self.expert_load)
-        self.expert_load = self._next_load
+        self.expert_load, self._has_gradients = self._next_load, False
         self.weights_changed()
         return result
 
@@ -362,9 +379,30 @@ class Engine:
             return values
 
         with comm_stats.passes(self.mesh.device):
-            self._run(examples, record)
+            self._within_memory(examples, partial(self._run, examples, record))
             self.mesh.world.all_reduce(flat)
         return list(scores)
+
+    def _within_memory(self, examples: list[Example], attempt: Callable[[], Result]) -> Result:
+        """Makes an attempt at the examples, and after each lack of memory another that needs less.
+
+        It cannot where other ranks or FSDP are in the middle of the pass, or where earlier gradients would be lost.
+        """
+        while True:
+            try:
+                return attempt()
+            except (MemoryError, RuntimeError) as error:
+                spec, dims, training = self.weights.spec, self.mesh.dims, torch.is_grad_enabled()
+                if not (is_out_of_memory(error) and (less := with_less_memory(self.compute, spec, dims, examples))):
+                    raise
+                can_retry = dims.workers == 1 and not self.compute.offload and not (training and self._has_gradients)
+                self.on_out_of_memory(less, f"out of memory; the next try has {changes(self.compute, less)}", can_retry)
+                if not can_retry:
+                    raise
+            if training:
+                self.weights.discard_gradients()
+            gc.collect()  # the failed pass's graph
+            self.set_compute(less)
 
     def _run(
         self, examples: list[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
@@ -400,7 +438,7 @@ class Engine:
         return model
 
     def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
-        moments = self.optimizer.moments if self.optimizer else {}
+        moments = self.optimizer.state if self.optimizer else {}
         groups = {"model": self.weights.trainable(self.weights.masters), **moments}
         return {group: self.weights.shards(select(tensors)) for group, tensors in groups.items()}
 

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from drivetrain.config.hardware import known_gpu
-from drivetrain.console import log
+from drivetrain.console import log, plural
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.kernels.cpu.library import available
 from drivetrain.model.moe import has_grouped_matmul
@@ -44,6 +44,14 @@ class ComputeSettings:
     offload: bool = False
     kernels: tuple[str, ...] | None = None
     """The fast kernels that may be used, if they pass their checks. None means all that suit any batch."""
+    recompute_layers: int | None = None
+    """With `recompute`, how many of each stage's first layers that is for. None means all."""
+    offload_activations: bool = False
+    mlp_tile: int = 0
+
+    def recomputed(self, layers: int) -> int:
+        """How many of a stage's layers are recomputed."""
+        return min(self.recompute_layers or layers, layers) if self.recompute else 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,7 +81,14 @@ class ComputeSettings:
             grouped = has_grouped_matmul((spec.hidden_size, spec.moe.intermediate_size), self.device, self.dtype)
             kernels.append("grouped expert matmuls" if grouped else "one matmul per expert")
         kernels += ["compiled layers"] if self.compile else []
-        kernels += ["recomputed activations"] if self.recompute else []
+        if self.recompute:
+            kernels.append(
+                f"{plural(self.recompute_layers, 'layer')} recomputed"
+                if self.recompute_layers
+                else "recomputed activations"
+            )
+        kernels += ["the layers' inputs in CPU memory"] if self.offload_activations else []
+        kernels += [f"MLPs in tiles of {self.mlp_tile:,} tokens"] if self.mlp_tile else []
         kernels += ["weights in CPU memory"] if self.offload else []
         return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
 
@@ -181,6 +196,11 @@ def total_share(mesh: Mesh) -> int:
     return total_memory(mesh.device) // _sharers(mesh)
 
 
+def host_share() -> int:
+    """The host memory that a GPU's process may pin: its part of four fifths of what is free."""
+    return max(0, _host_room()) * 4 // 5 // max(1, torch.cuda.device_count())
+
+
 def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
     """Whether to copy a checkpoint's tensors to host memory, so that they can be written asynchronously.
 
@@ -192,14 +212,19 @@ def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
     return size < _SMALL_STATE
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. For a CPU, torch raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 @contextmanager
-def explain_failures(advice: str) -> Iterator[None]:
-    """Turns an out-of-memory error into a `RunError` with this advice, and a compiler's error into another."""
+def explain_failures(advice: str | Callable[[], str]) -> Iterator[None]:
+    """Turns an out-of-memory error into a `RunError` with that advice, and a compiler's error into another."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-            raise RunError(f"out of memory; {advice}") from error
+        if is_out_of_memory(error):
+            raise RunError(f"out of memory; {advice if isinstance(advice, str) else advice()}") from error
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise RunError(f"compiling failed, so turn train.compile off: {first_line(error)}") from error
         raise

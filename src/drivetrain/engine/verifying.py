@@ -164,14 +164,9 @@ class VerifyingEngine(Engine):
                 return result
             if left:
                 with torch.no_grad():
-                    torch._foreach_mul_(
-                        [
-                            master
-                            for name, master in self.weights.masters.items()
-                            if not name.startswith(VISION) and master.is_floating_point()
-                        ],
-                        1.001,
-                    )
+                    shards = self.weights.shards(self.weights.masters)
+                    views = (shard.view for name, shard in shards.items() if not name.startswith(VISION))
+                    torch._foreach_mul_([view for view in views if view.is_floating_point()], 1.001)
                 self.weights_changed()
                 self._copy_weights()
         gradients = [what for what in wrong if what.startswith("the gradient of")]

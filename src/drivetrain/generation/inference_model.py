@@ -21,6 +21,7 @@ from drivetrain.model.attention import AttentionFn, PackedAttention
 from drivetrain.model.backbone import ImageFeatures, ModelInputs
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.layer_specs import DeltaNetSpec, LatentAttentionSpec
+from drivetrain.model.layers import Linear
 from drivetrain.model.moe import has_grouped_matmul
 from drivetrain.model.recurrence import PackedRecurrence, RecurrenceFn
 from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
@@ -138,8 +139,8 @@ class InferenceModel:
         if self.device.type != "cuda" or dims.tp * dims.pp * dims.ep > 1:
             return False
         hopper = torch.cuda.get_device_capability(self.device)[0] == 9
-        stacked = [weight for weight in self.stages[0].parameters() if weight.ndim == 3]
-        return all(hopper and has_grouped_matmul(w.shape[1:], self.device, self.dtype) for w in stacked)
+        stacks = [module for module in self.stages[0].modules() if isinstance(module, Linear) and module.experts]
+        return all(hopper and has_grouped_matmul(stack.sides, self.device, self.dtype) for stack in stacks)
 
     def _anyone_works(self, working: bool) -> bool:
         """Whether any rank of the expert group has a pass to run. It is a collective."""

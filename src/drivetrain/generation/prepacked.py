@@ -4,6 +4,8 @@ A matmul on a CPU first rearranges its matrix, which with a decoding step's few 
 arithmetic.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -27,8 +29,10 @@ def pack_matrices(model: nn.Module, donor: nn.Module | None) -> None:
 
     A donor, which shares the model's memory, gives up each matrix as it is packed, and is of no further use.
     """
-    for name, module in model.named_modules():
-        if isinstance(module, Linear | LMHead) and module.weight.ndim == 2 and not is_adapter(f"{name}.weight"):
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, module in modules.items():
+        is_plain = isinstance(module, Linear) and not module.experts and module.quantized is None
+        if (is_plain or isinstance(module, LMHead)) and not is_adapter(f"{name}.weight"):
             dtype = module.weight.dtype
             packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _USUAL_ROWS)
             product = _PackedProduct(packed, getattr(module, "bias", None))

@@ -15,6 +15,7 @@ from drivetrain.model.head import ScoreHead
 from drivetrain.model.layers import Linear, VocabMatrix
 from drivetrain.model.lora import TOKEN_ROWS, ReplicatedWeight, add_adapters, is_adapter
 from drivetrain.model.names import EMBEDDING, HEAD, SCORE, VISION
+from drivetrain.model.quantized_matrix import QuantizedMatrix
 from drivetrain.model.roles import Role, role_of
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -43,7 +44,7 @@ def shards(model: Weighted, name: str, tensor: Tensor, held: Region | None = Non
     `held` is the region of the parameter that the tensor covers, if FSDP has sharded it.
     """
     held = held or full_region(tensor.shape)
-    for part, place, region in _parts(model, name):
+    for part, place, region in parts(model, name):
         if common := overlap(place, held):
             view, own = tensor.detach()[slices_in(common, held)], slices_in(common, place)
             if len(place) > len(region):  # the dimension of the experts
@@ -96,7 +97,7 @@ def canonical_roles(spec: ModelSpec) -> dict[str, Role]:
     with torch.device("meta"):
         decoder = Decoder(spec)
     names = (*dict(decoder.named_parameters()), *decoder.expert_biases)
-    return {part: role_of(decoder, name) for name in names for part, _, _ in _parts(decoder, name)}
+    return {part: role_of(decoder, name) for name in names for part, _, _ in parts(decoder, name)}
 
 
 def parameter_roles(model: Weighted) -> dict[str, Role]:
@@ -154,10 +155,12 @@ def initial_value(name: str, size: tuple[int, ...], role: Role, std: float, seed
     return torch.ones(size) if role is Role.SCALE else torch.empty(size).normal_(0, std, generator=generator)
 
 
-def _parts(model: Weighted, name: str) -> Iterator[tuple[str, Region, Region]]:
+def parts(model: Weighted, name: str) -> Iterator[tuple[str, Region, Region]]:
     """The canonical tensors in a parameter: each one's name, its place in the parameter, and its region there."""
     path, _, kind = name.rpartition(".")
     module = model.get_submodule(path)
+    if isinstance(module, QuantizedMatrix):  # those are never saved, so they have no canonical form
+        return
     place = full_region(getattr(module, kind).shape)
     if not isinstance(model, Decoder):
         yield model.canonical_name(name), place, place

@@ -44,6 +44,5 @@ def use_fp8(model: Decoder, device: torch.device) -> None:
     factors = {factor for module in modules if module.adapter for factor in module.adapter.children()}
     for module in modules:
         if module.roles["weight"].is_hidden and not module.experts and module not in factors:
-            sides = len(module.in_range), sum(map(len, module.out_ranges.values()))
-            if all(side % ALIGNMENT == 0 for side in sides):
+            if all(side % ALIGNMENT == 0 for side in module.sides):
                 module.linear = linear

@@ -91,10 +91,20 @@ def _dequantized(config: Config) -> Config:
     """The config without `quantization_config`, if that names a form which is widened as it is read."""
     if stored := config.get("quantization_config"):
         method = stored.get("quant_method") if isinstance(stored, dict) else None
-        if method != "mxfp4" and not (method == "fp8" and stored.get("weight_block_size")):
-            read = "only block-FP8 and MXFP4 are read"
+        if not _is_readable(method, stored):
+            read = "only block-FP8, MXFP4, bitsandbytes' forms and compressed-tensors' weight-only ones are read"
             raise InputError(f"its weights are quantised (quantization_config) by {method!r:.40}, and {read}")
     return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def _is_readable(method: object, settings: Config) -> bool:
+    if method == "compressed-tensors":
+        groups = settings.get("config_groups")
+        changes_more = any(settings.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config"))
+        if changes_more or not isinstance(groups, dict):
+            return False
+        return all(isinstance(group, dict) and not group.get("input_activations") for group in groups.values())
+    return method in ("mxfp4", "bitsandbytes") or (method == "fp8" and bool(settings.get("weight_block_size")))
 
 
 def _native_spec(config: Config) -> ModelSpec:

@@ -1,14 +1,17 @@
 """The modules that hold weights. They are created empty; loading or initialising fills them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from drivetrain.kernels import elementwise
 from drivetrain.model.layer_specs import MlpSpec, NormSpec
+from drivetrain.model.quantized_matrix import QuantizedMatrix
 from drivetrain.model.roles import Role
 
 
@@ -25,13 +28,18 @@ class Linear(nn.Module):
         self.in_range, self.experts, self.biased = range(inputs), range(experts), bias
         self.roles = {"weight": role, "bias": Role.OFFSET}
         self.adapter: Any = None
+        self.quantized: QuantizedMatrix | None = None  # it takes the weight's place
         self.linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear  # FP8 replaces it
         self.allocate()
 
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The outputs and inputs of the matrix that this rank holds, or of each expert's."""
+        return sum(map(len, self.out_ranges.values())), len(self.in_range)
+
     def allocate(self) -> None:
         """Creates empty parameters for this module's `out_ranges`, `in_range` and `experts`."""
-        size = sum(map(len, self.out_ranges.values())), len(self.in_range)
-        stack = (len(self.experts),) if self.experts else ()
+        size, stack = self.sides, (len(self.experts),) if self.experts else ()
         self.weight = nn.Parameter(torch.empty(*stack, *size))
         # Row-parallel outputs are summed over the ranks, so only one rank may add the bias.
         self.bias = nn.Parameter(torch.empty(*stack, size[0])) if self.biased and self.in_range.start == 0 else None
@@ -57,10 +65,13 @@ class Linear(nn.Module):
 
     def merged_weight(self) -> Tensor:
         """The matrix, with any adapter's term added."""
-        return self.weight if self.adapter is None else self.adapter.added_to(self.weight, self.out_ranges)
+        weight = self.weight if self.quantized is None else self.quantized.dequantize()
+        return weight if self.adapter is None else self.adapter.added_to(weight, self.out_ranges)
 
     def product(self, x: Tensor) -> Tensor:
         """The base matmul, without any adapter. Decoding on a CPU replaces it with a prepacked one."""
+        if self.quantized is not None:
+            return self.quantized(x, self.bias)
         return self.linear(x, self.weight, self.bias)
 
 
@@ -136,17 +147,35 @@ def make_norm(hidden_size: int, spec: NormSpec) -> RMSNorm | LayerNorm:
     return (CenteredRMSNorm if spec.kind == "centered" else RMSNorm)(hidden_size, spec.eps)
 
 
+def tiled(function: Callable[..., Tensor], tile: int, x: Tensor, *others: Tensor | None) -> Tensor:
+    """Applies a function that treats each token alone to `tile` tokens at a time, or with 0 to all at once.
+
+    A tile keeps only its inputs for the backward pass, which computes it again.
+    """
+    if not tile or len(x) <= tile:
+        return function(x, *others)
+    if torch.is_grad_enabled():
+        function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+    tiles = x.split(tile)
+    columns = ([None] * len(tiles) if each is None else each.split(tile) for each in others)
+    return torch.cat([function(*inputs) for inputs in zip(tiles, *columns, strict=True)])
+
+
 class Mlp(nn.Module):
     """An MLP. With SwiGLU, the gate and up projections are fused."""
 
     def __init__(self, hidden_size: int, spec: MlpSpec) -> None:
         super().__init__()
-        self.activation = spec.activation
+        self.activation, self.tile = spec.activation, 0
         parts = ("gate_proj", "up_proj") if spec.activation == "swiglu" else ("up_proj",)
         self.gate_up_proj = Linear(hidden_size, dict.fromkeys(parts, spec.intermediate_size), spec.bias)
         self.down_proj = Linear(spec.intermediate_size, hidden_size, spec.bias, role=Role.OUTPUT)
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        return tiled(self.transform, self.tile, x, dropout_seeds)
+
+    def transform(self, x: Tensor, dropout_seeds: Tensor | None) -> Tensor:
+        """The MLP on all of these tokens at once."""
         x = self.gate_up_proj(x, dropout_seeds)
         if self.activation == "swiglu":
             x = elementwise.swiglu(x)

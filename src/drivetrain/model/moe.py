@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from drivetrain.kernels.elementwise import Gather, clamped_swiglu, swiglu
 from drivetrain.kernels.permute import Permutation
 from drivetrain.model.layer_specs import MlpSpec, MoeSpec
-from drivetrain.model.layers import Linear, Mlp
+from drivetrain.model.layers import Linear, Mlp, tiled
 from drivetrain.model.roles import Role
 from drivetrain.model.router import Router, Routing
 
@@ -53,7 +53,7 @@ class Experts(nn.Module):
             by_token = Gather(torch.searchsorted(ends, rows, right=True), len(ends))
 
         def apply(matrix: Linear, x: Tensor) -> Tensor:
-            out = matmul(x, matrix.weight)
+            out = matmul(x, matrix.weight) if matrix.quantized is None else matrix.quantized.grouped(x, matmul)
             if matrix.bias is not None:
                 out = out + by_token(matrix.bias)
             return out if matrix.adapter is None else matrix.adapter(x, out, dropout_seeds, matrix.out_ranges, matmul)
@@ -71,7 +71,7 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, hidden_size: int, moe: MoeSpec) -> None:
         super().__init__()
-        self.spec, shared = moe, moe.shared_intermediate_size
+        self.spec, self.tile, shared = moe, 0, moe.shared_intermediate_size
         self.gate = Router(hidden_size, moe)
         self.experts = Experts(hidden_size, moe)
         self.shared_expert = Mlp(hidden_size, MlpSpec(shared)) if shared else None
@@ -79,7 +79,7 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> tuple[Tensor, Routing]:
         routing = self.gate(x)
-        out = self.experts(x, routing.chosen, routing.weights, dropout_seeds)
+        out = tiled(self.experts, self.tile, x, routing.chosen, routing.weights, dropout_seeds)
         if self.shared_expert is not None:
             shared = self.shared_expert(x, dropout_seeds)
             out = out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)

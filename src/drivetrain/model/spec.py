@@ -65,6 +65,15 @@ class TransformersSpec:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Which of a model's matrices are rounded, and to what."""
+
+    scheme: str
+    matrices: frozenset[str] = frozenset()  # canonical names, known once the weights' files have been opened
+    adapter_rank: int = 0  # that of the earlier adapters, which stay beside the rounded matrices
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A model's architecture: its sizes and options, without weights."""
 
@@ -90,6 +99,8 @@ class ModelSpec:
     transformers: TransformersSpec | None = None  # None for our decoder
     vision: VisionSpec | None = None
     frozen: frozenset[str] = frozenset()  # the canonical tensors that are never trained: buffers, and a frozen tower
+    quantize: Quantization | None = None  # how it is held while its matrices are frozen
+    qat: Quantization | None = None  # what it is trained through, and exported in
 
     @property
     def packs(self) -> bool:

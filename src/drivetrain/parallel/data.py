@@ -1,7 +1,7 @@
 """Data parallelism: where the fp32 master weights live, replicated (DDP) or sharded (FSDP and HSDP)."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Protocol
@@ -17,11 +17,18 @@ from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.group import Group, reduce_scatter
 from drivetrain.parallel.mesh import Mesh
 
+Rounding = Mapping[str, Callable[[Tensor], Tensor]]
+"""For quantisation-aware training: by parameter name, what gives a working copy's values from its master's.
+
+The master takes the working copy's gradient as it is, which is the straight-through estimator.
+"""
+
 
 class ParameterStore(Protocol):
     """Materializes a model that is on the meta device, and holds its master weights.
 
-    The master of a frozen parameter is in the compute precision.
+    The master of a frozen parameter is in the compute precision. Without `master_weights` all are, and only the
+    gradients are fp32.
     """
 
     regions: dict[str, Region]
@@ -43,16 +50,21 @@ class ParameterStore(Protocol):
 class Replicated:
     """Unsharded parameters, as in DDP. In fp32 the working parameters are the master weights themselves."""
 
-    def __init__(self, model: Weighted, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Weighted, device: torch.device, dtype: torch.dtype, master_weights: bool, rounding: Rounding
+    ) -> None:
         self.masters: dict[str, Tensor] = {}
+        self._rounding = rounding
         self._copies: list[tuple[Tensor, Tensor]] = []
         parameters: dict[str, nn.Parameter] = {}
         for name, empty in model.named_parameters():
             memory = torch.empty(empty.shape, dtype=dtype if empty.is_floating_point() else empty.dtype, device=device)
             self.masters[name] = working = nn.Parameter(memory, empty.requires_grad)
-            if empty.requires_grad and dtype != torch.float32:
-                self.masters[name] = master = torch.empty_like(working, dtype=torch.float32)
-                self._copies.append((working.detach(), master))
+            if empty.requires_grad and (dtype != torch.float32 or name in rounding):
+                master = torch.empty_like(working, dtype=torch.float32) if master_weights else working.detach()
+                self.masters[name], master.grad_dtype = master, torch.float32
+                if master_weights and name not in rounding:
+                    self._copies.append((working.detach(), master))
                 working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
             parameters[name] = working
         model.adopt(parameters)
@@ -66,6 +78,8 @@ class Replicated:
         if self._copies:
             working, masters = zip(*self._copies, strict=True)
             torch._foreach_copy_(list(working), list(masters))
+        for name, rounded in self._rounding.items():
+            self.full(name).detach().copy_(rounded(self.masters[name]))
 
     def full(self, name: str) -> Tensor:
         return self._model.get_parameter(name)
@@ -74,12 +88,14 @@ class Replicated:
 class Sharded:
     """Parameters sharded by FSDP2, which all_gathers a block before it runs and reduce_scatters its gradients."""
 
-    def __init__(self, model: Weighted, mesh: Mesh, dtype: torch.dtype, offload: bool) -> None:
+    def __init__(
+        self, model: Weighted, mesh: Mesh, dtype: torch.dtype, offload: bool, master_weights: bool, rounding: Rounding
+    ) -> None:
         from torch.distributed import fsdp
         from torch.distributed.tensor import Shard
 
         for parameter in (parameter for parameter in model.parameters() if parameter.is_floating_point()):
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad and master_weights else dtype)
         units: list[tuple[nn.Module, Group]] = []
         if mesh.ep_group.size > 1:
             units = [(module, mesh.expert_shard_group) for module in model.modules() if isinstance(module, Experts)]
@@ -111,19 +127,32 @@ class Sharded:
         self._device, self._dtype = mesh.device, dtype
         self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.regions = {name: _held(parameter) for name, parameter in self._parameters.items()}
+        self._rounding = rounding
+        self._unrounded = {name: torch.empty_like(shard) for name, shard in self._shards().items() if name in rounding}
+        self._gradients: dict[str, Tensor] = {}  # of bf16 parameters, for which FSDP would add them up in bf16
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and parameter.dtype != torch.float32:
+                parameter.register_post_accumulate_grad_hook(partial(_collect_gradient, self._gradients, name))
 
     @property
-    @torch.no_grad()
     def masters(self) -> dict[str, Tensor]:
-        """Looked up each time, since FSDP may move a shard to pad or pin it."""
-        return {name: parameter.to_local() for name, parameter in self._parameters.items()}
+        return self._shards() | self._unrounded
 
     def take_gradients(self) -> dict[str, Tensor | None]:
-        return {name: g if g is None else g.to_local() for name, g in _take_gradients(self._parameters).items()}
+        taken = {name: g if g is None else g.to_local() for name, g in _take_gradients(self._parameters).items()}
+        return taken | {name: self._gradients.pop(name) for name in list(self._gradients)}
 
     def refresh(self) -> None:
         for unit in self._units:
             unit.reshard()
+        shards = self._shards() if self._rounding else {}
+        for name, rounded in self._rounding.items():
+            shards[name].copy_(rounded(self._unrounded[name]))
+
+    @torch.no_grad()
+    def _shards(self) -> dict[str, Tensor]:
+        """What FSDP gathers from. It is looked up each time, since FSDP may move a shard to pad or pin it."""
+        return {name: parameter.to_local().detach() for name, parameter in self._parameters.items()}
 
     @torch.no_grad()
     def full(self, name: str) -> Tensor:
@@ -208,3 +237,9 @@ def _move_gradient(master: Tensor, working: Tensor) -> None:
     assert working.grad is not None
     master.grad = working.grad.float() if master.grad is None else accumulate(master.grad, working.grad)
     working.grad = None
+
+
+def _collect_gradient(gradients: dict[str, Tensor], name: str, parameter: Any) -> None:
+    """Does the same for a shard of FSDP's."""
+    grad, parameter.grad = parameter.grad.to_local(), None
+    gradients[name] = gradients[name].add_(grad) if name in gradients else grad.float()

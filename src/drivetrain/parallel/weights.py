@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from drivetrain.model.dropout import Dropout
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import add_adapters
 from drivetrain.model.names import VISION
+from drivetrain.model.quantize import QuantizedParts, ReadFactors, ReadMatrix, quantize_stage
 from drivetrain.model.roles import Role
 from drivetrain.model.spec import ModelSpec
 from drivetrain.model.transformers_backbone import build
@@ -37,6 +39,7 @@ from drivetrain.parallel.expert_biases import ExpertBiases
 from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.qat import qat_rounding
 from drivetrain.parallel.replicas import OverlappedGradReducer
 from drivetrain.parallel.tensor import apply_tp
 
@@ -50,7 +53,14 @@ class ParallelModel:
     """This rank's pipeline stages and their master weights, with gradient reduction and access by canonical name."""
 
     def __init__(
-        self, spec: ModelSpec, mesh: Mesh, dtype: torch.dtype, trained: bool, offload: bool, lora: LoraConfig | None
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        trained: bool,
+        offload: bool,
+        lora: LoraConfig | None,
+        master_weights: bool = True,
     ) -> None:
         """With `lora`, only the adapters are trained."""
         self.spec, self.mesh, self.lora, self.canonical_shapes = spec, mesh, lora, canonical_shapes(spec, lora)
@@ -63,6 +73,9 @@ class ParallelModel:
         self._stores: list[tuple[Weighted, ParameterStore]] = []  # those of the stages come first
         self.roles: dict[str, Role] = {}
         """Each master weight's, by parameter name."""
+        self._quantize = spec.quantize if lora or not trained else None
+        self._quantized: list[list[QuantizedParts]] = []  # for each stage
+        self._rounded_once: dict[str, Callable[[Tensor], Tensor]] = {}
         self.grad_reducer = OverlappedGradReducer()
         self._replicated_in: dict[str, set[str]] = {}  # for each parameter, the groups in which it is the same
         # The last stage has a copy of the embedding if the head is tied to it, or for multi-token prediction.
@@ -72,6 +85,11 @@ class ParallelModel:
             self.stages.append(stage)
             if isinstance(stage, Decoder) and mesh.cp_group.size > 1:
                 apply_cp(stage, mesh.cp_group, mesh.device)
+            self.roles |= parameter_roles(stage)
+            self._quantized.append(self._quantize_stage(stage))
+            rounding = qat_rounding(stage, self.canonical_shapes, mesh.tp_group)
+            if not trained:
+                self._rounded_once, rounding = self._rounded_once | rounding, {}
             for name in self._mark_trained(stage):
                 self._replicated_in[name] = groups = {_replica_group(name)}
                 if name not in split:
@@ -79,9 +97,9 @@ class ParallelModel:
                 if has_copy and name.startswith(on_both_ends) and ".lora_" not in name:
                     groups.add("embedding_group")
             if mesh.shard_group.size > 1 or offload:
-                self._stores.append((stage, Sharded(stage, mesh, dtype, offload)))
+                self._stores.append((stage, Sharded(stage, mesh, dtype, offload, master_weights, rounding)))
             else:
-                store = Replicated(stage, mesh.device, dtype)
+                store = Replicated(stage, mesh.device, dtype, master_weights, rounding)
                 self._stores.append((stage, store))
                 # In another model than ours, a pass may leave out other parameters on each rank.
                 for name, master in self.trainable(store.masters).items() if isinstance(stage, Decoder) else ():
@@ -89,9 +107,10 @@ class ParallelModel:
                         self.grad_reducer.watch(name, store.full(name), master, group)
         if spec.vision and self.stages[0].is_first_stage:
             self.tower = Tower(spec, dtype)
+            self.roles |= parameter_roles(self.tower)
             for name in self._mark_trained(self.tower):
                 self._replicated_in[name] = {"replica_group", "shard_group", "tp_group"}
-            self._stores.append((self.tower, Replicated(self.tower, mesh.device, dtype)))
+            self._stores.append((self.tower, Replicated(self.tower, mesh.device, dtype, master_weights, {})))
         for stage in (stage for stage in self.stages if isinstance(stage, Decoder) and stage.expert_biases):
             self._stores.append((stage, ExpertBiases(stage, mesh.device)))
             for name in stage.expert_biases:
@@ -100,12 +119,14 @@ class ParallelModel:
 
     def _mark_trained(self, module: Weighted) -> list[str]:
         """Sets which of a module's parameters need gradients, and returns the names of all."""
-        self.roles |= parameter_roles(module)
         for name, parameter in module.named_parameters():
             own = name if isinstance(module, Decoder) else module.canonical_name(name)
             parameter.requires_grad_(self.requires_grad and is_trained(own, self.spec, self.lora))
             self._trained.update([name] * parameter.requires_grad)
         return [name for name, _ in module.named_parameters()]
+
+    def _quantize_stage(self, stage: Stage) -> list[QuantizedParts]:
+        return quantize_stage(stage, self._quantize, self.canonical_shapes) if self._quantize else []
 
     @property
     def modules(self) -> list[Weighted]:
@@ -120,8 +141,12 @@ class ParallelModel:
                 stage.configure(spec)
 
     def full(self, name: str) -> Tensor:
-        """One of the first stage's parameters, with its data and context shards gathered."""
-        return self._stores[0][1].full(name)
+        """One of the first stage's parameters, with its data and context shards gathered, and dequantised."""
+        store = self._stores[0][1]
+        if not (found := next((each for each in self._quantized[0] if each.replaced == name), None)):
+            return store.full(name)
+        matrix: Any = self.stages[0].get_submodule(found.path)
+        return matrix.dequantize(**{key: store.full(f"{found.path}.{key}") for key in found.sizes})
 
     @property
     def masters(self) -> dict[str, Tensor]:
@@ -166,6 +191,7 @@ class ParallelModel:
         """The stages with their data and context shards gathered. They are valid until the masters change."""
         stages = [stage for stage, _ in self._empty_stages(decoding=True)]
         for stage, (original, store) in zip(stages, self._stores, strict=False):
+            self._quantize_stage(stage)
             stage.adopt({name: nn.Parameter(store.full(name).detach(), False) for name in store.regions})
             if isinstance(stage, TransformersBackbone):
                 build.set_buffers(stage, dict(self.stages[0].named_buffers(remove_duplicate=False)), self.mesh.device)
@@ -195,8 +221,22 @@ class ParallelModel:
         }
         with ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
+        for name, master in self.masters.items():
+            if name in self._rounded_once:
+                master.copy_(self._rounded_once[name](master))
         if self.spec.config:
             self._load_buffers(read)
+
+    def load_quantized(self, read: ReadMatrix, factors: ReadFactors) -> None:
+        """Fills the quantised matrices, one at a time, from the stored ones and any earlier adapters' factors."""
+        for (_, store), matrices in zip(self._stores, self._quantized, strict=False):
+            masters = store.masters
+            for matrix in matrices:
+                assert self._quantize
+                held = store.regions[f"{matrix.path}.codes"]
+                found = matrix.values(self._quantize, self.canonical_shapes, read, factors, held, self.mesh.device)
+                for name, values in ((f"{matrix.path}.{key}", values) for key, values in found.items()):
+                    masters[name].copy_(values[slices_in(store.regions[name])])
 
     def _load_buffers(self, read: Callable[[str, tuple[int, ...]], Tensor]) -> None:
         """Sets the buffers of what transformers has built: the stored ones from the files, and the others anew."""
@@ -220,7 +260,9 @@ class ParallelModel:
         with comm_stats.passes(self.mesh.device):
             summed = {(name, _replica_group(name)) for name in self.grad_reducer.finish()}
         taken = (item for _, store in self._stores for item in self.trainable(store.take_gradients()).items())
-        gradients = {name: torch.zeros_like(masters[name]) if grad is None else grad for name, grad in taken}
+        gradients = {
+            name: torch.zeros_like(masters[name], dtype=torch.float32) if grad is None else grad for name, grad in taken
+        }
         for kind in _REPLICA_GROUPS:
             names = (name for name in gradients if kind in self._replicated_in[name] and (name, kind) not in summed)
             shared = (gradients[name] for name in names if gradients[name].numel())
@@ -245,7 +287,7 @@ class ParallelModel:
 
     def norm(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """The L2 norm over the whole model, of tensors that are sharded as the master weights are."""
-        squares = square_sum([next(iter(self.masters.values())).new_zeros(1), *self.owned(tensors).values()])
+        squares = square_sum([next(iter(self.masters.values())).new_zeros(1).float(), *self.owned(tensors).values()])
         return self.mesh.world.all_reduce(squares).sqrt().float()
 
     def shards(self, tensors: Mapping[str, Tensor]) -> dict[str, TensorShard]:
@@ -269,7 +311,7 @@ class ParallelModel:
                 if name in mine:
                     world.send(mine[name].view.cpu().float(), 0)
             elif regions[0].get(name) == full_region(size):
-                yield name, mine[name].view.cpu()
+                yield name, mine[name].view.cpu().float()
             else:
                 tensor = torch.empty(size)
                 for rank, region in ((rank, held[name]) for rank, held in enumerate(regions) if name in held):

@@ -1,13 +1,17 @@
-"""The microbatch size and recomputation for one layout: the fastest that are estimated to fit."""
+"""The microbatch size, recomputation, offloading and tiling for one layout: the fastest that are estimated to fit."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from drivetrain.config.hardware import Hardware
+from drivetrain.config.sections import TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.out_of_memory import mlp_tile
 from drivetrain.parallel.dims import ParallelDims
-from drivetrain.planning.memory import Memory, peak_memory
+from drivetrain.planning.memory import Memory, host_memory, peak_memory
 from drivetrain.planning.stage_sizes import StageSize, stage_sizes
 from drivetrain.planning.timing import Timing, step_time
 from drivetrain.planning.workload import Workload, microbatches
@@ -43,6 +47,11 @@ class Estimate:
         return sum(self.memory.values()) / 2**30
 
     @property
+    def host_gib(self) -> float:
+        """The CPU memory that a rank's offloaded activations take."""
+        return max(host_memory(self.work, own, self.compute) for own, _ in self.ranks) / 2**30
+
+    @property
     def needs(self) -> float:
         """The device memory that it needs, in GiB, with a margin for error."""
         return self.gib / _USABLE
@@ -51,28 +60,65 @@ class Estimate:
     def fits(self) -> bool:
         return self.needs <= self.hardware.memory
 
+    def smallest(self, given: TrainConfig, work: Workload | None = None) -> "Estimate":
+        """The estimate that needs the least memory under this layout, for this workload or another."""
+        work = work or self.work
+        base = replace(self.compute, recompute=False, recompute_layers=None, offload_activations=False, mlp_tile=0)
+        least = choose(work, self.dims, base, given, self.hardware.model_copy(update={"memory": 0}))
+        return replace(least, hardware=self.hardware)
+
 
 def choose(
-    work: Workload, dims: ParallelDims, base: ComputeSettings, recompute: bool | None, hardware: Hardware
+    work: Workload, dims: ParallelDims, base: ComputeSettings, given: TrainConfig, hardware: Hardware
 ) -> Estimate:
     """The fastest estimate that fits, or else the smallest.
 
-    It chooses `recompute` if that is None, and the microbatch's token budget if `base` has none.
+    It chooses the microbatch's token budget and the ways to save activations' memory, unless they are `given`.
     """
     ranks, fitting = _ranks(work, dims), list[Estimate]()
-    budgets = [base.micro_tokens] if base.micro_tokens else list(_budgets(work, dims, base))
-    choices = (False, True) if work.trained else (False,)
-    for choice in choices if recompute is None else (recompute,):
-        settings = (replace(base, micro_tokens=budget, recompute=choice) for budget in budgets)
-        options = [Estimate(work, dims, compute, hardware, ranks) for compute in settings]
+    budgets = [given.micro_tokens] if given.micro_tokens else list(_budgets(work, dims, base))
+    for saving in _savings(work, base, given):
+        found = [Estimate(work, dims, replace(saving, micro_tokens=budget), hardware, ranks) for budget in budgets]
+        host = hardware.host_memory
+        if given.offload_activations is None and host is not None and found[-1].host_gib > host:
+            continue
+        options = found
         if options[-1].fits:
-            fitting += [option for option in options if option.fits]
+            is_open = saving.recompute and not (given.recompute or given.recompute_layers or saving.offload_activations)
+            fitting += [_fewest_recomputed(option) if is_open else option for option in options if option.fits]
             # Recomputation can pay for larger microbatches only where each of them gathers the weights.
-            if hardware.device == "cpu" or dims.shards == 1 or options[0].fits:
+            if hardware.device == "cpu" or dims.shards == 1 or options[0].fits or saving.recompute:
                 break
     if not fitting:
         return options[-1]
     return fitting[0] if hardware.device == "cpu" else min(fitting, key=lambda option: option.timing.seconds)
+
+
+def _savings(work: Workload, base: ComputeSettings, given: TrainConfig) -> Iterator[ComputeSettings]:
+    """The open ways to save activations' memory, cheapest first: none, recomputing, offloading too, and tiling too."""
+    if not work.trained:
+        yield base
+        return
+    tile = mlp_tile(work.spec, work.examples.longest, base.device)
+    tiles = [given.mlp_tile] if given.mlp_tile is not None else [0, tile] if tile else [0]
+    offloads = [False] if base.device.type == "cpu" else [False, True]
+    offloads = offloads if given.offload_activations is None else [given.offload_activations]
+    if not (given.recompute or given.recompute_layers or given.offload_activations):
+        yield from (replace(base, mlp_tile=tile) for tile in (tiles if given.recompute is False else tiles[:1]))
+    for tile, offload in product(tiles, offloads) if given.recompute is not False else ():
+        layers = given.recompute_layers
+        yield replace(base, recompute=True, recompute_layers=layers, offload_activations=offload, mlp_tile=tile)
+
+
+def _fewest_recomputed(estimate: Estimate) -> Estimate:
+    """An estimate that fits with all layers recomputed, with only as many as it needs to."""
+
+    def recomputing(layers: int) -> Estimate:
+        return replace(estimate, compute=replace(estimate.compute, recompute_layers=layers))
+
+    counts = range(1, max(own.layers for own, _ in estimate.ranks) // estimate.dims.interleave)
+    index = bisect_left(counts, True, key=lambda layers: recomputing(layers).fits)
+    return recomputing(counts[index]) if index < len(counts) else estimate
 
 
 def repays_compiling(estimate: Estimate, steps: int) -> bool:

@@ -4,14 +4,36 @@ from dataclasses import replace
 
 from drivetrain.config.hardware import HARDWARE, known_gpu
 from drivetrain.config.sections import TrainConfig
-from drivetrain.engine.hardware import ComputeSettings, choose_device, choose_precision, hardware_name, total_share
+from drivetrain.engine.hardware import (
+    ComputeSettings,
+    choose_device,
+    choose_precision,
+    hardware_name,
+    host_share,
+    total_share,
+)
 from drivetrain.engine.kernel_selection import with_checked_kernels
 from drivetrain.errors import InputError
 from drivetrain.kernels.check import has_triton
+from drivetrain.kernels.quantization import require
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.choice import Estimate, choose, repays_compiling
 from drivetrain.planning.workload import BatchStats, Workload
+
+
+def check_supported(settings: TrainConfig, work: Workload) -> None:
+    """Refuses a setting that the models or the installed packages cannot serve."""
+    ours = {
+        "train.compile": settings.compile,
+        'train.precision = "fp8"': settings.precision == "fp8",
+        "train.mlp_tile": settings.mlp_tile,
+    }
+    for running in (spec.transformers for spec in (work.spec, work.scorer) if spec and spec.transformers):
+        for key in (key for key, asked in ours.items() if asked):
+            raise InputError(f"{key} works only with our decoder, and here {running.reason}")
+    if work.optim.state == "int8":
+        require("bitsandbytes", 'optim.state = "int8"')
 
 
 def estimate_locally(
@@ -21,16 +43,15 @@ def estimate_locally(
 
     All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory.
     """
-    for key, asked in (("train.compile", settings.compile), ('train.precision = "fp8"', settings.precision == "fp8")):
-        for spec in (spec for spec in (work.spec, work.scorer) if asked and spec and spec.transformers):
-            raise InputError(f"{key} works only with our decoder, and here {spec.transformers.reason}")  # type: ignore[union-attr]
+    check_supported(settings, work)
     device = choose_device(settings.device)
     precision = choose_precision(settings.precision, device)
     hardware = HARDWARE["cpu"] if device.type == "cpu" else known_gpu(hardware_name(device)) or HARDWARE["a100"]
-    hardware = hardware.model_copy(update={"memory": min(mesh.world.all_gather_object(total_share(mesh))) / 2**30})
+    memory, host = (min(mesh.world.all_gather_object(own)) / 2**30 for own in (total_share(mesh), host_share()))
+    hardware = hardware.model_copy(update={"memory": memory, "host_memory": host})
     kernels = None if settings.fast_kernels else ()
-    base = ComputeSettings(device, precision, settings.micro_tokens or 0, offload=offload, kernels=kernels)
-    estimate = choose(work, mesh.dims, base, settings.recompute, hardware)
+    base = ComputeSettings(device, precision, 0, offload=offload, kernels=kernels)
+    estimate = choose(work, mesh.dims, base, settings, hardware)
     compiles = settings.compile
     if compiles is None:
         compiles = settings.fast_kernels and has_triton(device) and not work.spec.transformers

@@ -6,6 +6,8 @@ from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, logit_bytes
 from drivetrain.kernels.attention import widens_backward
 from drivetrain.kernels.cpu.attention import is_fused
+from drivetrain.kernels.quantization import BLOCK
+from drivetrain.model.spec import ModelSpec
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
 
@@ -24,13 +26,12 @@ def peak_memory(
     micro = microbatches(work.examples, stage.dims, compute.micro_tokens)
     size, on_device = compute.dtype.itemsize, not (compute.offload and hardware.device == "cuda")
     trained = (stage.adapters if work.lora else stage.sharded) * work.trained
-    frozen = stage.sharded * (bool(work.lora) or not work.trained)
-    copies = size * (size < 4 and not _uses_fsdp(stage, compute))
-    matrices = (trained if work.lora else trained - stage.tables / stage.dims.shards) * work.muon
+    frozen = _frozen_bytes(stage, size) if work.lora or not work.trained else 0
+    matrices = trained if work.lora else trained - stage.tables / stage.dims.shards
     state = {
-        "weights": on_device * (trained * (4 + copies) + frozen * size),
-        "optimizer": on_device * 4 * (2 * trained - matrices),
-        "reference": scorer.sharded * size if scorer and work.resident else 0,
+        "weights": on_device * (trained * _trained_bytes(work, stage, compute) + frozen),
+        "optimizer": on_device * (trained * work.optim.state_bytes - 4 * matrices * (work.optim.name == "muon")),
+        "reference": _frozen_bytes(scorer, size) if scorer and work.resident else 0,
     }
     gradients = on_device * 4 * trained
     if (tower := stage.spec.vision) and stage.first:  # every rank has all of it
@@ -45,6 +46,45 @@ def peak_memory(
     if hardware.device == "cpu" and _uses_fsdp(stage, compute):
         runtime += stage.whole * (_HOLES if work.trained and not work.lora else size)
     return state | passing | {"runtime": runtime}
+
+
+def host_memory(work: Workload, stage: StageSize, compute: ComputeSettings) -> float:
+    """The bytes of activations that a rank offloads."""
+    micro = microbatches(work.examples, stage.dims, compute.micro_tokens)
+    passes = min(stage.held, micro.number * stage.dims.interleave)
+    layers = compute.recomputed(stage.layers // stage.dims.interleave) * compute.offload_activations
+    return (
+        passes * layers * micro.most / stage.dims.cp * stage.spec.hidden_size / stage.dims.tp * compute.dtype.itemsize
+    )
+
+
+def _matrix_bytes(spec: ModelSpec, size: int) -> float:
+    """The bytes for each frozen parameter of a layer."""
+    if not spec.quantize:
+        return size
+    return 0.5 + size / BLOCK if spec.quantize.scheme == "nf4" else 1
+
+
+def _frozen_bytes(stage: StageSize, size: int) -> float:
+    """The bytes of a rank's part of a frozen model."""
+    tables = stage.tables / stage.dims.shards
+    return tables * size + (stage.sharded - tables) * _matrix_bytes(stage.spec, size)
+
+
+def _trained_bytes(work: Workload, stage: StageSize, compute: ComputeSettings) -> float:
+    """The bytes for each trained weight: its master, and a working copy where that differs."""
+    size = compute.dtype.itemsize
+    if not work.optim.master_weights:
+        return size
+    if _uses_fsdp(stage, compute):
+        return 8 if stage.spec.qat else 4
+    return 4 + size * (size < 4 or bool(stage.spec.qat))
+
+
+def _mlp_width(stage: StageSize, tokens: float, compute: ComputeSettings) -> float:
+    """The MLP's intermediate size, times the share of the tokens that are in it at once."""
+    is_tiled = compute.mlp_tile and (stage.dims.ep == 1 or not stage.block.visits)
+    return stage.block.inner * (min(1, compute.mlp_tile / tokens) if is_tiled else 1)
 
 
 def _uses_fsdp(stage: StageSize, compute: ComputeSettings) -> bool:
@@ -72,17 +112,22 @@ def _backward_starts(
         kept_share = 1 if tower.settings.train == "all" and work.trained and not compute.recompute else 1 / 12
         activations += values * tower.activations_per_value * size * kept_share
     layer = block.common + block.experts
-    kept = tokens * _saved_per_token(work, stage, compute)
-    in_layer = kept * (compute.recompute or not work.trained)
-    in_layer += tokens * size * work.trained * (2 * block.inner + (1 + block.visits) * spec.hidden_size)
+    inner, kept = _mlp_width(stage, tokens, compute), tokens * _saved_per_token(work, stage, tokens, compute)
+    # Any layers that keep their activations come last, and have given them up before one is recomputed.
+    recomputes = compute.recomputed(stage.layers) >= stage.layers // stage.dims.interleave
+    in_layer = kept * (recomputes or not work.trained)
+    in_layer += tokens * size * work.trained * (2 * inner + (1 + block.visits) * spec.hidden_size)
+    if spec.quantize and not learns:  # a matrix is widened for its matmul, and int8 in two steps
+        in_layer += block.largest * size * (1 + (spec.quantize.scheme == "int8"))
     waits = stage.last and (fsdp or spec.tied_embeddings)  # the head's gradient, for the embedding's
     in_layer += learns * size * (block.largest + stage.table * waits)
     # By the time that FSDP holds a layer's gradients in fp32, that layer's activations are gone.
-    in_layer += fsdp * learns * max(0, 4 * layer - kept * (not compute.recompute))
+    in_layer += fsdp * learns * max(0, 4 * layer - kept * (not recomputes))
     # Attention's turn comes once the MLP's activations are gone, and FSDP still holds the layer after's gradients.
-    in_attention = kept * compute.recompute + _attention_gradients(work, stage, tokens, compute)
-    in_attention += learns * (size * block.largest + 4 * block.common * fsdp) - tokens * size * 3 * block.inner
-    buffers = max(in_head, in_layer, in_attention * work.trained) + fsdp * size * (stage.tables + 2 * layer)
+    in_attention = kept * recomputes + _attention_gradients(work, stage, tokens, compute)
+    in_attention += learns * (size * block.largest + 4 * block.common * fsdp) - tokens * size * 3 * inner
+    gathered = size * stage.tables + 2 * layer * (size if learns else _matrix_bytes(spec, size))
+    buffers = max(in_head, in_layer, in_attention * work.trained) + fsdp * gathered
     return {"activations": activations, "buffers": buffers}
 
 
@@ -111,12 +156,14 @@ def _backward_ends(work: Workload, stage: StageSize, micro: Microbatches, comput
 def _in_flight(work: Workload, stage: StageSize, micro: Microbatches, compute: ComputeSettings, passes: int) -> float:
     """The bytes of activations that so many of a stage's forward passes keep for their backward passes."""
     state = stage.spec.hidden_size / stage.dims.tp * compute.dtype.itemsize
-    per_layer = state if compute.recompute else _saved_per_token(work, stage, compute)
-    each = stage.layers / stage.dims.interleave * per_layer
-    return passes * micro.most / stage.dims.cp * (each * work.trained + state)
+    tokens, layers = micro.most / stage.dims.cp, stage.layers / stage.dims.interleave
+    recomputed = min(compute.recomputed(stage.layers), layers)
+    inputs = min(recomputed, 2) if compute.offload_activations else recomputed  # one is in use, and one on its way
+    each = inputs * state + (layers - recomputed) * _saved_per_token(work, stage, tokens, compute)
+    return passes * tokens * (each * work.trained + state)
 
 
-def _saved_per_token(work: Workload, stage: StageSize, compute: ComputeSettings) -> float:
+def _saved_per_token(work: Workload, stage: StageSize, tokens: float, compute: ComputeSettings) -> float:
     """The activation bytes that a layer saves for a token.
 
     Under sequence parallelism, a rank saves all tokens' inputs to its two column-parallel matrices.
@@ -127,12 +174,13 @@ def _saved_per_token(work: Workload, stage: StageSize, compute: ComputeSettings)
     inputs: dict[str, tuple[str, float]]  # for each matrix, the input that it saves and that input's size
     inputs = dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("attention", spec.hidden_size))
     inputs |= dict.fromkeys(("gate_proj", "up_proj"), ("mlp", spec.hidden_size * (1 + block.visits)))
-    inputs["down_proj"] = "down", block.inner
+    inner = _mlp_width(stage, tokens, compute)
+    inputs["down_proj"] = "down", inner
     inputs["o_proj"] = "out", block.queries * (compute.device.type == "cpu" or dims.cp > 1)
     values = sum(dict(inputs[name] for name in (work.lora.targets if work.lora else inputs) if name in inputs).values())
     keys = max(block.keys, dims.cp * spec.attention.head_dim) / examples.distinct
     around_attention = 2 * spec.hidden_size / dims.tp + block.queries + 2 * keys
-    values += around_attention + 2 * block.inner + block.visits * spec.hidden_size
+    values += around_attention + 2 * inner + block.visits * spec.hidden_size
     values += block.queries * (not is_fused(compute.device, compute.dtype, examples.sequence))
     values += block.saved
     if compute.dtype.itemsize < 4:  # these keep their inputs in fp32
@@ -148,7 +196,10 @@ def _sampling(work: Workload, stage: StageSize, compute: ComputeSettings, hardwa
     """
     rollouts, size = work.rollouts, compute.dtype.itemsize
     assert rollouts
-    copy = stage.whole * size * (_uses_fsdp(stage, compute) or hardware.device == "cpu")
+    is_quantized, fsdp = stage.spec.quantize and work.lora, _uses_fsdp(stage, compute)
+    copy = stage.tables * size * (fsdp or hardware.device == "cpu")
+    if fsdp or (hardware.device == "cpu" and not is_quantized):
+        copy += (stage.whole - stage.tables) * (_matrix_bytes(stage.spec, size) if is_quantized else size)
     replies = math.ceil(rollouts.prompts / stage.dims.decoding_replicas) * rollouts.samples
     slots = min(replies, rollouts.slots or default_decode_batch_size(hardware.device))
     tokens = rollouts.reply + rollouts.prompt / rollouts.samples

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.config.sections import ParallelConfig
+from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.parallel.dims import ParallelDims, divisors, most_heads, problems
 from drivetrain.planning.choice import Estimate, choose
@@ -23,7 +23,7 @@ class LayoutSearch:
     devices: int
     settings: ParallelConfig  # the sizes that it gives are kept
     compute: ComputeSettings
-    recompute: bool | None
+    train: TrainConfig  # likewise
     hardware: Hardware
 
     def fitting(self) -> list[Estimate]:
@@ -46,7 +46,7 @@ class LayoutSearch:
     def estimates(self, sharded: bool = False) -> Iterator[Estimate]:
         """An estimate for each candidate. With `sharded`, only for those that need the least memory."""
         for dims in self.candidates(sharded):
-            yield choose(self.work, dims, self.compute, self.recompute, self.hardware)
+            yield choose(self.work, dims, self.compute, self.train, self.hardware)
 
     def candidates(self, sharded: bool = False) -> Iterator[ParallelDims]:
         """The valid layouts that keep the degrees which the settings give."""

@@ -48,7 +48,8 @@ def step_time(
     summing = summed / _ring_bandwidth(hardware, replicas, dims.tp * dims.shards)
     memory = _HOST_BANDWIDTH if compute.offload else hardware.bandwidth * 1e9 * _STREAM
     update = trained * (32 + (4 + size) * (size < 4)) / memory
-    if work.muon:  # five rounds of three matmuls on each matrix
+    update *= 6 if work.optim.is_narrow else 1  # each rounding is a few passes of its own
+    if work.optim.name == "muon":  # five rounds of three matmuls on each matrix
         update += trained * 25 * own.spec.hidden_size / _peak_flops(hardware, compute) / hardware.matmul
     seconds = micro.number * each + bubble + summing + update + _sampling(work, own, compute, hardware)
     return Timing(seconds, micro.number * sum(timing.waiting for timing in rounds) + summing, bubble, sent)
@@ -59,13 +60,17 @@ def _microbatch(
 ) -> Timing:
     """One microbatch's time on a rank. `back` is the backward pass's matmuls for each of the forward pass's."""
     spec, dims, block, size = own.spec, own.dims, own.block, compute.dtype.itemsize
-    tokens, recompute = total / dims.cp, compute.recompute and back > 0
+    tokens, recompute = total / dims.cp, compute.recomputed(own.layers) / own.layers * (back > 0)
     peak, stream = _peak_flops(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
     passes, fused = 1 + recompute + (back > 0), 0.4 if compute.compile else 1
 
     # A matmul also reads its matrix and its input, and writes its output. That counts when any side is short.
     moved = block.common + block.experts + tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
     matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + recompute + back)
+    if back and 0 < compute.mlp_tile < tokens:
+        matmuls += 2 * tokens * 3 * block.inner * spec.hidden_size / peak / hardware.matmul
+    if spec.quantize and back < 2:  # each matmul first writes its matrix out
+        matmuls += (block.common + block.experts) * (size + 1) / stream * passes
     mixer = spec.layers[0].mixer
     heads = math.ceil(most_heads_on_a_rank(mixer.num_heads, mixer.num_kv_heads, dims.tp)[0] / dims.cp)
     attention = (

@@ -2,14 +2,15 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.recipe import RecipeConfig, ReferenceRecipeConfig
+from drivetrain.config.sections import OptimConfig
 from drivetrain.data.example import Example
 from drivetrain.data.prefixes import share_prefixes
-from drivetrain.model.spec import ModelSpec
+from drivetrain.model.spec import ModelSpec, Quantization
 from drivetrain.parallel.dims import ParallelDims
 
 
@@ -47,7 +48,7 @@ class Workload:
     examples: BatchStats
     lora: LoraConfig | None = None
     trained: bool = True
-    muon: bool = False
+    optim: OptimConfig = field(default_factory=OptimConfig)
     scorer: ModelSpec | None = None  # that of a reference or a teacher, which runs over each step's examples
     resident: bool = False  # whether the scorer has weights of its own on the device
     rollouts: RolloutStats | None = None
@@ -80,8 +81,10 @@ def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | No
     """
     count, length = config.train.batch_size, config.data.max_length
     examples = _measured(count, sample) if sample else BatchStats(count, length, length, length)
-    lora, muon = config.lora if config.lora.rank else None, config.optim.name == "muon"
-    return Workload(spec, examples, lora, muon=muon, scorer=frozen, resident=frozen is not None)
+    lora = config.lora if config.lora.rank else None
+    if config.train.qat and not spec.qat:
+        spec = replace(spec, qat=Quantization(config.train.qat))
+    return Workload(spec, examples, lora, optim=config.optim, scorer=frozen, resident=frozen is not None)
 
 
 def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:

@@ -3,42 +3,32 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from drivetrain.checkpoints.architecture import source_spec
-from drivetrain.config.memory import memory_advice
-from drivetrain.config.model import ModelConfig
 from drivetrain.config.recipe import RecipeConfig
-from drivetrain.console import log
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.engine.hardware import ComputeSettings, hardware_name
 from drivetrain.engine.kernel_selection import fastest_attention, with_attention, with_checked_kernels
 from drivetrain.kernels.attention import TIMED
-from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.planning.local import estimate_locally
-from drivetrain.planning.workload import Workload, plain_workload
+from drivetrain.planning.choice import Estimate
 from drivetrain.training.batch_source import BatchSource
-from drivetrain.training.recipe import Recipe
 
-_KEYS = ("precision", "micro_tokens", "recompute", "compile")
-
-
-def workload_of(recipe: Recipe, config: RecipeConfig, spec: ModelSpec, sample: list[Example]) -> Workload:
-    """A step of this recipe, as the estimates see it."""
-    others = [source_spec(ModelConfig(source=name)) for name in config.frozen_sources]
-    frozen = max(others, key=lambda other: other.forward_macs(1, 1), default=None)
-    work = plain_workload(config, spec, frozen, sample)
-    return recipe.workload(config, work, sample) if recipe.workload else work
+_LATER_KEYS = {
+    "recompute_layers": None,
+    "offload_activations": False,
+    "mlp_tile": 0,
+}  # as a record without them had them
+_KEYS = ("precision", "micro_tokens", "recompute", "compile", *_LATER_KEYS)
 
 
 def choose_compute(
-    config: RecipeConfig, work: Workload, data: BatchSource, steps: int, mesh: Mesh, record: dict[str, Any]
+    config: RecipeConfig, estimate: Estimate, data: BatchSource, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
     """The run's compute settings, the same on all ranks. A record counts only for its own hardware and layout."""
-    if record and not _environment(config, mesh).items() <= record["automatic"].items():
+    if record and not environment(config, mesh).items() <= record["automatic"].items():
         record = {}
-    compute = _without_kernels(config, work, steps, mesh, record).broadcast(mesh)
+    compute = _as_before(config, estimate.compute, record).broadcast(mesh)
     earlier = mesh.world.broadcast_object(record.get("automatic", {}).get("attention"))
-    name, spec = config.train.attention, work.spec
+    name, spec = config.train.attention, estimate.work.spec
     compute = with_checked_kernels(compute, spec, mesh)
     examples = _typical_examples(config, data) if compute.attention and name == "auto" else []
     # cuDNN plans anew for each shape, so it needs sequences of one length.
@@ -51,22 +41,15 @@ def choose_compute(
     return fastest_attention(compute, spec, examples, mesh) if name == "auto" else with_attention(compute, name)
 
 
-def _without_kernels(
-    config: RecipeConfig, work: Workload, steps: int, mesh: Mesh, record: dict[str, Any]
-) -> ComputeSettings:
-    """The compute settings without their kernels. It warns of a run that is estimated not to fit, and lets it try."""
-    estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
-    compute = estimate.compute
-    if estimate.gib > (memory := estimate.hardware.memory):
-        advice = memory_advice(config, compute.micro_tokens, compute.recompute)
-        need = f"this run is estimated to need {estimate.gib:,.1f} GiB on a worker that has {memory:,.1f}"
-        log.warning(f"{need}. `drivetrain plan` lists what fits, and {advice}")
+def _as_before(config: RecipeConfig, compute: ComputeSettings, record: dict[str, Any]) -> ComputeSettings:
+    """The estimate's settings, with the record's in the place of those that the config leaves open."""
     if not record:
         return compute
-    earlier, now = record["train"] | record["automatic"], config.train
+    automatic = {key: value for key, value in _LATER_KEYS.items() if key not in record["train"]} | record["automatic"]
+    earlier, now = record["train"] | automatic, config.train
     # The choices depend on one another, so they are all made again if one is now given otherwise, or no longer given.
     given = [key for key in _KEYS if key not in _unset_keys(config)]
-    freed = [key for key in _unset_keys(config) if key not in record["automatic"]]
+    freed = [key for key in _unset_keys(config) if key not in automatic]
     expected = {key: getattr(now, key) for key in given} | {key: getattr(compute, key) for key in freed}
     if any(earlier[key] != value for key, value in expected.items()):
         return compute
@@ -86,7 +69,7 @@ def recorded(config: RecipeConfig, compute: ComputeSettings, mesh: Mesh) -> dict
     keys = _unset_keys(config)
     if config.train.attention == "auto" and compute.attention:
         keys.append("attention")
-    return _environment(config, mesh) | {key: getattr(compute, key) for key in keys}
+    return environment(config, mesh) | {key: getattr(compute, key) for key in keys}
 
 
 def _unset_keys(config: RecipeConfig) -> list[str]:
@@ -94,6 +77,6 @@ def _unset_keys(config: RecipeConfig) -> list[str]:
     return [key for key in _KEYS if getattr(config.train, key) in ("auto", None)]
 
 
-def _environment(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
+def environment(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
     """The hardware and layout that the choices hold for."""
     return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.dims) | {"offload": config.parallel.offload}}

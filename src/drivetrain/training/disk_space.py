@@ -21,7 +21,7 @@ def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) 
     adapters = sum(size for name, size in sizes.items() if is_adapter(name))
     trained = sum(size for name, size in sizes.items() if is_trained(name, spec, config.lora))
     weights, last = sum(sizes.values()) - adapters, min(settings.stop_at or total, total)
-    checkpoint = (8 if config.optim.name == "muon" else 12) * trained
+    checkpoint = (4 + (4 if config.optim.name == "muon" else config.optim.state_bytes)) * trained
     every = settings.save_every or total
     saves, held = math.ceil(last / every) - step // every if last > step else 0, len(folder.saved_steps())
     count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))

@@ -29,7 +29,7 @@ from drivetrain.errors import CallbackFailed, InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.storage import discard
-from drivetrain.training.automatic import choose_compute, recorded, workload_of
+from drivetrain.training.automatic import choose_compute, recorded
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.checkpoints import Checkpoints
 from drivetrain.training.disk_space import check_disk_space
@@ -37,6 +37,7 @@ from drivetrain.training.evaluation import Evaluate, evaluation_line, evaluation
 from drivetrain.training.fingerprints import Fingerprints
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.guard import Attempt, Guard, Update
+from drivetrain.training.memory import RunMemory
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite, not_finite
@@ -80,8 +81,8 @@ class Run:
         self.total_steps = total_steps(config, data)
         """The number of the last step. A callback or `run.patience` may lower it."""
         self.schedule = LrSchedule(config.optim, self.total_steps, data.start_step)
-        work = workload_of(recipe, config, source.spec, data.sample())
-        self.compute = choose_compute(config, work, data, self.total_steps, mesh, folder.record)
+        self.memory = RunMemory(recipe, folder, source.spec, data.sample(), self.total_steps, mesh)
+        self.compute = self.memory.lowered(choose_compute(config, self.memory.estimate, data, mesh, folder.record))
         self.is_writer = mesh.is_rank0
         self.samples, self.metrics = StepLog(folder.samples if mesh.is_rank0 else None), MetricsLog(None, 0)
         self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
@@ -207,6 +208,7 @@ class Run:
         self.folder.check_shared(folder.model)
         result, end = config.model.exported_to(folder.model), self.source.end_token
         self.source = ModelSource(result, self.source.seed, self.folder.started, self.source.vision)
+        self.source.train_through(self.config.train.qat)
         if end is not None:
             self.source.end_with(end)
 
@@ -323,8 +325,11 @@ class Run:
         return min(self.config.run.stop_at or self.total_steps, self.total_steps)
 
     def _engine(self, source: ModelSource, compute: ComputeSettings, trained: bool) -> Engine:
-        if not trained:
-            return Engine(source, compute, mesh=self.mesh)
+        engine = self._trained_engine(source, compute) if trained else Engine(source, compute, mesh=self.mesh)
+        engine.on_out_of_memory = self.memory.on_out_of_memory
+        return engine
+
+    def _trained_engine(self, source: ModelSource, compute: ComputeSettings) -> Engine:
         checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
         if checkpoint and self.step % self.config.steps_per_round:
             self._unfinished = Round.read(checkpoint / ROUND_FILE)

@@ -149,7 +149,7 @@ def _check_model(folder: RunFolder, source: ModelSource) -> None:
 def run_recipe(run: Run) -> int:
     """Runs the recipe, and saves what it can if that ends early. Returns the signal that stopped it, or 0."""
     try:
-        with explain_failures(memory_advice(run.config, run.compute.micro_tokens, run.compute.recompute)):
+        with explain_failures(run.memory.advice):
             run.recipe.train(run.config, run)
         if not run.loop_finished:
             raise InputError(f"{run.recipe.name} did not loop over run.steps to its end; a callback can end it early")
@@ -183,6 +183,7 @@ def read_inputs(
 ) -> tuple[ModelSource, BatchSource]:
     """The model's source and the data. For a model that will be `exported`, it checks the tokenizer first."""
     source = ModelSource(config.model, config.train.seed, now, config.vision)
+    source.train_through(config.train.qat)
     if exported and source.has_tokenizer:
         check_tokenizer(source)
     data = recipe.read(config, source)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from drivetrain.commands.migrate import trainer
+from drivetrain.commands.migrate import memory, trainer
 from drivetrain.commands.migrate.documents import Document, parse_document
 from drivetrain.commands.migrate.setting_map import SettingMap, Tables
 from drivetrain.commands.migrate.sources import Sources
@@ -96,21 +96,23 @@ def migrate(sources: Sources, recipe: str | None) -> str:
         args.refuse(f"the recipe {recipe} is used", "stage")
     args.defaults["disable_dropout"] = recipe in ("dpo", "kto")
     _model(args)
+    memory.llama_factory_quantization(args)
     _data(sources)
     args.put("train.batch_size", trainer.batch_size(args), *trainer.BATCH, note=trainer.formula(args))
     if recipe == "dpo":
         _dpo(args)
     elif recipe == "kto":
         _kto(args)
-    trainer.update(args)
     args.switch("use_muon", "optim.name", "muon")
+    trainer.update(args)
     if args.get("pure_bf16", bool):
         args.defaults["bf16"] = True
-        args.carried("train.precision (with fp32 master weights)", "pure_bf16")
+        memory.pure_bf16(args, "pure_bf16")
     trainer.machine(args)
     if not args.config.get("train.recompute"):
         name = "disable_gradient_checkpointing"
         args.put("train.recompute", not args.get(name, bool), name)
+    memory.offloaded_activations(args, "use_unsloth_gc")
     trainer.folder(args, args.get("output_dir", str), "output_dir")
     trainer.run(args)
     _early_stopping(args)

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from drivetrain.commands.migrate import deepspeed
+from drivetrain.commands.migrate import deepspeed, memory
 from drivetrain.commands.migrate.launches import stem
 from drivetrain.commands.migrate.megatron_flags import DEFAULTS, SWITCHES, UNNEEDED, UNSUPPORTED
 from drivetrain.commands.migrate.megatron_model import architecture
@@ -48,6 +48,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     _layout(args)
     _batch(args)
     _optimizer(args)
+    memory.precision_aware_optimizer(args)
     _schedule(args)
     _data(args)
     _terms(args)

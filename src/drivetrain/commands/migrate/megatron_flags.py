@@ -44,8 +44,7 @@ UNNEEDED: Tables = [{
         checkpoint_in_cpu no_pipeline_parallel *_gloo_process_groups use_tp_pp_dp_mapping delay_wgrad_compute
         defer_embedding_wgrad_compute wgrad_deferral_limit optimizer_offload_fraction *use_contiguous_buffers_*
         expert_tensor_parallel_size data_parallel_sharding_strategy deepspeed deepspeed_mpi""",
-    "master weights, gradient sums and optimizer state are always fp32": """
-        accumulate_allreduce_grads_in_fp32 grad_reduce_in_bf16 use_precision_aware_optimizer main_*_dtype exp_avg_*""",
+    "gradient sums are always fp32": "accumulate_allreduce_grads_in_fp32 grad_reduce_in_bf16 main_grads_dtype",
     "bf16 needs no loss scaling": "*loss_scale loss_scale_window hysteresis fp16_lm_cross_entropy",
     "layers are divided among the stages by their cost": """
         decoder_*_pipeline_num_layers pipeline_model_parallel_layout account_for_*_in_pipeline_split""",

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drivetrain.commands.migrate import deepspeed
+from drivetrain.commands.migrate import deepspeed, memory
 from drivetrain.commands.migrate.setting_map import LAUNCH, SettingMap, Tables
 from drivetrain.config.lora import IN_LAYERS
 
@@ -23,7 +23,8 @@ UNNEEDED: Tables = [{
         attn_implementation use_flash_attention_2 use_flash_attn tf32 use_liger* liger_kernel_config torch_compile_*
         *_checkpointing_kwargs use_cache torch_empty_cache_steps half_precision_backend fp16_opt_level fp16_backend
         low_cpu_mem_usage jit_mode_eval use_ipex use_mps_device""",
-    "master weights are fp32, and train.precision is what is computed in": "dtype torch_dtype *16_full_eval",
+    "optim.master_weights decides the weights' type, and train.precision what is computed in": """
+        dtype torch_dtype *16_full_eval""",
     "it tunes the workers' communication, and not the result": """
         ddp_* fsdp_* local_rank accelerator_config save_on_each_node ignore_bias_buffers tpu_* mp_parameters _n_gpu""",
     "batches are packed by a token budget, without padding": """
@@ -45,10 +46,11 @@ UNNEEDED: Tables = [{
     "the fast tokenizer is always used": "use_fast_tokenizer",
 }, *deepspeed.UNNEEDED]  # fmt: skip
 UNSUPPORTED: Tables = [{
-    "upload the run's model/ folder with `hf upload`": "push_to_hub",
+    "upload the run's model/ or adapter/ folder with `hf upload`": "push_to_hub",
     "it changes the loss, and has no counterpart": "label_smoothing_factor neftune_noise_alpha",
     "only AdamW's own settings are taken": "optim_args optim_target_modules",
-    "weights are never quantised": "load_in_?bit* bnb_*=nf4|none use_bnb_* quantization_* double_quantization",
+    "set model.quantize yourself, with LoRA": """
+        load_in_?bit* bnb_*=nf4|none use_bnb_* quantization_* double_quantization""",
     "an epoch's last, shorter batch is trained on": "dataloader_drop_last",
     "the data is downloaded whole before step 1": "streaming dataset_streaming",
     "evaluations come every run.eval_every steps, and after the last": "eval_on_start eval_delay",
@@ -58,7 +60,6 @@ UNSUPPORTED: Tables = [{
     "train.seed is the one seed": "data_seed",
     "set parallel.* yourself, and count only data-parallel devices in the batch": """
         parallelism_config *_parallel_size=1""",
-    "activations are never offloaded; train.recompute shrinks them": "activation_offloading",
     "the order is random, or with data.shuffle = false the file's": "train_sampling_strategy=random",
     "the model is loaded as its config says": "model_init_kwargs config_overrides config_name model_type",
     "moe.balance is a term of its own, on another scale": "router_aux_loss_coef moe_aux_loss_coef",
@@ -75,7 +76,6 @@ _SCHEDULES = {
     "cosine_with_min_lr": "cosine", "cosine_with_restarts": "cosine", "polynomial": "linear",
     "warmup_stable_decay": "wsd",
 }  # fmt: skip
-_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 BETAS = ("adam_beta1", "adam_beta2")
 NO_SCHEDULE = "the schedules are constant, linear, cosine and wsd; linear is used"
 BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -131,10 +131,7 @@ def update(args: SettingMap, section: str = "optim", train: str = "train") -> No
     args.copy({name: (f"{section}.{key}", float) for name, key in names.items()})
     args.put(f"{section}.betas", [args.get(name, float) for name in BETAS], *BETAS)
     deepspeed.optimizer(args)
-    if args.get("optim", str) in _ADAMW:
-        args.carried(f"{section}.name, which is AdamW by default", "optim")
-    else:
-        args.refuse("the optimizers are AdamW and Muon, with fp32 state; AdamW is used", "optim")
+    memory.optimizer_state(args, section)
 
     if not deepspeed.schedule(args, section):
         _schedule(args, section)
@@ -214,6 +211,7 @@ def machine(args: SettingMap) -> None:
         args.skip("activations are recomputed only if a step would not fit otherwise", "activation_checkpointing")
     else:
         args.copy({"activation_checkpointing": ("train.recompute", bool)})
+    memory.offloaded_activations(args, "activation_offloading")
     if args.get("torch_compile", bool):
         args.put("train.compile", True, "torch_compile")
     else:

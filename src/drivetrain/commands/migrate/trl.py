@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from drivetrain.commands.migrate import trainer, trl_online, trl_preference
+from drivetrain.commands.migrate import memory, trainer, trl_online, trl_preference
 from drivetrain.commands.migrate.deepspeed import rounded
 from drivetrain.commands.migrate.launches import stem
 from drivetrain.commands.migrate.local_rows import first_columns
@@ -37,6 +37,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
         args.rename(old, new)
     trainer.begin(args, SCRIPT_DEFAULTS | DEFAULTS[kind])
     _model(args)
+    memory.trl_quantization(args)
     _data(args)
     if kind not in _COUNT_REPLIES:
         args.put("train.batch_size", trainer.batch_size(args), *trainer.BATCH, note=trainer.formula(args))

@@ -10,7 +10,7 @@ import psutil
 from drivetrain.activity import current
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
-from drivetrain.errors import DrivetrainError, InputError, RankLost, RetryableError
+from drivetrain.errors import DrivetrainError, InputError, OutOfMemory, RankLost, RetryableError
 from drivetrain.launch.rank import Result
 from drivetrain.launch.supervision.signals import heeding
 from drivetrain.training.folder import RunFolder
@@ -52,7 +52,7 @@ class Restarts(SingleAttempt):
                         self.record(error)
                     if not isinstance(error, RetryableError) or current.stop or not self.limit:
                         raise
-                    if (type(error), error.step) == before and not isinstance(error, RankLost):
+                    if (type(error), error.step) == before and not isinstance(error, RankLost | OutOfMemory):
                         reason = "This came again after a restart, so it would only recur."
                         raise error.saying(f"{error}\n{reason}") from None
                     if current.restarts == self.limit:
