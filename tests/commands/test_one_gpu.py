@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import drivetrain
+from drivetrain.checkpoints import initial_weights
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.loading import load_config
 from drivetrain.data.example import Example, TokenSequence
@@ -14,7 +16,7 @@ from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, logit_bytes
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.engine.schedule import LrSchedule
-from drivetrain.kernels import attention
+from drivetrain.kernels import attention, softmax
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from tests.support.fakes import fake_rank
@@ -24,14 +26,18 @@ NARROW = {"optim.state": "int8", "optim.master_weights": False}
 
 
 def counted(config, memory, monkeypatch):
-    """The peak GiB of loading and a step. The sizes that depend on the device are those of a GPU with that memory."""
+    """The peak GiB of loading and a step, on a GPU with that memory. Weights are read into the host's."""
     source, train = ModelSource(config.model), config.train
     rows = np.random.default_rng(0).integers(0, 999, (train.batch_size, config.data.max_length + 1))
     examples = [Example((TokenSequence.completing([], row.tolist()),)) for row in rows]
     with fake_rank(ParallelDims()) as (mesh, ledger):
-        monkeypatch.setattr(offload, "host_like", ledger.host_like)
+        monkeypatch.setattr(offload, "host_like", lambda x: ledger.host_tensor(x.shape, x.dtype))
+        monkeypatch.setattr(
+            initial_weights, "initial_value", lambda _, size, *__: ledger.host_tensor(size, torch.float)
+        )
         monkeypatch.setattr(model_setup, "logit_bytes", lambda *_: logit_bytes("cuda", memory * 2**30))
-        monkeypatch.setitem(narrow_state._CHUNK, "cpu", narrow_state._CHUNK["cuda"])
+        for sizes in (narrow_state._CHUNK, softmax._BLOCK_LOGITS):
+            monkeypatch.setitem(sizes, "cpu", sizes["cuda"])
         monkeypatch.setattr(attention, "widens_backward", lambda *_: False)
         compute = ComputeSettings(mesh.device, "bf16", train.micro_tokens, train.recompute, kernels=())
         further = ("recompute_layers", "offload_activations", "mlp_tile")
@@ -49,7 +55,7 @@ def slow(*values, id):
 @pytest.mark.parametrize(
     ("preset", "settings", "length", "memory"),
     [
-        pytest.param("8b", QLORA | {"model.shape.num_hidden_layers": 4}, 60_000, 14, id="short"),
+        pytest.param("8b", QLORA | {"model.shape.num_hidden_layers": 3}, 4096, 7, id="short"),
         slow("8b", QLORA, 2048, 10, id="8b-qlora"),
         slow("70b", QLORA, 2048, 48, id="70b-qlora"),
         slow("8b", NARROW, 2048, 80, id="8b-full"),

@@ -1,4 +1,4 @@
-"""Moments in bf16 and 8 bits, and weights without fp32 masters: against fp32 AdamW, resumed, and under other layouts."""
+"""Moments in bf16 and 8 bits, and weights without fp32 masters: against fp32 AdamW, resumed, and in other layouts."""
 
 from functools import partial
 

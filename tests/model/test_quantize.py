@@ -106,7 +106,8 @@ def test_the_gradients_are_peft_s_and_the_merged_model_is_the_trained_one(
     ("kind", "scheme"),
     [
         ("qwen2-moe-mixed", "nf4"), ("deepseek", "int8"), ("olmoe", "nf4"),
-        *(slow(kind, "nf4") for kind in (*tiny.FAMILIES, "mixtral-unaligned", "gemma2", "phi3", "lfm2", "nemotron_h", "granitemoehybrid")),
+        *(slow(kind, "nf4") for kind in (*tiny.FAMILIES, "mixtral-unaligned")),
+        *(slow(kind, "nf4") for kind in ("gemma2", "phi3", "lfm2", "nemotron_h", "granitemoehybrid")),
     ],
 )  # fmt: skip
 def test_experts_and_other_layers_are_held_so_in_training_and_in_decoding(

@@ -21,14 +21,14 @@ class Ledger(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.sizes, self.total, self.peak = {}, 0, 0
-        self.on_host = weakref.WeakSet()
+        self.on_host, self.fake_mode = weakref.WeakSet(), FakeTensorMode(allow_non_fake_inputs=True)
 
-    def host_like(self, x):
+    def host_tensor(self, size, dtype):
         """Stands in for a GPU run's host memory, which is not counted."""
-        with _disable_current_modes(), x.fake_mode:
-            copy = torch.empty(x.shape, dtype=x.dtype)
-        self.on_host.add(copy.untyped_storage())
-        return copy
+        with _disable_current_modes(), self.fake_mode:
+            tensor = torch.empty(size, dtype=dtype)
+        self.on_host.add(tensor.untyped_storage())
+        return tensor
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if DTensor in types:  # its own operators then come here
@@ -63,8 +63,7 @@ def fake_rank(dims, rank=0):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=dims.workers)
     try:
         mesh = Mesh.of_process_group(torch.device("cpu"), dims)
-        fake = FakeTensorMode(allow_non_fake_inputs=True)
-        with mock.patch.object(torch.UntypedStorage, "resize_", resized), fake, ledger:
+        with mock.patch.object(torch.UntypedStorage, "resize_", resized), ledger.fake_mode, ledger:
             yield mesh, ledger
     finally:
         dist.destroy_process_group()

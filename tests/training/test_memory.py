@@ -73,7 +73,9 @@ def short_of_memory_on_rank_1(config, run):
 def test_with_several_ranks_the_run_restarts_with_less(config, tmp_path):
     config |= {"train.steps": 2, "train.batch_size": 8, "optim.lr": 1e-3}
     plain = drivetrain.sft(config, {"run.dir": tmp_path / "plain"})
-    run = drivetrain.recipe()(short_of_memory_on_rank_1)(config, {"parallel.workers": 2})
+    run = drivetrain.train(
+        drivetrain.recipe(data="conversations")(short_of_memory_on_rank_1), config, {"parallel.workers": 2}
+    )
     assert losses(run.folder) == pytest.approx(losses(plain.folder), rel=1e-5)
     assert json.loads((run.folder / "out-of-memory/rank-1.json").read_text())["micro_tokens"] <= 80 and incidents(run)
 

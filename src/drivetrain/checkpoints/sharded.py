@@ -141,7 +141,7 @@ def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCount
 
 
 def wide_shards(state: State) -> Iterator[tuple[str, str, TensorShard]]:
-    """Yields each shard to be filled, with its group and name. An 8-bit one comes as fp32, and is encoded afterwards."""
+    """Yields each shard to be filled, with its group and name. An 8-bit one comes as fp32, and is then encoded."""
     for group, shards in state.items():
         for name, shard in shards.items() if not group.endswith(SCALES) else ():
             if not (scales := state.get(group + SCALES, {}).get(name)):

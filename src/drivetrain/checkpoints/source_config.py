@@ -65,7 +65,7 @@ class SourceConfig(ABC):
         if self._skips_merged:  # quantising a merged model would round away most of what its adapter has learned
             self._own_folder = beside
         self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
-        self.origin: Self | None = self._started_from(self.saved) if self.saved else None
+        self.origin: Self | None = None if self.saved is None else self._started_from(self.saved)
         """For a run's checkpoint, the model that the run started from."""
         self.end_token: int | None = None
         """The token that training ends its texts with, if it is to be the export's EOS token."""

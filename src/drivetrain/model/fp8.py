@@ -43,6 +43,6 @@ def use_fp8(model: Decoder, device: torch.device) -> None:
     modules = [module for block in model.blocks for module in block.modules() if isinstance(module, Linear)]
     factors = {factor for module in modules if module.adapter for factor in module.adapter.children()}
     for module in modules:
-        if module.roles["weight"].is_hidden and not module.experts and module not in factors:
-            if all(side % ALIGNMENT == 0 for side in module.sides):
-                module.linear = linear
+        is_dense = module.roles["weight"].is_hidden and not module.experts and module not in factors
+        if is_dense and all(side % ALIGNMENT == 0 for side in module.sides):
+            module.linear = linear

@@ -96,7 +96,8 @@ def quantize_stage(
         delattr(owner, attribute)
         setattr(owner, child, matrix)
         if isinstance(stage, TransformersBackbone) and not isinstance(owner, _Dequantizing):
-            owner.__class__ = _dequantizing(type(owner))
+            kind: type = type(owner)
+            owner.__class__ = _dequantizing(kind)
         sizes = {key: each.shape for key, each in matrix.named_parameters()}
         columns = slices_in((matrix.in_range, matrix.code_range, matrix.scale_range))
         changed.append(QuantizedParts(name, f"{path}.{child}", own, sizes, columns))

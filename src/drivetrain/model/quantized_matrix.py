@@ -45,10 +45,7 @@ class QuantizedMatrix(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """As `F.linear`."""
-        if torch.compiler.is_compiling():
-            out = _linear(x, *self._encoded(), False)
-        else:
-            out = self.grouped(x, F.linear)
+        out = _linear(x, *self._encoded(), False) if torch.compiler.is_compiling() else self.grouped(x, F.linear)
         return out if bias is None else out + bias
 
     def grouped(self, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

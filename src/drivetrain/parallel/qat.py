@@ -5,13 +5,15 @@ from functools import partial
 
 from torch import Tensor
 
-from drivetrain.model.canonical import Weighted, parts
+from drivetrain.model.canonical import parts
+from drivetrain.model.decoder import Decoder
 from drivetrain.model.qat import fake_quantize
+from drivetrain.model.transformers_backbone.backbone import TransformersBackbone
 from drivetrain.parallel.group import Group
 
 
 def qat_rounding(
-    stage: Weighted, shapes: dict[str, tuple[int, ...]], tensor: Group
+    stage: Decoder | TransformersBackbone, shapes: dict[str, tuple[int, ...]], tensor: Group
 ) -> dict[str, Callable[[Tensor], Tensor]]:
     """The function that rounds each of a stage's parameters that `train.qat` is for. `tensor` is its group."""
     if not (qat := stage.spec.qat):
