@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac shapes calculator judge test models layouts chaos lint format docs bench gpu-check planning faults loading scaling indexing converting install-check record-scorers
+.PHONY: demo almanac shapes calculator judge test models layouts chaos lint format docs bench gpu-check planning precision faults loading scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -59,6 +59,9 @@ gpu-check:
 
 planning: $(READY)
 	$(BIN)/python benchmarks/planning.py $(ARGS)
+
+precision: $(READY)
+	$(BIN)/python benchmarks/precision.py $(ARGS)
 
 faults: $(READY)
 	$(BIN)/python benchmarks/faults.py $(ARGS)

@@ -96,6 +96,17 @@ def fp8(place: Place) -> str:
     return follows_the_reference("sft", {"train.precision": "fp8"}, place)
 
 
+def needing(package: str, case: Callable[..., str], *arguments: object) -> str:
+    if not find_spec(package):
+        skip(f"{package} is not installed")
+    return case(*arguments)
+
+
+def narrow(changes: dict, place: Place) -> str:
+    """Narrow optimizer state against fp32's."""
+    return same_losses(place.run("sft", "narrow", changes), place.run("sft", "reference", REFERENCE))
+
+
 def new_tokens(lora: dict, place: Place) -> str:
     """LoRA also trains the embedding's and the head's rows of added tokens."""
     result = follows_the_reference("sft", {"lora": lora, "model.add_tokens": [" and ", ". "]}, place)
@@ -300,6 +311,9 @@ def skip(why: str) -> None:
 
 _COMPILED, _MOE = {"train.compile": True}, {"model.source": "tiny-moe"}
 _LORA = {"lora": {"rank": 8, "dropout": 0.1}, "optim.lr": 1e-2}
+_QLORA = {"lora.rank": 8, "optim.lr": 1e-2, "model.quantize": "nf4"}
+_LONG = {"train.offload_activations": True, "train.mlp_tile": 256}
+_INT8 = {"model.quantize": "int8"}
 CASES: dict[str, dict[str, Callable[[Place], str]]] = {
     "recipes": {
         "sft": partial(follows_the_reference, "sft", {}),
@@ -309,6 +323,12 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "lora-head": partial(new_tokens, {"rank": 8, "targets": "lm_head"}),
         "moe-compiled": partial(follows_the_reference, "sft", _COMPILED | _MOE),
         "fp8": fp8,
+        "qlora-compiled": partial(needing, "bitsandbytes", follows_the_reference, "sft", _QLORA | _COMPILED),
+        "qlora-int8-moe": partial(needing, "bitsandbytes", follows_the_reference, "sft", _QLORA | _MOE | _INT8),
+        "qlora-grpo": partial(needing, "bitsandbytes", grpo, _QLORA, "tiny"),
+        "narrow": partial(needing, "bitsandbytes", narrow, {"optim.state": "int8", "optim.master_weights": False}),
+        "qat": partial(needing, "compressed_tensors", follows_the_reference, "sft", {"train.qat": "int4"}),
+        "offloaded-tiled": partial(follows_the_reference, "sft", _LONG | _COMPILED),
         "pretrain": partial(follows_the_reference, "pretrain", {"optim.name": "muon", "mtp.depth": 1}),
         "distill": distill,
         "dpo": partial(follows_the_reference, "dpo", {"optim.lr": 1e-4}),

@@ -29,6 +29,7 @@ from rich.text import Text  # noqa: E402
 
 import bounded  # noqa: E402
 import drivetrain  # noqa: E402
+import gpu_memory  # noqa: E402
 import workloads  # noqa: E402
 from bounded import Outcome  # noqa: E402
 from drivetrain.engine.hardware import available_cores, hardware_name  # noqa: E402
@@ -38,11 +39,14 @@ from gpu_speed import Bench  # noqa: E402
 
 FORMAT_VERSION = 1
 CHECKS = ("tests", *CASES)  # these run side by side, and share one limit
-LIMITS = {"checks": 570, "speed": 5400, "profile": 900}  # seconds
+LIMITS = {"checks": 570, "memory": 1800, "speed": 5400, "profile": 900}  # seconds
 TESTS = ("kernels", "model", "engine", "generation")
 """The folders of tests that get a process of their own. `others` has the rest."""
 SHORT = ("tests/engine", "recipes/sft", "recipes/grpo-moe", "resume/kill", "layouts/tp", "speed/sft", "profile/sft")
-PACKAGES = ("torch", "triton", "transformers", "torchao", "trl", "liger-kernel", "peft", "flash-attn-3", "flash-attn-4")
+PACKAGES = (
+    "torch", "triton", "transformers", "torchao", "bitsandbytes", "compressed-tensors", "trl", "liger-kernel", "peft",
+    "flash-attn-3", "flash-attn-4",
+)  # fmt: skip
 
 
 def parse() -> argparse.Namespace:
@@ -56,7 +60,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--short", action="store_true", help="run only a case or two of each part")
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     arguments = parser.parse_args()
-    parts = {"tests": [*TESTS, "others"], **CASES, "speed": workloads.GPU, "profile": workloads.GPU}
+    parts = {"tests": [*TESTS, "others"], **CASES, "memory": gpu_memory.CASES}
+    parts |= {"speed": workloads.GPU, "profile": workloads.GPU}
     every = [f"{part}/{name}" for part, names in parts.items() for name in names]
     if unknown := [word for word in arguments.only if word not in (*parts, *every)]:
         parser.error(f"there is no {unknown[0]}; there are {', '.join(every)}")
@@ -100,6 +105,13 @@ def checks(cases: list, inputs: Path, device: str, environment: dict, deadline: 
     room = torch.cuda.get_device_properties(0).total_memory // (5 * 2**30) if device == "cuda" else 64
     with ThreadPoolExecutor(max(1, min(available_cores(), room))) as pool:
         yield from (future.result() for future in as_completed([pool.submit(check, *case) for case in cases]))
+
+
+def large_models(cases: list, device: str, environment: dict, deadline: float) -> Iterator[Outcome]:
+    """One at a time, since each may fill the device."""
+    for part, name in cases:
+        if part == "memory":
+            yield bounded.run(part, name, [gpu_memory.__file__, name, device], deadline, environment)
 
 
 def machine(device: torch.device) -> dict:
@@ -150,6 +162,7 @@ def main() -> int:
         cases = [case for case in arguments.cases if case[0] in CHECKS]
         record("checks", partial(checks, cases, inputs, device.type, environment))
         outcomes.sort(key=lambda each: cases.index((each.part, each.name)))
+        record("memory", partial(large_models, arguments.cases, device.type, environment))
         record("speed", lambda deadline: bench(deadline).speeds(timed("speed")))
         record("profile", lambda deadline: bench(deadline).profiles(timed("profile")))
     show(outcomes, report["machine"]["device"] + ", as a rehearsal whose timings mean nothing" * arguments.rehearse)

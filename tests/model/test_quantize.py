@@ -18,7 +18,8 @@ from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation.request import Request
 from drivetrain.kernels.quantization import bitsandbytes
 from drivetrain.model.quantized_matrix import QuantizedMatrix
-from tests.support import tiny
+from tests.support import tiny, vision
+from tests.support.paths import ROOT
 from tests.support.ranks import losses, on_ranks
 
 SIZES = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}  # some rows are whole blocks, some are not
@@ -246,6 +247,38 @@ def test_the_other_recipes_train_as_lora_does_on_the_rounded_model(recipe, pair_
         config, {"model.source": tmp_path / "rounded", "run.dir": tmp_path / "plain"}
     )
     assert losses(found.folder) == pytest.approx(losses(expected.folder), rel=1e-4)
+
+
+def test_generate_holds_a_model_so_too(talker, tmp_path):
+    tiny.make_engine(talker, lora={"rank": 1}, model={"quantize": "nf4"}).export(tmp_path / "rounded")
+    reply = partial(drivetrain.generate, prompts=["why", "a cat"], max_new_tokens=8, precision="fp32")
+    found, expected = reply(talker, settings={"model.quantize": "nf4"}), reply(tmp_path / "rounded")
+    assert [each.tokens for (each,) in found] == [each.tokens for (each,) in expected]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", slow("gemma3")])
+def test_a_model_with_a_tower_trains_as_lora_does_on_the_rounded_one(config, vision_model, tmp_path, family):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", vision.mixed_rows(tmp_path, (1, 0, 2, 1)))
+    config |= {"model.source": vision_model(family), "data.train": rows, "lora.rank": 4, "train.steps": 2}
+    tiny.make_engine(config["model.source"], lora={"rank": 1}, model={"quantize": "nf4"}).export(tmp_path / "rounded")
+    expected = drivetrain.sft(config, {"model.source": tmp_path / "rounded", "run.dir": tmp_path / "plain"})
+    assert losses(drivetrain.sft(config, QLORA).folder) == pytest.approx(losses(expected.folder), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [QLORA, slow({"train.qat": "int4"}), slow({"optim.state": "int8", "optim.master_weights": False})]
+)
+def test_verify_agrees(config, model, settings):
+    assert drivetrain.verify("sft", config, settings, {"model.source": model, "parallel.workers": 2}).error < 1e-4
+
+
+@pytest.mark.slow
+def test_self_play_goes_on_from_a_cold_start_s_adapter(tmp_path):
+    example, short = ROOT / "examples/phrases/selfplay.toml", {"rounds": 1, "sentences": 12, "passes": 1}
+    first = drivetrain.selfplay(example, {"cold.steps": 150, "selfplay": short, "run.dir": tmp_path / "first"})
+    again = {"model": {"source": first.model, "init": "pretrained"}, "cold.steps": 3, "run.dir": tmp_path / "second"}
+    second = drivetrain.selfplay(example, {"selfplay": short}, again, QLORA)
+    assert drivetrain.trees(second.folder) and (second.folder / "adapter/adapter_quantization.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def write_card(folder: Path, source: ModelSource, training: Training | None, is_
     base = _base(source, training, is_adapter)
     lines = [_origin(source, training, base, is_adapter)]
     if training:
-        lines += [*_quantization(training.config, is_adapter), "", *_method(training), *_data(training.config)]
+        lines += [*_quantization(source, is_adapter), "", *_method(training), *_data(training.config)]
         lines += ["", "## Settings", "", "The others had Drivetrain's defaults.", ""]
         lines += ["```toml", *_settings(training), "```"]
     metadata = _metadata(source, training, base, is_adapter)
@@ -106,9 +106,12 @@ def _origin(source: ModelSource, training: Training | None, base: str, is_adapte
     return f"An export of {name}, written by Drivetrain."
 
 
-def _quantization(config: RecipeConfig, is_adapter: bool) -> list[str]:
-    if not (kind := getattr(config.model, "quantize", None)):
+def _quantization(source: ModelSource, is_adapter: bool) -> list[str]:
+    if qat := source.spec.qat:
+        return [f"Its layers were trained in {qat.scheme}, and are stored so, in compressed-tensors' format."]
+    if not source.spec.quantize:
         return []
+    kind = source.spec.quantize.scheme
     if is_adapter:
         return [f"It was trained on the quantised base, so it belongs on the base as bitsandbytes loads it in {kind}."]
     return [f"The base was held in {kind}, and these weights are the adapter merged into the dequantised base."]
