@@ -6,7 +6,8 @@ import torch
 from drivetrain.checkpoints import initial_weights
 from drivetrain.engine import model_setup, narrow_state, offload
 from drivetrain.engine.hardware import logit_bytes
-from drivetrain.kernels import attention, softmax
+from drivetrain.kernels import attention, quantization, softmax
+from drivetrain.model import quantized_matrix
 from drivetrain.parallel.dims import ParallelDims
 from tests.support.fakes import fake_rank
 from tests.support.one_gpu import CASES, QLORA, Case
@@ -16,7 +17,7 @@ def counted(case, layout, monkeypatch):
     """The peak GiB of loading and a step, with a GPU's sizes of chunks. Weights are read into the host's memory."""
     monkeypatch.setattr(model_setup, "logit_bytes", lambda *_: logit_bytes("cuda", case.memory * 2**30))
     monkeypatch.setattr(attention, "widens_backward", lambda *_: False)
-    for sizes in (narrow_state._CHUNK, softmax._BLOCK_LOGITS):
+    for sizes in (narrow_state._CHUNK, quantization._CHUNK, softmax._BLOCK_LOGITS, quantized_matrix.WIDENED):
         monkeypatch.setitem(sizes, "cpu", sizes["cuda"])
     with fake_rank(ParallelDims()) as (mesh, ledger):
         on_host = ledger.host_tensor

@@ -17,7 +17,7 @@ from drivetrain.data.example import Example
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.generation.request import Request
 from drivetrain.kernels.quantization import bitsandbytes
-from drivetrain.model.quantized_matrix import QuantizedMatrix
+from drivetrain.model.quantized_matrix import WIDENED, QuantizedMatrix
 from tests.support import tiny, vision
 from tests.support.paths import ROOT
 from tests.support.ranks import losses, on_ranks
@@ -34,6 +34,12 @@ def slow(*values):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("base"), "llama-biased", **SIZES)
+
+
+@pytest.fixture(autouse=True)
+def _widened_in_blocks(monkeypatch):
+    """Some matrices are then one block, and others several, of which the last is shorter."""
+    monkeypatch.setitem(WIDENED, "cpu", 4200)
 
 
 def in_bitsandbytes(folder, scheme=None, **options):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from drivetrain.checkpoints.export import ExportSettings, export_adapted, export_model
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.engine.allocator import release_freed_memory
 from drivetrain.errors import RunError
 from drivetrain.model.names import MTP_PREFIX
 from drivetrain.parallel.weights import ParallelModel
@@ -17,6 +18,7 @@ def export_weights(weights: ParallelModel, source: ModelSource, destination: Pat
     trained, mesh = weights.trainable(weights.masters).items(), weights.mesh
     tensors = weights.gather_to_rank0({name: master for name, master in trained if not name.startswith("ahead.")})
     failure = None
+    release_freed_memory()
     try:
         if mesh.is_rank0 and weights.lora:
             export_adapted(destination, source, weights.lora, dict(tensors), settings)

@@ -15,7 +15,7 @@ from torch import Tensor
 from drivetrain.errors import InputError
 
 BLOCK = 64  # values that share a scale
-_CHUNK = 2**22  # values that are quantised at once, since the quantiser takes several fp32 copies
+_CHUNK = {"cpu": 2**18, "cuda": 2**24}  # values that are quantised at once, since that takes several fp32 copies
 _FINEST = 1e-4  # of a block's largest value. The CPU's kernel cannot tell closer levels apart
 
 
@@ -54,8 +54,8 @@ def quantize(matrix: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     """A matrix's codes and fp32 scales: two NF4 codes a byte and a scale a group, or int8 and a scale a row."""
     bitsandbytes()
     *rows, columns = matrix.shape
-    codes, scales = [], []
-    for chunk in matrix.reshape(-1, columns).split(BLOCK * max(1, _CHUNK // (BLOCK * columns))):
+    codes, scales, size = [], [], _CHUNK[matrix.device.type]
+    for chunk in matrix.reshape(-1, columns).split(BLOCK * max(1, size // (BLOCK * columns))):
         if scheme == "int8":
             own_codes, own_scales, _ = torch.ops.bitsandbytes.int8_vectorwise_quant(chunk.half())
         else:

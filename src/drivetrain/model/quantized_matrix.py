@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from drivetrain.kernels.quantization import bitsandbytes, dequantize, group_size
 from drivetrain.model.spec import Quantization
 
+Matmul = Callable[[Tensor, Tensor], Tensor]
+
+WIDENED = {"cpu": 2**20, "cuda": 2**27}
+"""Values of a dense matrix that are widened at once. On a CPU, larger blocks would leave holes in the heap."""
+
 
 class QuantizedMatrix(nn.Module):
     """The codes and scales of a matrix or a stack of them, and the factors of any adapters from earlier runs.
@@ -45,11 +50,11 @@ class QuantizedMatrix(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """As `F.linear`."""
-        out = _linear(x, *self._encoded(), False) if torch.compiler.is_compiling() else self.grouped(x, F.linear)
+        out = _linear(x, *self._encoded(), False) if torch.compiler.is_compiling() else self.grouped(x, None)
         return out if bias is None else out + bias
 
-    def grouped(self, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """The product by a function like `F.linear`, such as the experts' grouped matmul."""
+    def grouped(self, x: Tensor, matmul: Matmul | None) -> Tensor:
+        """The product with a stack of experts, by a function like `F.linear`, or else with a dense matrix."""
         return _Product.apply(x, self._encoded(), matmul)
 
     def _encoded(self) -> "_Encoded":
@@ -72,17 +77,46 @@ class _Encoded(NamedTuple):
             return weight
         return weight.addmm_(self.left, self.right) if weight.ndim == 2 else weight.baddbmm_(self.left, self.right)
 
+    def linear(self, x: Tensor) -> Tensor:
+        """`x` times a dense matrix's transpose."""
+        blocks = self._blocks()
+        if len(blocks) == 1:
+            return F.linear(x, self.matrix())
+        out = x.new_empty(*x.shape[:-1], len(self.codes))
+        for rows, block in blocks:
+            out[..., rows] = F.linear(x, block.matrix())
+        return out
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        """The gradient of `linear`'s input."""
+        blocks = self._blocks()
+        if len(blocks) == 1:
+            return grad @ self.matrix()
+        total = grad.new_zeros(*grad.shape[:-1], self.stop - self.start, dtype=torch.float32)
+        for rows, block in blocks:
+            total += grad[..., rows] @ block.matrix()
+        return total.to(grad.dtype)
+
+    def _blocks(self) -> list[tuple[slice, "_Encoded"]]:
+        size, blocks = max(1, WIDENED[self.codes.device.type] // (self.stop - self.start)), []
+        for rows in (slice(first, first + size) for first in range(0, len(self.codes), size)):
+            left = None if self.left is None else self.left[rows]
+            blocks.append((rows, self._replace(codes=self.codes[rows], scales=self.scales[rows], left=left)))
+        return blocks
+
 
 class _Product(torch.autograd.Function):
     """A product that does not keep the widened matrix for its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, encoded: _Encoded, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, encoded: _Encoded, matmul: Matmul | None) -> Tensor:
         ctx.encoded, ctx.matmul = encoded, matmul
-        return matmul(x, encoded.matrix())
+        return matmul(x, encoded.matrix()) if matmul else encoded.linear(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if not ctx.matmul:
+            return ctx.encoded.input_gradient(grad), None, None
         return ctx.matmul(grad.contiguous(), ctx.encoded.matrix().mT), None, None
 
 
@@ -92,8 +126,8 @@ def _linear(
     backward: bool,
 ) -> Tensor:  # fmt: skip
     """The same as one operator. A compiler that saw inside would keep the forward pass's matrix for the backward."""
-    weight = _Encoded(codes, scales, left, right, start, stop).matrix()
-    return F.linear(x, weight.T if backward else weight)
+    encoded = _Encoded(codes, scales, left, right, start, stop)
+    return encoded.input_gradient(x) if backward else encoded.linear(x)
 
 
 @_linear.register_fake

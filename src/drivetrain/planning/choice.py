@@ -136,12 +136,13 @@ def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> It
     """The token budgets to try for a microbatch, largest first, without any that divides a step as the last did.
 
     A CPU's matmuls are at full speed by a thousand tokens. In fp32 half as many nearly do, which is the better trade
-    for a transformers model, whose layers keep more, and beside a tower, whose activations come on top.
+    for a transformers model, whose layers keep more, and beside a tower, whose activations come on top. So it is for a
+    quantised model, whose weights would otherwise take less than its activations.
     """
     budget, least = 32768 * dims.cp, 1024
     if compute.device.type == "cpu":
-        heavy = work.spec.transformers or work.spec.vision
-        budget, least = 640 if heavy and compute.precision == "fp32" else 1280, 256
+        heavy, is_quantized = work.spec.transformers or work.spec.vision, work.spec.quantize and work.lora
+        budget, least = 640 if (heavy and compute.precision == "fp32") or is_quantized else 1280, 256
     before = None
     while budget >= least:
         division = microbatches(work.examples, dims, budget)

@@ -7,6 +7,7 @@ from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_siz
 from drivetrain.kernels.attention import widens_backward
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.kernels.quantization import BLOCK
+from drivetrain.model.quantized_matrix import WIDENED
 from drivetrain.model.spec import ModelSpec
 from drivetrain.planning.stage_sizes import StageSize
 from drivetrain.planning.workload import Microbatches, Workload, microbatches
@@ -118,7 +119,8 @@ def _backward_starts(
     in_layer = kept * (recomputes or not work.trained)
     in_layer += tokens * size * work.trained * (2 * inner + (1 + block.visits) * spec.hidden_size)
     if spec.quantize and not learns:  # a matrix is widened for its matmul, and int8 in two steps
-        in_layer += block.largest * size * (1 + (spec.quantize.scheme == "int8"))
+        widened = block.largest if block.experts else min(block.largest, WIDENED[hardware.device])
+        in_layer += widened * size * (1 + (spec.quantize.scheme == "int8"))
     waits = stage.last and (fsdp or spec.tied_embeddings)  # the head's gradient, for the embedding's
     in_layer += learns * size * (block.largest + stage.table * waits)
     # By the time that FSDP holds a layer's gradients in fp32, that layer's activations are gone.
