@@ -148,8 +148,9 @@ def one_billion(scratch: Path) -> None:
     model = workloads.random_model("llama-3.2-1b", AutoTokenizer.from_pretrained(workloads.SMOLLM), scratch / "1b")
     settings = {"model.source": model, "data.train": str(workloads.gsm8k_folder() / "sft.jsonl"), "train.steps": 2}
     print("| Run | Peak GiB | Seconds a step |\n" + "| --- " * 3 + "|")
-    for name in ("LoRA", "QLoRA, int8", "QLoRA, nf4"):
-        gib, seconds = sft(settings | RUNS[name], scratch / "run")
+    runs = {name: RUNS[name] for name in ("QLoRA, nf4", "QLoRA, int8", "LoRA")}
+    for name, own in (runs | {"LoRA, with QLoRA's microbatches": LORA | {"train.micro_tokens": 640}}).items():
+        gib, seconds = sft(settings | own | {"train.batch_size": BATCH}, scratch / "run")
         print(f"| {name} | {gib:.2f} | {seconds:.1f} |", flush=True)
         shutil.rmtree(scratch / "run")
 

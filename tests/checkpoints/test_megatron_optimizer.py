@@ -116,6 +116,7 @@ def test_the_state_reaches_the_device(real, device):
             assert torch.equal(held[kind][name].view.cpu(), state.read(kind, name)), (kind, name)
 
 
+@pytest.mark.slow
 def test_any_layout_takes_the_same_state(real, onward, tmp_path):
     onward |= {"model.source": real / "mixtral_ep2/ckpt"}
     alone = drivetrain.pretrain(onward | {"run.dir": tmp_path / "alone"})

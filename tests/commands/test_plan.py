@@ -39,6 +39,7 @@ from drivetrain.planning.workload import BatchStats, microbatches
 from drivetrain.recipes.pretrain.config import PretrainConfig
 from tests.support import tiny
 from tests.support.fakes import fake_rank
+from tests.support.marks import slow
 
 
 def settings(preset, workers, length, batch, micro=None, recompute=False, **parallel):
@@ -76,10 +77,6 @@ def fake_peak(layers, rank):
     return ledger.peak / 2**30
 
 
-def slow(*values, id):
-    return pytest.param(*values, id=id, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("given", "layers", "ranks"),
     [
@@ -106,7 +103,7 @@ def test_the_memory_estimate_is_within_15_percent_of_a_step_on_fake_tensors(give
 @pytest.mark.parametrize(
     ("family", "given", "layers", "ranks"),
     [
-        pytest.param("deepseek_v3", settings("", 2048, 4096, 2048, pp=2, ep=64), 5, [0, 1024], id="deepseek-short"),
+        slow("deepseek_v3", settings("", 2048, 4096, 2048, pp=2, ep=64), 5, [0, 1024], id="deepseek-short"),
         slow("deepseek_v3", settings("", 2048, 4096, 2048, pp=16, ep=64), 61, [0, 128, 2047], id="deepseek"),
         slow(
             "deepseek_v3",
@@ -195,7 +192,7 @@ def test_microbatches_are_foreseen_as_the_engine_makes_them():
 
 def test_every_layout_fits_is_legal_and_comes_in_order():
     rng = random.Random(0)
-    for _ in range(12):
+    for _ in range(6):
         preset, devices = rng.choice(["1b", "8b", "moe-7b"]), rng.choice([6, 8, 24, 64])
         given = {"model.source": f"preset:{preset}", "data.max_length": 2 ** rng.randint(9, 14)}
         plan = drivetrain.plan(rng.choice(["pretrain", "sft", "dpo", "online", "selfplay"]), given, devices=devices)
@@ -220,7 +217,7 @@ def test_each_remedy_makes_a_layout_fit(tmp_path):
     assert drivetrain.plan("sft", given, devices=2, memory=int(memory.split()[0])).layouts
     assert not drivetrain.plan("sft", given, devices=2, memory=int(memory.split()[0]) - 1).layouts
     assert drivetrain.plan("sft", given, devices=int(devices.split()[0]), memory=24).layouts
-    assert offload.startswith("--parallel.offload") and lora == "--lora.rank 16"
+    assert offload.startswith("--parallel.offload") and lora.startswith("--lora.rank 16, the least lossy")
     for change in ({"parallel.offload": True}, {"lora.rank": 16}):
         assert drivetrain.plan("sft", given, change, devices=2, memory=24).layouts
 

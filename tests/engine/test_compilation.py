@@ -23,6 +23,7 @@ from drivetrain.planning.workload import BatchStats, Workload
 from tests.support import tiny
 from tests.support.compiling import uneven_steps
 from tests.support.decoding import decode, requests
+from tests.support.marks import slow
 from tests.support.oracles import plain_sft
 from tests.support.ranks import command, losses, on_ranks
 
@@ -60,7 +61,7 @@ class OnRanks:
 
 @pytest.mark.parametrize(
     "layout",
-    [{"workers": 4, "tp": 2, "ep": 2}, pytest.param({"workers": 4, "cp": 2, "pp": 2}, marks=pytest.mark.slow)],
+    [{"workers": 2, "tp": 2}, slow({"workers": 4, "tp": 2, "ep": 2}), slow({"workers": 4, "cp": 2, "pp": 2})],
     ids=str,
 )
 def test_the_axes_bring_no_graph_break_and_no_recompilation(model_of, layout):

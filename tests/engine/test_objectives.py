@@ -21,7 +21,8 @@ from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.recipes.distill.teacher import with_teacher
 from tests.support import corpora, tiny
-from tests.support.layouts import AXES, layout_of, random_layout
+from tests.support.layouts import layout_of, random_layout
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 MOE = MoeLossConfig(balance=0.3, z_loss=0.05)
@@ -240,10 +241,8 @@ def check(layout, cases):
 @pytest.mark.parametrize(
     "layout",
     [
-        *(
-            pytest.param(layout_of([axis], 3), id=f"{axis}3", marks=[pytest.mark.slow] * (axis == "dp"))
-            for axis in AXES
-        ),
+        *(pytest.param(layout_of([axis], 3), id=f"{axis}3") for axis in ("pp", "tp")),
+        *(slow(layout_of([axis], 3), id=f"{axis}3") for axis in ("dp", "cp", "ep")),
         pytest.param({"pp": 2, "tp": 2, "cp": 2, "ep": 2, "interleave": 2}, id="all", marks=pytest.mark.slow),
     ],
 )

@@ -9,6 +9,7 @@ from drivetrain.generation.inference_model import InferenceModel
 from tests.generation.test_paged_cache import no_capture, paged  # noqa: F401
 from tests.support import tiny, zoo
 from tests.support.decoding import STOPS, requests
+from tests.support.marks import slow
 
 
 class Echo:
@@ -50,7 +51,7 @@ def test_each_turn_is_sampled_after_all_that_came_before(model_of, zoo_model, ki
         torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=5e-5, rtol=0)
 
 
-@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("samples", [1, slow(3)])
 @pytest.mark.parametrize("cache", [lambda engine: engine, paged])
 def test_the_ids_depend_on_neither_the_delays_nor_the_room(model, cache, samples):
     engine, asked = cache(tiny.make_engine(model, micro_tokens=60, frozen=True)), requests(16)[1::2]

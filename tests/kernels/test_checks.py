@@ -14,6 +14,7 @@ from drivetrain.kernels.cases import CASES, KernelSizes
 from drivetrain.kernels.check import available_kernels, check
 from tests.support import tiny
 from tests.support.decoding import requests
+from tests.support.marks import slow
 from tests.support.oracles import plain_sft
 from tests.support.ranks import losses, on_ranks
 
@@ -34,8 +35,8 @@ FUNCTIONS = [  # each kernel's forward and backward passes
     ("triton_heads", "gpu.heads.SplitHeads.forward"),
     ("triton_heads", "gpu.heads.SplitHeads.backward"),
     ("triton_swiglu", "gpu.swiglu.swiglu"),
-    ("triton", "gpu.attention.Attention.forward"),
-    ("triton", "gpu.attention.Attention.backward"),
+    slow("triton", "gpu.attention.Attention.forward"),
+    slow("triton", "gpu.attention.Attention.backward"),
     ("triton_softmax", "gpu.softmax.logsumexp"),
     ("triton_permute", "gpu.permute.scatter"),
     ("triton_permute", "gpu.permute.gather"),
@@ -99,7 +100,7 @@ def last_is_nan(x):
     ids=["wrong", "nan", "unbuilt"],
 )
 def test_the_run_says_why_and_ends_right(config, cli, tmp_path, triton_device, change, why):
-    config |= {"train.device": triton_device}
+    config |= {"train.device": triton_device, "train.steps": 2}
     assert (
         "compute; SDPA per segment; micro"
         in cli("sft", config, {"train.fast_kernels": False, "run.dir": tmp_path / "plain"})[2]

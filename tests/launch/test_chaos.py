@@ -13,6 +13,7 @@ import drivetrain
 from drivetrain.training import start
 from tests.support import saboteur, tiny
 from tests.support.faults import COLD, EACH, KINDS, RUNS, STEPS, assert_explained, assert_undisturbed
+from tests.support.marks import slow
 from tests.support.ranks import alive, wait_until
 from tests.support.saboteur import Mishap
 
@@ -72,7 +73,8 @@ def test_five_faults_change_nothing(config_of, tmp_path, number):
     ("recipe", "layout", "planned"),
     [
         ("dpo", {"workers": 2}, [("nan backward", 2, 1), ("kill", 4, 1), ("full checkpoint", 5, 1), ("damage", 9, 0)]),
-        ("online", {"pp": 2, "workers": 2}, [("nan", 1, 1), ("nan forward", 2), ("kill", 5), ("nan forward", 7, 1)]),
+        slow("online", {"pp": 2, "workers": 2},
+             [("nan", 1, 1), ("nan forward", 2), ("kill", 5), ("nan forward", 7, 1)]),
     ],
 )  # fmt: skip
 def test_a_few_faults_change_nothing(config_of, tmp_path, monkeypatch, recipe, layout, planned):

@@ -23,6 +23,7 @@ from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training import folder as run_folder
 from drivetrain.training import start
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.ranks import alive, command, listening, losses, on_ranks, training, wait_until
 
 LONG = {"train.steps": 8, "train.batch_size": 5, "optim.lr": 3e-3, "optim.eps": 1e-6, "optim.weight_decay": 0.1}
@@ -32,7 +33,7 @@ LONG = {"train.steps": 8, "train.batch_size": 5, "optim.lr": 3e-3, "optim.eps": 
     ("recipe", "variant", "layouts"),
     [
         ("sft", "llama", [{"tp": 2, "pp": 2}, {"workers": 3}, {"workers": 3}]),
-        ("dpo", "qwen2-moe", [{"workers": 4, "ep": 2}, {}, {"cp": 2, "pp": 3, "shards": 1}]),
+        slow("dpo", "qwen2-moe", [{"workers": 4, "ep": 2}, {}, {"cp": 2, "pp": 3, "shards": 1}]),
     ],
 )
 def test_a_run_resumes_under_other_layouts(config, pair_config, model_of, tmp_path, recipe, variant, layouts):

@@ -18,6 +18,7 @@ from drivetrain.engine.hardware import ComputeSettings, choose_device
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.engine.schedule import LrSchedule
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.ranks import losses, on_ranks
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -41,10 +42,6 @@ def loaded(folder, **settings):
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **settings)
     assert not any(info.values()), info
     return model
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -19,16 +19,13 @@ from drivetrain.generation.request import Request
 from drivetrain.kernels.quantization import bitsandbytes
 from drivetrain.model.quantized_matrix import WIDENED, QuantizedMatrix
 from tests.support import tiny, vision
+from tests.support.marks import slow
 from tests.support.paths import ROOT
 from tests.support.ranks import losses, on_ranks
 
 SIZES = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}  # some rows are whole blocks, some are not
 EXAMPLES = tiny.random_examples(5)
 QLORA = {"lora.rank": 4, "model.quantize": "nf4"}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

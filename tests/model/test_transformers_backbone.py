@@ -18,6 +18,7 @@ from drivetrain.model.spec import LogitTransform
 from drivetrain.model.transformers_backbone.head import FusedHead
 from tests.model import sweep
 from tests.support import tiny, zoo
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 PACKED = [
@@ -42,7 +43,7 @@ def _sharded_steps(folders, mesh):
     return [sweep.sharded_step(folder, mesh) for folder in folders]
 
 
-@pytest.mark.parametrize("kinds", [PACKED, PADDED], ids=["packed", "padded"])
+@pytest.mark.parametrize("kinds", [PACKED, slow(PADDED)], ids=["packed", "padded"])
 def test_two_workers_with_recomputation(zoo_model, kinds):
     folders = list(map(zoo_model, kinds))
     for folder, found in zip(folders, on_ranks(partial(_sharded_steps, folders), folders[0], workers=2), strict=True):

@@ -12,6 +12,7 @@ from drivetrain.engine.losses import CrossEntropyLoss
 from tests.support import tiny
 from tests.support.decoding import requests
 from tests.support.layouts import AXES, layout_of
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 
 MOE = ["qwen3.5-moe", "deepseek", "glm", "gpt-oss"]
@@ -62,7 +63,7 @@ def test_each_axis_and_each_pair_equal_one_process(model_of, axes):
 @pytest.mark.parametrize(
     ("layout", "variants"),
     [
-        ({"tp": 2, "cp": 2, "ep": 2}, MOE),
+        slow({"tp": 2, "cp": 2, "ep": 2}, MOE),
         ({"tp": 3}, ["qwen3.5", "qwen3", "gpt2", "gpt-oss"]),
         pytest.param({"pp": 3}, ["qwen3.5", "gpt2", "deepseek"], marks=pytest.mark.slow),
         pytest.param({"tp": 4, "workers": 8}, tiny.FAMILIES, marks=pytest.mark.slow),

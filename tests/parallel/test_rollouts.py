@@ -20,6 +20,7 @@ from drivetrain.model.router import Router
 from tests.support import tiny
 from tests.support.decoding import requests
 from tests.support.layouts import AXES, MODELS, SIZES, layout_of, random_layout
+from tests.support.marks import slow
 from tests.support.ranks import on_ranks
 from tests.support.rollouts import assert_same_run, moe_case
 
@@ -81,11 +82,7 @@ def check(folder, layout, asked, sampling, out, lora=None, device="cpu"):
 @pytest.mark.parametrize(
     ("layout", "lora"),
     [
-        *(pytest.param(layout_of([axis], 3), None, id=f"{axis}3") for axis in ("pp", "ep")),
-        *(
-            pytest.param(layout_of([axis], 3), None, id=f"{axis}3", marks=pytest.mark.slow)
-            for axis in ("dp", "tp", "cp")
-        ),
+        *(slow(layout_of([axis], 3), None, id=f"{axis}3") for axis in AXES),
         pytest.param(layout_of(["cp"]), None, id="cp"),
         pytest.param({"tp": 2, "ep": 2}, {"rank": 4}, id="lora"),
         pytest.param({"pp": 2, "interleave": 2, "offload": True}, None, id="interleaved-offloaded"),

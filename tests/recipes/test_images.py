@@ -18,6 +18,7 @@ from drivetrain.data.images import loader
 from drivetrain.data.images.processor import ImageProcessor
 from drivetrain.errors import InputError
 from tests.support import tiny, vision, zoo
+from tests.support.marks import slow
 from tests.support.paths import ROOT
 from tests.support.ranks import losses
 
@@ -77,7 +78,7 @@ def test_the_tower_has_a_rate_of_its_own(seeing):
     assert all(step == pytest.approx(1e-3 if "merger" in name else 0, abs=1e-5) for name, step in moved.items())
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["idefics3", slow("gemma3")])
 @pytest.mark.parametrize("train", ["none", "projector", "all"])
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_peft_and_we_read_the_adapter_with_any_trained_tower(seeing, vision_model, rows, tmp_path, family, train):

@@ -15,6 +15,7 @@ from drivetrain.engine.engine import Engine
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.planning import local
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.ranks import losses
 
 
@@ -34,7 +35,7 @@ def incidents(run):
     return [line for line in tiny.metrics(run.folder, "incidents.jsonl") if line["kind"] == "memory"]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
 def test_a_step_is_tried_again_with_less_and_a_resumed_run_starts_there(config, tmp_path, monkeypatch, precision):
     config |= {"train.steps": 4, "train.precision": precision, "optim.lr": 1e-3, "data.split": "80,20"}
     plain = drivetrain.sft(config, {"run.dir": tmp_path / "plain"})

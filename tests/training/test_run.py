@@ -22,6 +22,7 @@ from drivetrain.engine.engine import Engine
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training.folder import RunFolder
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.paths import SAVED
 
 # Three steps an epoch, so seven steps cross two epoch boundaries.
@@ -188,7 +189,7 @@ def test_a_test_share_is_scored_once_at_the_end(config):
     ]
 
 
-@pytest.mark.parametrize("failure", [Crash(), OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "disk"])
+@pytest.mark.parametrize("failure", [Crash(), slow(OSError(errno.ENOSPC, "No space left"))], ids=["kill", "disk"])
 def test_a_failure_at_any_point_of_any_save_leaves_a_checkpoint_to_resume_from(config, tmp_path, monkeypatch, failure):
     config |= {"train.steps": 2, "run.keep": 1}
     whole = drivetrain.sft(config, {"run.dir": tmp_path / "whole"}).folder

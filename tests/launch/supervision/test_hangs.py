@@ -24,6 +24,7 @@ from drivetrain.launch.supervision.watchdog import guarded
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training import start
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.paths import SCORERS
 from tests.support.ranks import alive, command, listening, training, wait_until
 from tests.support.rollouts import moe_case
@@ -82,7 +83,7 @@ def saving_alone(waits_for_it, mesh):
             saved.result() if waits_for_it else mesh.world.all_gather_object(None)
 
 
-@pytest.mark.parametrize(("waits_for_it", "operation"), [(True, "all_reduce"), (False, "all_gather")])
+@pytest.mark.parametrize(("waits_for_it", "operation"), [(True, "all_reduce"), slow(False, "all_gather")])
 def test_a_save_s_collective_is_told_from_a_step_s(model, waits_for_it, operation):
     with pytest.raises(RunError, match=f"rank 0 .* waiting for {operation} among all ranks, .*; rank 1 never"):
         timed(partial(saving_alone, waits_for_it), model, workers=2)
@@ -107,7 +108,7 @@ def test_waiting_for_a_compiler_that_works_is_no_hang():
         assert eval(code, {"run": subprocess.run, "busy": busy}) == 0
 
 
-@pytest.mark.parametrize(("function", "workers"), [("asleep", 1), ("backtracking", 1), ("spinning", 2)])
+@pytest.mark.parametrize(("function", "workers"), [("asleep", 1), slow("backtracking", 1), ("spinning", 2)])
 def test_a_reward_function_that_never_returns_is_named(online_config, function, workers):
     settings = {"reward.function": f"{SCORERS}:{function}", "run.timeout": 3, "parallel.workers": workers}
     settings["run.max_restarts"] = int(function == "asleep")

@@ -137,6 +137,7 @@ def test_ctrl_c_quits_at_once_if_repeated_or_before_the_first_step(config, cli, 
     assert not list(config["run.dir"].glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_self_play_stops_in_its_cold_start_and_within_a_search(config_of, tmp_path, cli, monkeypatch):
     config = config_of("selfplay", {}) | {"selfplay.rounds": 1}
     whole = drivetrain.selfplay(config, {"run.dir": tmp_path / "whole"})

@@ -14,6 +14,7 @@ import drivetrain
 from drivetrain.errors import InputError, RunError
 from drivetrain.recipes.selfplay.translation.translator import TreeSearch
 from tests.support import tiny
+from tests.support.marks import slow
 from tests.support.paths import EXAMPLE, FOLDERS, PHRASES
 
 
@@ -129,7 +130,7 @@ def die(*arguments):
     raise Killed
 
 
-@pytest.mark.parametrize("more", [{}, {"selfplay.reference": "start", "lora.rank": 2}])
+@pytest.mark.parametrize("more", [{}, slow({"selfplay.reference": "start", "lora.rank": 2})])
 def test_a_run_resumes_in_the_cold_start_in_a_search_and_between_updates(short, tmp_path, monkeypatch, more):
     config = short | more | {"cold.steps": 3, "cold.optim.lr": 1e-4, "run.save_every": 2}
     config["cold"] = {key: value for key, value in short["cold"].items() if key != "epochs"}
