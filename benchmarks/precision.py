@@ -34,7 +34,6 @@ RUNS = {
     "QLoRA, int8": LORA | {"model.quantize": "int8"},
     "QLoRA, nf4": NF4,
     "QAT, int4": FULL | {"train.qat": "int4"},
-    "QAT, int4, with a teacher": FULL | {"train.qat": "int4", "distill.alpha": 0.5},
 }
 PEFT, UNTRAINED = "PEFT, nf4", "untrained"
 _PEAK = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
@@ -136,8 +135,7 @@ def compare(names: list[str], steps: int, scratch: Path) -> None:
                 name, validation_loss(train_with_peft(rows, scratch) if name == PEFT else workloads.SMOLLM, held_out)
             )
             continue
-        teacher = {"distill.teacher": str(scratch / "default")} if "distill.alpha" in RUNS[name] else {}
-        gib, seconds = sft(common | RUNS[name] | teacher | {"train.batch_size": BATCH}, scratch / name)
+        gib, seconds = sft(common | RUNS[name] | {"train.batch_size": BATCH}, scratch / name)
         report(name, validation_loss(scratch / name / "model", held_out), f"{gib:.2f}", f"{seconds:.2f}")
         for label, loss in further_losses(name, scratch / name, held_out).items():
             report(f"... {label}", loss)
@@ -147,11 +145,11 @@ def one_billion(scratch: Path) -> None:
     """LoRA's and QLoRA's peaks over a whole command, for Llama-3.2-1B's shape with random weights in bf16 files."""
     model = workloads.random_model("llama-3.2-1b", AutoTokenizer.from_pretrained(workloads.SMOLLM), scratch / "1b")
     settings = {"model.source": model, "data.train": str(workloads.gsm8k_folder() / "sft.jsonl"), "train.steps": 2}
-    print("| Run | Peak GiB | Seconds a step |\n" + "| --- " * 3 + "|")
+    print("| Run | Peak GiB |\n| --- | --- |")
     runs = {name: RUNS[name] for name in ("QLoRA, nf4", "QLoRA, int8", "LoRA")}
     for name, own in (runs | {"LoRA, with QLoRA's microbatches": LORA | {"train.micro_tokens": 640}}).items():
-        gib, seconds = sft(settings | own | {"train.batch_size": BATCH}, scratch / "run")
-        print(f"| {name} | {gib:.2f} | {seconds:.1f} |", flush=True)
+        gib, _ = sft(settings | own | {"train.batch_size": BATCH}, scratch / "run")
+        print(f"| {name} | {gib:.2f} |", flush=True)
         shutil.rmtree(scratch / "run")
 
 
@@ -164,8 +162,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if not workloads.gsm8k_folder():
         parser.error("DRIVETRAIN_TEST_DATA must name a folder with data/gsm8k")
-    if "QAT, int4, with a teacher" in arguments.only and "default" not in arguments.only:
-        parser.error("the teacher is the default run's model, so name that run first")
     logging.getLogger("drivetrain").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.large:
