@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -65,7 +65,7 @@ class SourceConfig(ABC):
         if self._skips_merged:  # quantising a merged model would round away most of what its adapter has learned
             self._own_folder = beside
         self.saved = RunCheckpoint(self._own_folder) if is_checkpoint(self._own_folder) else None
-        self.origin: Self | None = None if self.saved is None else self._started_from(self.saved)
+        self.origin = cast(Self | None, self._started_from(self.saved) if self.saved else None)
         """For a run's checkpoint, the model that the run started from."""
         self.end_token: int | None = None
         """The token that training ends its texts with, if it is to be the export's EOS token."""
