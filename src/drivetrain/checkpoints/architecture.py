@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from drivetrain.checkpoints import peft
 from drivetrain.checkpoints.locate import base_of, model_folder
 from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint, find_iteration
+from drivetrain.checkpoints.peft.rope import with_rope
 from drivetrain.checkpoints.quantized_base import recorded_scheme, stored_scheme
 from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
 from drivetrain.checkpoints.run_record import is_checkpoint
@@ -40,7 +40,7 @@ def read_architecture(
         if not (megatron or (folder / "config.json").exists()):
             raise InputError("there is no config.json, and no Megatron checkpoint: no iter_* folder or .metadata")
         stored = megatron.config if megatron else read_json(folder / "config.json")
-        config = standard_config(peft.with_rope(stored, own), settings)
+        config = standard_config(with_rope(stored, own), settings)
         spec = read_spec(config, settings.implementation, vision if has_processor(folder) else None)
         if megatron and spec.transformers:
             why = spec.transformers.reason

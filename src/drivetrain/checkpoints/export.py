@@ -17,7 +17,8 @@ from drivetrain.checkpoints.compressed import compressed, quantization_config, r
 from drivetrain.checkpoints.hf import stored_tensors
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.model_card import Training, write_card
-from drivetrain.checkpoints.peft import write_adapter, write_rope
+from drivetrain.checkpoints.peft.rope import write_rope
+from drivetrain.checkpoints.peft.writing import write_adapter
 from drivetrain.checkpoints.public_names import remove_local_paths
 from drivetrain.checkpoints.quantized_base import record_scheme
 from drivetrain.checkpoints.source import ModelSource

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints.hf import StoredWeights
-from drivetrain.checkpoints.peft import AdapterWeights
+from drivetrain.checkpoints.peft.weights import AdapterWeights
 from drivetrain.kernels.quantization import dequantize, quantize
 from drivetrain.model.canonical import canonical_roles, canonical_shapes, initial_value, transformers_names
 from drivetrain.model.lora import is_adapter

@@ -3,7 +3,10 @@
 import os
 from pathlib import Path
 
-from drivetrain.checkpoints import peft, quantized_base, tokenizer_files
+from drivetrain.checkpoints import quantized_base, tokenizer_files
+from drivetrain.checkpoints.peft.names import ADAPTER_CONFIG
+from drivetrain.checkpoints.peft.reading import read_settings
+from drivetrain.checkpoints.peft.rope import ADAPTER_ROPE
 from drivetrain.checkpoints.run_record import is_run, run_result, saved_checkpoints
 from drivetrain.config.model import PRESET, ModelConfig
 from drivetrain.config.text import read_text
@@ -13,7 +16,7 @@ from drivetrain.data.readers import hub
 from drivetrain.errors import InputError, blame
 from drivetrain.storage import read_json
 
-_SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, peft.CONFIG, peft.ROPE]
+_SMALL_FILES = ["config.json", "generation_config.json", *tokenizer_files.FILES, ADAPTER_CONFIG, ADAPTER_ROPE]
 _SMALL_FILES += [quantized_base.FILE, *processor.FILES]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _PRESETS = Path(__file__).parents[1] / "presets"
@@ -32,19 +35,19 @@ def model_folder(settings: ModelConfig) -> Path:
 
 def base_of(settings: ModelConfig, folder: Path) -> tuple[ModelConfig, Path]:
     """The settings and folder of an adapter's base, or those of any other model itself."""
-    if not (folder / peft.CONFIG).exists():
+    if not (folder / ADAPTER_CONFIG).exists():
         return settings, folder
     with blame(f"the adapter {settings.source}"):
-        recorded = peft.read_settings(folder)
+        recorded = read_settings(folder)
         if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES):
             return settings, folder
         name, revision = recorded.get("base_model_name_or_path"), recorded.get("revision") or None
         if not (name and isinstance(name, str) and isinstance(revision, str | None)):
-            raise InputError(f"{peft.CONFIG} names no model under base_model_name_or_path")
-        with blame(f"base_model_name_or_path in {peft.CONFIG}"):
+            raise InputError(f"{ADAPTER_CONFIG} names no model under base_model_name_or_path")
+        with blame(f"base_model_name_or_path in {ADAPTER_CONFIG}"):
             base = ModelConfig(source=name, revision=revision)
             base_folder = model_folder(base)
-            if (base_folder / peft.CONFIG).exists():
+            if (base_folder / ADAPTER_CONFIG).exists():
                 raise InputError(f"{name} is an adapter too")
     return base, base_folder
 

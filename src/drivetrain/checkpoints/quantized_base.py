@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from drivetrain.checkpoints.hf import FolderWeights, StoredWeights
-from drivetrain.checkpoints.peft import AdapterWeights
+from drivetrain.checkpoints.peft.weights import AdapterWeights
 from drivetrain.checkpoints.transformers_weights import TransformersWeights
 from drivetrain.errors import InputError
 from drivetrain.model.quantize import layer_matrices

@@ -10,11 +10,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints import locate, peft
+from drivetrain.checkpoints import locate
 from drivetrain.checkpoints.compressed import qat_matrices
 from drivetrain.checkpoints.hf import FolderWeights, StoredWeights
 from drivetrain.checkpoints.initial_weights import InitialWeights
 from drivetrain.checkpoints.megatron.weights import MegatronWeights
+from drivetrain.checkpoints.peft.names import ADAPTER_CONFIG, ADAPTER_TENSORS
+from drivetrain.checkpoints.peft.reading import read_changes
+from drivetrain.checkpoints.peft.weights import AdapterWeights, trained_changes
 from drivetrain.checkpoints.quantized_base import quantization_of
 from drivetrain.checkpoints.run_checkpoint import CheckpointWeights, RunCheckpoint, has_own_head
 from drivetrain.checkpoints.source_config import SourceConfig
@@ -82,20 +85,20 @@ class ModelSource(SourceConfig):
         return self._grown(self.weights.files.read(key))
 
     @cached_property
-    def adapters(self) -> list[peft.AdapterWeights]:
+    def adapters(self) -> list[AdapterWeights]:
         """The adapters to merge into the base weights, if this source is an adapter or a LoRA checkpoint."""
         if self.weights and self.saved and self.saved.lora and self.origin:
             self.origin.open()
             own = self.origin.adapter_weights(self.saved.trained(self.origin.spec), self.saved.lora)
             return [*self.origin.adapters, own]
-        if self.weights is None or not (self._own_folder / peft.CONFIG).exists():
+        if self.weights is None or not (self._own_folder / ADAPTER_CONFIG).exists():
             return []
         with blame(self.name):
-            return [peft.read_changes(locate.with_files(self.name, self._own_folder, [peft.TENSORS]), self.weights)]
+            return [read_changes(locate.with_files(self.name, self._own_folder, [ADAPTER_TENSORS]), self.weights)]
 
-    def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> peft.AdapterWeights:
+    def adapter_weights(self, trained: dict[str, Tensor], lora: LoraConfig) -> AdapterWeights:
         """What a run's adapters do to this model."""
-        return peft.trained_changes(trained, lora, self.spec, self.initial.unmerged)
+        return trained_changes(trained, lora, self.spec, self.initial.unmerged)
 
     def open(self) -> None:
         """Checks the weights' files. They can show that the head is not tied after all, or that it has more rows."""
@@ -118,7 +121,7 @@ class ModelSource(SourceConfig):
     def as_adapter(self) -> "ModelSource | None":
         """A LoRA run's merged model, as the adapter beside it, if that and its base still give the same weights."""
         beside = locate.adapter_beside(self.folder.absolute())
-        if self.base is not self.settings or not (beside / peft.CONFIG).exists():
+        if self.base is not self.settings or not (beside / ADAPTER_CONFIG).exists():
             return None
         with suppress(InputError):
             under = ModelSource(self.settings.model_copy(update={"source": str(beside)}), self.seed, vision=self.vision)
@@ -179,7 +182,7 @@ class ModelSource(SourceConfig):
     def fingerprint(self) -> str:
         if self.weights is None:
             return f"random {self.seed}"
-        files = () if not self.adapters else ("manifest.json",) if self.saved else (peft.CONFIG, peft.TENSORS)
+        files = () if not self.adapters else ("manifest.json",) if self.saved else (ADAPTER_CONFIG, ADAPTER_TENSORS)
         return " ".join([self.weights.fingerprint(), *(checksum(self._own_folder / file) for file in files)])
 
     def _started_from(self, saved: RunCheckpoint) -> Self:

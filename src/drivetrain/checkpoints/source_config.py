@@ -12,9 +12,12 @@ from typing import Any, Self, cast
 
 import torch
 
-from drivetrain.checkpoints import locate, peft, remote_code_tokenizer
+from drivetrain.checkpoints import locate, remote_code_tokenizer
 from drivetrain.checkpoints.architecture import own_tokenizer, read_architecture
 from drivetrain.checkpoints.megatron.checkpoint import MegatronCheckpoint
+from drivetrain.checkpoints.peft.names import ADAPTER_CONFIG
+from drivetrain.checkpoints.peft.reading import read_settings
+from drivetrain.checkpoints.peft.rope import ADAPTER_ROPE
 from drivetrain.checkpoints.quantized_base import recorded_scheme
 from drivetrain.checkpoints.run_checkpoint import RunCheckpoint
 from drivetrain.checkpoints.run_record import is_checkpoint
@@ -60,7 +63,7 @@ class SourceConfig(ABC):
         self._own_folder = locate.model_folder(settings)
         beside = locate.adapter_beside(self._own_folder.absolute())
         self._skips_merged = (
-            bool(settings.quantize) and settings.init == "pretrained" and (beside / peft.CONFIG).exists()
+            bool(settings.quantize) and settings.init == "pretrained" and (beside / ADAPTER_CONFIG).exists()
         )
         if self._skips_merged:  # quantising a merged model would round away most of what its adapter has learned
             self._own_folder = beside
@@ -129,7 +132,7 @@ class SourceConfig(ABC):
     def _choose_head(self) -> None:
         """Makes the config a classifier's if one is wanted, and refuses a classifier where a language model is."""
         is_adapter = self.base is not self.settings and not self.origin
-        has_score = is_adapter and peft.read_settings(self._own_folder).get("task_type") == "SEQ_CLS"
+        has_score = is_adapter and read_settings(self._own_folder).get("task_type") == "SEQ_CLS"
         if self.settings.head == "lm" and (has_score or label_count(self.config)):
             raise InputError(f"{self.name} is a sequence classifier, which predicts no text; reward.model takes one")
         if self.settings.head == "score" or (has_score and not label_count(self.config)):
@@ -185,7 +188,7 @@ class SourceConfig(ABC):
     def has_own_rope(self) -> bool:
         """Whether it is an adapter whose rope is not its base's."""
         run_changed_it = self.saved is not None and self.saved.config.model.rope != RopeConfig()
-        return run_changed_it or (self._own_folder / peft.ROPE).exists()
+        return run_changed_it or (self._own_folder / ADAPTER_ROPE).exists()
 
     @property
     def has_new_template(self) -> bool:

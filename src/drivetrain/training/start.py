@@ -9,7 +9,8 @@ from datetime import datetime
 from drivetrain.activity import current
 from drivetrain.checkpoints.export import check_tokenizer
 from drivetrain.checkpoints.locate import adapter_beside
-from drivetrain.checkpoints.peft import TENSORS, read_settings
+from drivetrain.checkpoints.peft.names import ADAPTER_TENSORS
+from drivetrain.checkpoints.peft.reading import read_settings
 from drivetrain.checkpoints.run_record import local_inputs
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.untrained_tokens import untrained_tokens
@@ -138,7 +139,7 @@ def _check_model(folder: RunFolder, source: ModelSource) -> None:
             raise InputError("its chat template is missing")
         if folder.config.lora.rank and source.settings.init == "pretrained":
             read_settings(adapter := adapter_beside(folder.model))
-            with open_tensors(adapter / TENSORS):
+            with open_tensors(adapter / ADAPTER_TENSORS):
                 pass
     except InputError as error:
         again = f"Delete {folder.export}, and the same command exports it again" if folder.saved_steps() else ADVICE

@@ -1,0 +1,1 @@
+"""PEFT's LoRA folders, read and written as changes to canonical tensors."""
