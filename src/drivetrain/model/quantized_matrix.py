@@ -50,11 +50,14 @@ class QuantizedMatrix(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """As `F.linear`."""
-        out = _linear(x, *self._encoded(), False) if torch.compiler.is_compiling() else self.grouped(x, None)
+        if torch.compiler.is_compiling():
+            out = _linear(x, *self._encoded(), False)
+        else:
+            out = _Product.apply(x, self._encoded(), None)
         return out if bias is None else out + bias
 
-    def grouped(self, x: Tensor, matmul: Matmul | None) -> Tensor:
-        """The product with a stack of experts, by a function like `F.linear`, or else with a dense matrix."""
+    def grouped(self, x: Tensor, matmul: Matmul) -> Tensor:
+        """The product with a stack of experts, by a function like `F.linear`."""
         return _Product.apply(x, self._encoded(), matmul)
 
     def _encoded(self) -> "_Encoded":
@@ -106,7 +109,7 @@ class _Encoded(NamedTuple):
 
 
 class _Product(torch.autograd.Function):
-    """A product that does not keep the widened matrix for its backward pass."""
+    """A product that does not keep the widened matrix for its backward pass. Only experts have a `matmul`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, encoded: _Encoded, matmul: Matmul | None) -> Tensor:
