@@ -15,6 +15,7 @@ from drivetrain.config.model import PretrainModelConfig
 from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, choose_device
+from drivetrain.engine.saved_state import state_of
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.errors import InputError
 from tests.support import tiny
@@ -110,7 +111,7 @@ def test_the_state_reaches_the_device(real, device):
     source, state = opened(real / "gpt_tp2/ckpt")
     engine = Engine(source, ComputeSettings(choose_device(device), "fp32", 64), LrSchedule(OptimConfig(), 20))
     engine.take_over(state.read, state.steps)
-    held = engine._state(dict)
+    held = state_of(engine.weights, engine.optimizer)
     for kind in ("model", "exp_avg", "exp_avg_sq"):
         for name in source.weights.parts:
             assert torch.equal(held[kind][name].view.cpu(), state.read(kind, name)), (kind, name)

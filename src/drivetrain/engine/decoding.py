@@ -1,14 +1,16 @@
-"""The scheduler for a call to `generate`, with limits that suit the memory of every rank."""
+"""A call to `generate`: a scheduler whose limits suit the memory of every rank, and the ranks' replies."""
 
 from collections.abc import Collection
+from itertools import chain
 
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, free_share
 from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel
-from drivetrain.generation.request import Request, Turns
+from drivetrain.generation.request import OnToken, Reply, Request, Turns
 from drivetrain.generation.scheduler import Scheduler, SchedulerLimits
 from drivetrain.generation.static_batching import StaticScheduler
+from drivetrain.parallel.mesh import Mesh
 
 
 def make_scheduler(
@@ -37,3 +39,23 @@ def make_scheduler(
             f"but one prompt with its longest reply needs {longest:,}"
         )
     return scheduler
+
+
+def own_replies(scheduler: Scheduler, requests: list[Request], watch: OnToken, mesh: Mesh) -> list[Reply]:
+    """Decodes this rank's share of the requests. Of the ranks that decode together, only the first returns replies."""
+    done: dict[tuple[int, int], Reply] = {}
+    for reply in scheduler.run(requests):
+        if watch:
+            watch(reply)
+        if reply.done and mesh.tp_group.rank == mesh.pp_group.rank == 0:
+            done[reply.key] = reply
+    return list(done.values())
+
+
+def gather_replies(own: list[Reply], count: int, mesh: Mesh) -> list[list[Reply]]:
+    """All ranks' replies to each of `count` requests, in the order of their samples."""
+    groups: list[list[Reply]] = [[] for _ in range(count)]
+    by_rank = mesh.world.all_gather_object(own)
+    for reply in sorted(chain(*by_rank), key=lambda reply: reply.sample):
+        groups[reply.request].append(reply)
+    return groups

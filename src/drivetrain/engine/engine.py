@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from drivetrain.activity import phase
-from drivetrain.checkpoints.digest import bit_sum, digest
 from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.run_checkpoint import has_own_head
-from drivetrain.checkpoints.sharded import Snapshot, State, StepCounts, load_checkpoint, wide_shards
+from drivetrain.checkpoints.sharded import Snapshot, StepCounts
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
@@ -27,7 +26,7 @@ from drivetrain.data.example import Example
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
-from drivetrain.engine.decoding import make_scheduler
+from drivetrain.engine.decoding import gather_replies, make_scheduler, own_replies
 from drivetrain.engine.exporting import export_weights
 from drivetrain.engine.hardware import ComputeSettings, is_out_of_memory, should_copy_to_host
 from drivetrain.engine.kernel_selection import with_checked_kernels
@@ -37,14 +36,22 @@ from drivetrain.engine.optimizer import make_optimizer
 from drivetrain.engine.out_of_memory import changes, with_less_memory
 from drivetrain.engine.passes import FinalStates, HeadFn, own_microbatches, run_passes
 from drivetrain.engine.router_losses import RouterLosses, bias_changes
+from drivetrain.engine.saved_state import (
+    ReadState,
+    check_finite,
+    copy_to_host,
+    load_state,
+    overwrite_state,
+    state_of,
+    weights_digest,
+)
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
-from drivetrain.errors import InputError, RunError
+from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
 from drivetrain.generation.request import OnToken, Reply, Request, Turns
 from drivetrain.generation.scheduler import own_share
 from drivetrain.kernels.dispatch import using
-from drivetrain.model.canonical import full_region, overlap, slices_in
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
@@ -253,18 +260,9 @@ class Engine:
         scheduler = make_scheduler(
             self._inference_model, requests, sampling, self.source.stop_tokens, self.compute, turns
         )
-        done: dict[tuple[int, int], Reply] = {}
         with self._fast_path("decoding"):
-            for reply in scheduler.run(requests):
-                if watch:
-                    watch(reply)
-                if reply.done and self.mesh.tp_group.rank == self.mesh.pp_group.rank == 0:
-                    done[reply.key] = reply
-        groups: list[list[Reply]] = [[] for _ in requests]
-        by_rank = self.mesh.world.all_gather_object(list(done.values()))
-        for reply in sorted(chain(*by_rank), key=lambda reply: reply.sample):
-            groups[reply.request].append(reply)
-        return groups
+            own = own_replies(scheduler, requests, watch, self.mesh)
+        return gather_replies(own, len(requests), self.mesh)
 
     def convert_to_inference(self) -> InferenceModel:
         """Frees the weights that decoding has its own form of. Afterwards only `generate` may be called."""
@@ -274,11 +272,10 @@ class Engine:
     def snapshot(self, extras: dict[str, Callable[[Path], None]]) -> Snapshot:
         """This rank's state, for another thread to write. Unless it is copied, the next update waits for that."""
         assert self.optimizer, "this engine is frozen"
-        self._check_finite()
-        state, released = self._state(self.weights.owned), threading.Event()
+        check_finite(self.weights)
+        state, released = state_of(self.weights, self.optimizer, owned=True), threading.Event()
         if should_copy_to_host([shard.view for shards in state.values() for shard in shards.values()]):
-            for shards in state.values():
-                shards |= {name: replace(each, view=each.view.to("cpu", copy=True)) for name, each in shards.items()}
+            copy_to_host(state)
         else:
             self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
@@ -287,39 +284,28 @@ class Engine:
 
     def load(self, folder: Path) -> None:
         """Loads a checkpoint, which any layout may have written."""
-        counts = load_checkpoint(folder, self._state(dict), self.weights.trainable(self.weights.canonical_shapes))
-        if self.optimizer:
-            self.optimizer.steps, self.optimizer.skipped = counts.step, counts.skipped
-            self.optimizer.inherited = counts.inherited
+        counts = load_state(self.weights, self.optimizer, folder)
         if counts.expert_load:
             self.expert_load = torch.tensor(counts.expert_load, dtype=torch.float64, device=self.mesh.device)
         self.weights_changed()
 
     @phase("loading")
-    def take_over(self, read: Callable[[str, str], Tensor | None], updates: int) -> None:
-        """Takes master weights and moments from another trainer's Adam, which has made that many updates.
-
-        `read` gives a canonical tensor of `model`, `exp_avg` or `exp_avg_sq`, or None. Added tokens keep their rows.
-        """
+    def take_over(self, read: ReadState, updates: int) -> None:
+        """Takes master weights and moments from another trainer's Adam, which has made that many updates."""
         assert self.optimizer, "this engine is frozen"
         self.optimizer.inherited = updates
-        for group, name, shard in wide_shards(self._state(dict)):
-            tensor = read(group, name)
-            if tensor is not None and (common := overlap(shard.region, full_region(tensor.shape))):
-                shard.view[slices_in(common, shard.region)] = tensor[slices_in(common)]
+        overwrite_state(self.weights, self.optimizer, read)
         self.weights_changed()
 
     @phase("exporting")
     def export(self, destination: Path, settings: ExportSettings | None = None) -> None:
         """Writes the model as Hugging Face's libraries load it."""
-        self._check_finite()
+        check_finite(self.weights)
         export_weights(self.weights, self.source, destination, settings or ExportSettings())
 
     def digest(self) -> str:
-        """A short hash of the weights, the same under any layout and precision. Frozen ones count as bf16."""
-        shards = self.weights.shards(self.weights.owned(self.weights.masters)).items()
-        mine = bit_sum((name, p.view if self.weights.is_trainable(name) else p.view.bfloat16()) for name, p in shards)
-        return digest(sum(self.mesh.world.all_gather_object(mine)))
+        """A short hash of the weights, the same under any layout and precision."""
+        return weights_digest(self.weights)
 
     def weights_changed(self) -> None:
         """Brings the working copies up to date with the master weights."""
@@ -436,15 +422,6 @@ class Engine:
             for stage in (stage for stage in model.stages if isinstance(stage, Decoder)):
                 self.compiler.apply(stage)
         return model
-
-    def _state(self, select: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> State:
-        moments = self.optimizer.state if self.optimizer else {}
-        groups = {"model": self.weights.trainable(self.weights.masters), **moments}
-        return {group: self.weights.shards(select(tensors)) for group, tensors in groups.items()}
-
-    def _check_finite(self) -> None:
-        if not self.weights.norm(self.weights.trainable(self.weights.masters)).isfinite():
-            raise RunError("the weights are no longer finite, so they were not saved; try a lower optim.lr")
 
 
 class BaseModelReference:

@@ -56,7 +56,7 @@ def test_without_the_agreement_on_stopping_the_deadlock_is_diagnosed(online_conf
     stayed = re.search(pattern.format(r"all_reduce among its ep_group"), str(caught.value))
     left = re.search(pattern.format("all_gather among all ranks"), str(caught.value))
     assert {stayed[1], left[1]} == {"0, 2", "1, 3"} and (stayed[4], left[4]) == (left[1], stayed[1])
-    for found, call in ((stayed, ".all_reduce("), (left, "world.all_gather_object(list(done")):
+    for found, call in ((stayed, ".all_reduce("), (left, "world.all_gather_object(own)")):
         lines = (Path(drivetrain.__file__).parents[1] / found[2]).read_text().splitlines()
         assert call in lines[int(found[3]) - 1]
 
