@@ -16,10 +16,11 @@ import torch
 
 import drivetrain
 from drivetrain import RunError
-from drivetrain.activity import SAVING_THREAD, phase
+from drivetrain.activity import SAVING_THREAD, current, phase
 from drivetrain.config.loading import load_config
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.launch.start import launch
+from drivetrain.launch.supervision.status import observed
 from drivetrain.launch.supervision.watchdog import guarded
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.training import start
@@ -142,6 +143,17 @@ def test_a_frozen_rank_ends_the_run_but_a_suspended_job_goes_on(online_config):
         wait_until(lambda: not alive([launcher, *below]), 45)
         code, messages = launcher.wait(), launcher.stderr.read()
     assert (code, "Traceback" in messages) == (1, False)
-    assert re.search(
-        r"rank 1 on \S+: no answer, .* last seen in .* of step \d+, at .*\n  rank 0 .* waiting for", messages
-    )
+    # The last heartbeat may have fallen between two phases.
+    pattern = r"rank 1 on \S+: no answer, .* last seen in (.* of )?step \d+, at .*\n  rank 0 .* waiting for"
+    assert re.search(pattern, messages), messages
+
+
+def test_a_status_names_the_step_and_any_phase(monkeypatch):
+    seen = []
+    with observed(0, 0.1, lambda status: seen.append(status.doing)):
+        wait_until(lambda: "set-up" in seen, 10)
+        monkeypatch.setattr(current, "step", 9)
+        wait_until(lambda: "step 9" in seen, 10)
+        with phase("generation"):
+            wait_until(lambda: "generation of step 9" in seen, 10)
+    assert set(seen) == {"set-up", "step 9", "generation of step 9"}
