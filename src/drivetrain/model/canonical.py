@@ -5,6 +5,7 @@ Those of a transformers model, and of a tower, are the entries of its state dict
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -76,6 +77,11 @@ def slices_in(inner: Region, outer: Region | None = None) -> tuple[slice, ...]:
 
 def canonical_shapes(spec: ModelSpec, lora: LoraConfig | None = None) -> dict[str, tuple[int, ...]]:
     """The shape of each of a model's canonical tensors, by name."""
+    return dict(_canonical_shapes(spec, lora))
+
+
+@lru_cache(8)  # a run asks many times, and each answer builds the model, which is slow with many experts
+def _canonical_shapes(spec: ModelSpec, lora: LoraConfig | None) -> dict[str, tuple[int, ...]]:
     meta, tensors = torch.device("meta"), {}
     if spec.transformers is None:
         with meta:

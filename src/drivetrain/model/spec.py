@@ -37,7 +37,7 @@ class BlockCost:
     active: float  # the parameters that a token meets
     largest: float  # parameters in one tensor
     activations: float  # values that a token leaves for the backward pass
-    adaptable: dict[str, float]  # the inputs plus the outputs of the matrices that LoRA can adapt, by their last name
+    adaptable: dict[str, float] = field(hash=False)  # inputs plus outputs of the matrices for LoRA, by their last name
     outside: float  # the whole model's parameters that are in no block, besides the embedding and the head
 
 
@@ -80,7 +80,7 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
-    rope: dict[str, Any]  # as transformers' `rope_parameters`, or empty
+    rope: dict[str, Any] = field(hash=False)  # as transformers' `rope_parameters`, or empty
     context_length: int
     init_std: float
     tied_embeddings: bool
@@ -95,7 +95,7 @@ class ModelSpec:
     unused_layers: int = 0  # those for the same that its files may have after its own, and that are not loaded
     trained_ids: tuple[int, ...] = ()  # the tokens whose rows of the embedding and head are trained beside any adapters
     mrope_axes: tuple[int, ...] = ()  # for each of rope's frequencies, whether it follows time, the row or the column
-    config: dict[str, Any] | None = None  # the whole `config.json`, if transformers builds the model or its tower
+    config: dict[str, Any] | None = field(default=None, hash=False)  # `config.json`, if transformers builds any of it
     transformers: TransformersSpec | None = None  # None for our decoder
     vision: VisionSpec | None = None
     frozen: frozenset[str] = frozenset()  # the canonical tensors that are never trained: buffers, and a frozen tower
