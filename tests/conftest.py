@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -27,6 +28,9 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 # Each forked rank would otherwise spend seconds on these.
 rank.PRELOADED += ["pytest", "hypothesis", "tests.support.zoo", "transformers.models.llama.modeling_llama", "peft"]
+rank.PRELOADED += ["pyarrow.parquet", "torch._dynamo", "drivetrain.recipes.sft.train"]
+if not torch.cuda.is_available():  # bitsandbytes would wake CUDA, which no fork could then use
+    rank.PRELOADED += ["tests.support.quantizers"]
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 
 # Triton decides as it is imported whether its own functions are interpreted, and other packages import it too.
@@ -43,6 +47,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would otherwise go through all of torch and transformers
 
 
 def pytest_runtest_setup(item):

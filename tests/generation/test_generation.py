@@ -19,6 +19,7 @@ from drivetrain.generation.scheduler import Scheduler
 from drivetrain.kernels.sampling import sample, uniforms
 from tests.support import tiny
 from tests.support.decoding import STOPS, decode, greedy, requests
+from tests.support.marks import variants_and_kernels
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -29,8 +30,7 @@ def test_greedy_equals_transformers_while_slots_are_reused(model_of, variant, de
     assert found == {(request.seed, 0): greedy(plain, request.prompt, 20, STOPS) for request in asked}
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("kernels")
+@variants_and_kernels
 def test_bf16_decoding_picks_what_fp32_finds_likeliest(model_of, variant, device):
     asked, plain = requests(40), tiny.oracle(model_of(variant))
     found = decode(tiny.make_engine(model_of(variant), device, precision="bf16"), asked, slots=24, temperature=0)

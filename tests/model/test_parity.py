@@ -15,6 +15,7 @@ from drivetrain.kernels import attention, softmax
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.head import LMHead
 from tests.support import tiny
+from tests.support.marks import variants_and_kernels
 from tests.support.oracles import plain_sft
 
 
@@ -105,8 +106,7 @@ def test_recomputation_keeps_fewer_activations(model):
     assert kept(True) < kept(False) / 4
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("kernels")
+@variants_and_kernels
 def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(tmp_path, variant, device):
     def error(found):
         return torch.stack([(found[name].float() - grad).norm() for name, grad in exact.items()]).norm()
