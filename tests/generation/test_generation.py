@@ -22,8 +22,7 @@ from tests.support.decoding import STOPS, decode, greedy, requests
 from tests.support.marks import variants_and_kernels
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.usefixtures("kernels")
+@variants_and_kernels
 def test_greedy_equals_transformers_while_slots_are_reused(model_of, variant, device):
     asked, plain = requests(9), tiny.oracle(model_of(variant))
     found = decode(tiny.make_engine(model_of(variant), device), asked, slots=4, temperature=0)

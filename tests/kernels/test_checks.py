@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from drivetrain.config.sections import SamplingConfig
+from drivetrain.engine import kernel_selection
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.kernels.cases import CASES, KernelSizes
 from drivetrain.kernels.check import available_kernels, check
@@ -99,7 +100,12 @@ def last_is_nan(x):
     ],
     ids=["wrong", "nan", "unbuilt"],
 )
-def test_the_run_says_why_and_ends_right(config, cli, tmp_path, triton_device, change, why):
+def test_the_run_says_why_and_ends_right(config, cli, tmp_path, triton_device, monkeypatch, change, why):
+    def available(*arguments):  # interpreting the other Triton kernels would take half a minute
+        return [name for name in available_kernels(*arguments) if name == "triton_softmax" or "triton" not in name]
+
+    if triton_device == "cpu":
+        monkeypatch.setattr(kernel_selection, "available_kernels", available)
     config |= {"train.device": triton_device, "train.steps": 2}
     assert (
         "compute; SDPA per segment; micro"

@@ -15,7 +15,7 @@ from drivetrain.kernels import attention, softmax
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.head import LMHead
 from tests.support import tiny
-from tests.support.marks import variants_and_kernels
+from tests.support.marks import SAMPLED_VARIANTS, slow, variants_and_kernels
 from tests.support.oracles import plain_sft
 
 
@@ -63,7 +63,8 @@ def test_sft_loss_and_gradients_however_the_batch_is_split(model_of, variant, de
 
 @pytest.mark.parametrize(
     ("variant", "name", "nll_weight"),
-    [(variant, "sigmoid", 0) for variant in tiny.VARIANTS]
+    [(variant, "sigmoid", 0) for variant in SAMPLED_VARIANTS]
+    + [slow(variant, "sigmoid", 0) for variant in tiny.VARIANTS if variant not in SAMPLED_VARIANTS]
     + [(variant, name, 0.3) for variant in ("llama", "qwen2-moe") for name in ("sigmoid", "ipo", "sppo", "sppo_hard")],
 )
 def test_dpo_loss_and_gradients_however_the_batch_is_split(model_of, variant, name, nll_weight, device):

@@ -12,6 +12,7 @@ import drivetrain
 from drivetrain.commands import verify
 from drivetrain.errors import InputError
 from tests.support import tiny, zoo
+from tests.support.marks import slow
 from tests.support.ranks import losses
 
 
@@ -35,8 +36,11 @@ def engine_logprobs(folder):
     return tiny.make_engine(folder, frozen=True).logprobs(tiny.random_examples(2, seed=1))[1]
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "lfm2"])
-@pytest.mark.parametrize("lora", [{}, {"lora.rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [("gemma3_text", {}), ("lfm2", {"lora.rank": 2}), slow("gemma3_text", {"lora.rank": 2}), slow("lfm2", {})],
+    ids=["gemma3_text-full", "lfm2-lora", "gemma3_text-lora", "lfm2-full"],
+)
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "online", "pretrain"])
 def test_every_recipe_learns_and_exports(request, zoo_model, tmp_path, kind, lora, recipe):
     config = request.getfixturevalue({"dpo": "pair_config", "online": "online_config"}.get(recipe, "config"))

@@ -54,7 +54,12 @@ def snapshot(folder):
 
 @pytest.mark.parametrize(
     ("recipe", "variant", "precision"),
-    [("sft", "llama", "fp32"), ("sft", "qwen2-moe", "bf16"), ("dpo", "mixtral", "fp32"), ("dpo", "qwen3", "bf16")],
+    [
+        slow("sft", "llama", "fp32"),
+        ("sft", "qwen2-moe", "bf16"),
+        ("dpo", "mixtral", "fp32"),
+        slow("dpo", "qwen3", "bf16"),
+    ],
 )
 def test_stopping_at_every_step_changes_no_bit(config, pair_config, model_of, tmp_path, recipe, variant, precision):
     config = (config if recipe == "sft" else pair_config) | LONG | {"model.source": model_of(variant)}
