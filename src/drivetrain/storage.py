@@ -155,7 +155,9 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     content = read_json(path)
     if (found := content.get("format_version")) is None:
         raise InputError(f"{path} was not written by Drivetrain")
-    if found not in range(1, version + 1):
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path} is damaged: format_version should be a whole number from 1, and is {found!r:.40}")
+    if found > version:
         raise InputError(f"{path} has format version {found}, and this release reads {version}; upgrade Drivetrain")
     return content
 
