@@ -124,6 +124,7 @@ def test_the_workers_and_their_weights_outlast_a_bad_column_and_a_failed_save(mo
         assert tiny.oracle(client.save(tmp_path / "model"))
 
 
+@pytest.mark.processes
 def test_a_script_that_never_closes_its_workers_still_exits(model):
     program = f"import drivetrain; model = drivetrain.load({str(model)!r}, {{'parallel.workers': 2}})"
     subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

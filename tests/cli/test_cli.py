@@ -171,6 +171,7 @@ def test_inspect_marks_targets_and_keeps_text_as_text(config, pair_config, cli):
     assert not config["run.dir"].exists()
 
 
+@pytest.mark.processes
 def test_a_terminal_gets_a_progress_bar(config):
     ours, theirs = pty.openpty()
     flags = [str(word) for key, value in config.items() for word in (f"--{key}", value)]

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import tiny
 from tests.support.paths import ROOT
 
@@ -17,6 +19,7 @@ for words, needs_lingua in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.processes
 def test_only_translating_imports_lingua(online_config, config, model, tmp_path):
     config = config | {"train.steps": 1}
     pairs = {"data.train": tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pair_rows(4)), "run.dir": "dpo"}

@@ -180,6 +180,7 @@ def test_paged_attention(normal, kernel, seed):
 
 
 @pytest.mark.parametrize("capability", [90, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 100))])
+@pytest.mark.processes
 def test_every_kernel_builds_for(capability, tmp_path):
     pytest.importorskip("triton")
     command = [sys.executable, ROOT / "tests/support/build_kernels.py", str(capability)]

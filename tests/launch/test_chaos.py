@@ -77,6 +77,7 @@ def test_five_faults_change_nothing(config_of, tmp_path, number):
              [("nan", 1, 1), ("nan forward", 2), ("kill", 5), ("nan forward", 7, 1)]),
     ],
 )  # fmt: skip
+@pytest.mark.processes
 def test_a_few_faults_change_nothing(config_of, tmp_path, monkeypatch, recipe, layout, planned):
     config, planned = config_of(recipe, layout) | {"train.steps": 12, "run.timeout": 600}, [Mishap(*m) for m in planned]
     whole = getattr(drivetrain, recipe)(config, {"run.dir": tmp_path / "whole"}).folder
@@ -85,6 +86,7 @@ def test_a_few_faults_change_nothing(config_of, tmp_path, monkeypatch, recipe, l
     assert_explained(config["run.dir"], planned, saboteur.happened(tmp_path / "plan"))
 
 
+@pytest.mark.processes
 def test_the_command_outlives_its_only_rank(config_of, tmp_path):
     config, planned = config_of("sft", {}) | {"run.timeout": 3}, [Mishap("kill", 4), Mishap("freeze", 7)]
     whole = drivetrain.sft(config, {"run.dir": tmp_path / "whole", "run.timeout": 600}).folder

@@ -98,6 +98,7 @@ def test_eight_ranks_give_one_bar_and_each_message_once(config):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", pytest.param("launcher killed", marks=pytest.mark.slow), "rank killed"])
+@pytest.mark.processes
 def test_no_process_is_left_behind(config, ending):
     with training(config | {"parallel.workers": 3, "run.max_restarts": 0}) as (launcher, below):
         ranks = listening([launcher, *below])
@@ -175,6 +176,7 @@ def test_what_cannot_work_starts_no_process(config, cli, monkeypatch, flags, env
     assert (code, message in messages) == (2, True)
 
 
+@pytest.mark.processes
 def test_a_script_needs_no_main_guard(config, tmp_path):
     settings = {key: str(value) for key, value in config.items()} | {"parallel.workers": 2}
     (tmp_path / "script.py").write_text(f"import drivetrain\nprint('top')\nprint(drivetrain.sft({settings}).step)\n")

@@ -105,6 +105,7 @@ def test_a_layout_gives_the_ids_and_gradients_of_one_process(agent_config, tmp_p
     assert drivetrain.verify("online", agent_config, settings, {"parallel": layout}, steps=1).error < 1e-5
 
 
+@pytest.mark.processes
 def test_a_run_that_is_killed_within_a_round_resumes_to_the_same_weights(agent_config, tmp_path):
     tool = tmp_path / "tool.py"
     tool.write_text(

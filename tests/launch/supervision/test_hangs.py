@@ -30,6 +30,8 @@ from tests.support.paths import SCORERS
 from tests.support.ranks import alive, command, listening, training, wait_until
 from tests.support.rollouts import moe_case
 
+pytestmark = pytest.mark.processes
+
 TRAIN = start.train
 
 
