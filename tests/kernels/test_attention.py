@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
@@ -36,12 +35,12 @@ def plain_varlen(q, k, v, query_bounds, key_bounds, longest_q, longest_k, left):
 
 @pytest.fixture
 def stand_ins(monkeypatch, model):  # making a model imports modules that need the real operator
-    """Offers all four kernels on a CPU. It counts their calls, and each call takes that kernel's `seconds` longer."""
-    state = SimpleNamespace(calls=[], seconds=dict.fromkeys(NAMES, 0))
+    """Offers all four kernels on a CPU. It counts their calls, and each adds that kernel's `seconds` to the clock."""
+    state = SimpleNamespace(calls=[], seconds=dict.fromkeys(NAMES, 0.001), now=0.0)
 
     def called(name):
         state.calls.append(name)
-        time.sleep(state.seconds[name])
+        state.now += state.seconds[name]
         return nullcontext()
 
     def flash(*arguments, **sides):
@@ -62,6 +61,7 @@ def stand_ins(monkeypatch, model):  # making a model imports modules that need t
     monkeypatch.setattr(torch.ops.aten, FLASH.__name__, flash)
     monkeypatch.setattr(attention, "sdpa_kernel", lambda backend: called("cudnn"))
     monkeypatch.setattr(kernel_selection, "available_kernels", lambda *arguments: NAMES)
+    monkeypatch.setattr(kernel_selection, "time", SimpleNamespace(perf_counter=lambda: state.now))
     yield state
     check.check.cache_clear()
 
