@@ -24,7 +24,7 @@ def state_of(weights: ParallelModel, optimizer: Optimizer | None, owned: bool = 
 
 
 def copy_to_host(state: State) -> None:
-    """Replaces the shards by copies, one at a time."""
+    """Replaces the shards by copies on the host, which the next update cannot change."""
     for shards in state.values():
         shards |= {name: replace(each, view=each.view.to("cpu", copy=True)) for name, each in shards.items()}
 
