@@ -11,7 +11,7 @@ from drivetrain.config.sections import PreferenceConfig, SamplingConfig
 from drivetrain.data.example import Example, TokenSequence, with_column
 from drivetrain.data.packing import pack
 from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
-from drivetrain.engine.passes import own_microbatches
+from drivetrain.engine.step_plan import own_microbatches
 from drivetrain.generation.request import Request
 from tests.support import tiny, vision, zoo
 from tests.support.ranks import on_ranks

@@ -34,7 +34,7 @@ from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.optimizer import make_optimizer
 from drivetrain.engine.out_of_memory import changes, with_less_memory
-from drivetrain.engine.passes import FinalStates, HeadFn, own_microbatches, run_passes
+from drivetrain.engine.passes import FinalStates, HeadFn, run_passes
 from drivetrain.engine.router_losses import RouterLosses, bias_changes
 from drivetrain.engine.saved_state import (
     ReadState,
@@ -46,6 +46,7 @@ from drivetrain.engine.saved_state import (
     weights_digest,
 )
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.engine.step_plan import own_microbatches
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.example import Example
-from drivetrain.data.microbatches import plan_padded, plan_step
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.reverse_kl import reverse_kl
 from drivetrain.engine.router_losses import RouterLosses
-from drivetrain.errors import InputError
+from drivetrain.engine.step_plan import own_microbatches
 from drivetrain.model.attention import PackedAttention
 from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
 from drivetrain.model.recurrence import PackedRecurrence
@@ -79,23 +78,6 @@ class FinalStates:
 HeadFn = Callable[[FinalStates], Tensor]
 
 
-def own_microbatches(
-    model: ParallelModel, examples: list[Example], micro_tokens: int
-) -> tuple[list[list[int]], list[list[Example]]]:
-    """This rank's microbatches of a step, as the examples' indices and as the examples that the model can take."""
-    dims, spec = model.mesh.dims, model.spec
-    if spec.shares_up_to is not None:
-        examples = [example.unshared(spec.shares_up_to) for example in examples]
-    costs = [spec.forward_macs(example.size, example.target_count) + spec.tower_macs(example) for example in examples]
-    if spec.packs:
-        wanted = 2 * dims.pp if dims.pp > 1 else 1  # a pipeline idles while it fills and drains
-        plans = plan_step([example.size for example in examples], costs, dims.dp, micro_tokens, wanted)
-    else:
-        plans = plan_padded([example.lengths for example in examples], costs, dims.dp, micro_tokens)
-    plan = plans[model.mesh.dp_rank]
-    return plan, [[examples[index] for index in members] for members in plan]
-
-
 def run_passes(
     model: ParallelModel,
     examples: list[Example],
@@ -107,10 +89,6 @@ def run_passes(
 ) -> None:
     """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
-    if spec.learned_positions:
-        longest = max((max(example.lengths) for example in examples), default=0)
-        if longest > spec.context_length:
-            raise InputError(f"an example has {longest:,} tokens, but the model has {spec.context_length:,} positions")
     plan, microbatches = own_microbatches(model, examples, micro_tokens)
     if model.encoder:
         model.encoder.expect(placed for example in chain(*microbatches) for placed in example.images)
