@@ -22,7 +22,8 @@ from drivetrain.kernels.dispatch import using
 from drivetrain.launch import rank
 from tests.support import agents, tiny, vision, zoo
 
-pytest_plugins = ["tests.support.faults", "tests.support.hub", "tests.support.layouts"]  # for their fixtures
+# For their fixtures.
+pytest_plugins = ["tests.support.faults", "tests.support.hosts", "tests.support.hub", "tests.support.layouts"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
