@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
 def _layout(estimate: Estimate) -> Layout:
     """An estimate as the plan reports it."""
     dims, compute, timing, work = estimate.dims, estimate.compute, estimate.timing, estimate.work
-    settings: dict[str, Any] = {f"parallel.{key}": size for key, size in asdict(dims).items()}
+    settings: dict[str, Any] = {f"parallel.{key}": size for key, size in dims.sizes.items()}
     settings |= {"train.micro_tokens": compute.micro_tokens, "train.recompute": compute.recompute}
     further = ("recompute_layers", "offload_activations", "mlp_tile")
     settings |= {f"train.{key}": value for key in further if (value := getattr(compute, key))}

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
 
 import numpy as np
 
+from drivetrain.config.roles import RoleConfig
 from drivetrain.config.sections import ParallelConfig
 from drivetrain.console import plural
 from drivetrain.errors import InputError
 from drivetrain.model.layer_specs import MixerSpec
 from drivetrain.model.mixers.mixer import HeadShare, rows_of
 from drivetrain.model.spec import ModelSpec
+
+POLICY = "policy"
+"""The role that runs the recipe."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,33 @@ class ParallelDims:
     ep: int = 1
     interleave: int = 1
     shards: int = 1
+    roles: tuple[tuple[str, "ParallelDims"], ...] = ()
+    """The roles that have processes of their own, with their layouts. Their ranks follow the policy's, in order."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The layout as the keys of `parallel`."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "roles"}
+
+    @property
+    def processes(self) -> int:
+        """The number of ranks of all roles."""
+        return self.workers + sum(dims.workers for _, dims in self.roles)
+
+    @property
+    def role_ranks(self) -> dict[str, range]:
+        """The ranks of each role but the policy."""
+        found, start = {}, self.workers
+        for name, dims in self.roles:
+            found[name], start = range(start, start + dims.workers), start + dims.workers
+        return found
+
+    def role_of(self, rank: int) -> str:
+        return next((name for name, ranks in self.role_ranks.items() if rank in ranks), POLICY)
+
+    def rank_name(self, rank: int) -> str:
+        """A rank as messages name it."""
+        return f"rank {rank}" if rank < self.workers else f"rank {rank} ({self.role_of(rank)})"
 
     @property
     def dp(self) -> int:
@@ -81,7 +112,7 @@ class ParallelDims:
             parts.append(f"experts split over {self.ep}")
         if self.dp * self.cp > 1:
             parts.append(f"weights sharded over {self.shards}" if self.shards > 1 else "weights replicated")
-        return f"{plural(self.workers, 'worker')}: {', '.join(parts)}"
+        return ": ".join(filter(None, (plural(self.workers, "worker"), ", ".join(parts))))
 
 
 def shard_range(total: int, parts: int, index: int) -> range:
@@ -128,13 +159,22 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def choose_dims(settings: ParallelConfig, specs: list[ModelSpec], started: int | None = None) -> ParallelDims:
+def choose_dims(
+    settings: ParallelConfig,
+    specs: list[ModelSpec],
+    started: int | None = None,
+    roles: tuple[tuple[str, ParallelDims], ...] = (),
+) -> ParallelDims:
     """The layout that the settings ask for, which must suit all the models. An error suggests the nearest that do.
 
     `started` is the world size, if another launcher has started the ranks.
     """
-    if started and settings.workers not in (None, started):
-        raise InputError(f"parallel.workers is {settings.workers}, but {started} processes were started")
+    others = sum(dims.workers for _, dims in roles)
+    if started and (started <= others or settings.workers not in (None, started - others)):
+        asked = [f"parallel.workers is {settings.workers or 'at least 1'}"]
+        asked += [f"{name}.workers is {dims.workers}" for name, dims in roles]
+        raise InputError(f"{' and '.join(asked)}, but {started} processes were started")
+    started = started and started - others
     sizes = settings.model_dump(include={"tp", "pp", "cp", "ep", "interleave"})
     requested = ParallelDims(shards=settings.shards or 1, **sizes)
     requested = replace(requested, workers=started or settings.workers or _fewest_workers(requested))
@@ -142,14 +182,22 @@ def choose_dims(settings: ParallelConfig, specs: list[ModelSpec], started: int |
         nearest = _nearest(requested, specs, fixed=bool(started))
         flags = "".join(f"\n  {_flags(dims, requested)}" for dims in nearest)
         raise InputError(f"this layout cannot work: {problem}. These changes give the nearest that can:{flags}")
-    return replace(requested, shards=settings.shards or requested.dp * requested.cp)
+    return replace(requested, shards=settings.shards or requested.dp * requested.cp, roles=roles)
+
+
+def role_dims(name: str, settings: RoleConfig, specs: list[ModelSpec]) -> ParallelDims:
+    """The layout of a role's own processes. Samplers need their weights whole, and the other roles shard theirs."""
+    dims = ParallelDims(settings.workers, tp=settings.tp, pp=settings.pp, ep=settings.ep)
+    if problem := next(problems(dims, specs, name), None):
+        raise InputError(f"the layout of {name}.workers cannot work: {problem}")
+    return dims if name == "sampling" else replace(dims, shards=dims.dp)
 
 
 def _fewest_workers(dims: ParallelDims) -> int:
     return dims.tp * dims.pp * math.lcm(dims.cp, dims.ep, dims.shards)
 
 
-def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
+def problems(dims: ParallelDims, specs: list[ModelSpec], section: str = "parallel") -> Iterator[str]:
     """The reasons why this layout cannot run these models. The first model is the one that is trained."""
     for spec in specs:
         if spec.transformers:
@@ -158,7 +206,7 @@ def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
             )
             for axis in ("tp", "pp", "cp", "ep") if spec is specs[0] else ("tp", "pp", "cp"):
                 if getattr(dims, axis) > 1:
-                    yield f"parallel.{axis} is {getattr(dims, axis)}, but {why}"
+                    yield f"{section}.{axis} is {getattr(dims, axis)}, but {why}"
             continue
         if (
             spec.vision
@@ -169,23 +217,23 @@ def problems(dims: ParallelDims, specs: list[ModelSpec]) -> Iterator[str]:
         moe, narrowest = spec.moe, min(layer.mlp.intermediate_size for layer in spec.layer_counts)
         narrowest = min(narrowest, moe.shared_intermediate_size or narrowest) if moe else narrowest
         if dims.tp > most_heads(spec):
-            yield f"parallel.tp is {dims.tp}, but the model has {plural(most_heads(spec), 'attention head')}"
+            yield f"{section}.tp is {dims.tp}, but the model has {plural(most_heads(spec), 'attention head')}"
         if dims.tp > narrowest:
-            yield f"parallel.tp is {dims.tp}, but one of the model's MLPs is only {narrowest} wide"
+            yield f"{section}.tp is {dims.tp}, but one of the model's MLPs is only {narrowest} wide"
         if dims.cp > (heads := min(_fewest_heads(layer.mixer, dims.tp) for layer in spec.layer_counts)):
-            yield f"parallel.cp is {dims.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
+            yield f"{section}.cp is {dims.cp}, but a rank has only {plural(heads, 'attention head')} to share out"
         if dims.stages > spec.num_layers:
             yield f"the pipeline has {dims.stages} stages, but the model has {plural(spec.num_layers, 'layer')}"
         # A dense reference may stand beside a policy with experts.
         if dims.ep > (moe.num_experts if moe else 1) and (moe or spec is specs[0]):
-            yield f"parallel.ep is {dims.ep}, but the model has {moe.num_experts if moe else 'no'} experts"
+            yield f"{section}.ep is {dims.ep}, but the model has {moe.num_experts if moe else 'no'} experts"
     if dims.interleave > 1 and dims.pp == 1:
         yield "parallel.interleave needs a pipeline, and parallel.pp is 1"
     if dims.workers % (block := dims.tp * dims.pp * dims.cp):
         yield f"tp * pp * cp is {block}, which does not divide {plural(dims.workers, 'worker')}"
     for key in ("ep", "shards"):
         if dims.dp * dims.cp % getattr(dims, key):
-            yield f"parallel.{key} must divide workers / (tp * pp), which is {dims.dp * dims.cp}"
+            yield f"{section}.{key} must divide workers / (tp * pp), which is {dims.dp * dims.cp}"
 
 
 def _nearest(requested: ParallelDims, specs: list[ModelSpec], fixed: bool) -> list[ParallelDims]:
@@ -193,7 +241,7 @@ def _nearest(requested: ParallelDims, specs: list[ModelSpec], fixed: bool) -> li
 
     def distance(dims: ParallelDims) -> tuple[float, int]:
         """Of two that are equally near, the one that splits the model more is likelier to fit."""
-        ratios = [size / getattr(requested, key) for key, size in asdict(dims).items()]
+        ratios = [size / getattr(requested, key) for key, size in dims.sizes.items()]
         return sum(abs(math.log(ratio)) + (ratio != 1) for ratio in ratios), dims.dp
 
     spec, unit, candidates = specs[0], _fewest_workers(requested), []
@@ -210,5 +258,5 @@ def _nearest(requested: ParallelDims, specs: list[ModelSpec], fixed: bool) -> li
 
 def _flags(dims: ParallelDims, requested: ParallelDims) -> str:
     """The command-line flags that turn the requested layout into this one."""
-    changes = {key: size for key, size in asdict(dims).items() if size != getattr(requested, key)}
+    changes = {key: size for key, size in dims.sizes.items() if size != getattr(requested, key)}
     return " ".join(f"--parallel.{key} {size}" for key, size in ({"workers": dims.workers} | changes).items())

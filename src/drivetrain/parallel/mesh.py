@@ -1,13 +1,16 @@
 """The device mesh: this rank's device and process groups. A single process is a mesh of one."""
 
-from dataclasses import dataclass, field
+import resource
+import socket
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from drivetrain.parallel.dims import ParallelDims
+from drivetrain.errors import InputError
+from drivetrain.parallel.dims import POLICY, ParallelDims
 from drivetrain.parallel.group import Group
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -15,6 +18,7 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)
 CHECKPOINT_GROUP = "checkpoint_group"
 """Its description, by which the watchdog tells a save's collectives from a step's."""
 _SINGLE_RANK = Group()
+_OTHER_FILES = 128  # for the weights, the data and the libraries
 
 
 @dataclass(frozen=True)
@@ -33,27 +37,26 @@ class Mesh:
     replica_group: Group = _SINGLE_RANK  # DDP and HSDP: the ranks that hold the same shard
     expert_shard_group: Group = _SINGLE_RANK
     expert_replica_group: Group = _SINGLE_RANK
-    checkpoint_group: Group = _SINGLE_RANK  # all ranks, for the threads that write checkpoints
+    checkpoint_group: Group = _SINGLE_RANK  # the policy's ranks, for the threads that write checkpoints
+    role: str = POLICY
+    links: dict[str, Group] = field(default_factory=dict)
+    """For calls between the first ranks of two roles: the policy's group with each other role, or a role's own."""
 
     @classmethod
     def of_process_group(cls, device: torch.device, dims: ParallelDims) -> "Mesh":
-        """Creates the groups of a layout within the default process group. All ranks must call it."""
-        rank, groups = dist.get_rank(), {}
-        handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
-        for kind, lists in dims.groups().items():
-            # FSDP wants a process group even for one rank.
-            if (len(lists[0]) > 1 or kind.endswith("shard_group")) and str(lists) not in handles:
-                handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, group_desc=kind)[0]
-            members = next((members for members in lists if rank in members), [rank])
-            handle = handles.get(str(lists))
-            for_fsdp = DeviceMesh.from_group(handle, device.type) if handle and kind.endswith("shard_group") else None
-            groups[kind] = Group(tuple(members), members.index(rank), handle, for_fsdp)
-        # NCCL's first call in a group must involve all of it, and a pipeline's messages do not.
-        groups["pp_group"].all_reduce(torch.zeros(1, device=device))
-        all_ranks = tuple(range(dims.workers))
-        saving = dist.new_group(timeout=COLLECTIVE_TIMEOUT, group_desc=CHECKPOINT_GROUP)
-        groups["checkpoint_group"] = Group(all_ranks, rank, saving, background=True)
-        return cls(device, dims, Group(all_ranks, rank, dist.group.WORLD), **groups)
+        """Creates the groups of every role's layout, and returns the mesh of this rank's role. All ranks must call it.
+
+        A mesh's `world` is the ranks of its own role.
+        """
+        rank, firsts = dist.get_rank(), {POLICY: 0} | {name: ranks[0] for name, ranks in dims.role_ranks.items()}
+        role, layouts = dims.role_of(rank), {POLICY: dims, **dict(dims.roles)}
+        by_role = {name: _new_groups(layouts[name], first, device) for name, first in firsts.items()}
+        links = {name: _new_group((0, firsts[name]), "link") for name, _ in dims.roles}
+        saving = _new_group(tuple(range(dims.workers)), CHECKPOINT_GROUP)
+        groups = by_role[role] | ({"checkpoint_group": replace(saving, background=True)} if role == POLICY else {})
+        _warm(groups, device)
+        links = {name: link for name, link in links.items() if rank in link.ranks}
+        return cls(device, layouts[role], **groups, role=role, links=links)
 
     @property
     def is_rank0(self) -> bool:
@@ -74,3 +77,54 @@ class Mesh:
     def owns_results(self) -> bool:
         """Whether this rank counts a microbatch's results, which its tensor and context groups all have."""
         return self.tp_group.rank == self.cp_group.rank == 0
+
+
+def allow_connections(dims: ParallelDims) -> None:
+    """Lets this process open as many files as it may. gloo keeps a socket to every other member of each group."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    groups = {str(lists): len(lists[0]) for lists in dims.groups().values()}
+    needed = dims.processes + dims.workers * (1 + bool(dims.roles)) + sum(groups.values()) + _OTHER_FILES
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise InputError(
+            f"{dims.processes:,} ranks need about {needed:,} open files each, and {socket.gethostname()} allows "
+            f"{hard:,}; raise the hard limit (ulimit -Hn)"
+        )
+    if soft != resource.RLIM_INFINITY and soft < 2 * needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * needed if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+def _new_group(members: tuple[int, ...], kind: str) -> Group:
+    """A group of these ranks. All ranks must call it, and only its members may use the result."""
+    handle, rank = dist.new_group(members, COLLECTIVE_TIMEOUT, group_desc=kind), dist.get_rank()
+    return Group(members, members.index(rank), handle) if rank in members else Group(members)
+
+
+def _new_groups(dims: ParallelDims, first: int, device: torch.device) -> dict[str, Group]:
+    """The groups of a role whose ranks start at `first`, by the mesh's field. All ranks must call it."""
+    rank, ranks = dist.get_rank(), tuple(range(first, first + dims.workers))
+    is_alone = len(ranks) == dist.get_world_size()
+    groups = {"world": Group(ranks, rank, dist.group.WORLD) if is_alone else _new_group(ranks, "role")}
+    handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
+    for kind, places in dims.groups().items():
+        lists = [[first + place for place in members] for members in places]
+        # FSDP wants a process group even for one rank.
+        if (len(lists[0]) > 1 or kind.endswith("shard_group")) and str(lists) not in handles:
+            handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, group_desc=kind)[0]
+        members = next((members for members in lists if rank in members), [rank])
+        handle = handles.get(str(lists))
+        for_fsdp = DeviceMesh.from_group(handle, device.type) if handle and kind.endswith("shard_group") else None
+        groups[kind] = Group(tuple(members), members.index(rank), handle, for_fsdp)
+    return groups
+
+
+def _warm(groups: dict[str, Group], device: torch.device) -> None:
+    """Uses each group once, while the device is empty.
+
+    NCCL allocates at first use, and outside torch's cache, which may by then hold all memory. It does so for each pair
+    that exchanges tokens too. And its first call in a group must involve all of it, as a pipeline's messages do not.
+    """
+    for kind, group in groups.items():
+        if group.size > 1 and not group.background:
+            ones = group.all_reduce(torch.ones(group.size, device=device))
+            if kind in ("cp_group", "ep_group", "pp_group"):
+                group.all_to_all(ones, [1] * group.size, [1] * group.size)

@@ -1,6 +1,6 @@
 """The settings that a run chooses for itself, and their record, from which a resumed run takes them again."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from drivetrain.config.recipe import RecipeConfig
@@ -79,4 +79,4 @@ def _unset_keys(config: RecipeConfig) -> list[str]:
 
 def environment(config: RecipeConfig, mesh: Mesh) -> dict[str, Any]:
     """The hardware and layout that the choices hold for."""
-    return {"hardware": hardware_name(mesh.device), "layout": asdict(mesh.dims) | {"offload": config.parallel.offload}}
+    return {"hardware": hardware_name(mesh.device), "layout": mesh.dims.sizes | {"offload": config.parallel.offload}}
