@@ -80,7 +80,7 @@ def in_two_calls(folder, mesh=None):
     engine, examples = tiny.make_engine(folder, micro_tokens=60, mesh=mesh), tiny.random_examples(9)
     for part in (examples[:5], examples[5:]):
         engine.forward_backward(part, CrossEntropyLoss())
-    early = len(engine.weights.grad_reducer._started) / len(engine.weights.masters)
+    early = sum(len(bucket) for bucket, _ in engine.weights.grad_reducer._started) / len(engine.weights.masters)
     return early, {
         name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.reduce_gradients())
     }

@@ -3,6 +3,7 @@
 Only contiguous tensors reach a collective: gloo silently corrupts any other.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,9 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from drivetrain.parallel.buckets import assign_buckets, flatten
 from drivetrain.parallel.comm_stats import comm_stats
 
 Value = TypeVar("Value")
+
+_BUCKETS_IN_FLIGHT = 4
 
 # torch 2.13 renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -48,25 +52,47 @@ class Group:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums the tensor over the group, in place and with no gradient."""
-        self.all_reduce_each([tensor])
+        if self.size > 1:
+            _, wait = self.all_reduce_async([tensor])
+            wait()
         return tensor
 
     def all_reduce_each(self, tensors: Iterable[Tensor]) -> None:
-        """Starts an all_reduce for each tensor, and then waits for them all."""
-        for wait in [self.all_reduce_async(tensor) for tensor in (tensors if self.size > 1 else ())]:
-            wait()
+        """Sums each tensor in place. Small ones go in buckets, of which only a few take memory at a time."""
+        given = list(tensors) if self.size > 1 else []
+        started = deque[tuple[list[Tensor], list[Tensor], Callable[[], None]]]()
 
-    def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
-        """Starts an all_reduce, and returns the function that waits for it."""
-        assert tensor.is_contiguous()
-        with self._recorded(tensor):
-            work = dist.all_reduce(tensor, group=self.process_group, async_op=True)
+        def finish_oldest() -> None:
+            bucket, sums, wait = started.popleft()
+            wait()
+            if len(bucket) > 1:
+                torch._foreach_copy_(bucket, sums)
+
+        for members in assign_buckets(((tensor.device, tensor.dtype), tensor.nbytes) for tensor in given):
+            if len(started) == _BUCKETS_IN_FLIGHT:
+                finish_oldest()
+            bucket = [given[index] for index in members]
+            started.append((bucket, *self.all_reduce_async(bucket)))
+        while started:
+            finish_oldest()
+
+    def all_reduce_async(self, bucket: list[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
+        """Starts one all_reduce of all these tensors. Returns their sums to be, and the function that waits for them.
+
+        A single tensor is summed in place.
+        """
+        for tensor in bucket:  # the norm of them all would hide a change in a small one
+            comm_stats.note(self.ranks, tensor)
+        flat, sums = flatten(bucket)
+        assert flat.is_contiguous()
+        with self._waiting():
+            work = dist.all_reduce(flat, group=self.process_group, async_op=True)
 
         def wait() -> None:
             with self._waiting():
                 work.wait()
 
-        return wait
+        return sums, wait
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1))

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from torch import Tensor
 
+from drivetrain.parallel.buckets import assign_buckets
 from drivetrain.parallel.group import Group
 
 
@@ -19,17 +20,22 @@ class _Weight:
     group: Group
     passes: int = 0  # backward passes that have yet to reach it
 
+    @property
+    def grad(self) -> Tensor:
+        assert self.master.grad is not None
+        return self.master.grad
+
 
 class OverlappedGradReducer:
-    """Starts each gradient's all_reduce once the last microbatch's backward pass has reached it.
+    """Starts each bucket's all_reduce once the last microbatch's backward pass has reached all of its gradients.
 
     They start in a fixed order, the reverse of the model's, so replicas agree on it whatever autograd does.
     """
 
     def __init__(self) -> None:
         self._weights: list[_Weight] = []
-        self._waiting = deque[_Weight]()
-        self._started: list[tuple[_Weight, Callable[[], None]]] = []
+        self._waiting = deque[list[_Weight]]()
+        self._started: list[tuple[list[_Weight], Callable[[], None]]] = []
 
     def watch(self, name: str, parameter: Tensor, master: Tensor, group: Group) -> None:
         """Registers a parameter.
@@ -43,7 +49,7 @@ class OverlappedGradReducer:
         """Prepares for that many backward passes. Gradients already reduced stay on one replica, to count once."""
         for weight in self._finished():
             weight.master.grad = None if weight.group.rank else weight.master.grad
-        self._waiting = deque(reversed(self._weights))
+        self._waiting = deque(self._buckets)
         for weight in self._weights:
             weight.passes = passes
 
@@ -51,16 +57,24 @@ class OverlappedGradReducer:
         """Waits for the all_reduces that have started, and returns their parameters' names."""
         return {weight.name for weight in self._finished()}
 
+    @cached_property
+    def _buckets(self) -> list[list[_Weight]]:
+        weights = self._weights[::-1]
+        sizes = ((weight.group.ranks, 4 * weight.master.numel()) for weight in weights)  # gradients are fp32
+        return [[weights[index] for index in members] for members in assign_buckets(sizes)]
+
     def _reached(self, weight: _Weight, parameter: Tensor) -> None:
         weight.passes -= 1
-        while self._waiting and not self._waiting[0].passes:
-            ready = self._waiting.popleft()
-            assert ready.master.grad is not None
-            self._started.append((ready, ready.group.all_reduce_async(ready.master.grad)))
+        while self._waiting and not any(each.passes for each in reversed(self._waiting[0])):
+            bucket = self._waiting.popleft()
+            sums, wait = bucket[0].group.all_reduce_async([each.grad for each in bucket])
+            for each, grad in zip(bucket, sums, strict=True):
+                each.master.grad = grad  # which frees the one that was copied
+            self._started.append((bucket, wait))
 
     def _finished(self) -> list[_Weight]:
         started, self._started = self._started, []
         self._waiting.clear()
         for _, wait in started:
             wait()
-        return [weight for weight, _ in started]
+        return [weight for bucket, _ in started for weight in bucket]
