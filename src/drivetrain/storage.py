@@ -1,8 +1,10 @@
 """Writing that survives a crash, and the small files around the tensors."""
 
+import glob
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -49,6 +51,32 @@ def publish(destination: Path) -> Iterator[Path]:
             sync(destination.parent)
     finally:
         _remove(partial)
+
+
+@contextmanager
+def publish_once(destination: Path) -> Iterator[Path]:
+    """`publish` for a folder that processes may write at the same time, without a lock, and that is never replaced.
+
+    Each writes at a hidden path of its own. The first to finish wins, and clears away the others and any that crashes
+    have left. So a failure to write is none if the folder is there by then.
+    """
+    partial = partial_path(destination).with_suffix(f".partial-{secrets.token_hex(8)}")
+    try:
+        with writing(destination):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for path in (*partial.rglob("*"), partial):
+                sync(path)
+            partial.rename(destination)  # which fails if that has files
+            sync(destination.parent)
+    except RunError:
+        if not destination.is_dir():
+            raise
+    else:
+        for other in destination.parent.glob(f"{glob.escape(partial_path(destination).name)}*"):
+            shutil.rmtree(other, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The run folder: the config that it belongs to, and its checkpoints."""
 
-import fcntl
 import json
 import os
 import re
@@ -22,6 +21,7 @@ from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.results import RunResult
 from drivetrain.storage import discard, nearest_existing, publish, read_versioned, write_json
+from drivetrain.training.folder_lock import FolderLock
 from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS, read_log
 from drivetrain.training.reporting.page import write_report
 
@@ -31,7 +31,6 @@ _VISIBLE_SECONDS = 60  # a network file system may take this long to show one no
 _UPDATE = re.compile(rb'"grad_norm": \d')
 _INNER = "cold-start"
 _SPARE = "by-time"  # marks a checkpoint that was saved only because time had passed
-_LOCKED: set["RunFolder"] = set()
 
 
 class RunFolder:
@@ -49,7 +48,7 @@ class RunFolder:
         self.timings, self.outer = self.path / "timings.jsonl", self.path
         self.prefix = ""
         """What the user's keys for this run's optimizer start with."""
-        self._lock: int | None = None
+        self._lock: FolderLock | None = None
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""
         self.has_new_reward = False
@@ -119,25 +118,13 @@ class RunFolder:
 
     def lock(self, patience: float = 0) -> None:
         """Keeps other processes out. `patience` is the seconds to wait for a process that is being ended."""
-        if self._lock is not None or not self.path.exists():
-            return
-        self._lock, deadline = os.open(self.path, os.O_RDONLY), time.monotonic() + patience
-        _LOCKED.add(self)
-        while True:
-            try:
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise InputError(f"another process is running in {self.path}") from None
-                time.sleep(0.1)
-            except OSError:  # some network file systems have no locks
-                return
+        if self._lock is None and self.path.exists():
+            self._lock = FolderLock(self.path, patience)
 
     def unlock(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.release()
             self._lock = None
-            _LOCKED.discard(self)
 
     def begin(self, facts: dict[str, Any]) -> None:
         """Records the config, with what a resumed run must know besides."""
@@ -284,15 +271,6 @@ def is_restart() -> bool:
     """Whether a program started this attempt, and not the user."""
     counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
     return bool(current.restarts) or any(each not in ("", "0") for each in counts)
-
-
-def _unlock_all() -> None:
-    """A fork shares the lock. One that a reward function made must not keep it from the next attempt."""
-    for folder in list(_LOCKED):
-        folder.unlock()
-
-
-os.register_at_fork(after_in_child=_unlock_all)
 
 
 def _comes_first(path: Path) -> bool:

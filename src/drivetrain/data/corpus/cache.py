@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from drivetrain.activity import phase
 from drivetrain.errors import InputError, first_line
-from drivetrain.storage import publish
+from drivetrain.storage import publish_once
 
 FORMAT_VERSION = 1  # part of every name, so another release builds its own entries
 
@@ -36,7 +36,10 @@ class Cache:
         self.root = Path(folder).expanduser()
 
     def folder(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
-        """The entry for these inputs. The first process to come fills it, and the others wait."""
+        """The entry for these inputs. The first process to come fills it, and the others wait.
+
+        Where locks are local to a host, one process of each host may fill it, and all use the first one's.
+        """
         folder = self.root / f"{kind}-{name_of(FORMAT_VERSION, inputs)}"
         if not folder.is_dir():
             with phase(f"building the cached {kind}"), ExitStack() as stack:
@@ -46,7 +49,7 @@ class Cache:
                 except OSError as error:
                     raise InputError(f"cannot use {self.root} as data.cache: {error.strerror}") from None
                 if not folder.is_dir():
-                    with publish(folder) as partial:
+                    with publish_once(folder) as partial:
                         partial.mkdir()
                         fill(partial)
         return folder

@@ -1,0 +1,44 @@
+"""The cache's entries, when hosts do not see each other's locks."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from drivetrain.data.corpus import cache
+from drivetrain.data.corpus.cache import Cache
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("recreates", [False, True])
+def test_hosts_that_build_at_once_use_one_whole_entry(tmp_path, monkeypatch, recreates):
+    monkeypatch.setattr(cache, "FileLock", nullcontext)
+
+    def quick(folder):
+        (folder / "one").write_text("quick")
+        (folder / "two").write_text("quick")
+
+    def slow(folder):
+        (folder / "one").write_text("slow")
+        assert contents(Cache(tmp_path).folder("entry", 1, quick)) == {"one": "quick", "two": "quick"}
+        if recreates:
+            folder.mkdir(exist_ok=True)
+        (folder / "two").write_text("slow")
+
+    entry = Cache(tmp_path).folder("entry", 1, slow)
+    assert contents(entry) == {"one": "quick", "two": "quick"}
+    assert list(tmp_path.iterdir()) == [entry]
+
+
+def test_a_host_that_fails_leaves_another_s_work_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "FileLock", nullcontext)
+
+    def steady(folder):
+        (folder / "one").write_text("steady")
+        with pytest.raises(ZeroDivisionError):
+            Cache(tmp_path).folder("entry", 1, lambda folder: 1 / 0)
+        (folder / "two").write_text("steady")
+
+    assert contents(Cache(tmp_path).folder("entry", 1, steady)) == {"one": "steady", "two": "steady"}
