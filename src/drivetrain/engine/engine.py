@@ -169,7 +169,7 @@ class Engine:
             # A rank without examples still runs backward, because others may wait on its collectives.
             sums = loss.sums(values, batch) if final.example_indices else dict.fromkeys(names, values.sum())
             shares = {name: sums[name] / counts[name] for name in names}
-            if mesh.owns_results:
+            if final.owns_results:
                 totals.add_(torch.stack([share.detach() for share in shares.values()]))
             return torch.stack([weight * shares[name] for name, weight in weights.items() if name in names]).sum()
 
@@ -361,7 +361,7 @@ class Engine:
 
         def record(final: FinalStates) -> Tensor:
             values, members = read(final), final.example_indices
-            if members and self.mesh.owns_results:
+            if members and final.owns_results:
                 torch._foreach_copy_([scores[at] for at in members], values.split([counts[at] for at in members]))
             return values
 

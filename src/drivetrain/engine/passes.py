@@ -33,6 +33,7 @@ class FinalStates:
     stage: Backbone
     hidden: list[Tensor]  # for the targets, and then for each depth of multi-token prediction
     shards: list[ContextShard]  # which of the batch's targets each of those has
+    owns_results: bool  # whether this rank counts the results, which its tensor and context groups all have
 
     def logprobs(self, temperature: float, grads: list[float] | None = None) -> Tensor:
         """[targets, columns]: the log-probabilities of the label, of any `teacher_ids`, and of the label at each depth.
@@ -120,7 +121,7 @@ def run_passes(
         )
         out, mtp_hidden, routing = stage(inputs)
         if stage.is_last_stage:
-            out = head_fn(FinalStates(plan[number], batch, stage, [out, *mtp_hidden], shards))
+            out = head_fn(FinalStates(plan[number], batch, stage, [out, *mtp_hidden], shards, mesh.owns_results))
         return router_losses.add_to(out, routing, microbatches[number], batch.layout) if router_losses else out
 
     def recv_buffer(number: int) -> Tensor:

@@ -166,12 +166,16 @@ class ModelSpec:
                 total += count * 2 * mixer.num_heads * mixer.head_dim * min(tokens / 2, mixer.window or tokens)
         return total / self.num_layers
 
-    def tower_macs(self, example: Example) -> float:
-        """Multiply-adds in the tower for an example's images, as a share of a step that also has a backward pass."""
-        if not (self.vision and example.images):
+    @property
+    def tower_macs_per_value(self) -> float:
+        """Multiply-adds in the tower for one input value, as a share of a step that also has a backward pass."""
+        if not self.vision:
             return 0
-        share = 1 if self.vision.settings.train == "all" else 1 / 3
-        return share * self.vision.macs_per_value * sum(placed.values for placed in example.images)
+        return (1 if self.vision.settings.train == "all" else 1 / 3) * self.vision.macs_per_value
+
+    def tower_macs(self, example: Example) -> float:
+        """Those multiply-adds for an example's images."""
+        return self.tower_macs_per_value * sum(placed.values for placed in example.images) if self.vision else 0
 
     def forward_macs(self, tokens: int, targets: int) -> float:
         """Multiply-adds in the forward pass over one sequence."""
