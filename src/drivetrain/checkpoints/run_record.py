@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drivetrain.config.recipe import RecipeConfig
+from drivetrain.config.roles import ROLES, RoleConfig
 from drivetrain.errors import InputError
 from drivetrain.storage import read_json
 
@@ -24,7 +25,8 @@ _FREE_SECTIONS = ("run.", "parallel.", "launch.")
 _FREE_KEYS = (
     "train.micro_tokens", "train.recompute", "train.compile", "train.precision", "train.device", "reference.offload",
     "sampling.batch_size", "sampling.cache_gib", "train.fast_kernels", "train.attention", "train.recompute_layers",
-    "train.offload_activations", "train.mlp_tile",
+    "train.offload_activations", "train.mlp_tile", "data.cache", "data.cache_gib",
+    *(f"{role}.{key}" for role in ROLES for key in RoleConfig.model_fields),
 )  # fmt: skip
 
 

@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import NamedTuple
 
 from drivetrain.activity import SAVING_THREAD, phase
@@ -13,10 +15,12 @@ from drivetrain.parallel.mesh import Mesh
 from drivetrain.storage import discard, writing
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.incidents import Incidents
-from drivetrain.training.rounds import ROUND_FILE, Round
 
 _MOST_FAILED = 3
 _BYTES_PER_SECOND = 3e8  # to write and checksum, until a save has been timed
+
+Extras = Mapping[str, Callable[[Path], None]]
+"""Further files of a checkpoint by name, each with the function that writes it in the saving thread."""
 
 
 class SaveCost(NamedTuple):
@@ -71,7 +75,7 @@ class Checkpoints:
 
     @phase("saving")
     def start(
-        self, policy: Engine, step: int, unfinished: Round | None, spare: bool, prune: bool = True, last: bool = False
+        self, policy: Engine, step: int, extras: Extras, spare: bool, prune: bool = True, last: bool = False
     ) -> None:
         """Starts a save. A failed one need not end the run, since room may be made before the next."""
         try:
@@ -80,7 +84,7 @@ class Checkpoints:
         except RunError:
             self._failed += 1
         began = time.perf_counter()
-        snapshot, self._saving = policy.snapshot({ROUND_FILE: unfinished.write} if unfinished else {}), Future()
+        snapshot, self._saving = policy.snapshot(dict(extras)), Future()
         arguments = self._saving, snapshot, step, spare, prune, began
         self._thread = threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True)
         self._thread.start()

@@ -234,7 +234,8 @@ class Run:
         with suppress(RunError):  # it has had its warning
             self._checkpoints.finish()
         if self.step not in self.mesh.world.broadcast_object(self.folder.saved_steps()):
-            self._checkpoints.start(self._policy, self.step, self._unfinished, False, prune)
+            extras = {ROUND_FILE: self._unfinished.write} if self._unfinished else {}
+            self._checkpoints.start(self._policy, self.step, extras, False, prune)
             self._checkpoints.finish()
         return f"Step {self.step} is saved, and the same command goes on from it"
 
@@ -279,7 +280,8 @@ class Run:
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if (counted or due.save) and (policy.updates or self.step == self._stop_step):
                     is_last = self.step == self.total_steps
-                    checkpoints.start(policy, self.step, self._unfinished, not counted, last=is_last)
+                    extras = {ROUND_FILE: self._unfinished.write} if self._unfinished else {}
+                    checkpoints.start(policy, self.step, extras, not counted, last=is_last)
                     clock.saved()
 
     def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
