@@ -65,6 +65,13 @@ def pytest_runtest_setup(item):
             pytest.skip("torchrun and Ray are tested only in a network namespace with nothing but loopback")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests never write to the user's `data.cache`."""
+    with mock.patch.dict(os.environ, DRIVETRAIN_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 SAVING_THREAD = "saving"
+IDLE = "waiting for work"
+"""The phase of a role's ranks between calls, which is no fault."""
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """Without it, asking whether there is a GPU wakes CUDA, and no fork of this process can use that."""
 
@@ -18,6 +20,7 @@ class Activity:
     """The state of this process: its step, its phase, the time spent, and any request to stop."""
 
     command: bool = False  # this process is the `drivetrain` command, and no program of the user's
+    ranks_on_host: int = 1  # of this job, which share the host's memory
     step: int = 0
     phase: str = ""
     calls: int = 0  # how often a phase has begun

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -79,6 +80,11 @@ class _Saboteur:
             self._mark()
             os.kill(os.getppid(), signal.SIGKILL)
             threading.Event().wait()
+        elif kind == "wait":  # while a test does something from outside. Two sleeps keep it from being a hang.
+            self._mark()
+            while not (self.folder / "go").exists():
+                time.sleep(0.02)
+                time.sleep(0.03)
         elif kind == "damage":
             self._damage(run.folder)
         elif kind == "full log":  # every write fails from here on, and the next line is torn

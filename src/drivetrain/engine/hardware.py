@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
+from drivetrain.activity import current
 from drivetrain.config.hardware import known_gpu
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError, RunError, first_line
@@ -21,6 +24,12 @@ from drivetrain.model.moe import has_grouped_matmul
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 
+FLIGHT_RECORDERS = "_dump_fr_trace", "_dump_nccl_trace", "_dump_xccl_trace"
+"""The functions of torch's that give each back end's record of collectives."""
+RAY_RESOURCES = {"cuda": "GPU", "xpu": "GPU", "npu": "NPU"}
+"""Ray's name for each type of device, with the likeliest first."""
+
+_VISIBLE_DEVICES = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
 _CGROUPS = "/sys/fs/cgroup"
 _SMALL_STATE = 2**27  # bytes
 _ATTENTION = {  # in the order in which they take a batch
@@ -48,6 +57,9 @@ class ComputeSettings:
     """With `recompute`, how many of each stage's first layers that is for. None means all."""
     offload_activations: bool = False
     mlp_tile: int = 0
+    context_groups: str = "whole"
+    """This and the next are as in the `parallel` section."""
+    overlap_experts: bool = False
 
     def recomputed(self, layers: int) -> int:
         """How many of a stage's layers are recomputed."""
@@ -93,15 +105,74 @@ class ComputeSettings:
         return f"{hardware_name(self.device)}; {self.precision} compute; {', '.join(kernels)}"
 
 
-def wants_cuda(name: str) -> bool:
-    """Whether a device setting means CUDA on this machine."""
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("the device is set to cuda, but torch finds no CUDA device")
-    return name != "cpu" and torch.cuda.is_available()
+def device_type(name: str, distributed: bool = False) -> str:
+    """The type of device that a setting means on this machine, for one process or for `distributed` ranks.
+
+    `auto` leaves Apple's GPU alone, which every Mac's torch has, and which lacks collectives and many operators.
+    """
+    if name == "cpu":
+        return name
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    found = accelerator.type if accelerator else "cpu"
+    if name == "auto":
+        return "cpu" if found == "mps" else found
+    if name != found:
+        advice = "; install torch_npu" if name == "npu" and not importlib.util.find_spec("torch_npu") else ""
+        raise InputError(f"the device is set to {name}, but torch finds no {name.upper()} device{advice}")
+    if distributed and name == "mps":
+        raise InputError("torch has no collectives for mps, so it takes one worker, no offloading and no launcher")
+    return name
 
 
 def choose_device(name: str) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if wants_cuda(name) else torch.device("cpu")
+    """The device that a setting means, for a process that runs alone."""
+    kind = device_type(name)
+    return torch.device("cpu") if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
+
+
+def use_device(kind: str, index: int) -> torch.device:
+    """Makes this the process's device, and returns it."""
+    if device_type(kind) == "cpu":
+        return torch.device("cpu")
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def device_count(kind: str) -> int:
+    """How many accelerators of this type the process sees. Asking does not initialise them."""
+    return _module(kind).device_count()
+
+
+def devices_name(kind: str) -> str:
+    """What messages call several devices of this type."""
+    return "NPUs" if kind == "npu" else "GPUs"
+
+
+def device_index(kind: str, assigned: list[str]) -> int:
+    """torch's index for the device that a scheduler has assigned by its id. It may or may not have hidden the rest."""
+    if kind == "cpu" or not assigned or device_count(kind) <= 1:
+        return 0
+    for variable in _VISIBLE_DEVICES:
+        if assigned[0] in (visible := os.environ.get(variable, "").split(",")):
+            return visible.index(assigned[0])
+    return int(assigned[0])
+
+
+def collective_backend(kind: str) -> str:
+    """torch's back ends for ranks on this type of device: the device's own, and gloo for tensors on the host."""
+    return "gloo" if kind == "cpu" else f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
+
+
+def survives_fork() -> bool:
+    """Whether a fork of this process could use the accelerator, which it cannot once that has been initialised."""
+    if not (accelerator := torch.accelerator.current_accelerator()):
+        return True
+    module = _module(accelerator.type)
+    if not hasattr(module, "_is_in_bad_fork"):
+        return False
+    if not (pid := os.fork()):
+        os._exit(module._is_in_bad_fork())
+    return not os.waitpid(pid, 0)[1]
 
 
 def synchronize(device: torch.device) -> None:
@@ -118,8 +189,10 @@ def available_cores() -> int:
 
 def fast_at_bf16(device: torch.device) -> bool:
     """Whether the device has native bf16. Elsewhere torch emulates it, several times slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type in ("cuda", "xpu"):
+        return _module(device.type).is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":  # Apple's GPUs take bf16, but are no faster at it
+        return device.type != "mps" and _module(device.type).is_bf16_supported()
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
@@ -138,13 +211,15 @@ def check_fp8(device: torch.device) -> None:
         raise InputError('train.precision = "fp8" needs torchao: pip install "drivetrain[fp8]"')
     if device.type == "cpu":
         log.warning("a CPU only emulates fp8, so this run is slower than in any other precision")
-    elif torch.cuda.get_device_capability(device) < (8, 9):
+    elif device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         raise InputError(f'train.precision = "fp8" needs an Ada, Hopper or later GPU, and not {hardware_name(device)}')
 
 
 def hardware_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU"
+    if device.type != "cpu":
+        return _module(device.type).get_device_name(device)
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
@@ -155,7 +230,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Peak FLOP/s, for MFU: a known GPU's dense bf16 figure, and otherwise the best of a few large matmuls."""
     if dtype == torch.bfloat16 and (known := known_gpu(hardware_name(device))):
         return known.tflops * 1e12
-    size, seconds = 8192 if device.type == "cuda" else 1024, []
+    size, seconds = 1024 if device.type == "cpu" else 8192, []
     x = torch.linspace(-1, 1, size * size, device=device).to(dtype).view(size, size)
     for _ in range(8):
         start = time.perf_counter()
@@ -166,24 +241,29 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def logit_bytes(device: str, memory: float) -> int:
     """The memory for one chunk of the head's logits. On a CPU, a usual microbatch of up to 50,000 ids fits in one."""
-    return int(memory // 32) if device == "cuda" else 2**28
+    return 2**28 if device == "cpu" else int(memory // 32)
 
 
 def default_decode_batch_size(device: str) -> int:
     """The default number of replies that are decoded at once."""
-    return 256 if device == "cuda" else 128
+    return 128 if device == "cpu" else 256
 
 
 def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    if device.type != "cpu":
+        return _module(device.type).mem_get_info(device)[1]
     return min([psutil.virtual_memory().total, *_host_limits()])
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    module = _module(device.type)
+    return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
 
 
 def free_share(mesh: Mesh) -> int:
@@ -198,7 +278,7 @@ def total_share(mesh: Mesh) -> int:
 
 def host_share() -> int:
     """The host memory that a GPU's process may pin: its part of four fifths of what is free."""
-    return max(0, _host_room()) * 4 // 5 // max(1, torch.cuda.device_count())
+    return max(0, _host_room()) * 4 // 5 // current.ranks_on_host
 
 
 def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
@@ -207,14 +287,16 @@ def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
     A CPU's step takes longer than writing its state, unless that is small. A GPU's is copied if the host has room.
     """
     size = sum(tensor.nbytes for tensor in tensors)
-    if any(tensor.is_cuda for tensor in tensors):
-        return 2 * size * torch.cuda.device_count() < _host_room()
+    if any(tensor.device.type not in ("cpu", "meta") for tensor in tensors):
+        return 2 * size * current.ranks_on_host < _host_room()
     return size < _SMALL_STATE
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. For a CPU, torch raises a plain `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    """Whether an allocation failed. For some devices, torch raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("can't allocate memory", "MPS backend out of memory", "NPU out of memory")
+    )
 
 
 @contextmanager
@@ -230,14 +312,19 @@ def explain_failures(advice: str | Callable[[], str]) -> Iterator[None]:
         raise
 
 
+def _module(kind: str) -> Any:
+    """torch's module for a type of device, such as `torch.xpu`. It has what `torch.accelerator` lacks."""
+    return getattr(torch, kind)
+
+
 def _sharers(mesh: Mesh) -> int:
     """How many ranks use this rank's device memory. The CPU ranks of one machine all do."""
-    return 1 if mesh.device.type == "cuda" else mesh.world.all_gather_object(platform.node()).count(platform.node())
+    return current.ranks_on_host if mesh.device.type == "cpu" else 1
 
 
 def _host_room() -> int:
-    """The free host memory, assuming that each GPU's process uses as much as this one."""
-    used = psutil.Process().memory_info().rss * torch.cuda.device_count()
+    """The free host memory, assuming that each rank on this host uses as much as this one."""
+    used = psutil.Process().memory_info().rss * current.ranks_on_host
     return min([psutil.virtual_memory().available, *(limit - used for limit in _host_limits())])
 
 

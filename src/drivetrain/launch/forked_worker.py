@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Self
 
 import psutil
-import torch
 
 from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
+from drivetrain.engine.hardware import survives_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, wait_to_be_ended, work
 from drivetrain.launch.rank import PRELOADED, Event, Job, RankTask
+from drivetrain.launch.supervision.names import RankName, plain_name
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
@@ -22,31 +23,36 @@ from drivetrain.parallel.mesh import Mesh
 def can_fork(modules: list[str] = PRELOADED) -> bool:
     """Whether ranks can be forked from this process. If so, it imports the modules.
 
-    A user's program may have threads, or have initialised CUDA, and a fork survives neither.
+    A user's program may have threads, or have initialised its accelerator, and a fork survives neither.
     """
     if not current.command or sys.platform != "linux":
         return False
     for module in modules:
         importlib.import_module(module)
-    if not torch.backends.cuda.is_built():
-        return True
-    if not (pid := os.fork()):
-        os._exit(torch.cuda._is_in_bad_fork())
-    return not os.waitpid(pid, 0)[1]
+    return survives_fork()
 
 
 class ForkedWorker:
     """A rank in a fork of this process."""
 
-    def __init__(self, job: Job, config: LaunchedConfig, rank: int, mesh: Callable[[], Mesh], alone: bool) -> None:
+    def __init__(
+        self,
+        job: Job,
+        config: LaunchedConfig,
+        rank: int,
+        mesh: Callable[[], Mesh],
+        alone: bool,
+        name: RankName = plain_name,
+    ) -> None:
         """Forks the rank. One that is `alone` exits as any program does, closing a reward function's files."""
         ours, self._theirs = multiprocessing.Pipe()
         if not (pid := os.fork()):
             ours.close()
-            if work(RankTask(job, config.timeout, result_rank=rank), rank, mesh, self._theirs) and alone:
+            if work(RankTask(job, config.timeout, result_rank=rank, name=name), rank, mesh, self._theirs) and alone:
                 sys.exit()
             wait_to_be_ended()
-        self.rank, self.alone, self._process, self._pipes = rank, alone, psutil.Process(pid), Pipes([ours], config)
+        self.rank, self.alone, self._process = rank, alone, psutil.Process(pid)
+        self._pipes = Pipes([ours], config, name)
         self._code: int | None = None
 
     def __enter__(self) -> Self:

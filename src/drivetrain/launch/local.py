@@ -14,12 +14,11 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-import torch
 import torch.distributed as dist
 
 from drivetrain.config.recipe import DecodingConfig, LaunchedConfig
 from drivetrain.console import plural
-from drivetrain.engine.hardware import available_cores, wants_cuda
+from drivetrain.engine.hardware import available_cores, device_count, device_type, devices_name
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, RpcHandler, wait_to_be_ended, work
@@ -38,13 +37,17 @@ def run(
     job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt, rpc_handler: RpcHandler
 ) -> Result:
     """Runs the job on new processes. `rpc_handler` serves rank 0's calls of `ask_launcher`."""
-    cuda = wants_cuda(config.device)
-    group_spec = ProcessGroupSpec(dims, cuda, cores_each(dims, config, cuda))
+    device = device_type(config.device, distributed=True)
+    group_spec = ProcessGroupSpec(dims, device, cores_each(dims, config, device))
     modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(attempts, Restarts) and can_fork(modules)  # that saves importing everything a second time
     sent = job if forks else PickledJob(job)
-    return attempts.run(lambda: _attempt(RankTask(sent, config.timeout), group_spec, config, forks, rpc_handler))
+
+    def attempt() -> Result:
+        return _attempt(RankTask(sent, config.timeout, name=dims.rank_name), group_spec, config, forks, rpc_handler)
+
+    return attempts.run(attempt)
 
 
 def _attempt(
@@ -54,10 +57,11 @@ def _attempt(
     context: Any = multiprocessing.get_context("fork" if forks else "forkserver")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    pipes, ranks = Pipes([], config), list[Any]()
+    pipes, ranks = Pipes([], config, task.name), list[Any]()
+    rewarding = [0, *group_spec.dims.role_ranks.get("reward", ())]
 
     def poll() -> list[Event]:
-        pipes.tend(ranks[0].pid)
+        pipes.tend(*(ranks[rank].pid for rank in rewarding))
         ended = [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode is not None]
         readers: list[Any] = wait(pipes.ends, 0 if ended else 0.1)
         events = [reader.recv() for reader in readers]
@@ -69,7 +73,7 @@ def _attempt(
 
     with ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="drivetrain-")), "store")
-        for rank in range(group_spec.dims.workers):
+        for rank in range(group_spec.dims.processes):
             ours, theirs = map(stack.enter_context, multiprocessing.Pipe())
             pipes.ends.append(ours)
             arguments = task, group_spec, rank, store, theirs, list(pipes.ends) if forks else [], environment
@@ -78,20 +82,20 @@ def _attempt(
                 process.start()
             ranks.append(process)
         stack.callback(_end, ranks, pipes)
-        return supervise(len(ranks), config.timeout, poll)
+        return supervise(len(ranks), config.timeout, poll, name=task.name)
 
 
-def cores_each(dims: ParallelDims, config: LaunchedConfig, cuda: bool) -> int:
+def cores_each(dims: ParallelDims, config: LaunchedConfig, device: str) -> int:
     """The cores for each worker. It refuses more workers than this machine can take."""
-    if cuda and dims.workers > (gpus := torch.cuda.device_count()) and os.environ.get(SHARE_GPUS) != "1":
+    if device != "cpu" and dims.processes > (count := device_count(device)) and os.environ.get(SHARE_GPUS) != "1":
         flag = "--device" if isinstance(config, DecodingConfig) else "--train.device"
         raise InputError(
-            f"this layout needs {dims.workers} GPUs, and this machine has {gpus}; "
+            f"this layout needs {dims.processes} {devices_name(device)}, and this machine has {count}; "
             f"use fewer workers, torchrun or launch.ray, or try the layout with {flag} cpu"
         )
-    if dims.workers > (most := max(MOST_WORKERS, available_cores())):
-        raise InputError(f"this layout has {plural(dims.workers, 'worker')}, and one machine takes at most {most}")
-    return config.launch.cpus or max(1, available_cores() // dims.workers)
+    if dims.processes > (most := max(MOST_WORKERS, available_cores())):
+        raise InputError(f"this layout has {plural(dims.processes, 'worker')}, and one machine takes at most {most}")
+    return config.launch.cpus or max(1, available_cores() // dims.processes)
 
 
 def _main(
@@ -107,8 +111,8 @@ def _main(
     for end in inherited:  # or the launcher's exit would not close them
         end.close()
     os.environ.update(environment)
-    workers = group_spec.dims.workers
-    gpus = torch.cuda.device_count() if group_spec.cuda else workers
+    workers = group_spec.dims.processes
+    gpus = workers if group_spec.device == "cpu" else device_count(group_spec.device)
     if workers > gpus:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
         os.environ.update(NCCL_HOSTID=f"drivetrain-{rank}", NCCL_IB_DISABLE="1")
     work(task, rank, lambda: group_spec.join(dist.FileStore(str(store), workers), rank, rank % gpus), pipe)

@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from drivetrain.config.memory import out_of_memory
 from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.errors import RankLost, RetryableError, RunError
 from drivetrain.launch.rank import Event, RankTask, serve
+from drivetrain.launch.supervision.names import RankName
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
 
@@ -74,19 +76,19 @@ def _listen(pipe: Connection) -> None:
 class Pipes:
     """The launcher's ends of the pipes to its ranks, and what it knows of their processes."""
 
-    def __init__(self, ends: list[Connection], config: LaunchedConfig) -> None:
-        self.ends, self.config, self._told = ends, config, False
+    def __init__(self, ends: list[Connection], config: LaunchedConfig, name: RankName) -> None:
+        self.ends, self.config, self.name, self._told = ends, config, name, False
         self._kills, self._killed = _kills_for_memory(), -float("inf")
         self.helpers, self._looked = set[psutil.Process](), 0.0
         """What a reward function has started. Once its rank has died, there is no other way to find them."""
 
-    def tend(self, pid: int) -> None:
-        """Passes on any request to stop, and tracks the children of `pid`, which runs reward functions. Call often."""
+    def tend(self, *pids: int) -> None:
+        """Passes on any request to stop, and tracks the children of `pids`, which run reward functions. Call often."""
         for end in self.ends if current.stop and not self._told else ():
             end.send(current.stop)
             self._told = True
         if time.monotonic() > self._looked + _LOOK_SECONDS:
-            self.helpers = {helper for helper in self.helpers if helper.is_running()} | descendants(pid)
+            self.helpers = {helper for helper in self.helpers if helper.is_running()}.union(*map(descendants, pids))
             self._looked = time.monotonic()
         self._count_kills()
 
@@ -97,13 +99,15 @@ class Pipes:
     def death(self, rank: int, code: int) -> Event:
         """The event for a rank that has exited with this code."""
         self._count_kills()
+        name = self.name(rank)
         if code >= 0:
-            return "died", rank, RetryableError(f"rank {rank} exited with code {code}")
+            return "died", rank, RetryableError(f"{name} exited with code {code}")
         if -code != signal.SIGKILL:
-            return "died", rank, RetryableError(f"rank {rank} was ended by signal {-code} ({signal.strsignal(-code)})")
+            return "died", rank, RetryableError(f"{name} was ended by signal {-code} ({signal.strsignal(-code)})")
         if time.monotonic() - self._killed < DYING_SECONDS:
-            return "died", rank, RunError(out_of_memory(self.config, f"the system ended rank {rank}"))
-        return "died", rank, RankLost(f"rank {rank} was ended by SIGKILL")
+            cause = f"the system ended {name} on {socket.gethostname()}"
+            return "died", rank, RunError(out_of_memory(self.config, cause))
+        return "died", rank, RankLost(f"{name} was ended by SIGKILL")
 
 
 def _kills_for_memory() -> list[str]:

@@ -18,10 +18,12 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from drivetrain.activity import current
 from drivetrain.console import log
+from drivetrain.engine.hardware import collective_backend, use_device
 from drivetrain.errors import DrivetrainError, InputError, RankLost, RetryableError, RunError, first_line
+from drivetrain.launch.supervision.names import RankName, plain_name
 from drivetrain.launch.supervision.status import observed
 from drivetrain.parallel.dims import ParallelDims
-from drivetrain.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh
+from drivetrain.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh, allow_connections
 from drivetrain.training.monitoring.progress import display
 
 Result = TypeVar("Result")
@@ -50,6 +52,7 @@ class RankTask:
     job: Job[Any]
     timeout: float
     result_rank: int = 0  # the rank whose result it wants
+    name: RankName = plain_name
     log_level: int = field(default_factory=log.getEffectiveLevel)
     history: tuple[float, int] = field(default_factory=lambda: (current.began, current.restarts))
 
@@ -59,19 +62,22 @@ class ProcessGroupSpec:
     """What a rank needs to know to join the others."""
 
     dims: ParallelDims
-    cuda: bool
+    device: str  # its type
     threads: int
 
-    def join(self, store: dist.Store, rank: int, gpu: int) -> Mesh:
-        """Initializes the process group through this store, and returns the rank's mesh."""
+    def join(self, store: dist.Store, rank: int, index: int) -> Mesh:
+        """Initializes the process group through this store, and returns the rank's mesh on the device of that index."""
         torch.set_num_threads(self.threads)
-        if self.cuda:
-            torch.cuda.set_device(gpu)
+        allow_connections(self.dims)
+        device = use_device(self.device, index)
+        here = f"ranks on {socket.gethostname()}"
+        store.add(here, 1)
         if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if self.cuda else "gloo"
-            size = self.dims.workers
+            backend, size = collective_backend(self.device), self.dims.processes
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
-        return Mesh.of_process_group(torch.device("cuda", gpu) if self.cuda else torch.device("cpu"), self.dims)
+        mesh = Mesh.of_process_group(device, self.dims)
+        current.ranks_on_host = store.add(here, 0)  # all have connected, so all have counted themselves
+        return mesh
 
 
 @contextmanager
@@ -99,30 +105,30 @@ def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[E
             result = task.job(mesh())
         ending: Event = "done", rank, result if rank == task.result_rank else None
     except BaseException as error:
-        ending = "failed", _failure(rank, error)
+        ending = "failed", _failure(rank, task.name(rank), error)
     with suppress(OSError, AttributeError):
         sys.stdout.flush()  # a reward function may have printed
     send(ending)
     return ending[0] == "done"
 
 
-def lost_peer(rank: int, error: BaseException) -> RankLost | None:
+def lost_peer(name: str, error: BaseException) -> RankLost | None:
     """A `RankLost` if this error means that a connection to another rank broke, and otherwise None."""
     if not isinstance(error, dist.DistNetworkError | dist.DistStoreError) and "gloo/transport" not in str(error):
         return None
     cause = first_line(error).rpartition("] ")[2].partition(". ")[0]
-    return RankLost(f"rank {rank} lost another rank, whose own error says why ({cause})")
+    return RankLost(f"{name} on {socket.gethostname()} lost another rank, whose own error says why ({cause})")
 
 
-def _failure(rank: int, error: BaseException) -> Failure:
+def _failure(rank: int, name: str, error: BaseException) -> Failure:
     """The exception that is being handled, as a `Failure` for the launcher."""
     host = socket.gethostname()
     if isinstance(error, DrivetrainError):
         return Failure(rank, host, error.saying(str(error)), True)
     # A device or the network fails with one of these. Any other is a bug, and would come again.
     kind = RetryableError if isinstance(error, RuntimeError | OSError) else RunError
-    told = kind(f"rank {rank} on {host} failed:\n{traceback.format_exc().rstrip()}")
-    return Failure(rank, host, lost_peer(rank, error) or told, False)
+    told = kind(f"{name} on {host} failed:\n{traceback.format_exc().rstrip()}")
+    return Failure(rank, host, lost_peer(name, error) or told, False)
 
 
 class _LogRelay(logging.Handler):

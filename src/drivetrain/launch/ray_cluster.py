@@ -2,16 +2,13 @@
 
 import logging
 import os
-import queue
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch.distributed as dist
 from huggingface_hub.constants import HF_HOME
 
 from drivetrain.activity import current
@@ -19,10 +16,13 @@ from drivetrain.config.memory import out_of_memory
 from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.config.sections import LaunchConfig
 from drivetrain.console import log, plural
-from drivetrain.engine.hardware import wants_cuda
+from drivetrain.engine.hardware import RAY_RESOURCES, device_type
 from drivetrain.errors import InputError, RankLost, RunError, first_line
 from drivetrain.launch.local import cores_each
-from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result, serve
+from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result
+from drivetrain.launch.ray_devices import cluster_device
+from drivetrain.launch.ray_worker import Worker, forwarded_environment
+from drivetrain.launch.supervision.names import listed
 from drivetrain.launch.supervision.restarts import SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.parallel.dims import ParallelDims
@@ -32,17 +32,23 @@ Resources = dict[str, float]
 
 def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt) -> Result:
     """Runs the job on Ray actors, one for each rank, and returns rank 0's result."""
-    settings, device = config.launch, config.device
-    cpus = cores_each(dims, config, wants_cuda(device)) if settings.ray == "local" else settings.cpus or 1
-    home = {"HOME": str(Path.home())} if settings.ray == "local" else {}
-    with _connected(settings, cpus * dims.workers) as ray:
-        cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
-        group_spec = ProcessGroupSpec(dims, cuda, cpus)
-        return attempts.run(lambda: _attempt(ray, RankTask(job, config.timeout), group_spec, config, home))
+    settings, is_local = config.launch, config.launch.ray == "local"
+    if config.device not in ("auto", "cpu", *RAY_RESOURCES):
+        raise InputError(f"Ray does not place workers on {config.device} devices; run without launch.ray")
+    cpus = cores_each(dims, config, device_type(config.device, distributed=True)) if is_local else settings.cpus or 1
+    environment = forwarded_environment(()) | ({"HOME": str(Path.home())} if is_local else {})
+    with _connected(settings, cpus * dims.processes) as ray:
+        device = device_type(config.device) if is_local else cluster_device(ray, config.device)
+        group_spec = ProcessGroupSpec(dims, device, cpus)
+
+        def attempt() -> Result:
+            return _attempt(ray, RankTask(job, config.timeout, name=dims.rank_name), group_spec, config, environment)
+
+        return attempts.run(attempt)
 
 
 def _attempt(
-    ray: Any, task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, home: dict[str, str]
+    ray: Any, task: RankTask, group_spec: ProcessGroupSpec, config: LaunchedConfig, environment: dict[str, str]
 ) -> Any:
     """Runs one attempt, in a new placement group on the nodes that there are by then."""
 
@@ -50,22 +56,23 @@ def _attempt(
         try:
             return ray.get(call)
         except ray.exceptions.OutOfMemoryError as error:
-            raise RunError(out_of_memory(config, f"Ray ended rank {rank}")) from error
+            raise RunError(out_of_memory(config, f"Ray ended {task.name(rank)} on {hosts[rank]}")) from error
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1].rstrip(".")
             if isinstance(error, ray.exceptions.ActorUnavailableError):
-                cause = "its process or its node is gone"
-            raise RankLost(f"Ray lost rank {rank}: {cause}") from error
+                cause = "its process has ended, or its host is down or cut off"
+            raise RankLost(f"Ray lost {task.name(rank)} on {hosts[rank]}: {cause}") from error
 
     with ExitStack() as cleanup:
-        each: Resources = {"CPU": group_spec.threads} | ({"GPU": 1} if group_spec.cuda else {})
-        actors = _place(ray, group_spec.dims, each, config.launch.timeout, cleanup)
-        calls = [actor.enter.remote(str(Path.cwd()), home) for actor in actors]
+        resource = RAY_RESOURCES.get(group_spec.device, "")
+        each: Resources = {"CPU": group_spec.threads} | ({resource: 1} if resource else {})
+        actors, hosts = _place(ray, group_spec.dims, each, config.launch.timeout, cleanup)
+        calls = [actor.enter.remote(str(Path.cwd()), environment) for actor in actors]
         for rank, call in enumerate(calls):
             if problem := get(call, rank):
                 raise InputError(problem)
         address = get(actors[0].open_store.remote(), 0)
-        running = [actor.work.remote(task, group_spec, rank, address) for rank, actor in enumerate(actors)]
+        running = [actor.work.remote(task, group_spec, rank, address, resource) for rank, actor in enumerate(actors)]
         asked = {actor.events.remote(0): rank for rank, actor in enumerate(actors)}
 
         def poll() -> list[Event]:
@@ -83,48 +90,90 @@ def _attempt(
                 events.append(("died", rank, error))
             return events
 
-        return supervise(len(actors), config.timeout, poll)
+        return supervise(len(actors), config.timeout, poll, name=task.name)
 
 
 def block_size(dims: ParallelDims, each: Resources, nodes: list[Resources]) -> int:
-    """How many neighbouring ranks must share a node: whole expert groups if they fit, else tensor groups."""
-    slots = [min(node.get(kind, 0) // amount for kind, amount in each.items()) for node in nodes]
+    """How many neighbouring ranks of a role must share a node: whole expert groups if they fit, else tensor groups."""
+    slots = [_slots(node, each) for node in nodes]
     fitting = (n for n in (dims.tp * dims.ep, dims.tp, 1) if sum(count // n * n for count in slots) >= dims.workers)
     return next(fitting, dims.tp)  # nodes may yet join
 
 
-def _place(ray: Any, dims: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack) -> list[Any]:
-    """Reserves a placement group with `each` for every rank, and starts the actors in it."""
+def bundle_sizes(dims: ParallelDims, each: Resources, nodes: list[Resources]) -> list[int]:
+    """The number of ranks in each bundle, in the order of the ranks. A role takes what those before it leave."""
+    free, sizes = [dict(node) for node in nodes], list[int]()
+    for role in (dims, *dict(dims.roles).values()):
+        block = block_size(role, each, free)
+        for _ in range(role.workers // block):
+            sizes.append(block)
+            if node := next((node for node in free if _slots(node, each) >= block), None):
+                node.update({kind: node[kind] - amount * block for kind, amount in each.items()})
+    return sizes
+
+
+def bundle_order(sizes: list[int], nodes: list[Any]) -> list[int]:
+    """The bundle that each rank gets, given the node of each bundle. Ray spreads bundles over its nodes in any order.
+
+    Bundles of one size can stand in for each other, so neighbours get those of one node.
+    """
+    by_node = sorted(range(len(sizes)), key=nodes.__getitem__)
+    unused = {size: iter([bundle for bundle in by_node if sizes[bundle] == size]) for size in set(sizes)}
+    return [bundle for size in sizes for bundle in [next(unused[size])] * size]
+
+
+def _slots(node: Resources, each: Resources) -> int:
+    return int(min(node.get(kind, 0) // amount for kind, amount in each.items()))
+
+
+def _place(
+    ray: Any, dims: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack
+) -> tuple[list[Any], list[str]]:
+    """Reserves a placement group with `each` for every rank. Returns the actors that it starts, and their hosts."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    block = block_size(dims, each, _nodes(ray))
-    bundles = [{kind: amount * block for kind, amount in each.items()}] * (dims.workers // block)
+    sizes = bundle_sizes(dims, each, _nodes(ray))
+    bundles = [{kind: amount * size for kind, amount in each.items()} for size in sizes]
     group = ray.util.placement_group(bundles, strategy="PACK")
     cleanup.callback(ray.util.remove_placement_group, group)  # this also ends the actors
     if not group.wait(min(timeout, 5)):
         log.info(f"waiting up to {timeout:g} s for the Ray cluster to have room")
         if timeout <= 5 or not group.wait(timeout - 5):
-            raise RunError(_shortage(ray, dims.workers, each, block, timeout))
+            raise RunError(_shortage(ray, sizes, each, timeout))
 
-    actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), max_concurrency=2)(_Worker)
-    places = (PlacementGroupSchedulingStrategy(group, rank // block) for rank in range(dims.workers))
-    return [actor.options(scheduling_strategy=place).remote() for place in places]
+    placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    names = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
+    nodes = [(names.get(placed[bundle], "a lost node"), placed[bundle]) for bundle in range(len(sizes))]
+    # Rank 0 holds the run folder's lock. Beside the launcher, it cannot be cut off from it and go on holding that.
+    here = socket.gethostname()
+    order = bundle_order(sizes, [(host != here, host, node) for host, node in nodes])
+
+    others = {kind: amount for kind, amount in each.items() if kind not in ("CPU", "GPU")}
+    actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), resources=others, max_concurrency=2)(Worker)
+    hosts = [nodes[bundle][0] for bundle in order]
+    places = (PlacementGroupSchedulingStrategy(group, bundle) for bundle in order)
+    return [actor.options(scheduling_strategy=place).remote() for place in places], hosts
 
 
 def _nodes(ray: Any) -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _shortage(ray: Any, workers: int, each: Resources, block: int, timeout: float) -> str:
+def _shortage(ray: Any, sizes: list[int], each: Resources, timeout: float) -> str:
     """The message for a placement group that the cluster had no room for."""
-    total, free = ray.cluster_resources(), ray.available_resources()
+    total, free, workers, block = ray.cluster_resources(), ray.available_resources(), sum(sizes), max(sizes)
     lacks = [
         f"they need {amount * workers:g} {kind}s, and {free.get(kind, 0):g} of its {total.get(kind, 0):g} are free"
         for kind, amount in each.items()
         if free.get(kind, 0) < amount * workers
     ]
     bundle = " and ".join(f"{amount * block:g} {kind}s" for kind, amount in each.items())
-    reason = "; ".join(lacks) or f"they need {workers // block} times {bundle} on one node, and too few nodes have that"
+    reason = (
+        "; ".join(lacks) or f"they need {sizes.count(block)} times {bundle} on one node, and too few nodes have that"
+    )
+    alive = {node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
+    if lost := sorted({node["NodeManagerHostname"] for node in ray.nodes()} - alive):
+        reason += f". It has lost {listed(lost, 3)}"
     return f"Ray had no room for {plural(workers, 'worker')} within launch.timeout ({timeout:g} s): {reason}"
 
 
@@ -172,49 +221,3 @@ def _private_machine() -> Iterator[None]:
             for name in changes:
                 del os.environ[name]
             os.environ.update(before)
-
-
-class _Worker:
-    """The Ray actor of one rank. One thread runs the job, while the other answers the launcher."""
-
-    def __init__(self) -> None:
-        import ray
-
-        self.host: str = ray.util.get_node_ip_address()
-        self.outbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.store: dist.Store | None = None
-        # By default gloo goes by the host's name, which need not lead to the address that other nodes know.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == self.host for entry in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-                if self.host == "127.0.0.1":
-                    os.environ["NCCL_SOCKET_IFNAME"] = interface
-
-    def enter(self, folder: str, environment: dict[str, str]) -> str | None:
-        """Takes on the launcher's environment and working directory, and returns what went wrong, if anything."""
-        os.environ.update(environment)
-        try:
-            os.chdir(folder)
-        except OSError:
-            return f"{socket.gethostname()} has no folder {folder}; start from one that all nodes share"
-        return None
-
-    def open_store(self) -> tuple[str, int]:
-        """Starts the rendezvous `TCPStore`, on our own socket because its own would listen on every interface."""
-        listener = socket.create_server((self.host, 0), family=socket.AF_INET6 if ":" in self.host else socket.AF_INET)
-        address = self.host, listener.getsockname()[1]
-        self.store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        return address
-
-    def work(self, task: RankTask, group_spec: ProcessGroupSpec, rank: int, address: tuple[str, int]) -> None:
-        serve(task, rank, lambda: group_spec.join(self.store or dist.TCPStore(*address), rank, 0), self.outbox.put)
-
-    def events(self, stop: int) -> list[Event]:
-        """Takes the launcher's stop signal, or 0, and returns the rank's new events after a short wait for one."""
-        current.stop = stop
-        events = []
-        with suppress(queue.Empty):
-            events.append(self.outbox.get(timeout=5))
-            while True:
-                events.append(self.outbox.get_nowait())
-        return events

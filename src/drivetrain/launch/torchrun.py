@@ -1,32 +1,30 @@
 """Running under torchrun: this process is one of the ranks that it started."""
 
-import json
+import math
 import os
-import time
-from contextlib import suppress
-from dataclasses import asdict
+import socket
+from datetime import timedelta
 from functools import partial
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from drivetrain import errors
-from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
-from drivetrain.engine.hardware import available_cores, wants_cuda
-from drivetrain.errors import DrivetrainError, InputError, RetryableError, RunError
-from drivetrain.launch.forked_worker import ForkedWorker, can_fork
-from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, Result, lost_peer
+from drivetrain.engine.hardware import available_cores, device_count, device_type, devices_name
+from drivetrain.errors import InputError, RunError, first_line
+from drivetrain.launch.forked_worker import can_fork
+from drivetrain.launch.network import bind_gloo, outward_address, source_address
+from drivetrain.launch.rank import Job, ProcessGroupSpec, Result, lost_peer
+from drivetrain.launch.rendezvous import Meeting, Member, meet
+from drivetrain.launch.supervision.board import StatusBoard
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
-from drivetrain.launch.supervision.status import Status, interval
-from drivetrain.launch.supervision.supervisor import supervise
-from drivetrain.launch.supervision.watchdog import guarded
+from drivetrain.launch.supervision.store import StoreLost, TimedStore, silence_limit
+from drivetrain.launch.supervision.watchdog import START_SECONDS, guarded
+from drivetrain.launch.torchrun_agent import Agent
 from drivetrain.parallel.dims import ParallelDims
-from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.mesh import COLLECTIVE_TIMEOUT, Mesh
 
 _VARIABLES = "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"
-_ARRIVAL_SECONDS = 20  # for all agents to have heard of a failure, and to have ended their ranks
+_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 
 def world_size() -> int | None:
@@ -46,114 +44,52 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: 
     """Runs the job as this rank. Where it can fork, the rank runs in a child, so that it can be restarted in place."""
     if config.launch.ray:
         raise InputError("launch.ray starts the workers itself, so run it without torchrun")
+    rank, name = int(os.environ["RANK"]), dims.rank_name
+    join = partial(_mesh, dims, config, rank)
     try:
-        store, rank, _ = next(dist.rendezvous("env://"))
-        # The store outlives a restart, with the addresses of ranks that are gone.
-        store = dist.PrefixStore(f"start {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        meeting = _meet(dims, config.timeout, rank)
         if isinstance(attempts, Restarts) and can_fork():
-            agent = _Agent(job, dims, config, store, rank)
-            return attempts.run(agent.attempt, lambda: agent.posted_failure)
+            agent = Agent(job, config, meeting, rank, name, join)
+            return attempts.run(agent.attempt, lambda: agent.records)
 
         def attempt() -> Result:
-            exchange = partial(_exchange_status, store.clone(), dims.workers)  # type: ignore[attr-defined]
-            with guarded(rank, dims.workers, config.timeout, attempts.record, exchange):
-                return job(_mesh(dims, config, store, rank))
+            store = meeting.store
+            own = TimedStore(store.store.clone(), store.host, store.patience)  # type: ignore[attr-defined]
+            board = StatusBoard(own, rank, dims.processes)
+            with guarded(rank, dims.processes, config.timeout, attempts.record, name, board):
+                return job(join(store.store))
 
         attempts.limit = 0  # only new processes can form new groups
         return attempts.run(attempt, lambda: not rank)
+    except StoreLost as lost:
+        raise RunError(f"{name(rank)} on {socket.gethostname()} cannot go on: {lost}") from None
     except RuntimeError as error:
-        raise lost_peer(int(os.environ["RANK"]), error) or error from error.__cause__
+        raise lost_peer(name(rank), error) or error from error.__cause__
 
 
-def _mesh(dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> Mesh:
-    local_rank, local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cuda = wants_cuda(config.device)
-    if cuda and local_world_size > (gpus := torch.cuda.device_count()):
-        raise InputError(f"torchrun started {local_world_size} processes on this node, which has {gpus} GPUs")
-    threads = config.launch.cpus or max(1, available_cores() // local_world_size)
-    return ProcessGroupSpec(dims, cuda, threads).join(store, rank, local_rank)
-
-
-class _Agent:
-    """One of torchrun's processes, which supervises a forked rank. The first to see a failure posts it for all."""
-
-    def __init__(self, job: Job, dims: ParallelDims, config: LaunchedConfig, store: dist.Store, rank: int) -> None:
-        self.job, self.dims, self.config, self.rank, self._root = job, dims, config, rank, store
-        self.posted_failure = False
-        """Whether the last failure was this one's to post."""
-
-    def attempt(self) -> Any:
-        """Runs the rank in a fork. After a failure, all agents raise the one that was posted first."""
-        self._store = store = dist.PrefixStore(f"attempt {current.restarts}", self._root)
-        self._status: Status | None = None
-        self._moves, self._looked, self._done = -1, 0.0, False
-
-        def mesh() -> Mesh:
-            return _mesh(self.dims, self.config, store.clone(), self.rank)  # type: ignore[attr-defined]
-
-        with ForkedWorker(self.job, self.config, self.rank, mesh, alone=False) as child:
-            try:
-                return supervise(self.dims.workers, self.config.timeout, partial(self._poll, child), self.rank)
-            except DrivetrainError as error:
-                own = json.dumps([self.rank, type(error).__name__, str(error), error.step])
-                poster, kind, message, step = json.loads(store.compare_set("failure", "", own))
-        self.posted_failure, failure = poster == self.rank, getattr(errors, kind)(message, step=step)
-        if not self._all_arrived() and isinstance(failure, RetryableError):
-            raise RunError(f"{failure}\nOne of torchrun's processes does not answer, so only it can restart", step=step)
-        raise failure
-
-    def _poll(self, child: ForkedWorker) -> list[Event]:
-        """The child's events, and now and then those of the other ranks, from the store."""
-        events = child.poll()
-        for kind, *arguments in events:
-            if kind == "status":
-                self._status = arguments[0]
-            elif kind == "done":
-                self._store.append("done", f"{self.rank} ")  # type: ignore[attr-defined]
-                self._done = True
-        if time.monotonic() > self._looked + (0.1 if self._done else interval(self.config.timeout)):
-            # While this rank moves there is no hang, so nothing is needed of the others.
-            moves = self._status.moves if self._status else 0
-            still, self._moves, self._looked = moves == self._moves, moves, time.monotonic()
-            statuses = _exchange_status(self._store, self.dims.workers, self._status, still)
-            events += [("status", status) for status in statuses]
-            events += self._endings()
-        return events
-
-    def _endings(self) -> list[Event]:
-        """A `done` event for each other rank that has finished. It raises if one has posted a failure."""
-        others = [rank for rank in range(self.dims.workers) if rank != self.rank]
-        try:
-            if self._store.check(["failure"]):
-                raise RunError("another process has posted the failure")
-            done = set(map(int, self._store.get("done").split())) if self._store.check(["done"]) else set()
-        except dist.DistError:
-            if not self._done:
-                raise
-            done = set(others)  # the store may have been rank 0's, and have gone with it
-        return [("done", rank, None) for rank in others if rank in done]
-
-    def _all_arrived(self) -> bool:
-        """A barrier with a timeout: whether all agents have heard of the failure and ended their ranks."""
-        deadline, arrived = time.monotonic() + _ARRIVAL_SECONDS, 0
-        with suppress(dist.DistError):
-            arrived = self._store.add("arrived", 1)
-            while arrived < self.dims.workers and time.monotonic() < deadline:
-                time.sleep(0.1)
-                arrived = self._store.add("arrived", 0)
-        return arrived == self.dims.workers
-
-
-def _exchange_status(store: dist.Store, workers: int, status: Status | None, fetch: bool) -> list[Status]:
-    """Posts this rank's status and, with `fetch`, returns all ranks'.
-
-    It goes through the store that torchrun's agent holds, which answers even when a rank does not.
-    """
+def _meet(dims: ParallelDims, timeout: float, rank: int) -> Meeting:
+    """Connects to the store, waits for the other processes, and chooses the interface by which to reach them."""
+    master, host, seconds = os.environ["MASTER_ADDR"], socket.gethostname(), timeout + START_SECONDS
     try:
-        if status:
-            store.set(f"status {status.rank}", json.dumps(asdict(status)))
-        keys = [f"status {rank}" for rank in range(workers)] if fetch else []
-        keys = keys if not keys or store.check(keys) else [key for key in keys if store.check([key])]
-        return [Status(**json.loads(value)) for value in store.multi_get(keys)] if keys else []
-    except dist.DistError:  # the agent has gone, and so will the other ranks' answers
-        return []
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+    except dist.DistError as error:
+        where = f"{master}:{os.environ['MASTER_PORT']}"
+        raise RunError(f"{host} did not meet the other nodes at {where}: {first_line(error)}") from None
+    store.set_timeout(COLLECTIVE_TIMEOUT)  # ranks wait in it as they form a group, and the watchdog times that
+    own = Member(rank, host, source_address(master), int(os.environ.get(_RESTARTS) or 0))
+    timed = TimedStore(store, master, silence_limit(timeout))
+    meeting = meet(timed, own, dims.processes, seconds if timeout else math.inf, dims.rank_name)
+    os.environ[_RESTARTS] = str(meeting.restarts)  # all ranks must agree on whether this is a restart
+    # On the store's own host, its name may resolve to loopback. There the route to another member tells.
+    bind_gloo(outward_address([master, *dict.fromkeys(each.address for each in meeting.members if each.address)]))
+    return meeting
+
+
+def _mesh(dims: ParallelDims, config: LaunchedConfig, rank: int, store: dist.Store) -> Mesh:
+    local_rank, local_world_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = device_type(config.device, distributed=True)
+    if device != "cpu" and local_world_size > (count := device_count(device)):
+        started = f"torchrun started {local_world_size} processes on {socket.gethostname()}"
+        raise InputError(f"{started}, which has {count} {devices_name(device)}")
+    threads = config.launch.cpus or max(1, available_cores() // local_world_size)
+    return ProcessGroupSpec(dims, device, threads).join(store, rank, local_rank)

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +21,18 @@ import torch
 import torch.distributed as dist
 
 from drivetrain.activity import SAVING_THREAD, current
+from drivetrain.engine.hardware import FLIGHT_RECORDERS
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import CHECKPOINT_GROUP
 
 _PACKAGE, _TORCH = Path(__file__).parents[2], str(Path(torch.__file__).parent)
+_MEMBERS = {
+    "default_pg": "all ranks",
+    CHECKPOINT_GROUP: "all ranks",
+    "role": "its role's ranks",
+    "link": "the first ranks of two roles",
+}
+_MESSAGE = "a message to or from another rank"
 _LIBRARIES = sys.prefix, sys.base_prefix, "<"
 
 
@@ -39,7 +47,7 @@ class Status:
     doing: str  # the phase and the step
     place: str  # a file and line
     waits: str  # the operation that it waits in, if that involves other ranks
-    peers: list[int]  # and those ranks
+    peers: Sequence[int]  # and those ranks: a range if they make one, which keeps a status small
     step: int
     quits: int  # a signal that came before there was anything to save
 
@@ -72,7 +80,7 @@ def observed(rank: int, timeout: float, report: Callable[[Status], None]) -> Ite
         ended.set()
 
 
-def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
+def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, Sequence[int]]]:
     """A value that changes whenever the thread progresses, its line of code, and any collective that it waits in."""
     stack, saving = _stack(thread)
     files = [frame.f_code.co_filename for frame in ([] if current.foreign else stack)]
@@ -81,13 +89,14 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, list[int]]]:
         position = object()  # a download runs in other threads, and has timeouts of its own
     elif any("_inductor" in file or file.endswith("cpu/library.py") for file in files):
         position = position, _children_cpu_seconds()  # compilers are other processes
-    return position, _place(stack), _operation(saving) if position == before else ("", [])
+    return position, _place(stack), _operation(saving) if position == before else ("", ())
 
 
 def _stack(thread: int) -> tuple[list[FrameType], bool]:
     """A thread's stack, under that of any thread whose work it waits for; and whether that is the one that saves."""
     stacks = {ident: [frame for frame, _ in traceback.walk_stack(top)] for ident, top in sys._current_frames().items()}
-    own = stacks.pop(thread)
+    if not (own := stacks.pop(thread, [])):  # it has ended
+        return [], False
     for saver in (each for each in threading.enumerate() if each.name == SAVING_THREAD and each.ident in stacks):
         if current.phase == "saving" and own[0].f_code.co_name == "wait":
             return stacks[saver.ident or 0] + own, True
@@ -115,16 +124,37 @@ def _place(stack: list[FrameType]) -> str:
     return "an unknown line"
 
 
-def _operation(saving: bool) -> tuple[str, list[int]]:
-    """The unfinished collective and its ranks. Torch's flight recorder has all but messages between two ranks."""
-    if not dist.is_initialized():
-        return "", []
-    dumps = [getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
-    for record in (pickle.loads(dump(True, False, True)) for dump in dumps if dump):
-        for entry in record.get("entries", []):
+def _operation(saving: bool) -> tuple[str, Sequence[int]]:
+    """The unfinished collective or message, and its ranks."""
+    # The flight recorder is private to torch, and may name a group that is gone. Neither may end the heartbeats.
+    with suppress(Exception):
+        for entry in _unfinished():
             name, (group, kind) = entry["profiling_name"].rpartition(":")[2], entry["process_group"]
-            if not entry["retired"] and (kind == CHECKPOINT_GROUP) == saving:
-                among = "all ranks" if kind in ("default_pg", CHECKPOINT_GROUP) else f"its {kind}"
-                handle = dist.distributed_c10d._resolve_process_group(group)
-                return f"{name} among {among}", dist.get_process_group_ranks(handle)
-    return ("a message to or from another rank" if comm_stats.peers else ""), list(comm_stats.peers)
+            if (kind == CHECKPOINT_GROUP) != saving:
+                continue
+            if name == "coalesced":  # a batch of messages, which involves only some of the group
+                return _MESSAGE, _compact(comm_stats.peers)
+            among = _MEMBERS.get(kind, f"its {kind}")
+            handle = dist.distributed_c10d._resolve_process_group(group)
+            return f"{name} among {among}", _compact(dist.get_process_group_ranks(handle))
+    peers = comm_stats.peers
+    return (_MESSAGE if peers else ""), _compact(peers)
+
+
+def _unfinished() -> Iterator[dict[str, Any]]:
+    """The flight recorder's entries for operations that are under way, oldest first.
+
+    Gloo records no messages between two ranks. NCCL does, but of a batch it retires only the entry for the whole.
+    """
+    dumps = (getattr(torch._C._distributed_c10d, name, None) for name in FLIGHT_RECORDERS)
+    for dump in filter(None, dumps) if dist.is_initialized() else ():
+        for entry in pickle.loads(dump(True, False, True)).get("entries", []):
+            is_part = entry.get("is_p2p") and not entry["profiling_name"].endswith("coalesced")
+            if not (entry["retired"] or is_part):
+                yield entry
+
+
+def _compact(ranks: Sequence[int]) -> Sequence[int]:
+    """The same ranks, as a range if they are evenly spaced."""
+    spaced = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] or 1) if len(ranks) > 2 else ()
+    return spaced if list(spaced) == list(ranks) else tuple(ranks)

@@ -1,5 +1,6 @@
 """Ends a job in which no rank makes progress, and says where each one is."""
 
+import math
 import os
 import signal
 import threading
@@ -9,31 +10,36 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from drivetrain.activity import current
+from drivetrain.activity import IDLE, current
 from drivetrain.console import console, printable
 from drivetrain.errors import DrivetrainError, Hang, RankUnresponsive, RetryableError
+from drivetrain.launch.supervision.board import StatusBoard
+from drivetrain.launch.supervision.names import RankName, name_ranks, plain_name
 from drivetrain.launch.supervision.status import Status, interval, observed
+from drivetrain.launch.supervision.store import StoreLost
 
-_START_SECONDS = 120  # added to the timeout until every rank has been heard from
+START_SECONDS = 120  # added to the timeout until every rank has been heard from
 _GRACE_SECONDS = 10
-
-Exchange = Callable[[Status, bool], list[Status]]
 
 
 class Watchdog:
     """Collects the ranks' statuses, and tells when the job is hung.
 
     It counts only the time for which it was itself awake, so a job that was suspended as a whole is not hung.
+    With a `board`, it is given only one rank's statuses, and learns of the others from that.
     """
 
-    def __init__(self, workers: int, timeout: float) -> None:
-        self.workers, self.timeout = workers, timeout
+    def __init__(
+        self, workers: int, timeout: float, name: RankName = plain_name, board: StatusBoard | None = None
+    ) -> None:
+        self.workers, self.timeout, self.name, self._board = workers, timeout, name, board
         self.latest: dict[int, Status] = {}
         self.steps: dict[int, int] = {}
         """Each rank's exact step. By a status, which can be a second old, two crashes could seem to be in one step."""
         self.finished: set[int] = set()
         self._last_heartbeat: dict[int, float] = {}
         self._awake = self._last_progress = 0.0
+        self._exchanged = -math.inf
         self._clock = time.monotonic()
 
     def note(self, status: Status) -> None:
@@ -48,12 +54,19 @@ class Watchdog:
         """The error that says where each rank is, or None unless the job is hung. Call it once an interval or more."""
         now = time.monotonic()
         self._awake, self._clock = self._awake + min(now - self._clock, 2 * interval(self.timeout) + 0.2), now
-        allowed = self.timeout + (_START_SECONDS if len(self.latest) < self.workers else 0)
-        if not self.timeout or self._awake - self._last_progress <= allowed:
+        if not self.timeout:
             return None
+        if self._board:
+            self._exchange(self._board)
+        if self._awake - self._last_progress <= self._allowed():
+            return None
+        try:
+            self._read_board()
+        except StoreLost as lost:
+            return RankUnresponsive(f"nothing has progressed for {self.timeout:g} s: {lost}", step=self._step)
         alike: dict[str, list[int]] = {}
         # Those that wait for nobody come first, since the others wait for them.
-        for rank in sorted(range(self.workers), key=self._waits):
+        for rank in sorted(range(self.workers), key=lambda rank: (self._is_idle(rank), self._waits(rank))):
             alike.setdefault(self._state(rank), []).append(rank)
         lines = [f"  {self._named(ranks)} {state}{self._absent(ranks)}" for state, ranks in alike.items()]
         frozen = any(not (self.answers(rank) or rank in self.finished) for rank in self.latest)
@@ -66,8 +79,29 @@ class Watchdog:
 
     def placed(self, rank: int, death: DrivetrainError) -> DrivetrainError:
         """A dead rank's error, with its step and with where the rank was last seen."""
-        seen = self._last_seen(rank) if isinstance(death, RetryableError) else ""
+        seen = self._last_seen(rank, with_host=True) if isinstance(death, RetryableError) else ""
         return type(death)(f"{death}{seen}", step=self.steps.get(rank, self._step))
+
+    def _allowed(self) -> float:
+        """The seconds without progress that make a hang."""
+        started = self._board.started if self._board else len(self.latest)
+        # Low ranks go first, so that few have to read the board before the diagnosis is known to all.
+        turn = 2 * interval(self.timeout) * self._board.rank.bit_length() if self._board else 0
+        return self.timeout + turn + (START_SECONDS if started < self.workers else 0)
+
+    def _exchange(self, board: StatusBoard) -> None:
+        if self._awake - self._exchanged >= interval(self.timeout):
+            self._exchanged = self._awake
+            if board.exchange(self.latest.get(board.rank), self._awake - self._last_progress):
+                self._last_progress = self._awake
+
+    def _read_board(self) -> None:
+        """Takes in the other ranks' statuses. One answers if it still posted when half of the timeout had passed."""
+        for status, idle, finished in self._board.read() if self._board else ():
+            if self._board and status.rank != self._board.rank:
+                self.latest[status.rank] = status
+                self._last_heartbeat[status.rank] = self._awake if idle >= self.timeout / 2 else -math.inf
+                self.finished.update([status.rank] if finished else [])
 
     @property
     def _step(self) -> int:
@@ -77,13 +111,18 @@ class Watchdog:
         """Whether a rank is alive and waiting for others."""
         return rank not in self.finished and self.answers(rank) and bool(self.latest[rank].waits)
 
-    def _last_seen(self, rank: int) -> str:
-        status = self.latest.get(rank)
-        return f"; it was last seen in {status.doing}, at {status.place}" if status else ""
+    def _is_idle(self, rank: int) -> bool:
+        """Whether a rank of some role is alive and waiting for its next call."""
+        return rank not in self.finished and self.answers(rank) and self.latest[rank].doing.startswith(IDLE)
+
+    def _last_seen(self, rank: int, with_host: bool = False) -> str:
+        if not (status := self.latest.get(rank)):
+            return ""
+        return f"; it was last seen {f'on {status.host}, ' if with_host else ''}in {status.doing}, at {status.place}"
 
     def _named(self, ranks: list[int]) -> str:
-        hosts = dict.fromkeys(self.latest[r].host for r in ranks if r in self.latest and r not in self.finished)
-        return _ranks(ranks) + (f" on {_listed(list(hosts), 3)}:" if hosts else "")
+        hosts = [self.latest[rank].host for rank in ranks if rank in self.latest and rank not in self.finished]
+        return name_ranks(ranks, self.name, hosts) + (":" if hosts else "")
 
     def _state(self, rank: int) -> str:
         """What a rank is doing, in words that ranks in the same state share."""
@@ -92,34 +131,38 @@ class Watchdog:
         status = self.latest[rank]
         if not self.answers(rank):
             return f"no answer, so it is frozen or cut off{self._last_seen(rank)}"
+        if self._is_idle(rank):
+            return IDLE
         state = f"waiting for {status.waits}" if status.waits else "stuck"
         return f"{state}, in {status.doing}, at {status.place}"
 
     def _absent(self, ranks: list[int]) -> str:
         """Names the members of these ranks' groups that are not in the same operation."""
-        waiting = {rank: (each.waits, tuple(each.peers)) for rank, each in self.latest.items() if self._waits(rank)}
-        own = {waiting[rank] for rank in ranks if rank in waiting}
+        waiting = {rank: (each.waits, each.peers) for rank, each in self.latest.items() if self._waits(rank)}
+        own = {waiting[rank] for rank in ranks if rank in waiting and not self._is_idle(rank)}
         absent = {peer for operation, peers in own for peer in peers if waiting.get(peer) != (operation, peers)}
-        return f"; {_ranks(sorted(absent))} never arrived" if absent else ""
+        return f"; {name_ranks(sorted(absent), self.name)} never arrived" if absent else ""
 
 
 @contextmanager
 def guarded(
-    rank: int, workers: int, timeout: float, record: Callable[[Hang], None], exchange: Exchange | None = None
+    rank: int,
+    workers: int,
+    timeout: float,
+    record: Callable[[Hang], None],
+    name: RankName = plain_name,
+    board: StatusBoard | None = None,
 ) -> Iterator[None]:
     """Runs a watchdog inside a rank that no launcher of ours watches.
 
-    `record` gets a hang that cannot be raised. `exchange` publishes the rank's status, and if asked fetches the
-    others'.
+    `record` gets a hang that cannot be raised.
     """
-    watchdog, hangs, ended = Watchdog(workers, timeout), list[Hang](), threading.Event()
+    watchdog, hangs, ended = Watchdog(workers, timeout, name, board), list[Hang](), threading.Event()
     interruptible = workers == 1 and threading.current_thread() is threading.main_thread()
     thread, earlier, helpers = threading.get_ident(), descendants(os.getpid()), set[psutil.Process]()
 
     def report(status: Status) -> None:
-        still = rank in watchdog.latest and watchdog.latest[rank].moves == status.moves
-        for each in [*(exchange(status, still) if exchange else []), status]:
-            watchdog.note(each)
+        watchdog.note(status)
         diagnosis = watchdog.diagnosis()
         if not diagnosis or ended.is_set():
             return
@@ -161,11 +204,3 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-
-
-def _ranks(ranks: list[int]) -> str:
-    return f"{'ranks' if ranks[1:] else 'rank'} {_listed(ranks, 8)}"
-
-
-def _listed(items: list[int] | list[str], most: int) -> str:
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if items[most:] else "")
