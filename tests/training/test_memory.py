@@ -61,10 +61,10 @@ def test_so_is_the_reference_s_pass(pair_config, monkeypatch):
 def short_of_memory_on_rank_1(config, run):
     passes = engine.run_passes
 
-    def failing(model, examples, micro_tokens, *rest):
-        if model.mesh.world.rank == 1 and micro_tokens > 80:
+    def failing(model, examples, compute, *rest):
+        if model.mesh.world.rank == 1 and compute.micro_tokens > 80:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        passes(model, examples, micro_tokens, *rest)
+        passes(model, examples, compute, *rest)
 
     engine.run_passes = failing
     for batch in run.steps():

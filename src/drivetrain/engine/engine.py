@@ -402,7 +402,7 @@ class Engine:
         if training and drops and self.optimizer:
             seed = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
         with self._fast_path("training" if training else "scoring"):
-            run_passes(self.weights, examples, self.compute.micro_tokens, head_fn, mtp_depth, routers, seed)
+            run_passes(self.weights, examples, self.compute, head_fn, mtp_depth, routers, seed)
 
     @contextmanager
     def _fast_path(self, kind: str) -> Iterator[None]:

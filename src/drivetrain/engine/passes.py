@@ -10,6 +10,7 @@ from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch, pack, to_device
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.reverse_kl import reverse_kl
 from drivetrain.engine.router_losses import RouterLosses
@@ -82,7 +83,7 @@ HeadFn = Callable[[FinalStates], Tensor]
 def run_passes(
     model: ParallelModel,
     examples: list[Example],
-    micro_tokens: int,
+    compute: ComputeSettings,
     head_fn: HeadFn,
     mtp_depth: int = 0,
     router_losses: RouterLosses | None = None,
@@ -90,7 +91,7 @@ def run_passes(
 ) -> None:
     """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
-    plan, microbatches = own_microbatches(model, examples, micro_tokens)
+    plan, microbatches = own_microbatches(model, examples, compute.micro_tokens)
     if model.encoder:
         model.encoder.expect(placed for example in chain(*microbatches) for placed in example.images)
     comm_stats.work += model.forward_macs(list(chain(*microbatches)))
