@@ -20,8 +20,8 @@ from drivetrain.errors import InputError, LateInputError
 from drivetrain.generation.request import Reply
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Estimate, TaskEvaluation
-from drivetrain.rollouts.groups import RolloutGroup, describe, record, scores
-from drivetrain.rollouts.sampler import Sampler
+from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record, scores
+from drivetrain.rollouts.sampler import Sampler, in_parts
 from drivetrain.rollouts.task import Task
 from drivetrain.seeds import derive_seed
 from drivetrain.training.monitoring.progress import display
@@ -91,10 +91,15 @@ def _rollouts(
                 done = min(done + mesh.dims.decoding_replicas, len(prompts) * samples)
                 progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
 
+        def scored(prompts: list[Prompt], seeds: list[int]) -> RolloutBatch:
+            state = SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
+            return sampler.finish(
+                sampler.with_functions(sampler.sample(engine, prompts, seeds, state, on_token), state)
+            )
+
         seeds = [derive_seed(config.seed, place) for place in range(len(prompts))]
-        state = SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
         with explain_failures("lower sampling.batch_size, sampling.cache_gib or the number of new tokens"):
-            return sampler.evaluate(engine, prompts, seeds, state, size, on_token)
+            return in_parts(scored, prompts, seeds, size)
 
 
 def _by_row(config: TaskEvaluateConfig, groups: list[RolloutGroup]) -> dict[str, np.ndarray]:

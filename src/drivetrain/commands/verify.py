@@ -4,9 +4,11 @@ import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from drivetrain.checkpoints.source import ModelSource
+from drivetrain.config.lora import LoraConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
@@ -25,14 +27,19 @@ from drivetrain.results import Verification
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.metrics import StepLog
 from drivetrain.training.recipe import Recipe
+from drivetrain.training.roles import RoleStart
 from drivetrain.training.run import Run
-from drivetrain.training.start import read_inputs, run_recipe
+from drivetrain.training.start import by_role, read_inputs, run_recipe
 
 _BYTES_PER_PARAMETER = 80  # two policies and two references in fp32, and as much again for activations
 
 
 def verify(recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
     """Checks that many steps, and raises `RunError` at the first difference. Every rank runs it."""
+    return by_role(partial(_verify, recipe, config, steps), recipe, config, mesh)
+
+
+def _verify(recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> Verification:
     with tempfile.TemporaryDirectory() as unused:
         train, run = config.train.model_copy(update={"precision": "fp32"}), type(config.run)(dir=unused)
         trial = _Trial(recipe, config.model_copy(update={"train": train, "run": run}), steps, mesh)
@@ -48,8 +55,8 @@ class _Trial(Run):
 
     def __init__(self, recipe: Recipe, config: RecipeConfig, steps: int, mesh: Mesh) -> None:
         self.mesh, self.limit, self.error, self.shrunk = mesh, steps, 0.0, False
-        copies = 1 if mesh.device.type == "cuda" else mesh.dims.dp
-        self.free_bytes = mesh.world.broadcast_object(free_memory(mesh.device) // copies)
+        self.stages = max(dims.stages for dims in (mesh.dims, *dict(mesh.dims.roles).values()))
+        self.free_bytes = _free_bytes(mesh)
         self.engines: list[VerifyingEngine] = []
         folder = RunFolder(config)
         source, data = read_inputs(recipe, config, mesh.world.broadcast_object(folder.started))
@@ -86,22 +93,46 @@ class _Trial(Run):
         self.engines.append(VerifyingEngine(source, compute, schedule, self.mesh, lora))
         return self.engines[-1]
 
+    def _role_start(self) -> RoleStart:
+        return replace(super()._role_start(), load=partial(_role_engine, self.shrunk, self.stages))
+
     def _fitting(self, source: ModelSource) -> ModelSource:
-        """The source, or a small random stand-in if two copies of it would not fit in memory."""
-        if not self.shrunk and parameter_count(source.spec) * _BYTES_PER_PARAMETER <= self.free_bytes:
-            return source
-        stages, self.shrunk = self.mesh.dims.stages, True
-        if source.spec.config:
-            with blame(f"{source.name} is too large to run twice here, and no small model of its kind could be made"):
-                small = source.spec_of(small_config(current_config(source.spec), stages + 2))
-            small = replace(small, trained_ids=source.spec.trained_ids)
-        else:
-            small = shrink(source.spec, stages)
-        log.info(
-            f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
-            f"experts, vocabulary and kinds of layer, but {small.num_layers} layers of width {small.hidden_size}."
-        )
-        return source.with_random_weights(small)
+        """The source, or a stand-in if two copies of it would not fit in memory, or an earlier model's did not."""
+        self.shrunk = self.shrunk or not _fits(source, self.free_bytes)
+        return _stand_in(source, self.stages) if self.shrunk else source
+
+
+def _role_engine(
+    shrunk: bool, stages: int, source: ModelSource, compute: ComputeSettings, mesh: Mesh, lora: LoraConfig | None
+) -> Engine:
+    """A separate role's engine, which checks itself too. A sampler's model must be the policy's."""
+    if shrunk or (mesh.role != "sampling" and not _fits(source, _free_bytes(mesh))):
+        source = _stand_in(source, stages)
+    return VerifyingEngine(source, compute, None, mesh, lora)
+
+
+def _free_bytes(mesh: Mesh) -> int:
+    copies = 1 if mesh.device.type == "cuda" else mesh.dims.dp
+    return mesh.world.broadcast_object(free_memory(mesh.device) // copies)
+
+
+def _fits(source: ModelSource, free_bytes: int) -> bool:
+    return parameter_count(source.spec) * _BYTES_PER_PARAMETER <= free_bytes
+
+
+def _stand_in(source: ModelSource, stages: int) -> ModelSource:
+    """A small random model of the source's kind, which a pipeline of so many stages can take."""
+    if source.spec.config:
+        with blame(f"{source.name} is too large to run twice here, and no small model of its kind could be made"):
+            small = source.spec_of(small_config(current_config(source.spec), stages + 2))
+        small = replace(small, trained_ids=source.spec.trained_ids)
+    else:
+        small = shrink(source.spec, stages)
+    log.info(
+        f"{source.name} is too large to run twice here, so a random model stands in. It has the same heads, "
+        f"experts, vocabulary and kinds of layer, but {small.num_layers} layers of width {small.hidden_size}."
+    )
+    return source.with_random_weights(small)
 
 
 def shrink(spec: ModelSpec, stages: int) -> ModelSpec:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.roles import RoleConfig
 
 PRESET = "preset:"
 
@@ -158,10 +159,14 @@ class StoredModelConfig(ModelConfig):
     head = "stored"
 
 
-class ReferenceConfig(ConfigSection):
-    """The `reference` section: the frozen model that the policy is held to."""
+class _ReferenceModel(ConfigSection):
+    """The keys of `reference` that say which model it is, and where its weights stay."""
 
     source: Name | None = None
     """The frozen reference; by default the policy as it started. It must have the policy's vocabulary."""
     offload: bool = False
     """Keeps the reference's weights in CPU memory, and brings each layer to the GPU as it is needed."""
+
+
+class ReferenceConfig(RoleConfig, _ReferenceModel):
+    """The `reference` section: the frozen model that the policy is held to."""

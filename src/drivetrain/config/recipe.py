@@ -9,6 +9,7 @@ from drivetrain.config.data import DataConfig
 from drivetrain.config.lora import RATE_FACTOR, LoraConfig
 from drivetrain.config.model import ModelConfig, ReferenceConfig
 from drivetrain.config.objective import DistillConfig, MoeLossConfig
+from drivetrain.config.roles import ROLES, RoleConfig
 from drivetrain.config.rollouts import GreedySamplingConfig, RewardConfig, SavedEpisodeConfig
 from drivetrain.config.run import RunConfig
 from drivetrain.config.sections import Device, LaunchConfig, OptimConfig, ParallelConfig, Precision, TrainConfig
@@ -94,6 +95,12 @@ class RecipeConfig(ConfigSection):
         return getattr(self, "reference", None)
 
     @property
+    def separate_roles(self) -> dict[str, RoleConfig]:
+        """The sections of the roles that have workers of their own, by name."""
+        sections = {name: getattr(self, name, None) for name in ROLES}
+        return {name: each for name, each in sections.items() if isinstance(each, RoleConfig) and each.workers}
+
+    @property
     def steps_per_round(self) -> int:
         """The optimizer steps in a round."""
         return 1
@@ -156,13 +163,13 @@ class ReferenceRecipeConfig(RecipeConfig):
 
     @model_validator(mode="after")
     def _has_weights_to_offload(self) -> Self:
-        if self.lora.rank and self.reference.offload and not self.reference.source:
+        if self.lora.rank and self.reference.offload and not (self.reference.source or self.reference.workers):
             raise ValueError("reference.offload has no effect: with lora, the reference is the policy's own weights")
         return self
 
     @property
     def frozen_sources(self) -> list[str]:
-        return [self.reference.source] if self.reference.source else []
+        return [self.reference.source] if self.reference.source and not self.reference.workers else []
 
 
 class DecodingConfig(ConfigSection):

@@ -81,6 +81,8 @@ class VerifyingEngine(Engine):
         self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None, turns: Turns | None = None
     ) -> list[list[Reply]]:
         """Samples replies and checks their logprobs. The single process only scores them, as a draw can tip."""
+        if not self.optimizer:  # a sampler's weights come from the policy
+            self._copy_weights()
         if not sampling.temperature:  # there are no log-probabilities to compare
             return super().generate(requests, sampling, watch, turns)
 

@@ -19,7 +19,7 @@ from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.signals import leaving
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import guarded
-from drivetrain.parallel.dims import choose_dims
+from drivetrain.parallel.dims import ParallelDims, choose_dims, role_dims
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import RunResult
 from drivetrain.training import start
@@ -35,8 +35,9 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None = None
             return result
         has_local_ranks = not (runs_here(config) or torchrun.world_size() or config.launch.ray)
         on_rank0 = ask_launcher if callback and has_local_ranks else callback
+        job = partial(start.by_role, partial(start.train, recipe, config, on_rank0), recipe, config)
         try:
-            ending = launch(partial(start.train, recipe, config, on_rank0), config, Restarts(config), callback)
+            ending = launch(job, config, Restarts(config), callback)
         except CallbackFailed as failure:
             raise failure.__cause__ or failure from None
     # A signal in the last step stops nothing, but the caller's program must still learn of it.
@@ -53,9 +54,12 @@ def decode(job: Job[Result], config: DecodingConfig, others: Sequence[str] = ())
 
 def runs_here(config: LaunchedConfig) -> bool:
     """Whether this process is the only rank. Offloading is FSDP's work, which needs a process group even for one."""
-    reference = config.reference_settings if isinstance(config, RecipeConfig) else None
     alone = config.parallel in (ParallelConfig(), ParallelConfig(workers=1))
-    return alone and not ((reference and reference.offload) or torchrun.world_size() or config.launch.ray)
+    if isinstance(config, RecipeConfig) and (
+        config.separate_roles or (config.reference_settings and config.reference_settings.offload)
+    ):
+        return False
+    return alone and not (torchrun.world_size() or config.launch.ray)
 
 
 def launch(
@@ -76,7 +80,7 @@ def launch(
     started, others = torchrun.world_size(), config.frozen_sources if isinstance(config, RecipeConfig) else others
     models = [config.model, *(ModelConfig(source=name) for name in others)]
     with _quiet_follower():
-        dims = choose_dims(config.parallel, [source_spec(model) for model in models], started)
+        dims = choose_dims(config.parallel, [source_spec(model) for model in models], started, _roles(config))
         if started:
             return torchrun.run(job, dims, config, attempts)
     if config.launch.ray:
@@ -86,6 +90,18 @@ def launch(
     from drivetrain.launch import local
 
     return local.run(job, dims, config, attempts, rpc_handler)
+
+
+def _roles(config: LaunchedConfig) -> tuple[tuple[str, ParallelDims], ...]:
+    """The layout of each role that has its own workers. A reward model that does not suit its layout is held whole."""
+    if not isinstance(config, RecipeConfig):
+        return ()
+    named = config.reference_settings and config.reference_settings.source
+    models = {"reference": [ModelConfig(source=named) if named else config.model], "sampling": [config.model]}
+    return tuple(
+        (name, role_dims(name, settings, list(map(source_spec, models.get(name, [])))))
+        for name, settings in config.separate_roles.items()
+    )
 
 
 def _quiet_follower() -> AbstractContextManager[None]:

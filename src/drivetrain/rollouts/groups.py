@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ class Rollout:
     reply: Reply
     text: str  # of an episode, its last turn's
     transcript: Transcript | None = None  # only an episode has one
-    environment: Any = None  # on the first rank
+    environment: Any = None  # on the first rank, until the reward functions have seen it
     reward: float | None = None  # None if no scorer applied to it
     parts: dict[str, float | None] = field(default_factory=dict)  # each scorer's, before its weight
     notes: dict[str, Any] = field(default_factory=dict)  # what a reward function logged about it
@@ -40,6 +41,26 @@ class Rollout:
 
 
 RolloutGroup = list[Rollout]
+Column = list[float | None]
+"""One scorer's value for each rollout of a batch."""
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    """Some prompts' rollouts on their way from the sampler through the rewards, with the scores so far."""
+
+    groups: list[RolloutGroup]
+    columns: dict[str, Column] = field(default_factory=dict)  # by scorer
+    logged: dict[str, float] = field(default_factory=dict)  # by the reward functions
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group]
+
+    def timed(self, phase: str, began: float) -> "RolloutBatch":
+        """The batch, with the time since `began` added to a phase's."""
+        return replace(self, seconds=self.seconds | {phase: self.seconds.get(phase, 0) + time.perf_counter() - began})
 
 
 def scores(group: RolloutGroup) -> list[float]:

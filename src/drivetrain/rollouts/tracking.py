@@ -14,8 +14,10 @@ from drivetrain.data.example import Example
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers.files import FileRow
 from drivetrain.engine.step_result import Metrics
-from drivetrain.rollouts.groups import RolloutGroup, describe, record
-from drivetrain.rollouts.sampler import Sampler
+from drivetrain.parallel.roles import Pending
+from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record
+from drivetrain.rollouts.roles import RemoteSampler, RewardWorker
+from drivetrain.rollouts.sampler import Sampler, in_parts
 from drivetrain.rollouts.task import Task
 from drivetrain.seeds import derive_seed
 from drivetrain.training.batch_source import RowDataset
@@ -24,26 +26,40 @@ from drivetrain.training.run import Run
 
 
 class RunSampler:
-    """Samples and scores replies of a run's policy, and saves a few of them."""
+    """Samples and scores replies of a run's policy, each on the ranks of its role, and saves a few of them."""
 
     def __init__(self, run: Run, task: Task, settings: SamplingConfig, prompts: Iterable[Example]) -> None:
         self.run, self.saved = run, cast(SavedEpisodeConfig, task.episodes).saved_prompts
-        self.sampler = Sampler(task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen)
+        sampling, self._reward, apart = run.role("sampling"), run.role("reward"), run.config.separate_roles
+        self._remote = RemoteSampler(sampling, settings) if sampling else None
+        if self._reward:
+            self._reward.open(RewardWorker, settings)
+        self.sampler = Sampler(
+            task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen, apart
+        )
 
-    def sample(self, prompts: Sequence[Example]) -> list[RolloutGroup]:
-        """Each prompt's replies in this round."""
-        return self.sampler.sample(self.run.policy(), *self._seeded(prompts, self.run.round_number))
+    def sample(self, prompts: Sequence[Example], number: int) -> Pending[RolloutBatch]:
+        """Starts on each prompt's replies in that round, from the policy as it is now."""
+        return self._sample(*self._seeded(prompts, number), self._state_before(number))
 
-    def score(self, groups: list[RolloutGroup]) -> Metrics:
-        """Gives each of those replies its reward, and returns the metrics that describe them."""
-        logged = self.sampler.score(groups, self._state(self.run.step - 1))
-        return self._described(groups) | logged
+    def score(self, sampled: Pending[RolloutBatch], number: int) -> Pending[RolloutBatch]:
+        """Starts on the scores of that round's replies."""
+        return self._score(sampled, self._state_before(number))
+
+    def finish(self, scored: Pending[RolloutBatch]) -> tuple[RolloutBatch, Metrics]:
+        """Waits for a round's replies with their rewards, and returns them with the metrics that describe them."""
+        batch = self.sampler.finish(scored.result())
+        return batch, self._described(batch.groups) | batch.logged
 
     def evaluate(self, prompts: Sequence[Example]) -> tuple[list[RolloutGroup], Metrics]:
         """Scored replies to held-out prompts, and their metrics. All evaluations have the same seeds."""
-        run, has_environments = self.run, self.sampler.task.episodes.environment
-        size = run.config.train.batch_size if has_environments else len(prompts)
-        groups, logged = self.sampler.evaluate(run.policy(), *self._seeded(prompts, 0), self._state(run.step), size)
+        run, state = self.run, self._state(self.run.step)
+
+        def scored(prompts: list[Prompt], seeds: list[int]) -> RolloutBatch:
+            return self.sampler.finish(self._score(self._sample(prompts, seeds, state), state).result())
+
+        size = run.config.train.batch_size if self.sampler.task.episodes.environment else len(prompts)
+        groups, logged = in_parts(scored, *self._seeded(prompts, 0), size)
         self.save(groups, evaluation=True)
         return groups, self._described(groups) | logged
 
@@ -52,9 +68,22 @@ class RunSampler:
         for group in groups[: self.saved]:
             self.run.samples.append({"step": self.run.step, "evaluation": evaluation, **record(group)})
 
+    def _sample(self, prompts: list[Prompt], seeds: list[int], state: SimpleNamespace) -> Pending[RolloutBatch]:
+        if self._remote:
+            return self._remote.sample(self.run.policy(), prompts, seeds, state)
+        return Pending.of(self.sampler.sample(self.run.policy(), prompts, seeds, state))
+
+    def _score(self, sampled: Pending[RolloutBatch], state: SimpleNamespace) -> Pending[RolloutBatch]:
+        if role := self._reward or (self._remote and self._remote.role):
+            return role.call(RewardWorker.score, sampled, state)
+        return Pending.of(self.sampler.with_functions(sampled.result(), state))
+
     def _seeded(self, prompts: Sequence[Example], round_number: int) -> tuple[list[Prompt], list[int]]:
         key = self.run.config.train.seed, "rollout", round_number
         return cast(list[Prompt], list(prompts)), [derive_seed(*key, place) for place in range(len(prompts))]
+
+    def _state_before(self, round_number: int) -> SimpleNamespace:
+        return self._state((round_number - 1) * self.run.config.steps_per_round)
 
     def _state(self, done: int) -> SimpleNamespace:
         """The reward functions' `trainer_state`, after that many steps."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,12 @@ from drivetrain.engine.step_result import Metrics, read_values
 from drivetrain.errors import CallbackFailed, InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.roles import Role
 from drivetrain.storage import discard
 from drivetrain.training.automatic import choose_compute, recorded
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.checkpoints import Checkpoints
+from drivetrain.training.cold_start import cold_source
 from drivetrain.training.disk_space import check_disk_space
 from drivetrain.training.evaluation import Evaluate, evaluation_line, evaluation_period
 from drivetrain.training.fingerprints import Fingerprints
@@ -45,6 +48,7 @@ from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
 from drivetrain.training.monitoring.summary import log_start, log_summary
 from drivetrain.training.recipe import Recipe
+from drivetrain.training.roles import RemoteReference, RoleRun, RoleStart
 from drivetrain.training.rounds import ROUND_FILE, Round
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "targets", "seconds", "skipped", "eval", "split", "best"}
@@ -73,7 +77,7 @@ class Run:
         self.config = config = folder.config
         self.lora = config.lora if config.lora.rank else None
         check_sinks(config.run)
-        self._fingerprints, self._callback = fingerprints or Fingerprints(folder, source, data, mesh.world), callback
+        self.fingerprints, self._callback = fingerprints or Fingerprints(folder, source, data, mesh.world), callback
         if folder.saved_steps():
             source.train_tokens(folder.record.get("lora_tokens", []))
         else:
@@ -95,9 +99,16 @@ class Run:
         self._policy: Engine | None = None
         self._clock: Clock | None = None
         self._inner: Run | None = None
+        self._cold: Path | None = None  # the cold start's model, once that is the source
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
         self.step = self._completed = current.step = self._checkpoints.last_intact(data.start_step)
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
+        self.resumed_from = folder.checkpoint(self.step) if self.step > data.start_step else None
+        """The checkpoint that this attempt goes on from."""
+        self.checkpoint_files: dict[str, Callable[[], Callable[[Path], None]]] = {}
+        """A recipe's own files in each checkpoint, by name. Each function returns what writes that step's."""
+        self._roles: dict[str, Role] = {}
+        self._remote_reference: RemoteReference | None = None
         self._planned = self.total_steps
         if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total_steps:
             self.total_steps = self.step  # the run had been ended early, and only its export is left to do
@@ -113,21 +124,35 @@ class Run:
         """The model to train, as the last checkpoint left it."""
         if self._policy is None:
             if self.lora:  # its checkpoints hold only the adapters
-                self._fingerprints.add("base", self.source)
+                self.fingerprints.add("base", self.source)
             self._policy = self._engine(self.source, self.compute, trained=True)
         return self._policy
 
-    def reference(self, sampled: bool = False) -> Engine | BaseModelReference:
+    def reference(self, sampled: bool = False) -> Engine | BaseModelReference | RemoteReference:
         """The frozen reference, which has `logprobs`: `reference.source`, or else the policy as it started.
 
         `sampled` says that it scores the policy's own replies, in which even a padding row's id can occur.
         """
         settings = self.config.reference_settings or ReferenceConfig()
-        if self.lora and not settings.source and self.config.vision.train == "none":
+        if self.lora and not (settings.source or settings.workers) and self.config.vision.train == "none":
             return BaseModelReference(self.policy())
         source = compatible_source(self.source, settings.source, every_id=sampled)
-        self._fingerprints.add("reference", source)
-        return self.frozen(source, offload=settings.offload)
+        self.fingerprints.add("reference", source)
+        if role := self.role("reference"):
+            self._remote_reference = self._remote_reference or RemoteReference(role, sampled, self.mesh.device)
+        return self._remote_reference or self.frozen(source, offload=settings.offload)
+
+    def role(self, name: str) -> Role | None:
+        """The ranks of a role that has its own. They start to read the run's inputs when they are first asked for."""
+        if name in self.config.separate_roles and name not in self._roles:
+            self._roles[name] = Role(name, self.mesh)
+            self._roles[name].open(RoleRun.start, self._role_start())
+        return self._roles.get(name)
+
+    def wait_for_roles(self) -> None:
+        """Waits until the other roles have done all that they were asked to."""
+        for role in self._roles.values():
+            role.wait()
 
     def frozen(self, source: ModelSource, **compute: Any) -> Engine:
         """Another model under the run's layout, which is not trained. `compute` replaces some `ComputeSettings`."""
@@ -144,6 +169,7 @@ class Run:
         if evaluate is None and (self.data.valid or self.data.test):
             raise InputError(f"{self.recipe.name} gives run.steps no way to evaluate, so it takes no held-out data")
         policy = self.policy()
+        self.wait_for_roles()
         self._begin()
         is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
         since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
@@ -206,11 +232,7 @@ class Run:
         if self.is_writer:
             discard(folder.path / "checkpoints")
         self.folder.check_shared(folder.model)
-        result, end = config.model.exported_to(folder.model), self.source.end_token
-        self.source = ModelSource(result, self.source.seed, self.folder.started, self.source.vision)
-        self.source.train_through(self.config.train.qat)
-        if end is not None:
-            self.source.end_with(end)
+        self.source, self._cold = cold_source(self.config, self.source, folder.model, self.folder.started), folder.model
 
     def export_initial_model(self) -> None:
         """Exports the model as it is before the first step, to `cold/`. That is for a run without a cold start."""
@@ -234,8 +256,7 @@ class Run:
         with suppress(RunError):  # it has had its warning
             self._checkpoints.finish()
         if self.step not in self.mesh.world.broadcast_object(self.folder.saved_steps()):
-            extras = {ROUND_FILE: self._unfinished.write} if self._unfinished else {}
-            self._checkpoints.start(self._policy, self.step, extras, False, prune)
+            self._checkpoints.start(self._policy, self.step, self._extras(), False, prune)
             self._checkpoints.finish()
         return f"Step {self.step} is saved, and the same command goes on from it"
 
@@ -280,8 +301,7 @@ class Run:
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if (counted or due.save) and (policy.updates or self.step == self._stop_step):
                     is_last = self.step == self.total_steps
-                    extras = {ROUND_FILE: self._unfinished.write} if self._unfinished else {}
-                    checkpoints.start(policy, self.step, extras, not counted, last=is_last)
+                    checkpoints.start(policy, self.step, self._extras(), not counted, last=is_last)
                     clock.saved()
 
     def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
@@ -301,6 +321,11 @@ class Run:
         """Makes this step the one that a checkpoint would hold."""
         self._completed = self.step
         self._unfinished = self._round if self.step % self.config.steps_per_round else None
+
+    def _extras(self) -> dict[str, Callable[[Path], None]]:
+        """What writes each of the files that this step's checkpoint has besides the policy's state."""
+        extras = {name: writer() for name, writer in self.checkpoint_files.items()}
+        return extras | ({ROUND_FILE: self._unfinished.write} if self._unfinished else {})
 
     def _append(self, line: Metrics) -> None:
         """Writes a line of the metrics. If the callback says so, this step becomes the last."""
@@ -331,8 +356,14 @@ class Run:
         engine.on_out_of_memory = self.memory.on_out_of_memory
         return engine
 
+    def _role_start(self) -> RoleStart:
+        """The policy's context ranks share a microbatch, and a role has none."""
+        compute = replace(self.compute, micro_tokens=math.ceil(self.compute.micro_tokens / self.mesh.dims.cp))
+        trained_ids = list(self.source.spec.trained_ids)
+        return RoleStart(self.folder.started, self.fingerprints.found.copy(), trained_ids, self._cold, compute)
+
     def _trained_engine(self, source: ModelSource, compute: ComputeSettings) -> Engine:
-        checkpoint = self.folder.checkpoint(self.step) if self.step > self.data.start_step else None
+        checkpoint = self.resumed_from
         if checkpoint and self.step % self.config.steps_per_round:
             self._unfinished = Round.read(checkpoint / ROUND_FILE)
         inherited = None if checkpoint else self.data.optimizer_state()
@@ -353,7 +384,7 @@ class Run:
     def _begin(self) -> None:
         """Writes `config.json`, which is the first thing in the run folder."""
         automatic = recorded(self.config, self.compute, self.mesh)
-        facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self._fingerprints.found}
+        facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self.fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
         if self.source.spec.num_labels:
             facts["num_labels"] = self.source.spec.num_labels

@@ -2,9 +2,11 @@
 
 import errno
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from typing import TypeVar
 
 from drivetrain.activity import current
 from drivetrain.checkpoints.export import check_tokenizer
@@ -22,15 +24,20 @@ from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import Diverged, InputChanged, InputError, RetryableError, RunError, SaveAndAbort, StopRequested
+from drivetrain.parallel.dims import POLICY
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.roles import dismiss, serve
 from drivetrain.results import RunResult
 from drivetrain.storage import open_tensors
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.fingerprints import Fingerprints, set_aside
 from drivetrain.training.folder import ADVICE, RunFolder, is_restart
 from drivetrain.training.recipe import Recipe
+from drivetrain.training.roles import RoleRun
 from drivetrain.training.run import Callback, Run
+
+Result = TypeVar("Result")
 
 _LASTING = errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOENT
 _LOCK_SECONDS = 60  # for the ranks of a failed attempt to be gone
@@ -65,6 +72,15 @@ def finished_result(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
         return None
     log.info(f"This run is already finished. The {_kind(folder)} is in {folder.export}")
     return folder.result(folder.last_step)
+
+
+def by_role(job: Callable[[Mesh], Result], recipe: Recipe, config: RecipeConfig, mesh: Mesh) -> Result:
+    """Runs a recipe's job on the policy's ranks, while those of other roles answer its calls. All return its result."""
+    if mesh.role != POLICY:
+        with explain_failures(f"raise {mesh.role}.workers with its tp or pp, or lower train.micro_tokens"):
+            return serve(mesh, RoleRun(config, mesh, partial(read_inputs, recipe, config)))
+    dismiss(mesh, result := job(mesh))
+    return result
 
 
 def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh: Mesh) -> Ending:
@@ -108,7 +124,7 @@ def _check_new_start(recipe: Recipe, folder: RunFolder) -> None:
 
 def _locked_inputs(recipe: Recipe, folder: RunFolder, mesh: Mesh) -> tuple[ModelSource, BatchSource, Fingerprints]:
     if mesh.is_rank0:
-        folder.lock(_LOCK_SECONDS * bool(current.restarts))
+        folder.lock(_LOCK_SECONDS * is_restart())
     folder.started = mesh.world.broadcast_object(folder.started)
     folder.check_config()
     return _inputs(recipe, folder, mesh.world, exported=True)
@@ -158,6 +174,7 @@ def run_recipe(run: Run) -> int:
         why = f"was interrupted by {signal.Signals(stop.signal).name}" if stop.signal else "has reached run.time_limit"
         run.incidents.record("stopped", current.step, f"The run {why}")
         log.info(f"The run {why}. {run.save_last_step()}.")
+        run.wait_for_roles()
         return stop.signal
     except RetryableError as error:
         raise error.saying(f"step {error.step}: {error}") from None
@@ -170,6 +187,7 @@ def run_recipe(run: Run) -> int:
         raise kind(f"step {current.step}: {error}. {saved}") from error.__cause__
     finally:
         run.join_saves()
+    run.wait_for_roles()
     return 0
 
 

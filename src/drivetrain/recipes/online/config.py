@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.objective import TeacherConfig
 from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.config.roles import RoleConfig
 from drivetrain.config.rollouts import RewardConfig, SavedEpisodeConfig
 from drivetrain.config.sections import PreferenceConfig, SamplingConfig
 
@@ -27,7 +28,11 @@ SWITCHES = ("clip", "clip_high", "ratio", "normalizer", "baseline", "scale_rewar
 _Loss = Literal["sigmoid", "ipo", "sppo", "sppo_hard", "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "distill"]
 
 
-class RolloutConfig(SamplingConfig):
+class OnlineRewardConfig(RoleConfig, RewardConfig):
+    """The `reward` section of `online`."""
+
+
+class RolloutConfig(RoleConfig, SamplingConfig):
     """The `sampling` section of `online`."""
 
     samples: PositiveInt = 4
@@ -105,6 +110,12 @@ class OnlineRoundConfig(SavedEpisodeConfig):
 
     updates: PositiveInt = 1
     """Optimizer steps on each round's rollouts. Each of them counts in `train.steps`."""
+    staleness: Annotated[int, Field(ge=0, le=64)] = 0
+    """By how many rounds sampling runs ahead of training. With `sampling.workers` or `reward.workers`, those then work
+    while the policy trains."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    """With `staleness`, GRPO and its variants weigh each token by how much likelier it has become since it was sampled,
+    up to this factor."""
     patience: PositiveInt = 50
     """The run fails if the rewards have tied for every prompt of this many rounds from its start."""
 
@@ -119,7 +130,7 @@ class OnlineConfig(ReferenceRecipeConfig):
 
     preference: OnlinePreferenceConfig = OnlinePreferenceConfig()
     sampling: RolloutConfig = RolloutConfig()
-    reward: RewardConfig = RewardConfig()
+    reward: OnlineRewardConfig = OnlineRewardConfig()
     distill: OnlineDistillConfig = OnlineDistillConfig()
     online: OnlineRoundConfig = OnlineRoundConfig()
 
@@ -141,6 +152,12 @@ class OnlineConfig(ReferenceRecipeConfig):
         if self.reference != ReferenceConfig() and not self.preference.beta:
             teacher = "; the teacher is distill.teacher" if loss == "distill" else ""
             raise ValueError(f"the reference settings have no effect while preference.beta is 0{teacher}")
+        if self.reward.workers and not self.reward.count:
+            raise ValueError("reward.workers has no effect without reward.function or reward.model")
+        if self.online.importance_cap != OnlineRoundConfig().importance_cap and not (
+            self.online.staleness and loss in PRESETS
+        ):
+            raise ValueError("online.importance_cap has no effect without online.staleness and grpo or a variant")
         if loss == "distill" and not self.distill.teacher:
             raise ValueError("the loss distill needs distill.teacher")
         if self.distill.teacher and self.preference.is_pairwise:
@@ -157,4 +174,4 @@ class OnlineConfig(ReferenceRecipeConfig):
 
     @property
     def frozen_sources(self) -> list[str]:
-        return list(filter(None, (self.distill.teacher, self.reference.source)))
+        return list(filter(None, (self.distill.teacher, *super().frozen_sources)))

@@ -38,7 +38,8 @@ class PolicyLoss(Loss):
         if teacher:
             self.weights["distill"] = config.distill.weight
         # The sampler's rounding would add up over a reply, or depend on when each tool returns.
-        self._trusts_sampler = settings.ratio == "token" and not config.online.functions
+        self._trusts_sampler = settings.ratio == "token" and not (config.online.functions or config.online.staleness)
+        self._cap = config.online.importance_cap if config.online.staleness and "policy_loss" in self.weights else None
         in_reward = settings.loss == "rloo" and settings.beta > 0
         moves = config.online.updates > 1 and "policy_loss" in self.weights
         self.needs_old_logprobs = in_reward or (moves and not self._trusts_sampler)
@@ -46,12 +47,16 @@ class PolicyLoss(Loss):
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         names = [*self.weights, *["clipped"] * ("policy_loss" in self.weights), *["kl"] * bool(self.settings.beta)]
+        names += ["capped"] if self._cap else []
         return dict.fromkeys([*names, "sampler_gap"], sum(example.target_count for example in examples))
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         columns, weight = batch.columns, batch.columns.get("weight", 1)
         moved = logprobs - columns.get("old", columns["sampled"] if self._trusts_sampler else logprobs.detach())
         sums = {"sampler_gap": (logprobs.detach() - columns["sampled"]).abs().sum()}
+        if self._cap:  # older weights drew the replies, and the ratio is to the policy as this round began
+            importance = self._ratio(columns.get("old", logprobs.detach()) - columns["sampled"], batch)
+            weight, sums["capped"] = weight * importance.clamp(max=self._cap), (importance > self._cap).sum()
         if "policy_loss" in self.weights:
             gain, clipped = self._surrogate(logprobs, moved, batch)
             sums |= {"policy_loss": -(weight * gain).sum(), "clipped": clipped.sum()}
@@ -63,16 +68,19 @@ class PolicyLoss(Loss):
         return sums
 
     def _surrogate(self, logprobs: Tensor, moved: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each token's objective, and whether it is clipped. `moved` is its log-ratio to the policy that sampled it."""
+        """Each token's objective, and whether it is clipped. `moved` is its log-ratio to the round's first policy."""
         settings, advantage = self.settings, batch.columns["advantage"]
-        if settings.ratio != "token":
-            by_reply = batch.sum_by_reply(moved) / (batch.reply_sizes if settings.ratio == "sequence" else 1)
-            moved = by_reply[batch.replies]
-        ratio, highest = moved.exp(), 1 + (settings.clip_high or settings.clip)
+        ratio, highest = self._ratio(moved, batch), 1 + (settings.clip_high or settings.clip)
         if settings.loss == "cispo":
             return ratio.detach().clamp(max=highest) * advantage * logprobs, (ratio > highest) & (advantage > 0)
         gain, bounded = ratio * advantage, ratio.clamp(1 - settings.clip, highest) * advantage
         return gain.minimum(bounded), bounded < gain
+
+    def _ratio(self, log_ratios: Tensor, batch: Batch) -> Tensor:
+        """For each token, its own ratio or its reply's, as `preference.ratio` says."""
+        if (kind := self.settings.ratio) == "token":
+            return log_ratios.exp()
+        return (batch.sum_by_reply(log_ratios) / (batch.reply_sizes if kind == "sequence" else 1))[batch.replies].exp()
 
 
 def _kl(logprobs: Tensor, batch: Batch) -> Tensor:

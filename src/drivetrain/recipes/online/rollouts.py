@@ -1,17 +1,22 @@
-"""An online run's rollouts: their timing, their replay, and the rounds that have nothing to learn from."""
+"""An online run's rollouts: how far they run ahead, their replay, and the rounds that have nothing to learn from."""
 
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import cast
 
 from drivetrain.console import log, plural
 from drivetrain.data.example import Example
+from drivetrain.data.prompt import Prompt
 from drivetrain.engine.hardware import synchronize
 from drivetrain.engine.step_result import Metrics
 from drivetrain.errors import LateInputError, SaveAndAbort
+from drivetrain.parallel.roles import Pending
+from drivetrain.recipes.online.ahead import AHEAD_FILE, read_ahead, write_ahead
 from drivetrain.recipes.online.config import OnlineConfig
-from drivetrain.rollouts.groups import RolloutGroup
+from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup
 from drivetrain.rollouts.tracking import RunSampler, TaskDataset
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
@@ -29,22 +34,49 @@ class Rollouts:
         masked = " or were cut off" * config.preference.mask_truncated
         self.idle_reason = f"the rewards tied{masked and ', or all replies were cut off'}"
         self._tied, self._warned = f"tied rewards{masked}", False
-        self._episodes: tuple[int, list[RolloutGroup], Metrics] | None = None  # of the latest step, with its number
+        self._sampled: dict[int, Pending[RolloutBatch]] = {}  # by round, from the one that is being trained on
+        self._scored: dict[int, Pending[RolloutBatch]] = {}
+        if run.resumed_from and (path := run.resumed_from / AHEAD_FILE).exists():
+            prompts_of = cast(Callable[[int], list[Prompt]], run.data.batch)
+            rounds = read_ahead(path, prompts_of, run.source.renderer, run.fingerprints.found["reward"])
+            self._sampled = {number: Pending.of(batch) for number, batch in rounds.items()}
+        if config.online.staleness:
+            run.checkpoint_files[AHEAD_FILE] = self._ahead_writer
 
     def scored(self, prompts: list[Example]) -> tuple[list[RolloutGroup], Metrics]:
-        """Each prompt's replies with their rewards, and their metrics. A replay takes the same episodes again."""
-        if self._episodes and self._episodes[0] == self.run.step:
-            _, groups, metrics = self._episodes
-        else:
-            with self.timed("generate"):
-                groups = self.sampler.sample(prompts)
-            with self.timed("reward"):
-                metrics = self.sampler.score(groups)
-            self._episodes = (self.run.step, groups, metrics) if self.config.online.functions else None
+        """Each prompt's replies with their rewards, and their metrics.
+
+        It first starts every round up to `online.staleness` after this one, with the weights as they are now.
+        """
+        run, settings, now = self.run, self.config.online, self.run.round_number
+        # A replay samples again, unless that would call tools twice, or take newer weights.
+        first_kept = now if settings.functions or settings.staleness else now + 1
+        self._sampled = {number: each for number, each in self._sampled.items() if number >= first_kept}
+        self._scored = {number: each for number, each in self._scored.items() if number >= first_kept}
+        for number in range(now, min(now + settings.staleness, math.ceil(run.total_steps / settings.updates)) + 1):
+            if number not in self._sampled:
+                self._sampled[number] = self.sampler.sample(run.data.batch(number) if number > now else prompts, number)
+            if number not in self._scored:
+                self._scored[number] = self.sampler.score(self._sampled[number], number)
+        batch, metrics = self.sampler.finish(self._scored[now])
+        run.log({f"{phase}_seconds": seconds for phase, seconds in batch.seconds.items()})
         if self.config.preference.loss != "distill" and "reward" not in metrics:
             raise LateInputError("the environment has no get_reward; give it one, or set reward.function")
-        self.sampler.save(groups)
-        return groups, metrics
+        self.sampler.save(batch.groups)
+        return batch.groups, metrics
+
+    def _ahead_writer(self) -> Callable[[Path], None]:
+        """What writes the rounds after this step's into its checkpoint. In that thread it waits for the samplers."""
+        later = {number: each for number, each in self._sampled.items() if number > self.run.round_number}
+
+        def write(path: Path) -> None:
+            rounds = {}
+            for number, sampled in later.items():
+                with suppress(SaveAndAbort):  # a resumed run samples it again
+                    rounds[number] = sampled.on_rank0()
+            write_ahead(path, rounds, self.run.fingerprints.found["reward"])
+
+        return write
 
     def check_ties(self, current: Round) -> None:
         """Warns of a round without examples, and ends a run that has had nothing else."""

@@ -46,8 +46,10 @@ def log_start(run: "Run") -> None:
             other = ", or use model/" if config.run.export_merged else ""
             log.warning(f"PEFT does not read an adapter's rope settings, so load its base with the same{other}")
     log.info(f"{compute.describe(spec)}; microbatches of {compute.micro_tokens:,} tokens")
-    if dims.workers > 1:
+    if dims.processes > 1:
         log.info(dims.describe())
+    for name, own in dims.roles:
+        log.info(f"{name}, from rank {dims.role_ranks[name][0]}: {own.describe()}")
     resuming = f"; resuming after step {step}" if step else ""
     steps = f"{plural(total, 'step')} of up to {plural(config.train.batch_size, 'example')}"
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
