@@ -51,7 +51,7 @@ class Session:
         self.source.renderer.has_turns |= not self.encoder.raw
         adopt_template_tokens(self.source, config.lora)
         work = plain_workload(config, self.source.spec, None, [])
-        compute = estimate_locally(config.train, work, mesh, config.parallel.offload).compute
+        compute = estimate_locally(config.train, work, mesh, config.parallel).compute
         self.schedule, lora = LrSchedule(config.optim, _ENDLESS), config.lora if config.lora.rank else None
         with explain_failures(memory_advice(config)):
             self.engine = Engine(self.source, compute, self.schedule, mesh=mesh, lora=lora)

@@ -155,6 +155,13 @@ class ParallelConfig(ConfigSection):
     over all; 1 is plain replication, and a number between is hybrid sharding."""
     offload: bool = False
     """Keeps the weights, gradients and optimizer state in CPU memory, and updates them there."""
+    context_groups: Literal["auto", "per_sample", "whole"] = "auto"
+    """Which of the `cp` ranks share an example. `per_sample` gives it the least group that holds it, at
+    `train.micro_tokens / cp` tokens a rank, and `whole` gives it all. `auto` sizes the groups in the steps where that
+    sends less and keeps the work balanced."""
+    overlap_experts: bool = False
+    """With `ep`, runs each microbatch as two halves, so that one computes while the other's tokens travel to and from
+    the experts. A microbatch must hold at least two examples to gain from it."""
 
 
 class LaunchConfig(ConfigSection):

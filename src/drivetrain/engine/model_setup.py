@@ -1,4 +1,4 @@
-"""FP8, recomputation, offloading, tiling and the head's chunk size, applied to a model from outside."""
+"""FP8, overlap, recomputation, offloading, tiling and the head's chunk size, applied to a model from outside."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +15,10 @@ from drivetrain.model.decoder import Decoder
 from drivetrain.model.fp8 import use_fp8
 from drivetrain.model.layers import Mlp
 from drivetrain.model.moe import MixtureOfExperts
+from drivetrain.model.spec import ModelSpec
 from drivetrain.model.vision import Tower
+from drivetrain.parallel.dims import ParallelDims
+from drivetrain.parallel.expert_overlap import set_overlap
 from drivetrain.parallel.mesh import Mesh
 
 
@@ -31,7 +34,16 @@ def set_up_model(model: Weighted, compute: ComputeSettings, mesh: Mesh) -> None:
         # Ranks that exchange tokens with each other's experts would have unequally many tiles.
         if isinstance(module, Mlp) or (isinstance(module, MixtureOfExperts) and mesh.dims.ep == 1):
             module.tile = compute.mlp_tile
+    for layer in model.blocks:
+        vars(layer).pop("forward", None)
+    if isinstance(model, Decoder):
+        set_overlap(model, overlaps_experts(model.spec, compute, mesh.dims))
     _set_up_recomputation(model, compute)
+
+
+def overlaps_experts(spec: ModelSpec, compute: ComputeSettings, dims: ParallelDims) -> bool:
+    """Whether a model runs each microbatch as two halves, to overlap their expert exchanges."""
+    return compute.overlap_experts and dims.ep > 1 and spec.moe is not None and not spec.transformers
 
 
 def _set_up_recomputation(model: Weighted, compute: ComputeSettings) -> None:
@@ -39,11 +51,9 @@ def _set_up_recomputation(model: Weighted, compute: ComputeSettings) -> None:
     layers: list[Any] = model.blocks
     count = len(layers) * compute.recompute if isinstance(model, Tower) else compute.recomputed(len(layers))
     offload = ActivationOffload(compute.device) if compute.offload_activations else None
-    for index, layer in enumerate(layers):
-        vars(layer).pop("forward", None)
-        if index < count:
-            saving = partial(offload.hooks, index == 0) if offload else nullcontext
-            layer.forward = partial(_recomputed, layer.forward, saving)
+    for index, layer in enumerate(layers[:count]):
+        saving = partial(offload.hooks, index == 0) if offload else nullcontext
+        layer.forward = partial(_recomputed, layer.forward, saving)
 
 
 def _recomputed(

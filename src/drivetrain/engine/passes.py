@@ -12,11 +12,13 @@ from drivetrain.data.example import Example
 from drivetrain.data.packing import Batch, pack, to_device
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
+from drivetrain.engine.model_setup import overlaps_experts
+from drivetrain.engine.regrouping import Microbatch, with_context_groups
 from drivetrain.engine.reverse_kl import reverse_kl
 from drivetrain.engine.router_losses import RouterLosses
 from drivetrain.engine.step_plan import own_microbatches
 from drivetrain.model.attention import PackedAttention
-from drivetrain.model.backbone import Backbone, ModelInputs, MtpInputs
+from drivetrain.model.backbone import Backbone, ModelInputs, ModelOutputs, MtpInputs
 from drivetrain.model.recurrence import PackedRecurrence
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import ContextShard
@@ -91,46 +93,86 @@ def run_passes(
 ) -> None:
     """Runs this rank's microbatches forward. With grad enabled, it also runs backward from what `head_fn` gives."""
     mesh, dims, spec = model.mesh, model.mesh.dims, model.spec
-    plan, microbatches = own_microbatches(model, examples, compute.micro_tokens)
+    planned = with_context_groups(model, compute, *own_microbatches(model, examples, compute.micro_tokens))
+    # For each pass, the microbatches that go through a stage together: one, or two that overlap.
+    passes = [each.halves(spec) if overlaps_experts(spec, compute, dims) else [each] for each in planned]
     if model.encoder:
-        model.encoder.expect(placed for example in chain(*microbatches) for placed in example.images)
-    comm_stats.work += model.forward_macs(list(chain(*microbatches)))
+        model.encoder.expect(
+            placed for each in chain(*passes) for example in each.examples for placed in example.images
+        )
+    comm_stats.work += sum(model.forward_macs(each.examples) * dims.cp / each.cp_group.size for each in planned)
 
     @cache
-    def packed(number: int) -> Batch:
-        return pack(microbatches[number], mesh.device, dims.cp * dims.tp)
+    def packed(number: int) -> list[_Packed]:
+        return [_Packed(model, each, dropout_seed) for each in passes[number]]
 
     def forward(number: int, index: int, hidden: Tensor | None) -> Tensor:
-        stage: Backbone = model.stages[index]
-        batch, depths = packed(number), 1 + (mtp_depth if stage.is_last_stage else 0)
-        own, *later = shards = [ContextShard(batch, mesh.cp_group, depth) for depth in range(depths)]
-        seeds = None if dropout_seed is None else batch.layout.dropout_seeds(dropout_seed)
-        part = mesh.cp_group.rank * dims.tp + mesh.tp_group.rank  # whose embeddings this rank has
-        held = shard_range(len(batch.tokens), dims.cp * dims.tp, part)
-        inputs = ModelInputs(
-            tokens=own.tokens,
-            positions=own.positions,
-            attend=PackedAttention(batch.layout, spec, mesh.device, seeds),
-            target_indices=own.target_indices,
-            hidden=hidden,
-            dropout_seeds=None if seeds is None else to_device(seeds[own.token_range], mesh.device),
-            mtp=[MtpInputs(shard.tokens, shard.target_indices) for shard in later],
-            output_routing=router_losses is not None,
-            images=model.encoder(batch.layout.images, held) if model.encoder and stage.is_first_stage else None,
-            layout=batch.layout,
-            recur=PackedRecurrence(batch.layout, spec, mesh.device) if spec.deltanet else None,
-        )
-        out, mtp_hidden, routing = stage(inputs)
+        stage, parts = model.stages[index], packed(number)
+        depth = mtp_depth if stage.is_last_stage else 0
+        shards = [[ContextShard(part.batch, part.cp_group, each) for each in range(1 + depth)] for part in parts]
+        states = [hidden] * len(parts)
+        if hidden is not None and len(parts) > 1:
+            states = list(hidden.split([len(part.held) for part in parts]))
+        inputs = [
+            part.inputs(stage, own, x, router_losses is not None)
+            for part, own, x in zip(parts, shards, states, strict=True)
+        ]
+        if len(parts) == 1:
+            return finish(stage, parts[0], shards[0], stage(inputs[0]))
+        outs = [finish(stage, *each) for each in zip(parts, shards, stage(*inputs), strict=True)]
+        return outs[0].sum() + outs[1].sum() if stage.is_last_stage else torch.cat(outs)
+
+    def finish(stage: Backbone, part: _Packed, shards: list[ContextShard], outputs: ModelOutputs) -> Tensor:
+        """The states for the next stage, or what `head_fn` gives, with the routers' losses attached."""
+        out, mtp_hidden, routing = outputs
         if stage.is_last_stage:
-            out = head_fn(FinalStates(plan[number], batch, stage, [out, *mtp_hidden], shards, mesh.owns_results))
-        return router_losses.add_to(out, routing, microbatches[number], batch.layout) if router_losses else out
+            owns_results = mesh.tp_group.rank == part.cp_group.rank == 0
+            out = head_fn(FinalStates(part.indices, part.batch, stage, [out, *mtp_hidden], shards, owns_results))
+        if router_losses:
+            out = router_losses.add_to(out, routing, part.examples, part.batch.layout, part.cp_group)
+        return out
 
     def recv_buffer(number: int) -> Tensor:
-        tokens = len(packed(number).tokens) // (dims.cp * dims.tp)
+        tokens = sum(len(part.held) for part in packed(number))
         return torch.empty(tokens, spec.hidden_size, dtype=model.dtype, device=mesh.device)
 
     if torch.is_grad_enabled():
-        model.grad_reducer.expect(len(plan))
-    run_pipeline(mesh.pp_group, dims.interleave, len(plan), forward, recv_buffer)
+        model.grad_reducer.expect(len(passes))
+    run_pipeline(mesh.pp_group, dims.interleave, len(passes), forward, recv_buffer)
     if not model.requires_grad:  # FSDP has kept the head gathered for `head_fn`
         model.sync_working_weights()
+
+
+class _Packed:
+    """A microbatch on the device, from which each of this rank's stages gets its inputs."""
+
+    def __init__(self, model: ParallelModel, microbatch: Microbatch, dropout_seed: int | None) -> None:
+        self.model, self.dropout_seed = model, dropout_seed
+        self.indices, self.examples, self.cp_group = microbatch
+        tp_group = model.mesh.tp_group
+        parts, part = self.cp_group.size * tp_group.size, self.cp_group.rank * tp_group.size + tp_group.rank
+        self.batch = pack(self.examples, model.mesh.device, parts)
+        self.held = shard_range(len(self.batch.tokens), parts, part)
+        """The tokens whose states this rank has between layers."""
+
+    def inputs(
+        self, stage: Backbone, shards: list[ContextShard], hidden: Tensor | None, output_routing: bool
+    ) -> ModelInputs:
+        """`shards` has this rank's tokens, and then those for each depth of multi-token prediction."""
+        spec, device, encoder, layout = self.model.spec, self.model.mesh.device, self.model.encoder, self.batch.layout
+        own, *later = shards
+        seeds = None if self.dropout_seed is None else layout.dropout_seeds(self.dropout_seed)
+        return ModelInputs(
+            tokens=own.tokens,
+            positions=own.positions,
+            attend=PackedAttention(layout, spec, device, seeds),
+            target_indices=own.target_indices,
+            hidden=hidden,
+            dropout_seeds=None if seeds is None else to_device(seeds[own.token_range], device),
+            mtp=[MtpInputs(shard.tokens, shard.target_indices) for shard in later],
+            output_routing=output_routing,
+            images=encoder(layout.images, self.held) if encoder and stage.is_first_stage else None,
+            layout=layout,
+            recur=PackedRecurrence(layout, spec, device) if spec.deltanet else None,
+            context_size=self.cp_group.size,
+        )

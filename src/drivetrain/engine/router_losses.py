@@ -17,6 +17,7 @@ from drivetrain.model.layer_specs import MoeSpec
 from drivetrain.model.router import Routing
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import shard_range
+from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 
 
@@ -41,17 +42,20 @@ class RouterLosses:
         self._last_load = _relative(torch.ones_like(self.load) if last_load is None else last_load).float()
 
     def add_to(
-        self, out: Tensor, routing: dict[int, Routing], examples: list[Example], layout: PackingLayout
+        self, out: Tensor, routing: dict[int, Routing], examples: list[Example], layout: PackingLayout, cp_group: Group
     ) -> Tensor:
-        """Attaches the weighted auxiliary losses of a stage's routing to its output, and counts the load."""
+        """Attaches the weighted auxiliary losses of a stage's routing to its output, and counts the load.
+
+        `cp_group` has the context ranks that share this microbatch.
+        """
         mesh, experts, top_k = self.mesh, self.moe.num_experts, self.moe.top_k
         visible, sizes = layout.visible(), np.array([sum(example.lengths) for example in examples], np.int64)
         every = np.concatenate([np.zeros(0, np.int64), *(visible[leaf] for leaf in layout.leaves)])
-        part = mesh.cp_group.rank * mesh.dims.tp + mesh.tp_group.rank
-        held = shard_range(layout.offsets[-1], mesh.dims.cp * mesh.dims.tp, part)
+        part = cp_group.rank * mesh.dims.tp + mesh.tp_group.rank
+        held = shard_range(layout.offsets[-1], cp_group.size * mesh.dims.tp, part)
         mine = (held.start <= every) & (every < held.stop)
         tokens = to_device(
-            every[mine] - shard_range(layout.offsets[-1], mesh.dims.cp, mesh.cp_group.rank).start, mesh.device
+            every[mine] - shard_range(layout.offsets[-1], cp_group.size, cp_group.rank).start, mesh.device
         )
         owners = to_device(np.repeat(np.arange(len(examples)), sizes)[mine], mesh.device)  # each token's example
         scales = to_device((experts / top_k / sizes[:, None] ** 2).astype(np.float32), mesh.device)
@@ -64,7 +68,7 @@ class RouterLosses:
             self.load[self.places[layer]] += counts.sum(0)
             load = self._last_load[self.places[layer]]
             if self.settings.balance_over == "example" and examples:
-                load = (mesh.cp_group.all_reduce(mesh.tp_group.all_reduce(counts)) * scales)[owners]
+                load = (cp_group.all_reduce(mesh.tp_group.all_reduce(counts)) * scales)[owners]
             balance = (probabilities * load).sum() / self.counts["balance"]
             z_loss = logits.logsumexp(-1).square().sum() / self.counts["z_loss"]
             self._means += torch.stack([balance, z_loss]).detach()

@@ -48,6 +48,7 @@ class ModelInputs(NamedTuple):
     layout: PackingLayout | None = None  # decoding has none
     recur: RecurrenceFn | None = None  # for DeltaNet layers
     is_step: bool = False  # whether each token goes on from a cache of its own
+    context_size: int = 1  # how many context ranks have a part of the batch
 
 
 class ModelOutputs(NamedTuple):

@@ -47,11 +47,9 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, rope: Rope, batch: ModelInputs, kept: Tensor | None) -> BlockOutput:
         """The output, for the `kept` tokens or for all; and the routing, if the batch asks for it."""
-        seeds = batch.dropout_seeds
-        mixed = self.mixer.mix(self.before_mixing(x, seeds), rope, batch)
-        if kept is not None:
-            x, mixed = x.index_select(0, kept), mixed.index_select(0, kept)
-            seeds = None if seeds is None else seeds[kept]
+        projected = self.before_mixing(x, batch.dropout_seeds)
+        x, mixed, seeds = self.mix(x, projected, rope, batch, kept)
+        del projected  # the MLP needs its memory
         x, routing = self.after_mixing(x, mixed, seeds)
         return x, routing if batch.output_routing else None
 
@@ -59,12 +57,29 @@ class TransformerBlock(nn.Module):
         """The input norm and the mixer's projections."""
         return self.mixer(self.input_layernorm(x), dropout_seeds)
 
+    def mix(
+        self, x: Tensor, projected: tuple[Tensor, ...], rope: Rope, batch: ModelInputs, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The residual stream, the mixed tokens and the dropout seeds, for the `kept` tokens or for all."""
+        mixed, seeds = self.mixer.mix(projected, rope, batch), batch.dropout_seeds
+        if kept is None:
+            return x, mixed, seeds
+        return x.index_select(0, kept), mixed.index_select(0, kept), None if seeds is None else seeds[kept]
+
     def after_mixing(self, x: Tensor, mixed: Tensor, dropout_seeds: Tensor | None) -> BlockOutput:
         """The output projection and the MLP, with their residuals."""
-        x, normed = self.add_norm(x, self.mixer_dropout(self.mixer.output(mixed, dropout_seeds), dropout_seeds))
+        x, normed = self.before_mlp(x, mixed, dropout_seeds)
         out = self.mlp(normed, dropout_seeds)
         update, routing = out if isinstance(self.mlp, MixtureOfExperts) else (out, None)
-        return x + self.mlp_dropout(update, dropout_seeds), routing
+        return self.after_mlp(x, update, dropout_seeds), routing
+
+    def before_mlp(self, x: Tensor, mixed: Tensor, dropout_seeds: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with the mixer's output added, and the MLP's input."""
+        return self.add_norm(x, self.mixer_dropout(self.mixer.output(mixed, dropout_seeds), dropout_seeds))
+
+    def after_mlp(self, x: Tensor, update: Tensor, dropout_seeds: Tensor | None) -> Tensor:
+        """The residual stream with the MLP's output added."""
+        return x + self.mlp_dropout(update, dropout_seeds)
 
     def add_norm(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
         """The residual stream with the update added, and its norm for the MLP."""
@@ -84,6 +99,9 @@ class MtpBlock(nn.Module):
         self.norm = make_norm(spec.hidden_size, spec.norm)
 
     def forward(self, embedded: Tensor, hidden: Tensor, rope: Rope, batch: ModelInputs) -> BlockOutput:
-        joined = self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(hidden)], 1))
-        x, routing = self.layer(joined, rope, batch, None)
+        x, routing = self.layer(self.join(embedded, hidden), rope, batch, None)
         return self.norm(x), routing
+
+    def join(self, embedded: Tensor, hidden: Tensor) -> Tensor:
+        """The layer's input, from the later tokens' embeddings and the states of the depth before."""
+        return self.join_proj(torch.cat([self.token_norm(embedded), self.state_norm(hidden)], 1))

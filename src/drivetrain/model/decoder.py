@@ -8,14 +8,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from drivetrain.model.backbone import ModelInputs, ModelOutputs
+from drivetrain.model.backbone import ImageFeatures, ModelInputs, ModelOutputs
 from drivetrain.model.block import MtpBlock, TransformerBlock
 from drivetrain.model.dropout import Dropout
 from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.layers import Embedding, PositionEmbedding, make_norm
 from drivetrain.model.mixers.mixer import Rope
 from drivetrain.model.rope import frequencies
-from drivetrain.model.router import EXPERT_BIAS, Router
+from drivetrain.model.router import EXPERT_BIAS, Router, Routing
 from drivetrain.model.spec import ModelSpec
 
 
@@ -78,37 +78,51 @@ class Decoder(nn.Module):
         return [module for module in self.modules() if isinstance(module, TransformerBlock)]
 
     def forward(self, batch: ModelInputs) -> ModelOutputs:
-        x, images = batch.hidden, batch.images
-        if x is None:
-            x = self.embed_tokens(batch.tokens)
-            if torch.is_grad_enabled():  # even a stage with nothing to train must take part in the backward pass
-                x.requires_grad_()
-            if images:
-                x = x.index_copy(0, images.indices, images.values[:, 0])
-            if self.embed_positions is not None:
-                x = x + self.embed_positions(batch.positions)
-            x = self.embed_dropout(x, batch.dropout_seeds)
+        x = self.embed(batch)
         # FSDP takes any argument that needs a gradient for a block's own input.
         batch = batch._replace(hidden=None)
-        rope, routing, mtp_hidden = self._rope(batch.positions, x.dtype), {}, []
-        early = self.selects_early and not (batch.mtp or batch.output_routing)
-        deepstack = images.values.unbind(1)[1:] if images else ()
-        early = early and len(deepstack) < self.spec.num_layers
+        rope, routing = self.rope(batch.positions, x.dtype), {}
         for name, layer in self.layers.items():
-            is_final = int(name) == self.spec.num_layers - 1
-            x, routing[int(name)] = layer(x, rope, batch, batch.target_indices if early and is_final else None)
-            if images and int(name) < len(deepstack):
-                x = x.index_add(0, images.indices, deepstack[int(name)])
-        hidden = x
-        if self.is_last_stage:
-            x = self.norm(x)
-            hidden = self._select(x, None if early else batch.target_indices)
-            for depth, (tokens, indices) in enumerate(batch.mtp):
-                x, routing[self.spec.num_layers + depth] = self.ahead[depth](self.embed_tokens(tokens), x, rope, batch)
-                mtp_hidden.append(self._select(x, indices))
-        return ModelOutputs(hidden, mtp_hidden, {layer: each for layer, each in routing.items() if each is not None})
+            index = int(name)
+            x, routing[index] = layer(x, rope, batch, self.kept_by(index, batch))
+            x = add_deepstack(x, batch.images, index)
+        by_depth = [self.norm(x) if self.is_last_stage else x]
+        for depth, (tokens, _) in enumerate(batch.mtp if self.is_last_stage else ()):
+            embedded = self.embed_tokens(tokens)
+            x, routing[self.spec.num_layers + depth] = self.ahead[depth](embedded, by_depth[-1], rope, batch)
+            by_depth.append(x)
+        return self.outputs(by_depth, routing, batch)
 
-    def _rope(self, positions: Tensor, dtype: torch.dtype) -> Rope:
+    def embed(self, batch: ModelInputs) -> Tensor:
+        """The first layer's input: the embedded tokens and images, or the previous stage's output."""
+        if batch.hidden is not None:
+            return batch.hidden
+        x = self.embed_tokens(batch.tokens)
+        if torch.is_grad_enabled():  # even a stage with nothing to train must take part in the backward pass
+            x.requires_grad_()
+        if batch.images:
+            x = x.index_copy(0, batch.images.indices, batch.images.values[:, 0])
+        if self.embed_positions is not None:
+            x = x + self.embed_positions(batch.positions)
+        return self.embed_dropout(x, batch.dropout_seeds)
+
+    def kept_by(self, layer: int, batch: ModelInputs) -> Tensor | None:
+        """The tokens that a layer's MLP runs on, or None for all. The last layer may keep only the targets."""
+        if layer < self.spec.num_layers - 1 or not self.selects_early or batch.mtp or batch.output_routing:
+            return None
+        return None if batch.images and layer + 1 < batch.images.values.shape[1] else batch.target_indices
+
+    def outputs(self, by_depth: list[Tensor], routing: dict[int, Routing | None], batch: ModelInputs) -> ModelOutputs:
+        """The stage's outputs, from its last states and then those of each depth of multi-token prediction."""
+        routed = {layer: each for layer, each in routing.items() if each is not None}
+        if not self.is_last_stage:
+            return ModelOutputs(by_depth[0], [], routed)
+        is_selected = self.kept_by(self.spec.num_layers - 1, batch) is not None
+        indices = [None if is_selected else batch.target_indices, *(each.target_indices for each in batch.mtp)]
+        hidden, *mtp_hidden = (self._select(*each) for each in zip(by_depth, indices, strict=True))
+        return ModelOutputs(hidden, mtp_hidden, routed)
+
+    def rope(self, positions: Tensor, dtype: torch.dtype) -> Rope:
         """The cosines and sines, as `elementwise.rotate` takes them."""
         self.inv_freq = self.inv_freq.to(positions.device)
         if positions.ndim == 1:
@@ -123,3 +137,10 @@ class Decoder(nn.Module):
         """The hidden states at these indices, after any sequence-parallel all_gather."""
         x = self.before_head(x)
         return x if indices is None else x.index_select(0, indices)
+
+
+def add_deepstack(x: Tensor, images: ImageFeatures | None, layer: int) -> Tensor:
+    """A layer's output, with any features that the images have for that layer added."""
+    if not images or layer + 1 >= images.values.shape[1]:
+        return x
+    return x.index_add(0, images.indices, images.values[:, layer + 1])

@@ -76,11 +76,25 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(hidden_size, moe)
         self.shared_expert = Mlp(hidden_size, MlpSpec(shared)) if shared else None
         self.shared_expert_gate = Linear(hidden_size, 1, role=Role.GATE) if shared and moe.shared_gate else None
+        self.before_router, self.after_experts = nn.Identity(), nn.Identity()  # for tensor parallelism's hooks
 
     def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> tuple[Tensor, Routing]:
-        routing = self.gate(x)
-        out = tiled(self.experts, self.tile, x, routing.chosen, routing.weights, dropout_seeds)
-        if self.shared_expert is not None:
-            shared = self.shared_expert(x, dropout_seeds)
-            out = out + (shared if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * shared)
-        return out, routing
+        x, routing = self.route(x)
+        routed = tiled(self.experts, self.tile, x, routing.chosen, routing.weights, dropout_seeds)
+        return self.add_shared(routed, self.shared(x, dropout_seeds)), routing
+
+    def route(self, x: Tensor) -> tuple[Tensor, Routing]:
+        """The experts' input, and where each token goes."""
+        x = self.before_router(x)
+        return x, self.gate(x)
+
+    def shared(self, x: Tensor, dropout_seeds: Tensor | None) -> Tensor | None:
+        """The output of the shared expert, if there is one."""
+        if self.shared_expert is None:
+            return None
+        out = self.shared_expert(x, dropout_seeds)
+        return out if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid() * out
+
+    def add_shared(self, routed: Tensor, shared: Tensor | None) -> Tensor:
+        """The layer's output, from the routed experts' and the shared one's."""
+        return self.after_experts(routed if shared is None else routed + shared)

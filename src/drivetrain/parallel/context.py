@@ -6,28 +6,43 @@ packing, shared prefixes and sliding windows need no code of their own.
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from drivetrain.data.packing import Batch, to_device
 from drivetrain.kernels.elementwise import Gather
-from drivetrain.model.attention import AttentionFn
+from drivetrain.model.backbone import ModelInputs
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.mixers.attention import Attention, AttentionCore
 from drivetrain.model.mixers.deltanet import DeltaCore, DeltaNet, channels_of
 from drivetrain.model.mixers.latent import LatentAttention
 from drivetrain.model.mixers.mixer import HeadShare
-from drivetrain.model.recurrence import RecurrenceFn
 from drivetrain.parallel.dims import shard_range
 from drivetrain.parallel.group import Group
 
 
 def apply_cp(model: Decoder, group: Group, device: torch.device) -> None:
-    """Replaces each mixer's core with one that takes all tokens for some heads."""
+    """Replaces each mixer's core with one that takes all tokens for some heads, in the group or in any subgroup."""
+    groups = [each for each in (*group.subgroups, group) if each.size > 1]
     for mixer in (block.mixer for block in model.blocks):
-        if isinstance(mixer, DeltaNet):
-            mixer.core = _UlyssesDelta(mixer, group, device)
-        elif isinstance(mixer, Attention | LatentAttention):
-            mixer.core = _UlyssesAttention(mixer.core.layer, mixer.share, group, device)
+        assert isinstance(mixer, DeltaNet | Attention | LatentAttention)
+        cores: dict[int, nn.Module] = {1: mixer.core}
+        for each in groups:
+            if isinstance(mixer, DeltaNet):
+                cores[each.size] = _UlyssesDelta(mixer, each, device)
+            else:
+                cores[each.size] = _UlyssesAttention(mixer.core.layer, mixer.share, each, device)
+        mixer.add_module("core", _CoreBySize(cores))
+
+
+class _CoreBySize(nn.Module):
+    """Runs the core for the size of a batch's context group. The batch says it, so recomputation finds it again."""
+
+    def __init__(self, cores: dict[int, nn.Module]) -> None:
+        super().__init__()
+        self.cores = cores
+
+    def forward(self, batch: ModelInputs, *tensors: Tensor | None) -> Tensor:
+        return self.cores[batch.context_size](batch, *tensors)
 
 
 class ContextShard:
@@ -80,14 +95,14 @@ class _UlyssesAttention(AttentionCore):
         self.sent = [len(part) for part in sent]
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn, sinks: Tensor | None, latent: Tensor | None = None
+        self, batch: ModelInputs, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, latent: Tensor | None = None
     ) -> Tensor:
         size, heads, queries = self.group.size, self.sent[self.group.rank], len(self.queries[self.group.rank])
         by_head = self.gather(torch.cat([x.transpose(0, 1) for x in (q, k, v)]))
         mine = _transpose_blocks(self.group.all_to_all(by_head, self.sent, [heads] * size), size)
         kv_heads = (heads - queries) // 2
         q, k, v = mine.split([queries, kv_heads, kv_heads], 1)
-        attended = super().forward(q, k, v, attend, sinks)
+        attended = super().forward(batch, q, k, v, sinks)
         received = list(map(len, self.queries))
         return self.group.all_to_all(_transpose_blocks(attended, size), [queries] * size, received).transpose(0, 1)
 
@@ -110,13 +125,13 @@ class _UlyssesDelta(DeltaCore):
         self.sent = [len(part) for part in sent]
 
     def forward(
-        self, qkv: Tensor, gates: Tensor, filters: Tensor, rates: Tensor, offsets: Tensor, recur: RecurrenceFn
+        self, batch: ModelInputs, qkv: Tensor, gates: Tensor, filters: Tensor, rates: Tensor, offsets: Tensor
     ) -> Tensor:
         size, width, heads = self.group.size, self.sent[self.group.rank], len(self.heads)
         by_channel = self.gather(torch.cat([qkv.T, gates.T]))
         mine = _transpose_blocks(self.group.all_to_all(by_channel, self.sent, [width] * size), size)
         qkv, gates = mine.split([width - 2 * heads, 2 * heads], 1)
-        out = _transpose_blocks(super().forward(qkv, gates, filters, rates, offsets, recur), size)
+        out = _transpose_blocks(super().forward(batch, qkv, gates, filters, rates, offsets), size)
         return self.group.all_to_all(out, [heads] * size, list(map(len, self.values))).transpose(0, 1)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from drivetrain.kernels.elementwise import accumulate
 from drivetrain.model.canonical import Region, Weighted, full_region
@@ -203,7 +204,7 @@ def _time_all_gathers(unit: nn.Module, group: Group) -> None:
         waiting.close()
 
     def hook_outputs(hook: Callable[..., None], module: nn.Module, inputs: Any, outputs: Any) -> None:
-        for x in outputs if isinstance(outputs, tuple) else [outputs]:
+        for x in tree_leaves(outputs):
             if isinstance(x, Tensor) and x.requires_grad:
                 x.register_hook(hook)
 

@@ -72,6 +72,14 @@ class ParallelDims:
         return self.dp * self.cp
 
     @property
+    def context_sizes(self) -> tuple[int, ...]:
+        """The sizes that a microbatch's context group may have, from 1 to `cp`. Each divides the next."""
+        sizes = [1]
+        while sizes[-1] < self.cp:
+            sizes.append(sizes[-1] * divisors(self.cp // sizes[-1])[1])
+        return tuple(sizes)
+
+    @property
     def stages(self) -> int:
         return self.pp * self.interleave
 
@@ -94,6 +102,7 @@ class ParallelDims:
         return {
             "tp_group": along(self.tp, 1),
             "cp_group": along(self.cp, self.tp),
+            **{f"cp_group of {size}": along(size, self.tp) for size in self.context_sizes[1:-1]},
             "ep_group": along(self.ep, self.tp),
             "shard_group": along(self.shards, self.tp),
             "replica_group": along(data // self.shards, self.tp * self.shards),

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -45,10 +46,15 @@ class Group:
     process_group: dist.ProcessGroup | None = None
     device_mesh: DeviceMesh | None = None  # the same ranks, as FSDP takes them
     background: bool = False  # it serves another thread, whose waiting holds up no step
+    subgroups: tuple["Group", ...] = ()  # those that this process is in, when the group is cut into equal parts
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    def subgroup(self, size: int) -> "Group":
+        """This process's subgroup of that size, which may be the group itself."""
+        return next(group for group in (self, *self.subgroups) if group.size == size)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums the tensor over the group, in place and with no gradient."""
@@ -94,6 +100,14 @@ class Group:
 
         return sums, wait
 
+    def host_max(self, values: np.ndarray) -> np.ndarray:
+        """The elementwise maximum of the members' arrays. It waits for no device."""
+        largest = values.astype(np.float64, order="C")
+        if self.size > 1:
+            with self._waiting():
+                dist.all_reduce(torch.from_numpy(largest), dist.ReduceOp.MAX, self.process_group)
+        return largest
+
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1))
 
@@ -135,6 +149,11 @@ class Group:
         backward = partial(self._all_to_all, sent=received, received=sent)
         return _Collective.apply(x, partial(self._all_to_all, sent=sent, received=received), backward)
 
+    def all_to_all_async(self, x: Tensor, sent: list[int], received: list[int]) -> "Pending":
+        """Starts an `all_to_all`. In the backward pass, the gradients set out from its `wait`, and arrive here."""
+        transfer = _Transfer(self, sent, received)
+        return Pending(_Start.apply(x, transfer), transfer)
+
     def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) * self.size, *x.shape[1:])
         with self._recorded(x):
@@ -172,3 +191,69 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.reverse(grad.contiguous()), None, None
+
+
+class _Transfer:
+    """An all_to_all in the background, and later its reverse. It holds tensors only while they travel.
+
+    With NCCL it runs on the group's own stream, after the work that was queued before `start`. Only the work that is
+    queued after `wait` waits for it, and the host never does.
+    """
+
+    def __init__(self, group: Group, sent: list[int], received: list[int]) -> None:
+        self.group, self.sent, self.received = group, sent, received
+        self._travelling: tuple[dist.Work, Tensor, Tensor] | None = None
+
+    def start(self, x: Tensor, reverse: bool = False) -> Tensor:
+        """Returns an empty tensor, which stands for the transfer in the autograd graph."""
+        sent, received = (self.received, self.sent) if reverse else (self.sent, self.received)
+        x, out = x.detach().contiguous(), x.new_empty(sum(received), *x.shape[1:])
+        with self.group._recorded(x):
+            work = dist.all_to_all_single(out, x, received, sent, self.group.process_group, async_op=True)
+        self._travelling = work, x, out
+        return x.new_empty(0)
+
+    def wait(self) -> Tensor:
+        assert self._travelling
+        work, _, out = self._travelling
+        with self.group._waiting():
+            work.wait()
+        self._travelling = None
+        return out
+
+
+class Pending(NamedTuple):
+    """An all_to_all that has started. It is a tuple, so that FSDP finds its tensor among a unit's arguments."""
+
+    link: Tensor
+    transfer: _Transfer
+
+    def wait(self) -> Tensor:
+        """What this rank has received. Call it once."""
+        return _Wait.apply(self.link, self.transfer)
+
+
+class _Start(torch.autograd.Function):
+    """Starts a transfer. Its backward waits for the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.start(x)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.wait(), None
+
+
+class _Wait(torch.autograd.Function):
+    """Waits for a transfer. Its backward starts sending the gradients back."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.wait()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.start(grad, reverse=True), None

@@ -29,7 +29,7 @@ class Mesh:
     dims: ParallelDims = field(default_factory=ParallelDims)
     world: Group = _SINGLE_RANK
     tp_group: Group = _SINGLE_RANK
-    cp_group: Group = _SINGLE_RANK
+    cp_group: Group = _SINGLE_RANK  # it has a subgroup for each of `dims.context_sizes`
     ep_group: Group = _SINGLE_RANK
     pp_group: Group = _SINGLE_RANK
     embedding_group: Group = _SINGLE_RANK  # the pipeline's first and last rank, which both hold a tied embedding
@@ -55,6 +55,8 @@ class Mesh:
         saving = _new_group(tuple(range(dims.workers)), CHECKPOINT_GROUP)
         groups = by_role[role] | ({"checkpoint_group": replace(saving, background=True)} if role == POLICY else {})
         _warm(groups, device)
+        smaller = (groups.pop(f"cp_group of {size}") for size in layouts[role].context_sizes[1:-1])
+        groups["cp_group"] = replace(groups["cp_group"], subgroups=(Group((rank,)), *smaller))
         links = {name: link for name, link in links.items() if rank in link.ranks}
         return cls(device, layouts[role], **groups, role=role, links=links)
 
@@ -72,11 +74,6 @@ class Mesh:
     def decoding_rank(self) -> int:
         """Which share of the requests this rank decodes."""
         return self.world.rank // self.dims.tp % self.dims.decoding_replicas
-
-    @property
-    def owns_results(self) -> bool:
-        """Whether this rank counts a microbatch's results, which its tensor and context groups all have."""
-        return self.tp_group.rank == self.cp_group.rank == 0
 
 
 def allow_connections(dims: ParallelDims) -> None:
@@ -126,5 +123,5 @@ def _warm(groups: dict[str, Group], device: torch.device) -> None:
     for kind, group in groups.items():
         if group.size > 1 and not group.background:
             ones = group.all_reduce(torch.ones(group.size, device=device))
-            if kind in ("cp_group", "ep_group", "pp_group"):
+            if kind.startswith(("cp_group", "ep_group", "pp_group")):
                 group.all_to_all(ones, [1] * group.size, [1] * group.size)

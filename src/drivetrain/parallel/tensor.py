@@ -17,7 +17,7 @@ from drivetrain.model.dropout import Dropout
 from drivetrain.model.head import LMHead, ScoreHead
 from drivetrain.model.layers import Embedding, Mlp, PositionEmbedding, VocabMatrix
 from drivetrain.model.mixers.mixer import Mixer
-from drivetrain.model.moe import Experts
+from drivetrain.model.moe import Experts, MixtureOfExperts
 from drivetrain.parallel.dims import head_share, shard_range
 from drivetrain.parallel.group import Group
 
@@ -55,7 +55,9 @@ def apply_tp(model: Decoder, group: Group, decoding: bool) -> set[str]:
         elif isinstance(module, PositionEmbedding | Dropout) and not decoding:
             module.register_forward_pre_hook(partial(_own_tokens, group))
     for layer in model.blocks:
-        for first, last in ((layer.mixer, layer.mixer.output), (layer.mlp, layer.mlp)):
+        mlp = layer.mlp
+        around_mlp = (mlp.before_router, mlp.after_experts) if isinstance(mlp, MixtureOfExperts) else (mlp, mlp)
+        for first, last in ((layer.mixer, layer.mixer.output), around_mlp):
             if not decoding:
                 _hook_input(first, group.all_gather)
             _hook_output(last, reduce)
@@ -97,8 +99,7 @@ def _hook_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
 
 
 def _hook_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """Changes a module's output, or the first of several."""
-    module.register_forward_hook(lambda module, _, x: (change(x[0]), *x[1:]) if isinstance(x, tuple) else change(x))
+    module.register_forward_hook(lambda module, inputs, x: change(x))
 
 
 def _local_ids(table: VocabMatrix, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 
 from drivetrain.config.hardware import Hardware
-from drivetrain.config.sections import TrainConfig
+from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.out_of_memory import mlp_tile
 from drivetrain.parallel.dims import ParallelDims
@@ -66,6 +66,11 @@ class Estimate:
         base = replace(self.compute, recompute=False, recompute_layers=None, offload_activations=False, mlp_tile=0)
         least = choose(work, self.dims, base, given, self.hardware.model_copy(update={"memory": 0}))
         return replace(least, hardware=self.hardware)
+
+
+def with_parallel(compute: ComputeSettings, parallel: ParallelConfig) -> ComputeSettings:
+    """The compute settings with the `parallel` section's choice of context groups and overlap."""
+    return replace(compute, **parallel.model_dump(include={"context_groups", "overlap_experts"}))
 
 
 def choose(

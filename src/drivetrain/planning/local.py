@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from drivetrain.config.hardware import HARDWARE, known_gpu
-from drivetrain.config.sections import TrainConfig
+from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import (
     ComputeSettings,
     choose_device,
@@ -18,7 +18,7 @@ from drivetrain.kernels.check import has_triton
 from drivetrain.kernels.quantization import require
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.planning.choice import Estimate, choose, repays_compiling
+from drivetrain.planning.choice import Estimate, choose, repays_compiling, with_parallel
 from drivetrain.planning.workload import BatchStats, Workload
 
 
@@ -37,7 +37,7 @@ def check_supported(settings: TrainConfig, work: Workload) -> None:
 
 
 def estimate_locally(
-    settings: TrainConfig, work: Workload, mesh: Mesh, offload: bool = False, steps: int = 0
+    settings: TrainConfig, work: Workload, mesh: Mesh, parallel: ParallelConfig, steps: int = 0
 ) -> Estimate:
     """The estimate for this machine, with all open compute settings chosen.
 
@@ -50,7 +50,7 @@ def estimate_locally(
     memory, host = (min(mesh.world.all_gather_object(own)) / 2**30 for own in (total_share(mesh), host_share()))
     hardware = hardware.model_copy(update={"memory": memory, "host_memory": host})
     kernels = None if settings.fast_kernels else ()
-    base = ComputeSettings(device, precision, 0, offload=offload, kernels=kernels)
+    base = with_parallel(ComputeSettings(device, precision, 0, offload=parallel.offload, kernels=kernels), parallel)
     estimate = choose(work, mesh.dims, base, settings, hardware)
     compiles = settings.compile
     if compiles is None:
@@ -65,4 +65,5 @@ def frozen_compute(settings: TrainConfig, spec: ModelSpec, mesh: Mesh, offload: 
     endless = Workload(spec, BatchStats(2**20, 512, 512, 512), trained=False)
     if settings.precision == "fp8":  # that is for training alone
         settings = settings.model_copy(update={"precision": "bf16"})
-    return with_checked_kernels(estimate_locally(settings, endless, mesh, offload).compute, spec, mesh)
+    estimate = estimate_locally(settings, endless, mesh, ParallelConfig(offload=offload))
+    return with_checked_kernels(estimate.compute, spec, mesh)

@@ -9,7 +9,7 @@ from drivetrain.config.hardware import Hardware
 from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.parallel.dims import ParallelDims, divisors, most_heads, problems
-from drivetrain.planning.choice import Estimate, choose
+from drivetrain.planning.choice import Estimate, choose, with_parallel
 from drivetrain.planning.workload import Workload
 
 _INTERLEAVES = (1, 2, 4)
@@ -46,7 +46,7 @@ class LayoutSearch:
     def estimates(self, sharded: bool = False) -> Iterator[Estimate]:
         """An estimate for each candidate. With `sharded`, only for those that need the least memory."""
         for dims in self.candidates(sharded):
-            yield choose(self.work, dims, self.compute, self.train, self.hardware)
+            yield choose(self.work, dims, with_parallel(self.compute, self.settings), self.train, self.hardware)
 
     def candidates(self, sharded: bool = False) -> Iterator[ParallelDims]:
         """The valid layouts that keep the degrees which the settings give."""

@@ -39,7 +39,7 @@ class RunMemory:
         self.recipe, self.folder, self.spec, self.sample, self.mesh = recipe, folder, spec, sample, mesh
         self.config = config = folder.config
         work = workload_of(recipe, config, spec, sample)
-        self.estimate = estimate_locally(config.train, work, mesh, config.parallel.offload, steps)
+        self.estimate = estimate_locally(config.train, work, mesh, config.parallel, steps)
         self._lowest: ComputeSettings | None = None  # of this rank's engines
         # What was learned holds for this hardware, this layout and these settings.
         sections = config.model_dump(mode="json", exclude={"run", "launch"})

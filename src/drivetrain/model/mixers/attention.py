@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from drivetrain.kernels import elementwise
-from drivetrain.model.attention import AttentionExtras, AttentionFn
+from drivetrain.model.attention import AttentionExtras
 from drivetrain.model.backbone import ModelInputs
 from drivetrain.model.layer_specs import AttentionSpec, NormSpec
 from drivetrain.model.layers import Linear, make_norm
@@ -22,11 +22,11 @@ class AttentionCore(nn.Module):
         self.layer, self.heads = layer, heads
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, attend: AttentionFn, sinks: Tensor | None, latent: Tensor | None = None
+        self, batch: ModelInputs, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, latent: Tensor | None = None
     ) -> Tensor:
         """`sinks` are those of all the model's heads."""
         own = None if sinks is None else sinks[self.heads.start : self.heads.stop]
-        return attend(self.layer, q, k, v, AttentionExtras(self.heads, own, latent))
+        return batch.attend(self.layer, q, k, v, AttentionExtras(self.heads, own, latent))
 
 
 class Attention(Mixer):
@@ -76,7 +76,7 @@ class Attention(Mixer):
             if spec.qk_norm:
                 q, k = self.q_norm(q.contiguous()), self.k_norm(k.contiguous())
             q, k, v = self._rotated(q, rope), self._rotated(k, rope), v.contiguous()
-        out = self.core(q, k, v, batch.attend, self.sinks)
+        out = self.core(batch, q, k, v, self.sinks)
         return (out if gate is None else out * gate.sigmoid()).flatten(1)
 
     def _rotated(self, x: Tensor, rope: Rope) -> Tensor:

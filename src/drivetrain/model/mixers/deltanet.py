@@ -12,7 +12,6 @@ from drivetrain.model.backbone import ModelInputs
 from drivetrain.model.layer_specs import DeltaNetSpec, NormSpec
 from drivetrain.model.layers import Linear, make_norm
 from drivetrain.model.mixers.mixer import HeadShare, Mixer, Rope, rows_of
-from drivetrain.model.recurrence import RecurrenceFn
 from drivetrain.model.roles import Role
 
 
@@ -43,13 +42,15 @@ class DeltaCore(nn.Module):
         self.channels = torch.from_numpy(channels_of(spec, heads, key_heads, spec.num_kv_heads))  # not a buffer
 
     def forward(
-        self, qkv: Tensor, gates: Tensor, filters: Tensor, rates: Tensor, offsets: Tensor, recur: RecurrenceFn
+        self, batch: ModelInputs, qkv: Tensor, gates: Tensor, filters: Tensor, rates: Tensor, offsets: Tensor
     ) -> Tensor:
         """[tokens, heads, value_dim]. The `filters`, and the decay's `rates` and `offsets`, are the whole layer's."""
+        assert batch.recur
         self.channels = self.channels.to(qkv.device)
         (write, forget), own = gates.chunk(2, 1), slice(self.heads.start, self.heads.stop)
         log_decay = -rates[own].float().exp() * F.softplus(forget.float() + offsets[own])
-        return recur(self.layer, qkv, filters.index_select(0, self.channels).squeeze(1), log_decay, write.sigmoid())
+        own_filters = filters.index_select(0, self.channels).squeeze(1)
+        return batch.recur(self.layer, qkv, own_filters, log_decay, write.sigmoid())
 
 
 class DeltaNet(Mixer):
@@ -87,10 +88,9 @@ class DeltaNet(Mixer):
         return self.in_proj(x, dropout_seeds), self.in_gates(x, dropout_seeds)
 
     def mix(self, projected: tuple[Tensor, ...], rope: Rope, batch: ModelInputs) -> Tensor:
-        assert batch.recur
         (qkvz, gates), keys, values = projected, 2 * len(self.share.kv_rows), len(self.out_proj.in_range)
         qkv, z = qkvz.split([keys + values, values], 1)
         if self.exchange:
             qkv = torch.cat([self.exchange(qkv[:, :keys]), qkv[:, keys:]], 1)
-        out = self.core(qkv, gates, self.conv1d.weight, self.A_log, self.dt_bias, batch.recur)
+        out = self.core(batch, qkv, gates, self.conv1d.weight, self.A_log, self.dt_bias)
         return self.norm(out.contiguous()).flatten(1) * F.silu(z.contiguous())  # a view would keep q, k and v alive

@@ -68,14 +68,14 @@ class LatentAttention(Mixer):
         if batch.is_step:
             to_keys, to_values = self._expansion
             q = torch.cat([torch.einsum("thk,hkr->thr", q, to_keys), q_turned], 2)
-            out = self.core(self._scaled(q), cached, cached, batch.attend, None)
+            out = self.core(batch, self._scaled(q), cached, cached, None)
             return torch.einsum("thr,hvr->thv", out[..., : spec.kv_rank], to_values).flatten(1)
 
         expanded = self.kv_b_proj(latent, batch.dropout_seeds).unflatten(1, (heads, -1))
         k, v = expanded.split([spec.nope_dim, spec.value_dim], 2)
         q, k = torch.cat([q, q_turned], 2), torch.cat([k, shared_key.expand(-1, heads, -1)], 2)
         q, k, v = (F.pad(x, (0, spec.head_dim - x.shape[2])) if x.shape[2] < spec.head_dim else x for x in (q, k, v))
-        out = self.core(self._scaled(q), k, v.contiguous(), batch.attend, None, cached)
+        out = self.core(batch, self._scaled(q), k, v.contiguous(), None, cached)
         return out[..., : spec.value_dim].flatten(1)
 
     def _scaled(self, q: Tensor) -> Tensor:
