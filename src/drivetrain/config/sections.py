@@ -4,12 +4,12 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from drivetrain.config.base import ConfigSection, Name
+from drivetrain.config.base import ConfigSection, Name, OneOrMore
 
 Ranks = Annotated[int, Field(ge=1, le=2**16)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["auto", "fp32", "bf16"]
-Device = Literal["auto", "cpu", "cuda"]
+Device = Literal["auto", "cpu", "cuda", "xpu", "npu", "mps"]
 
 
 class TrainConfig(ConfigSection):
@@ -32,7 +32,7 @@ class TrainConfig(ConfigSection):
     """Quantisation-aware training: the layers' matrices are rounded to this type for every pass, and exported in it. It
     needs compressed-tensors."""
     device: Device = "auto"
-    """`auto` is CUDA where there is one."""
+    """`auto` is torch's accelerator where there is one, other than `mps`."""
     recompute: bool | None = None
     """Recomputes each layer's activations in the backward pass: far less memory for about a third more work. By default
     it is on if the estimate says that a step needs it."""
@@ -173,6 +173,8 @@ class LaunchConfig(ConfigSection):
     """Cores per worker. By default this machine's are divided among its workers; on a Ray cluster, 1."""
     timeout: PositiveFloat = 120
     """Seconds to wait for a Ray cluster to have room for the workers."""
+    env: Annotated[tuple[Name, ...], OneOrMore] = ()
+    """Further environment variables that Ray's workers take from this process, by name, such as a reward's API key."""
 
 
 class SamplingConfig(ConfigSection):
