@@ -10,7 +10,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from importlib import import_module
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -60,9 +59,9 @@ def start(recipe: str, model: str, small: str, data: str) -> None:
     """The small data goes first, so that imports and the tokenizer are not counted."""
 
     def read(path: str) -> object:
-        own = {"online": {"reward.function": "exact_answer"}, "pretrain": {"data.cache": f"{path}.cache"}}
-        settings = {"model.source": model, "data.train": path, "data.max_length": 512} | own.get(recipe, {})
-        feed = import_module(f"drivetrain.recipes.{recipe}").read(load_config(RECIPES[recipe].config, settings), source)
+        settings = {"model.source": model, "data.train": path, "data.max_length": 512, "data.cache": f"{path}.cache"}
+        settings |= {"reward.function": "exact_answer"} if recipe == "online" else {}
+        feed = RECIPES[recipe].read(load_config(RECIPES[recipe].config, settings), source)
         feed.fingerprint()
         feed.announce(1, source.spec.context_length)
         feed.batch(1)

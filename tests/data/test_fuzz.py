@@ -34,7 +34,7 @@ from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.readers import files, json_values
 from drivetrain.data.readers.row_formats import Dropped
-from drivetrain.data.spool import Spool
+from drivetrain.data.row_cache.records import decode, encode
 from drivetrain.recipes.registry import RECIPES
 from tests.support import corpora, tiny
 from tests.support.scripts import LAUNCH, SCRIPTS
@@ -203,7 +203,7 @@ def test_rows_of_any_shape_give_an_example_or_a_message():
         name = rng.choice([*item, *item, rng.choice(names)])
         return {**item, name: changed(rng, item.get(name))}
 
-    tokenizer, spool, used = tiny.make_tokenizer(), Spool(), 0
+    tokenizer, used = tiny.make_tokenizer(), 0
     readers = [
         RowEncoder(Renderer(tokenizer, len(tokenizer), {}), DataConfig(train="-", raw=raw), 2048)
         for raw in (False, True)
@@ -214,7 +214,7 @@ def test_rows_of_any_shape_give_an_example_or_a_message():
             row = row | {name: changed(rng, row.get(name))}
         for convert in (reader.supervised, reader.rated_pair, reader.prompt):
             if example := outcome(convert, files.FileRow(row, row), set(), refusal=(InputError, Dropped)):
-                (again,) = spool.add([example])
+                again = decode(encode(example))
                 assert again.extras() == example.extras()
                 assert again.as_given if convert == reader.prompt else min(again.lengths) > 0
                 used += 1

@@ -1,4 +1,4 @@
-"""Data waits in a temporary file, so the memory that a run needs hardly depends on how much there is."""
+"""Data waits on disk, so the memory that a run needs hardly depends on how much there is."""
 
 import gc
 import hashlib
@@ -89,14 +89,13 @@ def test_a_prompt_keeps_the_types_of_its_columns(online_config, tmp_path):
     assert prompt.row == row and prompt.extras() == repr(read)
 
 
-def test_a_run_trains_alike_from_memory_and_from_disk_and_leaves_no_file(config, tmp_path, monkeypatch):
+def test_a_run_trains_alike_without_the_cache_and_leaves_no_file(config, tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    on_disk = drivetrain.sft(config, {"data.split": "8,3"})
+    without = drivetrain.sft(config, {"data.split": "8,3", "data.cache": config["data.train"] / "unusable"})
     assert not [path for path in folder.rglob("*") if path.is_file()]
-    monkeypatch.setattr(spool, "IN_MEMORY", 2**30)
-    in_memory = drivetrain.sft(config, {"data.split": "8,3", "run.dir": tmp_path / "other"})
-    tiny.assert_identical(tiny.stored_weights(on_disk.model), tiny.stored_weights(in_memory.model))
+    cached = drivetrain.sft(config, {"data.split": "8,3", "run.dir": tmp_path / "other"})
+    tiny.assert_identical(tiny.stored_weights(without.model), tiny.stored_weights(cached.model))
 
 
 @pytest.mark.parametrize("count", [11, 300], ids=["at the last flush", "on the way"])

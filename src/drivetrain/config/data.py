@@ -1,11 +1,15 @@
 """The `data` section of the recipes that read rows."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, InstanceOf, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
 from drivetrain.config.rows import IN_MEMORY, Column, InMemoryRows
+
+CACHE, CACHE_GIB = "~/.cache/drivetrain", 20
 
 
 def _known_encoding(name: str) -> str:
@@ -25,6 +29,7 @@ class DataSource(ConfigSection):
     path: Name
     subset: Name | None = None
     split: Name | None = None
+    revision: Name | None = None
     columns: dict[Column, str] = {}
     max_rows: PositiveInt | None = None
     rows: InstanceOf[InMemoryRows] | None = Field(None, exclude=True)
@@ -39,6 +44,8 @@ class DataSource(ConfigSection):
         if isinstance(table, dict) and isinstance(rows := table.get("path"), InMemoryRows):
             if table.get("subset") or table.get("split"):
                 raise ValueError("subset and split choose among the files of a dataset, and these are rows")
+            if table.get("revision"):
+                raise ValueError("revision is that of a hub dataset, and these are rows")
             return table | {"path": rows.name, "rows": rows}
         return table
 
@@ -68,8 +75,13 @@ class BaseDataConfig(ConfigSection):
     """The subset of a hub dataset."""
     hub_split: Name = "train"
     """The split of a hub dataset to train on. In `valid`, a hub dataset's split is `validation` by default."""
+    hub_revision: Name | None = None
+    """The branch, tag or commit of a hub dataset. A run keeps to the commit that it began with."""
     shuffle: bool = True
     """Whether each epoch has its own seeded order."""
+    cache: Name = CACHE
+    """The folder for tokenised data and sample indexes. It may be deleted between runs. The environment variable
+    `DRIVETRAIN_CACHE` replaces the default."""
 
     @field_validator("split")
     @classmethod
@@ -84,6 +96,11 @@ class BaseDataConfig(ConfigSection):
         return _shares(self.split or "1")
 
     @property
+    def cache_folder(self) -> Path:
+        name = (os.environ.get("DRIVETRAIN_CACHE") or CACHE) if self.cache == CACHE else self.cache
+        return Path(os.path.expanduser(name))  # noqa: PTH111 - this one does not raise for a user without a home
+
+    @property
     def validates(self) -> bool:
         return bool(self.valid or self.shares[1])
 
@@ -93,7 +110,8 @@ class DataConfig(BaseDataConfig):
 
     train: Annotated[Sources, Field(min_length=1)]
     """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
-    `subset`, `split`, `columns` and `max_rows`. From Python, also a list of rows, a `Dataset` or a DataFrame."""
+    `subset`, `split`, `revision`, `columns` and `max_rows`. From Python, also a list of rows, a `Dataset` or a
+    DataFrame."""
     weights: tuple[NonNegativeFloat, ...] | None = None
     """Each training source's share of an epoch; by default every row is seen once."""
     split: str | None = None
@@ -108,6 +126,9 @@ class DataConfig(BaseDataConfig):
     """The targets: every assistant turn, the last one only, or (`sft` only) the prompt too."""
     raw: bool = False
     """Joins string prompts and replies as they are, instead of putting them in the chat template."""
+    cache_gib: NonNegativeFloat = CACHE_GIB
+    """The most that tokenised rows keep of `cache`. Beyond it, the least recently used are deleted, but for those that
+    were in use within the last hour."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -18,7 +18,7 @@ ROW_KEYS = ("data.train", "data.valid", "data.test", "cold.data")
 IN_MEMORY = " (in memory)"
 """The end of the name that stands for rows in messages and in `config.json`."""
 
-_SOURCE_KEYS = {"path", "subset", "split", "columns", "max_rows"}
+_SOURCE_KEYS = {"path", "subset", "split", "revision", "columns", "max_rows"}
 
 
 class InMemoryRows:

@@ -1,12 +1,13 @@
-"""Reads the configured sources as examples, and accounts for every row."""
+"""Reads the configured sources as examples."""
 
-import hashlib
-import time
-from collections import Counter, abc
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections import abc
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ import torch
 from drivetrain.config.data import BaseDataConfig, DataConfig, DataSource
 from drivetrain.config.rows import Column
 from drivetrain.console import log, plural
+from drivetrain.data.account import CUT, Convert, Records, RowAccount, is_cut
 from drivetrain.data.chat.render import Renderer
 from drivetrain.data.example import Example, TokenSequence, join_turns
 from drivetrain.data.images.rows import with_images
+from drivetrain.data.lazy import LazyExamples
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
@@ -24,9 +27,16 @@ from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, loc
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
 from drivetrain.data.readers.tokenized import token_sequence
+from drivetrain.data.row_cache.cache import RowCache, RowConverter, RowSource
+from drivetrain.data.row_cache.entry import Entry
+from drivetrain.data.row_cache.folder import RowFolder
+from drivetrain.data.row_cache.keys import files_key, rows_key
 from drivetrain.data.sampler import apportion, permutation
-from drivetrain.data.spool import Spool, Spooled
+from drivetrain.data.survey import Survey, survey
 from drivetrain.errors import InputError
+
+_HASHED_PER_ROW = 2**15  # bytes that are hashed in the time that it takes to read a row
+_NOT_IN_AN_EXAMPLE = {"train", "valid", "split", "weights", "shuffle", "cache", "cache_gib"}
 
 
 class RowEncoder:
@@ -39,6 +49,12 @@ class RowEncoder:
         given = "max_length" in settings.model_fields_set
         self.max_length = settings.max_length if given else min(settings.max_length, context)
         self._named = set(settings.columns).union(*(each.columns for each in (*settings.train, *settings.valid)))
+
+    def converter(self, convert: Convert, *inputs: object) -> RowConverter:
+        """A function that uses this encoder, for the cache. `inputs` name it, and are all else that it depends on."""
+        settings = self.settings.model_dump(exclude=_NOT_IN_AN_EXAMPLE)
+        own = settings, self.raw, self.max_length, self.context, sorted(self._named)
+        return RowConverter(convert, self.renderer, (own, inputs))
 
     def supervised(self, row: FileRow, remarks: set[str]) -> Example:
         """A conversation, a prompt with its completion, plain text or token ids, for `sft`."""
@@ -54,7 +70,7 @@ class RowEncoder:
         row_formats.check_weight(row)
         chosen, rejected = (self.sequences(side, row, remarks) for side in row_formats.pair(row, self.raw))
         if [s.tokens.tobytes() for s in chosen] == [s.tokens.tobytes() for s in rejected]:
-            when = " once they are cut" if any(map(_is_cut, remarks)) else ""
+            when = " once they are cut" if any(map(is_cut, remarks)) else ""
             raise Dropped(f"chosen and rejected are the same{when}")
         return Example((*chosen, *(replace(sequence, reply=1) for sequence in rejected)))
 
@@ -122,7 +138,7 @@ class RowEncoder:
         if too_long := any(len(turn.tokens) > limit for turn in turns):
             if self.settings.overlong == "drop":
                 raise Dropped(f"longer than data.max_length ({limit})")
-            remarks.add(f"{_CUT} ({limit})")
+            remarks.add(f"{CUT} ({limit})")
         cut = (turn.cut(limit) for turn in turns)
         kept = join_turns([turn for turn in cut if len(turn.target_positions)])
         if not kept:
@@ -131,41 +147,35 @@ class RowEncoder:
         return kept
 
 
-Convert = Callable[[FileRow, set[str]], Example]
-_CUT = "cut to data.max_length"
-_REPORT_SECONDS = 20
-
-
-def _is_cut(remark: str) -> bool:
-    return remark.startswith(_CUT)
-
-
 @dataclass(frozen=True)
 class Dataset:
     """The examples for training, validation and the test."""
 
-    train: list[Spooled[Example]]  # by source
+    train: abc.Sequence[abc.Sequence[Example]]  # by source
     valid: abc.Sequence[Example] = ()
     test: abc.Sequence[Example] = ()
+    remembered: Callable[[str, Callable[[], Any]], Any] = lambda name, compute: compute()
+    """Gives a named JSON value that follows from the examples, from the cache if it is there. All ranks call it."""
 
     def __iter__(self) -> Iterator[Example]:
         return chain(*self.train, self.valid, self.test)
 
-    def fingerprint(self) -> str:
-        """A digest of all examples.
+    def one_of_each(self, name: str, kind: Callable[[Any], Hashable]) -> list[Example]:
+        """The first example of each kind, in order. All ranks call it."""
+        parts = [*self.train, self.valid, self.test]
 
-        It changes with any change to the rows, the tokenizer or the template that changes one.
-        """
-        digest = hashlib.sha256()
-        for examples in (*self.train, self.valid, self.test):
-            digest.update(b"source")
-            for example in examples:
-                digest.update(example.extras().encode())
-                for sequence in example.sequences:
-                    digest.update(b"%d,%d" % (sequence.reply, len(sequence.tokens)))
-                    digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.targets.astype("<i4").tobytes())
-                    digest.update("".join(placed.image.digest for placed in sequence.images).encode())
-        return digest.hexdigest()
+        def places() -> list[list[int]]:
+            first: dict[Hashable, list[int]] = {}
+            for number, part in enumerate(parts):
+                for index, example in enumerate(part):
+                    first.setdefault(kind(example), [number, index])
+            return list(first.values())
+
+        return [parts[number][index] for number, index in self.remembered(name, places)]
+
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(**self.remembered("survey", lambda: vars(survey(self.train, self.valid, self.test))))
 
 
 def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
@@ -182,41 +192,55 @@ def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
             names = (file.relative_to(Path(source.path).expanduser()).as_posix() for file in files)
             log.info(f"{source.path}: reading {', '.join(names):.500}")
 
-    found: set[str] = set()  # the names of the columns in any source
-    spool = Spool[Example]()
+    sources = [*settings.train, *settings.valid]
+    located = zip(sources, train_files + valid_files, strict=True)
+    cache, entries = RowCache(settings, convert, [_rows_of(*each, settings) for each in located]), list[Entry]()
+    for entry, source in zip(cache.entries(), sources, strict=True):
+        _check_columns(source.columns, entry.manifest.account.columns)
+        entries.append(entry)
+    _check_columns(settings.columns, set().union(*(entry.manifest.account.columns for entry in entries)))
 
-    def read(source: DataSource, files: list[Path]) -> Spooled[Example]:
-        return spool.add(_read(source, files, settings, convert, found))
+    parts = _examples_in(entries)
+    train, valid, test = parts[: len(settings.train)], parts[len(settings.train) :], list[LazyExamples]()
+    if settings.split is not None:
+        shares = [_split(examples, settings.shares, seed, index) for index, examples in enumerate(train)]
+        train, held, test = ([share[part] for share in shares] for part in range(3))
+        valid, counts = valid + held, [sum(map(len, part)) for part in (train, held, test)]
+        if not all(train) or any(share and not count for share, count in zip(settings.shares, counts, strict=True)):
+            only = f"there are only {sum(counts)} examples"
+            raise InputError(f'data.split "{settings.split}" leaves a part empty: {only}')
+        log.info("data.split: {:,} examples for training, {:,} for validation, {:,} for the test".format(*counts))
 
-    train, valid = list(map(read, settings.train, train_files)), list(map(read, settings.valid, valid_files))
-    _check_columns(settings.columns, found)
-    if settings.split is None:
-        return _with_overlap_counted(Dataset(train, spool.joined(valid)))
-
-    shares = [_split(examples, settings.shares, seed, index) for index, examples in enumerate(train)]
-    kept, held, test = ([share[part] for share in shares] for part in range(3))
-    dataset = Dataset(kept, spool.joined(valid + held), spool.joined(test))
-    counts = [sum(map(len, part)) for part in (kept, held, test)]
-    if not all(kept) or any(share and not count for share, count in zip(settings.shares, counts, strict=True)):
-        raise InputError(f'data.split "{settings.split}" leaves a part empty: there are only {sum(counts)} examples')
-    log.info("data.split: {:,} examples for training, {:,} for validation, {:,} for the test".format(*counts))
-    return _with_overlap_counted(dataset)
-
-
-def _with_overlap_counted(dataset: Dataset) -> Dataset:
-    """Warns of training rows that are in the held-out data too, and returns the dataset."""
-
-    def key(example: Example) -> int:
-        return hash(
-            (*(sequence.tokens.tobytes() for sequence in example.sequences), *(p.image for p in example.images))
-        )
-
-    for name, held in (("validation", dataset.valid), ("test", dataset.test)):
-        keys = set(map(key, held))
-        if same := [example.origin for example in chain(*dataset.train if keys else ()) if key(example) in keys]:
-            rows = plural(len(same), "training row")
-            log.warning(f"{rows} also in the {name} data, first at {same[0]}; that flatters its scores")
+    division = len(train), settings.split and (settings.shares, seed)
+    dataset = Dataset(
+        train, parts[0].joined(valid), parts[0].joined(test), lambda name, f: cache.remembered((name, division), f)
+    )
+    for name, (count, place) in dataset.survey.overlaps.items():
+        rows = plural(count, "training row")
+        log.warning(f"{rows} also in the {name} data, first at {place}; that flatters its scores")
     return dataset
+
+
+def made_dataset(settings: DataConfig, convert: Convert, sources: list[tuple[str, Callable[[], Records]]]) -> Dataset:
+    """A dataset of rows that a recipe makes itself. Each named source gives the same rows whenever it is called."""
+    cache = RowCache(settings, convert, [RowSource(name, rows, partial(_by_rows, rows)) for name, rows in sources])
+    dataset = Dataset(_examples_in(list(cache.entries())), remembered=cache.remembered)
+    assert dataset.survey  # now, while all ranks are here
+    return dataset
+
+
+def _examples_in(entries: list[Entry]) -> list[LazyExamples]:
+    """Each entry's examples, numbered through all of them."""
+    starts = [0, *accumulate(len(entry.table) for entry in entries)]
+    table = np.concatenate([entry.table for entry in entries])
+    for entry, start, stop in zip(entries, starts, starts[1:], strict=False):
+        entry.table = table[start:stop]  # so that it is held once
+
+    def read(number: int) -> Example:
+        index = bisect_right(starts, number) - 1
+        return entries[index].example(number - starts[index])
+
+    return [LazyExamples(read, table, range(*ends)) for ends in pairwise(starts)]
 
 
 def locate(
@@ -229,77 +253,52 @@ def locate(
     if is_mock(source.path) or source.rows:
         return []
     if path.exists():
+        if source.revision:
+            raise InputError(f"{path} is no dataset on the hub, so it has no revision")
         if (source.subset or source.split) and not path.is_dir():
             raise InputError(f"{path} is a file, but subset and split choose among the files of a dataset")
         return data_files(path, other_kinds, source.split or ("train" if trains else default_split), source.subset)
     if not hub.could_be_hub_id(source.path):
         raise InputError(f"the data file or folder {path} does not exist")
-    return hub.dataset_files(source.path, source.subset or settings.hub_subset, source.split or default_split)
+    subset, revision = source.subset or settings.hub_subset, source.revision or settings.hub_revision
+    return hub.dataset_files(source.path, subset, source.split or default_split, revision)
 
 
-def _read(
-    source: DataSource, files: list[Path], settings: DataConfig, convert: Convert, found: set[str]
-) -> Iterator[Example]:
-    """One source's examples, under the user's column names. It adds the columns that it has seen to `found`."""
-    columns, own, limit = settings.columns | source.columns, set[str](), source.max_rows or settings.max_rows
+def _rows_of(source: DataSource, files: list[Path], settings: DataConfig) -> RowSource:
+    """One source's rows, under the user's column names."""
+    columns, limit = settings.columns | source.columns, source.max_rows or settings.max_rows
     options = ReadOptions(settings.encoding, tuple(columns.values()))
 
     def renamed() -> Iterator[tuple[str, FileRow]]:
         found = chain.from_iterable(read_rows(file, options) for file in ([source.rows] if source.rows else files))
         for place, row in islice(mock_rows(settings.max_length) if is_mock(source.path) else found, limit):
-            own.update(row)
             written = row.written if row.repeats_header else {k.strip(): v for k, v in row.written.items()} | row
             yield place, FileRow(row_formats.rename(row, columns, settings.ignore), written, row.folder)
 
-    yield from examples_of(source.path, renamed(), convert)
-    _check_columns(source.columns, own)
-    found |= own
+    def key(folder: RowFolder) -> object:
+        if source.rows or (limit and files and _are_far_longer(files, limit)):
+            return rows_key(renamed())
+        content = files_key(files, folder) if files else ("mock", settings.max_length)
+        return content and (content, list(columns.items()), limit, options, settings.ignore)
+
+    return RowSource(source.path, renamed, key)
 
 
-def examples_of(name: str, records: Iterator[tuple[str, FileRow]], convert: Convert) -> Iterator[Example]:
-    """Converts one source's rows, and then says what became of them."""
-    used, dropped, remarked = 0, Counter[str](), Counter[str]()
-    filled, read, keys = set[str](), set[str](), set[str]()  # columns, and the keys of messages
-    first: dict[str, str] = {}  # a place for each reason and remark
-    next_report = time.monotonic() + _REPORT_SECONDS
-    for place, row in records:
-        if time.monotonic() > next_report:
-            log.info(f"tokenising {place}")
-            next_report += _REPORT_SECONDS
-        remarks: set[str] = set()
-        try:
-            if row.repeats_header:
-                raise Dropped("it repeats the header")
-            example = replace(convert(row, remarks), origin=place)
-        except Dropped as reason:
-            dropped[str(reason)] += 1
-            first.setdefault(str(reason), place)
-            continue
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error.__cause__
-        filled.update(name for name, value in row.items() if value is not None)
-        read |= row.read
-        keys |= row.unread_keys
-        for remark in sorted(remarks):
-            remarked[remark] += 1
-            first.setdefault(remark, place)
-        used += 1
-        yield example
+def _are_far_longer(files: list[Path], rows: int) -> bool:
+    """Whether reading that many rows is quicker than hashing the files."""
+    local = [file for file in files if isinstance(file, Path) and file.is_file()]
+    return len(local) == len(files) and sum(file.stat().st_size for file in local) > rows * _HASHED_PER_ROW
 
-    how = next(filter(_is_cut, remarked), _CUT)
-    lost, cut = dropped.total(), remarked.pop(how, 0)
-    reasons = [f"{count:,} dropped: {reason}, first at {first[reason]}" for reason, count in dropped.items()]
-    if not used:
-        raise InputError(f"{name} has no targets to train on: {'; '.join(reasons) or 'it has no rows'}")
-    if cut:
-        reasons.insert(0, f"{cut:,} {how}, first at {first[how]}")
-    for what, names in (("columns", filled - read), ("keys of messages", keys)):
-        if names:
-            reasons.append(f"{what} that nothing reads: {', '.join(sorted(names)):.300}")
-    counts = f"{plural(used + lost, 'row')} read, {used:,} used, {cut:,} cut, {lost:,} dropped"
-    log.info("\n  ".join([f"{name}: {counts}", *reasons]))
-    for remark, count in remarked.items():
-        log.warning(f"{plural(count, 'row')} {remark}, first at {first[remark]}")
+
+def _by_rows(rows: Callable[[], Records], folder: RowFolder) -> object:
+    return rows_key(rows())
+
+
+def examples_of(name: str, records: Records, convert: Convert) -> Iterator[Example]:
+    """Converts some rows without the cache, and then says what became of them."""
+    account = RowAccount()
+    yield from account.examples(records, convert)
+    account.report(name)
 
 
 def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
@@ -310,7 +309,7 @@ def _check_columns(columns: dict[Column, str], found: set[str]) -> None:
             raise InputError(f"no row has the column {name!r}, named for {role}; there are {present:.300}")
 
 
-def _split(examples: Spooled[Example], shares: tuple[float, ...], seed: int, source: int) -> list[Spooled[Example]]:
+def _split(examples: LazyExamples, shares: tuple[float, ...], seed: int, source: int) -> list[LazyExamples]:
     """Divides a source at random for training, validation and the test. Each part keeps the file's order."""
     order = permutation(len(examples), seed, "split", source)
     train, valid, _ = apportion(len(examples), shares)

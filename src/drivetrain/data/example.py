@@ -84,7 +84,7 @@ class Example:
     @cached_property
     def reply_sizes(self) -> list[int]:
         """The number of targets in each reply."""
-        sizes = [0] * (max(sequence.reply for sequence in self.sequences) + 1)
+        sizes = [0] * (max((sequence.reply for sequence in self.sequences), default=-1) + 1)
         for sequence in self.sequences:
             sizes[sequence.reply] += len(sequence.target_positions)
         return sizes

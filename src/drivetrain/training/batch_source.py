@@ -1,16 +1,16 @@
 """What a run trains on, batch by batch."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, count, islice
+from types import MappingProxyType
 from typing import Protocol
 
 from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
-from drivetrain.data.dataset import Convert, Dataset, load_dataset
+from drivetrain.data.account import Convert
+from drivetrain.data.dataset import Dataset, load_dataset
 from drivetrain.data.example import Example
 from drivetrain.data.sampler import BatchSampler
 
@@ -24,6 +24,9 @@ class BatchSource(Protocol):
     batches_per_epoch: float
     start_step: int = 0
     """The steps that a Megatron checkpoint has taken already, where the run goes on from one."""
+
+    commits: Mapping[str, str] = MappingProxyType({})
+    """Those at which its hub datasets were read."""
 
     valid: Sequence[Example]
     test: Sequence[Example]
@@ -62,7 +65,7 @@ def total_steps(config: RecipeConfig, data: BatchSource) -> int:
 
 
 class RowDataset(BatchSource):
-    """Rows that were all read and tokenised at the start, and wait in a spool."""
+    """Rows that were all tokenised before the first step, and wait on disk."""
 
     def __init__(self, config: RecipeConfig, data: Dataset) -> None:
         self.settings, self.data, self.valid, self.test = config.data, data, data.valid, data.test
@@ -81,35 +84,23 @@ class RowDataset(BatchSource):
         return self.order.batch(number)
 
     def fingerprint(self) -> str:
-        return self.data.fingerprint()
+        return self.data.survey.fingerprint
 
     @property
     def trained_fingerprint(self) -> str:
         """A fingerprint that leaves out the held-out sets."""
-        return replace(self.data, valid=[], test=[]).fingerprint()
+        return self.data.survey.trained_fingerprint
 
     def sample(self) -> list[Example]:
         """Some examples from all over the data, and the largest."""
-        parts = self.order.sources
+        parts, (source, place) = self.order.sources, self.data.survey.largest
         each = math.ceil(_SAMPLE / len(parts))
         spread = [part[at] for part in parts for at in range(0, len(part), math.ceil(len(part) / each) or 1)]
-        return [*spread, self._extremes[1]]
+        return [*spread, parts[source][place]]
 
     @property
     def longest(self) -> int:
-        return self._extremes[0]
-
-    @cached_property
-    def _extremes(self) -> tuple[int, Example]:
-        """The longest sequence's length, and the example with the most tokens."""
-        longest, most, largest = 0, -1, None
-        for example in chain(*self.order.sources):
-            lengths = [len(sequence.tokens) for sequence in example.sequences]
-            longest = max(longest, *lengths)
-            if sum(lengths) > most:
-                most, largest = sum(lengths), example
-        assert largest
-        return longest, largest
+        return self.data.survey.longest
 
     def announce(self, epochs: float, context: int) -> None:
         if self.order.weighted:

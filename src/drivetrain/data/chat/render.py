@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -46,11 +47,42 @@ class Renderer:
         """Whether anything has gone through the template, and so ends as a turn does."""
         self.endings: set[int] = set()
         """The tokens that tool calls have ended with."""
+        self.has_plain_pairs = False
+        """Whether a pair for a reward model was plain text, which ends in the end token."""
+        self.exported_tokenizer: Tokenizer | None = None
+        """The tokenizer that `check` compares with."""
         self.check: Callable[[str, list[int]], None] | None = None
         """A hook that is given each text with its ids."""
         self._start = start_tokens(tokenizer)
         added = tokenizer.added_tokens_decoder.items()
         self._added = {index for index, token in added if token.special and token.content.strip()}
+
+    @contextmanager
+    def recording_usage(self, usage: set[str | int]) -> Iterator[None]:
+        """Adds to `usage` what the rendering within this has set, for `add_usage` in another process or run."""
+        before = self._take_usage()
+        try:
+            yield
+        finally:
+            usage |= self._take_usage()
+            self.add_usage(before)
+
+    def add_usage(self, usage: set[str | int]) -> None:
+        self.has_turns |= "turns" in usage
+        self.has_plain_pairs |= "plain pairs" in usage
+        self.endings |= {token for token in usage if isinstance(token, int)}
+        if self.processor:
+            self.processor.used |= "images" in usage
+
+    def _take_usage(self) -> set[str | int]:
+        """Clears what rendering has set, and returns it: names for the flags, and the ids of `endings`."""
+        has_images = bool(self.processor and self.processor.used)
+        flags = {"turns": self.has_turns, "plain pairs": self.has_plain_pairs, "images": has_images}
+        usage: set[str | int] = {*(name for name, is_set in flags.items() if is_set), *self.endings}
+        self.has_turns, self.has_plain_pairs, self.endings = False, False, set()
+        if self.processor:
+            self.processor.used = False
+        return usage
 
     def prompt(self, item: ChatRow | TextRow) -> list[int]:
         """The ids from which a reply is generated."""

@@ -17,6 +17,8 @@ from drivetrain.errors import InputError
 MARK = "\ue000mark\ue001"  # private-use characters, which no template touches
 _ASKED: Message = {"role": "user", "content": "?"}
 _MOST_PROBES = 4096  # that are remembered
+_TIME_CODES = "aAbBcdDeFHIjmMpSTxXyYzZ"
+_PLAIN_TIME = re.compile(r"""strftime_now(?:\s*\(\s*("[^"\\]*"|'[^'\\]*')\s*\)|\s+is\s+(?:not\s+)?(?:un)?defined)""")
 
 
 class Template:
@@ -26,7 +28,7 @@ class Template:
         self, tokenizer: Tokenizer, arguments: dict[str, Any], now: datetime, processor: ImageProcessor | None = None
     ) -> None:
         self.tokenizer, self.arguments, self._clock = tokenizer, arguments, _stopped_clock(now)
-        self.processor = processor
+        self.processor, self._now = processor, now
         self._words = set(re.findall(r"\w+", json.dumps(tokenizer.chat_template).replace("\\n", " ")))
         self._lost: dict[str, set[tuple[str, int]]] = {}
 
@@ -57,6 +59,16 @@ class Template:
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=template, tokenize=False, add_generation_prompt=generate, **arguments
             )
+
+    def time_shown(self) -> list[str]:
+        """Those parts of the date and time that it can print. With a format that is no literal, that is all of them."""
+        given = self.tokenizer.chat_template or ""
+        text = "\n".join(given.values()) if isinstance(given, dict) else given
+        formats = _PLAIN_TIME.findall(text)
+        is_known = len(formats) == text.count("strftime_now")
+        return [
+            self._now.strftime(f"%{code}") for code in _TIME_CODES if not is_known or f"%{code}" in "".join(formats)
+        ]
 
     def adapted(self, chat: ChatRow) -> ChatRow:
         """The conversation with the roles, keys and form of tool arguments that this template knows."""
@@ -203,6 +215,6 @@ def reasoning_of(message: Message) -> str:
 
 def _stopped_clock(now: datetime) -> str:
     """A Jinja macro that takes the place of transformers' `strftime_now`."""
-    replacements = {code: json.dumps(now.strftime(f"%{code}")) for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
+    replacements = {code: json.dumps(now.strftime(f"%{code}")) for code in _TIME_CODES}
     fields = "".join(f"|replace('%{code}', {text})" for code, text in replacements.items())
     return "{% macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro %}"

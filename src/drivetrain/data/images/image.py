@@ -4,6 +4,9 @@ import base64
 import hashlib
 import io
 import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,8 @@ _KEYS = ("bytes", "path", "url", "image", "image_url")
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 _FETCH_SECONDS = 30
 _THUMBNAIL = 160  # pixels
+
+_on_read: ContextVar[Callable[[Path | None, str], None]] = ContextVar("on_read", default=lambda file, digest: None)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
     while isinstance(value, dict) and (key := next((key for key in _KEYS if value.get(key)), None)):
         value = value[key]
     source: bytes | Path
+    from_web = False
     if isinstance(value, bytes):
         source, name = value, "the image in its bytes"
     elif not isinstance(value, str):
@@ -79,7 +85,7 @@ def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
     elif text.lower().startswith(("http://", "https://")):
         if not fetch_urls:
             raise InputError(f"the image {text:.100} is a web address; save it as a file, or set vision.fetch_urls")
-        source, name = _downloaded(text), f"the image {text:.100}"
+        source, name, from_web = _downloaded(text), f"the image {text:.100}", True
     else:
         with library_errors(f"the image {text:.100} is not a path"):
             source = (folder / Path(text.removeprefix("file://")).expanduser()).absolute()
@@ -96,7 +102,25 @@ def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
             width, height = picture.size
         elif picture.getexif().get(_ORIENTATION) in _SIDEWAYS:
             width, height = height, width
-    return Image(source, _digest(content), (width, height))
+    image = Image(source, _digest(content), (width, height))
+    if from_web or isinstance(source, Path):
+        _on_read.get()(source if isinstance(source, Path) else None, image.digest)
+    return image
+
+
+@contextmanager
+def noting_reads(note: Callable[[Path | None, str], None]) -> Iterator[None]:
+    """Within this, `note` gets the file and digest of each image that is outside its row. A download has no file."""
+    previous = _on_read.set(note)
+    try:
+        yield
+    finally:
+        _on_read.reset(previous)
+
+
+def file_digest(path: Path) -> str:
+    """The `Image.digest` of a file as it is now."""
+    return _digest(_file_bytes(path))
 
 
 def png_bytes(picture: Any) -> bytes:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
-from drivetrain.console import console
+from drivetrain.console import console, log
 from drivetrain.data.readers import splits
 from drivetrain.data.readers.files import KINDS, is_data_file
 from drivetrain.data.readers.folders import METADATA, all_files
 from drivetrain.errors import InputError, first_line
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_commits: ContextVar[dict[str, str] | None] = ContextVar("commits", default=None)
 
 
 class _SlowDownloadBar(tqdm):
@@ -47,13 +49,13 @@ def model_commit(repo: str, revision: str | None) -> str:
 
 def download(repo: str, patterns: list[str], kind: str = "model", revision: str | None = None) -> Path:
     """The cached folder, named after its commit, that holds the repository's files that match the patterns."""
-    with _reported(repo, kind):
+    with _reported(repo, kind, revision if kind == "dataset" else None):
         options: dict[str, Any] = {"repo_type": kind, "revision": revision, "allow_patterns": patterns}
         return Path(huggingface_hub.snapshot_download(repo, tqdm_class=_SlowDownloadBar, **options))
 
 
 @contextmanager
-def _reported(repo: str, kind: str) -> Iterator[None]:
+def _reported(repo: str, kind: str, revision: str | None = None) -> Iterator[None]:
     """Turns any failure to fetch from the hub into one message."""
     try:
         yield
@@ -65,12 +67,32 @@ def _reported(repo: str, kind: str) -> Iterator[None]:
             advice = f"accept its licence at {page}, and log in with `hf auth login` or set HF_TOKEN"
             raise InputError(f"{repo} is gated: {advice}") from error
         message = f"{repo} is not a local path, and no {kind} of that name could be fetched from the hub"
+        message += f" at the revision {revision}" if revision else ""
         raise InputError(f"{message} ({first_line(error)})") from error
 
 
-def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
-    """A split's files: those that the dataset's card lists, or else those named after the split."""
-    card = download(repo, ["README.md", ".gitattributes"], "dataset")
+@contextmanager
+def pinned(recorded: object) -> Iterator[dict[str, str]]:
+    """Within this, each dataset stays at one commit: the recorded one, or else the first that it is found at.
+
+    It yields the commits by `REPO` or `REPO@REVISION`, as a later start takes them.
+    """
+    commits = dict(recorded) if isinstance(recorded, dict) else {}
+    previous = _commits.set(commits)
+    try:
+        yield commits
+    finally:
+        _commits.reset(previous)
+
+
+def dataset_files(repo: str, subset: str | None, split: str, revision: str | None = None) -> list[Path]:
+    """A split's files, all from one commit: those that the dataset's card lists, or else those named after it."""
+    commits, name = _commits.get(), f"{repo}@{revision}" if revision else repo
+    card = download(repo, ["README.md", ".gitattributes"], "dataset", (commits or {}).get(name, revision))
+    commit = card.name
+    if commits is not None and name not in commits:
+        commits[name] = commit
+        log.info(f"{name}: reading the commit {commit}")
     inner, patterns = splits.card_patterns(card, repo, subset, split)
     start = f"{inner}/" if inner else ""
     # The hub's `*` also crosses folders, so these fetch the split's files, and at worst some others.
@@ -78,7 +100,8 @@ def dataset_files(repo: str, subset: str | None, split: str) -> list[Path]:
     tries = [[pattern.replace("**/", "*") for pattern in patterns]] if patterns else [named, [f"{start}*"]]
     for wanted in tries[: 2 if split == "train" else 1]:
         kinds = [f"{pattern}{kind}*" for pattern in wanted if pattern.endswith("*") for kind in KINDS]
-        folder = download(repo, kinds + [pattern for pattern in wanted if not pattern.endswith("*")], "dataset")
+        whole = [pattern for pattern in wanted if not pattern.endswith("*")]
+        folder = download(repo, kinds + whole, "dataset", commit)
         files = filter(is_data_file, all_files(folder) if folder.is_dir() else ())
         names = [file.relative_to(folder).as_posix() for file in files if file.name not in METADATA]
         if wanted is named and split == "train" and not any("train" in splits.named_splits([name]) for name in names):

@@ -17,11 +17,13 @@ from drivetrain.training.batch_source import RowDataset
 
 
 def read_conversations(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
+    encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    return RowDataset.read(config, encoder.converter(encoder.supervised, "supervised"))
 
 
 def read_pairs(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
-    return RowDataset.read(config, RowEncoder(source.renderer, config.data, source.spec.context_length).pair)
+    encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    return RowDataset.read(config, encoder.converter(encoder.pair, "pair"))
 
 
 class FunctionLoss(Loss):

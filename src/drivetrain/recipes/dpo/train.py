@@ -15,10 +15,13 @@ from drivetrain.training.run import Run
 
 
 def read(config: DpoConfig, source: ModelSource) -> RowDataset:
-    reader = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    converter = encoder.converter(encoder.pair, "pair")
     if config.preference.loss == "orpo":
-        return read_scored(config, source, lambda row, remarks: with_prompt_targets(reader.pair(row, remarks)))
-    return read_scored(config, source, reader.rated_pair if config.preference.loss == "sppo" else reader.pair)
+        converter = encoder.converter(lambda row, remarks: with_prompt_targets(encoder.pair(row, remarks)), "orpo")
+    elif config.preference.loss == "sppo":
+        converter = encoder.converter(encoder.rated_pair, "rated pair")
+    return read_scored(config, source, converter)
 
 
 def train(config: DpoConfig, run: Run) -> None:

@@ -52,9 +52,13 @@ class KtoLoss(Loss):
 def read(config: KtoConfig, source: ModelSource) -> RowDataset:
     """Rows with a label, or pairs, which are a good and a bad reply to one prompt."""
     encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    data = read_scored(config, source, partial(_labelled, encoder))
-    counts = Counter(label for part in data.data.train for e in part for label in e.columns["desirable"].tolist())
-    settings, (good, bad) = config.preference, (counts[True], counts[False])
+    data = read_scored(config, source, encoder.converter(partial(_labelled, encoder), "labelled"))
+
+    def count_labels() -> list[int]:
+        counts = Counter(label for part in data.data.train for e in part for label in e.columns["desirable"].tolist())
+        return [counts[True], counts[False]]
+
+    settings, (good, bad) = config.preference, data.data.remembered("labels", count_labels)
     log.info(f"{good:,} replies are marked as good, and {bad:,} as bad")
     if not (good and bad):
         log.warning("kto learns best from both good and bad replies, and the data has only one kind")

@@ -61,11 +61,14 @@ def read(config: RewardModelConfig, source: ModelSource) -> RowDataset:
         if renderer.tokenizer.pad_token_id in (chosen[-1], rejected[-1]):
             raise Dropped("it ends with the padding token, at which no score is read")
         if isinstance(written := renderer.as_written(sides[0]), TextRow) and not written.templated:
-            source.config[SCORED_AT_EOS] = True
+            renderer.has_plain_pairs = True
         sequences = TokenSequence.scored(chosen), TokenSequence.scored(rejected, reply=1)
         return Example(sequences, columns={"margin": torch.tensor([_margin(row, config.preference.margin)])})
 
-    return RowDataset.read(config, pair)
+    data = RowDataset.read(config, encoder.converter(pair, "scored pair", cut, config.preference.margin))
+    if renderer.has_plain_pairs:
+        source.config[SCORED_AT_EOS] = True
+    return data
 
 
 def train(config: RewardModelConfig, run: Run) -> None:

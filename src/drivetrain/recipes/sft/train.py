@@ -17,7 +17,8 @@ from drivetrain.training.run import Run
 
 
 def read(config: SftConfig, source: ModelSource) -> RowDataset:
-    return read_scored(config, source, RowEncoder(source.renderer, config.data, source.spec.context_length).supervised)
+    encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
+    return read_scored(config, source, encoder.converter(encoder.supervised, "supervised"))
 
 
 def train(config: SftConfig, run: Run) -> None:
