@@ -107,5 +107,5 @@ def workload(config: OnlineConfig, work: Workload, sample: list[Example]) -> Wor
         examples = replace(examples, count=count * replies, size=size / replies, longest=longest + reply)
     rollouts = RolloutStats(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)
     note = "Every reply runs to its limit. The time and memory of rewards are left out."
-    work = replace(work, examples=examples, rollouts=rollouts, note=note)
+    work = replace(work, examples=examples, rollouts=None if config.sampling.workers else rollouts, note=note)
     return with_reference(config, work) if config.preference.beta else work
