@@ -40,7 +40,7 @@ def evaluate_task(config: TaskEvaluateConfig, against: str | None, mesh: Mesh) -
         Task(config.reward, config.online, config.data, ModelSource(each, config.seed, vision=config.vision))
         for each in models
     ]
-    read = [cast(list[Prompt], list(load_dataset(config.data, task.prompt, config.seed))) for task in tasks]
+    read = [cast(list[Prompt], list(load_dataset(config.data, task.converter, config.seed))) for task in tasks]
     common = set.intersection(*({prompt.origin for prompt in prompts} for prompts in read))
     if not common:
         raise InputError("no row suits both models")

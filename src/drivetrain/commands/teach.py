@@ -21,7 +21,7 @@ from drivetrain.training.start import read_inputs
 
 def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
     """Writes the steps that `distill.cache` lacks, and returns its folder. Every rank runs it."""
-    student, data = read_inputs(recipe, config, None)
+    student, data = read_inputs(recipe, config, None, ranks=mesh.world)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
     weights = mesh.world.broadcast_object(source.fingerprint if mesh.is_rank0 else "")

@@ -17,7 +17,7 @@ class RewardWorker:
 
     def __init__(self, run: RoleRun, settings: SamplingConfig) -> None:
         data, apart = cast(Any, run.data), run.config.separate_roles
-        self.sampler = Sampler(data.task, settings, data, run.mesh, run.compute, run.frozen, apart)
+        self.sampler = Sampler(data.task, settings, data.typical, run.mesh, run.compute, run.frozen, apart)
 
     def score(self, batch: RolloutBatch, state: Any) -> RolloutBatch:
         return self.sampler.with_models(self.sampler.with_functions(batch, state))

@@ -11,6 +11,7 @@ from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import ChatRow, TextRow, last_user_turn
+from drivetrain.data.row_cache.cache import RowConverter
 from drivetrain.errors import InputError
 from drivetrain.rollouts.tools.call_format import CallFormat
 from drivetrain.rollouts.tools.toolbox import Toolbox
@@ -29,6 +30,12 @@ class Task:
             toolbox, form = Toolbox(episodes, self.run_file), CallFormat(source.renderer)
             self.tools, self._schemas = (toolbox, form), toolbox.schemas(toolbox.tools_with(None).values())
             source.add_stop_tokens({form.end})
+
+    @property
+    def converter(self) -> RowConverter:
+        """`prompt`, with all that it depends on."""
+        tools = self.tools and (self._schemas, list(self.tools[0].factories), bool(self.episodes.environment))
+        return self._encoder.converter(self.prompt, "prompt", tools)
 
     def prompt(self, row: FileRow, remarks: set[str]) -> Example:
         """A row's prompt, with the tools. An environment adds its own as each episode starts."""

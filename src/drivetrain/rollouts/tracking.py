@@ -9,10 +9,11 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.recipe import ScoredRecipeConfig
 from drivetrain.config.rollouts import SavedEpisodeConfig
 from drivetrain.config.sections import SamplingConfig
-from drivetrain.data.dataset import Convert, examples_of
+from drivetrain.data.dataset import examples_of
 from drivetrain.data.example import Example
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers.files import FileRow
+from drivetrain.data.row_cache.cache import RowConverter
 from drivetrain.engine.step_result import Metrics
 from drivetrain.parallel.roles import Pending
 from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record
@@ -98,6 +99,8 @@ class TaskDataset(RowDataset):
     """A run's rows, with the task that replies to some of them are scored on."""
 
     task: Task
+    typical: list[Example]
+    """Where the rows are prompts, the first of each kind that a reward function's checks tell apart."""
     held_out: dict[str, list[Example]]
     """Where the rows are no prompts themselves, those of `valid` and `test`."""
 
@@ -109,7 +112,7 @@ class _WithRow(Example):
     row: FileRow
 
 
-def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: Convert) -> RowDataset:
+def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: RowConverter) -> RowDataset:
     """A recipe's rows. If it tracks a reward, the held-out ones also give prompts."""
     if not config.scores_replies:
         return RowDataset.read(config, convert)
@@ -119,7 +122,9 @@ def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: Conver
         return _WithRow(**{field.name: getattr(example, field.name) for field in fields(example)}, row=row)
 
     task = Task(config.reward, config.online, config.data, source)
-    data = cast(TaskDataset, TaskDataset.read(config, with_row))
+    data = cast(
+        TaskDataset, TaskDataset.read(config, RowConverter(with_row, convert.renderer, (convert.inputs, "row")))
+    )
     data.task, data.held_out = task, {}
     for name, examples in (("valid", data.valid), ("test", data.test)):
         rows = ((each.origin, each.row) for each in cast(Sequence[_WithRow], examples))

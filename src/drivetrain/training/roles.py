@@ -35,6 +35,7 @@ class RoleStart:
     """What the policy has found out or chosen, and another role needs."""
 
     started: datetime
+    commits: dict[str, str]  # of the hub's datasets
     fingerprints: dict[str, str]
     trained_ids: list[int]
     cold: Path | None  # the model that a cold start has left
@@ -45,14 +46,13 @@ class RoleStart:
 class RoleRun:
     """A run, as the ranks of another role than the policy see it. They read its inputs, and never its folder."""
 
-    def __init__(
-        self, config: RecipeConfig, mesh: Mesh, read: Callable[[datetime], tuple[ModelSource, BatchSource]]
-    ) -> None:
+    def __init__(self, config: RecipeConfig, mesh: Mesh, read: Callable[..., tuple[ModelSource, BatchSource]]) -> None:
+        """`read` is `read_inputs`, for this run and these ranks."""
         self.config, self.mesh, self._read = config, mesh, read
 
     def start(self, start: RoleStart) -> "RoleRun":
         with quiet():  # the policy has said it all
-            self.source, self.data = self._read(start.started)
+            self.source, self.data = self._read(start.started, commits=start.commits)
         found = {"config": self.source.config_fingerprint(), "data": self.data.fingerprint()}
         if any(start.fingerprints[key] != value for key, value in found.items()):
             raise InputError(

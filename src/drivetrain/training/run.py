@@ -359,8 +359,8 @@ class Run:
     def _role_start(self) -> RoleStart:
         """The policy's context ranks share a microbatch, and a role has none."""
         compute = replace(self.compute, micro_tokens=math.ceil(self.compute.micro_tokens / self.mesh.dims.cp))
-        trained_ids = list(self.source.spec.trained_ids)
-        return RoleStart(self.folder.started, self.fingerprints.found.copy(), trained_ids, self._cold, compute)
+        inputs = dict(self.data.commits), dict(self.fingerprints.found), list(self.source.spec.trained_ids)
+        return RoleStart(self.folder.started, *inputs, self._cold, compute)
 
     def _trained_engine(self, source: ModelSource, compute: ComputeSettings) -> Engine:
         checkpoint = self.resumed_from
@@ -386,6 +386,8 @@ class Run:
         automatic = recorded(self.config, self.compute, self.mesh)
         facts = {"total_steps": self._planned, "automatic": automatic, "fingerprints": self.fingerprints.found}
         facts |= {"lora_tokens": list(self.source.spec.trained_ids), "end_token": self.source.end_token}
+        if self.data.commits:
+            facts["data_commits"] = dict(self.data.commits)
         if self.source.spec.num_labels:
             facts["num_labels"] = self.source.spec.num_labels
         if self.total_steps < self._planned:

@@ -22,6 +22,8 @@ from drivetrain.config.model import StoredModelConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, quiet
 from drivetrain.data.example import Example
+from drivetrain.data.ranks import ALONE, Ranks, reading_together
+from drivetrain.data.readers import hub
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import Diverged, InputChanged, InputError, RetryableError, RunError, SaveAndAbort, StopRequested
 from drivetrain.parallel.dims import POLICY
@@ -78,7 +80,7 @@ def by_role(job: Callable[[Mesh], Result], recipe: Recipe, config: RecipeConfig,
     """Runs a recipe's job on the policy's ranks, while those of other roles answer its calls. All return its result."""
     if mesh.role != POLICY:
         with explain_failures(f"raise {mesh.role}.workers with its tp or pp, or lower train.micro_tokens"):
-            return serve(mesh, RoleRun(config, mesh, partial(read_inputs, recipe, config)))
+            return serve(mesh, RoleRun(config, mesh, partial(read_inputs, recipe, config, ranks=mesh.world)))
     dismiss(mesh, result := job(mesh))
     return result
 
@@ -134,7 +136,9 @@ def _inputs(
     recipe: Recipe, folder: RunFolder, world: Group, exported: bool
 ) -> tuple[ModelSource, BatchSource, Fingerprints]:
     """The model and the data, compared with the folder's."""
-    source, data = read_inputs(recipe, folder.config, folder.started, exported)
+    source, data = read_inputs(
+        recipe, folder.config, folder.started, exported, world, folder.record.get("data_commits")
+    )
     fingerprints = Fingerprints(folder, source, data, world)
     fingerprints.add_outside(recipe)
     if folder.finished:
@@ -198,14 +202,24 @@ def first_examples(recipe: Recipe, config: RecipeConfig, number: int) -> tuple[M
 
 
 def read_inputs(
-    recipe: Recipe, config: RecipeConfig, now: datetime | None, exported: bool = False
+    recipe: Recipe,
+    config: RecipeConfig,
+    now: datetime | None,
+    exported: bool = False,
+    ranks: Ranks = ALONE,
+    commits: object = None,
 ) -> tuple[ModelSource, BatchSource]:
-    """The model's source and the data. For a model that will be `exported`, it checks the tokenizer first."""
+    """The model's source and the data. For a model that will be `exported`, it checks the tokenizer first.
+
+    The `ranks` share the tokenising, so all of them must call it. `commits` are those that a run has recorded.
+    """
     source = ModelSource(config.model, config.train.seed, now, config.vision)
     source.train_through(config.train.qat)
     if exported and source.has_tokenizer:
         check_tokenizer(source)
-    data = recipe.read(config, source)
+    with reading_together(ranks), hub.pinned(commits) as found:
+        data = recipe.read(config, source)
+    data.commits = found
     if exported:
         if config.vision.train != "none" and source.processor and not source.processor.used:
             raise InputError("vision.train has no effect: no row has an image")

@@ -12,6 +12,7 @@ from drivetrain.config.model import ModelConfig
 from drivetrain.data.readers import hub
 from drivetrain.data.readers.files import read_rows
 from tests.support import tiny
+from tests.support.hub import COMMIT
 
 CARD = """---
 configs:
@@ -111,3 +112,28 @@ def test_a_card_s_star_stays_in_its_folder_and_finds_compressed_files(server):
 def test_a_gated_model_says_to_accept_its_licence_and_log_in(server):
     with pytest.raises(InputError, match=r"org/gated is gated: accept its licence .* log in"):
         ModelSource(ModelConfig(source="org/gated"))
+
+
+@pytest.mark.parametrize("recipe", ["sft", "pretrain"])
+def test_a_run_resumes_from_the_commit_that_it_began_with(server, config, tmp_path, recipe):
+    def rows(seed):
+        texts = (" ".join(row.values()) for row in tiny.chat_rows(11, seed))
+        return {"train.jsonl": "\n".join(json.dumps({"text": text}) for text in texts).encode()}
+
+    server.repos["org/data"], server.repos[f"org/data@{'b' * 40}"] = rows(0), rows(1)
+    config |= {"data.train": "org/data", "data.max_length": 16, "train.steps": 2}
+    first = drivetrain.inspect(recipe, config)
+    run = drivetrain.train(recipe, config, {"run.stop_at": 1})
+    assert json.loads((run.folder / "config.json").read_text())["data_commits"] == {"org/data": COMMIT}
+    server.main = "b" * 40
+    assert drivetrain.inspect(recipe, config) != first
+    assert drivetrain.train(recipe, config).step == 2
+    for named in ({"data.hub_revision": COMMIT}, {"data.train": [{"path": "org/data", "revision": COMMIT}]}):
+        assert drivetrain.inspect(recipe, config, named) == first
+
+
+def test_a_revision_is_named_if_it_is_missing_or_has_no_meaning(server, config):
+    with pytest.raises(InputError, match="from the hub at the revision v2"):
+        drivetrain.inspect("sft", config, {"data.train": "org/absent", "data.hub_revision": "v2"})
+    with pytest.raises(InputError, match=r"train\.jsonl is no dataset on the hub"):
+        drivetrain.inspect("sft", config, {"data.train": [{"path": str(config["data.train"]), "revision": "v2"}]})

@@ -30,7 +30,7 @@ class Rollouts:
 
     def __init__(self, config: OnlineConfig, run: Run) -> None:
         self.config, self.run, data = config, run, cast(TaskDataset, run.data)
-        self.sampler = RunSampler(run, data.task, config.sampling, data)
+        self.sampler = RunSampler(run, data.task, config.sampling, data.typical)
         masked = " or were cut off" * config.preference.mask_truncated
         self.idle_reason = f"the rewards tied{masked and ', or all replies were cut off'}"
         self._tied, self._warned = f"tied rewards{masked}", False

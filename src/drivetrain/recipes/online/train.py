@@ -23,6 +23,7 @@ from drivetrain.recipes.online.losses import OnlinePairwiseLoss, PolicyLoss, des
 from drivetrain.recipes.online.rollouts import NO_TIME, Rollouts
 from drivetrain.rollouts import fingerprints as task
 from drivetrain.rollouts.groups import Rollout, RolloutGroup
+from drivetrain.rollouts.rewards.shipped import row_answer
 from drivetrain.rollouts.task import Task
 from drivetrain.rollouts.tracking import TaskDataset
 from drivetrain.training.batch_source import BatchSource
@@ -32,7 +33,8 @@ from drivetrain.training.run import Run
 
 def read(config: OnlineConfig, source: ModelSource) -> TaskDataset:
     task = Task(config.reward, config.online, config.data, source)
-    data = cast(TaskDataset, TaskDataset.read(config, task.prompt))
+    data = cast(TaskDataset, TaskDataset.read(config, task.converter))
+    data.typical = data.data.one_of_each("columns", lambda prompt: (*prompt.row, bool(row_answer(prompt.row))))
     data.task = task
     return data
 

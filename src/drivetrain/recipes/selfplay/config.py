@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from drivetrain.config.base import ConfigSection, Name, OneOrMore
-from drivetrain.config.data import DataConfig, Encoding
+from drivetrain.config.data import CACHE, CACHE_GIB, DataConfig, Encoding
 from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import ReferenceRecipeConfig
 from drivetrain.config.run import RunConfig
@@ -34,6 +34,10 @@ class SelfplayDataConfig(ConfigSection):
     """Joins string prompts and replies as they are, instead of putting them in the chat template."""
     shuffle: bool = True
     """Whether each epoch has its own seeded order."""
+    cache: Name = CACHE
+    """The folder for the cold start's tokenised rows."""
+    cache_gib: NonNegativeFloat = CACHE_GIB
+    """The most that tokenised rows keep of it."""
 
 
 class ColdStartConfig(ConfigSection):
@@ -148,7 +152,8 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
 
     def sft(self) -> SftConfig:
         """That of the cold start. It is exported in fp32, because self-play goes on from those files."""
-        cold, shared = self.cold, self.data.model_dump(include={"max_length", "raw", "shuffle"}, exclude_unset=True)
+        keys = {"max_length", "raw", "shuffle", "cache", "cache_gib"}
+        cold, shared = self.cold, self.data.model_dump(include=keys, exclude_unset=True)
         length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
         return SftConfig(
             model=self.model,

@@ -3,17 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
-from drivetrain.data.dataset import Dataset, RowEncoder, examples_of
+from drivetrain.data.dataset import RowEncoder, made_dataset
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import rename
 from drivetrain.data.sampler import permutation
-from drivetrain.data.spool import Spool
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.translation import corpus
@@ -146,10 +146,10 @@ class SelfplayDataset(BatchSource):
                     worded = self.wording.row(row.texts[each.source], each, seed, completion=row.texts[each.target])
                     yield row.origin, FileRow(worded, {})
 
-        config, convert, spool = self.config.sft(), self.reader.supervised, Spool[Example]()
-        examples = [spool.add(examples_of(name, rows(name), convert)) for name in settings.data]
+        config, converter = self.config.sft(), self.reader.converter(self.reader.supervised, "supervised")
+        data = made_dataset(config.data, converter, [(name, partial(rows, name)) for name in settings.data])
         trained += found
-        return RowDataset(config, Dataset(examples))
+        return RowDataset(config, data)
 
 
 def _for_sft(place: str, row: FileRow) -> FileRow:
