@@ -18,6 +18,7 @@ from torch import Tensor
 from drivetrain.config import limits
 from drivetrain.config.text import reading
 from drivetrain.errors import InputError, RunError, first_line
+from drivetrain.remote.path import DataPath
 
 DTYPES = {
     "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64, "I64": torch.int64,
@@ -158,7 +159,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: DataPath) -> dict[str, Any]:
     """The object in a JSON file, within the limits on size and depth."""
     is_manifest = path.name == "manifest.json"
     most = limits.MAX_MANIFEST if is_manifest else limits.MAX_JSON
@@ -178,7 +179,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
+def read_versioned(path: DataPath, version: int) -> dict[str, Any]:
     """A JSON file of ours, whose format version may be up to `version`."""
     content = read_json(path)
     if (found := content.get("format_version")) is None:

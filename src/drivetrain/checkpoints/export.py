@@ -104,7 +104,7 @@ def check_tokenizer(source: ModelSource) -> None:
     if reader and source.settings.pretrains:  # a corpus has every kind of text
         check_ids(reader, source.tokenizer, ODD_TEXT)
     elif reader:
-        source.renderer.check = check
+        source.renderer.check, source.renderer.exported_tokenizer = check, reader
 
 
 def export_adapted(

@@ -14,6 +14,8 @@ from drivetrain.storage import read_json
 FORMAT_VERSION = 1
 ADAPTER_ONLY = "ended_with_adapter"
 """The record's mark of a run that has finished without a merged model. An adapter alone may be half of an export."""
+SPARE = "by-time"
+"""The file that marks a checkpoint which was saved only because time had passed."""
 
 _CHECKPOINT = re.compile(r"step-(\d+)")
 _PATHS = (

@@ -15,6 +15,7 @@ from drivetrain.config.hardware import FIGURES
 from drivetrain.config.loading import load_config
 from drivetrain.console import log, output, printable
 from drivetrain.errors import DrivetrainError, Hang, InputError, Interrupted
+from drivetrain.remote.urls import without_credentials
 from drivetrain.results import Evaluation
 
 
@@ -23,13 +24,15 @@ def main(words: list[str] | None = None) -> int:
     current.command = words is None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if words is None:  # Weights & Biases records the command line
+        words, sys.argv[1:] = sys.argv[1:], map(without_credentials, sys.argv[1:])
     try:
-        arguments = parse(sys.argv[1:] if words is None else words)
+        arguments = parse(words)
         _COMMANDS.get(arguments.command, _train)(arguments)
         sys.stdout.flush()
     except DrivetrainError as error:
         _let_the_first_rank_speak()
-        log.error(str(error))
+        log.error(without_credentials(str(error)))
         if isinstance(error, Hang) and current.command:
             os._exit(error.exit_code)
         return error.exit_code

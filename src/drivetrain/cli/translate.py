@@ -3,19 +3,19 @@
 import argparse
 import sys
 from functools import partial
-from pathlib import Path
 
 from drivetrain.cli.output import shown, typed_lines, writable, write
 from drivetrain.commands.config import TranslateConfig
 from drivetrain.commands.translate import TranslateCommand
 from drivetrain.console import log
-from drivetrain.data.readers.files import plain_lines, read_lines
+from drivetrain.data.readers.files import data_path, plain_lines, read_lines
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.translation.languages import direction
 from drivetrain.recipes.selfplay.tree_file import as_lines
+from drivetrain.remote.urls import without_credentials
 
 
 def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
@@ -28,8 +28,8 @@ def translate(config: TranslateConfig, arguments: argparse.Namespace) -> None:
     if name is None and sys.stdin.isatty() and not (arguments.output or arguments.trees):
         return _translate_typed(TranslateCommand(config, arguments.search, [wanted]))
 
-    origin = "standard input" if name is None else name
-    lines = list(plain_lines(sys.stdin.buffer, origin) if name is None else read_lines(Path(name).expanduser()))
+    origin = "standard input" if name is None else without_credentials(name)
+    lines = list(plain_lines(sys.stdin.buffer, origin) if name is None else read_lines(data_path(name)))
     output = arguments.output and writable("--output", arguments.output, name)
     trees = arguments.trees and writable("--trees", arguments.trees, name)
     if output and trees and output.resolve() == trees.resolve():

@@ -13,6 +13,7 @@ from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
 from drivetrain.recipes.selfplay.translation.corpus import references
 from drivetrain.recipes.selfplay.translation.evaluation import Scores, cases
 from drivetrain.recipes.selfplay.translation.languages import Detector, directions, languages
+from drivetrain.remote.urls import Url, is_url
 from drivetrain.results import Evaluation
 
 
@@ -25,6 +26,7 @@ class EvaluateCommand:
             wanted = languages(settings.languages)
         if len(wanted) == 1:
             raise InputError("translation.languages needs at least two languages")
+        data = Url(data) if is_url(data) else data
         rows = references((data,), wanted, config.max_rows)
         among = wanted or sorted({each for row in rows for each in row.texts})
         with blame("translation.directions"):

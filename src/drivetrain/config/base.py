@@ -1,11 +1,21 @@
 """The base class and the field types of all sections. Their docstrings become the config reference and `--help`."""
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
-Name = Annotated[str, Field(min_length=1)]
+from drivetrain.remote.urls import Url, is_url
+
+
+def _hide_credentials(given: Any, validate: Callable[[Any], str]) -> str:
+    name = validate(given)
+    return Url(given if isinstance(given, Url) else name) if is_url(name) else name
+
+
+Name = Annotated[str, Field(min_length=1), WrapValidator(_hide_credentials)]
+"""A name or a path. If it is a URL, it becomes a `Url`, whose text has no credentials."""
 
 
 def as_list(value: Any) -> Any:

@@ -16,7 +16,8 @@ class CorpusConfig(BaseDataConfig):
     """The `data` section of `pretrain`."""
 
     train: Sources = ()
-    """A `.bin/.idx` prefix, or text to tokenise: a file, a folder or a hub dataset; or `mock`; or a list of them."""
+    """A `.bin/.idx` prefix, or text to tokenise: a file, a folder or a hub dataset; or `mock`; or a list of them.
+    Any path may be a URL."""
     valid: Sources = ()
     """Validation data, given like `train`. Each entry is reported on its own, unless `valid_weights` blends them."""
     test: Sources = ()
@@ -49,8 +50,6 @@ class CorpusConfig(BaseDataConfig):
     """Keeps a token from seeing earlier documents, as Megatron's `--reset-attention-mask` does."""
     pack_documents: bool = False
     """Fills each sample with whole documents, and cuts only those that are longer than a sample."""
-    cache: Name = "~/.cache/drivetrain"
-    """The folder for tokenised text and sample indexes. It may be deleted between runs."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -17,6 +17,7 @@ from drivetrain.config.limits import MAX_DEPTH, TOO_DEEP
 from drivetrain.config.rows import ROW_KEYS, InMemoryRows, wrap_rows
 from drivetrain.config.text import read_text
 from drivetrain.errors import InputError, blame, first_line
+from drivetrain.remote.urls import without_credentials
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 """A TOML file, or a mapping whose keys may be nested or dotted."""
@@ -46,7 +47,7 @@ def load_config(kind: type[Config], *layers: ConfigSource, fallback: Mapping[str
         problems = [_explain(kind, problem) for problem in error.errors()[:_MOST_PROBLEMS]]
         if more := error.error_count() - len(problems):
             problems.append(f"and {more:,} more")
-        raise InputError("; ".join(problems)) from None
+        raise InputError(without_credentials("; ".join(problems))) from None
 
 
 def keys(kind: type[ConfigSection], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -109,7 +110,7 @@ def _culprit(text: str, problem: str) -> str:
     """The line that a TOML error points to, with a hint for Windows paths."""
     if not (found := re.search(r"\(at line (\d+), column \d+\)$", problem)):
         return ""
-    line = text.split("\n")[int(found[1]) - 1].strip()
+    line = without_credentials(text.split("\n")[int(found[1]) - 1].strip())
     escapes = "\\" in line and re.search("escaped|hex value", problem, re.IGNORECASE)
     return f", in: {line:.80}" + ("; a path with backslashes goes in single quotes" if escapes else "")
 
@@ -179,9 +180,10 @@ def _explain(kind: type[ConfigSection], problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
     if isinstance(value, InMemoryRows):
         return f"{key.removesuffix('.0')} takes only files and folders in this recipe; write the rows to a file"
+    shown = without_credentials(repr(value))[:80]  # once it is cut, a password may no longer look like one
     if problem["type"] == "model_type":
-        return f"{key} should be a table, not {value!r:.80}"
-    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {value!r:.80}"
+        return f"{key} should be a table, not {shown}"
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {shown}"
 
 
 # Other trainers' names for a setting, where spelling alone would point to the wrong key.

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from drivetrain.config.base import ConfigSection, Name
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import ModelConfig
 from drivetrain.errors import InputError
+from drivetrain.remote.urls import is_url
 
 Dtype = Literal["float32", "bfloat16"]
 
@@ -17,6 +18,9 @@ class RunConfig(ConfigSection):
 
     dir: Name | None = None
     """The run folder; `runs/RECIPE` by default."""
+    mirror: Name | None = None
+    """A URL such as `s3://bucket/name`, or a path, to which the checkpoints, logs and exports are copied while training
+    goes on. The same command resumes from there if the run folder is empty or behind."""
     on_change: Literal["refuse", "new"] = "refuse"
     """What to do if the config or an input differs from the folder's. `new` renames the folder to `NAME-1`, `NAME-2`
     and so on, and starts anew."""
@@ -63,6 +67,13 @@ class RunConfig(ConfigSection):
     """Also writes the metrics to `tensorboard/` in the run folder."""
     wandb: Name | None = None
     """Also sends the metrics to this Weights & Biases project."""
+
+    @field_validator("dir")
+    @classmethod
+    def _is_local(cls, name: str | None) -> str | None:
+        if name and is_url(name):
+            raise ValueError("the run folder is a local path; give the URL as run.mirror")
+        return name
 
     def check_export(self, model: ModelConfig, lora: LoraConfig) -> None:
         """Refuses to leave out the merged model where there is no adapter to export in its place."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from drivetrain.config import limits
 from drivetrain.errors import InputError, first_line
+from drivetrain.remote.path import DataPath
 
 NOT_UTF8 = "is not UTF-8 text, or has a NUL byte, as UTF-16 from Windows has; save the file as UTF-8"
 
@@ -31,7 +31,7 @@ def library_errors(message: str) -> Iterator[None]:
         raise InputError(f"{message}: {reason}") from error
 
 
-def read_text(path: Path, what: str = "", limit: int | None = None) -> str:
+def read_text(path: DataPath, what: str = "", limit: int | None = None) -> str:
     """A whole UTF-8 file of at most `limit` characters. `what` says in messages which kind of file it is."""
     name, limit = f"{what} {path}" if what else path, limit or limits.MAX_CONFIG
     try:

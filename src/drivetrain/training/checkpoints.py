@@ -126,6 +126,8 @@ class Checkpoints:
             if self.mesh.is_rank0:
                 self._tidy(step, spare, prune)
                 self.folder.report()
+                if self.folder.mirror:
+                    self.folder.mirror.request()
         except BaseException as error:
             if isinstance(error, RunError):
                 self.incidents.warn("unsaved", step, f"step {step} was not saved: {error}")

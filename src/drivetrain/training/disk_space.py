@@ -14,7 +14,8 @@ from drivetrain.training.folder import RunFolder
 def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) -> None:
     """Raises unless the disk has room for the run's remaining checkpoints and exports.
 
-    A checkpoint is written before an older one is deleted. Those saved only as time passes are left out.
+    A checkpoint is written before an older one is deleted, and one more stays while it goes up to a mirror. Those
+    saved only as time passes are left out.
     """
     config, settings = folder.config, folder.config.run
     sizes = {name: math.prod(size) for name, size in canonical_shapes(spec, config.lora).items()}
@@ -24,7 +25,7 @@ def check_disk_space(folder: RunFolder, spec: ModelSpec, step: int, total: int) 
     checkpoint = (4 + (4 if config.optim.name == "muon" else config.optim.state_bytes)) * trained
     every = settings.save_every or total
     saves, held = math.ceil(last / every) - step // every if last > step else 0, len(folder.saved_steps())
-    count = max(min(held + saves, settings.keep + 1) - held, min(saves, 1))
+    count = max(min(held + saves, settings.keep + 1 + bool(folder.mirror)) - held, min(saves, 1))
     merged = weights * (4 if settings.export_dtype == "float32" else 2) if settings.export_merged else 0
     model = merged + 4 * adapters
     has_best = folder.best.exists() if settings.export_merged else folder.best_export is not None

@@ -22,6 +22,8 @@ from drivetrain.errors import InputChanged, InputError, blame
 from drivetrain.results import RunResult
 from drivetrain.storage import discard, nearest_existing, publish, read_versioned, write_json
 from drivetrain.training.folder_lock import FolderLock
+from drivetrain.training.mirror.index import MirrorIndex
+from drivetrain.training.mirror.uploader import Uploader, mirror_root
 from drivetrain.training.monitoring.incidents import DIAGNOSIS, INCIDENTS, read_log
 from drivetrain.training.reporting.page import write_report
 
@@ -30,7 +32,6 @@ ADVICE = "Choose another run.dir, or set run.on_change to new, which keeps this 
 _VISIBLE_SECONDS = 60  # a network file system may take this long to show one node's file to another
 _UPDATE = re.compile(rb'"grad_norm": \d')
 _INNER = "cold-start"
-_SPARE = "by-time"  # marks a checkpoint that was saved only because time had passed
 
 
 class RunFolder:
@@ -52,7 +53,13 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         """`config.json` as an earlier start left it."""
         self.has_new_reward = False
+        self.mirror: Uploader | None = None
+        if config.run.mirror:
+            self.mirror = Uploader(mirror_root(config.run.mirror, self.path), self.path, config.run.keep)
+        self.read_record()
 
+    def read_record(self) -> None:
+        """Reads `config.json`, or refuses a folder that is not a run's."""
         if not (nearest := nearest_existing(self.path)).is_dir():
             raise InputError(f"cannot use {self.path} as run.dir: {nearest} is not a folder")
         if (self.path / "config.json").exists():
@@ -108,9 +115,10 @@ class RunFolder:
 
     def inner(self, config: RecipeConfig) -> "RunFolder":
         """The folder of the cold start, whose model is this one's `cold/`."""
-        run = config.run.model_copy(update={"dir": str(self.path / _INNER)})
+        run = config.run.model_copy(update={"dir": str(self.path / _INNER), "mirror": None})
         folder = RunFolder(config.model_copy(update={"run": run}))
         folder.model, folder.started, folder.prefix, folder.outer = self.cold, self.started, "cold.", self.path
+        folder.mirror = self.mirror
         return folder
 
     def of_round(self, kind: Literal["trees", "pairs"], number: int) -> Path:
@@ -122,12 +130,16 @@ class RunFolder:
             self._lock = FolderLock(self.path, patience)
 
     def unlock(self) -> None:
+        if self.mirror and self.outer == self.path:
+            self.mirror.abandon()
         if self._lock is not None:
             self._lock.release()
             self._lock = None
 
     def begin(self, facts: dict[str, Any]) -> None:
         """Records the config, with what a resumed run must know besides."""
+        if self.mirror:
+            self.mirror.begin(self.started.isoformat())
         self.path.mkdir(parents=True, exist_ok=True)
         if self._lock is None:
             self.lock()
@@ -139,18 +151,23 @@ class RunFolder:
         for leftover in list(self.path.glob("checkpoints/.step-*")):  # first, as they may have filled the disk
             discard(leftover)
         if self.record and self.finished and facts["total_steps"] > self.record["total_steps"]:
-            kept, is_merged = self.model.with_name(f"model-{self.last_step}"), self.model.is_dir()
-            for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
-                if old.exists():
-                    discard(new)
-                    old.rename(new)
-            kept = kept if is_merged else adapter_beside(kept)
-            log.info(f"This run goes on beyond its end. The model as it was then is now in {kept}")
+            log.info(f"This run goes on beyond its end. The model as it was then is now in {self.rename_result()}")
         if self.lacks_merged_model:  # it stays finished, even if the merge fails
             facts = facts | {run_record.ADAPTER_ONLY: True}
         header = {"format_version": run_record.FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts
         self.amend({"started": self.started.isoformat(), "cwd": str(Path.cwd())})
+        if self.mirror and self.saved_steps():  # an earlier attempt may have ended before its upload did
+            self.mirror.request()
+
+    def rename_result(self) -> Path:
+        """Gives a finished run's export the name of its step, so that the run is unfinished again, and returns that."""
+        kept, is_merged = self.model.with_name(f"model-{self.last_step}"), self.model.is_dir()
+        for old, new in ((adapter_beside(self.model), adapter_beside(kept)), (self.model, kept)):
+            if old.exists():
+                discard(new)
+                old.rename(new)
+        return kept if is_merged else adapter_beside(kept)
 
     def amend(self, facts: dict[str, Any]) -> None:
         """Adds to the record, and writes it."""
@@ -174,6 +191,10 @@ class RunFolder:
 
     def set_aside(self) -> Path:
         """Renames the folder, and gives its new name."""
+        if self.mirror and (index := MirrorIndex.read(self.mirror.root)) and index.has_saved_work:
+            raise InputError(
+                f"{self.mirror.root} is the earlier run's mirror; to start anew, choose another run.mirror"
+            )
         path = self.path if self.path.name not in ("", "..") else self.path.resolve()
         names = (path.with_name(f"{path.name}-{number}") for number in count(1))
         return path.rename(next(name for name in names if not os.path.lexists(name)))
@@ -194,15 +215,15 @@ class RunFolder:
         return list(run_record.saved_checkpoints(self.path))
 
     def mark_spare(self, step: int) -> None:
-        (self.checkpoint(step) / _SPARE).touch()
+        (self.checkpoint(step) / run_record.SPARE).touch()
 
     def prune(self, every_spare: bool = False) -> None:
         """Deletes checkpoints beyond `run.keep`: those saved by time first, then the oldest, and never the last."""
         earlier = list(run_record.saved_checkpoints(self.path).values())[:-1]
-        spare = [path for path in earlier if (path / _SPARE).exists()]
+        spare = [path for path in earlier if (path / run_record.SPARE).exists()]
         number = max(len(earlier) + 1 - self.config.run.keep, len(spare) * every_spare)
         for path in list(dict.fromkeys([*spare, *earlier]))[:number]:
-            discard(path)
+            (self.mirror.discard if self.mirror else discard)(path)
 
     def report(self) -> None:
         """Writes `report.html`. A run does not fail for want of it."""
@@ -217,13 +238,22 @@ class RunFolder:
             return
         if self.record.get("recipe") != self.config.recipe:
             raise InputChanged(f"{self.path} holds a run of {self.record.get('recipe')}. {ADVICE}")
-        differing = self._differences()
+        differing = self._differences(self.record)
         if self.may_change_reward and (rewards := [key for key in differing if key.startswith("reward.")]):
             self.has_new_reward, differing = True, {key: how for key, how in differing.items() if key not in rewards}
         ended = self.finished or self.record.get("total_steps") in self.saved_steps()
         if differing.keys() - set(self.config.length_keys if ended else ()):
             how = "; ".join(differing.values())
             raise InputChanged(f"{self.path} holds a run with another config: {how}. {ADVICE}")
+
+    def check_record(self, record: dict[str, Any], place: object) -> None:
+        """Refuses a config that contradicts a record from elsewhere, in more than what a run may come to change."""
+        if record.get("recipe") != self.config.recipe:
+            raise InputError(f"{place} holds a run of {record.get('recipe')}; choose another")
+        differing = self._differences(record)
+        if fixed := [key for key in differing if key not in self.config.length_keys and not key.startswith("reward.")]:
+            how = "; ".join(differing[key] for key in fixed)
+            raise InputError(f"{place} holds a run with another config: {how}; undo that, or choose another")
 
     def check_length(self, total: int) -> None:
         """Refuses a run that is shorter than the recorded one, or that lacks the checkpoint to do more from."""
@@ -236,7 +266,7 @@ class RunFolder:
                     f"set run.export_merged to false, or merge {self.export} with `drivetrain convert`"
                 )
             return
-        if total < before and (differing := self._differences()):
+        if total < before and (differing := self._differences(self.record)):
             raise InputChanged(f"{self.path} holds a longer run: {'; '.join(differing.values())}. {ADVICE}")
         if self.finished and self.last_step not in self.saved_steps():
             raise InputError(
@@ -244,13 +274,13 @@ class RunFolder:
                 f"to train its model further, give model.source {self.export} and a new run.dir"
             )
 
-    def _differences(self) -> dict[str, str]:
+    def _differences(self, record: dict[str, Any]) -> dict[str, str]:
         """How the config differs from the recorded one, by key. A path is the same if it leads to the same place."""
         kind, now = type(self.config), self.config.model_dump(mode="json")
-        sections = run_record.recorded_sections(self.record, kind.model_fields)
+        sections = run_record.recorded_sections(record, kind.model_fields)
         with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
             before = load_config(kind, sections).model_dump(mode="json")
-        there = run_record.with_absolute_paths(before, run_record.working_directory(self.path, self.record))
+        there = run_record.with_absolute_paths(before, run_record.working_directory(self.path, record))
         here = run_record.with_absolute_paths(now, Path.cwd())
         return {
             key: f"{key} was {_show(before, key)} and is now {_show(now, key)}"

@@ -10,7 +10,9 @@ import numpy as np
 from filelock import FileLock
 
 from drivetrain.activity import phase
+from drivetrain.config.text import reading
 from drivetrain.errors import InputError, first_line
+from drivetrain.remote.path import DataPath, RemotePath
 from drivetrain.storage import publish_once
 
 FORMAT_VERSION = 1  # part of every name, so another release builds its own entries
@@ -23,8 +25,11 @@ def name_of(*inputs: object) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 
-def stamp(path: Path) -> tuple[str, int, int]:
-    """A file's path, size and time, which tell that it is as it was without reading it."""
+def stamp(path: DataPath) -> tuple[object, ...]:
+    """A file's path, size and time or version, which tell that it is as it was without reading it."""
+    if isinstance(path, RemotePath):
+        with reading(path):
+            return path.stamp()
     status = path.stat()
     return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
@@ -53,6 +58,19 @@ class Cache:
                         partial.mkdir()
                         fill(partial)
         return folder
+
+    def local_copy(self, path: DataPath) -> Path:
+        """The file itself, or if it is remote a copy in the cache."""
+        if isinstance(path, Path):
+            return path
+        before = stamp(path)
+
+        def fill(folder: Path) -> None:
+            path.download(folder / "file")
+            if stamp(path) != before:
+                raise InputError(f"{path} has changed while it was being read")
+
+        return self.folder("download", before, fill) / "file"
 
     def arrays(
         self, kind: str, inputs: object, names: tuple[str, ...], build: Callable[[], Arrays]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from drivetrain.config import limits
@@ -14,6 +13,7 @@ from drivetrain.data.readers import files
 from drivetrain.data.readers.delimited import HEADER_ADVICE
 from drivetrain.data.readers.row_formats import ONLY_SFT
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath
 
 TEXT_KINDS = (".txt", ".text", ".md")
 """The endings of the text files that are read from a folder. A file that is named is text whatever it is called."""
@@ -31,7 +31,7 @@ class DocumentChunk(NamedTuple):
 
 
 def read_chunks(
-    path: Path | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
+    path: DataPath | InMemoryRows, column: str, documents: Documents, encoding: str | None = None
 ) -> Iterator[DocumentChunk]:
     """The documents of a file or of rows, in chunks. One that is only white space comes as one empty chunk."""
     if isinstance(path, InMemoryRows) or files.is_data_file(path):
@@ -45,7 +45,7 @@ def read_chunks(
             yield from _cut(lines, path)
 
 
-def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
+def _rows(path: DataPath | InMemoryRows, column: str, encoding: str | None) -> Iterator[Iterator[str]]:
     """Each row's text, as a document of one line."""
     for place, row in files.read_rows(path, files.ReadOptions(encoding, (column,))):
         if row.repeats_header:
@@ -53,7 +53,7 @@ def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Itera
         if files.column_name(column) not in row:
             if "input_ids" in row:
                 raise InputError(f"{place}: {ONLY_SFT}; give text in the column {column!r}, or a .bin/.idx corpus")
-            is_csv = isinstance(path, Path) and files.kind_of(path) in (".csv", ".tsv")
+            is_csv = isinstance(path, DataPath) and files.kind_of(path) in (".csv", ".tsv")
             advice = f"name the one with text, and mind that {HEADER_ADVICE}" if is_csv else "name the one with text"
             raise InputError(f"{place}: there is no column {column!r}, only {', '.join(row):.200}; {advice}")
         if not isinstance(text := row[files.column_name(column)], str | None):
@@ -65,7 +65,7 @@ def _rows(path: Path | InMemoryRows, column: str, encoding: str | None) -> Itera
         yield iter([text or ""])
 
 
-def _texts(path: Path, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
+def _texts(path: DataPath, documents: Documents, encoding: str | None) -> Iterator[Iterator[str]]:
     """Each document of a text file, as its lines."""
     decoded = files.decoded_lines(files.open_bytes(path), path, encoding, documents == "file")
     lines = (_LINE_END.sub("\n", line) for line in decoded)

@@ -12,20 +12,30 @@ import numpy as np
 
 from drivetrain.config.text import reading
 from drivetrain.data.corpus.cache import Arrays, Cache, stamp
+from drivetrain.data.readers.files import data_path
 from drivetrain.errors import InputError
+from drivetrain.remote.path import AnyPath, DataPath, RemotePath
+from drivetrain.remote.urls import is_url
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the type, sequences, documents + 1
 _TYPES = dict(enumerate(map(np.dtype, ("<u1", "<i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2")), 1))
 _BLOCK = 2**20  # items that are checked at once
 _SCANNED = 2**28  # tokens that are checked before a run; the others are as it reads them
+_SCANNED_REMOTE = 2**22  # the same where each host has to download them
 
 
 def files_of(prefix: str | Path) -> tuple[Path, Path]:
+    """The `.bin` and `.idx` files that are written for a prefix."""
+    if is_url(str(prefix)):
+        raise InputError(f"a corpus is written to a local path, and not to {prefix}; upload its two files afterwards")
+    return pair_of(Path(prefix).expanduser())
+
+
+def pair_of(prefix: AnyPath) -> tuple[AnyPath, AnyPath]:
     """The `.bin` and `.idx` files of a prefix. Either file's own name may stand for the prefix."""
-    name = str(Path(prefix).expanduser())
-    name = name[:-4] if name.endswith((".bin", ".idx")) else name
-    return Path(f"{name}.bin"), Path(f"{name}.idx")
+    name = prefix.name[:-4] if prefix.name.endswith((".bin", ".idx")) else prefix.name
+    return prefix.parent / f"{name}.bin", prefix.parent / f"{name}.idx"
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -45,12 +55,15 @@ def write_index(file: BinaryIO, dtype: np.dtype, lengths: np.ndarray, documents:
 class IndexedDataset:
     """A `.bin/.idx` corpus, as Megatron's class of that name reads it.
 
-    Opening one reads only its header, once the cache has the result of checking it.
+    Opening one reads only its header, once the cache has the result of checking it. Of a remote one, the cache also
+    has the index, and the tokens are read by ranges.
     """
 
-    def __init__(self, prefix: str | Path, cache: Cache) -> None:
-        self.bin, self.idx = files_of(prefix)
+    def __init__(self, prefix: str | DataPath, cache: Cache) -> None:
+        self.bin: DataPath
+        self.bin, self.idx = pair_of(data_path(prefix) if isinstance(prefix, str) else prefix)
         with reading(self.idx):
+            self._index_file = cache.local_copy(self.idx)
             self._map_index()
             self.size = self.offset(len(self.lengths))
             facts = cache.arrays("check", (stamp(self.bin), stamp(self.idx)), ("digest", "extremes"), self._check)
@@ -71,9 +84,9 @@ class IndexedDataset:
     def read(self, runs: list[tuple[int, int]]) -> np.ndarray:
         """The tokens of these starts and lengths, end to end. Unlike a map, a read of a shortened file is no crash."""
         size = self.dtype.itemsize
-        with reading(self.bin), self.bin.open("rb", buffering=0) as file:
-            data = b"".join(os.pread(file.fileno(), length * size, start * size) for start, length in runs)
-        if len(data) < size * sum(length for _, length in runs):
+        with reading(self.bin):
+            data = _read_ranges(self.bin, [(start * size, length * size) for start, length in runs])
+        if len(data) != size * sum(length for _, length in runs):
             raise InputError(f"{self.bin} has been cut short since the run began")
         return np.frombuffer(data, self.dtype)
 
@@ -85,16 +98,16 @@ class IndexedDataset:
 
     def _map_index(self) -> None:
         """Checks the header, and maps the index's three arrays into memory."""
-        with self.idx.open("rb") as file:
+        with self._index_file.open("rb") as file:
             header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise InputError(f"{self.idx} is not a Megatron index, or is damaged: it has no MMIDIDX header")
         _, version, code, count, bounds = _HEADER.unpack(header)
         if version != 1 or code not in _TYPES:
             raise self._damaged(f"its version is {version} and its token type {code}, where 1 and 1 to 8 are known")
-        if (expected := _HEADER.size + 12 * count + 8 * bounds) != (size := self.idx.stat().st_size):
+        if (expected := _HEADER.size + 12 * count + 8 * bounds) != (size := self._index_file.stat().st_size):
             raise self._damaged(f"it has {size:,} bytes, and its header promises {expected:,}")
-        content, self.dtype = np.memmap(self.idx, mode="r"), _TYPES[code]
+        content, self.dtype = np.memmap(self._index_file, mode="r"), _TYPES[code]
         self.lengths = np.frombuffer(content, "<i4", count, _HEADER.size)
         self._offsets = np.frombuffer(content, "<i8", count, _HEADER.size + 4 * count)
         self.documents = np.frombuffer(content, "<i8", bounds, _HEADER.size + 12 * count)
@@ -111,12 +124,15 @@ class IndexedDataset:
         bounds = self.documents
         if not len(bounds) or bounds[0] or bounds[-1] != len(self.lengths) or (bounds[1:] < bounds[:-1]).any():
             raise self._damaged("its documents do not run from the first sequence to the last")
+        is_remote = isinstance(self.bin, RemotePath)
+        if isinstance(self.bin, RemotePath) and end > 1 and not self.bin.serves_ranges():
+            raise InputError(f"the server of {self.bin} does not serve parts of a file; download the corpus")
         if (size := self.bin.stat().st_size) != end:
             problem = "is cut short" if size < end else "is longer than its index says"
             raise InputError(f"{self.bin} {problem}: it has {size:,} bytes, and {self.idx.name} describes {end:,}")
-        with self.idx.open("rb") as file:
+        with self._index_file.open("rb") as file:
             digest, extremes = hashlib.file_digest(file, "sha256"), [0.0, 0.0]
-        scanned = min(self.size, _SCANNED)
+        scanned = min(self.size, _SCANNED_REMOTE if is_remote else _SCANNED)
         for start in range(0, scanned, _BLOCK):
             tokens = self.read([(start, min(_BLOCK, scanned - start))])
             digest.update(tokens.data)
@@ -125,6 +141,20 @@ class IndexedDataset:
 
     def _damaged(self, why: str) -> InputError:
         return InputError(f"{self.idx} is damaged: {why}")
+
+
+def _read_ranges(path: DataPath, ranges: list[tuple[int, int]]) -> bytes:
+    """The bytes of these starts and lengths, end to end. Remote ones that adjoin take one request."""
+    if isinstance(path, Path):
+        with path.open("rb", buffering=0) as file:
+            return b"".join(os.pread(file.fileno(), length, start) for start, length in ranges)
+    joined: list[tuple[int, int]] = []
+    for start, length in ranges:
+        if joined and sum(joined[-1]) == start:
+            joined[-1] = joined[-1][0], joined[-1][1] + length
+        elif length:
+            joined.append((start, length))
+    return b"".join(path.read_ranges(joined)) if joined else b""
 
 
 @dataclass(frozen=True)

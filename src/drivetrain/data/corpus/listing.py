@@ -7,7 +7,7 @@ from typing import Any
 from drivetrain.config.corpus import CorpusConfig
 from drivetrain.config.loading import load_config
 from drivetrain.config.text import read_text
-from drivetrain.data.readers.files import local_path
+from drivetrain.data.readers.files import data_path
 from drivetrain.errors import InputError, blame
 from drivetrain.storage import read_json
 
@@ -20,7 +20,7 @@ def with_listed(settings: CorpusConfig) -> CorpusConfig:
     """The settings with the content of `data.blend` in its place."""
     if not settings.blend:
         return settings
-    path = local_path(settings.blend)
+    path = data_path(settings.blend)
     text = _COMMENT.sub("", read_text(path, "the blend"))
     is_json = bool(_JSON.search(text)) or text.lstrip().startswith("{")
     lists = {name.lower(): words for name, words in read_json(path).items()} if is_json else {"train": text.split()}

@@ -16,6 +16,7 @@ from drivetrain.data.corpus.documents import DocumentChunk, read_chunks
 from drivetrain.data.corpus.indexed import files_of, token_type, write_index
 from drivetrain.data.readers.files import opened
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath
 from drivetrain.results import Prepared
 from drivetrain.storage import publish
 
@@ -31,16 +32,16 @@ Report = Callable[[int, int], None]
 class TextSource:
     """Files or rows from Python, and how to find their documents."""
 
-    files: tuple[Path | InMemoryRows, ...]
+    files: tuple[DataPath | InMemoryRows, ...]
     column: str
     documents: Documents
     limit: int | None = None
     encoding: str | None = None
 
 
-def size_of(file: Path | InMemoryRows) -> int:
+def size_of(file: DataPath | InMemoryRows) -> int:
     """The bytes by which progress is measured. Rows in memory have none."""
-    return file.stat().st_size if isinstance(file, Path) else 0
+    return file.stat().st_size if isinstance(file, DataPath) else 0
 
 
 def end_of_document(eod: int | None, tokenizer: Tokenizer, key: str) -> int:

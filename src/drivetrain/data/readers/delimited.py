@@ -7,7 +7,7 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from drivetrain.config import limits
-from drivetrain.console import log
+from drivetrain.data.notices import warn
 from drivetrain.errors import InputError
 
 HEADER_ADVICE = "a CSV file needs a header row that names its columns"
@@ -50,7 +50,7 @@ def delimited_rows(
         return _without_titles(blanked, title, first.strip()) if title else blanked
 
     if separator == "\t" and (place := _unescaped_quote(lines(), name, dialect)):
-        log.warning(f"{place}: text follows a closing quote, so all quotes in this file are read as part of the text")
+        warn(f"{place}: text follows a closing quote, so all quotes in this file are read as part of the text")
         dialect["quoting"] = csv.QUOTE_NONE
     return _named(_records(lines(), name, dialect))
 

@@ -19,6 +19,8 @@ from drivetrain.data.readers.in_memory import in_memory_rows
 from drivetrain.data.readers.json_values import json_lines, json_values
 from drivetrain.data.readers.parquet import table_rows
 from drivetrain.errors import InputError, blame
+from drivetrain.remote.path import DataPath, RemotePath
+from drivetrain.remote.urls import is_url
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -36,7 +38,7 @@ opened: ContextVar[Callable[[BinaryIO], None]] = ContextVar("opened", default=la
 class FileRow(Row):
     """A row under its plain column names, which remembers the file's own, and what has been taken from it."""
 
-    def __init__(self, columns: Row, written: Row, folder: Path = Path()) -> None:
+    def __init__(self, columns: Row, written: Row, folder: DataPath = Path()) -> None:
         """`folder` is where the paths of its images count from."""
         super().__init__(columns)
         self.written, self.folder, self.read = written, folder, set[str]()
@@ -64,6 +66,14 @@ class ReadOptions:
 PLAIN = ReadOptions()
 
 
+def data_path(name: str) -> DataPath:
+    """A local name or a URL as a path that can be looked for, though it need not exist."""
+    if not is_url(name):
+        return local_path(name)
+    path = RemotePath.of(name)
+    return local_path(path.url.host + path.url.path or "/") if path.url.scheme == "file" else path
+
+
 def local_path(name: str) -> Path:
     """A name as a path that can be looked for, though it need not exist."""
     try:
@@ -75,16 +85,16 @@ def local_path(name: str) -> Path:
     return path
 
 
-def is_data_file(path: Path) -> bool:
+def is_data_file(path: DataPath) -> bool:
     return kind_of(path) in KINDS
 
 
-def kind_of(path: Path) -> str:
+def kind_of(path: DataPath) -> str:
     """A file's ending, apart from that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
 
 
-def open_bytes(path: Path) -> BinaryIO:
+def open_bytes(path: DataPath) -> BinaryIO:
     """Opens a file, and decompresses it as it is read."""
     import pyarrow
 
@@ -94,15 +104,15 @@ def open_bytes(path: Path) -> BinaryIO:
     return pyarrow.input_stream(file, compression=codec) if codec else file
 
 
-def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterator[tuple[str, FileRow]]:
+def read_rows(path: DataPath | InMemoryRows, options: ReadOptions = PLAIN) -> Iterator[tuple[str, FileRow]]:
     """The rows of a file, or those from Python, each with its place.
 
     Column names lose their case and surrounding spaces, and blank rows are passed over.
     """
-    if isinstance(path, Path) and path.exists() and not is_data_file(path):
+    if isinstance(path, DataPath) and not is_data_file(path) and path.exists():
         raise InputError(f"{path}: cannot read this kind of file; the known kinds are {', '.join(KINDS)}")
     with reading(path):
-        for place, row in _file_rows(path, options) if isinstance(path, Path) else in_memory_rows(path):
+        for place, row in _file_rows(path, options) if isinstance(path, DataPath) else in_memory_rows(path):
             limits.check_depth(row, f"{place}: the row")
             if not isinstance(row, dict):
                 raise InputError(f"{place}: expected an object with named fields, found {row!r:.60}")
@@ -112,10 +122,10 @@ def read_rows(path: Path | InMemoryRows, options: ReadOptions = PLAIN) -> Iterat
             if len(named) < len(row):
                 raise InputError(f"{place}: some of the columns {', '.join(row):.300} have the same name")
             if any(value is not None for value in row.values()):
-                yield place, FileRow(named, row, path.parent if isinstance(path, Path) else Path())
+                yield place, FileRow(named, row, path.parent if isinstance(path, DataPath) else Path())
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: DataPath, encoding: str | None = None) -> Iterator[str]:
     """`plain_lines` of a file."""
     with reading(path):
         yield from plain_lines(path.open("rb"), path, encoding)
@@ -180,7 +190,7 @@ def _long_line(name: object, number: int) -> InputError:
     return InputError(f"{name}:{number}: a line may have at most {limits.MAX_RECORD:,} characters")
 
 
-def _file_rows(path: Path, options: ReadOptions) -> Rows:
+def _file_rows(path: DataPath, options: ReadOptions) -> Rows:
     """The records of a file, by the reader for its kind. One that does not exist fails as it is opened."""
 
     def lines(in_parts: bool = False) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The files of a folder that are data of the split which is wanted. The log names the others."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,21 @@ from drivetrain.console import log, plural
 from drivetrain.data.readers import splits
 from drivetrain.data.readers.files import KINDS, kind_of
 from drivetrain.errors import InputError
+from drivetrain.remote.path import AnyPath, DataPath, relative_name
 
 METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "dataset-metadata.json")
 _NOTICES = ("readme", "license", "licence")
-_RECORDS = ("config.json", "manifest.json")  # of a run, a checkpoint or a teacher's predictions
+_RECORDS = (
+    "config.json",
+    "mirror.json",
+    "manifest.json",
+)  # of a run, its mirror, a checkpoint or a teacher's predictions
 _FAILED_RUN = {"incidents.jsonl", "diagnosis.txt", "report.html"}  # all that one leaves if it ends before step 1
 
 
 def data_files(
-    path: Path, other_kinds: tuple[str, ...] = (), split: str = "train", subset: str | None = None
-) -> list[Path]:
+    path: AnyPath, other_kinds: tuple[str, ...] = (), split: str = "train", subset: str | None = None
+) -> list[AnyPath]:
     """The file itself, or a split's files in and below a folder, in the order of their names."""
     if not path.is_dir():
         return [path]
@@ -34,9 +38,9 @@ def data_files(
     return of_split(path, readable, split, subset)
 
 
-def of_split(folder: Path, files: list[Path], split: str, subset: str | None = None) -> list[Path]:
+def of_split(folder: AnyPath, files: list[AnyPath], split: str, subset: str | None = None) -> list[AnyPath]:
     """Those of a folder's files that make up a split."""
-    by_name = {file.relative_to(folder).as_posix(): file for file in files}
+    by_name = {relative_name(file, folder): file for file in files}
     inner, patterns = splits.card_patterns(folder, str(folder), subset, split)
     if patterns is None and not inner:
         kept = splits.local_split_files(list(by_name), split)
@@ -50,31 +54,33 @@ def of_split(folder: Path, files: list[Path], split: str, subset: str | None = N
     return [by_name[name] for name in kept]
 
 
-def all_files(folder: Path) -> list[Path]:
+def all_files(folder: AnyPath) -> list[AnyPath]:
     """The files in and below a folder, sorted. Links are followed. Hidden files and run folders are passed over."""
     with reading(folder):
         return sorted(_walk(folder, set()))
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: AnyPath, seen: set[AnyPath]) -> Iterator[AnyPath]:
     if (real := folder.resolve()) in seen:
         return
     seen.add(real)
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX", "__pycache__")))
     names = {entry.name for entry in entries}
-    if any("format_version" in _json(folder / name) for name in _RECORDS) or names & _FAILED_RUN == names != set():
+    records = (_json(folder / name) for name in _RECORDS if name in names)
+    if any("format_version" in record for record in records) or names & _FAILED_RUN == names != set():
         return
-    if saved := _json(folder / "state.json").get("_data_files"):  # `save_to_disk` wrote it, and `map` may add caches
+    state = _json(folder / "state.json") if "state.json" in names else {}
+    if saved := state.get("_data_files"):  # `save_to_disk` wrote it, and `map` may add caches
         yield from (folder / Path(each["filename"]).name for each in saved)
         return
-    for entry in sorted(entries, key=os.path.islink):  # a folder's own name goes before a link to it
+    for entry in sorted(entries, key=lambda entry: entry.is_symlink()):  # a folder's own name goes before a link to it
         if entry.is_dir():
             yield from _walk(entry, seen)
         elif entry.is_file() or entry.is_symlink():  # reading a broken link says so
             yield entry
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _json(path: DataPath) -> dict[str, Any]:
     """A file's content if that is a small JSON object, and otherwise an empty one."""
     try:
         content = json.loads(path.read_bytes()) if path.stat().st_size < 2**27 else None
@@ -83,5 +89,5 @@ def _json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _listing(folder: Path, files: Iterable[Path]) -> str:
-    return f"{', '.join(file.relative_to(folder).as_posix() for file in files):.500}"
+def _listing(folder: DataPath, files: Iterable[DataPath]) -> str:
+    return f"{', '.join(relative_name(file, folder) for file in files):.500}"

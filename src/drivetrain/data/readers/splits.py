@@ -2,13 +2,14 @@
 
 import posixpath
 import re
+from contextlib import nullcontext
 from fnmatch import translate
-from pathlib import Path
 from typing import Any
 
 from drivetrain.config.base import as_list
 from drivetrain.config.text import library_errors
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath, RemotePath
 
 SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -89,12 +90,10 @@ def _held_out_files(names: list[str]) -> dict[str, str]:
     return held_out
 
 
-def card_patterns(folder: Path, name: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
+def card_patterns(folder: DataPath, name: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:
     """The folder of a subset's files, and the patterns that the dataset's card gives for the split, if it has any."""
-    import huggingface_hub
-
     with library_errors(f"the card of the dataset {name} cannot be read"):  # its YAML can hold anything
-        card = huggingface_hub.metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        card = _card(folder / "README.md")
         by_name = {str(config.get("config_name", "default")): config for config in (card or {}).get("configs") or ()}
         return _listed(by_name, name, subset, split) if by_name else (subset or "", None)
 
@@ -106,6 +105,16 @@ def select_files(names: list[str], folder: str, patterns: list[str] | None, spli
     start = f"{folder}/" if folder else ""
     inside = [name.removeprefix(start) for name in names if name.startswith(start)]
     return [start + name for name in split_files(inside, split)]
+
+
+def _card(path: DataPath) -> dict[str, Any] | None:
+    """The metadata of a dataset's card, if it has one."""
+    import huggingface_hub
+
+    if not path.is_file():
+        return None
+    with path.local_copy() if isinstance(path, RemotePath) else nullcontext(path) as file:
+        return huggingface_hub.metadata_load(file)
 
 
 def _listed(by_name: dict[str, Any], dataset: str, subset: str | None, split: str) -> tuple[str, list[str] | None]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import resource
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +17,15 @@ from drivetrain.console import log, plural
 from drivetrain.data.chat.tokenizer import Tokenizer, start_tokens
 from drivetrain.data.corpus.cache import Cache, name_of, stamp
 from drivetrain.data.corpus.documents import TEXT_KINDS, read_chunks
-from drivetrain.data.corpus.indexed import CorpusSplit, IndexedDataset, files_of
+from drivetrain.data.corpus.indexed import CorpusSplit, IndexedDataset, pair_of
 from drivetrain.data.corpus.prepare import TextSource, end_of_document, prepare, size_of
 from drivetrain.data.dataset import locate
 from drivetrain.data.mock import is_mock
-from drivetrain.data.readers.files import local_path
+from drivetrain.data.readers.files import data_path
 from drivetrain.data.readers.folders import all_files, of_split
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath
+from drivetrain.remote.retries import AccessDenied
 from drivetrain.results import Prepared
 from drivetrain.training.monitoring.progress import display
 
@@ -41,9 +44,9 @@ def tokenise(text: TextSource, tokenizer: Tokenizer, eod: int, prefix: Path) -> 
     return made
 
 
-def _stamp(file: Path | InMemoryRows, text: TextSource) -> object:
+def _stamp(file: DataPath | InMemoryRows, text: TextSource) -> object:
     """What tells the cache that a source is as it was. For rows in memory, that is a digest of their documents."""
-    if isinstance(file, Path):
+    if isinstance(file, DataPath):
         return stamp(file)
     digest, documents = hashlib.sha256(), 0
     for chunk in read_chunks(file, text.column, text.documents):
@@ -54,13 +57,26 @@ def _stamp(file: Path | InMemoryRows, text: TextSource) -> object:
     return digest.hexdigest()
 
 
+def _is_prefix(path: DataPath) -> bool:
+    """Whether a path names a `.bin/.idx` pair, and not a file or a folder."""
+    if path.suffix in (".bin", ".idx"):
+        return True
+    try:
+        return not path.is_file() and any(file.is_file() for file in pair_of(path))
+    except AccessDenied:  # which is also what a file that is missing gives without the right to list
+        with suppress(AccessDenied):
+            if pair_of(path)[1].is_file():
+                return True
+        raise
+
+
 class CorpusLoader:
     """Opens the sources of `pretrain`, and checks their ids against the model."""
 
     def __init__(self, settings: CorpusConfig, source: ModelSource, separates: bool) -> None:
         """`separates` says that the run tells documents apart by `eod`."""
         self.separates = separates
-        self.settings, self.source, self.cache = settings, source, Cache(settings.cache)
+        self.settings, self.source, self.cache = settings, source, Cache(settings.cache_folder)
         with suppress(ValueError):  # each mapped file stays open, and a blend may have thousands
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
 
@@ -90,24 +106,24 @@ class CorpusLoader:
         for_text = {"data.documents": self.settings.documents != "file", "data.columns": self.settings.columns}
         if ignored := [key for key, is_set in for_text.items() if is_set]:
             log.warning(f"{entry.path} is tokenised already, so it ignores {' and '.join(ignored)}")
-        corpora = {name: IndexedDataset(name, self.cache) for name in prefixes}
+        corpora = {name: IndexedDataset(prefix, self.cache) for name, prefix in prefixes.items()}
         for name, corpus in corpora.items():
             if self.separates and corpus.size:
                 self.check_separator(corpus, name)
             self.check_ids(corpus.extremes, corpus.bin)
         return [CorpusSplit.split(name, corpus, shares, is_text=False) for name, corpus in corpora.items()]
 
-    def _prefixes(self, entry: DataSource, hub_split: str) -> list[str]:
-        """The `.bin/.idx` pairs that an entry names. There are none if it is text."""
-        path = local_path(entry.path)
+    def _prefixes(self, entry: DataSource, hub_split: str) -> dict[str, DataPath]:
+        """The `.bin/.idx` pairs that an entry names, by their names in messages. There are none if it is text."""
+        path = data_path(entry.path)
+        if _is_prefix(path):
+            return {entry.path: path}
         files = all_files(path) if path.is_dir() else []
-        if path.suffix in (".bin", ".idx") or (not path.is_file() and any(f.is_file() for f in files_of(path))):
-            return [entry.path]
         if not any(file.suffix == ".idx" for file in files):
-            return []
-        pairs = sorted({files_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
+            return {}
+        pairs = sorted({pair_of(file)[1] for file in files if file.suffix in (".idx", ".bin")})
         pairs = of_split(path, pairs, "train" if hub_split == self.settings.hub_split else hub_split)
-        prefixes = [str(index.with_suffix("")) for index in self._not_held_out(entry, pairs)]
+        prefixes = {str(index.with_suffix("")): index for index in self._not_held_out(entry, pairs)}
         log.info(f"{entry.path}: reading its {plural(len(prefixes), '.bin/.idx pair')}, and no other file")
         return prefixes
 
@@ -132,12 +148,13 @@ class CorpusLoader:
                 f"({size:,} ids); it may have been written with another tokenizer"
             )
 
-    def _not_held_out(self, entry: DataSource, files: list[Path]) -> list[Path]:
+    def _not_held_out(self, entry: DataSource, files: Sequence[DataPath]) -> Sequence[DataPath]:
         """A training folder's files, less those that a held-out entry names inside it."""
-        folder, held = Path(entry.path).expanduser().resolve(), (*self.settings.valid, *self.settings.test)
+        folder, held = data_path(entry.path).resolve(), (*self.settings.valid, *self.settings.test)
         if entry in held or not folder.is_dir():
             return files
-        named = {path.resolve() for each in held for path in (local_path(each.path), files_of(each.path)[1])}
+        paths = [data_path(each.path) for each in held]
+        named = {file.resolve() for path in paths for file in (path, pair_of(path)[1])}
         named -= {folder, *folder.parents}
         if not (kept := [file for file in files if named.isdisjoint((file.resolve(), *file.resolve().parents))]):
             raise InputError(f"{entry.path} has no files to train on that data.valid or data.test does not name")
