@@ -136,6 +136,16 @@ def grpo(changes: dict, model: str, place: Place) -> str:
     return f"sampler within {gap:.1e} of the trainer"
 
 
+def roles(place: Place) -> str:
+    """The samplers agree with the trainer only if every step's weights have reached them."""
+    layout = {"parallel.ep": 2, "sampling": {"workers": 2, "tp": 2}, "reference.workers": 1}
+    result = grpo(layout | {"optim.lr": 1e-2}, "tiny-moe", place)
+    ahead = {"preference.loss": "grpo", "online.staleness": 1, "sampling.workers": 1, "reward.workers": 1}
+    first, second, *_ = (line["sampler_gap"] for line in place.run("online", "ahead", ahead, {"optim.lr": 1e-2}))
+    assert first < 0.02 and second > first, f"a round ahead, the sampler's gap went from {first} to {second}"
+    return result
+
+
 def judged(place: Place) -> str:
     """A reward model trains, and then scores a round on the engine."""
     result = follows_the_reference("reward", {"optim.lr": 1e-4}, place)
@@ -360,7 +370,7 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
     "resume": {"kill": kill_and_resume, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
     | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")}
-    | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}})},
+    | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}}), "roles": roles},
 }
 
 if __name__ == "__main__":

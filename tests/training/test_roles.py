@@ -17,6 +17,7 @@ from tests.rollouts.test_rewards import classifier
 from tests.support import scorers, tiny, vision
 from tests.support.layouts import SIZES
 from tests.support.marks import slow
+from tests.support.ranks import command
 from tests.support.rollouts import moe_case
 
 ALL = {"reference.workers": 1, "reward.workers": 1, "sampling.workers": 1}
@@ -63,6 +64,23 @@ def test_online_dpo_at_pp_2_and_ep_2_beside_a_reference_and_a_reward_for_20_roun
     drivetrain.online(config, settings, layout, {"run": {"dir": tmp_path / "stopped", "stop_at": 9}})
     resumed = drivetrain.online(config, settings, layout, {"run.dir": tmp_path / "stopped"})
     tiny.assert_identical(tiny.stored_weights(resumed.model), tiny.stored_weights(apart.model))
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+@pytest.mark.parametrize("launcher", ["torchrun", "ray"])
+def test_that_job_on_three_hosts_with_samplers_beside_the_reward(online_config, tmp_path, hosts, launcher):
+    classifier(tmp_path / "judge")
+    config = online_config | moe_case(tmp_path) | {"sampling.max_new_tokens": 12, "reward.model": tmp_path / "judge"}
+    config |= {"train.steps": 20, "online.staleness": 1}
+    layout = ALL | {"parallel.pp": 2, "parallel.ep": 2}
+    if launcher == "ray":
+        hosts[0].run(command("online", config, layout, {"launch.ray": hosts.ray(cpus=[4, 1, 2])}))
+    else:
+        for code, output in [each.wait() for each in hosts.torchrun(command("online", config, layout), [4, 1, 2])]:
+            assert code == 0, output
+        assert not hosts.left()
+    assert_as_in_one_process(drivetrain.online(config), drivetrain.online(config, {"run.dir": tmp_path / "alone"}))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +164,7 @@ def dying_once(completion_ids, prompts, trainer_state):
 @pytest.mark.slow
 def test_a_roles_reward_that_fails_saves_the_run(online_config):
     with pytest.raises(
-        RunError, match=r"step 3: the reward function .* raised AssertionError: no more.* Step 2 is saved"
+        RunError, match=r"step 3: the reward function .* raised AssertionError .*no more.* Step 2 is saved"
     ):
         drivetrain.online(online_config, ALL, {"reward.function": failing, "online.staleness": 1})
     with pytest.raises(InputError, match=r"reward\.function nowhere\.py:f"):

@@ -102,6 +102,15 @@ def test_a_layout_gives_the_pairs_and_losses_of_one_process(short, tmp_path, lay
     assert (spread / "adapter").exists() == bool(more)
 
 
+@pytest.mark.slow
+def test_a_separate_reference_is_the_cold_start_s_model(short, tmp_path):
+    more = {"selfplay": {"rounds": 1, "reference": "start"}, "cold": {"epochs": 1, "optim": {"lr": 1e-3}}}
+    alone = drivetrain.selfplay(short, more)
+    apart = drivetrain.selfplay(short, more, {"reference.workers": 1, "run.dir": tmp_path / "apart"})
+    for found, expected in zip(*([m for m in run.metrics if "loss" in m] for run in (apart, alone)), strict=True):
+        assert (found["loss"], found["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-4)
+
+
 def test_transformers_backbone_gives_the_pairs_and_losses_of_our_decoder(short, tmp_path):
     short |= {"selfplay": {"rounds": 1, "sentences": 12}}
     ours = drivetrain.selfplay(short).folder
