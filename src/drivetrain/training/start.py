@@ -35,6 +35,7 @@ from drivetrain.storage import open_tensors
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.fingerprints import Fingerprints, set_aside
 from drivetrain.training.folder import ADVICE, RunFolder, is_restart
+from drivetrain.training.mirror.sync import flush_mirror, restore_from_mirror
 from drivetrain.training.recipe import Recipe
 from drivetrain.training.roles import RoleRun
 from drivetrain.training.run import Callback, Run
@@ -55,6 +56,8 @@ class Ending:
 
 def finished_result(recipe: Recipe, config: RecipeConfig) -> RunResult | None:
     """The result of a run that has nothing left to do, if it is still the result of these inputs."""
+    if config.run.mirror:  # either may be ahead of the other, and the ranks see to that
+        return None
     folder = RunFolder(config)
     total, step = folder.record.get("total_steps", 0), max(folder.saved_steps(), default=0)
     try:
@@ -101,11 +104,14 @@ def train(recipe: Recipe, config: RecipeConfig, callback: Callback | None, mesh:
                 source, data, fingerprints = _locked_inputs(recipe, folder, mesh)
             is_finished = mesh.world.broadcast_object(folder.finished and not folder.lacks_merged_model)
             if is_finished and total_steps(config, data) == folder.record["total_steps"]:
-                if mesh.is_rank0:  # an earlier attempt failed only after its work was done
+                if mesh.is_rank0 and is_restart():  # an earlier attempt failed only after its work was done
                     folder.report()
+                log.info(f"This run is already finished. The {_kind(folder)} is in {folder.export}")
+                flush_mirror(folder, mesh.world)
                 return Ending(folder.last_step)
             run = Run(recipe, folder, source, data, mesh, fingerprints, callback)
         number = run_recipe(run)
+        flush_mirror(folder, mesh.world)
     except OSError as error:
         kind = RunError if error.errno in _LASTING else RetryableError
         raise kind(f"the run in {folder.path} failed: {error}") from error
@@ -127,6 +133,7 @@ def _check_new_start(recipe: Recipe, folder: RunFolder) -> None:
 def _locked_inputs(recipe: Recipe, folder: RunFolder, mesh: Mesh) -> tuple[ModelSource, BatchSource, Fingerprints]:
     if mesh.is_rank0:
         folder.lock(_LOCK_SECONDS * is_restart())
+    restore_from_mirror(folder, mesh.world)
     folder.started = mesh.world.broadcast_object(folder.started)
     folder.check_config()
     return _inputs(recipe, folder, mesh.world, exported=True)
@@ -185,6 +192,7 @@ def run_recipe(run: Run) -> int:
     except SaveAndAbort as error:
         try:
             saved = run.save_last_step(prune=not isinstance(error, Diverged))
+            flush_mirror(run.folder, run.mesh.world)
         except RunError as second:
             saved = f"Also, {second}"
         kind = InputError if isinstance(error, InputError) else RunError

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 from drivetrain.console import plural
 from drivetrain.data.mock import MOCK_ROWS, is_mock, mock_text
-from drivetrain.data.readers.files import FileRow, ReadOptions, local_path, read_lines, read_rows
+from drivetrain.data.readers.files import FileRow, ReadOptions, data_path, read_lines, read_rows
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.spool import Spool, Spooled
 from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.translation.languages import Direction, Language, find_language, language
+from drivetrain.remote.path import DataPath, relative_name
 
 TRANSLATION_COLUMN = 'a translation column, as in {"translation": {"de": ..., "fr": ...}}'
 
@@ -101,15 +101,15 @@ def references(
     return found
 
 
-def _existing(name: str) -> Path:
-    if not (path := local_path(name)).exists():
+def _existing(name: str) -> DataPath:
+    if not (path := data_path(name)).exists():
         raise InputError(f"the data file or folder {path} does not exist")
     return path
 
 
-def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path]:
+def _language_files(folder: DataPath, wanted: list[Language]) -> dict[Language, DataPath]:
     """A folder's file for each language, named like `deu_Latn.txt`, `train.de` or `de/merged.txt`."""
-    files: dict[Language, Path] = {}
+    files: dict[Language, DataPath] = {}
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError as error:
@@ -132,7 +132,7 @@ def _language_files(folder: Path, wanted: list[Language]) -> dict[Language, Path
     return files
 
 
-def _is_weights(path: Path) -> bool:
+def _is_weights(path: DataPath) -> bool:
     """Whether a `.pt` file is torch's rather than Portuguese: an archive or a pickle, which no text starts like."""
     if path.suffix.lower() == ".pt":
         with suppress(OSError), path.open("rb") as file:
@@ -140,14 +140,14 @@ def _is_weights(path: Path) -> bool:
     return False
 
 
-def _aligned(folder: Path, files: dict[Language, Path], encoding: str | None) -> Iterator[ParallelRow]:
+def _aligned(folder: DataPath, files: dict[Language, DataPath], encoding: str | None) -> Iterator[ParallelRow]:
     """The rows of files whose lines correspond. Blank lines at the end do not count."""
     counts = {
         each: max((at for at, text in enumerate(read_lines(path, encoding), 1) if text), default=0)
         for each, path in files.items()
     }
     if len(set(counts.values())) > 1:
-        sizes = ", ".join(f"{files[each].relative_to(folder)} has {plural(n, 'line')}" for each, n in counts.items())
+        sizes = ", ".join(f"{relative_name(files[each], folder)} has {plural(n, 'line')}" for each, n in counts.items())
         raise InputError(f"the files in {folder} are not aligned: {sizes:.600}")
     for number, row in enumerate(zip(*(read_lines(path, encoding) for path in files.values()), strict=False), 1):
         if any(row):
@@ -167,7 +167,7 @@ def _by_language(texts: dict[str, object], wanted: list[Language]) -> dict[Langu
     return found
 
 
-def _no_languages(folder: Path, wanted: list[Language]) -> InputError:
+def _no_languages(folder: DataPath, wanted: list[Language]) -> InputError:
     what = f"any of {', '.join(map(str, wanted))}" if wanted else "a language"
     names = "deu_Latn.txt, train.de or de/merged.txt"
     return InputError(f"{folder} has no file named after {what}, such as {names}, and not compressed")
