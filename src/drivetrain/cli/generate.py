@@ -5,14 +5,13 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 from drivetrain.cli.output import shown, typed_lines, writable, write
 from drivetrain.commands.config import GenerateConfig
 from drivetrain.commands.generate import GenerateCommand
 from drivetrain.console import log
 from drivetrain.data.chat.messages import Message
-from drivetrain.data.readers.files import Row, read_rows
+from drivetrain.data.readers.files import Row, data_path, read_rows
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, blame
@@ -47,7 +46,7 @@ def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None
 
 
 def _rows(name: str) -> list[tuple[str, Row]]:
-    return [(place, row) for place, row in read_rows(Path(name).expanduser()) if not row.repeats_header]
+    return [(place, row) for place, row in read_rows(data_path(name)) if not row.repeats_header]
 
 
 def chat(config: GenerateConfig) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from drivetrain.console import log, printable
 from drivetrain.errors import InputError
+from drivetrain.remote.urls import is_url
 from drivetrain.storage import publish, writing
 
 
@@ -31,7 +32,7 @@ def typed_lines(prompt: str, greeting: str) -> Iterator[str]:
 def writable(flag: str, destination: str, source: str | None) -> Path:
     """The path of an output flag, checked before the work, which a mistyped name would otherwise waste."""
     path = Path(destination).expanduser()
-    if source and path.exists() and path.samefile(Path(source).expanduser()):
+    if source and not is_url(source) and path.exists() and path.samefile(Path(source).expanduser()):
         raise InputError(f"{flag} {path} would overwrite the input")
     needed = [path] if path.exists() else []
     if path.is_file() or not path.exists():  # it is written beside its place, and then renamed

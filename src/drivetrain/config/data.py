@@ -109,9 +109,9 @@ class DataConfig(BaseDataConfig):
     """The `data` section of the recipes that read rows."""
 
     train: Annotated[Sources, Field(min_length=1)]
-    """A file, a folder, a hub dataset or `mock`, or a list of them. An entry may be a table of `path` with its own
-    `subset`, `split`, `revision`, `columns` and `max_rows`. From Python, also a list of rows, a `Dataset` or a
-    DataFrame."""
+    """A file or a folder, by its path or URL; a hub dataset; or `mock`; or a list of them. An entry may be a table of
+    `path` with its own `subset`, `split`, `revision`, `columns` and `max_rows`. From Python, also a list of rows, a
+    `Dataset` or a DataFrame."""
     weights: tuple[NonNegativeFloat, ...] | None = None
     """Each training source's share of an epoch; by default every row is seen once."""
     split: str | None = None

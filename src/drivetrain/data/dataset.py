@@ -23,7 +23,7 @@ from drivetrain.data.lazy import LazyExamples
 from drivetrain.data.mock import is_mock, mock_rows
 from drivetrain.data.prompt import Prompt
 from drivetrain.data.readers import hub, row_formats
-from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, local_path, read_rows
+from drivetrain.data.readers.files import FileRow, ReadOptions, column_name, data_path, read_rows
 from drivetrain.data.readers.folders import data_files
 from drivetrain.data.readers.row_formats import ChatRow, Dropped, TextRow
 from drivetrain.data.readers.tokenized import token_sequence
@@ -34,6 +34,7 @@ from drivetrain.data.row_cache.keys import files_key, rows_key
 from drivetrain.data.sampler import apportion, permutation
 from drivetrain.data.survey import Survey, survey
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath, relative_name
 
 _HASHED_PER_ROW = 2**15  # bytes that are hashed in the time that it takes to read a row
 _NOT_IN_AN_EXAMPLE = {"train", "valid", "split", "weights", "shuffle", "cache", "cache_gib"}
@@ -185,11 +186,11 @@ def load_dataset(settings: DataConfig, convert: Convert, seed: int) -> Dataset:
     valid_files = [locate(source, settings, "validation") for source in settings.valid]
     validated = {file.resolve() for file in chain(*valid_files)}
     for source, files in zip(settings.train, train_files, strict=True):
-        if Path(source.path).expanduser().is_dir():
+        if (folder := data_path(source.path)).is_dir():
             files[:] = [file for file in files if file.resolve() not in validated]
             if not files:
                 raise InputError(f"{source.path} has no files to train on, as data.valid names them all")
-            names = (file.relative_to(Path(source.path).expanduser()).as_posix() for file in files)
+            names = (relative_name(file, folder) for file in files)
             log.info(f"{source.path}: reading {', '.join(names):.500}")
 
     sources = [*settings.train, *settings.valid]
@@ -245,9 +246,9 @@ def _examples_in(entries: list[Entry]) -> list[LazyExamples]:
 
 def locate(
     source: DataSource, settings: BaseDataConfig, default_split: str, other_kinds: tuple[str, ...] = ()
-) -> list[Path]:
+) -> list[DataPath]:
     """A source's files, downloaded if it is on the hub. Mock data and rows from Python have none."""
-    path, trains = local_path(source.path), default_split == settings.hub_split
+    path, trains = data_path(source.path), default_split == settings.hub_split
     if source.in_memory and not source.rows:
         raise InputError(f"{source.path} stands for rows that were given from Python; give them again")
     if is_mock(source.path) or source.rows:
@@ -261,10 +262,10 @@ def locate(
     if not hub.could_be_hub_id(source.path):
         raise InputError(f"the data file or folder {path} does not exist")
     subset, revision = source.subset or settings.hub_subset, source.revision or settings.hub_revision
-    return hub.dataset_files(source.path, subset, source.split or default_split, revision)
+    return [*hub.dataset_files(source.path, subset, source.split or default_split, revision)]
 
 
-def _rows_of(source: DataSource, files: list[Path], settings: DataConfig) -> RowSource:
+def _rows_of(source: DataSource, files: list[DataPath], settings: DataConfig) -> RowSource:
     """One source's rows, under the user's column names."""
     columns, limit = settings.columns | source.columns, source.max_rows or settings.max_rows
     options = ReadOptions(settings.encoding, tuple(columns.values()))
@@ -284,7 +285,7 @@ def _rows_of(source: DataSource, files: list[Path], settings: DataConfig) -> Row
     return RowSource(source.path, renamed, key)
 
 
-def _are_far_longer(files: list[Path], rows: int) -> bool:
+def _are_far_longer(files: list[DataPath], rows: int) -> bool:
     """Whether reading that many rows is quicker than hashing the files."""
     local = [file for file in files if isinstance(file, Path) and file.is_file()]
     return len(local) == len(files) and sum(file.stat().st_size for file in local) > rows * _HASHED_PER_ROW

@@ -367,3 +367,17 @@ def test_ranks_share_the_work_whichever_of_them_share_a_cache(varied, model, tmp
     shared, again, apart, copied, _ = ([own[0] for own in ranks] for ranks in found)
     assert again == copied == [0, 0, 0]
     assert forks or (shared == apart and sum(shared) == 74 and min(shared) > 10)
+
+
+def test_a_reader_s_warning_is_given_again(config, tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"No," she said\tthe cat\n')
+    first, second = (Reading(config, {"data.train": tmp_path / "a.tsv"}) for _ in range(2))
+    assert "text follows a closing quote" in first.messages[0]
+    assert (second.converted, second.messages) == (0, first.messages)
+
+
+def test_prompts_are_cached_with_their_tools(agent_config, tmp_path):
+    agent_config |= {"data.cache": tmp_path / "cache"}
+    first, second = (Reading(agent_config, recipe="online") for _ in range(2))
+    assert (second.converted, second.examples) == (0, first.examples)
+    assert_read_anew(first, agent_config, {"online.tools": []}, recipe="online")

@@ -16,6 +16,7 @@ import numpy as np
 from drivetrain.config import limits
 from drivetrain.config.text import library_errors
 from drivetrain.errors import InputError, RunError
+from drivetrain.remote.path import DataPath, RemotePath
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EPS, for which Pillow runs Ghostscript
 _KEYS = ("bytes", "path", "url", "image", "image_url")
@@ -70,7 +71,7 @@ class PlacedImage:
         return range(int(self.at[0]), int(self.at[-1]) + 1)
 
 
-def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
+def read_image(value: Any, folder: DataPath, fetch_urls: bool) -> Image:
     """The image in a row's cell: a path from `folder`, a URL, bytes, or an object that holds one of those."""
     while isinstance(value, dict) and (key := next((key for key in _KEYS if value.get(key)), None)):
         value = value[key]
@@ -86,6 +87,8 @@ def read_image(value: Any, folder: Path, fetch_urls: bool) -> Image:
         if not fetch_urls:
             raise InputError(f"the image {text:.100} is a web address; save it as a file, or set vision.fetch_urls")
         source, name, from_web = _downloaded(text), f"the image {text:.100}", True
+    elif isinstance(folder, RemotePath):  # a remote row never names a local file
+        source, name, from_web = _file_bytes(folder / text), f"the image {folder / text}", True
     else:
         with library_errors(f"the image {text:.100} is not a path"):
             source = (folder / Path(text.removeprefix("file://")).expanduser()).absolute()
@@ -170,7 +173,7 @@ def _with_8_bits(picture: Any, name: str = "the image") -> Any:
     return PIL.Image.fromarray((values >> 8 if high >= 2**8 else values).astype(np.uint8))
 
 
-def _file_bytes(path: Path) -> bytes:
+def _file_bytes(path: DataPath) -> bytes:
     with library_errors(f"cannot read the image {path!s:.300}"):
         if not path.is_file():
             raise InputError(f"the image {path!s:.300} does not exist; a path counts from the data file's folder")

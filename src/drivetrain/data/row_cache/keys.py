@@ -21,6 +21,7 @@ from drivetrain.data.notices import collected_warnings
 from drivetrain.data.row_cache.entry import FORMAT_VERSION
 from drivetrain.data.row_cache.folder import RowFolder
 from drivetrain.errors import InputError
+from drivetrain.remote.path import DataPath
 
 _LIBRARIES = ("transformers", "tokenizers", "sentencepiece", "jinja2", "pyarrow", "pillow", "numpy")
 _SETTLED_SECONDS = 5  # a file's times may be that coarse
@@ -81,7 +82,7 @@ def _processor_key(processor: ImageProcessor) -> str:
     return name_of([path.is_file() and _checksum(path) for path in paths], settings, places)
 
 
-def files_key(files: Sequence[Path], folder: RowFolder) -> object:
+def files_key(files: Sequence[DataPath], folder: RowFolder) -> object:
     """The files' names and contents. It is None if one is a pipe or cannot be read, and so has no lasting content."""
     try:
         if all(file.is_file() for file in files):
@@ -91,7 +92,7 @@ def files_key(files: Sequence[Path], folder: RowFolder) -> object:
     return None
 
 
-def _content(file: Path, folder: RowFolder) -> object:
+def _content(file: DataPath, folder: RowFolder) -> object:
     if not isinstance(file, Path):  # a remote file, whose stamp has its server's tag for the content
         return stamp(file)
     if file.stat().st_size <= ALWAYS_HASHED or not (before := settled_stamp(file)):
