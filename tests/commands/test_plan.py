@@ -34,6 +34,7 @@ from drivetrain.model.canonical import canonical_shapes, parameter_count
 from drivetrain.model.lora import is_adapter
 from drivetrain.parallel.dims import ParallelDims, choose_dims
 from drivetrain.planning import local
+from drivetrain.planning.choice import with_parallel
 from drivetrain.planning.stage_sizes import stage_sizes
 from drivetrain.planning.workload import BatchStats, microbatches
 from drivetrain.recipes.pretrain.config import PretrainConfig
@@ -67,6 +68,7 @@ def fake_peak(layers, rank):
     examples = [Example((TokenSequence.completing([], row.tolist()),)) for row in rows]
     with fake_rank(choose_dims(config.parallel, [source.spec]), rank) as (mesh, ledger):
         compute = ComputeSettings(mesh.device, train.precision, train.micro_tokens, train.recompute)
+        compute = with_parallel(compute, config.parallel)
         kernels = tuple(available_kernels(sizes_of(source.spec), mesh.device, compute.dtype))
         with mock.patch(
             "drivetrain.engine.engine.with_checked_kernels", return_value=replace(compute, kernels=kernels)
@@ -90,6 +92,10 @@ def fake_peak(layers, rank):
         slow(settings("8b", 8, 4096, 8, 16384, True, tp=4, shards=1), 32, [0], id="8b-tp4"),
         slow(settings("1b", 1, 4096, 2), 16, [0], id="1b-alone"),
         slow(settings("moe-7b", 8, 4096, 8), 16, [0], id="moe-sharded"),
+        slow(settings("moe-7b", 8, 4096, 32, 8192, ep=4, overlap_experts=True), 8, [0], id="moe-overlapped"),
+        slow(settings("moe-7b", 8, 4096, 32, 16384, True, ep=8, overlap_experts=True), 8, [0], id="moe-recomputed"),
+        slow(settings("8b", 8, 8192, 8, 32768, cp=4), 8, [0], id="8b-unexchanged"),
+        slow(settings("8b", 8, 8192, 2, 32768, cp=4, context_groups="per_sample"), 8, [0], id="8b-idle-ranks"),
     ],
 )
 def test_the_memory_estimate_is_within_15_percent_of_a_step_on_fake_tensors(given, layers, ranks):
@@ -277,3 +283,15 @@ def test_a_run_takes_less_as_memory_shrinks_and_at_last_warns(config, cli, monke
     assert run("resumed", 2**33, **{"train.steps": 2}) == (*first[:2], False)
     weights = tiny.stored_weights(tmp_path / "ample/model")
     torch.testing.assert_close(tiny.stored_weights(tmp_path / "none/model"), weights, atol=1e-3, rtol=0)
+
+
+def test_smaller_context_groups_and_overlap_shorten_the_wait_only_where_they_apply():
+    def waiting(*arguments, **parallel):
+        return only_layout(settings(*arguments, **parallel), network=10, node=1).communication
+
+    short, long = ("8b", 4, 8192, 16, 32768), ("8b", 4, 32768, 16, 32768)
+    assert waiting(*short, cp=4) < waiting(*short, cp=4, context_groups="whole")
+    assert waiting(*long, cp=4) == waiting(*long, cp=4, context_groups="whole")
+    two, one = ("moe-7b", 8, 4096, 64, 8192), ("moe-7b", 8, 4096, 64, 4096)
+    assert waiting(*two, ep=8, overlap_experts=True) < waiting(*two, ep=8)
+    assert waiting(*one, ep=8, overlap_experts=True) > 0.95 * waiting(*one, ep=8)

@@ -1,6 +1,8 @@
 """Expert exchanges overlapped with the other half of a microbatch: their order, and one process's gradients."""
 
 import random
+import re
+import time
 from functools import partial
 from unittest import mock
 
@@ -8,8 +10,12 @@ import pytest
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drivetrain.config.loading import load_config
 from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.errors import Hang
+from drivetrain.launch.start import launch
 from drivetrain.parallel.group import _Transfer
+from drivetrain.recipes.sft.config import SftConfig
 from tests.parallel.steps import Case, assert_as_one_process
 from tests.support import tiny
 from tests.support.marks import slow
@@ -102,3 +108,22 @@ def test_every_family_and_task_equals_one_process(model_of, layout):
 def test_compiled_layers_and_interleaved_stages(tmp_path):
     case = Case(tiny.make_model(tmp_path, "qwen2-moe-mixed", num_hidden_layers=4))
     assert_as_one_process({"ep": 2, "pp": 2, "interleave": 2}, (case, overlapped(compile=True, recompute=True)))
+
+
+def stall_with_tokens_in_flight(folder, mesh):
+    engine = tiny.make_engine(folder, mesh=mesh, overlap_experts=True)
+    if mesh.world.rank == 1:
+        engine.weights.stages[0].blocks[1].mlp.experts.activation = lambda _: time.sleep(600)
+    engine.forward_backward(tiny.random_examples(6), CrossEntropyLoss())
+
+
+@pytest.mark.slow
+def test_a_hang_names_the_exchange_and_the_rank_that_it_waits_for(model_of):
+    folder = model_of("mixtral")
+    settings = {"model.source": folder, "data.train": "unused", "parallel.ep": 2, "run.timeout": 10}
+    with pytest.raises(Hang) as raised:
+        launch(partial(stall_with_tokens_in_flight, folder), load_config(SftConfig, settings, {"run.max_restarts": 0}))
+    print(raised.value)
+    stuck, waiting = str(raised.value).splitlines()[1:]
+    assert re.search(r"rank 1 on .*: stuck, in the forward and backward passes", stuck)
+    assert re.search(r"waiting for all_to_all among its ep_group, .*\(combine\); rank 1 never arrived", waiting)

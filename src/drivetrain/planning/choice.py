@@ -14,7 +14,7 @@ from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.memory import Memory, host_memory, peak_memory
 from drivetrain.planning.stage_sizes import StageSize, stage_sizes
 from drivetrain.planning.timing import Timing, step_time
-from drivetrain.planning.workload import Workload, microbatches
+from drivetrain.planning.workload import Workload, microbatches_under
 
 _USABLE = 0.95  # of a device's memory, to leave room for the estimate's error
 _COMPILING = 30  # seconds, with nothing in the cache
@@ -150,7 +150,7 @@ def _budgets(work: Workload, dims: ParallelDims, compute: ComputeSettings) -> It
         budget, least = 640 if (heavy and compute.precision == "fp32") or is_quantized else 1280, 256
     before = None
     while budget >= least:
-        division = microbatches(work.examples, dims, budget)
+        division = microbatches_under(work.examples, dims, replace(compute, micro_tokens=budget))
         if division != before:
             yield budget
         before, budget = division, budget // 2

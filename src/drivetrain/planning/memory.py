@@ -4,13 +4,14 @@ import math
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size, logit_bytes
+from drivetrain.engine.model_setup import overlaps_experts
 from drivetrain.kernels.attention import widens_backward
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.kernels.quantization import BLOCK
 from drivetrain.model.quantized_matrix import WIDENED
 from drivetrain.model.spec import ModelSpec
 from drivetrain.planning.stage_sizes import StageSize
-from drivetrain.planning.workload import Microbatches, Workload, microbatches
+from drivetrain.planning.workload import Microbatches, Workload, microbatches_under
 
 Memory = dict[str, float]
 """Bytes by kind, at the moment when their sum is largest."""
@@ -24,7 +25,7 @@ def peak_memory(
     work: Workload, stage: StageSize, scorer: StageSize | None, compute: ComputeSettings, hardware: Hardware
 ) -> Memory:
     """A rank's peak memory. It comes as a backward pass starts, as it ends, or while replies are sampled."""
-    micro = microbatches(work.examples, stage.dims, compute.micro_tokens)
+    micro = microbatches_under(work.examples, stage.dims, compute)
     size, on_device = compute.dtype.itemsize, not (compute.offload and hardware.device == "cuda")
     trained = (stage.adapters if work.lora else stage.sharded) * work.trained
     frozen = _frozen_bytes(stage, size) if work.lora or not work.trained else 0
@@ -51,7 +52,7 @@ def peak_memory(
 
 def host_memory(work: Workload, stage: StageSize, compute: ComputeSettings) -> float:
     """The bytes of activations that a rank offloads."""
-    micro = microbatches(work.examples, stage.dims, compute.micro_tokens)
+    micro = microbatches_under(work.examples, stage.dims, compute)
     passes = min(stage.held, micro.number * stage.dims.interleave)
     layers = compute.recomputed(stage.layers // stage.dims.interleave) * compute.offload_activations
     return (
@@ -107,7 +108,7 @@ def _backward_starts(
         chunk = logit_bytes(hardware.device, hardware.memory * 2**30)
         logits = min(rows * stage.table / spec.hidden_size * size, chunk)
         in_head = logits * (depths + (hardware.device == "cuda") / 8) + 2 * rows * spec.hidden_size * size
-        in_head += stage.table * size * learns
+        in_head += stage.table * size * learns * (1 + overlaps_experts(spec, compute, stage.dims))  # for each half
     if (tower := spec.vision) and stage.first and work.examples.image_values:
         values = work.examples.image_values * micro.most / work.examples.size
         kept_share = 1 if tower.settings.train == "all" and work.trained and not compute.recompute else 1 / 12

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from drivetrain.config.hardware import Hardware
 from drivetrain.engine.hardware import ComputeSettings, default_decode_batch_size
+from drivetrain.engine.model_setup import overlaps_experts
 from drivetrain.model.layer_specs import most_heads_on_a_rank
 from drivetrain.planning.stage_sizes import StageSize
-from drivetrain.planning.workload import Workload, microbatches
+from drivetrain.planning.workload import Workload, context_size, microbatches
 
 _LINK = 0.75  # the share of a link's peak that a collective reaches
 _STREAM = 0.7  # that of the memory's, for element-wise kernels
 _LATENCY = {"cpu": 3e-4, "cuda": 2e-5}  # seconds a collective
+_OVERLAPPED = 0.75  # of the expert exchanges: a layer's last one has no other half's work beside it
 _LAUNCHES = 3e-4  # seconds of the host's time for a layer's forward pass
 _HOST_LINK = 25e9  # bytes a second between a GPU and CPU memory
 _HOST_BANDWIDTH = 20e9  # each worker's part of the host's
@@ -63,25 +65,27 @@ def _microbatch(
     tokens, recompute = total / dims.cp, compute.recomputed(own.layers) / own.layers * (back > 0)
     peak, stream = _peak_flops(hardware, compute), hardware.bandwidth * 1e9 * _STREAM
     passes, fused = 1 + recompute + (back > 0), 0.4 if compute.compile else 1
+    context = context_size(work.examples, dims, compute)
+    halves = 2 if overlaps_experts(spec, compute, dims) else 1
 
     # A matmul also reads its matrix and its input, and writes its output. That counts when any side is short.
-    moved = block.common + block.experts + tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
+    moved = halves * (block.common + block.experts)
+    moved += tokens * (4 * spec.hidden_size + 2 * block.queries + 3 * block.inner)
     matmuls = (2 * tokens * block.used / peak / hardware.matmul + moved * size / stream / 2) * (1 + recompute + back)
     if back and 0 < compute.mlp_tile < tokens:
         matmuls += 2 * tokens * 3 * block.inner * spec.hidden_size / peak / hardware.matmul
     if spec.quantize and back < 2:  # each matmul first writes its matrix out
         matmuls += (block.common + block.experts) * (size + 1) / stream * passes
     mixer = spec.layers[0].mixer
-    heads = math.ceil(most_heads_on_a_rank(mixer.num_heads, mixer.num_kv_heads, dims.tp)[0] / dims.cp)
-    attention = (
-        2 * total * spec.mixing_macs(work.examples.sequence) * heads / mixer.num_heads / peak / hardware.attention
-    )
+    heads = math.ceil(most_heads_on_a_rank(mixer.num_heads, mixer.num_kv_heads, dims.tp)[0] / context)
+    heads_share = heads / mixer.num_heads * context / dims.cp
+    attention = 2 * total * spec.mixing_macs(work.examples.sequence) * heads_share / peak / hardware.attention
     attention *= 1 + recompute + 2.5 * (back > 0)
     values = 10 * spec.hidden_size / dims.tp + 8 * (block.queries + block.keys) + 6 * block.inner
     values += 8 * block.visits * spec.hidden_size
     rest = tokens * values * size * fused / stream * (1 + recompute + 2 * (back > 0))
     rest += (block.common + block.experts) * (8 + size) / stream * (back == 2)  # gradients add up in fp32
-    working = own.layers * max(matmuls + attention + rest, _LAUNCHES * (1 + recompute + back))
+    working = own.layers * max(matmuls + attention + rest, halves * _LAUNCHES * (1 + recompute + back))
     if spec.vision and own.first:
         macs = total / work.examples.size * work.examples.image_values * spec.vision.macs_per_value
         working += 2 * macs * (3 if back and spec.vision.settings.train == "all" else 1) / peak / hardware.matmul
@@ -90,17 +94,19 @@ def _microbatch(
         working += logits * (2 * spec.hidden_size * (1 + back) / peak / hardware.matmul + 5 * size / stream)
 
     state, layers = tokens * spec.hidden_size * size, own.layers * passes
-    kv_size = max(block.keys, dims.cp * spec.attention.head_dim)
+    kv_size = max(block.keys, context * spec.attention.head_dim)
     sent = {
         "tensor": 4 * layers * state * (1 - 1 / dims.tp),
-        "context": layers * tokens * size * (1 - 1 / dims.cp) * 2 * (block.queries + kv_size),
+        "context": layers * tokens * size * (1 - 1 / context) * 2 * (block.queries + kv_size),
         "expert": 2 * layers * state * block.visits * (1 - 1 / dims.ep),
         "pipeline": (1 + (back > 0)) * dims.interleave * state / dims.tp * (dims.pp > 1),
     }
-    calls = layers * (4 * (dims.tp > 1) + 2 * (dims.cp > 1) + 3 * (dims.ep > 1))
+    calls = halves * layers * (4 * (dims.tp > 1) + 2 * (context > 1) + 3 * (dims.ep > 1))
     waiting = calls * _LATENCY[hardware.device] + sent["tensor"] / _ring_bandwidth(hardware, dims.tp, 1)
-    waiting += sent["context"] / _all_to_all_bandwidth(hardware, dims.cp, dims.tp)
-    waiting += sent["expert"] / _all_to_all_bandwidth(hardware, dims.ep, dims.tp)
+    waiting += sent["context"] / _all_to_all_bandwidth(hardware, context, dims.tp)
+    routing = sent["expert"] / _all_to_all_bandwidth(hardware, dims.ep, dims.tp)
+    is_halved = halves > 1 and total * context / dims.cp > 1.5 * work.examples.size * work.examples.distinct
+    waiting += routing - is_halved * _OVERLAPPED * min(routing, working)
     waiting += sent["pipeline"] / _all_to_all_bandwidth(hardware, dims.pp, dims.workers // dims.pp)
 
     # FSDP gathers the weights for each pass, and sums each microbatch's gradients. On a GPU the layers hide that.

@@ -10,6 +10,7 @@ from drivetrain.config.recipe import RecipeConfig, ReferenceRecipeConfig
 from drivetrain.config.sections import OptimConfig
 from drivetrain.data.example import Example
 from drivetrain.data.prefixes import share_prefixes
+from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.model.spec import ModelSpec, Quantization
 from drivetrain.parallel.dims import ParallelDims
 
@@ -74,6 +75,35 @@ def microbatches(examples: BatchStats, dims: ParallelDims, budget: int) -> Micro
     return Microbatches(count, tokens * examples.distinct, max(most * examples.distinct, examples.longest))
 
 
+def microbatches_under(examples: BatchStats, dims: ParallelDims, compute: ComputeSettings) -> Microbatches:
+    """`microbatches`, with the largest as its fullest context rank sees it: as if all of them had as many tokens.
+
+    With groups sized for each sample, one rank may hold a whole example. `auto` allows that only if the others have
+    about as much work.
+    """
+    micro = microbatches(examples, dims, compute.micro_tokens)
+    if dims.cp == 1 or compute.context_groups == "whole":
+        return micro
+    alone = min(examples.longest * dims.cp, compute.micro_tokens)
+    if compute.context_groups == "auto":
+        alone = min(alone, math.ceil(examples.count / dims.dp) * examples.size)
+    return micro._replace(most=max(micro.most, alone))
+
+
+def context_size(examples: BatchStats, dims: ParallelDims, compute: ComputeSettings) -> int:
+    """An estimate of the size of the context group that a token is in.
+
+    Under `auto`, that is a smaller one only where a microbatch has examples for all of its groups.
+    """
+    if compute.context_groups == "whole":
+        return dims.cp
+    length = examples.size + examples.spread**2 / examples.size  # of the example that a token is in
+    room = compute.micro_tokens
+    if compute.context_groups == "auto":
+        room = min(room, microbatches(examples, dims, room).tokens / examples.distinct)
+    return next((size for size in dims.context_sizes if length <= room * size / dims.cp), dims.cp)
+
+
 def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | None, sample: list[Example]) -> Workload:
     """A workload of one pass over each example, and one by any `frozen` model.
 
@@ -89,6 +119,8 @@ def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | No
 
 def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:
     """The workload with a reference's pass. With LoRA, the default reference has no weights of its own."""
+    if config.reference.workers:  # it runs on other devices
+        return replace(work, scorer=None, resident=False)
     resident = not config.reference.offload and (
         work.scorer is not None or not work.lora or config.vision.train != "none"
     )

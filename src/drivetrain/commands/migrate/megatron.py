@@ -47,6 +47,7 @@ def migrate(sources: Sources, recipe: str | None) -> str:
     architecture(args, _checkpoints(args))
     _layout(args)
     _batch(args)
+    _exchanges(args)
     _optimizer(args)
     memory.precision_aware_optimizer(args)
     _schedule(args)
@@ -133,6 +134,27 @@ def _batch(args: SettingMap) -> None:
     names = {"seed": "seed", "train_iters": "steps", "train_samples": "samples"}
     args.copy({name: (f"train.{key}", int) for name, key in names.items()})
     args.put("train.ramp", args.items("rampup_batch_size", int) or None, "rampup_batch_size")
+
+
+def _exchanges(args: SettingMap) -> None:
+    """The rules for context groups of different sizes and for overlapped experts. Both bear on a microbatch's size."""
+    cp, length = args.count(_AXES["cp"]), args.count("seq_length")
+    for name in (name for name in ("hybrid_context_parallel", "dynamic_context_parallel") if args.get(name, bool)):
+        args.put("parallel.context_groups", "auto", name)
+        if each := args.count("max_seqlen_per_dp_cp_rank"):
+            args.put("train.micro_tokens", each * cp, "max_seqlen_per_dp_cp_rank", note="times the context size")
+        args.actions.append(
+            "A sample is not cut into its documents, and its context group has at most parallel.cp ranks. "
+            "Check that parallel.cp is enough for data.max_length."
+        )
+    args.mark_known("max_seqlen_per_dp_cp_rank")
+
+    name = "overlap_moe_expert_parallel_comm"
+    if args.get(name, bool) and args.count("expert_model_parallel_size") > 1:
+        args.put("parallel.overlap_experts", True, name)
+        if length and 0 < args.config.get("train.micro_tokens", 0) < 2 * length:
+            args.put("train.micro_tokens", 2 * length, name, note="two samples, one for each half")
+            args.actions.append("To overlap the experts, a microbatch has two samples. Check that it fits in memory.")
 
 
 def _optimizer(args: SettingMap) -> None:

@@ -22,7 +22,7 @@ SWITCHES = """
     bf16 fp16 swiglu finetune deepspeed mock_data fim_data *_qkv_bias qk_layernorm group_query_attention no_* use_*
     disable_* untie_* reset_* overlap_* eod_mask_loss sequence_parallel *_activations *_activation_checkpointing
     *_fusion *_to_tensorboard log_throughput log_params_norm moe_grouped_gemm moe_router_pre_softmax
-    multi_latent_attention moe_router_enable_expert_bias"""
+    multi_latent_attention moe_router_enable_expert_bias hybrid_context_parallel dynamic_context_parallel"""
 
 UNNEEDED: Tables = [{
     "each step's metrics go to metrics.jsonl": """
