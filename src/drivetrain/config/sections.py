@@ -167,7 +167,7 @@ class ParallelConfig(ConfigSection):
 class LaunchConfig(ConfigSection):
     """The `launch` section: where the workers are started."""
 
-    ray: Name | None = None
+    ray: Annotated[str, Field(min_length=1)] | None = None
     """Runs the workers on the Ray cluster at this address, or with `local` on a new one on this machine."""
     cpus: PositiveInt | None = None
     """Cores per worker. By default this machine's are divided among its workers; on a Ray cluster, 1."""
