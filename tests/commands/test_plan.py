@@ -287,7 +287,7 @@ def test_a_run_takes_less_as_memory_shrinks_and_at_last_warns(config, cli, monke
 
 def test_smaller_context_groups_and_overlap_shorten_the_wait_only_where_they_apply():
     def waiting(*arguments, **parallel):
-        return only_layout(settings(*arguments, **parallel), network=10, node=1).communication
+        return only_layout(settings(*arguments, **parallel)).communication
 
     short, long = ("8b", 4, 8192, 16, 32768), ("8b", 4, 32768, 16, 32768)
     assert waiting(*short, cp=4) < waiting(*short, cp=4, context_groups="whole")

@@ -84,7 +84,7 @@ def microbatches_under(examples: BatchStats, dims: ParallelDims, compute: Comput
     micro = microbatches(examples, dims, compute.micro_tokens)
     if dims.cp == 1 or compute.context_groups == "whole":
         return micro
-    alone = min(examples.longest * dims.cp, compute.micro_tokens)
+    alone: float = min(examples.longest * dims.cp, compute.micro_tokens)
     if compute.context_groups == "auto":
         alone = min(alone, math.ceil(examples.count / dims.dp) * examples.size)
     return micro._replace(most=max(micro.most, alone))
@@ -98,9 +98,9 @@ def context_size(examples: BatchStats, dims: ParallelDims, compute: ComputeSetti
     if compute.context_groups == "whole":
         return dims.cp
     length = examples.size + examples.spread**2 / examples.size  # of the example that a token is in
-    room = compute.micro_tokens
+    room: float = compute.micro_tokens
     if compute.context_groups == "auto":
-        room = min(room, microbatches(examples, dims, room).tokens / examples.distinct)
+        room = min(room, microbatches(examples, dims, compute.micro_tokens).tokens / examples.distinct)
     return next((size for size in dims.context_sizes if length <= room * size / dims.cp), dims.cp)
 
 
