@@ -211,12 +211,12 @@ class Hosts:
             self.join_ray(host, size)
         return f"{self[0].address}:6379"
 
-    def join_ray(self, host, cpus=1, gpus=0):
+    def join_ray(self, host, cpus=1, flags=(), **variables):
         """Starts one node of Ray, which is the head on host0."""
         head = ["--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats"]
         words = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={host.address}"]
-        words += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={10**8}"]
-        host.run([*words, *([f"--address={self[0].address}:6379"] if host.number else head)])
+        words += [f"--num-cpus={cpus}", f"--object-store-memory={10**8}", *flags]
+        host.run([*words, *([f"--address={self[0].address}:6379"] if host.number else head)], **variables)
 
     def _wire(self):
         """Joins each side of the network by a bridge, or by a slow switch."""

@@ -83,7 +83,7 @@ class Pipes:
         """What a reward function has started. Once its rank has died, there is no other way to find them."""
 
     def tend(self, *pids: int) -> None:
-        """Passes on any request to stop, and tracks the children of `pids`, which run reward functions. Call often."""
+        """Passes on any request to stop, and tracks the children of `pids`, which run the user's code. Call often."""
         for end in self.ends if current.stop and not self._told else ():
             end.send(current.stop)
             self._told = True

@@ -4,8 +4,9 @@ import logging
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.config.sections import LaunchConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.hardware import RAY_RESOURCES, device_type
-from drivetrain.errors import InputError, RankLost, RunError, first_line
+from drivetrain.errors import InputError, RankLost, RetryableError, RunError, first_line
 from drivetrain.launch.local import cores_each
 from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.ray_devices import cluster_device
@@ -28,6 +29,7 @@ from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.parallel.dims import ParallelDims
 
 Resources = dict[str, float]
+_HEAD_SECONDS = 15
 
 
 def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt) -> Result:
@@ -36,7 +38,7 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: 
     if config.device not in ("auto", "cpu", *RAY_RESOURCES):
         raise InputError(f"Ray does not place workers on {config.device} devices; run without launch.ray")
     cpus = cores_each(dims, config, device_type(config.device, distributed=True)) if is_local else settings.cpus or 1
-    environment = forwarded_environment(()) | ({"HOME": str(Path.home())} if is_local else {})
+    environment = forwarded_environment(settings.env) | ({"HOME": str(Path.home())} if is_local else {})
     with _connected(settings, cpus * dims.processes) as ray:
         device = device_type(config.device) if is_local else cluster_device(ray, config.device)
         group_spec = ProcessGroupSpec(dims, device, cpus)
@@ -66,7 +68,7 @@ def _attempt(
     with ExitStack() as cleanup:
         resource = RAY_RESOURCES.get(group_spec.device, "")
         each: Resources = {"CPU": group_spec.threads} | ({resource: 1} if resource else {})
-        actors, hosts = _place(ray, group_spec.dims, each, config.launch.timeout, cleanup)
+        actors, hosts = _place(ray, group_spec.dims, each, config.launch, cleanup)
         calls = [actor.enter.remote(str(Path.cwd()), environment) for actor in actors]
         for rank, call in enumerate(calls):
             if problem := get(call, rank):
@@ -127,15 +129,15 @@ def _slots(node: Resources, each: Resources) -> int:
 
 
 def _place(
-    ray: Any, dims: ParallelDims, each: Resources, timeout: float, cleanup: ExitStack
+    ray: Any, dims: ParallelDims, each: Resources, settings: LaunchConfig, cleanup: ExitStack
 ) -> tuple[list[Any], list[str]]:
     """Reserves a placement group with `each` for every rank. Returns the actors that it starts, and their hosts."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    sizes = bundle_sizes(dims, each, _nodes(ray))
+    sizes, timeout = bundle_sizes(dims, each, _nodes(ray)), settings.timeout
     bundles = [{kind: amount * size for kind, amount in each.items()} for size in sizes]
     group = ray.util.placement_group(bundles, strategy="PACK")
-    cleanup.callback(ray.util.remove_placement_group, group)  # this also ends the actors
+    cleanup.push(lambda kind, error, trace: _release(ray, group, settings, error))
     if not group.wait(min(timeout, 5)):
         log.info(f"waiting up to {timeout:g} s for the Ray cluster to have room")
         if timeout <= 5 or not group.wait(timeout - 5):
@@ -153,6 +155,28 @@ def _place(
     hosts = [nodes[bundle][0] for bundle in order]
     places = (PlacementGroupSchedulingStrategy(group, bundle) for bundle in order)
     return [actor.options(scheduling_strategy=place).remote() for place in places], hosts
+
+
+def _release(ray: Any, group: Any, settings: LaunchConfig, error: BaseException | None) -> None:
+    """Removes a placement group, which ends its actors. After a fault, it first checks that the head is still there."""
+    if isinstance(error, RetryableError):
+        head = str(settings.ray) if ":" in str(settings.ray) else ray.get_runtime_context().gcs_address
+        if not _answers(head):
+            cause = f"Ray's head at {head} does not answer either, so it is down or the network is cut"
+            raise RunError(f"{error}\n{cause}. The same command resumes the run.", step=error.step) from None
+    with suppress(ray.exceptions.GetTimeoutError):  # a node that has lost its head ends its actors by itself
+        ray.util.remove_placement_group(group)
+
+
+def _answers(address: str) -> bool:
+    """Whether the address accepts a connection soon. Ray would end this process after a minute without its head."""
+    deadline = time.monotonic() + _HEAD_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        with suppress(OSError):
+            _knock(address, left)
+            return True
+        time.sleep(1)
+    return False
 
 
 def _nodes(ray: Any) -> list[Resources]:
@@ -191,7 +215,7 @@ def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
             raise InputError("launch.ray needs Ray; install it with `pip install ray`") from None
         if not ray.is_initialized():
             try:
-                _knock(settings)
+                _knock(str(settings.ray), settings.timeout)
                 stack.callback(ray.shutdown)
                 ray.init(settings.ray, **options)
             except (OSError, ValueError, RuntimeError) as error:
@@ -199,11 +223,11 @@ def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
         yield ray
 
 
-def _knock(settings: LaunchConfig) -> None:
+def _knock(address: str, seconds: float) -> None:
     """Checks that the cluster's address accepts connections. Ray itself would retry a dead one for many minutes."""
-    host, _, port = str(settings.ray).rpartition("://")[2].rpartition(":")
+    host, _, port = address.rpartition("://")[2].rpartition(":")
     if port.isdecimal():
-        socket.create_connection((host.strip("[]"), int(port)), settings.timeout).close()
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
 
 
 @contextmanager

@@ -122,7 +122,10 @@ class Agent:
         """A barrier with a timeout. It returns who has not heard of the failure and ended their rank, if anyone."""
         try:
             self._store.append("arrivals", f"{self.rank} ")
-            deadline, arrived = time.monotonic() + _ARRIVAL_SECONDS, self._store.add("arrived", 1)
+            deadline, arrived = (
+                time.monotonic() + min(_ARRIVAL_SECONDS, self._store.patience),
+                self._store.add("arrived", 1),
+            )
             while arrived < self.size and time.monotonic() < deadline:
                 time.sleep(_QUICK_SECONDS)
                 arrived = self._store.add("arrived", 0)

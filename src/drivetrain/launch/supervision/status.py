@@ -24,6 +24,7 @@ from drivetrain.activity import SAVING_THREAD, current
 from drivetrain.engine.hardware import FLIGHT_RECORDERS
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import CHECKPOINT_GROUP
+from drivetrain.remote.retries import is_awaited
 
 _PACKAGE, _TORCH = Path(__file__).parents[2], str(Path(torch.__file__).parent)
 _MEMBERS = {
@@ -85,7 +86,7 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, Sequence[int]]
     stack, saving = _stack(thread)
     files = [frame.f_code.co_filename for frame in ([] if current.foreign else stack)]
     position: Any = current.calls, () if current.foreign else [(id(frame), frame.f_lasti) for frame in stack]
-    if any("huggingface_hub" in file for file in files):
+    if is_awaited() or any("huggingface_hub" in file for file in files):
         position = object()  # a download runs in other threads, and has timeouts of its own
     elif any("_inductor" in file or file.endswith("cpu/library.py") for file in files):
         position = position, _children_cpu_seconds()  # compilers are other processes
