@@ -21,6 +21,7 @@ class Activity:
 
     command: bool = False  # this process is the `drivetrain` command, and no program of the user's
     ranks_on_host: int = 1  # of this job, which share the host's memory
+    memory_file: str | None = None  # which its launcher keeps for its in-memory checkpoint
     step: int = 0
     phase: str = ""
     calls: int = 0  # how often a phase has begun

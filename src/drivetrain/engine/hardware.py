@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import platform
+import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -290,6 +291,13 @@ def should_copy_to_host(tensors: list[torch.Tensor]) -> bool:
     if any(tensor.device.type not in ("cpu", "meta") for tensor in tensors):
         return 2 * size * current.ranks_on_host < _host_room()
     return size < _SMALL_STATE
+
+
+def has_room_to_keep(size: int) -> bool:
+    """Whether each rank on this host can keep so many bytes for good, in a quarter of what a step's peak leaves."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts it in KiB
+    transient = max(0, peak - psutil.Process().memory_info().rss)
+    return (4 * size + transient) * current.ranks_on_host < _host_room()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

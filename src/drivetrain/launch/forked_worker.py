@@ -15,6 +15,7 @@ from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.engine.hardware import survives_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, wait_to_be_ended, work
 from drivetrain.launch.rank import PRELOADED, Event, Job, RankTask
+from drivetrain.launch.supervision.kept_memory import memory_files
 from drivetrain.launch.supervision.names import RankName, plain_name
 from drivetrain.launch.supervision.watchdog import descendants, kill
 from drivetrain.parallel.mesh import Mesh
@@ -46,9 +47,10 @@ class ForkedWorker:
     ) -> None:
         """Forks the rank. One that is `alone` exits as any program does, closing a reward function's files."""
         ours, self._theirs = multiprocessing.Pipe()
+        task = RankTask(job, config.timeout, rank, name, memory_files([rank]))
         if not (pid := os.fork()):
             ours.close()
-            if work(RankTask(job, config.timeout, result_rank=rank, name=name), rank, mesh, self._theirs) and alone:
+            if work(task, rank, mesh, self._theirs) and alone:
                 sys.exit()
             wait_to_be_ended()
         self.rank, self.alone, self._process = rank, alone, psutil.Process(pid)

@@ -22,7 +22,8 @@ from drivetrain.engine.hardware import available_cores, device_count, device_typ
 from drivetrain.errors import InputError
 from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.process import DYING_SECONDS, Pipes, RpcHandler, wait_to_be_ended, work
-from drivetrain.launch.rank import PRELOADED, Event, Job, PickledJob, ProcessGroupSpec, RankTask, Result
+from drivetrain.launch.rank import FOR_FSDP, PRELOADED, Event, Job, PickledJob, ProcessGroupSpec, RankTask, Result
+from drivetrain.launch.supervision.kept_memory import memory_files
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.launch.supervision.watchdog import descendants, kill
@@ -39,13 +40,14 @@ def run(
     """Runs the job on new processes. `rpc_handler` serves rank 0's calls of `ask_launcher`."""
     device = device_type(config.device, distributed=True)
     group_spec = ProcessGroupSpec(dims, device, cores_each(dims, config, device))
-    modules = [*PRELOADED, __name__, "torch.distributed.fsdp"]
+    modules = [*PRELOADED, __name__, *(FOR_FSDP if dims.shards > 1 else ())]
     multiprocessing.set_forkserver_preload([*modules, "drivetrain.launch.forkserver"])
     forks = isinstance(attempts, Restarts) and can_fork(modules)  # that saves importing everything a second time
     sent = job if forks else PickledJob(job)
 
     def attempt() -> Result:
-        return _attempt(RankTask(sent, config.timeout, name=dims.rank_name), group_spec, config, forks, rpc_handler)
+        task = RankTask(sent, config.timeout, name=dims.rank_name, memory_files=memory_files(range(dims.workers)))
+        return _attempt(task, group_spec, config, forks, rpc_handler)
 
     return attempts.run(attempt)
 
@@ -58,10 +60,10 @@ def _attempt(
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     pipes, ranks = Pipes([], config, task.name), list[Any]()
-    rewarding = [0, *group_spec.dims.role_ranks.get("reward", ())]
+    firsts = [0, *(own[0] for own in group_spec.dims.role_ranks.values())]  # the user's code runs on these
 
     def poll() -> list[Event]:
-        pipes.tend(*(ranks[rank].pid for rank in rewarding))
+        pipes.tend(*(ranks[rank].pid for rank in firsts))
         ended = [(rank, process.exitcode) for rank, process in enumerate(ranks) if process.exitcode is not None]
         readers: list[Any] = wait(pipes.ends, 0 if ended else 0.1)
         events = [reader.recv() for reader in readers]

@@ -33,6 +33,8 @@ Event = tuple[Any, ...]
 
 PRELOADED = ["drivetrain.launch.start", "transformers.models.auto.tokenization_auto"]
 """Imported once, in the process that ranks are forked from."""
+FOR_FSDP = ["torch.distributed.fsdp", "torch._dynamo"]
+"""Likewise, if the weights are sharded. Each restart would spend seconds on them."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class RankTask:
     timeout: float
     result_rank: int = 0  # the rank whose result it wants
     name: RankName = plain_name
+    memory_files: dict[int, str] = field(default_factory=dict)  # by rank
     log_level: int = field(default_factory=log.getEffectiveLevel)
     history: tuple[float, int] = field(default_factory=lambda: (current.began, current.restarts))
 
@@ -100,6 +103,7 @@ def serve(task: RankTask, rank: int, mesh: Callable[[], Mesh], send: Callable[[E
     display.set(lambda *arguments: _ProgressRelay(send, arguments))
     current.stepped = lambda: send(("step", rank, current.step))
     (current.began, current.restarts), current.stoppable = task.history, False
+    current.memory_file = task.memory_files.get(rank)
     try:
         with silence() if rank else nullcontext(), observed(rank, task.timeout, lambda now: send(("status", now))):
             result = task.job(mesh())

@@ -13,7 +13,7 @@ from drivetrain.engine.hardware import available_cores, device_count, device_typ
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.launch.forked_worker import can_fork
 from drivetrain.launch.network import bind_gloo, outward_address, source_address
-from drivetrain.launch.rank import Job, ProcessGroupSpec, Result, lost_peer
+from drivetrain.launch.rank import FOR_FSDP, PRELOADED, Job, ProcessGroupSpec, Result, lost_peer
 from drivetrain.launch.rendezvous import Meeting, Member, meet
 from drivetrain.launch.supervision.board import StatusBoard
 from drivetrain.launch.supervision.restarts import Restarts, SingleAttempt
@@ -48,7 +48,7 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: 
     join = partial(_mesh, dims, config, rank)
     try:
         meeting = _meet(dims, config.timeout, rank)
-        if isinstance(attempts, Restarts) and can_fork():
+        if isinstance(attempts, Restarts) and can_fork([*PRELOADED, *(FOR_FSDP if dims.shards > 1 else ())]):
             agent = Agent(job, config, meeting, rank, name, join)
             return attempts.run(agent.attempt, lambda: agent.records)
 

@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import count
 
 import psutil
@@ -12,6 +13,7 @@ from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.errors import DrivetrainError, InputError, OutOfMemory, RankLost, RetryableError
 from drivetrain.launch.rank import Result
+from drivetrain.launch.supervision.kept_memory import keeping_memory
 from drivetrain.launch.supervision.signals import heeding
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.incidents import Incidents
@@ -41,7 +43,7 @@ class Restarts(SingleAttempt):
     def run(self, attempt: Callable[[], Result], records: Callable[[], bool] = lambda: True) -> Result:
         """Runs attempts until one succeeds, or fails in a way that a restart cannot mend."""
         before, numbers, current.stop = None, count(), 0
-        with heeding():
+        with heeding(), keeping_memory() if self.limit else nullcontext():
             while True:
                 current.restarts, current.stoppable = next(numbers), False
                 try:

@@ -2,13 +2,14 @@
 
 import math
 import socket
+import threading
 import time
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 
-from drivetrain.activity import current
+from drivetrain.activity import SAVING_THREAD, current
 from drivetrain.config.run import RunConfig
 from drivetrain.errors import StopRequested
 from drivetrain.parallel.comm_stats import comm_stats
@@ -24,6 +25,7 @@ class Due(NamedTuple):
 
     save: bool
     stop: StopRequested | None
+    copy: bool  # renew the in-memory checkpoint
 
 
 class Clock:
@@ -43,19 +45,26 @@ class Clock:
             self._count(line)
             since = max(since, line["ended"])
         self._stragglers = Stragglers(mesh.world.all_gather_object(socket.gethostname()))
-        self._saved = self._ticked = time.time()
+        self._saved = self._copied = self._ticked = time.time()
         # Of an attempt that failed, only the steps that it saved are worth anything.
         self._ended, kind = min(since, self._ticked), "restarts" if current.restarts else "start-up"
         current.spent = defaultdict(float, {kind: self._ticked - self._ended})
         comm_stats.take()
 
-    def tick(self, step: int, cost: SaveCost) -> Due:
-        """Logs a step's timings, and says whether to save or stop. Call it on all ranks after each step."""
+    def tick(self, step: int, cost: SaveCost, copy_cost: float = math.inf) -> Due:
+        """Logs a step's timings, and says whether to save or stop. Call it on all ranks after each step.
+
+        `copy_cost` is the seconds that an in-memory checkpoint takes, if the run can have one.
+        """
         now, margin = time.time(), time.time() - self._ticked + cost.duration
-        unsaved = now - self._saved + (now - self._ticked) / 2  # so that the nearest step is saved
-        shared = self._all_gather(*self._stop_reasons(margin), unsaved, now - current.began, *cost, *comm_stats.take())
-        signals, late, due, age, costs, durations, work, busy, waited = shared
-        save = due[0] >= save_interval(self.settings, SaveCost(max(costs), max(durations)), age[0])
+        ahead = now + (now - self._ticked) / 2  # so that the nearest step is saved
+        is_saving = any(thread.name == SAVING_THREAD for thread in threading.enumerate())
+        ages = ahead - self._saved, ahead - self._copied, now - current.began
+        shared = self._all_gather(*self._stop_reasons(margin), *ages, *cost, copy_cost, is_saving, *comm_stats.take())
+        signals, late, unsaved, uncopied, age, costs, durations, copy_costs, saving, work, busy, waited = shared
+        has_copy = math.isfinite(max(copy_costs))
+        save = unsaved[0] >= save_interval(self.settings, SaveCost(max(costs), max(durations)), age[0], has_copy)
+        copy = not any(saving) and uncopied[0] >= copy_interval(max(copy_costs), age[0])
         spent, current.spent = current.spent, defaultdict(float)
         spent["other"] = max(now - self._ended - sum(spent.values()), 0)
         seconds = {name: round(value, 6) for name, value in spent.items()}
@@ -65,10 +74,13 @@ class Clock:
         self._ended = self._ticked = now
         for message in self._stragglers.note(work, busy) if self.mesh.is_rank0 else ():
             self.incidents.warn("straggler", step, message)
-        return Due(save, _stop(signals, late))
+        return Due(save, _stop(signals, late), copy)
 
     def saved(self) -> None:
-        self._saved = time.time()
+        self._saved = self._copied = time.time()
+
+    def copied(self) -> None:
+        self._copied = time.time()
 
     def check(self) -> None:
         """Raises if the run must stop. It is for long work within a step that keeps its own results."""
@@ -92,17 +104,28 @@ class Clock:
         self.waited += line["waiting"]
 
 
-def save_interval(settings: RunConfig, cost: SaveCost, age: float) -> float:
-    """The seconds between checkpoints.
+def save_interval(settings: RunConfig, cost: SaveCost, age: float, has_copy: bool = False) -> float:
+    """The seconds between checkpoints on disk.
 
-    By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work.
+    By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work,
+    unless the run `has_copy` in memory for that.
     """
     if settings.save_seconds is not None or not settings.save_every:
         return settings.save_seconds or math.inf
     seconds = min(max(100 * cost.work, 60), 1800)
-    if current.restarts:
-        seconds = min(seconds, math.sqrt(2 * cost.work * age / current.restarts))
+    if not has_copy:
+        seconds = min(seconds, _young(cost.work, age))
     return max(seconds, 2 * cost.duration)
+
+
+def copy_interval(cost: float, age: float) -> float:
+    """The seconds between in-memory checkpoints. They take 0.5% of the time, and after faults as Young's rule says."""
+    return min(max(200 * cost, 5), _young(cost, age))
+
+
+def _young(cost: float, age: float) -> float:
+    """The interval that loses the least time to checkpoints and to faults, at the rate at which those have come."""
+    return math.sqrt(2 * cost * age / current.restarts) if current.restarts else math.inf
 
 
 def _stop(signals: list[float], late: list[float]) -> StopRequested | None:
