@@ -168,7 +168,7 @@ def test_a_roles_reward_that_fails_saves_the_run(online_config):
     ):
         drivetrain.online(online_config, ALL, {"reward.function": failing, "online.staleness": 1})
     with pytest.raises(InputError, match=r"reward\.function nowhere\.py:f"):
-        drivetrain.online(online_config, ALL, {"reward.function": "nowhere.py:f"})
+        drivetrain.online(online_config, ALL, {"reward.function": "nowhere.py:f", "run.on_change": "new"})
 
 
 @pytest.mark.processes
