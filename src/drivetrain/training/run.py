@@ -41,6 +41,7 @@ from drivetrain.training.fingerprints import Fingerprints
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.guard import Attempt, Guard, Update
 from drivetrain.training.memory import RunMemory
+from drivetrain.training.memory_checkpoint import MemoryCheckpoint
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite, not_finite
@@ -101,9 +102,10 @@ class Run:
         self._inner: Run | None = None
         self._cold: Path | None = None  # the cold start's model, once that is the source
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self.step = self._completed = current.step = self._checkpoints.last_intact(data.start_step)
+        self._in_memory, saved = MemoryCheckpoint(folder, mesh), self._checkpoints.last_intact(data.start_step)
+        self.step = self._completed = current.step = self._in_memory.last_step(saved)
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
-        self.resumed_from = folder.checkpoint(self.step) if self.step > data.start_step else None
+        self.resumed_from = folder.checkpoint(saved) if saved > data.start_step else None
         """The checkpoint that this attempt goes on from."""
         self.checkpoint_files: dict[str, Callable[[], Callable[[Path], None]]] = {}
         """A recipe's own files in each checkpoint, by name. Each function returns what writes that step's."""
@@ -294,7 +296,8 @@ class Run:
                 if self._due(self.total_steps, every, round_steps):
                     self._evaluate(evaluate)
                 checkpoints.check()
-                due = clock.tick(self.step, checkpoints.cost(policy))
+                copy_cost = math.inf if self.checkpoint_files else self._in_memory.cost(policy)
+                due = clock.tick(self.step, checkpoints.cost(policy), copy_cost)
                 if due.stop and self.step < self._stop_step:
                     raise due.stop
                 counted = self._due(self._stop_step, settings.save_every, round_steps)
@@ -303,6 +306,10 @@ class Run:
                     is_last = self.step == self.total_steps
                     checkpoints.start(policy, self.step, self._extras(), not counted, last=is_last)
                     clock.saved()
+                    self._in_memory.follow(self.step)
+                elif due.copy and not self._unfinished:  # it holds the policy's state and nothing else
+                    self._in_memory.take(policy, self.step)
+                    clock.copied()
 
     def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
         """Runs the body of the recipe's loop once."""
@@ -368,6 +375,7 @@ class Run:
             self._unfinished = Round.read(checkpoint / ROUND_FILE)
         inherited = None if checkpoint else self.data.optimizer_state()
         engine = Engine(source, compute, self.schedule, checkpoint, self.mesh, self.lora)
+        self._in_memory.restore(engine)
         if inherited:
             engine.take_over(inherited.read, inherited.steps)
         return engine
