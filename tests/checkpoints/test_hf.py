@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import drivetrain
 from drivetrain import InputError
-from drivetrain.checkpoints import export
+from drivetrain.checkpoints import export_plan
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import ModelConfig
 from drivetrain.engine.losses import CrossEntropyLoss
@@ -53,7 +53,7 @@ def copy_of(model_of, tmp_path):
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_transformers_gets_the_trained_logits_from_a_sharded_export(model_of, variant, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(export_plan, "SHARD_BYTES", 60_000)
     engine = trained(model_of(variant))
     engine.export(tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1

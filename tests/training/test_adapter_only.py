@@ -79,7 +79,7 @@ def test_a_longer_run_keeps_the_earlier_adapter_and_is_unfinished_until_its_new_
 
 
 def test_an_adapter_whose_merged_model_failed_is_no_finished_run(lora, alone):
-    failing = mock.patch("drivetrain.checkpoints.export.export_model", side_effect=RunError("the disk is full"))
+    failing = mock.patch("drivetrain.checkpoints.export.export_together", side_effect=RunError("the disk is full"))
     with failing, pytest.raises(RunError, match="the disk is full"):
         drivetrain.sft(lora)
     run = lora["run.dir"]

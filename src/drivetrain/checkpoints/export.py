@@ -1,11 +1,13 @@
 """Writes a folder that transformers loads, and one that PEFT does."""
 
 import copy
+import secrets
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +15,27 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints import remote_code_tokenizer
-from drivetrain.checkpoints.compressed import compressed, quantization_config, rounded_keys
-from drivetrain.checkpoints.hf import stored_tensors
+from drivetrain.checkpoints.compressed import quantization_config
+from drivetrain.checkpoints.export_plan import ExportPlan, NamedTensors, Share
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.model_card import Training, write_card
 from drivetrain.checkpoints.peft.rope import write_rope
 from drivetrain.checkpoints.peft.writing import write_adapter
 from drivetrain.checkpoints.public_names import remove_local_paths
 from drivetrain.checkpoints.quantized_base import record_scheme
+from drivetrain.checkpoints.ranks import Ranks, SingleRank, on_all_ranks
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.checkpoints.tensor_files import INDEX
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
-from drivetrain.model.canonical import canonical_roles, canonical_shapes, transformers_names
+from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.implementation import exported_config
-from drivetrain.model.names import EMBEDDING, HEAD, SCORE
-from drivetrain.model.roles import Role
-from drivetrain.model.spec import ModelSpec
-from drivetrain.model.transformers_backbone import build
-from drivetrain.storage import publish, write_json, write_tensors
+from drivetrain.model.names import EMBEDDING, HEAD
+from drivetrain.storage import partial_path, publish, write_json
 
-SHARD_BYTES = 2**30
-
-NamedTensors = Iterable[tuple[str, Tensor]]
+Fetch = Callable[[list[list[str]], Mapping[str, torch.dtype]], NamedTensors]
+"""A function that gives this rank's canonical tensors, from each rank's names and the types that are wide enough."""
 
 
 @dataclass(frozen=True)
@@ -59,25 +57,62 @@ class ExportSettings:
 def export_model(
     destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None, training: Training | None = None
 ) -> None:
-    """Writes the canonical tensors, in their order, with a card and the source's config, tokenizer and stop tokens.
+    """`export_together` in one process, from all the canonical tensors in their order."""
+    export_together(destination, source, lambda wanted, dtypes: tensors, dtype, training, SingleRank())
 
-    With no dtype, each tensor keeps the one that it has in the source.
+
+def export_together(
+    destination: Path, source: ModelSource, fetch: Fetch, dtype: str | None, training: Training | None, ranks: Ranks
+) -> None:
+    """Writes the weights, with a card and the source's config, tokenizer and stop tokens. Every rank must call it.
+
+    The folder appears once it is whole, and if any rank cannot write, all raise that. With no dtype, each tensor keeps
+    the one that it has in the source.
     """
-    planned = outline(source, dtype)
+    plan, folder = ExportPlan(source, dtype), partial_path(destination)
+    together = partial(on_all_ranks, ranks, destination)
+
+    def begin() -> str:
+        publishing.enter_context(publish(destination)).mkdir()
+        _write_description(folder, source, dtype, training)
+        plan.write_index(folder)
+        (mark := folder / f".{secrets.token_hex(8)}").touch()
+        return mark.name
+
+    def write() -> None:
+        tensors = iter(fetch([share.names for share in shares], plan.dtypes))
+        try:
+            plan.write(folder, shares[ranks.rank], tensors)
+        except OSError:
+            deque(tensors if ranks.size > 1 else (), 0)  # the others still need this rank's shards
+            raise
+        deque(tensors, 0)
+
+    def commit() -> None:
+        with publishing.pop_all():
+            if ranks.rank == 0:
+                mark.unlink()
+
+    with ExitStack() as publishing:
+        mark = folder / together(lambda: ranks.rank == 0 and begin())[0]
+        # A client may save to a folder that only rank 0's host has.
+        sees_it = together(mark.exists)
+        unassigned = iter(plan.shares(sum(sees_it)))
+        shares = [next(unassigned) if sees else Share() for sees in sees_it]
+        together(write)
+        together(commit)
+
+
+def _write_description(folder: Path, source: ModelSource, dtype: str | None, training: Training | None) -> None:
+    """Writes all of a model's folder but its weights."""
     dtype = dtype or str(source.weights.dtype(EMBEDDING) if source.weights else torch.float32).removeprefix("torch.")
     config = _config(source) | {"dtype": dtype, "torch_dtype": dtype}
-    stored = _stored(source, tensors, source.spare_tensor)
-    if qat := source.spec.qat:
+    if source.spec.qat:
         config["quantization_config"] = quantization_config(source.spec, config)
-        keys = rounded_keys(source.spec, partial(_stored, source, spare=source.spare.__getitem__))
-        planned, stored = dict(compressed(planned.items(), keys, qat.scheme)), compressed(stored, keys, qat.scheme)
-    with publish(destination) as folder:
-        folder.mkdir()
-        write_json(folder / "config.json", config)
-        _write_tokenizer(folder, source)
-        remove_local_paths(folder)
-        write_card(folder, source, training)
-        _write_weights(folder, planned, stored)
+    write_json(folder / "config.json", config)
+    _write_tokenizer(folder, source)
+    remove_local_paths(folder)
+    write_card(folder, source, training)
 
 
 def write_tokenizer_files(folder: Path, source: ModelSource) -> None:
@@ -108,16 +143,23 @@ def check_tokenizer(source: ModelSource) -> None:
 
 
 def export_adapted(
-    destination: Path, source: ModelSource, lora: LoraConfig, trained: dict[str, Tensor], settings: ExportSettings
+    destination: Path,
+    source: ModelSource,
+    lora: LoraConfig,
+    trained: dict[str, Tensor],
+    settings: ExportSettings,
+    ranks: Ranks | None = None,
 ) -> None:
     """Writes a LoRA run's adapter, and unless the settings say otherwise, the model with it merged in.
 
-    The base is read again, as training may have rounded its copy. Random weights are stored nowhere that an adapter
-    could name, so with those there is only the merged model.
+    The base is read again, as training may have rounded its copy, and each rank reads the part that it writes. Random
+    weights are stored nowhere that an adapter could name, so with those there is only the merged model.
     """
+    ranks, beside = ranks or SingleRank(), adapter_beside(destination)
     source.open()
     if source.weights:
-        _export_adapter(adapter_beside(destination), source, lora, trained, settings.training)
+        write = partial(_export_adapter, beside, source, lora, trained, settings.training)
+        on_all_ranks(ranks, beside, lambda: ranks.rank == 0 and write())
     if not settings.merged:
         return
     changes, result = source.adapter_weights(trained, lora), copy.copy(source)
@@ -125,15 +167,15 @@ def export_adapted(
         result.config = copy.deepcopy(source.config)
         result.untie()
 
-    def merged() -> Iterator[tuple[str, Tensor]]:
-        read, initial = source.reader(), source.initial
-        for name, size in canonical_shapes(replace(result.spec, mtp_depth=0)).items():
+    def merged(wanted: list[list[str]], dtypes: object) -> Iterator[tuple[str, Tensor]]:
+        read, initial, sizes = source.reader(), source.initial, canonical_shapes(result.spec)
+        for name in wanted[ranks.rank]:
             if name in (EMBEDDING, HEAD):
                 yield name, changes.merged(name, initial.merged(name, changes.replaced(name, initial.unmerged(name))))
             else:
-                yield name, changes.merged(name, changes.replaced(name, read(name, size)))
+                yield name, changes.merged(name, changes.replaced(name, read(name, sizes[name])))
 
-    export_model(destination, result, merged(), settings.dtype, settings.training)
+    export_together(destination, result, merged, settings.dtype, settings.training, ranks)
 
 
 def _export_adapter(
@@ -196,53 +238,3 @@ def _write_tokenizer(folder: Path, source: ModelSource, generation: bool = True)
     if source.remote_code_tokenizer:
         remote_code_tokenizer.copy(source.remote_code_tokenizer, folder)
     return None
-
-
-def outline(source: ModelSource, dtype: str | None) -> dict[str, Tensor]:
-    """The tensors that an export will hold, without their values."""
-
-    def empty(name: str, size: tuple[int, ...]) -> Tensor:
-        name = EMBEDDING if name == HEAD and source.weights and source.weights.spec.tied_embeddings else name
-        name = EMBEDDING if name == SCORE and source.weights and not source.weights.spec.num_labels else name
-        kind = source.weights.dtype(name) if source.weights and not dtype else getattr(torch, dtype or "float32")
-        return torch.empty(size, dtype=fixed.get(name, kind), device="meta")
-
-    fixed = _fixed_dtypes(source.spec)
-    kept = {name: empty(name, size) for name, size in canonical_shapes(replace(source.spec, mtp_depth=0)).items()}
-    stored = _stored(source, kept.items(), source.spare.__getitem__)
-    return {name: tensor if tensor.is_meta else tensor.to("meta", kept[EMBEDDING].dtype) for name, tensor in stored}
-
-
-def _stored(source: ModelSource, tensors: NamedTensors, spare: Callable[[str], Tensor]) -> NamedTensors:
-    """Canonical tensors as the files hold them. `spare` reads those that transformers does not load, which follow."""
-    spec = replace(source.spec, mtp_depth=0)
-    stored = source.stored_layout.stored(tensors, spec) if spec.config else stored_tensors(tensors, spec)
-    return chain(stored, ((key, spare(key)) for key in source.spare))
-
-
-def _fixed_dtypes(spec: ModelSpec) -> dict[str, torch.dtype]:
-    """The canonical tensors that transformers never narrows, with their types."""
-    if not spec.config:
-        return {name: torch.float32 for name, role in canonical_roles(spec).items() if role is Role.EXPERT_BIAS}
-    model = build.skeleton(build.current_config(spec))
-    return {name: kind for name, own in transformers_names(spec).items() if (kind := build.fixed_dtype(model, own[0]))}
-
-
-def _write_weights(folder: Path, planned: dict[str, Tensor], tensors: NamedTensors) -> None:
-    """Writes the tensors in shards that are named as transformers names them."""
-    shards: list[dict[str, Tensor]] = []
-    total = room = 0
-    for name, tensor in planned.items():
-        if tensor.nbytes > max(room, 0):
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name], room, total = tensor, room - tensor.nbytes, total + tensor.nbytes
-
-    values = (tensor for _, tensor in tensors)
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_tensors(folder / file, shard, values)
-        files |= dict.fromkeys(shard, file)
-    if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})

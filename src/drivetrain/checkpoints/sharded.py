@@ -5,7 +5,6 @@ Each rank writes the shards that it owns, and reads whichever overlap its own. S
 
 import json
 import math
-import socket
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,13 +12,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from drivetrain import storage
 from drivetrain.checkpoints.moments import SCALES, decode_moment, encode_moment
+from drivetrain.checkpoints.ranks import Ranks, on_all_ranks
 from drivetrain.errors import InputError, RunError
 from drivetrain.model.canonical import Region, TensorShard, full_region, overlap, slices_in
 
@@ -44,18 +44,6 @@ class StepCounts(NamedTuple):
     inherited: int = 0  # Adam's updates before the run, if it took over the moments
 
 
-class Ranks(Protocol):
-    """The processes that save or load together."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def all_gather_object(self, value: Any) -> list[Any]: ...
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """This rank's part of a checkpoint."""
@@ -73,11 +61,11 @@ class Snapshot:
         is_rank0, folder = ranks.rank == 0, storage.partial_path(destination)
         shards = self.state["model"]
         regions = {name: [[side.start, side.stop] for side in shard.region] for name, shard in shards.items()}
-        on_all_ranks = partial(_on_all_ranks, ranks, destination)
+        together = partial(on_all_ranks, ranks, destination)
         with ExitStack() as publishing:
             publishing.callback(self.released.set)
-            on_all_ranks(lambda: is_rank0 and publishing.enter_context(storage.publish(destination)))
-            parts = on_all_ranks(lambda: (self._write(folder, ranks.rank), regions))
+            together(lambda: is_rank0 and publishing.enter_context(storage.publish(destination)))
+            parts = together(lambda: (self._write(folder, ranks.rank), regions))
 
             def commit() -> None:
                 with publishing.pop_all():
@@ -85,7 +73,7 @@ class Snapshot:
                         storage.sync(log)
                         storage.write_json(folder / "manifest.json", self._manifest(parts), indent=None)
 
-            on_all_ranks(commit)
+            together(commit)
 
     def _write(self, folder: Path, part: int) -> dict[str, str]:
         """Writes this rank's files, and returns their checksums by name."""
@@ -167,20 +155,6 @@ def checkpoint_reader(folder: Path, sizes: TensorSizes) -> Callable[[str], Tenso
         return shard.view
 
     return read
-
-
-def _on_all_ranks(ranks: Ranks, destination: Path, action: Callable[[], Any]) -> list[Any]:
-    """Runs a write on every rank and all_gathers the results. If it fails on any rank, all raise that error."""
-    try:
-        with storage.writing(destination):
-            result = action()
-    except RunError as error:
-        where = f"rank {ranks.rank} on {socket.gethostname()}: " if ranks.size > 1 else ""
-        result = RunError(f"{where}{error}")
-    results = ranks.all_gather_object(result)
-    if failures := [each for each in results if isinstance(each, RunError)]:
-        raise failures[0]
-    return results
 
 
 def _crc32(path: Path) -> str:

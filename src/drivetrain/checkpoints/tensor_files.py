@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints.quantized_files import take_quantized
+from drivetrain.checkpoints.ranks import checksums
 from drivetrain.errors import InputError
-from drivetrain.storage import DTYPES, checksum, open_tensors, read_json
+from drivetrain.storage import DTYPES, open_tensors, read_json
 
 INDEX = "model.safetensors.index.json"
 
@@ -43,7 +44,7 @@ class TensorFiles:
         return self.quantized[name].scheme if name in self.quantized else None
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(" ".join(map(checksum, self.files)).encode()).hexdigest()
+        return hashlib.sha256(" ".join(checksums(self.files)).encode()).hexdigest()
 
     def _stored(self, name: str, expert: int | None = None) -> Tensor:
         # Opened anew each time, so that the pages of tensors already read are let go.

@@ -90,6 +90,14 @@ class StoredLayout:
             made = converter.convert(group.first, model=self.model, config=self.model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
+    def groups_of(self, spec: ModelSpec) -> dict[str, list[str]]:
+        """For each canonical tensor, names that it shares with those that `stored` needs together with it."""
+        names = transformers_names(spec)
+        return {
+            name: [place.stored, *(self.groups[each].first for each in names[place.stored] if each in self.groups)]
+            for name, place in state_places(spec).items()
+        }
+
     def stored(self, tensors: Iterable[tuple[str, Tensor]], spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
         """Canonical tensors as the files had them. A group's wait until all of them have come."""
         from transformers.core_model_loading import revert_weight_conversion

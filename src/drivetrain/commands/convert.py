@@ -8,7 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from drivetrain.checkpoints.description import cautions, describe
-from drivetrain.checkpoints.export import ExportSettings, export_adapted, export_model, outline
+from drivetrain.checkpoints.export import ExportSettings, export_adapted, export_model
+from drivetrain.checkpoints.export_plan import outline
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.megatron.checkpoint import find_iteration
 from drivetrain.checkpoints.model_card import Training

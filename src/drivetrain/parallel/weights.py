@@ -35,6 +35,7 @@ from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import apply_cp
 from drivetrain.parallel.data import ParameterStore, Replicated, Sharded
 from drivetrain.parallel.dims import head_share, stage_layers
+from drivetrain.parallel.exchange import fill_together
 from drivetrain.parallel.expert_biases import ExpertBiases
 from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
@@ -206,11 +207,16 @@ class ParallelModel:
         return stages
 
     def load_weights(
-        self, read: Callable[[str, tuple[int, ...]], Tensor], threads: int = 1, trained: bool = True
+        self,
+        read: Callable[[str, tuple[int, ...]], Tensor],
+        threads: int = 1,
+        trained: bool = True,
+        drawn: bool = False,
     ) -> None:
         """Loads the master weights, or only those that are not `trained`, and any buffers.
 
-        `read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time.
+        `read` gives a whole canonical tensor, from its name and size. Each thread holds one at a time. If they are
+        `drawn`, the ranks that share a copy of the weights share that work too, and every rank must call it.
         """
 
         def fill_one(name: str, shard: TensorShard) -> None:
@@ -219,13 +225,21 @@ class ParallelModel:
         shards = {
             name: each for name, each in self.shards(self.masters).items() if trained or not self.is_trainable(name)
         }
-        with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
+        if drawn and len(team := self._ranks_of_copy()) > 1:
+            fill_together(self.mesh.world, team, shards, self.canonical_shapes, read, threads)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list((pool.map if threads > 1 else map)(fill_one, shards, shards.values()))
         for name, master in self.masters.items():
             if name in self._rounded_once:
                 master.copy_(self._rounded_once[name](master))
         if self.spec.config:
             self._load_buffers(read)
+
+    def _ranks_of_copy(self) -> list[int]:
+        """The ranks that hold one copy of this rank's stages among them."""
+        world, place = self.mesh.world, (self.mesh.pp_group.rank, self.mesh.replica_group.rank)
+        return sorted({rank for rank, theirs in world.all_gather_object((world.rank, place)) if theirs == place})
 
     def load_quantized(self, read: ReadMatrix, factors: ReadFactors) -> None:
         """Fills the quantised matrices, one at a time, from the stored ones and any earlier adapters' factors."""
