@@ -110,7 +110,7 @@ def test_replicas_that_need_unequally_many_rounds_stay_in_step(model_of):
         slow({"cp": 2, "workers": 6, "shards": 2, "ep": 3}),
         slow({"cp": 2, "workers": 8, "pp": 2, "ep": 4}),
     ],
-    ids=str,
+    ids=lambda layout: "-".join(f"{key}{size}" for key, size in layout.items()),
 )
 def test_every_family_and_task_equals_one_process(model_of, layout):
     variants = ["qwen3.5-moe", "deepseek", "gpt-oss", "qwen2-moe-mixed"] + ["gpt2"] * ("ep" not in layout)

@@ -90,7 +90,7 @@ def test_tokens_travel_while_the_other_half_computes_and_ranks_keep_one_order(mo
         slow({"ep": 2, "pp": 2, "workers": 8}),
         slow({"ep": 2, "pp": 2, "tp": 2, "cp": 2}),
     ],
-    ids=str,
+    ids=lambda layout: "-".join(f"{key}{size}" for key, size in layout.items()),
 )
 def test_every_family_and_task_equals_one_process(model_of, layout):
     rng, runs = random.Random(str(layout)), []
