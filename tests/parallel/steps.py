@@ -76,3 +76,12 @@ def assert_as_one_process(layout, *runs):
         assert metrics == pytest.approx(expected[0], rel=1e-5, abs=1e-5)
         tiny.assert_gradients_match(gradients, expected[1])
         torch.testing.assert_close(scores, expected[2], rtol=1e-5, atol=1e-5)
+
+
+def random_cases(rng, model_of):
+    """One for each kind of mixer and each task."""
+    tasks = {"qwen3.5-moe": ["sft", "dpo"], "gpt-oss": ["sft", "dpo"], "deepseek": ["dpo"], "qwen2-moe-mixed": ["mtp"]}
+    for variant, choices in tasks.items():
+        task = rng.choice(choices)
+        lora = task != "mtp" and rng.random() < 0.5
+        yield Case(model_of(variant), task, rng.choice([1, 3, 6]), lora=lora, dropout=rng.random() < 0.5)

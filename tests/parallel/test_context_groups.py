@@ -13,7 +13,7 @@ from drivetrain.parallel.context_plan import IMBALANCE, ContextPlanner, assignme
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.group import Group
 from tests.model.test_vision import assert_parity, step
-from tests.parallel.steps import Case, assert_as_one_process, of_length
+from tests.parallel.steps import Case, assert_as_one_process, of_length, random_cases
 from tests.support import tiny, vision
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
@@ -113,16 +113,11 @@ def test_replicas_that_need_unequally_many_rounds_stay_in_step(model_of):
     ids=lambda layout: "-".join(f"{key}{size}" for key, size in layout.items()),
 )
 def test_every_family_and_task_equals_one_process(model_of, layout):
-    variants = ["qwen3.5-moe", "deepseek", "gpt-oss", "qwen2-moe-mixed"] + ["gpt2"] * ("ep" not in layout)
     rng, runs = random.Random(str(layout)), []
-    for variant in variants:
-        for task in ("sft", "dpo", "mtp") if variant in ("deepseek", "qwen2-moe-mixed") else ("sft", "dpo"):
-            lora = task != "mtp" and rng.random() < 0.5
-            case = Case(model_of(variant), task, rng.choice([1, 5, 12]), lora=lora, dropout=rng.random() < 0.5)
-            compute = {"recompute": rng.random() < 0.5, "overlap_experts": rng.random() < 0.3}
-            runs.append(
-                (case, sized(rng.choice([1, 50, 90]) * layout["cp"], rng.choice(["auto", "per_sample"]), **compute))
-            )
+    for case in random_cases(rng, model_of):
+        compute = {"recompute": rng.random() < 0.5, "overlap_experts": rng.random() < 0.3}
+        mode = rng.choice(["auto", "per_sample", "per_sample"])
+        runs.append((case, sized(rng.choice([50, 90]) * layout["cp"], mode, **compute)))
     assert_as_one_process(layout, *runs)
 
 

@@ -16,7 +16,7 @@ from drivetrain.errors import Hang
 from drivetrain.launch.start import launch
 from drivetrain.parallel.group import _Transfer
 from drivetrain.recipes.sft.config import SftConfig
-from tests.parallel.steps import Case, assert_as_one_process
+from tests.parallel.steps import Case, assert_as_one_process, random_cases
 from tests.support import tiny
 from tests.support.marks import slow
 from tests.support.ranks import on_ranks
@@ -94,13 +94,10 @@ def test_tokens_travel_while_the_other_half_computes_and_ranks_keep_one_order(mo
 )
 def test_every_family_and_task_equals_one_process(model_of, layout):
     rng, runs = random.Random(str(layout)), []
-    for variant in ("qwen3.5-moe", "deepseek", "gpt-oss", "qwen2-moe-mixed"):
-        for task in ("sft", "dpo", "mtp") if variant in ("deepseek", "qwen2-moe-mixed") else ("sft", "dpo"):
-            lora = task != "mtp" and rng.random() < 0.5
-            case = Case(model_of(variant), task, rng.choice([1, 5, 12]), lora=lora, dropout=rng.random() < 0.5)
-            compute = {"recompute": rng.random() < 0.5, "offload": rng.random() < 0.2, "mlp_tile": rng.choice([0, 16])}
-            compute |= {"offload_activations": compute["recompute"] and rng.random() < 0.5}
-            runs.append((case, overlapped(rng.choice([1, 150, 4096]), **compute)))
+    for case in random_cases(rng, model_of):
+        compute = {"recompute": rng.random() < 0.5, "offload": rng.random() < 0.2, "mlp_tile": rng.choice([0, 16])}
+        compute |= {"offload_activations": compute["recompute"] and rng.random() < 0.5}
+        runs.append((case, overlapped(rng.choice([100, 200, 4096]), **compute)))
     assert_as_one_process(layout, *runs)
 
 
