@@ -1,52 +1,63 @@
 """`generate` at the terminal: one prompt, a file of them, or a chat."""
 
-import json
 import sys
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 
-from drivetrain.cli.output import shown, typed_lines, writable, write
+from drivetrain.cli.output import shown, typed_lines, writable, write, written_in_parts
 from drivetrain.commands.config import GenerateConfig
-from drivetrain.commands.generate import GenerateCommand
+from drivetrain.commands.generate import ROWS_AT_ONCE, GenerateCommand, as_lines, input_rows, token_count
 from drivetrain.console import log
 from drivetrain.data.chat.messages import Message
-from drivetrain.data.readers.files import Row, data_path, read_rows
+from drivetrain.data.readers.files import data_path
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import choose_device
 from drivetrain.errors import InputError, blame
 from drivetrain.generation.request import Reply
 from drivetrain.launch import start, torchrun
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.results import Completion
 
 
 def reply_to_rows(config: GenerateConfig, prompt: str | None, source: str | None, destination: str | None) -> None:
     """Replies to `--prompt` or to each row of `--input`, and prints or writes the completions."""
-    rows = [("--prompt", {"prompt": prompt})] if source is None else _rows(source)
-    if not rows:
-        raise InputError(f"{source} has no rows")
+    file = None if source is None else data_path(source)
+    rows = iter([("--prompt", {"prompt": prompt})]) if file is None else input_rows(file)
+    first = list(islice(rows, ROWS_AT_ONCE + 1))
+    if not first:
+        raise InputError(f"{file} has no rows")
     path = writable("--output", destination, source) if destination else None
-    generator, requests = GenerateCommand(config), []
-    for index, (place, row) in enumerate(rows):
+    # A pipe can be read only once, and Ray's workers may not see this machine's files.
+    in_parts = file is not None and len(first) > ROWS_AT_ONCE and file.is_file() and not config.launch.ray
+    generator, requests, count = GenerateCommand(config), [], 0
+    for count, (place, row) in enumerate(chain(first, rows), 1):
         with blame(place):
-            requests.append(generator.request(row, index))
+            request = generator.request(row, count - 1)
+        if not in_parts:
+            requests.append(request)
 
-    completions, seconds = start.decode(partial(generator.job, requests, True), config)
-    if torchrun.is_nonzero_rank():
-        return
-    closing = f"generated {sum(len(each.tokens) for group in completions for each in group)} tokens in {seconds:.2f} s"
+    if file is not None and in_parts:
+        with nullcontext() if torchrun.is_nonzero_rank() else written_in_parts(path) as output:
+            tokens, seconds = start.decode(partial(generator.file_job, file, count, output), config)
+    else:
+        completions, seconds = start.decode(partial(generator.job, requests, True), config)
+        tokens = token_count(completions)
+        if not torchrun.is_nonzero_rank():
+            _put(completions, path, as_text=source is None)
+    if not torchrun.is_nonzero_rank():
+        (print if path else log.info)(f"generated {tokens} tokens in {seconds:.2f} s")
 
-    lines = "".join(json.dumps({"completions": list(map(asdict, group))}) + "\n" for group in completions)
+
+def _put(completions: list[list[Completion]], path: Path | None, as_text: bool) -> None:
+    """Writes the completions, or prints them."""
     if path:
-        write(path, lines)
-        print(closing)
-        return
-    print(lines if source else shown("\n---\n".join(reply.text for reply in completions[0]) + "\n"), end="", flush=True)
-    log.info(closing)
-
-
-def _rows(name: str) -> list[tuple[str, Row]]:
-    return [(place, row) for place, row in read_rows(data_path(name)) if not row.repeats_header]
+        write(path, as_lines(completions))
+    elif as_text:
+        print(shown("\n---\n".join(reply.text for reply in completions[0]) + "\n"), end="", flush=True)
+    else:
+        print(as_lines(completions), end="", flush=True)
 
 
 def chat(config: GenerateConfig) -> None:

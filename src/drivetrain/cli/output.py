@@ -3,8 +3,9 @@
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from drivetrain.console import log, printable
@@ -53,3 +54,24 @@ def write(path: Path, text: str) -> None:
         partial.write_text(text, "utf-8")
         if real.exists():
             shutil.copymode(real, partial)
+
+
+@contextmanager
+def written_in_parts(path: Path | None) -> Iterator[Path]:
+    """Yields a file to append an output to. Once that is whole, it goes to the path, or else to standard output."""
+    if path and (path.is_file() or not path.exists()):
+        real = path.resolve()
+        with publish(real) as partial:
+            partial.touch()
+            if real.exists():
+                shutil.copymode(real, partial)
+            yield partial
+        return
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as file:
+        yield Path(file.name)
+        if path:
+            with writing(path), path.open("w", encoding="utf-8") as destination:
+                shutil.copyfileobj(file, destination)
+        else:
+            shutil.copyfileobj(file, sys.stdout)
+            sys.stdout.flush()

@@ -1,9 +1,14 @@
 """Replies to prompts."""
 
+import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
+from drivetrain.activity import phase
 from drivetrain.checkpoints.description import notes
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import GenerateConfig
@@ -11,8 +16,9 @@ from drivetrain.config.recipe import DecodingConfig
 from drivetrain.config.sections import TrainConfig
 from drivetrain.console import log
 from drivetrain.data.images.rows import with_images
+from drivetrain.data.notices import collected_warnings
 from drivetrain.data.readers import row_formats
-from drivetrain.data.readers.files import Row
+from drivetrain.data.readers.files import Row, read_rows
 from drivetrain.data.readers.in_memory import plain_row
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings, explain_failures
@@ -20,9 +26,15 @@ from drivetrain.errors import InputError, blame
 from drivetrain.generation.request import OnToken, Reply, Request
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.planning.local import frozen_compute
+from drivetrain.remote.path import DataPath
 from drivetrain.results import Completion
 from drivetrain.seeds import derive_seed
+from drivetrain.storage import writing
 from drivetrain.training.monitoring.progress import display
+
+ROWS_AT_ONCE = 8192
+"""An input file with more rows is read, answered and written in parts."""
+_REPLIES_PER_REPLICA = 1024  # in a part at least, so that its last few replies are a small share of its time
 
 
 def decoding_compute(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> ComputeSettings:
@@ -96,7 +108,52 @@ class GenerateCommand:
 
     def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
         """Loads the model, and returns the completions and the seconds that they then took. Each rank runs this."""
-        engine, total, done = self.load(mesh), len(requests) * self.config.sampling.samples, 0
+        found: list[list[Completion]] = []
+        return found, self._reply([requests], len(requests), shown, found.extend, mesh)
+
+    def file_job(self, source: DataPath, count: int, output: Path | None, mesh: Mesh) -> tuple[int, float]:
+        """`job` for a file of `count` rows, a part at a time. Rank 0 writes the lines, and gives their tokens."""
+        tokens, written = 0, 0
+        replies = max(ROWS_AT_ONCE, _REPLIES_PER_REPLICA * mesh.dims.decoding_replicas)
+
+        def write(completions: list[list[Completion]]) -> None:
+            nonlocal tokens, written
+            tokens, written = tokens + token_count(completions), written + len(completions)
+            if output and mesh.is_rank0:
+                with writing(output), output.open("a", encoding="utf-8") as file:
+                    file.write(as_lines(completions))
+
+        parts = self._parts(source, max(1, replies // self.config.sampling.samples), mesh)
+        seconds = self._reply(parts, count, True, write, mesh)
+        if written != count:
+            raise InputError(f"{source} has changed as it was read: it had {count:,} rows, and then {written:,}")
+        return tokens, seconds
+
+    def _parts(self, source: DataPath, size: int, mesh: Mesh) -> Iterator[list[Request]]:
+        """The requests of a file, that many at a time. Each rank tokenises some of them."""
+        rows, world = enumerate(input_rows(source)), mesh.world
+        while True:
+            with phase("reading prompts"), collected_warnings():  # the first reading has given those
+                own = {}
+                for index, (place, row) in islice(rows, size):
+                    if index % world.size == world.rank:
+                        with blame(place):
+                            own[index] = self.request(row, index)
+                requests = dict(chain.from_iterable(map(dict.items, world.all_gather_object(own))))
+            if not requests:
+                return
+            yield [requests[index] for index in sorted(requests)]
+
+    def _reply(
+        self,
+        parts: Iterable[list[Request]],
+        count: int,
+        shown: bool,
+        take: Callable[[list[list[Completion]]], None],
+        mesh: Mesh,
+    ) -> float:
+        """Loads the model, and hands `take` the completions of each part. It returns the seconds after loading."""
+        engine, total, done = self.load(mesh), count * self.config.sampling.samples, 0
         began = time.perf_counter()
         with display.get()("reply", 0, total, True) as progress:
 
@@ -106,4 +163,19 @@ class GenerateCommand:
                     done = min(done + mesh.dims.decoding_replicas, total)
                     progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
 
-            return self.complete(engine, requests, on_token if shown else None), time.perf_counter() - began
+            for requests in parts:
+                take(self.complete(engine, requests, on_token if shown else None))
+            return time.perf_counter() - began
+
+
+def input_rows(source: DataPath) -> Iterator[tuple[str, Row]]:
+    return ((place, row) for place, row in read_rows(source) if not row.repeats_header)
+
+
+def as_lines(completions: list[list[Completion]]) -> str:
+    """The lines of `--output` for some rows."""
+    return "".join(json.dumps({"completions": list(map(asdict, group))}) + "\n" for group in completions)
+
+
+def token_count(completions: list[list[Completion]]) -> int:
+    return sum(len(each.tokens) for group in completions for each in group)
