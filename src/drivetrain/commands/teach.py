@@ -4,6 +4,7 @@ from pathlib import Path
 
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.description import describe
+from drivetrain.checkpoints.ranks import with_shared_hashing
 from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.console import log, plural
 from drivetrain.engine.engine import Engine
@@ -24,7 +25,7 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
     student, data = read_inputs(recipe, config, None, ranks=mesh.world)
     source, stored = compatible_source(student, config.distill.teacher), Predictions(config.distill.cache or "")
     (count, below), total = top_size(config.distill, student, source), total_steps(config, data)
-    weights = mesh.world.broadcast_object(source.fingerprint if mesh.is_rank0 else "")
+    weights = with_shared_hashing(mesh.world, lambda: source.fingerprint)
     manifest = Manifest(weights, vocabulary_of(student), trained_data(data), count)
     if earlier := stored.manifest():
         check_manifest(stored, earlier, student, data)

@@ -113,8 +113,9 @@ class Engine:
             self.weights.encoder = ImageEncoder(tower, source.image_loader, cache, compute.dtype)
         if read:
             # Random values are drawn on the host, at about 8 s a billion on one core.
-            drawn = source.weights is None and compute.device.type != "cpu"
-            self.weights.load_weights(read, torch.get_num_threads() if drawn else 1, not checkpoint)
+            drawn = source.weights is None
+            threads = torch.get_num_threads() if drawn and compute.device.type != "cpu" else 1
+            self.weights.load_weights(read, threads, not checkpoint, drawn)
             self.weights.load_quantized(source.initial.stored_matrix, source.initial.factors)
             self.weights_changed()
         if checkpoint:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from drivetrain.checkpoints.compatible import compatible_source
+from drivetrain.checkpoints.ranks import with_shared_hashing
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log
 from drivetrain.errors import InputChanged, InputError
@@ -41,14 +42,14 @@ class Fingerprints:
         folder.check_length(total_steps(folder.config, data))
 
     def add_outside(self, recipe: Recipe) -> None:
-        """Adds the models' weights, and the recipe's own inputs. Rank 0 reads their files."""
-        self.found |= self.world.broadcast_object(self._outside(recipe) if self.world.rank == 0 else {})
+        """Adds the models' weights, and the recipe's own inputs. The ranks share the hashing of the weights."""
+        self.found |= with_shared_hashing(self.world, lambda: self._outside(recipe))
         self._compare()
 
     def add(self, what: str, source: ModelSource) -> None:
         """Adds the weights of a model that the run is about to load."""
         if what not in self.found:
-            self.found[what] = self.world.broadcast_object(source.fingerprint if self.world.rank == 0 else "")
+            self.found[what] = with_shared_hashing(self.world, lambda: source.fingerprint)
             self._compare()
 
     def _outside(self, recipe: Recipe) -> dict[str, str]:
