@@ -249,7 +249,7 @@ def test_no_length_cuts_inside_an_image_or_makes_a_target_of_one(vision_model, f
     st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=3), max_size=30), st.integers(1, 4), st.integers(1, 200)
 )
 def test_padded_microbatches_cover_a_step_and_keep_the_budget(lengths, ranks, budget):
-    plan = plan_padded(lengths, list(map(sum, lengths)), ranks, budget)
+    plan = plan_padded([(len(each), max(each)) for each in lengths], list(map(sum, lengths)), ranks, budget)
     assert len(plan) == ranks and len({len(own) for own in plan}) == 1 and plan[0]
     assert sorted(index for own in plan for members in own for index in members) == list(range(len(lengths)))
     for members in (members for own in plan for members in own if len(members) > 1):

@@ -48,7 +48,7 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
                 stored.begin(manifest)
             with display.get()("step", len(done), total - data.start_step) as progress:
                 for number, step in enumerate(missing, len(done) + 1):
-                    examples = data.batch(step)
+                    examples = list(data.step_batch(step))
                     top = teacher.topk_logprobs(examples, count, below)
                     if mesh.is_rank0:
                         stored.write(step, examples, top)

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -69,7 +69,7 @@ class _Trial(Run):
     def export_initial_model(self) -> None:
         pass
 
-    def steps(self, *arguments: Any, **options: Any) -> Iterator[list[Example]]:
+    def steps(self, *arguments: Any, **options: Any) -> Iterator[Sequence[Example]]:
         """Yields each step's examples until enough updates have been compared, and logs each one's error."""
         while self.policy().updates < self.limit and self.step < self.total_steps:
             values = (yield from self._attempt(self._next_batch(), False, math.inf)).values

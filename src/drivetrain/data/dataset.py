@@ -152,7 +152,7 @@ class RowEncoder:
 class Dataset:
     """The examples for training, validation and the test."""
 
-    train: abc.Sequence[abc.Sequence[Example]]  # by source
+    train: list[LazyExamples]  # by source
     valid: abc.Sequence[Example] = ()
     test: abc.Sequence[Example] = ()
     remembered: Callable[[str, Callable[[], Any]], Any] = lambda name, compute: compute()

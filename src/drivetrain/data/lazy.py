@@ -25,8 +25,14 @@ class LazyExamples(Sequence[Example]):
 
     def joined(self, parts: Sequence["LazyExamples"]) -> "LazyExamples":
         """Some parts of the same dataset, end to end."""
-        arrays = [_array(part.numbers) for part in parts]
-        return LazyExamples(self.read, self.table, np.concatenate([np.arange(0), *arrays]))
+        if len(parts) == 1:
+            return parts[0]
+        return LazyExamples(self.read, self.table, np.concatenate([np.arange(0), *(p.number_array for p in parts)]))
+
+    @property
+    def number_array(self) -> np.ndarray:
+        numbers = self.numbers
+        return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -41,7 +47,3 @@ class LazyExamples(Sequence[Example]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
-
-
-def _array(numbers: Numbers) -> np.ndarray:
-    return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers

@@ -1,7 +1,78 @@
-"""Divides a step's examples among ranks and microbatches. Every rank derives the same plan."""
+"""Divides a step's examples among ranks and microbatches. Every rank derives the same plan.
+
+Up to 8 ranks are planned example by example. More ranks form groups, and the examples are sorted by cost into rows that
+have one for each group. The plan is made for one group, as if each row were its largest example, and all groups follow
+it. So each keeps to the budget, all have equally many microbatches, and planning takes no longer for more groups.
+"""
 
 import heapq
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+_GROUP = 8  # ranks, or the next number that divides them all
+_NONE = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Which data-parallel rank has each example of a step."""
+
+    rows: np.ndarray  # [rows, groups]: the examples' indices, or _NONE
+    shares: list[list[int]]  # the rows of each rank of a group
+
+    def restricted(self, kept: range, count: int) -> "Placement":
+        """That of a slice of the `count` examples, with each on the rank that it is on now."""
+        indices = np.full(count + 1, _NONE)
+        indices[kept] = np.arange(len(kept))
+        rows = indices[self.rows]
+        filled = (rows != _NONE).any(1)
+        return Placement(rows, [[row for row in share if filled[row]] for share in self.shares])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One rank's microbatches, as the examples' indices, and where all the examples are."""
+
+    microbatches: list[list[int]]
+    placement: Placement
+
+
+def deal(costs: Callable[[], np.ndarray], count: int, ranks: int) -> np.ndarray:
+    """The `Placement.rows` for that many examples. Their costs are asked for only if there are several groups."""
+    groups = ranks // next((size for size in range(_GROUP, ranks) if ranks % size == 0), ranks)
+    if groups == 1:
+        return np.arange(count)[:, None]
+    # No two keys are equal, so every machine's sort gives the same order.
+    keys = np.sort(-(costs().astype(np.int64) << 28) + np.arange(count))
+    return np.append(keys & (2**28 - 1), np.full(-count % groups, _NONE)).reshape(-1, groups)
+
+
+def plan_rows(
+    rows: np.ndarray,
+    placement: Placement | None,
+    divide: Callable[[list[int], int], list[list[list[int]]]],
+    ranks: int,
+    rank: int,
+) -> Plan:
+    """A rank's plan. With a placement, the examples stay where that has them, and only the microbatches are new.
+
+    `divide` takes some rows and a number of ranks, and gives `plan_step` or `plan_padded` of those rows.
+    """
+    size = ranks // rows.shape[1]
+    group, member = divmod(rank, size)
+    if placement:
+        plans = [divide(share, 1)[0] for share in placement.shares]
+        own = [[placement.shares[member][at] for at in members] for members in plans[member]]
+        own += [[]] * (max(map(len, plans)) - len(own))
+    else:
+        plans = divide(list(range(len(rows))), size)
+        own, placement = plans[member], Placement(rows, [sorted(chain(*plan)) for plan in plans])
+    indices = rows[:, group].tolist()
+    return Plan([sorted(indices[row] for row in members if indices[row] != _NONE) for members in own], placement)
 
 
 def plan_step(sizes: list[int], costs: list[float], ranks: int, budget: int, wanted: int = 1) -> list[list[list[int]]]:
@@ -21,19 +92,20 @@ def plan_step(sizes: list[int], costs: list[float], ranks: int, budget: int, wan
         rounds = math.ceil(rounds * 1.03)
 
 
-def plan_padded(lengths: list[list[int]], costs: list[float], ranks: int, budget: int) -> list[list[list[int]]]:
-    """`plan_step` for a model whose sequences are rows, padded to the longest. Each example has a list of lengths.
+def plan_padded(shapes: list[tuple[int, int]], costs: list[float], ranks: int, budget: int) -> list[list[list[int]]]:
+    """`plan_step` for a model whose sequences are padded to the longest of a microbatch.
 
-    A microbatch takes examples of about one length, and the budget counts its padding.
+    An example's shape is its number of sequences and its longest length. A microbatch takes examples of about one
+    length, and the budget counts its padding.
     """
     parts: list[list[int]] = []
-    rows = longest = 0
-    for index in sorted(range(len(lengths)), key=lambda index: -max(lengths[index])):
-        if not parts or (rows + len(lengths[index])) * longest > budget:
+    sequences = longest = 0
+    for index in sorted(range(len(shapes)), key=lambda index: -shapes[index][1]):
+        if not parts or (sequences + shapes[index][0]) * longest > budget:
             parts.append([])
-            rows, longest = 0, max(lengths[index])
+            sequences, longest = 0, shapes[index][1]
         parts[-1].append(index)
-        rows += len(lengths[index])
+        sequences += shapes[index][0]
 
     def cost(members: list[int]) -> float:
         return sum(costs[index] for index in members)

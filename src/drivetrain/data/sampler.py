@@ -30,12 +30,16 @@ class BatchSampler:
 
     def batch(self, step: int) -> list[Example]:
         """The examples of a step, or of a round of steps, counted from 1."""
+        numbers = self.numbers(step)
+        sources = np.searchsorted(self._starts, numbers, side="right") - 1
+        return [self.sources[source][at] for source, at in zip(sources, numbers - self._starts[sources], strict=True)]
+
+    def numbers(self, step: int) -> np.ndarray:
+        """The indices of those examples in all the sources, end to end."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if self._cached[0] != epoch:
             self._cached = epoch, self._epoch(epoch)
-        numbers = self._cached[1][index * self.batch_size : (index + 1) * self.batch_size]
-        sources = np.searchsorted(self._starts, numbers, side="right") - 1
-        return [self.sources[source][at] for source, at in zip(sources, numbers - self._starts[sources], strict=True)]
+        return self._cached[1][index * self.batch_size : (index + 1) * self.batch_size]
 
     def _epoch(self, epoch: int) -> np.ndarray:
         """The numbers of an epoch's examples, in order."""
@@ -66,7 +70,9 @@ def permutation(count: int, *keys: int | str) -> np.ndarray:
 
     It sorts raw PCG64 output, which numpy keeps the same across its releases; its shuffles may change.
     """
-    return np.argsort(np.random.PCG64(derive_seed(*keys)).random_raw(count), kind="stable")
+    values = np.random.PCG64(derive_seed(*keys)).random_raw(count)
+    ordered = values[order := np.argsort(values)]  # several times as fast as a stable sort, and the same without ties
+    return np.argsort(values, kind="stable") if (ordered[1:] == ordered[:-1]).any() else order
 
 
 def apportion(total: int, weights: tuple[float, ...]) -> list[int]:

@@ -2,14 +2,15 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from math import inf
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
+from drivetrain.data.lazy import LazyExamples
+from drivetrain.data.sizes import Sizes
+from drivetrain.data.step_batch import StepBatch, Totals, has_images
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
@@ -46,7 +50,16 @@ from drivetrain.engine.saved_state import (
     weights_digest,
 )
 from drivetrain.engine.schedule import LrSchedule
-from drivetrain.engine.step_plan import own_microbatches
+from drivetrain.engine.step_plan import (
+    Measure,
+    counts_for_replica,
+    own_indices,
+    own_microbatches,
+    plan_of,
+    step_counts,
+    sum_over_ranks,
+    totals_of,
+)
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
@@ -58,17 +71,22 @@ from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.comm_stats import comm_stats
+from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.parallel.weights import ParallelModel
 from drivetrain.seeds import derive_seed
 
 Result = TypeVar("Result")
 
+PART_TOKENS = 2**20
+"""The tokens of a held-out set that a data-parallel rank takes at once."""
+
 
 class Engine:
     """Holds one model's weights and optimizer on a mesh, and runs training steps, scoring and generation on them.
 
-    Every rank makes the same calls with the same examples, and gets the same results.
+    Every rank makes the same calls with the same examples, and gets the same results. Of a `StepBatch`, it reads only
+    its own examples.
     """
 
     @phase("loading")
@@ -138,27 +156,68 @@ class Engine:
             if self.compiler and isinstance(module, Decoder):
                 self.compiler.apply(module)
 
-    def prefetch(self, batches: Iterable[list[Example]]) -> None:
-        """Starts decoding this rank's images of the next batches, which hold examples or prompts."""
+    def prefetch(self, batches: Iterable[Sequence[Example]]) -> None:
+        """Starts reading this rank's examples or prompts of the next batches, and decoding their images."""
+        batches, budget = list(batches), self.compute.micro_tokens
+        for batch in batches:
+            if isinstance(batch, StepBatch):
+                batch.read_ahead(own_indices(self.weights, batch, budget))
         if not (encoder := self.weights.encoder) or not encoder.loader.processor.used:
             return
         own: list[Example] = []
         for batch in batches:
-            if batch[0].target_count:
-                own += chain(*own_microbatches(self.weights, batch, self.compute.micro_tokens)[1])
+            if isinstance(batch, StepBatch) or batch[0].target_count:
+                own += chain(*own_microbatches(self.weights, batch, budget)[1])
             else:
                 own += (batch[at] for at in own_share([len(each.sequences[0].tokens) for each in batch], self.mesh))
         encoder.expect((placed for example in own for placed in example.images), later=True)
 
+    def placed(self, examples: Sequence[Example]) -> StepBatch:
+        """The examples, bound to the ranks on which this engine takes them. Other engines on its mesh keep to that."""
+        batch = StepBatch.of(examples)
+        batch.placement = plan_of(self.weights, batch, self.compute.micro_tokens).placement
+        return batch
+
+    def parts(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+        """A held-out set in parts whose share fits in a rank's memory. Each is read while the one before is used."""
+        if not isinstance(examples, LazyExamples):
+            yield examples
+            return
+        tokens = int(Sizes(*examples.table.T).size[examples.number_array].sum())
+        size = max(self.mesh.dims.dp, len(examples) * PART_TOKENS * self.mesh.dims.dp // max(tokens, 1))
+        parts = (StepBatch.of(examples[start : start + size]) for start in range(0, len(examples), size))
+        for part, following in pairwise(chain(parts, [None])):
+            self.prefetch(filter(None, (part, following)))
+            yield cast(StepBatch, part)
+
+    def sum_over(self, examples: Sequence[Example], measure: Measure) -> dict[str, float]:
+        """A measure's sums over all the examples, to which each rank adds those of its own."""
+        return sum_over_ranks(self.weights, StepBatch.of(examples), self.compute.micro_tokens, measure)
+
+    def sum_own(self, batch: StepBatch, values: Mapping[int, Tensor]) -> Tensor:
+        """The sum of all examples' values, of which each rank gives at least those of its own, by index."""
+        counted = own_indices(self.weights, batch, self.compute.micro_tokens) * counts_for_replica(self.weights)
+        none = torch.zeros(0, device=self.mesh.device)
+        return self.mesh.world.all_reduce(torch.cat([none, *(values[at].to(none) for at in counted)]).double().sum())
+
+    def totals(self, examples: Sequence[Example]) -> Totals:
+        """The tokens, targets and work of a step. A `StepBatch` has them from its forward pass."""
+        known = examples.notes.totals if isinstance(examples, StepBatch) else None
+        return known or totals_of(self.source.spec, examples)
+
     @phase("the forward and backward passes")
-    def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
         """Adds the gradient of the loss over all the examples, and returns its means. Without grad, only those."""
         metrics = self._within_memory(examples, partial(self._forward_backward, examples, loss))
         self._has_gradients |= torch.is_grad_enabled()
         return metrics
 
-    def _forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
-        counts, mesh = loss.counts(examples), self.mesh
+    def _counts(self, examples: Sequence[Example], loss: Loss) -> dict[str, int]:
+        return step_counts(self.weights, examples, self.compute.micro_tokens, loss.counts)
+
+    def _forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
+        found, mesh = self._counts(examples, loss), self.mesh
+        counts = {name: max(count, 1) for name, count in found.items() if count or name in loss.weights}
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
         routers = RouterLosses(self.source.spec, mesh, loss.moe, counts, self.expert_load) if loss.moe else None
         names = [name for name in counts if not (routers and name in routers.names)]
@@ -204,7 +263,7 @@ class Engine:
         self.source.image_features.clear()  # the fault may have been the tower's
         self.expert_load = self._next_load = result.last_expert_load
 
-    def probe(self, examples: list[Example], loss: Loss) -> Metrics:
+    def probe(self, examples: Sequence[Example], loss: Loss) -> Metrics:
         """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
         self._next_load, self._routed, self._has_gradients = load, [], False
@@ -216,9 +275,24 @@ class Engine:
         return {"loss": None, "grad_norm": None, "lr": self.optimizer.skip()}
 
     @torch.no_grad()
-    def evaluate(self, examples: list[Example], loss: Loss) -> Metrics:
-        """The means of `forward_backward`, with no gradient."""
-        return self.forward_backward(examples, loss)
+    def evaluate(
+        self,
+        examples: Sequence[Example],
+        loss: Loss,
+        prepare: Callable[[Sequence[Example]], Sequence[Example]] = lambda part: part,
+    ) -> Metrics:
+        """The means of `forward_backward`, with no gradient. `prepare` adds the columns to each of a set's `parts`."""
+        sums: Metrics = {}
+        counts = Counter[str]()
+        for part in map(prepare, self.parts(examples)):
+            means = self.forward_backward(part, loss)
+            if len(part) == len(examples):
+                return means
+            own = {name: count for name, count in self._counts(part, loss).items() if count}
+            sums |= {name: sums.get(name, 0) + means[name] * count for name, count in own.items()}
+            counts.update(own)
+        means = {name: total / counts[name] for name, total in sums.items()}
+        return {"loss": sum(weight * means[name] for name, weight in loss.weights.items() if name in means), **means}
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         """For each example, the log-probability of each of its targets."""
@@ -237,6 +311,16 @@ class Engine:
         """For each example, the likeliest ids below a limit at each of its targets, and their log-probabilities."""
         found = self._scores(examples, lambda final: final.topk(count, below), 2 * count)
         return [(values[:, :count].int(), values[:, count:]) for values in found]
+
+    def own_logprobs(self, batch: StepBatch) -> dict[int, Tensor]:
+        """`logprobs` for this rank's examples, by index. No value leaves its data-parallel replica."""
+        found = self._own_scores(batch, lambda final: final.logprobs(1), 1)
+        return {index: values.squeeze(1) for index, values in found.items()}
+
+    def own_topk_logprobs(self, batch: StepBatch, count: int, below: int) -> dict[int, tuple[Tensor, Tensor]]:
+        """`topk_logprobs` for this rank's examples, likewise."""
+        found = self._own_scores(batch, lambda final: final.topk(count, below), 2 * count)
+        return {index: (values[:, :count].int(), values[:, count:]) for index, values in found.items()}
 
     @contextmanager
     def as_base(self) -> Iterator[None]:
@@ -350,15 +434,27 @@ class Engine:
         self.weights_changed()
         return result
 
+    def _scores(self, examples: Sequence[Example], read: HeadFn, width: int) -> list[Tensor]:
+        """For each example, [targets, width]: what `read` makes of its final states. Every rank gets them all."""
+        whole = list(examples)
+        counts = {index: example.target_count for index, example in enumerate(whole)}
+        return list(self._scored(whole, counts, read, width, [self.mesh.world]).values()) if whole else []
+
+    def _own_scores(self, batch: StepBatch, read: HeadFn, width: int) -> dict[int, Tensor]:
+        """`_scores` for this rank's examples, by index."""
+        mesh, indices = self.mesh, own_indices(self.weights, batch, self.compute.micro_tokens)
+        self.sum_over(batch, lambda own: {})  # here all ranks learn of an example that cannot be read
+        counts = {index: batch[index].target_count for index in indices}
+        return self._scored(batch, counts, read, width, [mesh.tp_group, mesh.cp_group, mesh.pp_group])
+
     @torch.no_grad()
     @phase("scoring targets")
-    def _scores(self, examples: list[Example], read: HeadFn, width: int) -> list[Tensor]:
-        """For each example, [targets, width]: what `read` makes of its final states. Every rank gets them all."""
-        if not examples:
-            return []
-        counts = [example.target_count for example in examples]
-        flat = torch.zeros(sum(counts), width, device=self.mesh.device)
-        scores = flat.split(counts)
+    def _scored(
+        self, examples: Sequence[Example], counts: dict[int, int], read: HeadFn, width: int, groups: list[Group]
+    ) -> dict[int, Tensor]:
+        """The scores of the examples whose numbers of targets are given, from whichever rank of the groups has them."""
+        flat = torch.zeros(sum(counts.values()), width, device=self.mesh.device)
+        scores = dict(zip(counts, flat.split(list(counts.values())), strict=True)) if counts else {}
 
         def record(final: FinalStates) -> Tensor:
             values, members = read(final), final.example_indices
@@ -368,10 +464,11 @@ class Engine:
 
         with comm_stats.passes(self.mesh.device):
             self._within_memory(examples, partial(self._run, examples, record))
-            self.mesh.world.all_reduce(flat)
-        return list(scores)
+            for group in groups if len(flat) else ():
+                group.all_reduce(flat)
+        return scores
 
-    def _within_memory(self, examples: list[Example], attempt: Callable[[], Result]) -> Result:
+    def _within_memory(self, examples: Sequence[Example], attempt: Callable[[], Result]) -> Result:
         """Makes an attempt at the examples, and after each lack of memory another that needs less.
 
         It cannot where other ranks or FSDP are in the middle of the pass, or where earlier gradients would be lost.
@@ -393,9 +490,9 @@ class Engine:
             self.set_compute(less)
 
     def _run(
-        self, examples: list[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
+        self, examples: Sequence[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
     ) -> None:
-        if any(sequence.images for example in examples for sequence in example.sequences):
+        if has_images(examples):
             self._accept_images()
         self._inference_model = None  # the activations need its memory
         training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
@@ -430,8 +527,12 @@ class BaseModelReference:
     """A policy as it was before its adapters, to serve as the reference without a second copy."""
 
     def __init__(self, policy: Engine) -> None:
-        self.policy = policy
+        self.policy, self.mesh = policy, policy.mesh
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
         with self.policy.as_base():
             return self.policy.logprobs(examples, temperature)
+
+    def own_logprobs(self, batch: StepBatch) -> dict[int, Tensor]:
+        with self.policy.as_base():
+            return self.policy.own_logprobs(batch)

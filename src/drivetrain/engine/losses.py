@@ -40,7 +40,11 @@ class Loss(Protocol):
     """`verify` takes the loss's error relative to at least this. It is 1 for a loss whose terms may cancel."""
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
-        """The divisor of each sum over these examples. A sum that is left out is not part of this step."""
+        """The divisor of each sum over these examples. A sum that is left out is not part of this step.
+
+        Nor is one with neither a count nor a weight. Each rank counts its own part of a `StepBatch`, so a loss that
+        gets one must name the same sums for any examples.
+        """
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         """The named sums over a microbatch. `logprobs` holds one value for each of the batch's targets."""
@@ -69,7 +73,7 @@ class CrossEntropyLoss(Loss):
             counts |= {"balance": len(examples) if self.moe.balance_over == "example" else tokens, "z_loss": tokens}
         for depth in range(1, self.mtp_depth + 1):
             deep = sum(np.count_nonzero(s.targets[depth:] != NO_TARGET) for e in examples for s in e.sequences)
-            counts[f"mtp_{depth}"] = max(int(deep), 1)
+            counts[f"mtp_{depth}"] = int(deep)
         return counts
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:

@@ -1,10 +1,13 @@
 """What to change after a pass has run out of memory. None of it changes the result, but for rounding."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from drivetrain.data.example import Example
+from drivetrain.data.sizes import Sizes
+from drivetrain.data.step_batch import table_of
 from drivetrain.engine.hardware import ComputeSettings, host_share
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import ParallelDims
@@ -18,13 +21,13 @@ def mlp_tile(spec: ModelSpec, longest: int, device: torch.device) -> int:
 
 
 def with_less_memory(
-    compute: ComputeSettings, spec: ModelSpec, dims: ParallelDims, examples: list[Example]
+    compute: ComputeSettings, spec: ModelSpec, dims: ParallelDims, examples: Sequence[Example]
 ) -> ComputeSettings | None:
     """The settings for the next try at these examples, or None if nothing is left to try.
 
     The microbatch is halved until it is one example. A pass with gradients then recomputes, offloads and tiles.
     """
-    sizes = [example.size for example in examples]
+    sizes = Sizes(*table_of(examples).T).size.tolist()
     longest, largest = max(sizes), min(compute.micro_tokens, sum(sizes) // dims.dp)
     if largest > longest:
         return replace(compute, micro_tokens=max(largest // 2, longest))

@@ -1,6 +1,6 @@
 """The forward and backward passes over a step's examples: planned, packed, and run through the pipeline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -84,7 +84,7 @@ HeadFn = Callable[[FinalStates], Tensor]
 
 def run_passes(
     model: ParallelModel,
-    examples: list[Example],
+    examples: Sequence[Example],
     compute: ComputeSettings,
     head_fn: HeadFn,
     mtp_depth: int = 0,

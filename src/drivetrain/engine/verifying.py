@@ -1,7 +1,7 @@
 """An engine that checks each of its results against the same model in one process."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.example import Example
+from drivetrain.data.step_batch import StepBatch
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
@@ -71,6 +72,13 @@ class VerifyingEngine(Engine):
 
         return self._checked(attempt)
 
+    def own_logprobs(self, batch: StepBatch) -> dict[int, Tensor]:
+        """Those of all the examples, since the single process trains on them all."""
+        return dict(enumerate(self.logprobs(list(batch))))
+
+    def own_topk_logprobs(self, batch: StepBatch, count: int, below: int) -> dict[int, tuple[Tensor, Tensor]]:
+        return dict(enumerate(self.topk_logprobs(list(batch), count, below)))
+
     def scores(self, examples: list[Example]) -> list[Tensor]:
         return self._checked(partial(self._read, Engine.scores, "the reward model's scores", examples))
 
@@ -95,7 +103,7 @@ class VerifyingEngine(Engine):
 
         return self._checked(attempt, repeatable=not turns)
 
-    def forward_backward(self, examples: list[Example], loss: Loss) -> Metrics:
+    def forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
         """Runs both passes, and checks the loss, each gradient and the gradient's norm."""
 
         def attempt() -> tuple[Metrics, Errors]:
@@ -112,7 +120,7 @@ class VerifyingEngine(Engine):
             # It takes other microbatches, so that a loss which depends on them fails under any layout.
             budget = min(self.compute.micro_tokens, math.ceil(0.4 * sum(example.size for example in examples)))
             self.single_process.compute = replace(self.single_process.compute, micro_tokens=budget)
-            alone = self.single_process.forward_backward(examples, loss)
+            alone = self.single_process.forward_backward(list(examples), loss)
             errors = {"the loss": _error(metrics["loss"], alone["loss"], loss.verify_floor)}
             gradients = self.single_process.weights.reduce_gradients()
             total, expected = self.single_process.weights.norm(gradients), self.single_process.weights.shards(gradients)

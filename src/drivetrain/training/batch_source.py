@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, count, islice
 from types import MappingProxyType
 from typing import Protocol
@@ -12,7 +13,10 @@ from drivetrain.console import log
 from drivetrain.data.account import Convert
 from drivetrain.data.dataset import Dataset, load_dataset
 from drivetrain.data.example import Example
+from drivetrain.data.lazy import LazyExamples
 from drivetrain.data.sampler import BatchSampler
+from drivetrain.data.sizes import Sizes
+from drivetrain.data.step_batch import StepBatch
 
 _SAMPLE = 256
 
@@ -33,6 +37,10 @@ class BatchSource(Protocol):
 
     def batch(self, number: int) -> list[Example]:
         """The examples of a step, or of a round of steps, counted from 1. They follow from that number alone."""
+
+    def step_batch(self, number: int) -> Sequence[Example]:
+        """That batch as a run takes it. If it is a `StepBatch`, each rank reads only its own examples."""
+        return self.batch(number)
 
     def fingerprint(self) -> str:
         """A hash that changes with whatever changes a batch."""
@@ -82,6 +90,15 @@ class RowDataset(BatchSource):
 
     def batch(self, number: int) -> list[Example]:
         return self.order.batch(number)
+
+    def step_batch(self, number: int) -> Sequence[Example]:
+        """Prompts come as a list, since every rank needs all of them with their replies."""
+        batch = StepBatch.of(self._trained.take(self.order.numbers(number)))
+        return batch if Sizes(*batch.table.T).targets[0] else list(batch)
+
+    @cached_property
+    def _trained(self) -> LazyExamples:
+        return self.data.train[0].joined(self.data.train)
 
     def fingerprint(self) -> str:
         return self.data.survey.fingerprint

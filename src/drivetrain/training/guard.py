@@ -5,7 +5,7 @@ import math
 import socket
 import statistics
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -31,7 +31,7 @@ _NAMED = 5  # examples
 class Update:
     """What one step of a recipe trained on, and how that went."""
 
-    examples: list[Example]
+    examples: Sequence[Example]
     loss: Loss
     result: StepResult | None  # None if there were no examples
 
@@ -73,8 +73,11 @@ class Guard:
         self._losses = deque[float](losses, _WINDOW)
 
     def take(
-        self, step: int, attempt: Callable[[float], Generator[list[Example], None, Attempt]], undo: Callable[[], None]
-    ) -> Generator[list[Example], None, Metrics]:
+        self,
+        step: int,
+        attempt: Callable[[float], Generator[Sequence[Example], None, Attempt]],
+        undo: Callable[[], None],
+    ) -> Generator[Sequence[Example], None, Metrics]:
         """Makes one or two attempts at a step, and returns its values.
 
         `attempt` takes the highest loss to update on. `undo` takes back all that it did besides the update.

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -91,7 +91,7 @@ class Run:
         self.is_writer = mesh.is_rank0
         self.samples, self.metrics = StepLog(folder.samples if mesh.is_rank0 else None), MetricsLog(None, 0)
         self.incidents = Incidents(folder.outer if mesh.is_rank0 else None)
-        self.throughput: Callable[[list[Example], float], Metrics] = lambda examples, seconds: {}
+        self.throughput: Callable[[Sequence[Example], float], Metrics] = lambda examples, seconds: {}
         """What a step's line says about its speed, given its batch and its seconds."""
         self.idle_reason = "they had no examples"
         """Why steps made no update, for the closing message."""
@@ -115,6 +115,7 @@ class Run:
         if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total_steps:
             self.total_steps = self.step  # the run had been ended early, and only its export is left to do
         self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
+        self._batches: dict[int, Sequence[Example]] = {}  # this step's, and the next, which is being read
         # The state of the attempt that is under way:
         self._max_loss: float | None = None
         self._update: Update | None = None
@@ -162,7 +163,7 @@ class Run:
 
     def steps(
         self, evaluate: Evaluate | None = None, train_loss: Evaluate | None = None, each_round: bool = False
-    ) -> Iterator[list[Example]]:
+    ) -> Iterator[Sequence[Example]]:
         """Yields each step's batch. The loop's body calls `update` once, and may be run again for a replay.
 
         `evaluate` scores the held-out sets. `train_loss` scores a step's batch, to compare the end with the start.
@@ -185,7 +186,7 @@ class Run:
         self._close(policy, train_loss, clock)
         self.loop_finished = True
 
-    def update(self, examples: list[Example], loss: Loss) -> None:
+    def update(self, examples: Sequence[Example], loss: Loss) -> None:
         """Takes this step: the loss's gradient on the examples, and the optimizer's update, under the guard.
 
         Without examples, only the learning rate's schedule moves on.
@@ -210,9 +211,9 @@ class Run:
         """The batch that this step trains on, counted from 1."""
         return math.ceil(self.step / self.config.steps_per_round)
 
-    def round(self, collect: Callable[[list[Example]], Round], batch: list[Example]) -> Round:
+    def round(self, collect: Callable[[list[Example]], Round], batch: Sequence[Example]) -> Round:
         """This step's round. Only its first step calls `collect` on the batch, and checkpoints keep the result."""
-        self._round = self._unfinished or collect(batch)
+        self._round = self._unfinished or collect(list(batch))
         self.log(self._round.metrics)
         return self._round
 
@@ -270,7 +271,7 @@ class Run:
 
     def _steps(
         self, policy: Engine, evaluate: Evaluate | None, round_steps: int, clock: Clock
-    ) -> Iterator[list[Example]]:
+    ) -> Iterator[Sequence[Example]]:
         settings, checkpoints = self.config.run, self._checkpoints
         guard = Guard(settings, self.folder.prefix, policy, self.metrics.steps(), self.incidents)
         every = evaluation_period(settings, self.total_steps, round_steps > 0)
@@ -311,7 +312,9 @@ class Run:
                     self._in_memory.take(policy, self.step)
                     clock.copied()
 
-    def _attempt(self, batch: list[Example], traced: bool, max_loss: float) -> Generator[list[Example], None, Attempt]:
+    def _attempt(
+        self, batch: Sequence[Example], traced: bool, max_loss: float
+    ) -> Generator[Sequence[Example], None, Attempt]:
         """Runs the body of the recipe's loop once."""
         self._max_loss, self._update, self._logged = max_loss, None, {}
         with comm_stats.tracing(traced) as trace:
@@ -320,7 +323,7 @@ class Run:
         if update is None:
             raise InputError(f"{self.recipe.name} did not call run.update in step {self.step}")
         values = update.result.metrics if update.result else self.policy().skip()
-        tokens, targets = sum(e.size for e in update.examples), sum(e.target_count for e in update.examples)
+        tokens, targets, _ = self.policy().totals(update.examples)
         logged = {name: None if not_finite({name: x}) else x for name, x in read_values(self._logged).items()}
         return Attempt(update, values | {"tokens": tokens, "targets": targets} | logged, trace)
 
@@ -380,14 +383,15 @@ class Run:
             engine.take_over(inherited.read, inherited.steps)
         return engine
 
-    def _next_batch(self) -> list[Example]:
+    def _next_batch(self) -> Sequence[Example]:
         self.step = current.step = self.step + 1
         current.stepped()
         rounds = {
             math.ceil(step / self.config.steps_per_round) for step in (self.step, min(self.step + 1, self._stop_step))
         }
-        self.policy().prefetch(map(self.data.batch, sorted(rounds)))
-        return self.data.batch(self.round_number)
+        self._batches = {n: self._batches.get(n) or self.data.step_batch(n) for n in sorted(rounds)}
+        self.policy().prefetch(self._batches.values())
+        return self._batches[self.round_number]
 
     def _begin(self) -> None:
         """Writes `config.json`, which is the first thing in the run folder."""
@@ -437,5 +441,5 @@ class Run:
         if self.mesh.is_rank0:
             self.folder.finish()
         self.mesh.world.barrier()
-        again = float(train_loss(self.data.batch(self.data.start_step + 1))["loss"]) if train_loss else None
+        again = float(train_loss(self.data.step_batch(self.data.start_step + 1))["loss"]) if train_loss else None
         log_summary(self, clock, again)

@@ -351,7 +351,7 @@ class ReadOnRanks:
             return found, [mesh.world.all_gather_object(refusal(each)) for each in self.faulty]
 
 
-@pytest.mark.parametrize("forks", [False, slow(True)])
+@pytest.mark.parametrize("forks", [pytest.param(False, marks=pytest.mark.processes), slow(True)])
 def test_ranks_share_the_work_whichever_of_them_share_a_cache(varied, model, tmp_path, forks):
     layouts = [[{"data.cache": tmp_path / name} for name in names] for names in ("aaa", "aaa", "bcb", "dad")]
     layouts.append([{"data.cache": tmp_path / "e"}] * 2 + [{"data.cache": varied["data.train"] / "unusable"}])

@@ -16,14 +16,21 @@ from drivetrain.errors import InputError
 from drivetrain.training.batch_source import RowDataset
 
 
+class _ListedRows(RowDataset):
+    """Rows whose batches are plain lists, as a user's loop may do anything with one."""
+
+    def step_batch(self, number: int) -> list[Example]:
+        return self.batch(number)
+
+
 def read_conversations(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
     encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    return RowDataset.read(config, encoder.converter(encoder.supervised, "supervised"))
+    return _ListedRows.read(config, encoder.converter(encoder.supervised, "supervised"))
 
 
 def read_pairs(config: ReferenceRecipeConfig, source: ModelSource) -> RowDataset:
     encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    return RowDataset.read(config, encoder.converter(encoder.pair, "pair"))
+    return _ListedRows.read(config, encoder.converter(encoder.pair, "pair"))
 
 
 class FunctionLoss(Loss):

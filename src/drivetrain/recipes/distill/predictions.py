@@ -1,6 +1,7 @@
 """A folder of a teacher's top-k logprobs: a manifest, and a safetensors file for each step of a run."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -55,12 +56,29 @@ class Predictions:
         present = set(self.folder.glob("step-*"))
         return [step for step in range(done + 1, steps + 1) if self.file(step) not in present]
 
-    def write(self, step: int, examples: list[Example], top: Top) -> None:
+    def write(self, step: int, examples: Sequence[Example], top: Top) -> None:
+        """With `starts` and `digests`, a rank can read and check its own examples' part alone."""
         ids, logprobs = (torch.cat(side).cpu() for side in zip(*top, strict=True))
+        starts = torch.tensor([0, *(len(own) for own, _ in top)]).cumsum(0)
+        digests = torch.tensor(list(map(_short_digest, examples)))
+        tensors = {"ids": ids, "logprobs": logprobs, "starts": starts, "digests": digests}
         with publish(self.file(step)) as file:
-            file.write_bytes(save({"ids": ids, "logprobs": logprobs}, {"examples": _digest(examples)}))
+            file.write_bytes(save(tensors, {"examples": _digest(examples)}))
 
-    def read(self, step: int, examples: list[Example], count: int) -> Top | None:
+    def read_one(self, step: int, examples: Sequence[Example], index: int, count: int) -> tuple[Tensor, Tensor] | None:
+        """`read` for one of the examples. It is also None for a file that has no `digests`, as the first ones had."""
+        with open_tensors(self.file(step)) as file:
+            if "digests" not in file.keys() or file.get_slice("digests").get_shape() != [len(examples)]:  # noqa: SIM118
+                return None
+            if file.get_slice("digests")[index : index + 1].item() != _short_digest(examples[index]):
+                return None
+            start, stop = file.get_slice("starts")[index : index + 2].tolist()
+            ids, logprobs = (file.get_slice(name) for name in ("ids", "logprobs"))
+            if start == stop:
+                return ids[:1, :count][:0], logprobs[:1, :count][:0]
+            return ids[start:stop, :count].clone(), logprobs[start:stop, :count].clone()
+
+    def read(self, step: int, examples: Sequence[Example], count: int) -> Top | None:
         """A step's top `count` ids and logprobs, or None if its file is for other examples."""
         with open_tensors(self.file(step)) as file:
             if (file.metadata() or {}).get("examples") != _digest(examples):
@@ -70,10 +88,14 @@ class Predictions:
         return list(zip(ids, logprobs, strict=True))
 
 
-def _digest(examples: list[Example]) -> str:
+def _digest(examples: Sequence[Example]) -> str:
     """A hash of the examples' tokens, targets and positions."""
     digest = hashlib.sha256()
     for sequence in (sequence for example in examples for sequence in example.sequences):
         for array in (sequence.tokens, sequence.targets, sequence.positions):
             digest.update(b"|" if array is None else array.astype("<i4").tobytes() + b"|")
     return digest.hexdigest()
+
+
+def _short_digest(example: Example) -> int:
+    return int(_digest([example])[:15], 16)

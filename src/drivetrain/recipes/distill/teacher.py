@@ -1,15 +1,19 @@
 """A teacher's predictions as columns of a step's examples, and the checks that a cache of them suits a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
+
+from torch import Tensor
 
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.objective import DistillConfig
 from drivetrain.config.recipe import SupervisedRecipeConfig
 from drivetrain.data.corpus.cache import name_of
-from drivetrain.data.example import Example, with_column
-from drivetrain.errors import InputError, LateInputError
+from drivetrain.data.example import Example
+from drivetrain.data.step_batch import StepBatch
+from drivetrain.errors import InputError
 from drivetrain.recipes.distill.predictions import Manifest, Predictions, Top
 from drivetrain.training.batch_source import BatchSource, total_steps
 from drivetrain.training.run import Run
@@ -18,10 +22,9 @@ _USUAL_TOP_K = 32
 _ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
 
 
-def with_teacher(examples: list[Example], top: Top) -> list[Example]:
-    """The examples with the columns `teacher_ids` and `teacher`."""
-    ids, logprobs = map(list, zip(*top, strict=True))
-    return with_column(with_column(examples, "teacher_ids", ids), "teacher", logprobs)
+def with_teacher(batch: StepBatch, top: Callable[[int], tuple[Tensor, Tensor] | None]) -> StepBatch:
+    """The examples with the columns `teacher_ids` and `teacher`, where `top` has those for an example's index."""
+    return batch.with_columns(lambda index: dict(zip(("teacher_ids", "teacher"), top(index) or (), strict=False)))
 
 
 def real_ids(student: ModelSource) -> int:
@@ -40,18 +43,23 @@ def vocabulary_of(student: ModelSource) -> str:
     return name_of(real_ids(student), student.has_tokenizer and sorted(student.tokenizer.get_vocab().items()))
 
 
-def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[list[Example]], list[Example]]:
+def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[Sequence[Example]], Sequence[Example]]:
     """A function that gives the step's examples the teacher's columns, if there is a teacher."""
     source = compatible_source(run.source, settings.teacher) if settings.teacher else None
     if settings.cache:  # `fingerprints` has compared it with any teacher
         stored = StoredTeacher(settings, run.source, run.data, run.total_steps, None)
-        return lambda examples: with_teacher(examples, stored.top(examples, run.step))
+        return lambda examples: with_teacher(StepBatch.of(examples), stored.top(examples, run.step))
     if not source:
         return lambda examples: examples
     count, below = top_size(settings, run.source, source)
     precision = "bf16" if run.compute.precision == "fp8" else run.compute.precision  # as `teach` stores it
     engine = run.frozen(source, precision=precision)
-    return lambda examples: with_teacher(examples, engine.topk_logprobs(examples, count, below))
+
+    def scored(examples: Sequence[Example]) -> StepBatch:
+        batch = run.policy().placed(examples)
+        return with_teacher(batch, engine.own_topk_logprobs(batch, count, below).get)
+
+    return scored
 
 
 def fingerprints(config: SupervisedRecipeConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:
@@ -59,7 +67,11 @@ def fingerprints(config: SupervisedRecipeConfig, source: ModelSource, data: Batc
     settings = config.distill
     teacher = compatible_source(source, settings.teacher).fingerprint if settings.teacher else None
     if settings.cache:
-        teacher = StoredTeacher(settings, source, data, total_steps(config, data), teacher).fingerprint
+        steps = total_steps(config, data)
+        stored = StoredTeacher(settings, source, data, steps, teacher)
+        for step in (data.start_step + 1, steps):
+            read_step(stored.stored, step, data.batch(step), stored.count)
+        teacher = stored.fingerprint
     return {"teacher": teacher} if teacher else {}
 
 
@@ -76,7 +88,7 @@ def check_manifest(stored: Predictions, manifest: Manifest, student: ModelSource
         raise InputError(f"{stored.folder} was written for other data than this run's")
 
 
-def read_step(stored: Predictions, step: int, examples: list[Example], count: int) -> Top:
+def read_step(stored: Predictions, step: int, examples: Sequence[Example], count: int) -> Top:
     """A step's stored predictions. It raises if they are for other examples."""
     if (top := stored.read(step, examples, count)) is None:
         raise InputError(
@@ -105,11 +117,8 @@ class StoredTeacher:
             raise InputError(f"{stored.folder} was written by another teacher than {settings.teacher}")
         if missing := stored.missing(data.start_step, steps):
             raise InputError(f"{stored.folder} lacks step {missing[0]}; {advice}")
-        for step in (data.start_step + 1, steps):
-            read_step(stored, step, data.batch(step), self.count)
 
-    def top(self, examples: list[Example], step: int) -> Top:
-        try:
-            return read_step(self.stored, step, examples, self.count)
-        except InputError as error:
-            raise LateInputError(str(error)) from None
+    def top(self, examples: Sequence[Example], step: int) -> Callable[[int], tuple[Tensor, Tensor]]:
+        """A function that reads the predictions for one of a step's examples."""
+        whole = cache(lambda: read_step(self.stored, step, examples, self.count))
+        return lambda index: self.stored.read_one(step, examples, index, self.count) or whole()[index]

@@ -1,11 +1,14 @@
 """Direct preference optimisation on fixed pairs, and its relatives without a reference."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log
 from drivetrain.data.dataset import RowEncoder
-from drivetrain.data.example import Example, with_column
+from drivetrain.data.example import Example
 from drivetrain.engine.losses import PairwiseLoss
-from drivetrain.engine.step_result import Metrics
+from drivetrain.engine.scoring import with_reference
 from drivetrain.planning.workload import Workload, on_pairs, on_pairs_with_reference
 from drivetrain.recipes.dpo.config import DpoConfig
 from drivetrain.recipes.dpo.losses import ReferenceFreeLoss, with_prompt_targets
@@ -30,12 +33,10 @@ def train(config: DpoConfig, run: Run) -> None:
     reference, policy = run.reference() if settings.has_reference else None, run.policy()
     loss = PairwiseLoss(settings) if reference else ReferenceFreeLoss(settings)
 
-    def scored(pairs: list[Example]) -> list[Example]:
-        return with_column(pairs, "reference", reference.logprobs(pairs)) if reference else pairs
+    def scored(pairs: Sequence[Example]) -> Sequence[Example]:
+        return with_reference(pairs, reference, policy) if reference else pairs
 
-    def evaluate(pairs: list[Example]) -> Metrics:
-        return policy.evaluate(scored(pairs), loss)
-
+    evaluate = partial(policy.evaluate, loss=loss, prepare=scored)
     for pairs in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
         run.update(scored(pairs), loss)
 

@@ -1,6 +1,7 @@
 """KTO: each reply is pushed above or below a reference point, as its label says."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,11 +12,15 @@ from torch import Tensor
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log
 from drivetrain.data.dataset import RowEncoder
-from drivetrain.data.example import NO_TARGET, Example, TokenSequence, with_column
+from drivetrain.data.example import NO_TARGET, Example, TokenSequence
+from drivetrain.data.lazy import LazyExamples
 from drivetrain.data.packing import Batch
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import ChatRow
+from drivetrain.data.sizes import Sizes
+from drivetrain.data.step_batch import StepBatch, table_of
+from drivetrain.engine import scoring
 from drivetrain.engine.losses import Loss, log_ratios
 from drivetrain.engine.step_result import Metrics
 from drivetrain.planning.workload import Workload, with_reference
@@ -36,7 +41,7 @@ class KtoLoss(Loss):
     def counts(self, examples: list[Example]) -> dict[str, int]:
         labels = [label for example in examples for label in example.columns["desirable"].tolist()]
         counts = {"reward_chosen": labels.count(True), "reward_rejected": labels.count(False)}
-        return dict.fromkeys(("loss", "kl"), len(labels)) | {name: count for name, count in counts.items() if count}
+        return dict.fromkeys(("loss", "kl"), len(labels)) | counts
 
     def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
         settings, desirable, point = self.settings, batch.columns["desirable"], batch.columns["reference_point"]
@@ -73,26 +78,40 @@ def read(config: KtoConfig, source: ModelSource) -> RowDataset:
 def train(config: KtoConfig, run: Run) -> None:
     reference, policy, loss = run.reference(), run.policy(), KtoLoss(config.preference)
     limit = min(config.data.max_length, run.source.spec.context_length)
+    has_point, zero = config.preference.loss == "kto", torch.zeros(())
 
-    def scored(examples: list[Example]) -> list[Example]:
+    def moved(others: StepBatch, before: dict[int, Tensor]) -> Tensor:
+        """The summed log-ratios of some mismatched replies, given the reference's part, and their number."""
+        ratios = {at: now - before[at].to(now) for at, now in policy.own_logprobs(others).items()}
+        counts = {at: torch.tensor([len(others[at].sequences)]) for at in ratios}
+        return torch.stack([policy.sum_own(others, ratios), policy.sum_own(others, counts)])
+
+    def with_point(batch: StepBatch, point: Tensor) -> StepBatch:
+        return batch.with_columns(lambda at: {"reference_point": point.expand(len(batch[at].reply_sizes))})
+
+    def scored(examples: Sequence[Example]) -> StepBatch:
         """The examples with the reference's log-probabilities, and the whole step's reference point."""
-        if config.preference.loss != "kto":
-            point, logprobs = torch.zeros(()), reference.logprobs(examples)
-        else:
-            others = [mismatched(examples[at], examples[at - 1], limit) for at in range(len(examples))]
-            both = [Example(own.sequences + other.sequences) for own, other in zip(examples, others, strict=True)]
-            found = [
-                each.split([own.target_count, len(each) - own.target_count])
-                for each, own in zip(reference.logprobs(both), examples, strict=True)
-            ]
-            moved = torch.cat(policy.logprobs(others)) - torch.cat([theirs for _, theirs in found])
-            point = (moved.sum() / sum(len(other.sequences) for other in others)).clamp(min=0)
-            logprobs = [own for own, _ in found]
-        points = [point.expand(len(example.reply_sizes)) for example in examples]
-        return with_column(with_column(examples, "reference", logprobs), "reference_point", points)
+        if not has_point:
+            return with_point(scoring.with_reference(examples, reference, policy), zero)
+        batch = policy.placed(examples)
+        others = batch.derived(*_all_mismatched(batch, limit))
+        # Both kinds of reply in one example, so that the reference computes their prompt once.
+        sizes = _with_others(batch.table, others.table)
+        both = batch.derived(lambda at: Example(batch[at].sequences + others[at].sequences), sizes)
+        found = scoring.own_logprobs(reference, both, policy)
+        own = {at: values[: batch[at].target_count] for at, values in found.items()}
+        point = _point(moved(others, {at: values[len(own[at]) :] for at, values in found.items()}))
+        return with_point(scoring.with_own_columns(batch, reference=own), point)
 
-    def evaluate(examples: list[Example]) -> Metrics:
-        return policy.evaluate(scored(list(examples)), loss)
+    def evaluate(examples: Sequence[Example]) -> Metrics:
+        """A first pass finds the reference point, which is that of the whole set."""
+        point, others = zero, LazyExamples(*_all_mismatched(examples, limit), range(len(examples)))
+        if has_point:
+            parts = map(policy.placed, policy.parts(others))
+            point = _point(torch.stack([moved(p, scoring.own_logprobs(reference, p, policy)) for p in parts]).sum(0))
+        return policy.evaluate(
+            examples, loss, lambda part: with_point(scoring.with_reference(part, reference, policy), point)
+        )
 
     for examples in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
         run.update(scored(examples), loss)
@@ -113,6 +132,26 @@ def _labelled(encoder: RowEncoder, row: FileRow, remarks: set[str]) -> Example:
     if isinstance(item, ChatRow) and not item.first_reply:
         item = replace(item, first_reply=row_formats.last_user_turn(item) or 0)
     return Example(tuple(encoder.sequences(item, row, remarks)), columns={"desirable": torch.tensor([desirable])})
+
+
+def _point(moved: Tensor) -> Tensor:
+    return (moved[0] / moved[1]).clamp(min=0).float()
+
+
+def _all_mismatched(examples: Sequence[Example], limit: int) -> tuple[Callable[[int], Example], np.ndarray]:
+    """A function that gives each example's prompt before its predecessor's replies, and their rough sizes."""
+    own = Sizes(*table_of(examples).T)
+    prompt, targets, replies = own.size - own.targets, np.roll(own.targets, 1), np.roll(own.sequences, 1)
+    longest = np.minimum(prompt + targets, limit)
+    sizes = Sizes(prompt + targets, targets, replies * prompt + targets, longest, replies, own.image_values)
+    return lambda at: mismatched(examples[at], examples[at - 1], limit), np.stack(sizes, 1)
+
+
+def _with_others(own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The table of sizes for examples that have both their own replies and the mismatched ones."""
+    first, second = Sizes(*own.T), Sizes(*others.T)
+    shared = {"size": first.size + second.targets, "longest": np.maximum(first.longest, second.longest)}
+    return np.stack(Sizes(*(own + others).T)._replace(**shared, image_values=first.image_values), 1)
 
 
 def mismatched(own: Example, other: Example, limit: int) -> Example:

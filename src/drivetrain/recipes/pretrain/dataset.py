@@ -1,9 +1,10 @@
 """Pretraining's dataset: the samples of each step, and the held-out sets."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ from drivetrain.data.corpus.listing import with_listed
 from drivetrain.data.corpus.sample import sample_of
 from drivetrain.data.corpus.samples import MockSamples, Samples
 from drivetrain.data.example import Example
+from drivetrain.data.lazy import LazyExamples
+from drivetrain.data.sizes import Sizes
+from drivetrain.data.step_batch import StepBatch
 from drivetrain.errors import InputError, LateInputError
 from drivetrain.recipes.pretrain.batch_schedule import BatchSchedule
 from drivetrain.recipes.pretrain.config import PretrainConfig
@@ -34,6 +38,7 @@ Splits = list[list[CorpusSplit]]
 
 _USUAL_EVAL = 1024
 _MOCK = 1024  # samples in an epoch
+_NO_TARGETS = "all of this step's tokens are data.eod, which data.mask_eod leaves out"
 _SPLITS = {"train": "training", "valid": "validation", "test": "test"}
 
 
@@ -81,8 +86,19 @@ class PretrainDataset(BatchSource):
     def batch(self, number: int) -> list[Example]:
         """The samples of a step. A sample whose inputs are all masked has nothing to learn, and is left out."""
         if not (samples := [each for each in map(self._trained, self.batches.of(number)) if each.sequences]):
-            raise LateInputError("all of this step's tokens are data.eod, which data.mask_eod leaves out")
+            raise LateInputError(_NO_TARGETS)
         return samples
+
+    def step_batch(self, number: int) -> StepBatch:
+        numbers = self.batches.of(number)
+        return StepBatch(lambda index: self._trained(numbers[index]), self.size_table(len(numbers)), _NO_TARGETS)
+
+    def size_table(self, count: int) -> np.ndarray:
+        """One for that many samples, with the most that a sample can have. It takes no memory."""
+        length = self.settings.max_length
+        sequences = length if self.settings.isolate else 1
+        row = {"size": length, "targets": length, "unshared": length, "longest": length, "sequences": sequences}
+        return np.broadcast_to([row.get(name, 0) for name in Sizes._fields], (count, len(Sizes._fields)))
 
     def first_examples(self, number: int) -> Iterator[Example]:
         return islice(self, number)
@@ -178,7 +194,7 @@ class PretrainDataset(BatchSource):
             else:
                 count = limit if isinstance(limit, int) else min(size, _USUAL_EVAL)
                 sets[name] = [(self._draw(blend, count, split), count)]
-        return HeldOutSets(self, sets, self.settings.max_length)
+        return HeldOutSets(self, sets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,20 +203,23 @@ class HeldOutSets(Sequence[Example]):
 
     dataset: PretrainDataset
     sets: dict[str, list[tuple[Samples, int]]]
-    length: int
 
-    def examples(self, name: str) -> Iterator[Example]:
-        """The samples of a set that have a target."""
-        return (example for example in self._read(name) if example.sequences)
+    def examples(self, name: str) -> LazyExamples:
+        """The samples of a set."""
+        parts = self.sets[name]
+        starts = [0, *accumulate(count for _, count in parts)]
+
+        def read(number: int) -> Example:
+            part = bisect_right(starts, number) - 1
+            return self.dataset.example(parts[part][0], number - starts[part])
+
+        return LazyExamples(read, self.dataset.size_table(starts[-1]), range(starts[-1]))
 
     def __len__(self) -> int:
         return sum(count for parts in self.sets.values() for _, count in parts)
 
     def __iter__(self) -> Iterator[Example]:
-        return chain.from_iterable(map(self._read, self.sets))
+        return chain.from_iterable(map(self.examples, self.sets))
 
     def __getitem__(self, index: Any) -> Any:
         return next(islice(self, index, None))
-
-    def _read(self, name: str) -> Iterator[Example]:
-        return (self.dataset.example(samples, index) for samples, count in self.sets[name] for index in range(count))

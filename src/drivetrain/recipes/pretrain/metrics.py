@@ -1,8 +1,8 @@
 """What pretraining reports besides its loss: its speed, and how well it predicts held-out text."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 
@@ -15,22 +15,18 @@ from drivetrain.engine.step_result import Metrics
 from drivetrain.errors import LateInputError
 from drivetrain.recipes.pretrain.dataset import HeldOutSets
 
-_TOKENS_AT_ONCE = 2**20
-
 
 class Throughput:
     """Measures tokens per second and MFU."""
 
     def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
         own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
-        self.spec, self.peak = policy.source.spec, sum(policy.mesh.world.all_gather_object(own))
+        self.policy, self.peak = policy, sum(policy.mesh.world.all_gather_object(own))
         self.passes = 2 if policy.weights.lora else 3  # frozen matrices need no gradient of their own
 
-    def __call__(self, examples: list[Example], seconds: float) -> Metrics:
+    def __call__(self, examples: Sequence[Example], seconds: float) -> Metrics:
         """The metrics of one step. MFU counts neither recomputation nor a teacher as useful work."""
-        sequences = (sequence for example in examples for sequence in example.sequences)
-        work = sum(self.spec.forward_macs(len(each.tokens), len(each.target_positions)) for each in sequences)
-        tokens = sum(example.size for example in examples)
+        tokens, _, work = self.policy.totals(examples)
         return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
 
 
@@ -48,14 +44,18 @@ class PerplexityEvaluator:
 
     def _sums(self, held: HeldOutSets, name: str) -> list[float]:
         """A set's summed loss in nats, its number of targets, and their bytes."""
-        samples, total = held.examples(name), np.zeros(3)
-        while chunk := list(islice(samples, max(_TOKENS_AT_ONCE // held.length, self.policy.mesh.dims.dp))):
-            ids = np.concatenate([each.targets[each.target_positions] for sample in chunk for each in sample.sequences])
-            loss = self.policy.evaluate(chunk, CrossEntropyLoss())["loss"].item()
-            total += loss * len(ids), len(ids), self._bytes[ids].sum()
+        total = np.zeros(3)
+        for part in self.policy.parts(held.examples(name)):
+            targets, size = self.policy.sum_over(part, self._measure).values()
+            if targets:
+                total += self.policy.evaluate(part, CrossEntropyLoss())["loss"].item() * targets, targets, size
         if not total[1]:
             raise LateInputError(f"the held-out set {name} has nothing to predict once data.mask_eod is applied")
         return total.tolist()
+
+    def _measure(self, samples: list[Example]) -> dict[str, float]:
+        ids = [each.targets[each.target_positions] for sample in samples for each in sample.sequences]
+        return {"targets": sum(map(len, ids)), "bytes": sum(int(self._bytes[each].sum()) for each in ids)}
 
     @cached_property
     def _bytes(self) -> np.ndarray:
