@@ -1,6 +1,7 @@
 """Each rank reads only its own examples and keeps only their scores, and the run is that of one process."""
 
 from collections import Counter
+from functools import partial
 from itertools import chain
 from unittest import mock
 
@@ -13,12 +14,14 @@ import drivetrain
 from drivetrain import InputError
 from drivetrain.activity import current
 from drivetrain.config.loading import load_config
+from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data import microbatches
 from drivetrain.data.corpus import indexed
 from drivetrain.data.example import with_column
 from drivetrain.data.row_cache.entry import Entry
 from drivetrain.engine import engine
 from drivetrain.engine.engine import Engine
+from drivetrain.engine.losses import PairwiseLoss
 from drivetrain.engine.scoring import with_reference
 from drivetrain.recipes.pretrain.dataset import PretrainDataset
 from drivetrain.recipes.registry import RECIPES
@@ -169,3 +172,17 @@ def test_a_user_s_loop_gets_lists(config):
             run.update(examples + examples[:1], drivetrain.loss(per="token")(lambda logprobs, batch: -logprobs))
 
     assert drivetrain.train(reordering, config, {"train.steps": 1}).step == 1
+
+
+def losses_of_halves(folders, mesh):
+    """Those of a scored batch's halves, as the guard takes them to find a bad example, and those of plain lists."""
+    policy, reference = tiny.make_engine(folders[0], mesh=mesh), tiny.make_engine(folders[1], frozen=True, mesh=mesh)
+    pairs, loss = tiny.random_examples(7, replies=2), PairwiseLoss(PreferenceConfig())
+    batches = with_reference(pairs, reference, policy), with_column(pairs, "reference", reference.logprobs(pairs))
+    return [[policy.probe(part, loss)["loss"].item() for part in (b[:3], b[3:], b[3:][:1])] for b in batches]
+
+
+@pytest.mark.slow
+def test_a_part_of_a_batch_stays_with_its_scores(model, model_of):
+    found, expected = on_ranks(partial(losses_of_halves, (model, model_of("llama", 1))), model, workers=3)
+    assert found == pytest.approx(expected, rel=1e-5)

@@ -25,7 +25,7 @@ from drivetrain.remote.path import DataPath
 
 _LIBRARIES = ("transformers", "tokenizers", "sentencepiece", "jinja2", "pyarrow", "pillow", "numpy")
 _SETTLED_SECONDS = 5  # a file's times may be that coarse
-ALWAYS_HASHED = 2**28  # bytes; a larger file is hashed only when its stamp is new
+ALWAYS_HASHED = 2**28  # bytes; a larger source is hashed only when a stamp is new
 
 
 def _code_digest() -> str:
@@ -86,23 +86,25 @@ def files_key(files: Sequence[DataPath], folder: RowFolder) -> object:
     """The files' names and contents. It is None if one is a pipe or cannot be read, and so has no lasting content."""
     try:
         if all(file.is_file() for file in files):
-            return [(str(file), _content(file, folder)) for file in files]
+            local = [file for file in files if isinstance(file, Path)]
+            remote = [stamp(file) for file in files if not isinstance(file, Path)]  # these have the server's version
+            return list(map(str, files)), _checksums(local, folder), remote
     except OSError:
         pass
     return None
 
 
-def _content(file: DataPath, folder: RowFolder) -> object:
-    if not isinstance(file, Path):  # a remote file, whose stamp has its server's tag for the content
-        return stamp(file)
-    if file.stat().st_size <= ALWAYS_HASHED or not (before := settled_stamp(file)):
-        return _checksum(file)
-    name = f"checksum-{name_of(str(file.resolve()), before)}"
-    if (known := folder.recall(name)) is None:
-        known = _checksum(file)
-        if settled_stamp(file) == before:
-            folder.remember(name, known)
-    return known
+def _checksums(files: list[Path], folder: RowFolder) -> str:
+    """A digest of the files' contents."""
+    stamps = list(map(settled_stamp, files))
+    is_kept = all(stamps) and sum(file.stat().st_size for file in files) > ALWAYS_HASHED
+    name = f"checksum-{name_of([str(file.resolve()) for file in files], stamps)}"
+    if is_kept and (known := folder.recall(name)):
+        return known
+    digest = name_of(list(map(_checksum, files)))
+    if is_kept and list(map(settled_stamp, files)) == stamps:
+        folder.remember(name, digest)
+    return digest
 
 
 def _checksum(path: Path) -> str:
