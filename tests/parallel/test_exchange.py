@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from drivetrain import RunError, storage
-from drivetrain.checkpoints import export_plan
+from drivetrain.checkpoints import export_plan, initial_weights
 from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.export_plan import ExportPlan
 from drivetrain.checkpoints.ranks import checksums, with_shared_hashing
@@ -144,6 +144,37 @@ def test_an_export_fails_on_all_ranks_or_is_whole(model, tmp_path):
     assert errors[0] == errors[1] and "rank 1 on" in errors[0] and "No space left" in errors[0] and not left
     exported(model, ["float32"], tmp_path)
     assert contents(out) == contents(tmp_path / "float32")
+
+
+def drawn(folder, mesh=None):
+    """A random model's weights, and how many values each rank has drawn."""
+    counting = mock.patch.object(initial_weights, "initial_value", wraps=initial_weights.initial_value)
+    with counting as draws, small_pieces()[1]:
+        engine = tiny.make_engine(folder, mesh=mesh, model={"init": "random"})
+    count = sum(torch.Size(call.args[1]).numel() for call in draws.call_args_list)
+    mine = {
+        name: (each.region, each.view.numpy()) for name, each in engine.weights.shards(engine.weights.masters).items()
+    }
+    return engine.mesh.world.all_gather_object((mine, count))
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout", "copies"),
+    [
+        ("llama", {"workers": 3}, 1),
+        slow("llama", {"workers": 4, "shards": 2}, 2),
+        slow("llama-biased", {"workers": 4, "tp": 2, "pp": 2}, 1),
+        slow("qwen2-moe", {"workers": 4, "ep": 2, "tp": 2}, 1),
+    ],
+)
+def test_each_random_tensor_is_drawn_once_for_a_copy_of_the_model(model_of, variant, layout, copies):
+    folder = model_of(variant)
+    ((whole, total),), ranks = drawn(folder), on_ranks(partial(drawn, folder), folder, **layout)
+    for name, (region, values) in (item for mine, _ in ranks for item in mine.items()):
+        assert (values == whole[name][1][tuple(slice(side.start, side.stop) for side in region)]).all()
+    counts, norms = [count for _, count in ranks], sum(values.size for _, values in whole.values() if values.ndim == 1)
+    assert copies * total <= sum(counts) <= copies * total + len(ranks) * (norms + 0.02 * total)
+    assert max(counts) < 0.7 * total
 
 
 def hashed(folder, mesh):

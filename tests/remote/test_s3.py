@@ -102,7 +102,7 @@ def test_a_run_survives_the_server_s_restart_and_resumes_on_an_empty_disk(base, 
     tiny.assert_identical(tiny.stored_weights(run / "model"), tiny.stored_weights(whole.model))
     mirror = RemotePath.of(f"{bucket}/mirror")
     kept = [each.name for each in (mirror / "checkpoints").iterdir() if list(each.iterdir())]
-    assert kept == ["step-000021", "step-000024"]
+    assert sorted(kept) == ["step-000021", "step-000024"]
     assert (mirror / "model/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
     written = said.encode() + b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
     assert not [secret for secret in (KEY, SECRET, quote(SECRET), *ROTATED) if secret.encode() in written]

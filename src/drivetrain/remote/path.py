@@ -119,7 +119,13 @@ class RemotePath:
         def entries(system: Any, name: str) -> list[dict[str, Any]]:  # S3 also lists a folder's own marker
             return [each for each in system.ls(name, detail=True) if each["name"].strip("/") != name.strip("/")]
 
-        for entry in self._request("list", entries):
+        try:
+            found = self._request("list", entries)
+        except FileNotFoundError:
+            if not self.listed:
+                raise
+            found = []  # some S3 servers go on listing a folder whose files are gone
+        for entry in found:
             name = entry["name"].rstrip("/").rpartition("/")[2]
             if name not in ("", ".", ".."):
                 yield replace(self._at(f"{self.url.path}/{name}"), listed=Status.of(entry))
