@@ -129,6 +129,11 @@ class VerifyingEngine(Engine):
             errors |= {f"the gradient of {name}": error for name, error in reversed(each)}
             return metrics, errors | {"the gradient's norm": _error(norm, total)}
 
+        if self.mesh.dims.cp > 1 and self.compute.context_groups != "whole" and not self.updates:
+            # These examples may be too short to be exchanged, and a run's later ones not.
+            given, self.compute = self.compute, replace(self.compute, context_groups="whole")
+            self._checked(attempt)
+            self.compute = given
         return self._checked(attempt)
 
     @contextmanager
