@@ -45,14 +45,15 @@ def test_a_stale_rounds_gradient_is_the_importance_weighted_one_in_transformers(
     online_config, talker, tmp_path, gradients, loss, updates
 ):
     """The second round is drawn by the first weights. The weights that it trains are those of a run of one round."""
-    preference = {"loss": loss, "beta": 0, "normalizer": "token", "baseline": "mean", "scale_rewards": "none"}
+    beta = 0.5 * (loss == "grpo")
+    preference = {"loss": loss, "beta": beta, "normalizer": "token", "baseline": "mean", "scale_rewards": "none"}
     config = peers.OPTIM | {"preference": preference, "sampling.max_new_tokens": 4, "online.updates": updates}
     settings = {"online": {"staleness": 1, "importance_cap": 1.02}, "optim.lr": 0.3}
     first = drivetrain.online(online_config, config, settings, {"train.steps": updates, "run.dir": tmp_path / "first"})
     gradients.clear()
     run = drivetrain.online(online_config, config, settings, {"train.steps": updates + 1})
     policy, behaviour, tokenizer = tiny.oracle(first.model), tiny.oracle(talker), AutoTokenizer.from_pretrained(talker)
-    terms, ratios = [], []
+    terms, ratios, divergences = [], [], []
     for line in (line for line in tiny.metrics(run.folder, "samples.jsonl") if line["step"] == updates + 1):
         chat = [{"role": "user", "content": line["prompt"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
@@ -64,7 +65,11 @@ def test_a_stale_rounds_gradient_is_the_importance_weighted_one_in_transformers(
             whole = {"grpo": lambda x: x, "gspo": torch.mean, "rloo": torch.sum}[loss]
             ratios.append(whole(moved).exp().expand_as(moved))
             terms.append(-ratios[-1].clamp(max=1.02) * (each["reward"] - mean) * whole(logprobs).expand_as(moved))
-    torch.cat(terms).mean().backward()
+            behind = tiny.plain_logprobs(behaviour, sequence).detach() - logprobs  # it is the reference too
+            unit = (logprobs - logprobs.detach()).exp()
+            divergences.append(ratios[-1].clamp(max=1.02) * unit * (behind.expm1() - behind))
+    (torch.cat(terms).mean() + beta * torch.cat(divergences).mean()).backward()
+    assert not beta or run.metrics[updates]["kl"] == pytest.approx(torch.cat(divergences).mean().item(), rel=1e-3)
     tiny.assert_gradients_match(gradients[updates], tiny.oracle_gradients(policy), 1e-4)
     assert 0 < run.metrics[updates]["capped"] == pytest.approx((torch.cat(ratios) > 1.02).float().mean().item())
 

@@ -54,14 +54,15 @@ class PolicyLoss(Loss):
         columns, weight = batch.columns, batch.columns.get("weight", 1)
         moved = logprobs - columns.get("old", columns["sampled"] if self._trusts_sampler else logprobs.detach())
         sums = {"sampler_gap": (logprobs.detach() - columns["sampled"]).abs().sum()}
-        if self._cap:  # older weights drew the replies, and the ratio is to the policy as this round began
-            importance = self._ratio(columns.get("old", logprobs.detach()) - columns["sampled"], batch)
-            weight, sums["capped"] = weight * importance.clamp(max=self._cap), (importance > self._cap).sum()
+        importance: Tensor | int = 1
+        if self._cap:  # older weights drew the replies, and `moved` is from the policy as this round began
+            ratio = self._ratio(columns.get("old", logprobs.detach()) - columns["sampled"], batch)
+            importance, sums["capped"] = ratio.clamp(max=self._cap), (ratio > self._cap).sum()
         if "policy_loss" in self.weights:
             gain, clipped = self._surrogate(logprobs, moved, batch)
-            sums |= {"policy_loss": -(weight * gain).sum(), "clipped": clipped.sum()}
+            sums |= {"policy_loss": -(weight * importance * gain).sum(), "clipped": clipped.sum()}
         if self.settings.beta:  # with the ratio, its gradient is that of the KL divergence, and not only its value
-            divergence = moved.exp() * _kl(logprobs, batch)
+            divergence = importance * moved.exp() * _kl(logprobs, batch)
             sums |= {"kl_loss": (weight * divergence).sum(), "kl": divergence.detach().sum()}
         if self.teacher:
             sums["distill"] = columns["reverse_kl"].sum()
