@@ -56,7 +56,7 @@ def counted_steps(folder, mesh):
     ("layout", "groups"),
     [
         ({"workers": 2, "shards": 1}, 1),
-        ({"tp": 2}, 1),
+        slow({"tp": 2}, 1),
         slow({"workers": 4, "shards": 2}, 2),
         slow({"workers": 4, "shards": 1, "ep": 2}, 2),
         slow({"workers": 8, "shards": 1, "ep": 2, "tp": 2}, 3),

@@ -96,6 +96,7 @@ def test_groups_of_three_sizes_equal_one_process(model_of):
     assert_as_one_process({"cp": 4, "ep": 2}, (case, sized(200, recompute=True)))
 
 
+@pytest.mark.slow
 def test_replicas_that_need_unequally_many_rounds_stay_in_step(model_of):
     case = Case(model_of("qwen3"), count=5, long=(61,))
     assert_as_one_process({"cp": 2, "workers": 4}, (case, sized(120)), (case, sized(120, "auto")))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -67,3 +68,4 @@ def fake_rank(dims, rank=0):
             yield mesh, ledger
     finally:
         dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # it would give a later, equal mesh these groups' names
