@@ -21,6 +21,7 @@ from drivetrain.config.hardware import known_gpu
 from drivetrain.console import log, plural
 from drivetrain.errors import InputError, RunError, first_line
 from drivetrain.kernels.cpu.library import available
+from drivetrain.kernels.devices import has_streams
 from drivetrain.model.moe import has_grouped_matmul
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
@@ -65,6 +66,10 @@ class ComputeSettings:
     def recomputed(self, layers: int) -> int:
         """How many of a stage's layers are recomputed."""
         return min(self.recompute_layers or layers, layers) if self.recompute else 0
+
+    def __post_init__(self) -> None:
+        if self.offload_activations and self.device.type != "cpu" and not has_streams(self.device):
+            raise InputError(f"train.offload_activations needs a second stream, which {self.device.type} does not have")
 
     @property
     def dtype(self) -> torch.dtype:

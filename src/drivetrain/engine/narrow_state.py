@@ -13,6 +13,7 @@ from torch import Tensor
 
 from drivetrain.checkpoints.moments import MOMENTS, decode_moment, encode_moment
 from drivetrain.config.sections import OptimConfig
+from drivetrain.kernels.devices import tuned_as
 from drivetrain.kernels.quantization import BLOCK
 from drivetrain.model.canonical import slices_in
 from drivetrain.parallel.weights import ParallelModel
@@ -61,7 +62,7 @@ class NarrowState:
         """Applies `adamw` to one master weight. Unless `finite`, that changes nothing, and the rounding does not."""
         rows = self._rows[name]
         width, start = len(rows.columns), rows.columns.start
-        size = max(1, _CHUNK[weight.device.type] // width)
+        size = max(1, _CHUNK[tuned_as(weight.device)] // width)
         for chunk in (slice(first, first + size) for first in range(0, len(rows.row_seeds), size)):
             own = weight.view(-1, width)[chunk]
             moments = {group: self.moments[group][name].view(-1, width)[chunk] for group in MOMENTS}

@@ -14,6 +14,7 @@ from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.muon import Muon
 from drivetrain.engine.narrow_state import NarrowState
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.kernels.devices import has_fused_adamw
 from drivetrain.model.lora import TOKEN_ROWS
 from drivetrain.model.names import VISION
 from drivetrain.model.roles import Role
@@ -84,9 +85,15 @@ class Optimizer:
         return self.schedule(self.steps)
 
     def _adamw(self, lr: float, decay: float, divisor: Tensor | None, norm: Tensor, *tensors: list[Tensor]) -> None:
-        """One fused update of fp32 weights, given with their gradients and their two moments."""
-        updates = norm.new_full([len(tensors[0])], self.inherited + self.steps - self.skipped)
+        """One update of fp32 weights, given with their gradients and their two moments. It is fused if it can be."""
         weights, gradients, exp_avgs, exp_avg_sqs = tensors
+        fused, count = has_fused_adamw(weights[0].device), self.inherited + self.steps - self.skipped
+        if not fused:
+            if not norm.isfinite():
+                return
+            if divisor is not None:
+                torch._foreach_div_(gradients, divisor)
+        updates = norm.new_full([len(weights)], count, device=norm.device if fused else "cpu")
         adamw(
             params=weights,
             grads=gradients,
@@ -94,9 +101,9 @@ class Optimizer:
             exp_avg_sqs=exp_avg_sqs,
             max_exp_avg_sqs=[],
             state_steps=list(updates.unbind()),
-            fused=True,
-            grad_scale=divisor,
-            found_inf=(~norm.isfinite()).float(),
+            fused=fused,
+            grad_scale=divisor if fused else None,
+            found_inf=(~norm.isfinite()).float() if fused else None,
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],

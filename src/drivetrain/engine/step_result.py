@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.gpu.graphs import read_later
 
 Metrics = dict[str, Any]
@@ -19,7 +20,7 @@ class LaterValues:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._names = [name for name, value in metrics.items() if isinstance(value, Tensor)]
-        values = [metrics[name].double() for name in self._names]
+        values = [metrics[name].to(widest_float(metrics[name].device)) for name in self._names]
         self._read = read_later(torch.stack(values) if values else torch.zeros(0))
 
     def read(self) -> Metrics:

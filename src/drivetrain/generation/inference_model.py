@@ -9,13 +9,15 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.images.image import PlacedImage
-from drivetrain.data.packing import pack
+from drivetrain.data.packing import pack, to_device
 from drivetrain.generation.prepacked import pack_matrices, packs_weights
+from drivetrain.kernels.devices import replays_graphs, widest_float
 from drivetrain.kernels.sampling import sample
 from drivetrain.model.attention import AttentionFn, PackedAttention
 from drivetrain.model.backbone import ImageFeatures, ModelInputs
@@ -115,10 +117,14 @@ class InferenceModel:
             ModelInputs(tokens, positions, attend, rows, images=self.encode(images), recur=recur, is_step=rows is None)
         )
 
+    def place_draws(self, draws: np.ndarray) -> Tensor:
+        """Uniform draws on the device, in the widest type that it has."""
+        return to_device(draws if widest_float(self.device) == torch.float64 else draws.astype(np.float32), self.device)
+
     def sample_tokens(self, hidden: Tensor, draws: Tensor, settings: SamplingConfig) -> Tensor:
-        """[2, rows] in fp64, on every rank: the token that each row draws, and its log-probability."""
+        """[2, rows] in the widest type, on every rank: the token that each row draws, and its log-probability."""
         mesh, last = self.mesh, self.stages[-1]
-        chosen = torch.zeros(2, len(hidden), dtype=torch.float64, device=self.device)
+        chosen = torch.zeros(2, len(hidden), dtype=widest_float(self.device), device=self.device)
         if last.is_last_stage:
             if (logits := joined_logits(last.lm_head.logits(hidden), self.spec.vocab_size, mesh.tp_group)) is not None:
                 chosen[0], chosen[1] = sample(logits, draws, settings)
@@ -134,13 +140,12 @@ class InferenceModel:
             self._pass(ModelInputs(filler, filler, PackedAttention(layout, spec, self.device), recur=recur))
 
     def _can_capture(self) -> bool:
-        """Whether a step can be a CUDA graph. That may read no tensor's value, and experts do except on Hopper."""
+        """Whether a step can be captured as a graph, which may read no tensor's value."""
         dims = self.mesh.dims
-        if self.device.type != "cuda" or dims.tp * dims.pp * dims.ep > 1:
-            return False
-        hopper = torch.cuda.get_device_capability(self.device)[0] == 9
         stacks = [module for module in self.stages[0].modules() if isinstance(module, Linear) and module.experts]
-        return all(hopper and has_grouped_matmul(stack.sides, self.device, self.dtype) for stack in stacks)
+        if dims.tp * dims.pp * dims.ep > 1 or not replays_graphs(self.device, bool(stacks)):
+            return False
+        return all(has_grouped_matmul(stack.sides, self.device, self.dtype) for stack in stacks)
 
     def _anyone_works(self, working: bool) -> bool:
         """Whether any rank of the expert group has a pass to run. It is a collective."""

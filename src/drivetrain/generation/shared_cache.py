@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
-from drivetrain.data.packing import to_device
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.generation.prefill import Paused, Prefilled
 from drivetrain.generation.recurrent_states import RecurrentStates
@@ -53,7 +52,7 @@ class SharedPrefixCache:
         for prompt in self._joining:
             self._store(prompt)
             hidden.append(prompt.hidden)
-        chosen = self.model.sample_tokens(torch.cat(hidden), to_device(draws, self.model.device), self.settings)
+        chosen = self.model.sample_tokens(torch.cat(hidden), self.model.place_draws(draws), self.settings)
         self.tokens, self._joining = chosen[0].long().tolist(), []
         return chosen
 

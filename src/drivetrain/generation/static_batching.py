@@ -17,6 +17,7 @@ from drivetrain.data.packing import to_device
 from drivetrain.generation.inference_model import StaticDecoding
 from drivetrain.generation.request import Reply, Request
 from drivetrain.generation.scheduler import Scheduler
+from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.sampling import sample, uniforms
 from drivetrain.model.backbone import ImageFeatures
 from drivetrain.model.transformers_backbone.backbone import Rows, TransformersBackbone
@@ -147,8 +148,8 @@ class StaticScheduler(Scheduler):
             logits = batch.start()[rows]
             while running:
                 draws = uniforms(np.array([r.seed for r in running]), np.array([len(r.tokens) for r in running]))
-                chosen = sample(logits.contiguous(), to_device(draws, model.device), self.settings)
-                yield from self._extend(running, torch.stack([part.double() for part in chosen]))
+                chosen = sample(logits.contiguous(), model.place_draws(draws), self.settings)
+                yield from self._extend(running, torch.stack([part.to(widest_float(model.device)) for part in chosen]))
                 kept = [row for row, reply in zip(rows, running, strict=True) if not reply.done]
                 running = [reply for reply in running if not reply.done]
                 if running:

@@ -216,7 +216,7 @@ def widens_backward(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
-    if q.is_cuda:  # its fp32 kernel has no grouped heads, and needs an aligned mask
+    if not q.is_cpu:  # CUDA's fp32 kernel has no grouped heads, and needs an aligned mask
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         mask = None if mask is None else mask.clone(memory_format=torch.contiguous_format)
     if widens_backward(q.device, q.dtype) and torch.is_grad_enabled():

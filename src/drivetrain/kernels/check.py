@@ -22,7 +22,7 @@ def has_triton(device: torch.device) -> bool:
     """Whether Triton kernels can run. On a CPU that takes Triton's interpreter, which is slow and serves tests."""
     if device.type == "cuda":
         return _installed("triton") and torch.cuda.get_device_capability(device) >= (8, 0)
-    return os.environ.get("TRITON_INTERPRET") == "1" and _installed("triton")
+    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and _installed("triton")
 
 
 def available_kernels(sizes: KernelSizes, device: torch.device, dtype: torch.dtype) -> list[str]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.errors import InputError
+from drivetrain.kernels.devices import tuned_as
 
 BLOCK = 64  # values that share a scale
 _CHUNK = {"cpu": 2**18, "cuda": 2**24}  # values that are quantised at once, since that takes several fp32 copies
@@ -54,7 +55,7 @@ def quantize(matrix: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     """A matrix's codes and fp32 scales: two NF4 codes a byte and a scale a group, or int8 and a scale a row."""
     bitsandbytes()
     *rows, columns = matrix.shape
-    codes, scales, size = [], [], _CHUNK[matrix.device.type]
+    codes, scales, size = [], [], _CHUNK[tuned_as(matrix.device)]
     for chunk in matrix.reshape(-1, columns).split(BLOCK * max(1, size // (BLOCK * columns))):
         if scheme == "int8":
             own_codes, own_scales, _ = torch.ops.bitsandbytes.int8_vectorwise_quant(chunk.half())

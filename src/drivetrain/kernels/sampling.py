@@ -7,6 +7,7 @@ from torch import Tensor
 
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.kernels.cpu.rows import softmax
+from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.dispatch import enabled
 from drivetrain.seeds import random_bits
 
@@ -76,7 +77,7 @@ def _invert(weights: Tensor, draws: Tensor) -> Tensor:
 
 def _search(weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
     """The entry at a fraction of each row's total, and the fraction of that entry. Entries of zero are never found."""
-    ends = weights.cumsum(1, dtype=torch.float64)
+    ends = weights.cumsum(1, dtype=widest_float(weights.device))
     point = fraction.clamp(1e-12, 1 - 1e-12) * ends[:, -1:]
     index = (ends < point).sum(1, keepdim=True)
     return index, 1 - (ends.gather(1, index) - point) / weights.gather(1, index)

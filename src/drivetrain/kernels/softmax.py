@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.kernels.cpu import rows
+from drivetrain.kernels.devices import tuned_as
 from drivetrain.kernels.dispatch import enabled
 
 _BLOCK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # per pass of the reference, whose temporaries are fp32
@@ -17,7 +18,7 @@ def logsumexp(logits: Tensor, overwrite: bool = False) -> Tensor:
         return softmax.logsumexp(logits, overwrite)
     if enabled("cpp_softmax"):
         return rows.softmax(logits, logits if overwrite else None)
-    size = max(1, _BLOCK_LOGITS[logits.device.type] // logits.shape[1])
+    size = max(1, _BLOCK_LOGITS[tuned_as(logits.device)] // logits.shape[1])
     wide = logits.new_empty(min(size, len(logits)), logits.shape[1], dtype=torch.float32)
     return torch.cat([_block(block, wide[: len(block)], overwrite) for block in logits.split(size)])
 

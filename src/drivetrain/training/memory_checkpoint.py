@@ -23,6 +23,7 @@ from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import has_room_to_keep
 from drivetrain.engine.saved_state import state_of
 from drivetrain.errors import RetryableError
+from drivetrain.kernels.devices import widest_float
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.training.folder import RunFolder
 
@@ -80,7 +81,8 @@ class MemoryCheckpoint:
             tensor.copy_(copy)
         policy.optimizer.steps, policy.optimizer.skipped, policy.optimizer.inherited = record["counts"]
         if record["expert_load"]:
-            policy.expert_load = torch.tensor(record["expert_load"], dtype=torch.float64, device=self.mesh.device)
+            device = self.mesh.device
+            policy.expert_load = torch.tensor(record["expert_load"], dtype=widest_float(device), device=device)
         policy.weights_changed()
 
     def cost(self, policy: Engine) -> float:

@@ -78,8 +78,9 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
 
 def read_later(x: Tensor) -> Callable[[], Tensor]:
     """Starts a copy to the host. The function waits for that alone, and not for work that is queued after it."""
-    if x.is_cpu:
-        return lambda: x
+    if not x.is_cuda:  # another accelerator's is read at once
+        now = x.cpu()
+        return lambda: now
     copy, copied = x.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
 
     def read() -> Tensor:
