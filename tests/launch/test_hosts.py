@@ -194,7 +194,7 @@ def test_a_program_under_torchrun_names_a_lost_host(hosts, job):
 def ray_workers(hosts):
     """The processes of Ray's actors and of the command. Ray's own stay."""
     ours = re.compile(r"ray::Worker|saboteur|-m drivetrain")
-    deadline = time.monotonic() + 120  # a node that is cut off ends its workers after a minute
+    deadline = time.monotonic() + 120  # workers that are cut off end themselves within a minute
     while (found := [each for each in hosts.left(0) if ours.search(each[1])]) and time.monotonic() < deadline:
         time.sleep(1)
     return found
@@ -288,8 +288,15 @@ def test_ray_gives_neighbouring_ranks_one_host_and_rank_0_the_launcher_s(hosts, 
 AUTOSCALING = """
 cluster_name: test
 max_workers: 2
-provider: {{type: fake_multinode, use_node_id_as_ip: true, disable_node_updaters: true,
-  disable_launch_config_check: true, launch_multiple: true, head_node_id: {head}}}
+provider:
+  type: external
+  module: ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider
+  gcs_address: 192.0.2.10:6379
+  head_node_id: {head}
+  use_node_id_as_ip: true
+  disable_node_updaters: true
+  disable_launch_config_check: true
+  launch_multiple: true
 available_node_types:
   ray.head.default: {{resources: {{CPU: 1}}, node_config: {{}}, max_workers: 0}}
   worker: {{resources: {resources}, node_config: {{}}, min_workers: 0, max_workers: 2}}
@@ -309,9 +316,10 @@ worker_start_ray_commands: []
 """
 DEVICE = """
 import ray
-from drivetrain.launch.ray_devices import cluster_device
+from drivetrain.launch.ray_devices import _status, cluster_device
 ray.init("auto")
 print("before:", "GPU" in ray.cluster_resources(), "device:", cluster_device(ray, "auto"))
+assert _status(ray).autoscaling_state.autoscaler_state_version, "the autoscaler is not running"
 """
 
 

@@ -15,6 +15,7 @@ import torch
 
 import drivetrain
 from drivetrain import InputError, RunError, storage
+from drivetrain.activity import current
 from drivetrain.config.loading import load_config
 from drivetrain.launch import local
 from drivetrain.launch.start import launch
@@ -183,3 +184,11 @@ def test_a_script_needs_no_main_guard(config, tmp_path):
     process = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert (process.returncode, process.stdout) == (0, "top\n3\n"), process.stderr
     assert len(losses(config["run.dir"])) == 3
+
+
+def neighbours(mesh):
+    return current.ranks_on_host
+
+
+def test_a_rank_counts_the_ranks_on_its_host(model):
+    assert on_ranks(neighbours, model, workers=3) == 3

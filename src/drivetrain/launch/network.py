@@ -1,4 +1,4 @@
-"""Finds the network interface by which a rank's peers can reach it.
+"""Finds the network interface by which a rank's peers can reach it, and whether another host answers.
 
 Left alone, gloo listens on whatever the host's own name resolves to. On stock Debian that is 127.0.1.1.
 """
@@ -6,6 +6,7 @@ Left alone, gloo listens on whatever the host's own name resolves to. On stock D
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -48,3 +49,21 @@ def bind_gloo(address: str | None) -> None:
     """Has gloo listen on the interface with this address, unless the user has chosen one."""
     if address and (interface := interface_of(address)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def knock(address: str, seconds: float) -> None:
+    """Raises an `OSError` unless `HOST:PORT` accepts a connection. An address without a port passes."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+
+
+def answers(address: str, seconds: float) -> bool:
+    """Whether `HOST:PORT` accepts a connection at some time within so many seconds."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        with suppress(OSError):
+            knock(address, left)
+            return True
+        time.sleep(1)
+    return False

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from drivetrain.console import log, plural
 from drivetrain.engine.hardware import RAY_RESOURCES, device_type
 from drivetrain.errors import InputError, RankLost, RetryableError, RunError, first_line
 from drivetrain.launch.local import cores_each
+from drivetrain.launch.network import answers, knock
 from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.ray_devices import cluster_device
 from drivetrain.launch.ray_worker import Worker, forwarded_environment
@@ -29,7 +29,7 @@ from drivetrain.launch.supervision.supervisor import supervise
 from drivetrain.parallel.dims import ParallelDims
 
 Resources = dict[str, float]
-_HEAD_SECONDS = 15
+_HEAD_SECONDS = 15  # Ray itself ends this process after a minute without its head
 
 
 def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: SingleAttempt) -> Result:
@@ -161,22 +161,11 @@ def _release(ray: Any, group: Any, settings: LaunchConfig, error: BaseException 
     """Removes a placement group, which ends its actors. After a fault, it first checks that the head is still there."""
     if isinstance(error, RetryableError):
         head = str(settings.ray) if ":" in str(settings.ray) else ray.get_runtime_context().gcs_address
-        if not _answers(head):
+        if not answers(head, _HEAD_SECONDS):
             cause = f"Ray's head at {head} does not answer either, so it is down or the network is cut"
             raise RunError(f"{error}\n{cause}. The same command resumes the run.", step=error.step) from None
-    with suppress(ray.exceptions.GetTimeoutError):  # a node that has lost its head ends its actors by itself
+    with suppress(ray.exceptions.GetTimeoutError):  # workers that have lost the head and the launcher end themselves
         ray.util.remove_placement_group(group)
-
-
-def _answers(address: str) -> bool:
-    """Whether the address accepts a connection soon. Ray would end this process after a minute without its head."""
-    deadline = time.monotonic() + _HEAD_SECONDS
-    while (left := deadline - time.monotonic()) > 0:
-        with suppress(OSError):
-            _knock(address, left)
-            return True
-        time.sleep(1)
-    return False
 
 
 def _nodes(ray: Any) -> list[Resources]:
@@ -215,19 +204,12 @@ def _connected(settings: LaunchConfig, local_cpus: int) -> Iterator[Any]:
             raise InputError("launch.ray needs Ray; install it with `pip install ray`") from None
         if not ray.is_initialized():
             try:
-                _knock(str(settings.ray), settings.timeout)
+                knock(str(settings.ray), settings.timeout)  # Ray itself would retry a dead address for many minutes
                 stack.callback(ray.shutdown)
                 ray.init(settings.ray, **options)
             except (OSError, ValueError, RuntimeError) as error:
                 raise RunError(f"cannot reach Ray at {settings.ray}: {first_line(error)}") from error
         yield ray
-
-
-def _knock(address: str, seconds: float) -> None:
-    """Checks that the cluster's address accepts connections. Ray itself would retry a dead one for many minutes."""
-    host, _, port = address.rpartition("://")[2].rpartition(":")
-    if port.isdecimal():
-        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
 
 
 @contextmanager

@@ -6,19 +6,24 @@ torch and huggingface_hub read some variables as they are imported, so this modu
 import os
 import queue
 import socket
+import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+import psutil
+
 from drivetrain.activity import current
 from drivetrain.errors import InputError
-from drivetrain.launch.network import bind_gloo, interface_of
+from drivetrain.launch.network import answers, bind_gloo, interface_of
 
 _FORWARDED = (
     "DRIVETRAIN_* HF_* HUGGING_FACE_HUB_TOKEN TRANSFORMERS_* WANDB_* MLFLOW_* AWS_* AZURE_STORAGE_* FSSPEC_* "
     "GOOGLE_APPLICATION_CREDENTIALS TORCH_* PYTORCH_* GLOO_* NCCL_* HCCL_* CCL_*"
 )
+_SILENT_SECONDS = 20
 _OF_A_MACHINE = "*_IFNAME *_HCA *_HOME *_CACHE *_DIR *_PATH *_FILE *_LIST *_VERSION GOOGLE_APPLICATION_CREDENTIALS"
 
 
@@ -49,6 +54,10 @@ class Worker:
         self.assigned: dict[str, list[str]] = ray.get_runtime_context().get_accelerator_ids()
         self.outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.store: Any = None
+        self._asked = time.monotonic()  # when the launcher was last heard from
+        threading.Thread(
+            target=self._exit_if_cut_off, args=[ray.get_runtime_context().gcs_address], daemon=True
+        ).start()
 
     def enter(self, folder: str, environment: dict[str, str]) -> str | None:
         """Takes on the launcher's environment and working directory, and returns what went wrong, if anything.
@@ -94,10 +103,26 @@ class Worker:
 
     def events(self, stop: int) -> list[Any]:
         """Takes the launcher's stop signal, or 0, and returns the rank's new events after a short wait for one."""
-        current.stop = stop
+        current.stop, self._asked = stop, time.monotonic()
         events = []
         with suppress(queue.Empty):
             events.append(self.outbox.get(timeout=5))
             while True:
                 events.append(self.outbox.get_nowait())
         return events
+
+    def _exit_if_cut_off(self, head: str) -> None:
+        """Ends this process once neither the launcher nor Ray's head can.
+
+        Ray takes minutes to notice a head that is silent, and until then the rank holds its device and the run's lock.
+        """
+        while True:
+            time.sleep(_SILENT_SECONDS / 4)
+            asked = self._asked
+            is_silent = time.monotonic() - asked > _SILENT_SECONDS
+            if is_silent and not answers(head, _SILENT_SECONDS) and asked == self._asked:
+                break
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+        os._exit(1)

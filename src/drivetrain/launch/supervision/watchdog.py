@@ -66,7 +66,7 @@ class Watchdog:
             return RankUnresponsive(f"nothing has progressed for {self.timeout:g} s: {lost}", step=self._step)
         alike: dict[str, list[int]] = {}
         # Those that wait for nobody come first, since the others wait for them.
-        for rank in sorted(range(self.workers), key=lambda rank: (self._is_idle(rank), self._waits(rank))):
+        for rank in sorted(range(self.workers), key=lambda rank: 2 if self._is_idle(rank) else self._waits(rank)):
             alike.setdefault(self._state(rank), []).append(rank)
         lines = [f"  {self._named(ranks)} {state}{self._absent(ranks)}" for state, ranks in alike.items()]
         frozen = any(not (self.answers(rank) or rank in self.finished) for rank in self.latest)
