@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import psutil
@@ -86,26 +85,40 @@ def kills(minutes: float, every: float) -> None:
         words = [word for key, value in flags.items() for word in (f"--{key}", str(value))]
         began = time.time()
         command = [sys.executable, "-m", "drivetrain", "pretrain", *words, "--run.time_limit", str(60 * minutes)]
+        killed, saved = list[float](), set[int]()
         with subprocess.Popen(command) as launcher:
-            for killed in count():
-                try:
-                    launcher.wait(began + 60 * every * (killed + 0.5) - time.time())
-                    break
-                except subprocess.TimeoutExpired:
-                    sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.pid)[killed % 2].kill()
+            while launcher.poll() is None:
+                time.sleep(0.25)
+                saved |= {int(path.name.removeprefix("step-")) for path in Path(scratch).glob("run/checkpoints/step-*")}
+                ranks = sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.pid)
+                if time.time() > began + 60 * every * (len(killed) + 0.5) and len(ranks) == 2:
+                    ranks[len(killed) % 2].kill()
+                    killed.append(time.time())
         wall = time.time() - began
+        assert launcher.returncode == 0, "the run has failed"
         lines = [json.loads(line) for line in Path(scratch, "run/timings.jsonl").read_text().splitlines()]
 
     spent = Counter[str]()
     for line in lines:
         spent.update(line["seconds"])
-    lost = {name: spent.pop(name, 0) for name in ("start-up", "restarts", "saving")}
-    lost["the last save and the exit"] = began + wall - lines[-1]["ended"]
+    ends = [began, *(line["ended"] for line in lines)]
+    repeated = sum(kill - max(end for end in ends if end < kill) for kill in killed)
+    lost = {
+        "start-up": spent.pop("start-up", 0),
+        "work that was done again": repeated,
+        "restarting": spent.pop("restarts", 0) - repeated,
+        "saves and copies": spent.pop("saving", 0),
+        "the last save and the exit": began + wall - lines[-1]["ended"],
+    }
     # A save beside a step slows it where they share cores. Steps without one show what a step should take.
-    clean = [sum(line["seconds"].values()) for line in lines if not line["seconds"].keys() & lost.keys()]
+    clean = [
+        sum(line["seconds"].values()) - line["seconds"].get("saving", 0)
+        for line in lines
+        if line["step"] - 1 not in saved and not line["seconds"].keys() & {"start-up", "restarts"}
+    ]
     useful = len(lines) * statistics.fmean(clean)
     lost["steps slowed by saves and restarts"] = spent.total() - useful
-    print(f"{killed} kills and {len(lines)} steps of {statistics.fmean(clean):.2f} s in {wall:.0f} s")
+    print(f"{len(killed)} kills and {len(lines)} steps of {statistics.fmean(clean):.2f} s in {wall:.0f} s")
     print(f"{useful / wall:.1%} productive; lost: {', '.join(f'{s / wall:.1%} to {n}' for n, s in lost.items())}")
 
 
