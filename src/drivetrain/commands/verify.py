@@ -112,7 +112,7 @@ def _role_engine(
 
 
 def _free_bytes(mesh: Mesh) -> int:
-    copies = 1 if mesh.device.type == "cuda" else mesh.dims.dp
+    copies = mesh.dims.dp if mesh.device.type == "cpu" else 1
     return mesh.world.broadcast_object(free_memory(mesh.device) // copies)
 
 

@@ -181,7 +181,7 @@ class DecodingConfig(ConfigSection):
     precision: Precision = "auto"
     """`auto` is bf16 where the hardware is fast at it."""
     device: Device = "auto"
-    """`auto` is CUDA where there is one."""
+    """`auto` is torch's accelerator where there is one, other than `mps`."""
     raw: bool = False
     """Continues text prompts as they are, instead of putting them in the chat template."""
     timeout: NonNegativeFloat = 600

@@ -202,5 +202,5 @@ class VerifyingEngine(Engine):
 
 def _error(found: Tensor | float, expected: Tensor | float, floor: float = 1e-12) -> float:
     """The relative L2 error. The expected norm counts as at least `floor`."""
-    found, expected = (torch.as_tensor(value).to("cpu", torch.float64) for value in (found, expected))
+    found, expected = (torch.as_tensor(value).cpu().double() for value in (found, expected))
     return (found - expected).norm().item() / max(expected.norm().item(), floor)
