@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drivetrain.kernels.devices import multiplies_groups
 from drivetrain.kernels.elementwise import Gather, clamped_swiglu, swiglu
 from drivetrain.kernels.permute import Permutation
 from drivetrain.model.layer_specs import MlpSpec, MoeSpec
@@ -17,7 +18,7 @@ from drivetrain.model.router import Router, Routing
 def has_grouped_matmul(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `F.grouped_mm` takes matrices of these sizes on this device."""
     aligned = all(size * dtype.itemsize % 16 == 0 for size in sizes)
-    return aligned and (device.type == "cpu" or (dtype == torch.bfloat16 and torch.cuda.is_bf16_supported(False)))
+    return aligned and multiplies_groups(device, dtype)
 
 
 def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drivetrain.kernels.devices import tuned_as
 from drivetrain.kernels.quantization import bitsandbytes, dequantize, group_size
 from drivetrain.model.spec import Quantization
 
@@ -101,7 +102,7 @@ class _Encoded(NamedTuple):
         return total.to(grad.dtype)
 
     def _blocks(self) -> list[tuple[slice, "_Encoded"]]:
-        size, blocks = max(1, WIDENED[self.codes.device.type] // (self.stop - self.start)), []
+        size, blocks = max(1, WIDENED[tuned_as(self.codes.device)] // (self.stop - self.start)), []
         for rows in (slice(first, first + size) for first in range(0, len(self.codes), size)):
             left = None if self.left is None else self.left[rows]
             blocks.append((rows, self._replace(codes=self.codes[rows], scales=self.scales[rows], left=left)))

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drivetrain.kernels.devices import has_streams
+
 Trace = list[tuple[Hashable, float | None]]
 """A rank's collectives in order: the ranks that took part, and the norm of this rank's input, if it had one."""
 
@@ -20,17 +22,18 @@ _ROUNDING = 1e-2  # a GPU's backward pass adds in no fixed order
 
 
 class _Stopwatch:
-    """Accumulates elapsed time. A GPU runs behind the host, so its time is taken with CUDA events."""
+    """Accumulates elapsed time. A GPU runs behind the host, so its time is taken with events."""
 
     def __init__(self) -> None:
         self._seconds, self._events = 0.0, list[Any]()
 
     @contextmanager
-    def running(self, cuda: bool) -> Iterator[None]:
-        start: Any = _event() if cuda else time.perf_counter()
+    def running(self, device: torch.device | None) -> Iterator[None]:
+        queue = device if device and has_streams(device) else None
+        start: Any = _event(queue) if queue else time.perf_counter()
         yield
-        if cuda:
-            self._events.append((start, _event()))
+        if queue:
+            self._events.append((start, _event(queue)))
         else:
             self._seconds += time.perf_counter() - start
 
@@ -65,7 +68,7 @@ class CommStats:
             return
         self._device = device
         try:
-            with self._passes.running(device.type == "cuda"):
+            with self._passes.running(device):
                 yield
         finally:
             self._device = None
@@ -78,7 +81,7 @@ class CommStats:
             return
         self.peers, watch = peers, self._stalls if self._device else self._waits
         try:
-            with watch.running(self._device is not None and self._device.type == "cuda"):
+            with watch.running(self._device):
                 yield
         finally:
             self.peers = ()
@@ -138,7 +141,7 @@ def _numbered(one: Trace, other: Trace) -> Iterator[tuple[Hashable, bool]]:
         yield (parties, seen[parties]), not _alike(first or 0, second or 0)
 
 
-def _event() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
+def _event(device: torch.device) -> Any:
+    event = getattr(torch, device.type).Event(enable_timing=True)
     event.record()
     return event

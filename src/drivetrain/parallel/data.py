@@ -113,7 +113,7 @@ class Sharded:
                 reshard_after_forward=module is not model,  # the engine applies the head after the root's forward
                 shard_placement_fn=partial(_placement, Shard, group.size),
                 mp_policy=fsdp.MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-                offload_policy=fsdp.CPUOffloadPolicy(mesh.device.type == "cuda") if offload else fsdp.OffloadPolicy(),
+                offload_policy=fsdp.CPUOffloadPolicy(mesh.device.type != "cpu") if offload else fsdp.OffloadPolicy(),
             )
             # The loss is divided already. Both settings are needed, on every unit, or FSDP takes a mean.
             unit.set_gradient_divide_factor(1.0)
@@ -189,7 +189,7 @@ class _RecordedReduceScatter:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> None:
         comm_stats.note(self.ranks, input_tensor)
         # On a GPU it runs on a stream of its own, and holds up nothing before the next all_gather.
-        with nullcontext() if input_tensor.is_cuda else comm_stats.waiting(self.ranks):
+        with comm_stats.waiting(self.ranks) if input_tensor.is_cpu else nullcontext():
             reduce_scatter(output_tensor, input_tensor, group)
 
 

@@ -30,7 +30,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 def reduce_scatter(out: Tensor, x: Tensor, group: dist.ProcessGroup | None) -> None:
     """A reduce_scatter into `out`. On gloo it is an all_to_all and a sum, which sends half as much as gloo's own."""
-    if x.is_cuda:
+    if not x.is_cpu:
         _reduce_scatter(out, x, group=group)
     else:
         dist.all_to_all_single(shares := torch.empty_like(x), x, group=group)

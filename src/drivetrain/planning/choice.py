@@ -10,6 +10,7 @@ from drivetrain.config.hardware import Hardware
 from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.out_of_memory import mlp_tile
+from drivetrain.kernels.devices import compiles_well, has_streams
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.planning.memory import Memory, host_memory, peak_memory
 from drivetrain.planning.stage_sizes import StageSize, stage_sizes
@@ -106,7 +107,7 @@ def _savings(work: Workload, base: ComputeSettings, given: TrainConfig) -> Itera
         return
     tile = mlp_tile(work.spec, work.examples.longest, base.device)
     tiles = [given.mlp_tile] if given.mlp_tile is not None else [0, tile] if tile else [0]
-    offloads = [False] if base.device.type == "cpu" else [False, True]
+    offloads = [False, True] if has_streams(base.device) else [False]
     offloads = offloads if given.offload_activations is None else [given.offload_activations]
     if not (given.recompute or given.recompute_layers or given.offload_activations):
         yield from (replace(base, mlp_tile=tile) for tile in (tiles if given.recompute is False else tiles[:1]))
@@ -131,7 +132,7 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
 
     A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled.
     """
-    if estimate.hardware.device == "cpu":
+    if not compiles_well(estimate.compute.device):
         return False
     eager, compiled = (replace(estimate, compute=replace(estimate.compute, compile=on)) for on in (False, True))
     return estimate.compute.precision == "fp8" or steps * (eager.timing.seconds - compiled.timing.seconds) > _COMPILING
