@@ -19,6 +19,7 @@ from drivetrain.training.mirror.sync import flush_mirror, restore_from_mirror
 from tests.support import tiny
 from tests.support.faults import incidents
 from tests.support.marks import slow
+from tests.support.ranks import training
 from tests.training.test_run import assert_same_run
 
 STEPS = {"train.steps": 4, "run.save_every": 1}
@@ -259,3 +260,11 @@ def test_other_recipes_and_layouts_resume_on_one_empty_disk_after_another(config
     assert [line.get("loss") for line in last.metrics] == [line.get("loss") for line in whole.metrics]
     assert last.metrics[:4] == tiny.metrics(tmp_path / "until-4")[:4]  # with their times, so they were not taken again
     assert contents(last.folder).keys() == contents(tmp_path / "mirror").keys() - {"mirror.json"}
+
+
+@pytest.mark.slow
+def test_a_job_that_is_asked_to_stop_mirrors_its_last_step_first(config, tmp_path):
+    with training(config | {"run.mirror": tmp_path / "mirror", "parallel.workers": 2}) as (launcher, _):
+        launcher.terminate()
+        assert launcher.wait(300) == 143, launcher.stderr.read()
+    assert listed(tmp_path / "mirror") == [f"checkpoints/step-{tiny.metrics(config['run.dir'])[-1]['step']:06}"]
