@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
+from drivetrain.kernels.devices import widest_float
 from drivetrain.model.canonical import (
     Region,
     TensorShard,
@@ -357,6 +358,6 @@ def _replica_group(name: str) -> str:
 
 
 def square_sum(tensors: list[Tensor]) -> Tensor:
-    """The sum of squares, in fp64. It goes row by row, as torch's CPU norm of a large tensor loses its third digit."""
+    """The sum of squares, in the widest type. It goes by rows, as a large tensor's CPU norm loses its third digit."""
     rows = [torch.linalg.vector_norm(tensor.detach(), dim=-1).flatten().to(tensors[0].device) for tensor in tensors]
-    return torch.linalg.vector_norm(torch.cat(rows), dtype=torch.float64).square()
+    return torch.linalg.vector_norm(torch.cat(rows), dtype=widest_float(rows[0].device)).square()
