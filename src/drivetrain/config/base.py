@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 
 from drivetrain.remote.urls import Url, is_url
 
@@ -16,6 +16,15 @@ def _hide_credentials(given: Any, validate: Callable[[Any], str]) -> str:
 
 Name = Annotated[str, Field(min_length=1), WrapValidator(_hide_credentials)]
 """A name or a path. If it is a URL, it becomes a `Url`, whose text has no credentials."""
+
+
+def _not_a_url(name: str) -> str:
+    if is_url(name):
+        raise ValueError("expected a local path, and not a URL")
+    return name
+
+
+LocalPath = Annotated[Name, AfterValidator(_not_a_url)]
 
 
 def as_list(value: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from drivetrain.config.base import ConfigSection, Name
+from drivetrain.config.base import ConfigSection, LocalPath, Name
 from drivetrain.config.model import PRESET
 
 
@@ -46,7 +46,7 @@ class DistillConfig(TeacherConfig):
 
     enabled_by = "wanted", "set distill.teacher or distill.cache too"
 
-    cache: Name | None = None
+    cache: LocalPath | None = None
     """The folder that `drivetrain teach` writes the teacher's predictions to. A run then reads them from there, and
     needs no `teacher`. One that is given is only compared with the cache's."""
     top_k: Annotated[int, Field(ge=1, le=4096)] | None = None
