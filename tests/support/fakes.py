@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from drivetrain.parallel.mesh import Mesh
+from drivetrain.parallel.weights import ParallelModel
 
 
 class Ledger(TorchDispatchMode):
@@ -64,7 +65,8 @@ def fake_rank(dims, rank=0):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=dims.workers)
     try:
         mesh = Mesh.of_process_group(torch.device("cpu"), dims)
-        with mock.patch.object(torch.UntypedStorage, "resize_", resized), ledger.fake_mode, ledger:
+        alone = mock.patch.object(ParallelModel, "_ranks_of_copy", lambda self: [rank])  # no peer draws its weights
+        with alone, mock.patch.object(torch.UntypedStorage, "resize_", resized), ledger.fake_mode, ledger:
             yield mesh, ledger
     finally:
         dist.destroy_process_group()

@@ -59,7 +59,7 @@ UNNEEDED: Tables = [{
     "the loader has nothing to tune": """
         num_workers data_impl *mmap_* no_create_attention_mask_in_dataloader num_dataset_builder_threads
         dataloader_fast_cache_load dataloader_defer_npy_index_mmap per_dataset_sequences_path""",
-    "indexes are kept in data.cache": "data_cache_path",
+    "indexes are kept in data.cache": "data_cache_path object_storage_cache_path",
     "a step with bad numbers is always replayed": "*check_for_* rerun_mode",
     "SIGTERM always saves the run and stops it": "exit_signal_handler",
     "a run restarts by itself, up to run.max_restarts times": "inprocess_* enable_ft_package calc_ft_timeouts adlr_*",
