@@ -142,4 +142,7 @@ def _joined(arrays: list[np.ndarray]) -> np.ndarray:
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copies through pinned memory, so that the host need not wait for the work queued on a GPU."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type in ("cpu", "meta"):
+        return tensor
+    has_streams = hasattr(getattr(torch, device.type), "Stream")
+    return tensor.pin_memory().to(device, non_blocking=True) if has_streams else tensor.to(device)

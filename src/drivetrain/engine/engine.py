@@ -65,6 +65,7 @@ from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
 from drivetrain.generation.request import OnToken, Reply, Request, Turns
 from drivetrain.generation.scheduler import own_share
+from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.decoder import Decoder
 from drivetrain.model.image_encoder import ImageEncoder
@@ -198,7 +199,8 @@ class Engine:
         """The sum of all examples' values, of which each rank gives at least those of its own, by index."""
         counted = own_indices(self.weights, batch, self.compute.micro_tokens) * counts_for_replica(self.weights)
         none = torch.zeros(0, device=self.mesh.device)
-        return self.mesh.world.all_reduce(torch.cat([none, *(values[at].to(none) for at in counted)]).double().sum())
+        own = torch.cat([none, *(values[at].to(none) for at in counted)])
+        return self.mesh.world.all_reduce(own.to(widest_float(own.device)).sum())
 
     def totals(self, examples: Sequence[Example]) -> Totals:
         """The tokens, targets and work of a step. A `StepBatch` has them from its forward pass."""
@@ -221,7 +223,8 @@ class Engine:
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
         routers = RouterLosses(self.source.spec, mesh, loss.moe, counts, self.expert_load) if loss.moe else None
         names = [name for name in counts if not (routers and name in routers.names)]
-        totals, grads = torch.zeros(len(names), dtype=torch.float64, device=mesh.device), loss.logprob_grads(counts)
+        totals = torch.zeros(len(names), dtype=widest_float(mesh.device), device=mesh.device)
+        grads = loss.logprob_grads(counts)
 
         def objective(final: FinalStates) -> Tensor:
             values, further = final.for_loss(loss, grads)
@@ -372,7 +375,8 @@ class Engine:
         """Loads a checkpoint, which any layout may have written."""
         counts = load_state(self.weights, self.optimizer, folder)
         if counts.expert_load:
-            self.expert_load = torch.tensor(counts.expert_load, dtype=torch.float64, device=self.mesh.device)
+            device = self.mesh.device
+            self.expert_load = torch.tensor(counts.expert_load, dtype=widest_float(device), device=device)
         self.weights_changed()
 
     @phase("loading")
@@ -420,7 +424,7 @@ class Engine:
         with comm_stats.passes(self.mesh.device):
             norm = self.weights.norm(gradients)
         metrics = (losses or {}) | {"grad_norm": norm.to(self.mesh.device)}
-        applied = torch.stack([value.double() for value in metrics.values()]).isfinite().all()
+        applied = torch.stack([value.to(widest_float(value.device)) for value in metrics.values()]).isfinite().all()
         if losses:
             applied &= losses["loss"] <= max_loss
         values = LaterValues(metrics | {"applied": applied})

@@ -9,6 +9,7 @@ from drivetrain.data.example import Example
 from drivetrain.data.sizes import Sizes
 from drivetrain.data.step_batch import table_of
 from drivetrain.engine.hardware import ComputeSettings, host_share
+from drivetrain.kernels.devices import has_streams, tuned_as
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import ParallelDims
 
@@ -17,7 +18,8 @@ _TILES = {"cpu": 512, "cuda": 4096}  # tokens, at which the matmuls are still at
 
 def mlp_tile(spec: ModelSpec, longest: int, device: torch.device) -> int:
     """The tile for MLPs that need one, or 0 if none would help."""
-    return _TILES[device.type] if longest > _TILES[device.type] and not spec.transformers else 0
+    tile = _TILES[tuned_as(device)]
+    return tile if longest > tile and not spec.transformers else 0
 
 
 def with_less_memory(
@@ -35,7 +37,7 @@ def with_less_memory(
         if not compute.recompute or compute.recompute_layers:
             return replace(compute, recompute=True, recompute_layers=None)
         inputs = spec.num_layers * longest * spec.hidden_size * compute.dtype.itemsize / (dims.tp * dims.cp)
-        if compute.device.type != "cpu" and not compute.offload_activations and inputs < host_share():
+        if has_streams(compute.device) and not compute.offload_activations and inputs < host_share():
             return replace(compute, offload_activations=True)
     tile = 0 if compute.mlp_tile else mlp_tile(spec, longest, compute.device)
     return replace(compute, mlp_tile=tile) if tile else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from drivetrain.config.objective import MoeLossConfig
 from drivetrain.data.example import Example
 from drivetrain.data.packing import PackingLayout, to_device
+from drivetrain.kernels.devices import widest_float
 from drivetrain.model.layer_specs import MoeSpec
 from drivetrain.model.router import Routing
 from drivetrain.model.spec import ModelSpec
@@ -36,7 +37,7 @@ class RouterLosses:
         if spec.num_layers - 1 in layers:  # the blocks of multi-token prediction are like the last
             layers += range(spec.num_layers, spec.num_layers + spec.mtp_depth)
         self.places = {layer: place for place, layer in enumerate(layers)}
-        self._means = torch.zeros(len(self.names), dtype=torch.float64, device=mesh.device)
+        self._means = torch.zeros(len(self.names), dtype=widest_float(mesh.device), device=mesh.device)
         self.load = self._means.new_zeros(len(layers), spec.moe.num_experts)
         """The tokens routed to each expert, by layer. They are this rank's until `metrics` sums them."""
         self._last_load = _relative(torch.ones_like(self.load) if last_load is None else last_load).float()
