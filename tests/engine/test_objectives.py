@@ -156,7 +156,7 @@ def test_distillation_is_the_divergence_over_the_top_and_the_rest(model, model_o
         logprobs.append(tiny.plain_logprobs(oracle, sequence))
     expected = {"loss": -torch.cat(logprobs).mean(), "distill": torch.cat(divergences).mean()}
     top = tiny.make_engine(model_of("qwen3", 1), frozen=True).topk_logprobs(examples, count, 390)
-    metrics = engine.forward_backward(with_teacher(examples, top), CrossEntropyLoss(distill=alpha))
+    metrics = engine.forward_backward(with_teacher(examples, top.__getitem__), CrossEntropyLoss(distill=alpha))
     objective = (1 - alpha) * expected["loss"] + alpha * expected["distill"]
     assert_same(engine, metrics, expected, objective, partial(tiny.oracle_gradients, oracle))
 
@@ -213,7 +213,7 @@ def everything(pair, count, tuning, mesh=None):
     examples = samples(count, isolate=count % 2, mask_eod=True, reset_positions=True)
     top = tiny.make_engine(pair[1], mesh=mesh, frozen=True, micro_tokens=50).topk_logprobs(examples, 200, 390)
     loss = CrossEntropyLoss(MOE if engine.source.spec.moe else None, 0.5, MtpConfig(depth=2, weight=0.7))
-    metrics = engine.forward_backward(with_teacher(examples, top), loss)
+    metrics = engine.forward_backward(with_teacher(examples, top.__getitem__), loss)
     assert not tiny.fell_back(engine)
     weights, gradients = engine.weights, engine.weights.reduce_gradients()
     found = [{name: tensor.numpy().copy() for name, tensor in weights.gather_to_rank0(gradients)}]

@@ -153,6 +153,7 @@ def test_a_reference_elsewhere_needs_only_logprobs_of_a_list(model, model_of):
         assert torch.equal(found.columns["reference"], wanted.columns["reference"])
 
 
+@pytest.mark.slow
 def test_a_teacher_s_files_without_digests_teach_the_same(cases, tmp_path):
     config = cases["pretrain"] | {"distill.cache": tmp_path / "taught"}
     folder, with_digests = drivetrain.teach("pretrain", config), drivetrain.pretrain(config)

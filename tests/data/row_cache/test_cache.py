@@ -292,6 +292,7 @@ def test_a_damaged_entry_is_built_again(config):
     assert Reading(config).examples == expected.examples
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_another_cache(config, tmp_path):
     drivetrain.sft(config, {"run.stop_at": 1})
     assert drivetrain.sft(config, {"data.cache": tmp_path / "other", "data.cache_gib": 1}).step == 3

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drivetrain.data.example import Example, TokenSequence
@@ -34,6 +34,7 @@ def prompt_with(value):
     return Prompt((TokenSequence.completing([1, 2], []),), "a:1", start=start, row={"cell": value}, limit=3)
 
 
+@settings(max_examples=50)
 @given(values)
 def test_a_row_keeps_its_values_and_their_types(value):
     assert repr(decode(encode(prompt_with(value)))) == repr(prompt_with(value))

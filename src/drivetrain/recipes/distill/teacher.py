@@ -22,9 +22,10 @@ _USUAL_TOP_K = 32
 _ORDER_KEYS = "train.seed, train.batch_size, the run's length and the data and fim settings"
 
 
-def with_teacher(batch: StepBatch, top: Callable[[int], tuple[Tensor, Tensor] | None]) -> StepBatch:
+def with_teacher(examples: Sequence[Example], top: Callable[[int], tuple[Tensor, Tensor] | None]) -> StepBatch:
     """The examples with the columns `teacher_ids` and `teacher`, where `top` has those for an example's index."""
-    return batch.with_columns(lambda index: dict(zip(("teacher_ids", "teacher"), top(index) or (), strict=False)))
+    names = "teacher_ids", "teacher"
+    return StepBatch.of(examples).with_columns(lambda index: dict(zip(names, top(index) or (), strict=False)))
 
 
 def real_ids(student: ModelSource) -> int:
@@ -48,7 +49,7 @@ def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[Sequence[Exa
     source = compatible_source(run.source, settings.teacher) if settings.teacher else None
     if settings.cache:  # `fingerprints` has compared it with any teacher
         stored = StoredTeacher(settings, run.source, run.data, run.total_steps, None)
-        return lambda examples: with_teacher(StepBatch.of(examples), stored.top(examples, run.step))
+        return lambda examples: with_teacher(examples, stored.top(examples, run.step))
     if not source:
         return lambda examples: examples
     count, below = top_size(settings, run.source, source)
