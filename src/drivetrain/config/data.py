@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, InstanceOf, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.base import ConfigSection, LocalPath, Name, OneOrMore
 from drivetrain.config.rows import IN_MEMORY, Column, InMemoryRows
 
 CACHE, CACHE_GIB = "~/.cache/drivetrain", 20
@@ -79,7 +79,7 @@ class BaseDataConfig(ConfigSection):
     """The branch, tag or commit of a hub dataset. A run keeps to the commit that it began with."""
     shuffle: bool = True
     """Whether each epoch has its own seeded order."""
-    cache: Name = CACHE
+    cache: LocalPath = CACHE
     """The folder for tokenised data and sample indexes. It may be deleted between runs. The environment variable
     `DRIVETRAIN_CACHE` replaces the default."""
 
