@@ -10,11 +10,15 @@ import pytest
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from drivetrain.commands import verify
 from drivetrain.config.loading import load_config
 from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.engine.passes import run_passes
 from drivetrain.errors import Hang
 from drivetrain.launch.start import launch
 from drivetrain.parallel.group import _Transfer
+from drivetrain.recipes.dpo.config import DpoConfig
+from drivetrain.recipes.registry import RECIPES
 from drivetrain.recipes.sft.config import SftConfig
 from tests.parallel.steps import Case, assert_as_one_process, random_cases
 from tests.support import tiny
@@ -124,3 +128,18 @@ def test_a_hang_names_the_exchange_and_the_rank_that_it_waits_for(model_of):
     stuck, waiting = str(raised.value).splitlines()[1:]
     assert re.search(r"rank 1 on .*: stuck, in the forward and backward passes", stuck)
     assert re.search(r"waiting for all_to_all among its ep_group, .*\(combine\); rank 1 never arrived", waiting)
+
+
+@pytest.mark.slow
+def test_the_settings_reach_a_run_and_its_reference(pair_config, model_of):
+    layout = {"cp": 2, "ep": 2, "overlap_experts": True, "context_groups": "per_sample"}
+    settings = {"model.source": model_of("qwen2-moe"), "train.steps": 1, "parallel": layout}
+    config = load_config(DpoConfig, pair_config, settings)
+    assert launch(partial(settings_of_engines, config), config) == {("per_sample", True), ("whole", True)}
+
+
+def settings_of_engines(config, mesh):
+    """What the passes were given in `verify`, which also tries whole groups, and raises if any gradient differs."""
+    with mock.patch("drivetrain.engine.engine.run_passes", wraps=run_passes) as calls:
+        verify.verify(RECIPES["dpo"], config, 1, mesh)
+    return {(call.args[2].context_groups, call.args[2].overlap_experts) for call in calls.call_args_list}
