@@ -42,3 +42,18 @@ def test_a_host_that_fails_leaves_another_s_work_alone(tmp_path, monkeypatch):
         (folder / "two").write_text("steady")
 
     assert contents(Cache(tmp_path).folder("entry", 1, steady)) == {"one": "steady", "two": "steady"}
+
+
+def test_tokenised_text_is_kept_from_other_users_who_then_make_their_own(tmp_path, monkeypatch):
+    modes = []
+
+    def fill(folder):
+        modes.append(folder.stat().st_mode & 0o777)
+
+    earlier = Cache(tmp_path).folder("text", "released", lambda folder: None)
+    assert Cache(tmp_path).private_folder("text", "released", fill) == earlier
+    ours = Cache(tmp_path).private_folder("text", "new", fill)
+    monkeypatch.setattr(cache.os, "access", lambda path, mode: path != ours)
+    theirs = Cache(tmp_path).private_folder("text", "new", fill)
+    assert theirs != ours and modes == [0o700] * 2
+    assert {each.stat().st_mode & 0o777 for each in (earlier, ours, theirs)} == {0o700}

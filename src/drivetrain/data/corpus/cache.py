@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from drivetrain.remote.path import DataPath, RemotePath
 from drivetrain.storage import publish_once
 
 FORMAT_VERSION = 1  # part of every name, so another release builds its own entries
+_OWNER_ONLY = 0o700
 
 Arrays = dict[str, np.ndarray]
 
@@ -40,7 +41,7 @@ class Cache:
     def __init__(self, folder: str | Path) -> None:
         self.root = Path(folder).expanduser()
 
-    def folder(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
+    def folder(self, kind: str, inputs: object, fill: Callable[[Path], object], mode: int = 0o777) -> Path:
         """The entry for these inputs. The first process to come fills it, and the others wait.
 
         Where locks are local to a host, one process of each host may fill it, and all use the first one's.
@@ -55,8 +56,17 @@ class Cache:
                     raise InputError(f"cannot use {self.root} as data.cache: {error.strerror}") from None
                 if not folder.is_dir():
                     with publish_once(folder) as partial:
-                        partial.mkdir()
+                        partial.mkdir(mode)
                         fill(partial)
+        return folder
+
+    def private_folder(self, kind: str, inputs: object, fill: Callable[[Path], object]) -> Path:
+        """`folder` for an entry that only its owner may read. Where another user has made it, this one gets its own."""
+        folder = self.folder(kind, inputs, fill, _OWNER_ONLY)
+        if not os.access(folder, os.R_OK | os.X_OK):
+            return self.folder(kind, (inputs, os.getuid()), fill, _OWNER_ONLY)
+        with suppress(OSError):
+            folder.chmod(_OWNER_ONLY)
         return folder
 
     def local_copy(self, path: DataPath) -> Path:

@@ -173,5 +173,5 @@ class CorpusLoader:
         if settings.encoding != "utf-8":  # entries from before that setting keep their names
             facts += (settings.encoding,)
         key = facts, name_of(rules)
-        folder = self.cache.folder("text", key, lambda folder: tokenise(text, tokenizer, self.eod, folder / "corpus"))
+        folder = self.cache.private_folder("text", key, lambda to: tokenise(text, tokenizer, self.eod, to / "corpus"))
         return IndexedDataset(folder / "corpus", self.cache)

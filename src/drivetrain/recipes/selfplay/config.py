@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from drivetrain.config.base import ConfigSection, Name, OneOrMore
+from drivetrain.config.base import ConfigSection, LocalPath, Name, OneOrMore
 from drivetrain.config.data import CACHE, CACHE_GIB, DataConfig, Encoding
 from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import ReferenceRecipeConfig
@@ -34,7 +34,7 @@ class SelfplayDataConfig(ConfigSection):
     """Joins string prompts and replies as they are, instead of putting them in the chat template."""
     shuffle: bool = True
     """Whether each epoch has its own seeded order."""
-    cache: Name = CACHE
+    cache: LocalPath = CACHE
     """The folder for the cold start's tokenised rows."""
     cache_gib: NonNegativeFloat = CACHE_GIB
     """The most that tokenised rows keep of it."""
