@@ -18,8 +18,9 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import ModelConfig
 from drivetrain.data.packing import pack
-from drivetrain.engine.engine import BaseModelReference, Engine
+from drivetrain.engine.engine import Engine
 from drivetrain.engine.losses import CrossEntropyLoss
+from drivetrain.engine.scoring import BaseModelReference
 from drivetrain.model.layers import Linear
 from drivetrain.model.lora import LoraAdapter
 from tests.support import tiny

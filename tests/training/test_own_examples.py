@@ -19,7 +19,7 @@ from drivetrain.data import microbatches
 from drivetrain.data.corpus import indexed
 from drivetrain.data.example import with_column
 from drivetrain.data.row_cache.entry import Entry
-from drivetrain.engine import engine
+from drivetrain.engine import rank_share
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.losses import PairwiseLoss
 from drivetrain.engine.scoring import with_reference
@@ -68,7 +68,7 @@ class Runs:
         self.runs = runs
 
     def __call__(self, mesh):
-        microbatches._GROUP, engine.PART_TOKENS, indexed._SCANNED = 1, 100, 1
+        microbatches._GROUP, rank_share.PART_TOKENS, indexed._SCANNED = 1, 100, 1
         return [mesh.world.all_gather_object(self.run(*each, mesh)) for each in self.runs]
 
     def run(self, recipe, settings, mesh):
@@ -139,7 +139,7 @@ def test_ranks_divide_the_reading_and_the_scores(cases, model, tmp_path, layout)
 @pytest.mark.parametrize("name", ["dpo", slow("kto"), slow("pretrain")])
 def test_a_held_out_set_in_parts_gives_the_metrics_of_the_whole(cases, tmp_path, monkeypatch, name):
     whole, sizes, run = drivetrain.train(name, cases[name], {"run.dir": tmp_path / "whole"}), [], Engine._run
-    monkeypatch.setattr(engine, "PART_TOKENS", 40)
+    monkeypatch.setattr(rank_share, "PART_TOKENS", 40)
     monkeypatch.setattr(Engine, "_run", lambda self, part, *rest: sizes.append(len(part)) or run(self, part, *rest))
     assert_same_metrics(drivetrain.train(name, cases[name]).folder, whole.folder)
     assert sizes[0] <= 2

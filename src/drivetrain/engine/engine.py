@@ -3,14 +3,13 @@
 import gc
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
 from math import inf
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,9 +23,7 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
-from drivetrain.data.lazy import LazyExamples
-from drivetrain.data.sizes import Sizes
-from drivetrain.data.step_batch import StepBatch, Totals, has_images
+from drivetrain.data.step_batch import StepBatch, has_images
 from drivetrain.engine.allocator import keep_freed_memory, limit_onednn_cache
 from drivetrain.engine.backbone_check import checked_decoding, checked_spec, checked_with_images
 from drivetrain.engine.compilation import Compiler
@@ -39,6 +36,7 @@ from drivetrain.engine.model_setup import set_up_model
 from drivetrain.engine.optimizer import make_optimizer
 from drivetrain.engine.out_of_memory import changes, with_less_memory
 from drivetrain.engine.passes import FinalStates, HeadFn, run_passes
+from drivetrain.engine.rank_share import RankShare
 from drivetrain.engine.router_losses import RouterLosses, bias_changes
 from drivetrain.engine.saved_state import (
     ReadState,
@@ -50,21 +48,10 @@ from drivetrain.engine.saved_state import (
     weights_digest,
 )
 from drivetrain.engine.schedule import LrSchedule
-from drivetrain.engine.step_plan import (
-    Measure,
-    counts_for_replica,
-    own_indices,
-    own_microbatches,
-    plan_of,
-    step_counts,
-    sum_over_ranks,
-    totals_of,
-)
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
 from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
 from drivetrain.generation.request import OnToken, Reply, Request, Turns
-from drivetrain.generation.scheduler import own_share
 from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.decoder import Decoder
@@ -78,9 +65,6 @@ from drivetrain.parallel.weights import ParallelModel
 from drivetrain.seeds import derive_seed
 
 Result = TypeVar("Result")
-
-PART_TOKENS = 2**20
-"""The tokens of a held-out set that a data-parallel rank takes at once."""
 
 
 class Engine:
@@ -157,55 +141,10 @@ class Engine:
             if self.compiler and isinstance(module, Decoder):
                 self.compiler.apply(module)
 
-    def prefetch(self, batches: Iterable[Sequence[Example]]) -> None:
-        """Starts reading this rank's examples or prompts of the next batches, and decoding their images."""
-        batches, budget = list(batches), self.compute.micro_tokens
-        for batch in batches:
-            if isinstance(batch, StepBatch):
-                batch.read_ahead(own_indices(self.weights, batch, budget))
-        if not (encoder := self.weights.encoder) or not encoder.loader.processor.used:
-            return
-        own: list[Example] = []
-        for batch in batches:
-            if isinstance(batch, StepBatch) or batch[0].target_count:
-                own += chain(*own_microbatches(self.weights, batch, budget)[1])
-            else:
-                own += (batch[at] for at in own_share([len(each.sequences[0].tokens) for each in batch], self.mesh))
-        encoder.expect((placed for example in own for placed in example.images), later=True)
-
-    def placed(self, examples: Sequence[Example]) -> StepBatch:
-        """The examples, bound to the ranks on which this engine takes them. Other engines on its mesh keep to that."""
-        batch = StepBatch.of(examples)
-        batch.placement = plan_of(self.weights, batch, self.compute.micro_tokens).placement
-        return batch
-
-    def parts(self, examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-        """A held-out set in parts whose share fits in a rank's memory. Each is read while the one before is used."""
-        if not isinstance(examples, LazyExamples):
-            yield examples
-            return
-        tokens = int(Sizes(*examples.table.T).size[examples.number_array].sum())
-        size = max(self.mesh.dims.dp, len(examples) * PART_TOKENS * self.mesh.dims.dp // max(tokens, 1))
-        parts = (StepBatch.of(examples[start : start + size]) for start in range(0, len(examples), size))
-        for part, following in pairwise(chain(parts, [None])):
-            self.prefetch(filter(None, (part, following)))
-            yield cast(StepBatch, part)
-
-    def sum_over(self, examples: Sequence[Example], measure: Measure) -> dict[str, float]:
-        """A measure's sums over all the examples, to which each rank adds those of its own."""
-        return sum_over_ranks(self.weights, StepBatch.of(examples), self.compute.micro_tokens, measure)
-
-    def sum_own(self, batch: StepBatch, values: Mapping[int, Tensor]) -> Tensor:
-        """The sum of all examples' values, of which each rank gives at least those of its own, by index."""
-        counted = own_indices(self.weights, batch, self.compute.micro_tokens) * counts_for_replica(self.weights)
-        none = torch.zeros(0, device=self.mesh.device)
-        own = torch.cat([none, *(values[at].to(none) for at in counted)])
-        return self.mesh.world.all_reduce(own.to(widest_float(own.device)).sum())
-
-    def totals(self, examples: Sequence[Example]) -> Totals:
-        """The tokens, targets and work of a step. A `StepBatch` has them from its forward pass."""
-        known = examples.notes.totals if isinstance(examples, StepBatch) else None
-        return known or totals_of(self.source.spec, examples)
+    @property
+    def share(self) -> RankShare:
+        """This rank's share of a batch, at the present size of a microbatch."""
+        return RankShare(self.weights, self.compute.micro_tokens)
 
     @phase("the forward and backward passes")
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
@@ -214,11 +153,8 @@ class Engine:
         self._has_gradients |= torch.is_grad_enabled()
         return metrics
 
-    def _counts(self, examples: Sequence[Example], loss: Loss) -> dict[str, int]:
-        return step_counts(self.weights, examples, self.compute.micro_tokens, loss.counts)
-
     def _forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
-        found, mesh = self._counts(examples, loss), self.mesh
+        found, mesh = self.share.counts(examples, loss.counts), self.mesh
         counts = {name: max(count, 1) for name, count in found.items() if count or name in loss.weights}
         weights = {name: weight for name, weight in loss.weights.items() if name in counts}
         routers = RouterLosses(self.source.spec, mesh, loss.moe, counts, self.expert_load) if loss.moe else None
@@ -287,11 +223,11 @@ class Engine:
         """The means of `forward_backward`, with no gradient. `prepare` adds the columns to each of a set's `parts`."""
         sums: Metrics = {}
         counts = Counter[str]()
-        for part in map(prepare, self.parts(examples)):
+        for part in map(prepare, self.share.parts(examples)):
             means = self.forward_backward(part, loss)
             if len(part) == len(examples):
                 return means
-            own = {name: count for name, count in self._counts(part, loss).items() if count}
+            own = {name: count for name, count in self.share.counts(part, loss.counts).items() if count}
             sums |= {name: sums.get(name, 0) + means[name] * count for name, count in own.items()}
             counts.update(own)
         means = {name: total / counts[name] for name, total in sums.items()}
@@ -319,6 +255,11 @@ class Engine:
         """`logprobs` for this rank's examples, by index. No value leaves its data-parallel replica."""
         found = self._own_scores(batch, lambda final: final.logprobs(1), 1)
         return {index: values.squeeze(1) for index, values in found.items()}
+
+    def own_final_states(self, batch: StepBatch) -> dict[int, Tensor]:
+        """`final_states` for this rank's examples, likewise."""
+        found = self._own_scores(batch, FinalStates.states, self.source.spec.hidden_size)
+        return {index: states.to(self.compute.dtype) for index, states in found.items()}
 
     def own_topk_logprobs(self, batch: StepBatch, count: int, below: int) -> dict[int, tuple[Tensor, Tensor]]:
         """`topk_logprobs` for this rank's examples, likewise."""
@@ -446,8 +387,8 @@ class Engine:
 
     def _own_scores(self, batch: StepBatch, read: HeadFn, width: int) -> dict[int, Tensor]:
         """`_scores` for this rank's examples, by index."""
-        mesh, indices = self.mesh, own_indices(self.weights, batch, self.compute.micro_tokens)
-        self.sum_over(batch, lambda own: {})  # here all ranks learn of an example that cannot be read
+        mesh, indices = self.mesh, self.share.indices(batch)
+        self.share.sum_over(batch, lambda own: {})  # here all ranks learn of an example that cannot be read
         counts = {index: batch[index].target_count for index in indices}
         return self._scored(batch, counts, read, width, [mesh.tp_group, mesh.cp_group, mesh.pp_group])
 
@@ -525,18 +466,3 @@ class Engine:
             for stage in (stage for stage in model.stages if isinstance(stage, Decoder)):
                 self.compiler.apply(stage)
         return model
-
-
-class BaseModelReference:
-    """A policy as it was before its adapters, to serve as the reference without a second copy."""
-
-    def __init__(self, policy: Engine) -> None:
-        self.policy, self.mesh = policy, policy.mesh
-
-    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
-        with self.policy.as_base():
-            return self.policy.logprobs(examples, temperature)
-
-    def own_logprobs(self, batch: StepBatch) -> dict[int, Tensor]:
-        with self.policy.as_base():
-            return self.policy.own_logprobs(batch)

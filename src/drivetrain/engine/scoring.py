@@ -1,4 +1,4 @@
-"""Another model's scores as columns of a step's examples. They stay on the ranks that train on those examples."""
+"""References, and their scores as columns of a step's examples. They stay on the ranks that train on those examples."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,13 +7,28 @@ from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.step_batch import StepBatch
-from drivetrain.engine.engine import BaseModelReference, Engine
+from drivetrain.engine.engine import Engine
 
 
 class Scorer(Protocol):
     """All that is needed of a reference, which may run in other processes."""
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]: ...
+
+
+class BaseModelReference:
+    """A policy as it was before its adapters, to serve as the reference without a second copy."""
+
+    def __init__(self, policy: Engine) -> None:
+        self.policy, self.mesh = policy, policy.mesh
+
+    def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
+        with self.policy.as_base():
+            return self.policy.logprobs(examples, temperature)
+
+    def own_logprobs(self, batch: StepBatch) -> dict[int, Tensor]:
+        with self.policy.as_base():
+            return self.policy.own_logprobs(batch)
 
 
 def own_logprobs(scorer: Scorer, batch: StepBatch, policy: Engine) -> dict[int, Tensor]:
@@ -33,5 +48,5 @@ def with_own_columns(batch: StepBatch, **columns: dict[int, Tensor]) -> StepBatc
 
 def with_reference(examples: Sequence[Example], reference: Scorer, policy: Engine) -> StepBatch:
     """The examples with the column `reference`, for the policy to train on or evaluate."""
-    batch = policy.placed(examples)
+    batch = policy.share.placed(examples)
     return with_own_columns(batch, reference=own_logprobs(reference, batch, policy))

@@ -1,21 +1,16 @@
-"""A rank's share of a step: which examples it takes, in which microbatches, and the sums over all shares."""
+"""The plan of a step: which examples a rank takes, and in which microbatches."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from drivetrain.data.example import Example
 from drivetrain.data.microbatches import Plan, deal, plan_padded, plan_rows, plan_step
 from drivetrain.data.sizes import Sizes, size_table
-from drivetrain.data.step_batch import StepBatch, Totals
-from drivetrain.errors import InputError, LateInputError
+from drivetrain.data.step_batch import StepBatch
+from drivetrain.errors import InputError
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.weights import ParallelModel
-
-Measure = Callable[[list[Example]], Mapping[str, float]]
-"""A function that gives sums over some examples, under the same names for any, and for none."""
 
 
 def own_microbatches(
@@ -27,11 +22,6 @@ def own_microbatches(
     indices = [[index for index in members if examples[index].sequences] for members in planned]
     own = [[examples[at] if limit is None else examples[at].unshared(limit) for at in members] for members in indices]
     return indices, own
-
-
-def own_indices(model: ParallelModel, examples: Sequence[Example], micro_tokens: int) -> list[int]:
-    """Those of the examples that this rank works on, in order."""
-    return sorted(chain(*plan_of(model, examples, micro_tokens).microbatches))
 
 
 def plan_of(model: ParallelModel, examples: Sequence[Example], micro_tokens: int) -> Plan:
@@ -81,54 +71,3 @@ def _rough_costs(spec: ModelSpec, sizes: Sizes) -> np.ndarray:
     per_token = spec.forward_macs(1, 0)
     per_target, per_value = spec.forward_macs(0, 1) / per_token, spec.tower_macs_per_value / per_token
     return sizes.size + per_target * sizes.targets + per_value * sizes.image_values
-
-
-def sum_over_ranks(model: ParallelModel, batch: StepBatch, micro_tokens: int, measure: Measure) -> dict[str, float]:
-    """Reads this rank's examples, and sums a measure of them over all ranks, in one all_reduce on the host.
-
-    If any rank meets bad input, all raise the error of the first such example, so that the run can save.
-    """
-    mesh, own, failure = model.mesh, list[Example](), None
-    for index in own_indices(model, batch, micro_tokens):
-        try:
-            own.append(batch[index])
-        except InputError as error:
-            failure = index, str(error)
-            break
-    sums = dict(measure([example for example in own if example.sequences]))
-    failures = [failure]
-    if mesh.world.size > 1:
-        values = [value * counts_for_replica(model) for value in sums.values()]
-        failed, *summed = mesh.world.all_reduce(torch.tensor([bool(failure), *values], dtype=torch.float64)).tolist()
-        sums, failures = dict(zip(sums, summed, strict=True)), mesh.world.all_gather_object(failure) if failed else []
-    if first := min(filter(None, failures), default=None):
-        raise LateInputError(first[1])
-    return sums
-
-
-def counts_for_replica(model: ParallelModel) -> bool:
-    """Whether this is the one rank that counts for all those which have the same examples."""
-    mesh = model.mesh
-    return mesh.tp_group.rank == mesh.cp_group.rank == mesh.pp_group.rank == 0
-
-
-def step_counts(model: ParallelModel, examples: Sequence[Example], micro_tokens: int, count: Measure) -> dict[str, int]:
-    """A loss's counts over a whole step. A `StepBatch` gets its totals from the same all_reduce."""
-    if not isinstance(examples, StepBatch):
-        return {name: int(value) for name, value in count(list(examples)).items()}
-
-    def measure(own: list[Example]) -> dict[str, float]:
-        return {f"total {name}": value for name, value in totals_of(model.spec, own)._asdict().items()} | {**count(own)}
-
-    sums = sum_over_ranks(model, examples, micro_tokens, measure)
-    tokens, targets, macs = (sums.pop(f"total {name}") for name in Totals._fields)
-    if not targets and examples.if_no_targets:
-        raise LateInputError(examples.if_no_targets)
-    examples.notes.totals = Totals(int(tokens), int(targets), macs)
-    return {name: int(value) for name, value in sums.items()}
-
-
-def totals_of(spec: ModelSpec, examples: Sequence[Example]) -> Totals:
-    sequences = (sequence for example in examples for sequence in example.sequences)
-    macs = sum(spec.forward_macs(len(each.tokens), len(each.target_positions)) for each in sequences)
-    return Totals(sum(each.size for each in examples), sum(each.target_count for each in examples), macs)

@@ -76,6 +76,9 @@ class VerifyingEngine(Engine):
         """Those of all the examples, since the single process trains on them all."""
         return dict(enumerate(self.logprobs(list(batch))))
 
+    def own_final_states(self, batch: StepBatch) -> dict[int, Tensor]:
+        return dict(enumerate(self.final_states(list(batch))))
+
     def own_topk_logprobs(self, batch: StepBatch, count: int, below: int) -> dict[int, tuple[Tensor, Tensor]]:
         return dict(enumerate(self.topk_logprobs(list(batch), count, below)))
 

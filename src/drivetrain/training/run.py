@@ -21,10 +21,11 @@ from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log
 from drivetrain.data.example import Example
-from drivetrain.engine.engine import BaseModelReference, Engine
+from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.schedule import LrSchedule
+from drivetrain.engine.scoring import BaseModelReference
 from drivetrain.engine.step_result import Metrics, read_values
 from drivetrain.errors import CallbackFailed, InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
@@ -323,7 +324,7 @@ class Run:
         if update is None:
             raise InputError(f"{self.recipe.name} did not call run.update in step {self.step}")
         values = update.result.metrics if update.result else self.policy().skip()
-        tokens, targets, _ = self.policy().totals(update.examples)
+        tokens, targets, _ = self.policy().share.totals(update.examples)
         logged = {name: None if not_finite({name: x}) else x for name, x in read_values(self._logged).items()}
         return Attempt(update, values | {"tokens": tokens, "targets": targets} | logged, trace)
 
@@ -390,7 +391,7 @@ class Run:
             math.ceil(step / self.config.steps_per_round) for step in (self.step, min(self.step + 1, self._stop_step))
         }
         self._batches = {n: self._batches.get(n) or self.data.step_batch(n) for n in sorted(rounds)}
-        self.policy().prefetch(self._batches.values())
+        self.policy().share.prefetch(self._batches.values())
         return self._batches[self.round_number]
 
     def _begin(self) -> None:

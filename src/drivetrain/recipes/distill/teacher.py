@@ -57,7 +57,7 @@ def teacher_columns(settings: DistillConfig, run: Run) -> Callable[[Sequence[Exa
     engine = run.frozen(source, precision=precision)
 
     def scored(examples: Sequence[Example]) -> StepBatch:
-        batch = run.policy().placed(examples)
+        batch = run.policy().share.placed(examples)
         return with_teacher(batch, engine.own_topk_logprobs(batch, count, below).get)
 
     return scored

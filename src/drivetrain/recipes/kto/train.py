@@ -84,7 +84,7 @@ def train(config: KtoConfig, run: Run) -> None:
         """The summed log-ratios of some mismatched replies, given the reference's part, and their number."""
         ratios = {at: now - before[at].to(now) for at, now in policy.own_logprobs(others).items()}
         counts = {at: torch.tensor([len(others[at].sequences)]) for at in ratios}
-        return torch.stack([policy.sum_own(others, ratios), policy.sum_own(others, counts)])
+        return torch.stack([policy.share.sum_values(others, ratios), policy.share.sum_values(others, counts)])
 
     def with_point(batch: StepBatch, point: Tensor) -> StepBatch:
         return batch.with_columns(lambda at: {"reference_point": point.expand(len(batch[at].reply_sizes))})
@@ -93,7 +93,7 @@ def train(config: KtoConfig, run: Run) -> None:
         """The examples with the reference's log-probabilities, and the whole step's reference point."""
         if not has_point:
             return with_point(scoring.with_reference(examples, reference, policy), zero)
-        batch = policy.placed(examples)
+        batch = policy.share.placed(examples)
         others = batch.derived(*_all_mismatched(batch, limit))
         # Both kinds of reply in one example, so that the reference computes their prompt once.
         sizes = _with_others(batch.table, others.table)
@@ -107,7 +107,7 @@ def train(config: KtoConfig, run: Run) -> None:
         """A first pass finds the reference point, which is that of the whole set."""
         point, others = zero, LazyExamples(*_all_mismatched(examples, limit), range(len(examples)))
         if has_point:
-            parts = map(policy.placed, policy.parts(others))
+            parts = map(policy.share.placed, policy.share.parts(others))
             point = _point(torch.stack([moved(p, scoring.own_logprobs(reference, p, policy)) for p in parts]).sum(0))
         return policy.evaluate(
             examples, loss, lambda part: with_point(scoring.with_reference(part, reference, policy), point)

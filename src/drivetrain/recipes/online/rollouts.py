@@ -21,8 +21,7 @@ from drivetrain.rollouts.tracking import RunSampler, TaskDataset
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
 
-NO_TIME = {f"{phase}_seconds": 0.0 for phase in ("generate", "reward", "reference", "update")}
-"""What a step's line says of the phases that it does not have."""
+_PHASES = "generate", "reward", "reference", "update"
 
 
 class Rollouts:
@@ -36,12 +35,18 @@ class Rollouts:
         self._tied, self._warned = f"tied rewards{masked}", False
         self._sampled: dict[int, Pending[RolloutBatch]] = {}  # by round, from the one that is being trained on
         self._scored: dict[int, Pending[RolloutBatch]] = {}
+        self._seconds = dict.fromkeys(_PHASES, 0.0)
         if run.resumed_from and (path := run.resumed_from / AHEAD_FILE).exists():
             prompts_of = cast(Callable[[int], list[Prompt]], run.data.batch)
             rounds = read_ahead(path, prompts_of, run.source.renderer, run.fingerprints.found["reward"])
             self._sampled = {number: Pending.of(batch) for number, batch in rounds.items()}
         if config.online.staleness:
             run.checkpoint_files[AHEAD_FILE] = self._ahead_writer
+
+    def begin_step(self) -> None:
+        """Sets the time of each phase to 0, which is what a step's line says of those that it does not have."""
+        self._seconds = dict.fromkeys(_PHASES, 0.0)
+        self._spent({})
 
     def scored(self, prompts: list[Example]) -> tuple[list[RolloutGroup], Metrics]:
         """Each prompt's replies with their rewards, and their metrics.
@@ -59,7 +64,7 @@ class Rollouts:
             if number not in self._scored:
                 self._scored[number] = self.sampler.score(self._sampled[number], number)
         batch, metrics = self.sampler.finish(self._scored[now])
-        run.log({f"{phase}_seconds": seconds for phase, seconds in batch.seconds.items()})
+        self._spent(batch.seconds)
         if self.config.preference.loss != "distill" and "reward" not in metrics:
             raise LateInputError("the environment has no get_reward; give it one, or set reward.function")
         self.sampler.save(batch.groups)
@@ -98,8 +103,12 @@ class Rollouts:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Logs the seconds that a phase of the step takes."""
+        """Adds the time within to a phase of this step."""
         began = time.perf_counter()
         yield
         synchronize(self.run.mesh.device)
-        self.run.log({f"{phase}_seconds": time.perf_counter() - began})
+        self._spent({phase: time.perf_counter() - began})
+
+    def _spent(self, seconds: dict[str, float]) -> None:
+        self._seconds = {phase: before + seconds.get(phase, 0) for phase, before in self._seconds.items()}
+        self.run.log({f"{phase}_seconds": total for phase, total in self._seconds.items()})

@@ -1,5 +1,6 @@
 """Online training: the policy samples replies, rewards or a teacher score them, and the policy learns from that."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -9,6 +10,7 @@ from drivetrain.console import log
 from drivetrain.data.example import Example, with_column
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.reverse_kl import TeacherHead
+from drivetrain.engine.scoring import with_own_columns
 from drivetrain.planning.workload import BatchStats, RolloutStats, Workload, with_reference
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.online.examples import (
@@ -20,7 +22,7 @@ from drivetrain.recipes.online.examples import (
     trained_parts,
 )
 from drivetrain.recipes.online.losses import OnlinePairwiseLoss, PolicyLoss, describe_loss
-from drivetrain.recipes.online.rollouts import NO_TIME, Rollouts
+from drivetrain.recipes.online.rollouts import Rollouts
 from drivetrain.rollouts import fingerprints as task
 from drivetrain.rollouts.groups import Rollout, RolloutGroup
 from drivetrain.rollouts.rewards.shipped import row_answer
@@ -51,12 +53,18 @@ def train(config: OnlineConfig, run: Run) -> None:
         loss = PolicyLoss(config, TeacherHead(teacher.source) if teacher else None)
 
     def scored(examples: list[Example]) -> list[Example]:
+        if not reference:
+            return examples
         with rollouts.timed("reference"):
-            if reference:
-                examples = with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
-            if teacher:
-                examples = with_column(examples, "teacher_states", teacher.final_states(examples))
-        return examples
+            return with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
+
+    def taught(examples: list[Example]) -> Sequence[Example]:
+        """A teacher's states are large, so they stay on the ranks that use them, and out of checkpoints."""
+        if not (teacher and examples):
+            return examples
+        with rollouts.timed("reference"):
+            batch = run.policy().share.placed(examples)
+            return with_own_columns(batch, teacher_states=teacher.own_final_states(batch))
 
     def with_advantages(groups: list[RolloutGroup]) -> list[Example]:
         parts = trained_parts(groups, config, run.compute.micro_tokens, run.source.spec.shares_up_to != 0)
@@ -76,16 +84,19 @@ def train(config: OnlineConfig, run: Run) -> None:
     def evaluate(prompts: list[Example]) -> dict[str, float | None]:
         groups, metrics = rollouts.sampler.evaluate(prompts)
         if settings.loss == "distill":
-            return metrics | {"loss": run.policy().evaluate(with_advantages(groups), loss)["loss"]}
+            return metrics | {"loss": run.policy().evaluate(taught(with_advantages(groups)), loss)["loss"]}
         return metrics
 
     run.idle_reason = rollouts.idle_reason
+    last: Round | None = None
     for prompts in run.steps(evaluate):
-        run.log(NO_TIME)
+        rollouts.begin_step()
         current = run.round(collect, prompts)
         rollouts.check_ties(current)
+        if current is not last:
+            last, examples = current, taught(current.examples)
         with rollouts.timed("update"):
-            run.update(current.examples, loss)
+            run.update(examples, loss)
 
 
 def fingerprints(config: OnlineConfig, source: ModelSource, data: BatchSource) -> dict[str, str]:

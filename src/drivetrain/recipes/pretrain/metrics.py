@@ -26,7 +26,7 @@ class Throughput:
 
     def __call__(self, examples: Sequence[Example], seconds: float) -> Metrics:
         """The metrics of one step. MFU counts neither recomputation nor a teacher as useful work."""
-        tokens, _, work = self.policy.totals(examples)
+        tokens, _, work = self.policy.share.totals(examples)
         return {"tokens_per_second": tokens / seconds, "mfu": 2 * self.passes * work / seconds / self.peak}
 
 
@@ -45,8 +45,8 @@ class PerplexityEvaluator:
     def _sums(self, held: HeldOutSets, name: str) -> list[float]:
         """A set's summed loss in nats, its number of targets, and their bytes."""
         total = np.zeros(3)
-        for part in self.policy.parts(held.examples(name)):
-            targets, size = self.policy.sum_over(part, self._measure).values()
+        for part in self.policy.share.parts(held.examples(name)):
+            targets, size = self.policy.share.sum_over(part, self._measure).values()
             if targets:
                 total += self.policy.evaluate(part, CrossEntropyLoss())["loss"].item() * targets, targets, size
         if not total[1]:
