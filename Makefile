@@ -5,7 +5,7 @@ READY := .venv/.installed
 # Some tests and the benchmarks read GSM8K, Multi30k, NTREX and Megatron's files from $(DRIVETRAIN_TEST_DATA)/data, if that is set.
 export DRIVETRAIN_TEST_DATA ?= $(if $(wildcard ../shared/data/gsm8k),$(abspath ../shared))
 
-.PHONY: demo almanac shapes calculator judge test models layouts chaos lint format docs bench gpu-check planning precision faults loading roles scaling indexing converting install-check record-scorers
+.PHONY: demo almanac shapes calculator judge test models layouts chaos lint format docs bench gpu-check planning precision faults loading resuming host-work sharing roles links hosts scaling indexing converting install-check record-scorers
 
 demo: $(READY)
 	$(BIN)/python examples/captain/demo.py
@@ -68,6 +68,15 @@ faults: $(READY)
 
 loading: $(READY)
 	$(BIN)/python benchmarks/loading.py $(ARGS)
+
+resuming: $(READY)
+	$(BIN)/python benchmarks/resuming.py $(ARGS)
+
+host-work: $(READY)
+	$(BIN)/python benchmarks/host_work.py $(ARGS)
+
+sharing: $(READY)
+	$(BIN)/python benchmarks/sharing.py $(ARGS)
 
 roles: $(READY)
 	$(BIN)/python benchmarks/roles.py $(ARGS)
