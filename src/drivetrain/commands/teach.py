@@ -39,7 +39,7 @@ def teach(recipe: Recipe, config: SupervisedRecipeConfig, mesh: Mesh) -> Path:
         read_step(stored, step, data.batch(step), count)
 
     if missing:
-        compute = frozen_compute(config.train, source.spec, mesh, config.parallel.offload)
+        compute = frozen_compute(config.train, source.spec, mesh, config.parallel)
         log.info(f"{source.name}: {describe(source)}\n{compute.describe(source.spec)}")
         with explain_failures("lower train.micro_tokens or distill.top_k, or add parallel.workers"):
             teacher = Engine(source, compute, mesh=mesh)

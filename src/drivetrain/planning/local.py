@@ -60,10 +60,12 @@ def estimate_locally(
     return replace(estimate, compute=estimate.compute.broadcast(mesh))
 
 
-def frozen_compute(settings: TrainConfig, spec: ModelSpec, mesh: Mesh, offload: bool = False) -> ComputeSettings:
+def frozen_compute(
+    settings: TrainConfig, spec: ModelSpec, mesh: Mesh, parallel: ParallelConfig | None = None
+) -> ComputeSettings:
     """The compute settings for a model that only scores or decodes, with any amount of input."""
     endless = Workload(spec, BatchStats(2**20, 512, 512, 512), trained=False)
     if settings.precision == "fp8":  # that is for training alone
         settings = settings.model_copy(update={"precision": "bf16"})
-    estimate = estimate_locally(settings, endless, mesh, ParallelConfig(offload=offload))
+    estimate = estimate_locally(settings, endless, mesh, parallel or ParallelConfig())
     return with_checked_kernels(estimate.compute, spec, mesh)
