@@ -9,6 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from drivetrain.errors import InputError
 from drivetrain.parallel import mesh as meshes
+from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.dims import ParallelDims
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh, allow_connections
@@ -43,7 +44,7 @@ def test_a_mesh_covers_its_own_role(rank, role, world, pipeline, links):
 
 def test_every_group_is_used_before_a_model_is_loaded(monkeypatch):
     used = []
-    monkeypatch.setattr(Group, "_recorded", lambda group, given: used.append(group.ranks) or group._waiting())
+    monkeypatch.setattr(comm_stats, "note", lambda ranks, given: used.append(ranks))
     mesh = mesh_of(1)
     groups = [each for each in vars(mesh).values() if isinstance(each, Group) and each.size > 1]
     assert set(used) == {group.ranks for group in groups}

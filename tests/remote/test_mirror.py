@@ -154,6 +154,8 @@ def test_another_run_s_mirror_and_other_files_are_left_alone(stopped, stopped_on
         ({"optim.lr": 1, "run.on_change": "new"} | first, "is the earlier run's mirror"),
         ({"run.dir": whole}, "is the mirror of another run"),
         ({"run.mirror": whole}, "run.mirror holds other files"),
+        ({"run.mirror": "s3:/bucket/run"}, "neither a path nor a URL"),
+        ({"train.steps": 6}, "train.steps was 4 and is now 6"),
         ({"run.mirror": tmp_path}, "must not be inside one another"),
         ({"run.mirror": "https://example.invalid/run"}, "storage that can be listed and written"),
     ]
@@ -162,6 +164,51 @@ def test_another_run_s_mirror_and_other_files_are_left_alone(stopped, stopped_on
             drivetrain.sft(stopped, settings)
     assert contents(tmp_path / "mirror") == before
     assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "mirror", "whole"]
+
+
+def test_a_damaged_checkpoint_is_restored_from_the_mirror_and_never_replaces_its_copy(stopped, stopped_once, tmp_path):
+    first, seen, before = {"run.dir": tmp_path / "first"}, [], contents(tmp_path / "mirror" / "checkpoints")
+    for file in (tmp_path / "first").glob("checkpoints/*/*.safetensors"):
+        file.unlink()
+    flush_mirror(folder_of(stopped, first), Group())
+    assert contents(tmp_path / "mirror" / "checkpoints") == before
+    result = drivetrain.sft(stopped, first, callbacks=[lambda line: seen.append(line["step"])])
+    assert seen == [3, 4]
+    assert_same_run(result.folder, stopped_once[1] / "whole")
+
+
+def test_another_job_s_checkpoint_under_a_listed_name_is_not_resumed_from(stopped, stopped_once, tmp_path):
+    theirs, ours = stopped_once[1] / "whole/checkpoints/step-000003", tmp_path / "mirror/checkpoints/step-000002"
+    shutil.copytree(theirs, ours, dirs_exist_ok=True)
+    index = json.loads((file := tmp_path / "mirror" / "mirror.json").read_text())
+    for name, stored in index["folders"]["checkpoints/step-000002"]["files"].items():
+        stored["size"] = (ours / name).stat().st_size
+    file.write_text(json.dumps(index))
+    assert restored(stopped).saved_steps() == [1]
+
+
+def test_a_restore_deletes_nothing_of_another_run_and_a_user_s_files_stay_at_home(stopped, tmp_path):
+    first = shutil.copytree(tmp_path / "first", tmp_path / "run")
+    shutil.rmtree(first / "checkpoints")
+    (first / "best").mkdir()
+    tiny.edit_json(first / "config.json", optim={"lr": 5})
+    with pytest.raises(InputError, match=r"run holds a run with another config: optim\.lr was 5"):
+        restored(stopped)
+    assert (first / "best").exists()
+    (tmp_path / "first" / "customers.jsonl").write_text("{}")
+    flush_mirror(folder_of(stopped, {"run.dir": tmp_path / "first"}), Group())
+    assert not (tmp_path / "mirror" / "customers.jsonl").exists()
+
+
+def test_a_result_without_its_checkpoint_is_progress_and_a_shorter_run_changes_nothing(stopped, stopped_once, tmp_path):
+    ended = shutil.copytree(tmp_path / "first", tmp_path / "ended")
+    shutil.copytree(stopped_once[1] / "whole/model", ended / "model")
+    flush_mirror(folder_of(stopped, {"run.dir": ended}), Group())
+    before = contents(tmp_path / "first")
+    with pytest.raises(InputError, match=r"train\.steps was 4 and is now 3"):
+        restored(stopped, {"run.dir": tmp_path / "first", "train.steps": 3})
+    assert contents(tmp_path / "first") == before
+    assert restored(stopped, {"run.dir": tmp_path / "first"}).finished
 
 
 def test_a_job_that_another_has_taken_over_stops_writing(stopped, tmp_path):

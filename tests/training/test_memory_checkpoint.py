@@ -6,15 +6,19 @@ import signal
 from functools import partial
 
 import pytest
+import torch
 
 import drivetrain
 from drivetrain.activity import current
 from drivetrain.config.run import RunConfig
 from drivetrain.engine import hardware
+from drivetrain.parallel.mesh import Mesh
 from drivetrain.training import memory_checkpoint, start
 from drivetrain.training.checkpoints import Checkpoints, SaveCost
 from drivetrain.training.memory_checkpoint import MemoryCheckpoint
 from drivetrain.training.monitoring import clock
+from drivetrain.training.monitoring.incidents import Incidents
+from drivetrain.training.monitoring.metrics import StepLog
 from drivetrain.training.run import Run
 from tests.support.faults import assert_undisturbed
 from tests.support.marks import slow
@@ -96,6 +100,15 @@ def test_with_a_copy_in_memory_faults_bring_no_more_saves(monkeypatch):
     monkeypatch.setattr(current, "restarts", 2)
     intervals = [clock.save_interval(RunConfig(), SaveCost(1.5, 1.5), 600, has_copy) for has_copy in (False, True)]
     assert intervals == [30, 150]
+
+
+def test_steps_that_are_only_in_memory_count_towards_the_next_save(tmp_path):
+    log, settings = StepLog(tmp_path / "timings.jsonl"), RunConfig(save_seconds=1000)
+    for step in range(1, 5):
+        log.append({"step": step, "ended": step, "seconds": {"other": 400}, "waiting": 0})
+    for saved, is_due in ((4, False), (2, False), (1, True)):
+        timer = clock.Clock(settings, Mesh(torch.device("cpu")), log, 4, 0, Incidents(None), saved)
+        assert timer.tick(5, SaveCost(1, 1)).save == is_due
 
 
 def test_the_ranks_of_a_host_share_its_room(monkeypatch):

@@ -17,7 +17,7 @@ from tests.rollouts.test_rewards import classifier
 from tests.support import scorers, tiny, vision
 from tests.support.layouts import SIZES
 from tests.support.marks import slow
-from tests.support.ranks import command
+from tests.support.ranks import command, on_ranks
 from tests.support.rollouts import moe_case
 
 ALL = {"reference.workers": 1, "reward.workers": 1, "sampling.workers": 1}
@@ -147,6 +147,19 @@ def test_verify_checks_every_roles_layout(online_config, tmp_path):
     layout = {key: value for key, value in layout.items() if key not in ("reference.workers", "sampling.workers")}
     found = drivetrain.verify("online", online_config, layout, {"online.staleness": 1}, steps=3)
     assert (found.steps, found.error < 1e-5, online_config["run.dir"].exists()) == (3, True, False)
+
+
+def large_and_small(mesh):
+    values = [
+        bytes([mesh.world.rank + 1]) * size
+        for size in (3, 2**17 * (1 + mesh.world.rank), 2**17 * (1 - mesh.world.rank))
+    ]
+    return mesh.world.all_gather_object([mesh.world.broadcast_object(value) for value in values])
+
+
+@pytest.mark.slow
+def test_an_answer_of_any_size_reaches_all_ranks(model):
+    assert on_ranks(large_and_small, model, workers=2) == [[b"\1" * size for size in (3, 2**17, 2**17)]] * 2
 
 
 def failing(completion_ids, trainer_state):

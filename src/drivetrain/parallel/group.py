@@ -3,6 +3,7 @@
 Only contiguous tensors reach a collective: gloo silently corrupts any other.
 """
 
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,6 +22,7 @@ from drivetrain.parallel.comm_stats import comm_stats
 
 Value = TypeVar("Value")
 
+_SMALL_OBJECT = 2**16  # bytes
 _BUCKETS_IN_FLIGHT = 4
 
 # torch 2.13 renamed these, and warns of the old names.
@@ -120,8 +122,20 @@ class Group:
         return values
 
     def broadcast_object(self, value: Value) -> Value:
-        """The first member's value."""
-        return self.all_gather_object(value)[0]
+        """The first member's value. It waits for all members.
+
+        An all_gather pads every member's part to the largest, so for a large value only its size is gathered.
+        """
+        if self.size == 1:
+            return value
+        own = pickle.dumps(value)
+        first = self.all_gather_object(own if len(own) <= _SMALL_OBJECT else len(own))[0]
+        if isinstance(first, bytes):
+            return pickle.loads(first)
+        content = bytearray(own if self.rank == 0 else first)
+        with self._waiting():
+            dist.broadcast(torch.frombuffer(content, dtype=torch.uint8), self.ranks[0], self.process_group)
+        return pickle.loads(content)
 
     def send(self, x: Tensor, member: int) -> None:
         with comm_stats.waiting((self.ranks[member],)):

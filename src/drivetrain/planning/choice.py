@@ -132,7 +132,7 @@ def repays_compiling(estimate: Estimate, steps: int) -> bool:
 
     A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled.
     """
-    if not compiles_well(estimate.compute.device):
+    if estimate.hardware.device == "cpu" or not compiles_well(estimate.compute.device):
         return False
     eager, compiled = (replace(estimate, compute=replace(estimate.compute, compile=on)) for on in (False, True))
     return estimate.compute.precision == "fp8" or steps * (eager.timing.seconds - compiled.timing.seconds) > _COMPILING

@@ -53,7 +53,12 @@ class RemoteSampler:
         role.open(SamplingWorker, settings)
 
     def sample(self, policy: Engine, prompts: list[Prompt], seeds: list[int], state: Any) -> Pending[RolloutBatch]:
-        """Starts `Sampler.sample` with the policy's weights as they are now. Sending those waits for earlier calls."""
+        """Starts `Sampler.sample` with the policy's weights as they are now."""
+        self.send_weights(policy)
+        return self.role.call(SamplingWorker.sample, prompts, seeds, state)
+
+    def send_weights(self, policy: Engine) -> None:
+        """Gives the samplers the policy's weights, unless they have them. That waits for their earlier calls."""
         if not self._transfer:
             senders = holdings(policy)
             self._transfer = WeightTransfer(policy, senders, self.role.call(SamplingWorker.connect, senders).result())
@@ -61,4 +66,3 @@ class RemoteSampler:
             self.role.call(SamplingWorker.receive_weights)
             self._transfer.run()
             self._updates = policy.updates
-        return self.role.call(SamplingWorker.sample, prompts, seeds, state)

@@ -39,6 +39,11 @@ class RunSampler:
             task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen, apart
         )
 
+    def connect(self) -> None:
+        """Sends any samplers their first weights. NCCL must allocate for that before a step fills the device."""
+        if self._remote:
+            self._remote.send_weights(self.run.policy())
+
     def sample(self, prompts: Sequence[Example], number: int) -> Pending[RolloutBatch]:
         """Starts on each prompt's replies in that round, from the policy as it is now."""
         return self._sample(*self._seeded(prompts, number), self._state_before(number))

@@ -14,6 +14,7 @@ from drivetrain.errors import InputError, RunError
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.storage import discard, writing
 from drivetrain.training.folder import RunFolder
+from drivetrain.training.mirror.sync import restore_checkpoint
 from drivetrain.training.monitoring.incidents import Incidents
 
 _MOST_FAILED = 3
@@ -42,13 +43,19 @@ class Checkpoints:
         self._saving: Future[None] | None = None
         self._thread: threading.Thread | None = None
         self._failed = 0  # saves in a row
+        self.last_saved: int | None = None
+        """The step of the last checkpoint that is known to be whole."""
 
     @phase("checking the checkpoint")
     def last_intact(self, step: int) -> int:
         """The last step with an intact checkpoint, or `step` if none was saved. Damaged ones are moved aside."""
         damaged: dict[int, str] = {}
         for saved in reversed(self.mesh.world.broadcast_object(self.folder.saved_steps())):
-            if not (found := find_damage(self.folder.checkpoint(saved), self.mesh.world)):
+            found = find_damage(self.folder.checkpoint(saved), self.mesh.world)
+            if found and restore_checkpoint(self.folder, self.mesh.world, saved):
+                self.incidents.warn("damaged", saved, f"{found}. The checkpoint is restored from run.mirror")
+                found = None
+            if not found:
                 for later, problem in damaged.items() if self.mesh.is_rank0 else ():
                     aside = (path := self.folder.checkpoint(later)).with_name(f"damaged-{path.name}")
                     with writing(aside):
@@ -56,6 +63,7 @@ class Checkpoints:
                         path.rename(aside)
                     outcome = f"The run goes back to step {saved}; the damaged checkpoint is now {aside}"
                     self.incidents.warn("damaged", later, f"{problem}. {outcome}")
+                self.last_saved = saved
                 return saved
             damaged[saved] = found
         if damaged:
@@ -122,6 +130,7 @@ class Checkpoints:
         blocked = time.perf_counter() - began
         try:
             snapshot.save(self.folder.checkpoint(step), self.mesh.checkpoint_group, self.folder.metrics)
+            self.last_saved = step
             self._cost = SaveCost(blocked + time.thread_time(), time.perf_counter() - began)
             if self.mesh.is_rank0:
                 self._tidy(step, spare, prune)

@@ -246,12 +246,13 @@ class RunFolder:
             how = "; ".join(differing.values())
             raise InputChanged(f"{self.path} holds a run with another config: {how}. {ADVICE}")
 
-    def check_record(self, record: dict[str, Any], place: object) -> None:
+    def check_record(self, record: dict[str, Any], place: object, has_ended: bool) -> None:
         """Refuses a config that contradicts a record from elsewhere, in more than what a run may come to change."""
         if record.get("recipe") != self.config.recipe:
             raise InputError(f"{place} holds a run of {record.get('recipe')}; choose another")
         differing = self._differences(record)
-        if fixed := [key for key in differing if key not in self.config.length_keys and not key.startswith("reward.")]:
+        free = [key for key in self.config.length_keys if has_ended and not self._is_lower(key, record)]
+        if fixed := [key for key in differing if key not in free and not key.startswith("reward.")]:
             how = "; ".join(differing[key] for key in fixed)
             raise InputError(f"{place} holds a run with another config: {how}; undo that, or choose another")
 
@@ -273,6 +274,12 @@ class RunFolder:
                 f"the run in {self.path} no longer has its last checkpoint, so it cannot be made longer; "
                 f"to train its model further, give model.source {self.export} and a new run.dir"
             )
+
+    def _is_lower(self, key: str, record: dict[str, Any]) -> bool:
+        """Whether both give a number for this key, and the config's is the lower."""
+        section, name = key.split(".")
+        now, before = getattr(getattr(self.config, section), name), record.get(section, {}).get(name)
+        return bool(now and before and now < before)
 
     def _differences(self, record: dict[str, Any]) -> dict[str, str]:
         """How the config differs from the recorded one, by key. A path is the same if it leads to the same place."""

@@ -24,8 +24,7 @@ from drivetrain.engine.hardware import has_room_to_keep
 from drivetrain.engine.saved_state import state_of
 from drivetrain.errors import RetryableError
 from drivetrain.kernels.devices import widest_float
-from drivetrain.parallel.mesh import Mesh
-from drivetrain.training.folder import RunFolder
+from drivetrain.training.checkpoints import Checkpoints
 
 # The file holds the place and length of a JSON record, then the tensors, then that record. A length of 0 voids it.
 _POINTER = struct.Struct("<QQ")
@@ -39,17 +38,15 @@ class MemoryCheckpoint:
     There is one copy, so a fault while any rank renews it sends the run back to the checkpoint on disk.
     """
 
-    def __init__(self, folder: RunFolder, mesh: Mesh) -> None:
-        self.folder, self.mesh = folder, mesh
+    def __init__(self, on_disk: Checkpoints) -> None:
+        self.on_disk, self.folder, self.mesh = on_disk, on_disk.folder, on_disk.mesh
         self._file = Path(current.memory_file) if current.memory_file else None
         self._record: dict[str, Any] | None = None  # of the copy that this attempt goes on from
-        self._saved: int | None = None  # the last step on disk
         self._memory: Tensor | None = None
         self._seconds: float | None = None
 
     def last_step(self, saved: int) -> int:
         """The step to go on from: that of the copies, if all ranks have one of the same step, or else `saved`."""
-        self._saved = saved if self.folder.checkpoint(saved).exists() else None
         if not current.restarts:
             return saved
         record = self._read_record()
@@ -63,10 +60,6 @@ class MemoryCheckpoint:
         if record:  # the logs are about to lose its steps
             self._void()
         return saved
-
-    def follow(self, step: int) -> None:
-        """Notes that this step is being saved to disk."""
-        self._saved = step
 
     @phase("loading")
     def restore(self, policy: Engine) -> None:
@@ -87,7 +80,7 @@ class MemoryCheckpoint:
 
     def cost(self, policy: Engine) -> float:
         """The seconds that this rank's copy takes, which is infinite if it can have none. Call it after a step."""
-        if self._saved is None:
+        if self.on_disk.last_saved is None:
             return math.inf
         if self._seconds is None:
             self._seconds = math.inf
@@ -111,7 +104,7 @@ class MemoryCheckpoint:
         optimizer, load = policy.optimizer, policy.expert_load
         record = {
             "folder": str(self.folder.path),
-            "saved": self._saved,
+            "saved": self.on_disk.last_saved,
             "step": step,
             "tensors": _outline(policy),
             "counts": [optimizer.steps, optimizer.skipped, optimizer.inherited],

@@ -103,7 +103,7 @@ class Run:
         self._inner: Run | None = None
         self._cold: Path | None = None  # the cold start's model, once that is the source
         self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self._in_memory, saved = MemoryCheckpoint(folder, mesh), self._checkpoints.last_intact(data.start_step)
+        self._in_memory, saved = MemoryCheckpoint(self._checkpoints), self._checkpoints.last_intact(data.start_step)
         self.step = self._completed = current.step = self._in_memory.last_step(saved)
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
         self.resumed_from = folder.checkpoint(saved) if saved > data.start_step else None
@@ -178,7 +178,8 @@ class Run:
         is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
         since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
         timings = StepLog(self.folder.timings if is_rank0 else None)
-        self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents)
+        saved = self._checkpoints.last_saved
+        self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents, saved)
         with sinks(self.folder, self.step, is_rank0) as others:
             self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
             self.samples.rewind(self.step)
@@ -298,7 +299,7 @@ class Run:
                 if self._due(self.total_steps, every, round_steps):
                     self._evaluate(evaluate)
                 checkpoints.check()
-                copy_cost = math.inf if self.checkpoint_files else self._in_memory.cost(policy)
+                copy_cost = math.inf if self.checkpoint_files or round_steps else self._in_memory.cost(policy)
                 due = clock.tick(self.step, checkpoints.cost(policy), copy_cost)
                 if due.stop and self.step < self._stop_step:
                     raise due.stop
@@ -308,7 +309,6 @@ class Run:
                     is_last = self.step == self.total_steps
                     checkpoints.start(policy, self.step, self._extras(), not counted, last=is_last)
                     clock.saved()
-                    self._in_memory.follow(self.step)
                 elif due.copy and not self._unfinished:  # it holds the policy's state and nothing else
                     self._in_memory.take(policy, self.step)
                     clock.copied()

@@ -258,12 +258,14 @@ def test_the_least_recently_used_go_first_and_never_one_in_use(config):
         path.unlink()
     (left := newest.with_name("killed.partial")).touch()
     (busy := newest.with_name("writing.partial")).touch()
-    for hours, path in enumerate([*names, left], 2):
+    (single_use := newest.with_name("once-0.rows")).touch()
+    for hours, path in enumerate([single_use, *names, left], 2):
         age(path, hours)
     folder._touch(next(each for each in folder._open_entries if each.path == newest))  # as its thread would
 
     folder.RowFolder(cache, 2.5 * newest.stat().st_size / 2**30 + 4096 / 2**30).evict()
     assert [path.exists() for path in (*names, left, busy)] == [True, False, True, False, True]
+    assert not single_use.exists()
     Reading(config, {"data.cache_gib": 0})
     assert [path.exists() for path in names] == [False, False, True]
     shutil.rmtree(cache)
@@ -286,6 +288,10 @@ def test_a_damaged_entry_is_built_again(config):
         entries(config["data.cache"])[0].write_bytes(content)
         assert Reading(config).examples == expected.examples
     (path,) = entries(config["data.cache"])
+    path.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
+    with pytest.raises(RetryableError, match="are damaged"):  # as it is sent to another host
+        list(folder.RowFolder(config["data.cache"], 1).open(path.name).pieces())
+    assert not path.exists()
     path.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
     with pytest.raises(RetryableError, match="are damaged; the next start tokenises them again"):
         Reading(config)

@@ -20,7 +20,7 @@ from drivetrain.data.ranks import ALONE, agreeing_ranks
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.row_cache.blocks import convert_blocks, receive_bytes, send_bytes
 from drivetrain.data.row_cache.entry import Entry, EntryWriter
-from drivetrain.data.row_cache.folder import Draft, RowFolder
+from drivetrain.data.row_cache.folder import ONCE, Draft, RowFolder
 from drivetrain.data.row_cache.keys import images_are_unchanged, renderer_key, software_key
 from drivetrain.data.row_cache.records import Unstorable
 from drivetrain.errors import RunError, first_line
@@ -170,7 +170,7 @@ class RowCache:
             return other.path.name
         try:
             writer.finish()
-            return self._publish(draft, key if reusable else "once")
+            return self._publish(draft, key if reusable else ONCE)
         except OSError as error:
             self._warn_unusable(error)
             return None

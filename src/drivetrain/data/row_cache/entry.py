@@ -116,10 +116,15 @@ class Entry:
         return decode(record, private=self.path is None)
 
     def pieces(self) -> Iterator[bytes]:
-        """The whole file."""
+        """The whole file. Damage raises before the end, so that it is not passed on."""
+        digest, end = hashlib.sha256(), int(self._ends[-1])
         try:
             for start in range(0, self.size, _PIECE):
-                yield self._bytes(start, min(start + _PIECE, self.size))
+                piece = self._bytes(start, min(start + _PIECE, self.size))
+                digest.update(piece[: max(end - start, 0)])
+                yield piece
+            if digest.hexdigest() != self.digest:
+                raise Damaged
         except (OSError, Damaged) as error:
             raise self._lost(error) from None
 

@@ -20,6 +20,8 @@ from typing import Any
 from drivetrain.data.row_cache.entry import Damaged, Entry
 
 _PARTIAL = ".partial"
+ONCE = "once"
+"""What stands for the key in the name of an entry that no later start can use."""
 _TOUCH_SECONDS = 300
 IN_USE_SECONDS = 3600
 """A file that was touched this lately is not evicted. On NFS, deleting one takes it from other hosts' readers."""
@@ -110,7 +112,7 @@ class RowFolder:
                 draft.discard()
 
     def evict(self) -> None:
-        """Deletes what killed processes have left, and the least recently used files that are beyond the limit."""
+        """Deletes what no run can use any more, and the least recently used files that are beyond the limit."""
         files: dict[str, os.stat_result] = {}
         for name in self.names():
             with suppress(OSError):
@@ -118,8 +120,9 @@ class RowFolder:
         sizes = {name: max(status.st_size, _BLOCK) for name, status in files.items() if stat.S_ISREG(status.st_mode)}
         idle = [name for name in sizes if files[name].st_mtime < time.time() - IN_USE_SECONDS]
         total = sum(sizes.values())
-        for name in sorted(idle, key=lambda name: (not name.endswith(_PARTIAL), files[name].st_mtime)):
-            if total > self.limit or name.endswith(_PARTIAL):
+        useless = {name for name in idle if name.endswith(_PARTIAL) or name.startswith(ONCE)}
+        for name in sorted(idle, key=lambda name: (name not in useless, files[name].st_mtime)):
+            if total > self.limit or name in useless:
                 self.delete(name)
                 total -= sizes[name]
 

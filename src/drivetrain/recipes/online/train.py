@@ -88,6 +88,7 @@ def train(config: OnlineConfig, run: Run) -> None:
         return metrics
 
     run.idle_reason = rollouts.idle_reason
+    rollouts.sampler.connect()
     last: Round | None = None
     for prompts in run.steps(evaluate):
         rollouts.begin_step()

@@ -24,14 +24,14 @@ _PATH = rf"{_PART}(/{_PART})*"
 EXPORT = re.compile(r"adapter|(model|best|cold)(-[0-9]+)?(-adapter)?")
 CHECKPOINT = re.compile(rf"({COLD_START}|)checkpoints/step-([0-9]{{1,18}})")
 RECORD = re.compile(
-    rf"({COLD_START})?(config\.json|{_PART}\.jsonl|report\.html|diagnosis\.txt"
+    rf"({COLD_START})?(config\.json|(metrics|timings|samples|incidents)\.jsonl|report\.html|diagnosis\.txt"
     rf"|(trees|pairs|tensorboard|out-of-memory)/{_PATH})"
 )
 FILE = re.compile(_PATH)
 
 
 class StoredFile(BaseModel):
-    """A file as it was when it was uploaded. A checkpoint's checksums are in its own manifest."""
+    """A file as it was when it was uploaded. In a checkpoint only the manifest has a checksum: it holds the rest."""
 
     size: NonNegativeInt
     mtime_ns: Annotated[int, Field(ge=-(2**63), lt=2**63)]

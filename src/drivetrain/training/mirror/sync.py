@@ -1,4 +1,4 @@
-"""The two points at which all ranks wait for the mirror: before a run starts, and before its job ends."""
+"""Where all ranks wait for the mirror: before a run starts, at a damaged checkpoint, and before its job ends."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from drivetrain.checkpoints import run_record
 from drivetrain.checkpoints.sharded import find_damage
 from drivetrain.config.text import reading
 from drivetrain.console import log
-from drivetrain.errors import InputError, RunError, blame
+from drivetrain.errors import InputChanged, InputError, RunError, blame
 from drivetrain.parallel.group import Group
 from drivetrain.remote.path import RemotePath
 from drivetrain.remote.retries import MIRRORING
@@ -38,6 +38,18 @@ def restore_from_mirror(folder: RunFolder, world: Group) -> None:
         folder.read_record()
 
 
+def restore_checkpoint(folder: RunFolder, world: Group, step: int) -> bool:
+    """Replaces a damaged checkpoint by the mirror's copy, and returns whether that had an intact one."""
+    if not folder.mirror:
+        return False
+    name, is_restored = folder.checkpoint(step).relative_to(folder.outer).as_posix(), False
+    with phase(MIRRORING), blame("run.mirror"):
+        index = MirrorIndex.read(folder.mirror.root) if world.rank == 0 else None
+        if index and index.run == folder.started.isoformat() and name in index.folders:
+            is_restored = _download_folder(folder.mirror.root, folder.outer, index, name)
+        return world.broadcast_object(is_restored)
+
+
 def flush_mirror(folder: RunFolder, world: Group) -> None:
     """Waits until the mirror has all that the run folder has. If it cannot, every rank raises that."""
     if not folder.mirror:
@@ -57,19 +69,24 @@ def flush_mirror(folder: RunFolder, world: Group) -> None:
 def _restore(folder: RunFolder, root: RemotePath) -> list[str]:
     """Downloads the records, the exports and the last intact checkpoint, and returns their names."""
     index = MirrorIndex.read(root)
-    if not (index and index.has_saved_work and _is_ahead(index, folder, root)):
+    if not (index and index.has_saved_work):
         return []
     with reading(root / _CONFIG):
         record = read_versioned(root / _CONFIG, run_record.FORMAT_VERSION)
-    folder.check_record(record, root)
+    has_result = "model" in index.folders or ("adapter" in index.folders and record.get(run_record.ADAPTER_ONLY))
+    finished_at = record.get("ended_at", record.get("total_steps", 0)) if has_result else 0
+    if not _is_ahead(index, finished_at, folder, root):
+        return []
+    has_ended = bool(has_result) or record.get("total_steps") in checkpoints_of(list(index.folders), "")
+    folder.check_record(record, root, has_ended)
 
     log.info(f"Restoring {folder.path} from {root}")
     with writing(folder.path):
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.lock()
-        if folder.finished:  # and has since been made longer elsewhere
+        if folder.finished and finished_at != folder.last_step:  # it has since been made longer elsewhere
             folder.rename_result()
-        elif not folder.has_saved_work:
+        elif not (folder.finished or folder.has_saved_work):
             for name in local_folders(folder.path):
                 discard(folder.path / name)
     # The config makes it a run folder. A checkpoint makes it level, so it comes after all that it needs.
@@ -88,19 +105,24 @@ def _restore(folder: RunFolder, root: RemotePath) -> list[str]:
     return [_CONFIG, *restored]
 
 
-def _is_ahead(index: MirrorIndex, folder: RunFolder, root: RemotePath) -> bool:
+def _is_ahead(index: MirrorIndex, finished_at: int, folder: RunFolder, root: RemotePath) -> bool:
     """Whether the mirror has got further than the run folder. It must be of the same run, if that has any work."""
     if not (folder.has_saved_work or folder.finished):
+        try:
+            folder.check_config()
+        except InputChanged as change:  # this rank alone finds it, so the ranks cannot act on it together
+            raise InputError(f"{str(change).partition('. ')[0]}; choose another run.dir") from None
         return True
     if index.run != folder.started.isoformat():
         raise InputError(f"{root} is the mirror of another run than that in {folder.path}; choose another")
 
-    def progress(names: list[str], step: int) -> tuple[int, bool, int]:
-        return max([step, *checkpoints_of(names, "")]), "cold" in names, max([0, *checkpoints_of(names, COLD_START)])
+    def progress(names: list[str], last: int) -> tuple[int, ...]:
+        if step := max([last, *checkpoints_of(names, "")]):
+            return step, len(set(RESULTS) & set(names))
+        return 0, "cold" in names, max([0, *checkpoints_of(names, COLD_START)])
 
     ours = progress(local_folders(folder.path), folder.last_step if folder.finished else 0)
-    theirs = progress(list(index.folders), 0)
-    return theirs[0] > ours[0] if ours[0] else theirs > ours
+    return progress(list(index.folders), finished_at) > ours
 
 
 def _download_record(root: RemotePath, run: Path, name: str) -> None:

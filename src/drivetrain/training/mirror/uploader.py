@@ -10,7 +10,9 @@ from pathlib import Path
 
 from drivetrain.activity import current, phase
 from drivetrain.checkpoints.run_record import SPARE
+from drivetrain.checkpoints.sharded import find_damage
 from drivetrain.errors import DrivetrainError, InputError, RunError, blame
+from drivetrain.parallel.group import Group
 from drivetrain.remote.path import RemotePath
 from drivetrain.remote.retries import MIRRORING
 from drivetrain.remote.urls import WEB, is_url
@@ -42,6 +44,8 @@ class _Abandoned(Exception):
 
 def mirror_root(name: str, folder: Path) -> RemotePath:
     """The place that `run.mirror` names. A plain path is a `file://` URL."""
+    if not is_url(name) and ":" in name.partition("/")[0]:
+        raise InputError("run.mirror is neither a path nor a URL such as s3://bucket/name, which has two slashes")
     root = RemotePath.of(name if is_url(name) else f"file://{name}")
     if root.url.scheme in WEB:
         raise InputError(f"run.mirror needs storage that can be listed and written, such as s3://, and not {root}")
@@ -66,6 +70,7 @@ class Uploader:
         self._index: MirrorIndex | None = None  # from `begin` on
         self._has_claimed = False
         self._sent: dict[str, tuple[int, int]] = {}  # the records' sizes and times
+        self._checked: dict[str, tuple[object, bool]] = {}  # by checkpoint, its files and whether they were intact
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._is_wanted = self._is_awaited = self._is_abandoned = False
@@ -79,13 +84,7 @@ class Uploader:
             return
         self._index = MirrorIndex(run=run, writer=secrets.token_hex(8))
         with phase(MIRRORING), blame("run.mirror"):
-            found = MirrorIndex.read(self.root)
-            if found and found.has_saved_work:
-                self._claim(found)
-                return
-            with tempfile.NamedTemporaryFile() as empty:
-                (probe := self.root / f".probe-{self._index.writer}").upload(Path(empty.name))
-            probe.unlink()
+            self._claim(MirrorIndex.read(self.root))
 
     def request(self) -> None:
         """Has whatever is new uploaded, and returns at once."""
@@ -157,7 +156,7 @@ class Uploader:
         from before it, and a result is the sign that the run has finished.
         """
         index, local = self._own_index(), local_folders(self.folder)
-        stale = [name for name in local if self._is_stale(index, name)]
+        stale = [name for name in local if self._is_stale(index, name) and self._is_intact(name)]
         for name in stale:
             if EXPORT.fullmatch(name) and name not in RESULTS:
                 self._upload_folder(index, name)
@@ -178,6 +177,15 @@ class Uploader:
         uploaded = {file: (each.size, each.mtime_ns) for file, each in stored.files.items()}
         return local_files(self.folder / name, FILE) != uploaded
 
+    def _is_intact(self, name: str) -> bool:
+        """False for a damaged checkpoint, which must not take the place of the mirror's good copy."""
+        if not CHECKPOINT.fullmatch(name):
+            return True
+        files = local_files(self.folder / name, FILE)
+        if name not in self._checked or self._checked[name][0] != files:
+            self._checked[name] = files, not find_damage(self.folder / name, Group())
+        return self._checked[name][1]
+
     def _upload_folder(self, index: MirrorIndex, name: str) -> None:
         earlier, source = index.folders.get(name), self.folder / name
         stored = StoredFolder(files={}, is_alternate=bool(earlier and not earlier.is_alternate))
@@ -185,7 +193,7 @@ class Uploader:
 
         def upload(file: str) -> None:
             self._check_wanted()
-            digest = None if CHECKPOINT.fullmatch(name) else checksum(source / file)
+            digest = None if CHECKPOINT.fullmatch(name) and file not in _LAST else checksum(source / file)
             (target / file).upload(source / file)
             stored.files[file] = StoredFile(size=files[file][0], mtime_ns=files[file][1], sha256=digest)
 

@@ -35,17 +35,30 @@ class Clock:
     """
 
     def __init__(
-        self, settings: RunConfig, mesh: Mesh, log: StepLog, step: int, since: float, incidents: Incidents
+        self,
+        settings: RunConfig,
+        mesh: Mesh,
+        log: StepLog,
+        step: int,
+        since: float,
+        incidents: Incidents,
+        saved: int | None = None,
     ) -> None:
-        """Time counts from `since`, or from the end of the step resumed from if that is later."""
+        """Time counts from `since`, or from the end of the step resumed from if that is later.
+
+        `saved` is the last step on disk, which is earlier than `step` after a restart from memory.
+        """
         self.settings, self.mesh, self.log, self.incidents = settings, mesh, log, incidents
         self.totals, self.waited = defaultdict[str, float](float), 0.0
         """Seconds by phase over the whole run, and those within them that a rank spent waiting, on average."""
+        unsaved = 0.0  # the seconds of the steps that are only in memory
         for line in log.rewind(step, leniently=True):
             self._count(line)
+            unsaved += sum(line["seconds"].values()) if saved is not None and line["step"] > saved else 0
             since = max(since, line["ended"])
         self._stragglers = Stragglers(mesh.world.all_gather_object(socket.gethostname()))
-        self._saved = self._copied = self._ticked = time.time()
+        self._copied = self._ticked = time.time()
+        self._saved = self._ticked - unsaved
         # Of an attempt that failed, only the steps that it saved are worth anything.
         self._ended, kind = min(since, self._ticked), "restarts" if current.restarts else "start-up"
         current.spent = defaultdict(float, {kind: self._ticked - self._ended})
