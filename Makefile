@@ -78,6 +78,13 @@ host-work: $(READY)
 sharing: $(READY)
 	$(BIN)/python benchmarks/sharing.py $(ARGS)
 
+# These two need root, and are to be run in a network namespace that has only loopback.
+hosts: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --slow -m cluster --verbose tests/launch tests/training/test_roles.py tests/remote $(ARGS)
+
+links: $(READY)
+	$(BIN)/python benchmarks/links.py $(ARGS)
+
 roles: $(READY)
 	$(BIN)/python benchmarks/roles.py $(ARGS)
 
