@@ -16,6 +16,7 @@ import drivetrain
 from drivetrain.checkpoints.megatron import pickles
 from drivetrain.checkpoints.megatron.arguments import read_arguments
 from tests.support import megatron, tiny
+from tests.support.marks import slow
 from tests.support.megatron import Layout
 
 REAL = {
@@ -61,7 +62,12 @@ def test_run_config_stands_in_for_the_arguments(name, flat, real, tmp_path):
     assert_megatrons_logits(drivetrain.convert(folder, tmp_path / "model"), real / name)
 
 
-@pytest.mark.parametrize(("seed", "variant"), list(enumerate(sorted(set(tiny.LLAMA_LIKE) - {"llama3-rope"}) * 2)))
+SHARDED = sorted(set(tiny.LLAMA_LIKE) - {"llama3-rope"})
+
+
+@pytest.mark.parametrize(
+    ("seed", "variant"), [*enumerate(SHARDED), *(slow(*again) for again in enumerate(SHARDED, len(SHARDED)))]
+)
 def test_any_layout_of_any_family_gives_the_model_back(seed, variant, model_of, tmp_path):
     rng, model = random.Random(seed), model_of(variant)
     args = megatron.arguments(model, rotary_interleaved=rng.random() < 0.5, apply_layernorm_1p=rng.random() < 0.5)

@@ -51,6 +51,7 @@ def torchrun(*nodes, each=2, restarts=0):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes_outlasts_a_kill(checked, tmp_path):
     config, expected = checked
     saboteur.plan(plan := tmp_path / "plan", planned := [Mishap("kill", 2, 3)])
