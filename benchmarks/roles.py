@@ -51,7 +51,7 @@ def speed(name, config, steps):
 
 
 def random_moe(folder):
-    """A Qwen3 MoE of 38M parameters."""
+    """A Qwen3 MoE of four narrow layers."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
