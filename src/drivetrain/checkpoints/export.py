@@ -23,12 +23,13 @@ from drivetrain.checkpoints.peft.rope import write_rope
 from drivetrain.checkpoints.peft.writing import write_adapter
 from drivetrain.checkpoints.public_names import remove_local_paths
 from drivetrain.checkpoints.quantized_base import record_scheme
-from drivetrain.checkpoints.ranks import Ranks, SingleRank, on_all_ranks
+from drivetrain.checkpoints.ranks import on_all_ranks
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.tokenizer_files import ODD_TEXT, check_ids, unreadable, write_tokenizer
 from drivetrain.config.lora import LoraConfig
 from drivetrain.config.model import RopeConfig
 from drivetrain.data.chat.tokenizer import Tokenizer
+from drivetrain.data.ranks import ALONE, Ranks
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.implementation import exported_config
 from drivetrain.model.names import EMBEDDING, HEAD
@@ -58,7 +59,7 @@ def export_model(
     destination: Path, source: ModelSource, tensors: NamedTensors, dtype: str | None, training: Training | None = None
 ) -> None:
     """`export_together` in one process, from all the canonical tensors in their order."""
-    export_together(destination, source, lambda wanted, dtypes: tensors, dtype, training, SingleRank())
+    export_together(destination, source, lambda wanted, dtypes: tensors, dtype, training, ALONE)
 
 
 def export_together(
@@ -155,7 +156,7 @@ def export_adapted(
     The base is read again, as training may have rounded its copy, and each rank reads the part that it writes. Random
     weights are stored nowhere that an adapter could name, so with those there is only the merged model.
     """
-    ranks, beside = ranks or SingleRank(), adapter_beside(destination)
+    ranks, beside = ranks or ALONE, adapter_beside(destination)
     source.open()
     if source.weights:
         write = partial(_export_adapter, beside, source, lora, trained, settings.training)

@@ -4,36 +4,14 @@ import socket
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from drivetrain import storage
+from drivetrain.data.ranks import Ranks
 from drivetrain.errors import RunError
 
 Result = TypeVar("Result")
 _Stamp = tuple[int, int] | None
-
-
-class Ranks(Protocol):
-    """The processes that save or load together."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def all_gather_object(self, value: Any) -> list[Any]: ...
-
-
-class SingleRank:
-    """`Ranks` of one process."""
-
-    rank, size = 0, 1
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        return [value]
-
-
 _helpers: ContextVar[Ranks | None] = ContextVar("helpers", default=None)
 
 
@@ -55,7 +33,8 @@ def with_shared_hashing(ranks: Ranks, function: Callable[[], Result]) -> Result:
     """Calls a function on rank 0, and gives all ranks its result. Meanwhile the others share its `checksums`."""
     if ranks.rank:
         while True:
-            files, result = ranks.all_gather_object(None)[0]
+            message: Any = ranks.all_gather_object(None)[0]
+            files, result = message
             if files is None:
                 return result
             _hash_together(ranks, files)

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from drivetrain import storage
 from drivetrain.checkpoints.moments import SCALES, decode_moment, encode_moment
-from drivetrain.checkpoints.ranks import Ranks, on_all_ranks
+from drivetrain.checkpoints.ranks import on_all_ranks
+from drivetrain.data.ranks import Ranks
 from drivetrain.errors import InputError, RunError
 from drivetrain.model.canonical import Region, TensorShard, full_region, overlap, slices_in
 

@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 class Ranks(Protocol):
-    """What reading needs of a process group."""
+    """What reading data and writing checkpoints need of a process group."""
 
     @property
     def rank(self) -> int: ...
@@ -27,7 +27,7 @@ class Ranks(Protocol):
 
 
 class _Alone(Ranks):
-    """A process that reads by itself."""
+    """A process that works by itself."""
 
     rank, size = 0, 1
 
