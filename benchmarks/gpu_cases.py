@@ -28,8 +28,11 @@ LAYOUTS = {
     "shards": {"workers": 2, "shards": 2},
     "tp": {"workers": 2, "tp": 2},
     "cp": {"workers": 2, "cp": 2},
+    "cp-whole": {"workers": 2, "cp": 2, "context_groups": "whole"},
+    "cp-per-sample": {"workers": 2, "cp": 2, "context_groups": "per_sample"},
     "pp": {"workers": 2, "pp": 2},
     "ep": {"workers": 2, "ep": 2},
+    "ep-overlap": {"workers": 2, "ep": 2, "overlap_experts": True},
     "offload": {"offload": True},
     "tp-pp": {"workers": 4, "tp": 2, "pp": 2},
     "tp-cp": {"workers": 4, "tp": 2, "cp": 2},  # more ranks than key-value heads
