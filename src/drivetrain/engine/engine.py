@@ -49,6 +49,7 @@ from drivetrain.engine.saved_state import (
 )
 from drivetrain.engine.schedule import LrSchedule
 from drivetrain.engine.step_result import LaterValues, Metrics, StepResult
+from drivetrain.engine.target_scores import TargetScores
 from drivetrain.errors import InputError
 from drivetrain.generation.inference_model import InferenceModel, StaticDecoding
 from drivetrain.generation.request import OnToken, Reply, Request, Turns
@@ -398,20 +399,10 @@ class Engine:
         self, examples: Sequence[Example], counts: dict[int, int], read: HeadFn, width: int, groups: list[Group]
     ) -> dict[int, Tensor]:
         """The scores of the examples whose numbers of targets are given, from whichever rank of the groups has them."""
-        flat = torch.zeros(sum(counts.values()), width, device=self.mesh.device)
-        scores = dict(zip(counts, flat.split(list(counts.values())), strict=True)) if counts else {}
-
-        def record(final: FinalStates) -> Tensor:
-            values, members = read(final), final.example_indices
-            if members and final.owns_results:
-                torch._foreach_copy_([scores[at] for at in members], values.split([counts[at] for at in members]))
-            return values
-
+        scores = TargetScores(counts, read, width, self.mesh.device)
         with comm_stats.passes(self.mesh.device):
-            self._within_memory(examples, partial(self._run, examples, record))
-            for group in groups if len(flat) else ():
-                group.all_reduce(flat)
-        return scores
+            self._within_memory(examples, partial(self._run, examples, scores.record))
+            return scores.all_reduce(groups)
 
     def _within_memory(self, examples: Sequence[Example], attempt: Callable[[], Result]) -> Result:
         """Makes an attempt at the examples, and after each lack of memory another that needs less.
