@@ -73,7 +73,7 @@ class _Trial(Run):
         """Yields each step's examples until enough updates have been compared, and logs each one's error."""
         while self.policy().updates < self.limit and self.step < self.total_steps:
             values = (yield from self._attempt(self._next_batch(), False, math.inf)).values
-            self._complete()
+            self.saver.complete(self.step, self._round)
             errors = [error for engine in self.engines for error in engine.errors.values()]
             if values["loss"] is None:  # there was nothing to learn from
                 continue

@@ -31,7 +31,7 @@ class RunSampler:
 
     def __init__(self, run: Run, task: Task, settings: SamplingConfig, prompts: Iterable[Example]) -> None:
         self.run, self.saved = run, cast(SavedEpisodeConfig, task.episodes).saved_prompts
-        sampling, self._reward, apart = run.role("sampling"), run.role("reward"), run.config.separate_roles
+        sampling, self._reward, apart = run.roles.get("sampling"), run.roles.get("reward"), run.config.separate_roles
         self._remote = RemoteSampler(sampling, settings) if sampling else None
         if self._reward:
             self._reward.open(RewardWorker, settings)

@@ -70,6 +70,33 @@ class RoleRun:
         return self._load(source, replace(self.compute, offload=offload), self.mesh, lora)
 
 
+class Roles:
+    """A run's separate roles, as the policy's ranks see them."""
+
+    def __init__(self, config: RecipeConfig, mesh: Mesh, start: Callable[[], RoleStart]) -> None:
+        self._names, self._mesh, self._start = config.separate_roles, mesh, start
+        self._started: dict[str, Role] = {}
+        self._reference: RemoteReference | None = None
+
+    def get(self, name: str) -> Role | None:
+        """The ranks of a role that has its own. They start to read the run's inputs when they are first asked for."""
+        if name in self._names and name not in self._started:
+            self._started[name] = Role(name, self._mesh)
+            self._started[name].open(RoleRun.start, self._start())
+        return self._started.get(name)
+
+    def reference(self, sampled: bool) -> "RemoteReference | None":
+        """The reference, if it has ranks of its own."""
+        if not self._reference and (role := self.get("reference")):
+            self._reference = RemoteReference(role, sampled, self._mesh.device)
+        return self._reference
+
+    def wait(self) -> None:
+        """Waits until the roles have done all that they were asked to."""
+        for role in self._started.values():
+            role.wait()
+
+
 class RemoteReference:
     """The reference, on `reference.workers`."""
 

@@ -4,7 +4,6 @@ import copy
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -30,11 +29,9 @@ from drivetrain.engine.step_result import Metrics, read_values
 from drivetrain.errors import CallbackFailed, InputError, RunError, SaveAndAbort
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.roles import Role
 from drivetrain.storage import discard
 from drivetrain.training.automatic import choose_compute, recorded
 from drivetrain.training.batch_source import BatchSource, total_steps
-from drivetrain.training.checkpoints import Checkpoints
 from drivetrain.training.cold_start import cold_source
 from drivetrain.training.disk_space import check_disk_space
 from drivetrain.training.evaluation import Evaluate, evaluation_line, evaluation_period
@@ -42,7 +39,6 @@ from drivetrain.training.fingerprints import Fingerprints
 from drivetrain.training.folder import RunFolder
 from drivetrain.training.guard import Attempt, Guard, Update
 from drivetrain.training.memory import RunMemory
-from drivetrain.training.memory_checkpoint import MemoryCheckpoint
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite, not_finite
@@ -50,8 +46,9 @@ from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
 from drivetrain.training.monitoring.summary import log_start, log_summary
 from drivetrain.training.recipe import Recipe
-from drivetrain.training.roles import RemoteReference, RoleRun, RoleStart
-from drivetrain.training.rounds import ROUND_FILE, Round
+from drivetrain.training.roles import RemoteReference, Roles, RoleStart
+from drivetrain.training.rounds import Round
+from drivetrain.training.saver import Saver
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "targets", "seconds", "skipped", "eval", "split", "best"}
 
@@ -102,20 +99,13 @@ class Run:
         self._clock: Clock | None = None
         self._inner: Run | None = None
         self._cold: Path | None = None  # the cold start's model, once that is the source
-        self._checkpoints = Checkpoints(folder, mesh, self.incidents)
-        self._in_memory, saved = MemoryCheckpoint(self._checkpoints), self._checkpoints.last_intact(data.start_step)
-        self.step = self._completed = current.step = self._in_memory.last_step(saved)
+        self.saver = Saver(folder, mesh, self.incidents, data.start_step)
+        self.roles = Roles(config, mesh, self._role_start)
+        self.step = current.step = self.saver.step
         """The step that is being taken, counted from 1. Before the loop, it is the last that was completed."""
-        self.resumed_from = folder.checkpoint(saved) if saved > data.start_step else None
-        """The checkpoint that this attempt goes on from."""
-        self.checkpoint_files: dict[str, Callable[[], Callable[[Path], None]]] = {}
-        """A recipe's own files in each checkpoint, by name. Each function returns what writes that step's."""
-        self._roles: dict[str, Role] = {}
-        self._remote_reference: RemoteReference | None = None
         self._planned = self.total_steps
         if folder.record.get("ended_at") == self.step and folder.record["total_steps"] == self.total_steps:
             self.total_steps = self.step  # the run had been ended early, and only its export is left to do
-        self._unfinished: Round | None = None  # the round that the step after the last completed one goes on with
         self._batches: dict[int, Sequence[Example]] = {}  # this step's, and the next, which is being read
         # The state of the attempt that is under way:
         self._max_loss: float | None = None
@@ -142,21 +132,7 @@ class Run:
             return BaseModelReference(self.policy())
         source = compatible_source(self.source, settings.source, every_id=sampled)
         self.fingerprints.add("reference", source)
-        if role := self.role("reference"):
-            self._remote_reference = self._remote_reference or RemoteReference(role, sampled, self.mesh.device)
-        return self._remote_reference or self.frozen(source, offload=settings.offload)
-
-    def role(self, name: str) -> Role | None:
-        """The ranks of a role that has its own. They start to read the run's inputs when they are first asked for."""
-        if name in self.config.separate_roles and name not in self._roles:
-            self._roles[name] = Role(name, self.mesh)
-            self._roles[name].open(RoleRun.start, self._role_start())
-        return self._roles.get(name)
-
-    def wait_for_roles(self) -> None:
-        """Waits until the other roles have done all that they were asked to."""
-        for role in self._roles.values():
-            role.wait()
+        return self.roles.reference(sampled) or self.frozen(source, offload=settings.offload)
 
     def frozen(self, source: ModelSource, **compute: Any) -> Engine:
         """Another model under the run's layout, which is not trained. `compute` replaces some `ComputeSettings`."""
@@ -173,12 +149,12 @@ class Run:
         if evaluate is None and (self.data.valid or self.data.test):
             raise InputError(f"{self.recipe.name} gives run.steps no way to evaluate, so it takes no held-out data")
         policy = self.policy()
-        self.wait_for_roles()
+        self.roles.wait()
         self._begin()
         is_rank0, cold = self.mesh.is_rank0, self.folder.cold  # a cold start has accounted for its own time
         since = max(current.began, cold.stat().st_mtime if cold.exists() else 0)
         timings = StepLog(self.folder.timings if is_rank0 else None)
-        saved = self._checkpoints.last_saved
+        saved = self.saver.on_disk.last_saved
         self._clock = clock = Clock(self.config.run, self.mesh, timings, self.step, since, self.incidents, saved)
         with sinks(self.folder, self.step, is_rank0) as others:
             self.metrics = MetricsLog(self.folder.metrics if is_rank0 else None, self.step, others)
@@ -215,7 +191,7 @@ class Run:
 
     def round(self, collect: Callable[[list[Example]], Round], batch: Sequence[Example]) -> Round:
         """This step's round. Only its first step calls `collect` on the batch, and checkpoints keep the result."""
-        self._round = self._unfinished or collect(list(batch))
+        self._round = self.saver.unfinished or collect(list(batch))
         self.log(self._round.metrics)
         return self._round
 
@@ -255,26 +231,22 @@ class Run:
         """After a `SaveAndAbort` or a `StopRequested`, saves the last whole step, and says what can be resumed."""
         if self._inner:
             return f"In the cold start: {self._inner.save_last_step(prune)}"
-        self.step = self._completed
+        self.step = self.saver.step
         if not (self._policy and self._policy.updates):
             return "There was no update to save yet"
-        with suppress(RunError):  # it has had its warning
-            self._checkpoints.finish()
-        if self.step not in self.mesh.world.broadcast_object(self.folder.saved_steps()):
-            self._checkpoints.start(self._policy, self.step, self._extras(), False, prune)
-            self._checkpoints.finish()
+        self.saver.save_now(self._policy, prune)
         return f"Step {self.step} is saved, and the same command goes on from it"
 
     def join_saves(self) -> None:
         """Waits until nothing writes to the folder any more. Call it last, however the run has ended."""
         comm_stats.measured = False
         for run in filter(None, (self._inner, self)):
-            run._checkpoints.join()
+            run.saver.on_disk.join()
 
     def _steps(
         self, policy: Engine, evaluate: Evaluate | None, round_steps: int, clock: Clock
     ) -> Iterator[Sequence[Example]]:
-        settings, checkpoints = self.config.run, self._checkpoints
+        settings, saver = self.config.run, self.saver
         guard = Guard(settings, self.folder.prefix, policy, self.metrics.steps(), self.incidents)
         every = evaluation_period(settings, self.total_steps, round_steps > 0)
         # A run can also have been saved because this step's evaluation failed.
@@ -293,25 +265,20 @@ class Run:
                 now = time.perf_counter()
                 line["seconds"], before = now - before, now
                 self._append(line | self.throughput(batch, line["seconds"]))
-                self._complete()
+                saver.complete(self.step, self._round)
                 progress.update(self.step, line["tokens"], summary(line))
 
                 if self._due(self.total_steps, every, round_steps):
                     self._evaluate(evaluate)
-                checkpoints.check()
-                copy_cost = math.inf if self.checkpoint_files or round_steps else self._in_memory.cost(policy)
-                due = clock.tick(self.step, checkpoints.cost(policy), copy_cost)
+                due = saver.tick(policy, clock, round_steps > 0)
                 if due.stop and self.step < self._stop_step:
                     raise due.stop
                 counted = self._due(self._stop_step, settings.save_every, round_steps)
                 # Until there is an update, a checkpoint would only keep a corrected run from starting anew.
                 if (counted or due.save) and (policy.updates or self.step == self._stop_step):
-                    is_last = self.step == self.total_steps
-                    checkpoints.start(policy, self.step, self._extras(), not counted, last=is_last)
-                    clock.saved()
-                elif due.copy and not self._unfinished:  # it holds the policy's state and nothing else
-                    self._in_memory.take(policy, self.step)
-                    clock.copied()
+                    saver.save(policy, clock, spare=not counted, last=self.step == self.total_steps)
+                elif due.copy:
+                    saver.copy(policy, clock)
 
     def _attempt(
         self, batch: Sequence[Example], traced: bool, max_loss: float
@@ -327,16 +294,6 @@ class Run:
         tokens, targets, _ = self.policy().share.totals(update.examples)
         logged = {name: None if not_finite({name: x}) else x for name, x in read_values(self._logged).items()}
         return Attempt(update, values | {"tokens": tokens, "targets": targets} | logged, trace)
-
-    def _complete(self) -> None:
-        """Makes this step the one that a checkpoint would hold."""
-        self._completed = self.step
-        self._unfinished = self._round if self.step % self.config.steps_per_round else None
-
-    def _extras(self) -> dict[str, Callable[[Path], None]]:
-        """What writes each of the files that this step's checkpoint has besides the policy's state."""
-        extras = {name: writer() for name, writer in self.checkpoint_files.items()}
-        return extras | ({ROUND_FILE: self._unfinished.write} if self._unfinished else {})
 
     def _append(self, line: Metrics) -> None:
         """Writes a line of the metrics. If the callback says so, this step becomes the last."""
@@ -374,12 +331,10 @@ class Run:
         return RoleStart(self.folder.started, *inputs, self._cold, compute)
 
     def _trained_engine(self, source: ModelSource, compute: ComputeSettings) -> Engine:
-        checkpoint = self.resumed_from
-        if checkpoint and self.step % self.config.steps_per_round:
-            self._unfinished = Round.read(checkpoint / ROUND_FILE)
+        checkpoint = self.saver.resumed_from
         inherited = None if checkpoint else self.data.optimizer_state()
         engine = Engine(source, compute, self.schedule, checkpoint, self.mesh, self.lora)
-        self._in_memory.restore(engine)
+        self.saver.restore(engine)
         if inherited:
             engine.take_over(inherited.read, inherited.steps)
         return engine
@@ -430,7 +385,7 @@ class Run:
     def _close(self, policy: Engine, train_loss: Evaluate | None, clock: Clock) -> None:
         """Waits for the last checkpoint. After the last step, it also exports the model and sums the run up."""
         try:
-            self._checkpoints.close()
+            self.saver.on_disk.close()
         except RunError:  # it has had its warning, and the model is worth more than its checkpoint
             if self.step < self.total_steps:
                 raise

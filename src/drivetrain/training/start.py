@@ -185,7 +185,7 @@ def run_recipe(run: Run) -> int:
         why = f"was interrupted by {signal.Signals(stop.signal).name}" if stop.signal else "has reached run.time_limit"
         run.incidents.record("stopped", current.step, f"The run {why}")
         log.info(f"The run {why}. {run.save_last_step()}.")
-        run.wait_for_roles()
+        run.roles.wait()
         return stop.signal
     except RetryableError as error:
         raise error.saying(f"step {error.step}: {error}") from None
@@ -199,7 +199,7 @@ def run_recipe(run: Run) -> int:
         raise kind(f"step {current.step}: {error}. {saved}") from error.__cause__
     finally:
         run.join_saves()
-    run.wait_for_roles()
+    run.roles.wait()
     return 0
 
 

@@ -13,6 +13,8 @@ from transformers import AutoTokenizer
 import drivetrain
 from drivetrain.errors import InputError, RunError
 from drivetrain.recipes.selfplay.translation.translator import TreeSearch
+from drivetrain.training.memory_checkpoint import MemoryCheckpoint
+from drivetrain.training.monitoring import clock
 from tests.support import tiny
 from tests.support.marks import slow
 from tests.support.paths import EXAMPLE, FOLDERS, PHRASES
@@ -175,6 +177,15 @@ def test_a_run_resumes_in_the_cold_start_in_a_search_and_between_updates(short, 
         "samples.jsonl",
     ):
         assert (resumed / file).read_bytes() == (whole / file).read_bytes()
+
+
+def test_the_interval_between_saves_counts_on_no_copy_in_memory(short, monkeypatch):
+    """Nearly all of its steps are within a round, which such a copy cannot hold."""
+    has_copy = []
+    monkeypatch.setattr(MemoryCheckpoint, "cost", lambda *arguments: 0.001)
+    monkeypatch.setattr(clock, "save_interval", lambda *arguments: has_copy.append(arguments[-1]) or 1000)
+    drivetrain.selfplay(short, {"train.steps": 2, "search.expansions": 0})
+    assert has_copy == [False, False]
 
 
 def test_a_start_that_saved_no_work_leaves_no_model_to_be_taken_for_the_cold_start(short, played, monkeypatch):

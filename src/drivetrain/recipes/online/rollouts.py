@@ -36,12 +36,12 @@ class Rollouts:
         self._sampled: dict[int, Pending[RolloutBatch]] = {}  # by round, from the one that is being trained on
         self._scored: dict[int, Pending[RolloutBatch]] = {}
         self._seconds = dict.fromkeys(_PHASES, 0.0)
-        if run.resumed_from and (path := run.resumed_from / AHEAD_FILE).exists():
+        if run.saver.resumed_from and (path := run.saver.resumed_from / AHEAD_FILE).exists():
             prompts_of = cast(Callable[[int], list[Prompt]], run.data.batch)
             rounds = read_ahead(path, prompts_of, run.source.renderer, run.fingerprints.found["reward"])
             self._sampled = {number: Pending.of(batch) for number, batch in rounds.items()}
         if config.online.staleness:
-            run.checkpoint_files[AHEAD_FILE] = self._ahead_writer
+            run.saver.files[AHEAD_FILE] = self._ahead_writer
 
     def begin_step(self) -> None:
         """Sets the time of each phase to 0, which is what a step's line says of those that it does not have."""
