@@ -81,14 +81,16 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--links", nargs="+", default=LINKS, help="one-way delay in ms, and MB/s or 0 for no limit")
     parser.add_argument("--shards", type=int, choices=[1, 2], default=1, help="2 is FSDP")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rank-of", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank_of:
         measure(CASES[arguments.cases[0]], arguments.rank_of, arguments.shards, arguments.steps)
         return
 
-    print("| Link | Setting | Median step | Range | Speed | Gradient's difference |\n" + "| --- " * 6 + "|")
+    print(
+        "| Link | Setting | Median step | Mean saving ± s.e. | Speed | Gradient's difference |\n" + "| --- " * 6 + "|"
+    )
     with tempfile.TemporaryDirectory() as scratch, Hosts(Path(scratch, "hosts"), count=2) as hosts:
         for name in arguments.cases:
             folder = tiny.make_model(Path(scratch, name), **SHAPE | CASES[name]["model"])
@@ -104,13 +106,16 @@ def main() -> None:
 
 
 def report(link: str, settings: list[dict], results: list[dict]) -> None:
-    """Prints a row for each setting. Its first step is left out."""
-    baseline = statistics.median(results[0]["seconds"][1:])
+    """Prints a row for each setting, without its first step. A saving is over the first setting's step of that turn."""
+    baselines = results[0]["seconds"][1:]
     for setting, result in zip(settings, results, strict=True):
         ((key, value),), seconds = setting.items(), result["seconds"][1:]
         median = statistics.median(seconds)
-        cells = [link, f"`{key} = {json.dumps(value)}`", f"{median:.2f} s", f"{min(seconds):.2f}-{max(seconds):.2f} s"]
-        print("|", " | ".join([*cells, f"{baseline / median:.2f}x", f"{result['error']:.0e}"]), "|", flush=True)
+        saved = [baseline - own for baseline, own in zip(baselines, seconds, strict=True)]
+        saving = f"{statistics.fmean(saved):.2f} ± {statistics.stdev(saved) / len(saved) ** 0.5:.2f} s"
+        cells = [link, f"`{key} = {json.dumps(value)}`", f"{median:.2f} s", saving]
+        cells += [f"{statistics.median(baselines) / median:.2f}x", f"{result['error']:.0e}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
