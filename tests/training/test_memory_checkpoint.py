@@ -3,15 +3,19 @@
 import math
 import os
 import signal
+from contextlib import nullcontext, suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import drivetrain
 from drivetrain.activity import current
+from drivetrain.checkpoints.sharded import Snapshot
 from drivetrain.config.run import RunConfig
 from drivetrain.engine import hardware
+from drivetrain.errors import RunError
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.training import memory_checkpoint, start
 from drivetrain.training.checkpoints import Checkpoints, SaveCost
@@ -42,9 +46,15 @@ def killed_in_step_9(taken, fault, recipe, config, callback, mesh):
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
-    def save_at_once(checkpoints, *arguments, **options):
-        SAVE(checkpoints, *arguments, **options)
-        checkpoints.finish()
+    def save_at_once(checkpoints, policy, step, *arguments, **options):
+        fails = fault == "unsaved" and step == 5
+        with mock.patch.object(Snapshot, "save", fail_to_save) if fails else nullcontext(), suppress(RunError):
+            SAVE(checkpoints, policy, step, *arguments, **options)
+            checkpoints.finish()
+
+    def fail_to_save(snapshot, *arguments):
+        snapshot.released.set()
+        raise RunError("the disk is full")
 
     def torn(copy, policy):
         for number, pair in enumerate(PAIRS(copy, policy)):
@@ -54,7 +64,7 @@ def killed_in_step_9(taken, fault, recipe, config, callback, mesh):
 
     Run._next_batch, Checkpoints.start = next_batch, save_at_once
     clock.copy_interval = lambda cost, age: 0 if math.isfinite(cost) else math.inf
-    clock.save_interval = lambda *arguments: 0 if fault == "damage" and current.step == 2 else math.inf
+    clock.save_interval = lambda *arguments: 0 if fault in ("damage", "unsaved") and current.step == 2 else math.inf
     if fault == "torn":
         MemoryCheckpoint._pairs = torn
     if fault == "no room" and mesh.is_rank0:
@@ -68,6 +78,7 @@ def killed_in_step_9(taken, fault, recipe, config, callback, mesh):
         ("pretrain", {"ep": 2, "workers": 2}, {}, None, 8),
         ("sft", {"workers": 2}, {}, "torn", 5),
         slow("sft", {"workers": 2}, {}, "damage", 2),
+        slow("sft", {"workers": 2}, {}, "unsaved", 8),  # the copies follow step 2, which is on disk
         slow("sft", {"workers": 2}, {}, "no room", 5),
         slow("sft", {"tp": 2, "workers": 4}, {"optim.state": "int8"}, None, 8),
         slow("dpo", {"workers": 2, "shards": 1}, {"lora.rank": 2}, None, 8),
@@ -99,7 +110,7 @@ def test_copies_come_sooner_if_they_are_cheap_or_faults_are_common(monkeypatch, 
 def test_with_a_copy_in_memory_faults_bring_no_more_saves(monkeypatch):
     monkeypatch.setattr(current, "restarts", 2)
     intervals = [clock.save_interval(RunConfig(), SaveCost(1.5, 1.5), 600, has_copy) for has_copy in (False, True)]
-    assert intervals == [30, 150]
+    assert intervals == [30, 300]
 
 
 def test_steps_that_are_only_in_memory_count_towards_the_next_save(tmp_path):

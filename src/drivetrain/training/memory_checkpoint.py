@@ -4,6 +4,7 @@ A copy costs about a tenth of a save, so it can be made that much more often, an
 only ever stands in for a later step of a checkpoint on disk, and only within one command, whose layout cannot change.
 """
 
+import ctypes
 import json
 import math
 import mmap
@@ -43,6 +44,7 @@ class MemoryCheckpoint:
         self._file = Path(current.memory_file) if current.memory_file else None
         self._record: dict[str, Any] | None = None  # of the copy that this attempt goes on from
         self._memory: Tensor | None = None
+        self._outline: list[str] = []
         self._seconds: float | None = None
 
     def last_step(self, saved: int) -> int:
@@ -97,8 +99,9 @@ class MemoryCheckpoint:
         assert self._file and policy.optimizer
         began, is_mapped = time.perf_counter(), self._memory is not None
         self._void()
+        self._outline = self._outline or _outline(policy)
         for group, tensor, copy in self._pairs(policy):
-            copy.copy_(tensor)
+            _copy(copy, tensor)
             if group == "model" and not copy.sum().isfinite():
                 return
         optimizer, load = policy.optimizer, policy.expert_load
@@ -106,11 +109,12 @@ class MemoryCheckpoint:
             "folder": str(self.folder.path),
             "saved": self.on_disk.last_saved,
             "step": step,
-            "tensors": _outline(policy),
+            "tensors": self._outline,
             "counts": [optimizer.steps, optimizer.skipped, optimizer.inherited],
             "expert_load": None if load is None else load.tolist(),
         }
-        text, place = json.dumps(record).encode(), _size(policy)
+        assert self._memory is not None
+        text, place = json.dumps(record).encode(), len(self._memory)
         with self._file.open("r+b", buffering=0) as file:
             os.pwrite(file.fileno(), text, place)
             os.pwrite(file.fileno(), _POINTER.pack(place, len(text)), 0)
@@ -148,6 +152,14 @@ def _shards(policy: Engine) -> Iterator[tuple[str, str, Tensor]]:
     for group, shards in state_of(policy.weights, policy.optimizer).items():
         for name, shard in shards.items():
             yield group, name, shard.view.detach()
+
+
+def _copy(destination: Tensor, source: Tensor) -> None:
+    """`copy_`, but on one CPU thread by `memcpy`, which does not first read the memory that it overwrites."""
+    if source.is_cpu and source.is_contiguous() and torch.get_num_threads() == 1:
+        ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+    else:
+        destination.copy_(source)
 
 
 def _outline(policy: Engine) -> list[str]:

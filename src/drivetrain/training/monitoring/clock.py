@@ -120,15 +120,14 @@ class Clock:
 def save_interval(settings: RunConfig, cost: SaveCost, age: float, has_copy: bool = False) -> float:
     """The seconds between checkpoints on disk.
 
-    By default saving takes 1% of the time. Once faults have come, Young's rule balances it against the lost work,
-    unless the run `has_copy` in memory for that.
+    By default saving takes 1% of the time, and once faults have come, Young's rule balances it against the lost work.
+    A run that `has_copy` in memory leaves the faults to that, and half of the 1%.
     """
     if settings.save_seconds is not None or not settings.save_every:
         return settings.save_seconds or math.inf
-    seconds = min(max(100 * cost.work, 60), 1800)
-    if not has_copy:
-        seconds = min(seconds, _young(cost.work, age))
-    return max(seconds, 2 * cost.duration)
+    seconds = max(100 * cost.work, 60)
+    seconds = 2 * seconds if has_copy else min(seconds, _young(cost.work, age))
+    return max(min(seconds, 1800), 2 * cost.duration)
 
 
 def copy_interval(cost: float, age: float) -> float:
