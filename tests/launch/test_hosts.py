@@ -131,11 +131,12 @@ def test_torchrun_sits_out_a_short_partition(hosts, job):
 
 @pytest.mark.slow
 def test_both_sides_of_a_lasting_partition_end_and_the_run_resumes(hosts, job):
-    commands = hosts.torchrun(job.words())
+    """With a timeout of a minute or less, the hang's report would be due at the same moment."""
+    commands = hosts.torchrun(job.words({"run.timeout": 120}))
     job.pause(*commands)
     hosts.partition(hosts[2])
     job.go_on()
-    assert_ends(commands[:2], 1, "error: rank 2 on host2 has not answered for 30 s, so that host is down or cut off")
+    assert_ends(commands[:2], 1, "error: rank 2 on host2 has not answered for 60 s, so that host is down or cut off")
     assert_ends(commands[2:], 1, "error: rank 2 on host2 cannot go on: host0, .* is down or the network is cut")
     assert hosts.left() == []
     hosts.heal()
