@@ -24,7 +24,7 @@ class Activity:
     memory_file: str | None = None  # which its launcher keeps for its in-memory checkpoint
     step: int = 0
     phase: str = ""
-    calls: int = 0  # how often a phase has begun
+    calls: int = 0  # how often a phase or a pause has begun
     foreign: bool = False  # the user's code is running, whose moving about is no sign of progress
     depth: int = 0  # of phases within phases
     spent: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds, by outermost phase
@@ -49,6 +49,12 @@ def phase(name: str, foreign: bool = False) -> Iterator[None]:
         current.phase, current.foreign, current.depth = before
         if not current.depth:
             current.spent[name] += time.perf_counter() - began
+
+
+def pause(seconds: float) -> None:
+    """A sleep in a loop that has a deadline, and a message, of its own. The watchdog takes it for progress."""
+    current.calls += 1
+    time.sleep(seconds)
 
 
 def written_off(name: str) -> Callable[[], None]:

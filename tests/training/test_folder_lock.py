@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from drivetrain import InputError
+from drivetrain.launch.supervision import status
 from drivetrain.training import folder_lock
 from drivetrain.training.folder_lock import HOLDER_FILE, FolderLock
 
@@ -68,6 +69,21 @@ def test_a_restart_on_the_same_host_does_not_wait(tmp_path, monkeypatch):
 def test_a_patient_job_gets_the_lock_once_it_is_released(tmp_path, on_host):
     threading.Timer(0.2, FolderLock(tmp_path).release).start()
     FolderLock(tmp_path, patience=60).release()
+
+
+def test_the_watchdog_sees_a_patient_job_move(tmp_path, monkeypatch):
+    """Taken for a hang, a job that was submitted twice would write its incidents into the first one's folder."""
+    lock, positions = FolderLock(tmp_path), []
+
+    def sleep(seconds):
+        calls, frames = status._look(threading.get_ident(), None)[0]
+        positions.append((calls, [instruction for _, instruction in frames]))
+        if len(positions) == 3:
+            lock.release()
+
+    monkeypatch.setattr("time.sleep", sleep)
+    FolderLock(tmp_path, patience=60).release()
+    assert positions[0] != positions[1] != positions[2]
 
 
 def test_a_folder_that_was_renamed_is_released(tmp_path):

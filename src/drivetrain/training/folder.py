@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from drivetrain.activity import current
+from drivetrain.activity import current, pause
 from drivetrain.checkpoints import run_record
 from drivetrain.checkpoints.export import ExportSettings
 from drivetrain.checkpoints.locate import adapter_beside
@@ -206,7 +206,7 @@ class RunFolder:
             if time.monotonic() > deadline:
                 advice = "run.dir must be on a file system that all nodes share"
                 raise InputError(f"{socket.gethostname()} does not see {self.path.absolute()}; {advice}")
-            time.sleep(0.2)
+            pause(0.2)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from drivetrain.activity import pause
 from drivetrain.errors import InputError
 
 LOCK_FILE, HOLDER_FILE = ".lock", ".holder"
@@ -73,7 +74,7 @@ class FolderLock:
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     raise self._refusal() from None
-                time.sleep(_POLL_SECONDS)
+                pause(_POLL_SECONDS)
             except OSError:
                 return False
 
@@ -106,7 +107,7 @@ class FolderLock:
         while first is not None and self._last_heartbeat() == first:
             if time.monotonic() >= deadline:
                 return True
-            time.sleep(_POLL_SECONDS)
+            pause(_POLL_SECONDS)
         return False
 
     def _last_heartbeat(self) -> int | None:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from drivetrain.activity import phase
+from drivetrain.activity import pause, phase
 from drivetrain.config.data import DataConfig
 from drivetrain.console import log
 from drivetrain.data.account import Convert, Records
@@ -209,7 +209,7 @@ class RowCache:
         assert self.folder
         deadline = time.monotonic() + _VISIBLE_SECONDS
         while name and name not in self.folder.names() and time.monotonic() < deadline:
-            time.sleep(0.2)
+            pause(0.2)
         entry = self.folder.open(name) if name else None
         return entry if entry and images_are_unchanged(entry.manifest.images) else None
 
