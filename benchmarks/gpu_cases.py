@@ -5,6 +5,7 @@ Most train a tiny model twice: with default settings, and in fp32 with every fas
 
 import json
 import logging
+import shutil
 import signal
 import subprocess
 import sys
@@ -302,6 +303,45 @@ def kill_and_resume(place: Place) -> str:
     return f"resumed from {saved[-1]}; {result}"
 
 
+_KILLED_IN_STEP_9 = """
+import math, os, sys
+from drivetrain.activity import current
+from drivetrain.cli.main import main
+from drivetrain.training.monitoring import clock
+from drivetrain.training.run import Run
+
+def next_batch(run, original=Run._next_batch):
+    run.saver.on_disk.finish()  # no copy is made during a save
+    if run.step == 8 and not current.restarts:
+        os.kill(os.getpid(), 9)
+    return original(run)
+
+Run._next_batch, clock.copy_interval = next_batch, lambda cost, age: 0 if math.isfinite(cost) else math.inf
+sys.exit(main())
+"""
+
+
+def restart_from_memory(place: Place) -> str:
+    """The command's rank copies its state after every step. The last step on disk is the fifth."""
+    changes = {"train.steps": 12, "run.save_every": 5}
+    settings = place.settings("sft", "restarted")
+    flags = {f"train.{key}": value for key, value in settings.pop("train").items()} | settings | changes
+    words = [word for key, value in flags.items() for word in (f"--{key}", str(value))]
+    ended = subprocess.run([sys.executable, "-c", _KILLED_IN_STEP_9, "sft", *words], capture_output=True, text=True)
+    assert ended.returncode == 0 and "resuming after step 8" in ended.stderr, ended.stderr
+    return same_losses(steps(flags["run.dir"]), place.run("sft", "whole", changes))
+
+
+def resume_from_mirror(place: Place) -> str:
+    """A run whose folder is lost goes on from its mirror, and does not take its first steps again."""
+    mirror = {"run.mirror": (place.scratch / "mirror").absolute().as_uri()}
+    first = place.run("sft", "mirrored", mirror, {"run.stop_at": 3})
+    shutil.rmtree(place.scratch / "mirrored")
+    resumed = place.run("sft", "mirrored", mirror)
+    assert resumed[:3] == first, "the first steps have other metrics or times"
+    return same_losses(resumed, place.run("sft", "whole"))
+
+
 def extend(place: Place) -> str:
     """At a constant rate, a finished run that gets more steps equals one that had them all along."""
     constant = {"optim": {"schedule": "constant", "warmup_steps": 0}}
@@ -370,7 +410,7 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "images": partial(images, "qwen3_vl"),
         "images-gemma": partial(images, "gemma3"),
     },
-    "resume": {"kill": kill_and_resume, "extend": extend},
+    "resume": {"kill": kill_and_resume, "memory": restart_from_memory, "mirror": resume_from_mirror, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
     | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")}
     | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}}), "roles": roles},
