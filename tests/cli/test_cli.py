@@ -203,7 +203,8 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.stem)
 def test_the_experiments_configs_load(path):
-    assert load_config(RECIPES["sft" if path.stem == "sft" else "selfplay"].config, path).run.dir.endswith(path.stem)
+    recipe = "sft" if path.stem in ("sft", "control") else "selfplay"
+    assert load_config(RECIPES[recipe].config, path).run.dir.endswith(path.stem)
 
 
 # The others need data that their demos write, and run in the manual's tests or among their subjects' own.

@@ -14,6 +14,8 @@ from drivetrain.storage import read_json
 FORMAT_VERSION = 1
 ADAPTER_ONLY = "ended_with_adapter"
 """The record's mark of a run that has finished without a merged model. An adapter alone may be half of an export."""
+FORMER_DEFAULTS = "former_defaults"
+"""The record's list of the keys for which the run keeps an earlier release's behaviour."""
 SPARE = "by-time"
 """The file that marks a checkpoint which was saved only because time had passed."""
 
@@ -75,6 +77,25 @@ def find_step(folder: Path, step: int | None) -> Path | None:
 def recorded_sections(record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """Those of these config sections that the record has."""
     return {name: record[name] for name in names if name in record}
+
+
+def former_defaults(config: RecipeConfig, record: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that a run keeps, by key, because the release that began it lacked those keys."""
+    kept = {}
+    for key, value in config.former_defaults.items():
+        section, name = key.split(".")
+        if record and (name not in record.get(section, {}) or key in record.get(FORMER_DEFAULTS, ())):
+            kept[key] = value
+    return kept
+
+
+def with_defaults(config: RecipeConfig, defaults: dict[str, Any]) -> RecipeConfig:
+    """The config with these values for the keys that it was not given."""
+    for key, value in defaults.items():
+        section, name = key.split(".")
+        if name not in getattr(config, section).model_fields_set:
+            config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+    return config
 
 
 def working_directory(folder: Path, record: dict[str, Any]) -> Path:

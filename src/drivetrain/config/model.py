@@ -136,9 +136,8 @@ class ModelConfig(ConfigSection):
 
     def exported_to(self, folder: object) -> Self:
         """The settings for this model's export, whose files have taken in all the others."""
-        return type(self)(
-            source=str(folder), **self.model_dump(include={"template_args", "implementation", "quantize"})
-        )
+        kept = {"template_args", "implementation", "quantize", "dropout", "attention_dropout"}
+        return type(self)(source=str(folder), **self.model_dump(include=kept))
 
 
 class PretrainModelConfig(ModelConfig):

@@ -1,6 +1,6 @@
 """What the configs of all recipes, and of all commands that decode, have in common."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
@@ -29,6 +29,8 @@ class RecipeConfig(ConfigSection):
     """Whether it trains on what the policy generates."""
     has_cold_start: ClassVar[bool] = False
     """Whether its policy starts from the result of another run, inside its own folder."""
+    former_defaults: ClassVar[dict[str, Any]] = {}
+    """For keys that an earlier release lacked, the values that give its behaviour. The runs that it began keep them."""
     plan_fallback: ClassVar[dict[str, str]] = {}
     """Values for the keys that a run needs, and its plan does not."""
 

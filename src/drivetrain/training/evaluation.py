@@ -35,7 +35,7 @@ def evaluation_line(
     values, settings = finite(read_values(evaluate(examples)), f" on the {split} data"), folder.config.run
     log.info(f"step {step}, {split}: {summary(values)}")
     line = {"step": step, "split": split, "eval": values}
-    if (settings.keep_best or settings.patience) and not values.keys() & {"loss", "reward", "chrf"}:
+    if (settings.keep_best or settings.patience) and not values.keys() & {"loss", "reward", "chrf", "round_trip"}:
         raise InputError("run.keep_best and run.patience go by the evaluation's loss or reward, and it has neither")
     is_best = split == "valid" and settings.keep_best and validation_score(values) < metrics.best_score()
     if settings.keep_best and policy.mesh.world.broadcast_object(is_best):

@@ -67,6 +67,9 @@ class RunFolder:
                 self.record = read_versioned(self.path / "config.json", run_record.FORMAT_VERSION)
             if self.finished or self.has_saved_work or _has_update(self.metrics):
                 self._keep_rate()
+                self.config = run_record.with_defaults(
+                    self.config, run_record.former_defaults(self.config, self.record)
+                )
             else:  # it failed before its first update, so there is nothing to contradict
                 self.record = {}
         elif self.path.is_dir() and not all(map(_comes_first, self.path.iterdir())):
@@ -154,6 +157,8 @@ class RunFolder:
             log.info(f"This run goes on beyond its end. The model as it was then is now in {self.rename_result()}")
         if self.lacks_merged_model:  # it stays finished, even if the merge fails
             facts = facts | {run_record.ADAPTER_ONLY: True}
+        if kept := run_record.former_defaults(self.config, self.record):
+            facts = facts | {run_record.FORMER_DEFAULTS: list(kept)}
         header = {"format_version": run_record.FORMAT_VERSION, "recipe": self.config.recipe}
         self.record = header | self.config.model_dump(mode="json") | facts
         self.amend({"started": self.started.isoformat(), "cwd": str(Path.cwd())})
@@ -283,10 +288,11 @@ class RunFolder:
 
     def _differences(self, record: dict[str, Any]) -> dict[str, str]:
         """How the config differs from the recorded one, by key. A path is the same if it leads to the same place."""
-        kind, now = type(self.config), self.config.model_dump(mode="json")
+        kind, kept = type(self.config), run_record.former_defaults(self.config, record)
+        now = run_record.with_defaults(self.config, kept).model_dump(mode="json")
         sections = run_record.recorded_sections(record, kind.model_fields)
         with blame(self.path / "config.json"):  # loading it fills in the keys of later releases
-            before = load_config(kind, sections).model_dump(mode="json")
+            before = load_config(kind, kept, sections).model_dump(mode="json")
         there = run_record.with_absolute_paths(before, run_record.working_directory(self.path, record))
         here = run_record.with_absolute_paths(now, Path.cwd())
         return {

@@ -11,13 +11,16 @@ import torch
 from transformers import AutoTokenizer
 
 import drivetrain
+from drivetrain.config.loading import load_config
 from drivetrain.errors import InputError, RunError
+from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.translation.translator import TreeSearch
+from drivetrain.training.folder import RunFolder
 from drivetrain.training.memory_checkpoint import MemoryCheckpoint
 from drivetrain.training.monitoring import clock
 from tests.support import tiny
 from tests.support.marks import slow
-from tests.support.paths import EXAMPLE, FOLDERS, PHRASES
+from tests.support.paths import EXAMPLE, FOLDERS, PHRASES, SAVED
 
 
 @pytest.fixture(scope="session")
@@ -32,13 +35,20 @@ def short(played, tmp_path):
         "model.source": played / "cold",
         "data.max_rows": 8,
         "cold": {"epochs": 0, "max_rows": 8, "directions": "en-x"},
-        "selfplay": {"rounds": 2, "sentences": 12},
+        "selfplay": {"rounds": 2, "sentences": 12, "targets": "one"},
         "search": {"scorer": "chrf", "trees": 5, "expansions": 2},
         "sampling": {"max_new_tokens": 16, "temperature": 1.0},
         "train": {"batch_size": 4, "precision": "fp32", "device": "cpu"},
         "optim.lr": 1e-3,
         "run.dir": tmp_path / "run",
     }
+
+
+@pytest.fixture
+def plain(short):
+    """The same with no search, and each sentence in all languages."""
+    own = {"search": {"trees": 5}, "sampling": {"max_new_tokens": 16}, "selfplay": {"rounds": 2, "sentences": 12}}
+    return short | own | {"data.max_rows": 20, "cold": {"epochs": 0, "max_rows": 8, "directions": "en-x,x-en"}}
 
 
 def evaluations(folder):
@@ -53,7 +63,7 @@ def test_the_example_learns_a_pair_that_it_has_no_parallel_text_for(played):
     scores = [{name: each["chrf"] for name, each in line["groups"].items()} for line in evaluations(played)]
     assert scores[0]["x-x"] < 30 and scores[-1]["x-x"] > scores[0]["x-x"] + 30
     assert min(each[name] for each in (scores[0], scores[-1]) for name in ("en-x", "x-en")) > 90
-    assert [line["step"] for line in tiny.metrics(played) if "loss" in line] == list(range(1, 81))
+    assert [line["step"] for line in tiny.metrics(played) if "loss" in line] == list(range(1, 41))
     assert len(tiny.metrics(played / "cold-start")) == 300 and not (played / "cold-start/checkpoints").exists()
 
 
@@ -102,6 +112,39 @@ def test_a_layout_gives_the_pairs_and_losses_of_one_process(short, tmp_path, lay
     for one, other in zip(*([m for m in tiny.metrics(f) if "loss" in m] for f in (alone, spread)), strict=True):
         assert one["loss"] == other["loss"] or one["loss"] == pytest.approx(other["loss"], rel=1e-3)
     assert (spread / "adapter").exists() == bool(more)
+
+
+def test_without_a_search_two_workers_give_the_translations_and_losses_of_one(plain, tmp_path):
+    alone = drivetrain.selfplay(plain)
+    spread = drivetrain.selfplay(plain, {"parallel.workers": 2, "run.dir": tmp_path / "spread"})
+    for number in (1, 2):
+        found, expected = ([tree["best"] for tree in drivetrain.trees(run.folder, number)] for run in (spread, alone))
+        assert found == expected and len(found) == 24
+    found, expected = ([line["loss"] for line in run.metrics if "loss" in line] for run in (spread, alone))
+    assert found == pytest.approx(expected, rel=1e-4) and evaluations(alone.folder)[0] == evaluations(spread.folder)[0]
+
+
+def test_dropout_reaches_the_rounds_after_a_cold_start_which_can_have_its_own(plain, tmp_path):
+    def first_losses(name, settings):
+        cold = {"cold": {"steps": 1, "optim": {"lr": 0}}, "selfplay.rounds": 1, "run.stop_at": 1}
+        folder = drivetrain.selfplay(plain, cold, settings, {"run.dir": tmp_path / name}).folder
+        return tiny.metrics(folder / "cold-start")[0]["loss"], tiny.metrics(folder)[1]["loss"]
+
+    neither, both = first_losses("neither", {}), first_losses("both", {"model.dropout": 0.3})
+    assert both[0] > neither[0] and both[1] != neither[1]
+    assert first_losses("rounds", {"model.dropout": 0.3, "cold.dropout": 0}) == (neither[0], both[1])
+
+
+def test_without_references_the_best_model_is_the_most_consistent(plain, capsys):
+    del plain["data.valid"]
+    run = drivetrain.selfplay(plain, {"data.max_rows": 100, "selfplay.rounds": 3, "optim.lr": 2e-3})
+    lines = evaluations(run.folder)
+    best, settings = max(lines, key=lambda line: line["round_trip"]), {"sampling.max_new_tokens": 24}
+    chosen, cold = (drivetrain.evaluate(run.folder / n, PHRASES / "valid", settings=settings) for n in ("best", "cold"))
+    assert chosen.weights == best["weights"] and chosen.scores["all"]["chrf"] > cold.scores["all"]["chrf"]
+    assert "chrf" not in best and best["agreement"] > lines[0]["agreement"]
+    assert "The validation round trip went from" in capsys.readouterr().err
+    assert "Round trip" in (run.folder / "report.html").read_text()
 
 
 @pytest.mark.slow
@@ -177,6 +220,43 @@ def test_a_run_resumes_in_the_cold_start_in_a_search_and_between_updates(short, 
         "samples.jsonl",
     ):
         assert (resumed / file).read_bytes() == (whole / file).read_bytes()
+
+
+def test_without_a_search_a_run_resumes_while_translating_and_between_updates(plain, tmp_path, monkeypatch):
+    whole, grow, sizes = drivetrain.selfplay(plain, {"run.dir": tmp_path / "whole"}).folder, TreeSearch.__call__, []
+
+    def dying(self, engine, trees, seed):
+        sizes.append(len(trees))
+        if len(sizes) == 3:
+            raise Killed
+        return grow(self, engine, trees, seed)
+
+    monkeypatch.setattr(TreeSearch, "__call__", dying)
+    with pytest.raises(Killed):
+        drivetrain.selfplay(plain)
+    assert drivetrain.selfplay(plain, {"run.stop_at": 2}).model is None
+    resumed = drivetrain.selfplay(plain).folder
+    assert sizes == [4] * 13  # a sentence's two trees stay together, and one group is grown twice
+    assert tiny.untimed(resumed) == tiny.untimed(whole) and not (resumed / "pairs").exists()
+    for file in ("model/model.safetensors", "trees/round-0001.jsonl", "trees/round-0002.jsonl"):
+        assert (resumed / file).read_bytes() == (whole / file).read_bytes()
+
+
+def test_a_run_of_the_first_release_goes_on_as_it_began(tmp_path, monkeypatch):
+    """Every later release must pass this with the saved files as they are. They end in the middle of a round."""
+    monkeypatch.chdir(shutil.copytree(SAVED / "selfplay", tmp_path / "saved"))
+    with pytest.raises(InputError, match=r'selfplay\.targets was "one" and is now "all"'):
+        drivetrain.selfplay("selfplay.toml", {"selfplay.targets": "all"})
+    drivetrain.selfplay("selfplay.toml", {"run.stop_at": 4})
+    found, expected = drivetrain.selfplay("selfplay.toml").metrics, tiny.metrics(tmp_path / "saved", "whole.jsonl")
+    assert [line["loss"] for line in found] == pytest.approx([line["loss"] for line in expected], rel=1e-4)
+
+
+def test_a_run_of_the_first_release_with_no_search_setting_still_searches(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED / "selfplay", tmp_path / "saved"))
+    given = {"model.source": "source", "data.train": "text", "run.dir": "run"}
+    assert RunFolder(load_config(SelfplayConfig, given)).config.selfplay.search
+    assert not RunFolder(load_config(SelfplayConfig, given, {"run.dir": "new"})).config.selfplay.search
 
 
 def test_the_interval_between_saves_counts_on_no_copy_in_memory(short, monkeypatch):
@@ -268,6 +348,7 @@ def test_the_cold_start_reads_the_original_s_rows(short, tmp_path):
             {"translation.instructions": "{text} {target}" + " x" * 300, "data.max_length": 999},
             "valid:1: with its instruction it has",
         ),
+        ({"selfplay.pivot": "it"}, "selfplay.pivot: ita_Latn is not among the run's languages"),
         ({"search.direct": 1}, "direct compares two languages"),
         ({"search.scorer": "meteor"}, "expected one of embedding"),
         ({"search.scorer": "comet:./missing"}, "the scorer comet:./missing"),

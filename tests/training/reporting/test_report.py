@@ -74,7 +74,8 @@ def test_online_shows_rewards_replies_and_tied_rounds(online_config):
 def test_self_play_shows_directions_trees_and_its_cold_start(tmp_path):
     data = {"data.train": PHRASES / "monolingual", "data.valid": PHRASES / "valid", "cold.data": PHRASES / "parallel"}
     small = {"data.max_rows": 2, "cold.steps": 2, "cold.optim.warmup_steps": 0, "sampling.max_new_tokens": 3}
-    small |= {"selfplay": {"rounds": 1, "sentences": 2, "passes": 1}, "search.expansions": 1, "run.dir": tmp_path}
+    small |= {"selfplay": {"rounds": 1, "sentences": 2, "passes": 1}, "run.dir": tmp_path}
+    small |= {"search": {"expansions": 1, "scorer": "chrf"}}
     drivetrain.selfplay(PHRASES / "selfplay.toml", data, small, {"model.source": PHRASES / "shape"})
     page, evaluated = Page(tmp_path), [line for line in tiny.metrics(tmp_path) if "eval" in line]
     latest = evaluated[-1]["eval"]["directions"]

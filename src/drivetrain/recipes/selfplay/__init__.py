@@ -11,5 +11,5 @@ RECIPE = Recipe(
     workload=Lazy("drivetrain.recipes.selfplay.train:workload"),
     example="--model.source Qwen/Qwen3-0.6B --data.train monolingual/ --data.valid parallel/",
     main_settings="model.source data.train data.valid translation.languages cold.data selfplay.rounds "
-    "selfplay.sentences search.scorer optim.lr run.dir",
+    "selfplay.sentences selfplay.replay optim.lr run.dir",
 )

@@ -1,9 +1,9 @@
 """The config of `selfplay`."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from drivetrain.config.base import ConfigSection, LocalPath, Name, OneOrMore
 from drivetrain.config.data import CACHE, CACHE_GIB, DataConfig, Encoding
@@ -11,7 +11,7 @@ from drivetrain.config.model import ReferenceConfig
 from drivetrain.config.recipe import ReferenceRecipeConfig
 from drivetrain.config.run import RunConfig
 from drivetrain.config.sections import OptimConfig, PreferenceConfig
-from drivetrain.recipes.selfplay.search_config import Codes, SearchCommandConfig
+from drivetrain.recipes.selfplay.search_config import Codes, SearchCommandConfig, TreeSearchConfig
 from drivetrain.recipes.sft.config import SftConfig
 
 Paths = Annotated[tuple[Name, ...], OneOrMore]
@@ -24,6 +24,9 @@ class SelfplayDataConfig(ConfigSection):
     """A folder with a text file, or a folder with `merged.txt`, for each language; or a list of folders."""
     valid: Paths = ()
     """Parallel text: a line-aligned folder, or rows with a `translation` column."""
+    held_out: NonNegativeInt = 300
+    """Sentences of `train`, over all languages, that are scored by their consistency and never trained on. It is at
+    most a tenth of a language's."""
     encoding: Encoding = "utf-8"
     """That of text files, such as `cp1252` or `utf-16`."""
     max_rows: PositiveInt | None = None
@@ -59,6 +62,8 @@ class ColdStartConfig(ConfigSection):
     """Its passes over the data, in place of `steps`; one by default. With 0 the data is only replayed."""
     batch_size: PositiveInt = 16
     """Its examples per step."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Its dropout, in place of `model.dropout`."""
     optim: OptimConfig = OptimConfig()
 
     @property
@@ -70,9 +75,15 @@ class SelfplayRoundConfig(ConfigSection):
     """The `selfplay` section: the rounds, and what is trained on in each."""
 
     rounds: PositiveInt | None = None
-    """Rounds, in place of `train.steps` or `train.epochs`. An epoch has a tree for each sentence."""
+    """Rounds, in place of `train.steps` or `train.epochs`. An epoch takes each sentence once."""
     sentences: PositiveInt = 512
-    """Trees per round. `train.batch_size` of them make a step."""
+    """Sentences per round. `train.batch_size` of them make a step."""
+    targets: Literal["all", "one"] = "all"
+    """Whether a sentence is translated into all other languages, or into one. Each translation has its own tree."""
+    pivot: Name | None = None
+    """The language that new directions go through; by default the one in most directions of `cold.data`, or English."""
+    search: bool = False
+    """Whether a tree has several candidates, and gives pairs. A setting that only a search reads turns it on."""
     passes: PositiveInt = 1
     """Passes over each round's examples."""
     back_translation: NonNegativeFloat = 1.0
@@ -87,7 +98,7 @@ class SelfplayPreferenceConfig(PreferenceConfig):
     """The `preference` section of `selfplay`."""
 
     nll_weight: NonNegativeFloat = 1.0
-    """Adds this much of the chosen replies' negative log-likelihood per token."""
+    """The weight of the negative log-likelihood per token of the best translations, with or without a search."""
     weight: NonNegativeFloat = 1.0
     """The weight of the pairwise loss. With 0, rejected replies are not computed."""
 
@@ -96,13 +107,19 @@ class SelfplayRunConfig(RunConfig):
     """The `run` section of `selfplay`."""
 
     keep_best: bool = True
-    """Keeps the model with the highest mean chrF on `data.valid` in `best/`."""
+    """Keeps the model with the highest mean chrF on `data.valid` in `best/`; without that, the highest `round_trip`."""
 
 
 _OUTER_RUN = {
     "dir", "eval_every", "keep_best", "patience", "stop_at", "export_dtype", "export_merged", "tensorboard", "wandb",
 }  # fmt: skip
 """The keys of `run` that self-play's cold start does not share."""
+_SEARCH_KEYS = [
+    *(f"search.{name}" for name in TreeSearchConfig.model_fields if name != "trees"),
+    *(f"preference.{name}" for name in SelfplayPreferenceConfig.model_fields if name != "nll_weight"),
+    "sampling.samples", "sampling.temperature", "selfplay.reference",
+]  # fmt: skip
+"""The keys that only a search reads."""
 
 
 class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
@@ -112,6 +129,7 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
     free_keys = ("search.trees",)
     samples_replies = has_cold_start = True
     alternatives = length_keys = ("selfplay.rounds", "train.steps", "train.epochs")
+    former_defaults: ClassVar[dict[str, Any]] = {"selfplay.search": True, "selfplay.targets": "one", "data.held_out": 0}
 
     data: SelfplayDataConfig  # type: ignore[assignment]
     preference: SelfplayPreferenceConfig = SelfplayPreferenceConfig()
@@ -121,14 +139,29 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
 
     @model_validator(mode="after")
     def _has_validation_data(self) -> Self:
-        if self.run.eval_every and not self.data.valid:
-            raise ValueError("run.eval_every needs validation data: set data.valid")
+        if self.run.eval_every and not (self.data.valid or self.data.held_out):
+            raise ValueError("run.eval_every needs validation data: set data.valid or data.held_out")
+        return self
+
+    @model_validator(mode="after")
+    def _searches_if_asked(self) -> Self:
+        """Turns the search on if a setting needs it. Where it was turned off, such settings must be the defaults."""
+        places = {key: (getattr(self, key.split(".")[0]), key.split(".")[1]) for key in _SEARCH_KEYS}
+        if "search" not in self.selfplay.model_fields_set:
+            only_pairs = not (self.preference.nll_weight or self.selfplay.back_translation)
+            if only_pairs or any(name in section.model_fields_set for section, name in places.values()):
+                self.__dict__["selfplay"] = self.selfplay.model_copy(update={"search": True})
+        elif not self.selfplay.search:
+            for key, (section, name) in places.items():
+                if getattr(section, name) != type(section).model_fields[name].default:
+                    raise ValueError(f"{key} has no effect with selfplay.search = false")
         return self
 
     @model_validator(mode="after")
     def _all_has_effect(self) -> Self:
-        if not (self.preference.weight or self.preference.nll_weight or self.selfplay.back_translation):
-            raise ValueError("preference.weight, preference.nll_weight and selfplay.back_translation are all 0")
+        trains_pairs = self.selfplay.search and self.preference.weight
+        if not (trains_pairs or self.preference.nll_weight or self.selfplay.back_translation):
+            raise ValueError("preference.nll_weight and selfplay.back_translation are 0, and no pair is trained")
         if self.reference != ReferenceConfig() and not self.has_fixed_reference:
             raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
         if not (self.run.export_merged or self.cold.trains):  # after one, the adapter's base cold/ has them
@@ -156,7 +189,7 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
         cold, shared = self.cold, self.data.model_dump(include=keys, exclude_unset=True)
         length = {"steps": cold.steps, "epochs": cold.epochs or None, "batch_size": cold.batch_size}
         return SftConfig(
-            model=self.model,
+            model=self.model if cold.dropout is None else self.model.model_copy(update={"dropout": cold.dropout}),
             data=DataConfig.model_validate({"train": cold.data or self.data.train, "overlong": "drop", **shared}),
             train=self.train.model_copy(update=length),
             optim=cold.optim,

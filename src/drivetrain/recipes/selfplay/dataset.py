@@ -1,9 +1,12 @@
 """Self-play's data: the sentences of each round, those that it is scored on, and the cold start's examples."""
 
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 
@@ -18,7 +21,14 @@ from drivetrain.errors import InputError, blame
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.translation import corpus
 from drivetrain.recipes.selfplay.translation.evaluation import cases
-from drivetrain.recipes.selfplay.translation.languages import Direction, Language, directions, languages
+from drivetrain.recipes.selfplay.translation.languages import (
+    ENGLISH,
+    Direction,
+    Language,
+    directions,
+    language,
+    languages,
+)
 from drivetrain.recipes.selfplay.translation.prompts import RECORD, PromptFormat, TranslationRequest
 from drivetrain.seeds import derive_seed
 from drivetrain.training.batch_source import BatchSource, RowDataset
@@ -26,17 +36,17 @@ from drivetrain.training.batch_source import BatchSource, RowDataset
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sentence(Example):
-    """The root of a tree. Its one sequence is the plain prompt, for `inspect`."""
+    """A sentence that gets a tree in each of its directions. Its one sequence is a plain prompt, for `inspect`."""
 
     text: str
-    direction: Direction
+    directions: tuple[Direction, ...]
     seed: int
 
 
 class SelfplayDataset(BatchSource):
     """Self-play's batch source, whose batches are the sentences of a round.
 
-    The directions take turns, and each language's sentences come in a seeded order, which is new in each epoch.
+    The directions' sources take turns. Each language's sentences come in a seeded order, which is new in each epoch.
     """
 
     def __init__(self, config: SelfplayConfig, source: ModelSource) -> None:
@@ -63,14 +73,24 @@ class SelfplayDataset(BatchSource):
 
         trained = self.directions + [each.back for each in self.directions if config.selfplay.back_translation]
         valid = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
-        self.cold = self._cold_start(trained) if config.cold.data else None
-        self.cases = cases(valid, sorted(trained), "data.valid") if data.valid else []
+        self.cold, known = self._cold_start() if config.cold.data else (None, set[Direction]())
+        self.cases = cases(valid, sorted([*trained, *known]), "data.valid") if data.valid else []
         for case in self.cases:
             with blame(valid[case.row].origin):
                 self.wording.check(case.request, source)
-        self.valid, self.test = [Example((), name) for name in data.valid], list[Example]()
+        self.pivot = self._pivot(known)
+        new = [each for each in self.directions if each not in known]
+        self.bridges = {each: self.pivot for each in new if self.pivot and self.pivot not in each}
+        """The language to go through, for each direction that the cold start has not taught."""
 
-        self.epoch_size = sum(len(self.texts[each]) for each in {each.source for each in self.directions})
+        sources = {each.source for each in self.directions}
+        share = math.ceil(data.held_out / len(sources))
+        self._held = {each: min(share, len(self.texts[each]) // 10) for each in sources}
+        self.held_out = [request for each in sorted(set(self.directions)) for request in self._held_out(each)]
+        self.valid, self.test = [Example(())] * bool(self.cases or self.held_out), list[Example]()
+
+        self.trees_per_sentence = fmean(len(self._directions(each)) for each in self.directions)
+        self.epoch_size = sum(len(self.texts[each]) - self._held[each] for each in sources)
         self.batches_per_epoch = self.epoch_size / config.selfplay.sentences
         self._orders: dict[Language, tuple[int, np.ndarray]] = {}
         self._cached: tuple[int, list[Example]] = (0, [])
@@ -108,27 +128,55 @@ class SelfplayDataset(BatchSource):
         log.info(f"sentences: {counts}; {plural(len(set(self.directions)), 'direction')}")
         if self.config.model.init == "random" and not self.config.cold.trains:
             log.warning('model.init is "random" and there is no cold start, so the model cannot translate at all')
-        if not self.cases:
-            log.warning("without data.valid nothing shows whether a round helps or harms, and no best model is kept")
+        if not self.valid:
+            log.warning(
+                "with no data.valid and no sentence held out, nothing shows whether a round helps or harms, and no "
+                "best model is kept"
+            )
 
     def _sentence(self, number: int) -> Sentence:
         """The run's sentence with that number, counted from 0 over all rounds."""
         seed, (turn, place) = self.config.train.seed, divmod(number, len(self.directions))
         direction, sources = self.directions[place], [each.source for each in self.directions]
-        lines, language = self.texts[direction.source], direction.source
-        epoch, at = divmod(turn * sources.count(language) + sources[:place].count(language), len(lines))
+        source, lines, held = direction.source, self.texts[direction.source], self._held[direction.source]
+        epoch, at = divmod(turn * sources.count(source) + sources[:place].count(source), len(lines) - held)
         if self.config.data.shuffle:
-            if self._orders.get(language, (-1,))[0] != epoch:
-                self._orders[language] = epoch, permutation(len(lines), seed, "sentences", language.code, epoch)
-            at = self._orders[language][1][at]
+            if self._orders.get(source, (-1,))[0] != epoch:
+                self._orders[source] = epoch, permutation(len(lines) - held, seed, "sentences", source.code, epoch)
+            at = self._orders[source][1][at]
+        if held:  # it steps over the held-out lines before it
+            at += min(at // (len(lines) // held - 1), held)
         origin, text = lines[at]
         with blame(origin):
             prompt = self.reader.renderer.prompt(self.wording.start(TranslationRequest(text, direction)))
-        sequence = TokenSequence.completing(prompt, [])
-        return Sentence((sequence,), origin, text=text, direction=direction, seed=derive_seed(seed, "tree", number))
+        sequence, seed = TokenSequence.completing(prompt, []), derive_seed(seed, "tree", number)
+        return Sentence((sequence,), origin, text=text, directions=self._directions(direction), seed=seed)
 
-    def _cold_start(self, trained: list[Direction]) -> RowDataset:
-        """The cold start's dataset. The directions that it has examples of are added to `trained`."""
+    def _directions(self, turn: Direction) -> tuple[Direction, ...]:
+        """The directions of a sentence that is taken in this one's turn."""
+        if self.config.selfplay.targets == "one":
+            return (turn,)
+        return tuple(sorted({each for each in self.directions if each.source == turn.source}))
+
+    def _held_out(self, direction: Direction) -> list[TranslationRequest]:
+        """The requests for a source's held-out lines. They are evenly spaced, so every seed has the same."""
+        lines, held = self.texts[direction.source], self._held[direction.source]
+        places = [(number + 1) * (len(lines) // held) - 1 for number in range(held)]
+        return [TranslationRequest(lines[at].text, direction) for at in places]
+
+    def _pivot(self, known: set[Direction]) -> Language | None:
+        """`selfplay.pivot`, or the language in most of the known directions, or English if the run has that."""
+        if code := self.config.selfplay.pivot:
+            with blame("selfplay.pivot"):
+                if (pivot := language(code)) not in self.languages:
+                    raise InputError(f"{pivot} is not among the run's languages; add it to translation.languages")
+            return pivot
+        counts = Counter(side for each in known for side in each)
+        among = [each for each in self.languages if counts[each] or each == ENGLISH]
+        return max(among, key=lambda each: (counts[each], each == ENGLISH), default=None)
+
+    def _cold_start(self) -> tuple[RowDataset, set[Direction]]:
+        """The cold start's dataset, and the directions that it has examples of."""
         settings = self.config.cold
         with blame("cold.directions"):
             wanted = list(dict.fromkeys(directions(settings.directions, self.languages)))
@@ -148,8 +196,7 @@ class SelfplayDataset(BatchSource):
 
         config, converter = self.config.sft(), self.reader.converter(self.reader.supervised, "supervised")
         data = made_dataset(config.data, converter, [(name, partial(rows, name)) for name in settings.data])
-        trained += found
-        return RowDataset(config, data)
+        return RowDataset(config, data), found
 
 
 def _for_sft(place: str, row: FileRow) -> FileRow:

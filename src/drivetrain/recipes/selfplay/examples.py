@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,36 +18,45 @@ from drivetrain.errors import RetryableError
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
 from drivetrain.recipes.selfplay.loss import Role
+from drivetrain.recipes.selfplay.translation.languages import Direction
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.seeds import derive_seed
 
 Logprobs = Callable[[list[Example]], list[Tensor]]
 
 
+class Translated(NamedTuple):
+    """A sentence with its grown trees."""
+
+    sentence: Sentence
+    trees: dict[Direction, TreeRecord]
+
+
 class ExampleBuilder:
-    """Turns trees into training examples: preference pairs, back-translations and replay of the cold start."""
+    """Turns trees into training examples: translations, pairs, back-translations and replay of the cold start."""
 
     def __init__(self, config: SelfplayConfig, data: SelfplayDataset) -> None:
         self.config, self.data, self.replay = config, data, None
         if data.cold and config.selfplay.replay:
-            size, seed = math.ceil(config.selfplay.replay * config.train.batch_size), config.train.seed
-            self.replay = BatchSampler(data.cold.data.train, None, size, derive_seed(seed, "replay"))
+            size = math.ceil(config.selfplay.replay * config.train.batch_size * data.trees_per_sentence)
+            self.replay = BatchSampler(data.cold.data.train, None, size, derive_seed(config.train.seed, "replay"))
 
-    def pair_rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[Row]:
+    def pair_rows(self, translated: Translated, direction: Direction) -> Iterator[Row]:
         """A tree's pairs, as rows that `dpo` reads."""
-        for number, pair in enumerate(tree["pairs"]):
+        sentence = translated.sentence
+        for number, pair in enumerate(translated.trees[direction]["pairs"]):
             seed, replies = derive_seed(sentence.seed, number), {side: pair[side] for side in ("chosen", "rejected")}
-            row = self.data.wording.row(sentence.text, sentence.direction, seed, **replies)
-            yield row | {"win_rate": pair["win_rate"], "direction": str(sentence.direction)}
+            row = self.data.wording.row(sentence.text, direction, seed, **replies)
+            yield row | {"win_rate": pair["win_rate"], "direction": str(direction)}
 
-    def of_round(self, sentences: list[Sentence], trees: list[TreeRecord], reference: Logprobs) -> list[Example]:
+    def of_round(self, translated: list[Translated], reference: Logprobs) -> list[Example]:
         """All examples of a round. The reference scores the pairs before any update, so it may be the policy."""
         examples, dropped = [], Counter[str]()
-        for number, (sentence, tree) in enumerate(zip(sentences, trees, strict=True)):
-            for row, roles in self._rows(sentence, tree):
+        for number, each in enumerate(translated):
+            for row, roles in self._rows(each):
                 convert = self.data.reader.pair if len(roles) == 2 else self.data.reader.supervised
                 try:
-                    example = replace(convert(FileRow(row, {}), set()), origin=sentence.origin)
+                    example = replace(convert(FileRow(row, {}), set()), origin=each.sentence.origin)
                     examples.append(_labelled(example, roles, number, row.get("win_rate", 1.0)))
                 except Dropped as reason:
                     dropped[str(reason)] += 1
@@ -60,7 +70,7 @@ class ExampleBuilder:
         return examples
 
     def of_step(self, examples: list[Example], step: int) -> list[Example]:
-        """A step's examples: those of a batch of the round's trees. Replay comes with them, and never alone."""
+        """A step's examples: those of a batch of the round's sentences. Replay comes with them, and never alone."""
         settings, size = self.config.selfplay, self.config.train.batch_size
         number, place = divmod(step - 1, math.ceil(settings.sentences / size))
         order = permutation(settings.sentences, self.config.train.seed, "trees", number).tolist()
@@ -69,21 +79,44 @@ class ExampleBuilder:
         replayed = self.replay.batch(step) if self.replay and own else []
         return own + [_labelled(example, [Role.REPLAY], -1) for example in replayed]
 
-    def _rows(self, sentence: Sentence, tree: TreeRecord) -> Iterator[tuple[Row, list[Role]]]:
-        """The rows that a tree gives, each with the role of each of its replies."""
-        preference = self.config.preference
-        for row in self.pair_rows(sentence, tree):
-            if preference.weight:
-                yield row, [Role.CHOSEN, Role.REJECTED]
-            elif preference.nll_weight:
-                yield {"prompt": row["prompt"], "completion": row["chosen"]}, [Role.CHOSEN]
-        if tree["best"] and self.config.selfplay.back_translation:
-            back = self.data.wording.row(tree["best"], sentence.direction.back, sentence.seed, completion=sentence.text)
-            yield back, [Role.BACK]
+    def _rows(self, translated: Translated) -> Iterator[tuple[Row, list[Role]]]:
+        """The rows that a sentence gives, each with the role of each of its replies."""
+        preference, sentence = self.config.preference, translated.sentence
+        bridged = () if self.config.selfplay.search else self.data.bridges
+
+        def plain(text: str, direction: Direction, reply: str) -> Row:
+            return self.data.wording.row(text, direction, sentence.seed, completion=reply)
+
+        for direction, tree in translated.trees.items():
+            for row in self.pair_rows(translated, direction):
+                if preference.weight:
+                    yield row, [Role.CHOSEN, Role.REJECTED]
+                elif preference.nll_weight:
+                    yield {"prompt": row["prompt"], "completion": row["chosen"]}, [Role.CHOSEN]
+            # A direct translation is what the policy says already. That of a search is in the pairs.
+            if tree["best"] and preference.nll_weight and direction in bridged:
+                yield plain(sentence.text, direction, tree["best"]), [Role.CHOSEN]
+            if tree["best"] and self.config.selfplay.back_translation:
+                yield plain(tree["best"], direction.back, sentence.text), [Role.BACK]
+        for text, direction, reply in self._among_translations(translated) if preference.nll_weight else ():
+            yield plain(text, direction, reply), [Role.CHOSEN]
+
+    def _among_translations(self, translated: Translated) -> Iterator[tuple[str, Direction, str]]:
+        """Examples from one of a sentence's translations to another, each as a text, a direction and a reply.
+
+        The translations stand in a seeded ring, so their examples grow with the languages, and not with their pairs.
+        The pivot's is left out: the cold start's examples teach its directions better.
+        """
+        best = {direction.target: tree["best"] for direction, tree in translated.trees.items()}
+        ring = [each for each, text in best.items() if text and each != self.data.pivot]
+        ring.sort(key=lambda each: derive_seed(translated.sentence.seed, "ring", each.code))
+        for source, target in zip(ring, ring[1:] + ring[:1], strict=True):
+            if (direction := Direction(source, target)) in self.data.directions:
+                yield best[source], direction, best[target]
 
 
 def _labelled(example: Example, roles: list[Role], tree: int, win_rate: float = 1.0) -> Example:
-    """The example with the columns that self-play's loss reads, and the number of its tree."""
+    """The example with the columns that self-play's loss reads, and under `tree` the number of its sentence."""
     by_reply = {"role": torch.tensor(roles), "win_rate": torch.full([len(roles)], win_rate)}
     others = {"tree": torch.tensor([tree]), "reference": torch.zeros(example.target_count)}
     return replace(example, columns=by_reply | others)

@@ -10,7 +10,8 @@ _SHARED: dict[str, dict[str, Any]] = {
         "simulate_first": False, "free": True, "floor": 0.25, "round_trip": 1.0, "direct": 0.0, "agreement": 0.0,
         "faults": "halve", "rank_by": "utility",
     },
-    "selfplay": {"passes": 3, "back_translation": 0.0, "replay": 0.0},
+    "data": {"held_out": 0},
+    "selfplay": {"targets": "one", "passes": 3, "back_translation": 0.0, "replay": 0.0},
     "preference": {"beta": 0.1, "nll_weight": 0.0, "weight": 1.0},
 }  # fmt: skip
 _OWN: dict[str, dict[str, dict[str, Any]]] = {

@@ -51,7 +51,7 @@ class TranslationConfig(ConfigSection):
     languages from these, or else from those that the model was trained on."""
     directions: Codes = ()
     """Such as `de-fr`, `en-x`, `x-en` or `x-x`, where `x` is each language but English; by default all. One that is
-    listed twice is searched twice as often."""
+    listed twice takes twice as many turns."""
     instructions: Annotated[tuple[Annotated[str, AfterValidator(_has_places)], ...], OneOrMore] = ()
     """Prompts with `{source}`, `{target}` and `{text}`. The first is for evaluation and simulation; samples and
     training take any. By default those that the model was trained with, or else a built-in one."""
@@ -114,7 +114,7 @@ class TreeSearchConfig(ConfigSection):
     pairs: Literal["best", "sort", "scan"] = "best"
     """The best against the worst, the swaps of a selection sort (the paper), or a scan (its code)."""
     trees: PositiveInt = 512
-    """How many advance together. `selfplay` saves its search after each such group."""
+    """How many advance together. `selfplay` saves its trees after each such group, with or without a search."""
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:

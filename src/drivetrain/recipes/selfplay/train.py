@@ -1,6 +1,7 @@
-"""Translation self-play: the policy searches for its own best translations, and learns to give them at once."""
+"""Translation self-play: the policy translates sentences the long way round, and learns to go directly."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from drivetrain.checkpoints.source import ModelSource
@@ -11,6 +12,7 @@ from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
 from drivetrain.recipes.selfplay.loss import SelfplayLoss
 from drivetrain.recipes.selfplay.rounds import SelfplayRounds
+from drivetrain.recipes.selfplay.validation import evaluate
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
 
@@ -30,21 +32,22 @@ def train(config: SelfplayConfig, run: Run) -> None:
     reference = run.reference() if config.has_fixed_reference else policy
 
     def collect(batch: list[Example]) -> Round:
-        sentences = cast(list[Sentence], batch)
-        trees = play.search_trees(sentences)
-        return Round(play.examples.of_round(sentences, trees, reference.logprobs), play.account(sentences, trees))
+        translated = play.translate(cast(list[Sentence], batch))
+        return Round(play.examples.of_round(translated, reference.logprobs), play.account(translated))
 
     run.idle_reason = "their trees gave no example"
-    for sentences in run.steps(play.evaluate, each_round=True):
+    for sentences in run.steps(partial(evaluate, config, run, play.search.detect), each_round=True):
         examples = play.examples.of_step(run.round(collect, sentences).examples, run.step)
         run.update(examples, loss)
         play.check_progress()
 
 
 def workload(config: SelfplayConfig, work: Workload, sample: list[Example]) -> Workload:
-    """A step on pairs, each of a sentence and two translations."""
+    """A step whose trees each give three replies: a translation, a back-translation, and a rejected or replayed one."""
     length = min(config.data.max_length, 2 * config.sampling.max_new_tokens)
-    note = "This is a step on pairs. The time and memory of the search and its scorer are left out."
-    work = replace(work, examples=BatchStats(config.train.batch_size, 2 * length, 2 * length, length), note=note)
-    work = with_reference(config, work)
+    named = sum(len(each.split(",")) for each in config.translation.languages)
+    trees = 1 if config.selfplay.targets == "one" else max(named, 3) - 1  # a run has at least three languages
+    note = "This is a step on a round's examples. The time and memory of making them are left out."
+    stats = BatchStats(config.train.batch_size * trees, 3 * length, 2 * length, length)
+    work = with_reference(config, replace(work, examples=stats, note=note))
     return work if config.has_fixed_reference else replace(work, resident=False)

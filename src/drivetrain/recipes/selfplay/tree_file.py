@@ -25,12 +25,12 @@ class TreeFile:
     def __init__(self, path: Path | None) -> None:
         self.path = path
 
-    def resume(self, weights: str, total: int, group: int) -> list[TreeRecord]:
-        """Cuts the file to the whole groups of trees that these weights grew, and returns those."""
+    def resume(self, weights: str, ends: list[int]) -> list[TreeRecord]:
+        """Cuts the file to the whole groups of trees, by their `ends`, that these weights grew, and returns those."""
         if not self.path:
             return []
         trees: list[TreeRecord] = []
-        for line in self.path.read_bytes().split(b"\n")[:-1][:total] if self.path.exists() else ():
+        for line in self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else ():
             try:
                 tree = json.loads(line)
                 if tree["weights"] != weights:
@@ -38,7 +38,7 @@ class TreeFile:
             except (ValueError, KeyError, TypeError):  # a crash can tear a line, and the tree can be grown again
                 break
             trees.append(tree)
-        trees = trees if len(trees) == total else trees[: len(trees) // group * group]
+        trees = trees[: max((end for end in ends if end <= len(trees)), default=0)]
         with publish(self.path) as path:
             path.write_text(as_lines(trees), "utf-8")
         return trees

@@ -30,7 +30,7 @@ def validation_score(values: Metrics) -> float:
     """An evaluation as one number, of which less is better."""
     if "reward" in values:
         return math.inf if values["reward"] is None else -values["reward"]
-    return values["loss"] if "loss" in values else -values["chrf"]
+    return values["loss"] if "loss" in values else -values["chrf" if "chrf" in values else "round_trip"]
 
 
 class StepLog:

@@ -21,14 +21,21 @@ _SHOWN_ONLINE = {
     "reward": "reward {:.3f}", "loss": "loss {:.4f}", "kl": "KL {:.4f}", "reply_length": "length {:.0f}",
     "cut_off": "cut off {:.0%}", "entropy": "entropy {:.2f}", "tool_calls": "calls {:.1f}",
 }  # fmt: skip
+_SHOWN_SELFPLAY = {
+    "off_target": "off-target {:.1f}%",
+    "round_trip": "round trip {:.1f}",
+    "agreement": "agreement {:.1f}",
+}
 
 
 def summary(values: dict[str, Any]) -> str:
     """A line's main numbers, as text."""
-    if "chrf" in values:
-        groups = ", ".join(f"{name} {each['chrf']:.1f}" for name, each in values["groups"].items())
-        scores = f"chrF {values['chrf']:.1f} ({groups})  off-target {values['off_target']:.1f}%"
-        return f"{scores}  round {values['round']}, weights {values['weights']}"
+    if "translations" in values and "weights" in values:
+        scores = [form.format(values[name]) for name, form in _SHOWN_SELFPLAY.items() if name in values]
+        if "chrf" in values:
+            groups = ", ".join(f"{name} {each['chrf']:.1f}" for name, each in values["groups"].items())
+            scores.insert(0, f"chrF {values['chrf']:.1f} ({groups})")
+        return "  ".join([*scores, f"round {values['round']}, weights {values['weights']}"])
     shown = _SHOWN_ONLINE if "reply_length" in values else _SHOWN
     return "  ".join(form.format(values[name]) for name, form in shown.items() if values.get(name) is not None)
 

@@ -86,7 +86,8 @@ def log_summary(run: "Run", clock: Clock, again: float | None) -> None:
 def _change(lines: list[dict[str, Any]], first: float | None, again: float | None) -> str:
     """A sentence on what training changed. It compares only scores of the same examples."""
     held = [line["eval"] for line in lines if line.get("split") == "valid"]
-    for key, name in (("reward", "reward"), ("loss", "loss"), ("chrf", "chrF")) if len(held) > 1 else ():
+    names = {"reward": "reward", "loss": "loss", "chrf": "chrF", "round_trip": "round trip"}
+    for key, name in names.items() if len(held) > 1 else ():
         if held[0].get(key) is not None and held[-1].get(key) is not None:
             return f" The validation {name} went from {held[0][key]:.4f} to {held[-1][key]:.4f}."
     if first is None or again is None:

@@ -29,8 +29,9 @@ class EvaluationRow(NamedTuple):
 
     @property
     def headline(self) -> str | None:
-        """The main metric, of which a recipe has one: chrF, the reward or the loss."""
-        return next((name for name in ("chrf", "reward", "loss") if name in self.latest and name in self.first), None)
+        """The main metric, of which a recipe has one: chrF or the round trip, the reward or the loss."""
+        names = ("chrf", "round_trip", "reward", "loss")
+        return next((name for name in names if name in self.latest and name in self.first), None)
 
     def cells(self, metrics: list[str]) -> Iterator[tuple[str, str]]:
         """Each metric's value and change."""

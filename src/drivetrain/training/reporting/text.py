@@ -8,7 +8,7 @@ from drivetrain.console import printable
 _TITLES = {
     "loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate", "tokens_per_second": "Tokens per second",
     "reward": "Reward", "seconds": "Seconds per step", "chrf": "chrF", "bleu": "BLEU", "off_target": "Off-target %",
-    "perplexity": "Perplexity", "bits_per_byte": "Bits per byte",
+    "perplexity": "Perplexity", "bits_per_byte": "Bits per byte", "round_trip": "Round trip", "agreement": "Agreement",
 }  # fmt: skip
 
 

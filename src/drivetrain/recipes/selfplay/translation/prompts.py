@@ -1,6 +1,7 @@
 """A request for a translation, and the one way in which it is worded for decoding and for training."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from drivetrain.checkpoints.source import ModelSource
@@ -40,6 +41,9 @@ class Draft(NamedTuple):
     text: str
     stopped: bool = True  # False if it was cut off
     logprob: float = 0.0  # the mean over its tokens
+
+
+Translate = Callable[[Iterable[TranslationRequest]], dict[TranslationRequest, Draft]]
 
 
 class PromptFormat:

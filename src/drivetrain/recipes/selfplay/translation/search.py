@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
 from drivetrain.recipes.selfplay.scorers.lexical import chrf
 from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
+from drivetrain.recipes.selfplay.translation.bridging import Bridges
 from drivetrain.recipes.selfplay.translation.faults import WRONG_LANGUAGE, Detect, fault
 from drivetrain.recipes.selfplay.translation.languages import ENGLISH, Direction, Language
-from drivetrain.recipes.selfplay.translation.prompts import Draft, TranslationRequest
+from drivetrain.recipes.selfplay.translation.prompts import Draft, Translate, TranslationRequest
 from drivetrain.recipes.selfplay.translation.tree import Node, Tree
 from drivetrain.seeds import derive_seed
 
-Translate = Callable[[Iterable[TranslationRequest]], dict[TranslationRequest, Draft]]
 Compare = Callable[[Iterable[tuple[str, str]]], dict[tuple[str, str], float]]
 Grown = list[tuple[Tree, Node]]
 
@@ -44,6 +44,8 @@ class Searcher:
     adequacy: Compare
     """Scores a translation against its source."""
     detect: Detect
+    pivots: Bridges = field(default_factory=dict)
+    """The first choice of a bridge, where that is not English."""
 
     def grow(self, trees: list[Tree]) -> None:
         """Runs the whole search on new trees: their first nodes, each expansion, and the final rewards."""
@@ -81,9 +83,10 @@ class Searcher:
     def _bridged_plan(self, tree: Tree, parent: Node, number: int) -> SearchPlan:
         """The plan for a translation through a bridge language.
 
-        Every other one goes through English, which models know best. The first through each bridge is not sampled.
+        Every other one goes through the pivot, which the model knows best. The first through each is not sampled.
         """
-        first, *rest = sorted(self._bridges(tree), key=lambda b: (b != ENGLISH, derive_seed(tree.seed, b.code)))
+        pivot = self.pivots.get(tree.direction, ENGLISH)
+        first, *rest = sorted(self._bridges(tree), key=lambda b: (b != pivot, derive_seed(tree.seed, b.code)))
         *earlier, bridge = (rest[at // 2 % len(rest)] if at % 2 and rest else first for at in range(number + 1))
         seed = derive_seed(tree.seed, "bridge", number) if bridge in earlier else None
         request = TranslationRequest(tree.text, Direction(tree.direction.source, bridge), seed)

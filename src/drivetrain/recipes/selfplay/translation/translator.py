@@ -1,12 +1,13 @@
 """The policy as a function from requests to translations, and the search that is built on it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drivetrain.engine.engine import Engine
 from drivetrain.generation.request import Request
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.search_config import SearchSamplingConfig, TreeSearchConfig
+from drivetrain.recipes.selfplay.translation.bridging import Bridges, add_only_candidates
 from drivetrain.recipes.selfplay.translation.languages import Detector, Language
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord, record
 from drivetrain.recipes.selfplay.translation.prompts import Draft, PromptFormat, TranslationRequest
@@ -68,7 +69,9 @@ class TreeSearch:
     sampling: SearchSamplingConfig
     wording: PromptFormat
     languages: list[Language]
-    scorer: Scorer
+    scorer: Scorer | None
+    """Without one nothing is searched, and a tree gets one candidate."""
+    bridges: Bridges = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.detect = Detector(self.languages)
@@ -76,7 +79,10 @@ class TreeSearch:
     def __call__(self, engine: Engine, trees: list[Tree], seed: int) -> tuple[list[TreeRecord], int]:
         """The grown trees, and the tokens that they took. Nothing cached is left, so a resumed search is the same."""
         translate = Translator(engine, self.wording, self.sampling, self.settings.plain_temperature, seed)
-        compare = self.scorer.consistency, self.scorer.adequacy
-        Searcher(self.settings, self.sampling.samples, self.languages, translate, *compare, self.detect).grow(trees)
-        self.scorer.forget()
+        if self.scorer:
+            judges = self.scorer.consistency, self.scorer.adequacy, self.detect
+            Searcher(self.settings, self.sampling.samples, self.languages, translate, *judges, self.bridges).grow(trees)
+            self.scorer.forget()
+        else:
+            add_only_candidates(trees, translate, self.bridges, self.detect)
         return [record(tree, self.settings) for tree in trees], translate.tokens
