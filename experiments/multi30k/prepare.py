@@ -38,37 +38,40 @@ def write_shape(folder: Path, texts: list[str]) -> None:
     ).save_pretrained(folder)
 
 
-def write_rows(path: Path, parallel: list[ParallelRow], ways: list[Direction]) -> None:
-    """The cold start's examples, for `sft` to go on with."""
+def sft_rows(parallel: list[ParallelRow], ways: list[Direction]) -> str:
+    """JSON lines for `sft`, in self-play's wording."""
     settings = tomllib.loads(Path(__file__).with_name("selfplay.toml").read_text("utf-8"))
     wording = PromptFormat((settings["translation"]["instructions"],), raw=True)
     rows = (
         wording.row(r.texts[way.source], way, None, completion=r.texts[way.target]) for r in parallel for way in ways
     )
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def prepare(source: Path, destination: Path) -> None:
-    three = languages(["en", "de", "fr"])
-    train, valid = (references((str(source / part),), three, None) for part in ("train", "valid"))
+def prepare(source: Path, destination: Path, codes: str) -> None:
+    chosen = languages(codes.split(","))
+    train, valid = (references((str(source / part),), chosen, None) for part in ("train", "valid"))
     parallel, rest = train[:PARALLEL_LINES], train[PARALLEL_LINES:]
-    if len(rest) < len(three) or any(len(row.texts) < len(three) for row in train + valid):
-        raise InputError(f"{source} is not Multi30k: train/ needs over {PARALLEL_LINES:,} lines in all three languages")
+    if len(rest) < len(chosen) or any(len(row.texts) < len(chosen) for row in train + valid):
+        raise InputError(f"{source} is not Multi30k: train/ needs over {PARALLEL_LINES:,} lines in each of {codes}")
     with publish(destination) as folder:
-        for place, language in enumerate(three):
+        for place, language in enumerate(chosen):
             # No two languages get the same lines, so the monolingual text holds no translations.
-            third = rest[place * len(rest) // 3 : (place + 1) * len(rest) // 3]
-            for name, rows in (("parallel", parallel), ("monolingual", third), ("valid", valid)):
+            share = rest[place * len(rest) // len(chosen) : (place + 1) * len(rest) // len(chosen)]
+            for name, rows in (("parallel", parallel), ("monolingual", share), ("valid", valid)):
                 (folder / name).mkdir(parents=True, exist_ok=True)
                 (folder / name / f"{language}.txt").write_text("".join(f"{r.texts[language]}\n" for r in rows), "utf-8")
-        write_rows(folder / "parallel.jsonl", parallel, directions(["en-x", "x-en"], three))
-        write_shape(folder / "shape", [f"{each.name}: {row.texts[each]}" for each in three for row in parallel])
+        (folder / "parallel.jsonl").write_text(sft_rows(parallel, directions(["en-x", "x-en"], chosen)))
+        # Only the supervised control reads these.
+        (folder / "withheld.jsonl").write_text(sft_rows(rest, directions(["x-x"], chosen)))
+        write_shape(folder / "shape", [f"{each.name}: {row.texts[each]}" for each in chosen for row in parallel])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="has train/ and valid/, each with a file for each language")
     parser.add_argument("destination", type=Path)
+    parser.add_argument("--languages", dest="codes", default="en,de,fr")
     try:
         prepare(**vars(parser.parse_args()))
     except InputError as error:

@@ -116,10 +116,7 @@ class SourceConfig(ABC):
         if scheme := self.quantize or (inherited and inherited.scheme):
             require("bitsandbytes", "model.quantize" if settings.quantize else self.name)
             self.spec = replace(self.spec, quantize=Quantization(scheme))
-        if settings.dropout or settings.attention_dropout:
-            if self.spec.transformers:
-                raise InputError(f"dropout works only with our decoder, and here {self.spec.transformers.reason}")
-            self.spec = replace(self.spec, dropout=settings.dropout, attention_dropout=settings.attention_dropout)
+        self.set_dropout(settings.dropout, settings.attention_dropout)
         if self.spec.transformers:  # the gate is then trained as any other
             self.config.pop(UNGATED_KEY, None)
         if self.vision.frozen != self.vision and not self.spec.vision:
@@ -294,6 +291,11 @@ class SourceConfig(ABC):
             )
         if length > context and not (self.settings.context_length or self.spec.transformers):
             self.text_config["max_position_embeddings"] = length
+
+    def set_dropout(self, rate: float, attention_rate: float) -> None:
+        if (rate or attention_rate) and self.spec.transformers:
+            raise InputError(f"dropout works only with our decoder, and here {self.spec.transformers.reason}")
+        self.spec = replace(self.spec, dropout=rate, attention_dropout=attention_rate)
 
     def untie(self) -> None:
         self.config["tie_word_embeddings"] = self.text_config["tie_word_embeddings"] = False

@@ -18,6 +18,8 @@ from drivetrain.training.run import Run
 
 
 def read(config: SelfplayConfig, source: ModelSource) -> SelfplayDataset:
+    if config.cold.trains:  # only the cold start trains this source
+        source.set_dropout(config.sft().model.dropout, config.model.attention_dropout)
     return SelfplayDataset(config, source)
 
 
