@@ -73,7 +73,7 @@ class SelfplayDataset(BatchSource):
 
         trained = self.directions + [each.back for each in self.directions if config.selfplay.back_translation]
         valid = corpus.references(data.valid, self.languages, data.max_rows, data.encoding)
-        self.cold, known = self._cold_start() if config.cold.data else (None, set[Direction]())
+        self.cold, known = self._cold_start()
         self.cases = cases(valid, sorted([*trained, *known]), "data.valid") if data.valid else []
         for case in self.cases:
             with blame(valid[case.row].origin):
@@ -175,9 +175,11 @@ class SelfplayDataset(BatchSource):
         among = [each for each in self.languages if counts[each] or each == ENGLISH]
         return max(among, key=lambda each: (counts[each], each == ENGLISH), default=None)
 
-    def _cold_start(self) -> tuple[RowDataset, set[Direction]]:
+    def _cold_start(self) -> tuple[RowDataset | None, set[Direction]]:
         """The cold start's dataset, and the directions that it has examples of."""
         settings = self.config.cold
+        if not settings.data:
+            return None, set()
         with blame("cold.directions"):
             wanted = list(dict.fromkeys(directions(settings.directions, self.languages)))
         found: set[Direction] = set()
