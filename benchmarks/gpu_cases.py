@@ -211,12 +211,19 @@ def generate(place: Place) -> str:
 def selfplay(place: Place) -> str:
     if not find_spec("lingua"):
         skip("lingua-language-detector is not installed")
-    short = {"cold.steps": 150, "selfplay": {"rounds": 1, "sentences": 12, "passes": 1}}
-    where = {"train.device": place.device, "run.dir": place.scratch / "run"}
-    folder = drivetrain.selfplay("examples/phrases/selfplay.toml", short, where).folder
-    cold, trees = steps(next(folder.glob("*/metrics.jsonl")).parent), drivetrain.trees(folder)
-    assert cold[-1]["loss"] < cold[0]["loss"] / 2 and trees, "the cold start learned nothing, or no tree was searched"
-    return f"{len(trees)} trees"
+    example = "examples/phrases/selfplay.toml"
+    short = {"train.device": place.device, "selfplay": {"rounds": 1, "sentences": 12, "passes": 1}}
+    first = {"cold.steps": 150, "cold.dropout": 0, "model.dropout": 0.1, "run.dir": place.scratch / "bridged"}
+    folder = drivetrain.selfplay(example, short, first).folder
+    cold = steps(folder / "cold-start")
+    assert cold[-1]["loss"] < cold[0]["loss"] / 2, "the cold start learned nothing"
+    assert all(step["loss"] for step in steps(folder)), "a step had no bridged translation to learn from"
+
+    from_cold = {"model.source": folder / "cold", "model.init": "pretrained", "cold.steps": None, "cold.epochs": 0}
+    search = {"search.scorer": "chrf", "run.dir": place.scratch / "searched"}
+    pairs = steps(drivetrain.selfplay(example, short, from_cold, search).folder)[0]["pairs"]
+    assert pairs, "the search gave no pair"
+    return f"a round through the pivot, and a search with {pairs} pairs"
 
 
 def own_recipe(place: Place) -> str:

@@ -13,21 +13,25 @@ Bridges = Mapping[Direction, Language]
 
 def bridged(translate: Translate, requests: list[TranslationRequest], bridges: Bridges) -> list[Draft]:
     """Each request's translation. A text's requests share its translation into the bridge language."""
-
-    def first(request: TranslationRequest) -> TranslationRequest:
+    firsts = []
+    for request in requests:
         source, target = request.direction
-        return TranslationRequest(request.text, Direction(source, bridges.get(request.direction, target)))
+        firsts.append(TranslationRequest(request.text, Direction(source, bridges.get(request.direction, target))))
+    return translate_on(translate, firsts, [request.direction.target for request in requests])
 
-    halfway = translate(map(first, requests))
 
-    def last(request: TranslationRequest) -> TranslationRequest:
-        draft = halfway[first(request)]
-        if request.direction not in bridges or not draft.stopped:
-            return first(request)
-        return TranslationRequest(draft.text, Direction(bridges[request.direction], request.direction.target))
+def translate_on(translate: Translate, requests: list[TranslationRequest], targets: list[Language]) -> list[Draft]:
+    """Each request's result in its target language. Those in a bridge language are translated on in a second batch.
 
-    drafts = translate(map(last, requests))
-    return [drafts[last(request)] for request in requests]
+    A result that was cut off is returned as it is, so that it counts as faulty.
+    """
+    halfway, lasts = translate(requests), []
+    for request, target in zip(requests, targets, strict=True):
+        draft, reached = halfway[request], request.direction.target
+        is_last = reached == target or not draft.stopped
+        lasts.append(request if is_last else TranslationRequest(draft.text, Direction(reached, target)))
+    drafts = translate(lasts)
+    return [drafts[request] for request in lasts]
 
 
 def add_only_candidates(trees: list[Tree], translate: Translate, bridges: Bridges, detect: Detect) -> None:

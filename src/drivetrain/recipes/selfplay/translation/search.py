@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from drivetrain.recipes.selfplay.scorers.lexical import chrf
 from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
-from drivetrain.recipes.selfplay.translation.bridging import Bridges
+from drivetrain.recipes.selfplay.translation.bridging import Bridges, translate_on
 from drivetrain.recipes.selfplay.translation.faults import WRONG_LANGUAGE, Detect, fault
 from drivetrain.recipes.selfplay.translation.languages import ENGLISH, Direction, Language
 from drivetrain.recipes.selfplay.translation.prompts import Draft, Translate, TranslationRequest
@@ -112,18 +112,15 @@ class Searcher:
             node.back_propagate(self._reward(tree, node))
 
     def _add_nodes(self, plans: list[SearchPlan]) -> Grown:
-        """Carries out the plans. A text in a bridge language is translated on in a second batch."""
-        drafts = self.translate(request for plan in plans for request in (plan.request, plan.rival) if request)
-
-        def last_request(plan: SearchPlan) -> TranslationRequest:
-            if plan.how != "bridge" or not drafts[plan.request].stopped:
-                return max(filter(None, (plan.request, plan.rival)), key=lambda request: drafts[request].logprob)
-            from_bridge = Direction(plan.request.direction.target, plan.tree.direction.target)
-            return TranslationRequest(drafts[plan.request].text, from_bridge)
-
-        final = self.translate(map(last_request, plans))
-        written = ((plan.tree, plan.how, plan.parent, final[last_request(plan)]) for plan in plans)
-        return [(tree, tree.add(Node(d.text, how, parent, self._fault(tree, d)))) for tree, how, parent, d in written]
+        """Carries out the plans."""
+        choices = [[plan.request, plan.rival] if plan.rival else [plan.request] for plan in plans]
+        drafts = self.translate(request for choice in choices for request in choice)
+        likelier = [max(choice, key=lambda request: drafts[request].logprob) for choice in choices]
+        final = translate_on(self.translate, likelier, [plan.tree.direction.target for plan in plans])
+        return [
+            (plan.tree, plan.tree.add(Node(draft.text, plan.how, plan.parent, self._fault(plan.tree, draft))))
+            for plan, draft in zip(plans, final, strict=True)
+        ]
 
     def _fault(self, tree: Tree, draft: Draft) -> str | None:
         if self.settings.faults == "reject":
