@@ -71,12 +71,15 @@ class RecipeConfig(ConfigSection):
 
     @model_validator(mode="after")
     def _rate_suits_the_method(self) -> Self:
-        """The rate still counts as not given, so that a resumed run can keep its own."""
-        if self.lora.rank and not self.model.pretrains and "lr" not in self.optim.model_fields_set:
-            rate = round(RATE_FACTOR * type(self.optim).model_fields["lr"].default, 12)
-            self.__dict__["optim"] = optim = self.optim.model_copy(update={"lr": rate})
-            optim.model_fields_set.remove("lr")
+        self._set_default_rate(type(self.optim).model_fields["lr"].default)
         return self
+
+    def _set_default_rate(self, rate: float) -> None:
+        """Raises it for LoRA. It still counts as not given, so that a resumed run can keep its own."""
+        if "lr" not in self.optim.model_fields_set:
+            factor = RATE_FACTOR if self.lora.rank and not self.model.pretrains else 1
+            self.__dict__["optim"] = optim = self.optim.model_copy(update={"lr": round(factor * rate, 12)})
+            optim.model_fields_set.remove("lr")
 
     @property
     def device(self) -> Device:

@@ -304,7 +304,7 @@ class RunFolder:
         }
 
     def _keep_rate(self) -> None:
-        """A run that began with the default rate keeps that, though the default for LoRA is now higher."""
+        """A run that began with the default rate keeps that, though it is now higher for LoRA and for self-play."""
         optim, before = self.config.optim, self.record.get("optim", {}).get("lr")
         if "lr" not in optim.model_fields_set and before == type(optim).model_fields["lr"].default:
             self.config = self.config.model_copy(update={"optim": optim.model_copy(update={"lr": before})})

@@ -175,6 +175,21 @@ def test_a_setting_that_needs_the_search_turns_it_on(settings, searches):
     assert load_config(SelfplayConfig, config.model_dump(mode="json")) == config
 
 
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({}, 2e-5),
+        ({"lora.rank": 2}, 2e-4),
+        ({"selfplay.search": True, "preference.weight": 0}, 2e-5),
+        ({"selfplay.search": True}, 1e-6),
+        ({"search.preset": "paper", "lora.rank": 2}, 1e-5),
+        ({"optim.lr": 1e-6}, 1e-6),
+    ],
+)
+def test_the_default_rate_is_that_of_sft_unless_pairs_are_trained_on(settings, rate):
+    assert config_of(settings).optim.lr == rate
+
+
 def test_a_search_setting_is_refused_where_the_search_is_off():
     with pytest.raises(InputError, match=r"search\.width has no effect with selfplay\.search = false"):
         config_of({"selfplay.search": False, "search.width": 3})

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -252,11 +253,13 @@ def test_a_run_of_the_first_release_goes_on_as_it_began(tmp_path, monkeypatch):
     assert [line["loss"] for line in found] == pytest.approx([line["loss"] for line in expected], rel=1e-4)
 
 
-def test_a_run_of_the_first_release_with_no_search_setting_still_searches(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_keeps_its_search_and_its_rate(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAVED / "selfplay", tmp_path / "saved"))
     given = {"model.source": "source", "data.train": "text", "run.dir": "run"}
-    assert RunFolder(load_config(SelfplayConfig, given)).config.selfplay.search
-    assert not RunFolder(load_config(SelfplayConfig, given, {"run.dir": "new"})).config.selfplay.search
+    record = Path("run/config.json")
+    record.write_text(record.read_text().replace('"lr": 0.001', '"lr": 1e-06'))  # that release's default
+    old, new = (RunFolder(load_config(SelfplayConfig, given, {"run.dir": name})).config for name in ("run", "new"))
+    assert (old.selfplay.search, old.optim.lr) == (True, 1e-6) and (new.selfplay.search, new.optim.lr) == (False, 2e-5)
 
 
 def test_the_interval_between_saves_counts_on_no_copy_in_memory(short, monkeypatch):

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from drivetrain.config.base import ConfigSection, LocalPath, Name, OneOrMore
 from drivetrain.config.data import CACHE, CACHE_GIB, DataConfig, Encoding
 from drivetrain.config.model import ReferenceConfig
-from drivetrain.config.recipe import ReferenceRecipeConfig
+from drivetrain.config.recipe import PreferenceOptimConfig, ReferenceRecipeConfig
 from drivetrain.config.run import RunConfig
 from drivetrain.config.sections import OptimConfig, PreferenceConfig
 from drivetrain.recipes.selfplay.search_config import Codes, SearchCommandConfig, TreeSearchConfig
@@ -103,6 +103,14 @@ class SelfplayPreferenceConfig(PreferenceConfig):
     """The weight of the pairwise loss. With 0, rejected replies are not computed."""
 
 
+class SelfplayOptimConfig(PreferenceOptimConfig):
+    """The `optim` section of `selfplay`."""
+
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate. This default is for a search's pairs; without them it is that of `sft`. With LoRA,
+    either is ten times as high."""
+
+
 class SelfplayRunConfig(RunConfig):
     """The `run` section of `selfplay`."""
 
@@ -132,6 +140,7 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
     former_defaults: ClassVar[dict[str, Any]] = {"selfplay.search": True, "selfplay.targets": "one", "data.held_out": 0}
 
     data: SelfplayDataConfig  # type: ignore[assignment]
+    optim: SelfplayOptimConfig = SelfplayOptimConfig()
     preference: SelfplayPreferenceConfig = SelfplayPreferenceConfig()
     selfplay: SelfplayRoundConfig = SelfplayRoundConfig()
     cold: ColdStartConfig = ColdStartConfig()
@@ -159,8 +168,7 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
 
     @model_validator(mode="after")
     def _all_has_effect(self) -> Self:
-        trains_pairs = self.selfplay.search and self.preference.weight
-        if not (trains_pairs or self.preference.nll_weight or self.selfplay.back_translation):
+        if not (self.trains_pairs or self.preference.nll_weight or self.selfplay.back_translation):
             raise ValueError("preference.nll_weight and selfplay.back_translation are 0, and no pair is trained")
         if self.reference != ReferenceConfig() and not self.has_fixed_reference:
             raise ValueError('the reference settings need selfplay.reference = "start", and a preference.weight')
@@ -170,6 +178,17 @@ class SelfplayConfig(SearchCommandConfig, ReferenceRecipeConfig):
                 "languages that `translate` reads"
             )
         return self
+
+    @model_validator(mode="after")
+    def _rate_suits_the_loss(self) -> Self:
+        """Without pairs the loss is that of `sft`, and so is the default rate."""
+        if not self.trains_pairs:
+            self._set_default_rate(OptimConfig().lr)
+        return self
+
+    @property
+    def trains_pairs(self) -> bool:
+        return self.selfplay.search and bool(self.preference.weight)
 
     @property
     def has_fixed_reference(self) -> bool:
