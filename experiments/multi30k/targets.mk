@@ -51,7 +51,7 @@ multi30k-sft: | $(COLD)
 multi30k-smollm: | $(RUNS)/data
 	$(BIN)/drivetrain selfplay $(CONFIGS)/smollm.toml --data.train $(RUNS)/data/monolingual \
 		--cold.data $(RUNS)/data/parallel --train.seed $(SEED) --run.dir $(OWN_RUN) $(ARGS)
-	$(SCORE) $(OWN_RUN) --against $(OWN_RUN)/cold --max-rows 200
+	$(SCORE) $(OWN_RUN) --against $(OWN_RUN)/cold --max-rows 400
 
 # `make multi30k` goes on from this.
 $(COLD): | $(RUNS)/data
