@@ -45,7 +45,7 @@ multi30k-paper: | $(COLD)
 
 multi30k-sft: | $(COLD)
 	$(BIN)/drivetrain sft $(CONFIGS)/sft.toml --model.source $(COLD) --run.dir $(OWN_RUN) \
-		--data.train $(RUNS)/data/parallel.jsonl --train.seed $(SEED) $(ARGS)
+		--data.train $(RUNS)/data/parallel.jsonl $(ARGS)
 	$(SCORE_SMALL) $(OWN_RUN)
 
 multi30k-smollm: | $(RUNS)/data
