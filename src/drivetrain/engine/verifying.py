@@ -31,6 +31,8 @@ _ATTEMPTS = 4
 
 Result = TypeVar("Result")
 Errors = dict[str, float]
+ScoreFn = Callable[[Engine, list[Example]], list[Tensor]]
+"""One of the engine's methods that give values for each example's targets."""
 
 
 class VerifyingEngine(Engine):
@@ -55,11 +57,8 @@ class VerifyingEngine(Engine):
         self._gradients: dict[str, Tensor] = {}
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]:
-        def attempt() -> tuple[list[Tensor], Errors]:
-            values = Engine.logprobs(self, examples, temperature)
-            return values, self._compare("the log-probabilities", values, examples, temperature)
-
-        return self._checked(attempt)
+        score = partial(Engine.logprobs, temperature=temperature)
+        return self._checked_scores(score, "the log-probabilities", examples)
 
     def topk_logprobs(self, examples: list[Example], count: int, below: int) -> list[tuple[Tensor, Tensor]]:
         def attempt() -> tuple[list[tuple[Tensor, Tensor]], Errors]:
@@ -83,10 +82,10 @@ class VerifyingEngine(Engine):
         return dict(enumerate(self.topk_logprobs(list(batch), count, below)))
 
     def scores(self, examples: list[Example]) -> list[Tensor]:
-        return self._checked(partial(self._read, Engine.scores, "the reward model's scores", examples))
+        return self._checked_scores(Engine.scores, "the reward model's scores", examples)
 
     def final_states(self, examples: list[Example]) -> list[Tensor]:
-        return self._checked(partial(self._read, Engine.final_states, "the teacher's final states", examples))
+        return self._checked_scores(Engine.final_states, "the teacher's final states", examples)
 
     def generate(
         self, requests: list[Request], sampling: SamplingConfig, watch: OnToken = None, turns: Turns | None = None
@@ -102,7 +101,8 @@ class VerifyingEngine(Engine):
             replies = [reply for group in groups for reply in group]
             examples = [Example((reply.sequence(requests[reply.request]),)) for reply in replies]
             values = [torch.tensor(reply.logprobs) for reply in replies]
-            return groups, self._compare("the sampler's log-probabilities", values, examples, sampling.temperature)
+            score = partial(Engine.logprobs, temperature=sampling.temperature)
+            return groups, self._compare(score, "the sampler's log-probabilities", examples, values)
 
         return self._checked(attempt, repeatable=not turns)
 
@@ -150,21 +150,18 @@ class VerifyingEngine(Engine):
         self._copy_weights()
         return result
 
-    def _compare(self, what: str, values: list[Tensor], examples: list[Example], temperature: float) -> Errors:
-        """The error of these logprobs against the single process's, on rank 0."""
+    def _checked_scores(self, score: ScoreFn, what: str, examples: list[Example]) -> list[Tensor]:
+        def attempt() -> tuple[list[Tensor], Errors]:
+            values = score(self, examples)
+            return values, self._compare(score, what, examples, values)
+
+        return self._checked(attempt)
+
+    def _compare(self, score: ScoreFn, what: str, examples: list[Example], values: list[Tensor]) -> Errors:
+        """The error of these values against the single process's scores, on rank 0."""
         if not (self.single_process and examples):
             return {}
-        expected = self.single_process.logprobs(examples, temperature)
-        return {what: _error(torch.cat(values), torch.cat(expected), floor=1)}
-
-    def _read(
-        self, method: Callable[[Engine, list[Example]], list[Tensor]], what: str, examples: list[Example]
-    ) -> tuple[list[Tensor], Errors]:
-        """What one of the engine's methods gives for the examples, and on rank 0 its error."""
-        values = method(self, examples)
-        if not (self.single_process and examples):
-            return values, {}
-        return values, {what: _error(torch.cat(values), torch.cat(method(self.single_process, examples)), floor=1)}
+        return {what: _error(torch.cat(values), torch.cat(score(self.single_process, examples)), floor=1)}
 
     def _checked(self, attempt: Callable[[], tuple[Result, Errors]], repeatable: bool = True) -> Result:
         """Returns an attempt's result, or raises if any of its errors is beyond the tolerance.

@@ -4,6 +4,7 @@ A matmul on a CPU first rearranges its matrix, which with a decoding step's few 
 arithmetic.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,18 +36,13 @@ def pack_matrices(model: nn.Module, donor: nn.Module | None) -> None:
         if (is_plain or isinstance(module, LMHead)) and not is_adapter(f"{name}.weight"):
             dtype = module.weight.dtype
             packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _USUAL_ROWS)
-            product = _PackedProduct(packed, getattr(module, "bias", None))
+            product = partial(_packed_product, packed, getattr(module, "bias", None))
             setattr(module, "logits" if isinstance(module, LMHead) else "product", product)
             del module.weight
             if donor:
                 donor.get_parameter(f"{name}.weight").data = torch.empty(0, dtype=dtype)
 
 
-class _PackedProduct:
+def _packed_product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """A linear layer's product with a pre-packed matrix."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

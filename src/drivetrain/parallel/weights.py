@@ -11,11 +11,9 @@ from drivetrain.config.lora import LoraConfig
 from drivetrain.data.example import Example
 from drivetrain.kernels.devices import widest_float
 from drivetrain.model.canonical import (
-    Region,
     TensorShard,
     Weighted,
     canonical_shapes,
-    full_region,
     is_trained,
     parameter_roles,
     shards,
@@ -36,7 +34,7 @@ from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.context import apply_cp
 from drivetrain.parallel.data import ParameterStore, Replicated, Sharded
 from drivetrain.parallel.dims import head_share, stage_layers
-from drivetrain.parallel.exchange import fill_together
+from drivetrain.parallel.exchange import fill_together, gather_tensors
 from drivetrain.parallel.expert_biases import ExpertBiases
 from drivetrain.parallel.experts import apply_ep
 from drivetrain.parallel.group import Value
@@ -318,21 +316,10 @@ class ParallelModel:
     def gather_to_rank0(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields each full canonical tensor in turn, on rank 0 only. Every rank must run it to its end."""
         world, mine = self.mesh.world, self.shards(self.owned(tensors))
-        regions: list[dict[str, Region]] = world.all_gather_object({name: shard.region for name, shard in mine.items()})
-        for name, size in self.canonical_shapes.items():
-            if not any(name in held for held in regions):
-                continue
-            if not self.mesh.is_rank0:
-                if name in mine:
-                    world.send(mine[name].view.cpu().float(), 0)
-            elif regions[0].get(name) == full_region(size):
-                yield name, mine[name].view.cpu().float()
-            else:
-                tensor = torch.empty(size)
-                for rank, region in ((rank, held[name]) for rank, held in enumerate(regions) if name in held):
-                    part = world.recv(tensor.new_empty(list(map(len, region))), rank) if rank else mine[name].view
-                    tensor[slices_in(region)] = part
-                yield name, tensor
+        held = set[str]().union(*world.all_gather_object(set(mine)))
+        names = [name for name in self.canonical_shapes if name in held]
+        wanted = [names if rank == 0 else [] for rank in range(world.size)]
+        return gather_tensors(world, mine, wanted, self.canonical_shapes, dict.fromkeys(names, torch.float32))
 
     def _empty_stages(self, decoding: bool) -> Iterator[tuple[Stage, set[str]]]:
         """This rank's stages on the meta device, each with the names of its tensor-parallel parameters."""
