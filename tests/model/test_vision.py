@@ -1,17 +1,20 @@
 """Vision-language models against transformers, which sees one row at a time through its own processor."""
 
 import json
+import shutil
 from functools import partial
 
 import PIL.Image
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from drivetrain.config.sections import PreferenceConfig, SamplingConfig
 from drivetrain.data.example import Example, TokenSequence, with_column
 from drivetrain.data.packing import pack
 from drivetrain.engine.losses import CrossEntropyLoss, PairwiseLoss
 from drivetrain.engine.step_plan import own_microbatches
+from drivetrain.errors import InputError
 from drivetrain.generation.request import Request
 from tests.support import tiny, vision, zoo
 from tests.support.ranks import on_ranks
@@ -46,6 +49,33 @@ def test_loss_and_gradients_of_a_mixed_batch(vision_model, tmp_path, family, imp
     loss, gradients, _ = step(*job, micro_tokens=4096)
     assert any(name.startswith("vision.") and gradient.any() for name, gradient in gradients.items())
     assert_parity(*job, loss, gradients)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_a_processor_that_prepares_several_images_otherwise_takes_only_one(vision_model, tmp_path, implementation):
+    """LLaVA-OneVision cuts an image into tiles only if it is alone in its row."""
+    folder = vision_model("llava_onevision")
+    job = folder, vision.mixed_rows(tmp_path, (1, 0, 1, 1)), tmp_path, implementation
+    assert_parity(*job, *step(*job)[:2])
+    with pytest.raises(InputError, match="it has several images, which the processor of a llava_onevision model"):
+        step(folder, vision.mixed_rows(tmp_path, (1, 2)), tmp_path, implementation)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_transposed_experts_are_read_and_exported_as_qwen3_vl_has_them(vision_model, tmp_path, implementation):
+    """Its published stacks are [experts, inputs, outputs], and transformers turns them as it loads."""
+    folder = shutil.copytree(vision_model("qwen3_vl_moe"), tmp_path / "base")
+    tensors = load_file(folder / "model.safetensors")
+    published = {name: x.mT.contiguous() if ".experts." in name else x for name, x in tensors.items()}
+    assert published["model.language_model.layers.0.mlp.experts.down_proj"].shape == (4, 16, 64)
+    save_file(published, folder / "model.safetensors")
+    job = folder, vision.mixed_rows(tmp_path), tmp_path, implementation
+    assert_parity(*job, *step(*job)[:2])
+
+    engine = tiny.make_engine(folder, model={"implementation": implementation})
+    assert (engine.source.spec.transformers is None) == (implementation == "auto")
+    engine.export(tmp_path / "run" / "model")
+    tiny.assert_identical(load_file(tmp_path / "run" / "model" / "model.safetensors"), published)
 
 
 def test_qwen_s_files_in_the_form_in_which_they_were_published(tmp_path):
@@ -85,6 +115,10 @@ def test_a_rank_without_an_image(vision_model, tmp_path, family):
         ("gemma3", {"workers": 2, "shards": 1}),
         pytest.param("qwen3_5", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", {"pp": 2, "ep": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_vl_moe", {"tp": 2, "ep": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_vl_moe", {"pp": 2, "cp": 2, "ep": 2}, marks=pytest.mark.slow),
+        pytest.param("internvl", {"tp": 2, "pp": 2}, marks=pytest.mark.slow),
+        pytest.param("mistral3", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param("idefics3", {"tp": 2, "cp": 2}, marks=pytest.mark.slow),
         pytest.param("llava", {"pp": 2, "interleave": 2, "workers": 4}, marks=pytest.mark.slow),
     ],

@@ -69,7 +69,7 @@ def test_every_recipe_learns_and_exports(request, model_of, tmp_path, variant, r
     assert stored(result.model).keys() == stored(model_of(variant)).keys()
 
 
-@pytest.mark.parametrize("variant", [*tiny.FAMILIES[:-1], "deepseek-plain-queries"])
+@pytest.mark.parametrize("variant", [*tiny.FAMILIES, "deepseek-plain-queries"])
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_peft_and_we_read_the_adapter_as_the_merged_model(config, model_of, variant):
     result = drivetrain.sft(config | {"model.source": model_of(variant), "lora.rank": 2})
@@ -165,9 +165,10 @@ def test_expert_biases_move_in_pretraining_only_and_resume_exactly_in_fp32(confi
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora.rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_a_multimodal_qwen3_5_runs_on_our_decoder_and_keeps_its_other_tensors(config, vision_model, tmp_path, lora):
-    folder = shutil.copytree(vision_model("qwen3_5_moe"), tmp_path / "base")
+def test_a_multimodal_moe_runs_on_our_decoder_and_keeps_its_other_tensors(config, vision_model, tmp_path, family, lora):
+    folder = shutil.copytree(vision_model(family), tmp_path / "base")
     save_file(before := stored(folder) | {"mtp.fc.weight": torch.randn(3, 5)}, folder / "model.safetensors")
     result = drivetrain.sft(config | lora | {"model.source": folder, "model.implementation": "native"})
     after, trained = stored(result.model), logprobs(zoo.oracle(result.model))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
 import transformers
 
@@ -94,6 +95,7 @@ def _llava(name, images, **config):
 _GEMMA_TOKENS = {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 _GEMMA_TEXT = _TEXT | {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GRIDS = {"image_grid_pinpoints": [[16, 32], [32, 16]]}
+_SQUARE = {"height": 16, "width": 16}
 FAMILIES = {
     "qwen2_5_vl": _qwen(_QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": _qwen(_QWEN3_TOWER, (4, 2, 2)),
@@ -125,6 +127,30 @@ MORE_FAMILIES = {
         linear_num_key_heads=2, linear_num_value_heads=4, shared_expert_intermediate_size=24, **_EXPERTS,
     ),
     "llava_next": _llava("LlavaNext", _GRIDS, **_GRIDS),
+    "internvl": {
+        "tokens": {
+            "start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>",
+            "image_token": "<IMG_CONTEXT>", "video_token": "<video>",
+        },
+        "template": _EITHER.replace("TOKEN", "<IMG_CONTEXT>"),
+        "config": {
+            "text_config": _TEXT | {"model_type": "qwen3"},
+            "vision_config": _TOWER | {"image_size": 16, "patch_size": 4},
+            "image_seq_length": 4,
+        },
+        "images": ("GotOcr2", {"size": _SQUARE, "max_patches": 3}),
+        "processor": {"image_seq_length": 4},
+    },
+    "mistral3": {
+        "tokens": {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
+        "template": _EITHER.replace("TOKEN", "[IMG]"),
+        "config": {
+            "text_config": _TEXT | {"model_type": "mistral", "sliding_window": None},
+            "vision_config": _TOWER | {"model_type": "pixtral", "image_size": 32, "patch_size": 4},
+        },
+        "images": ("Pixtral", {"size": {"longest_edge": 32}, "patch_size": 4}),
+        "processor": {"patch_size": 4, "spatial_merge_size": 2},
+    },
     "gemma4": {
         "tokens": _GEMMA_TOKENS | {f"{name}_token": f"<{name}>" for name in ("audio", "boa", "eoa", "video")},
         "template": _EITHER.replace("TOKEN", "<image_soft_token>"),
@@ -140,10 +166,22 @@ MORE_FAMILIES = {
         "images": ("Gemma4", {"patch_size": 2, "max_soft_tokens": 70}),
     },
 }  # fmt: skip
+ONE_IMAGE_A_ROW = {
+    "llava_onevision": _llava("LlavaOnevision", _GRIDS | {"size": _SQUARE}) | {
+        "tokens": {"image_token": "<image>", "video_token": "<video>"},
+        "config": _GRIDS | {
+            "text_config": _TEXT | {"model_type": "qwen2"},
+            "vision_config": _TOWER | {"model_type": "siglip_vision_model", "image_size": 16, "patch_size": 4},
+        },
+        "processor": {"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
+    },
+}  # fmt: skip
 
 
 def make_model(folder, family, seed=0):
-    spec, folder = (FAMILIES | MORE_FAMILIES)[family], Path(folder)
+    spec, folder = (FAMILIES | MORE_FAMILIES | ONE_IMAGE_A_ROW)[family], Path(folder)
+    if family == "mistral3":
+        pytest.importorskip("torchvision", reason="Pixtral's processor needs torchvision")
     backend = tiny.make_tokenizer().backend_tokenizer
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -167,7 +205,7 @@ def processor(folder):
     """transformers' own. Where it needs torchvision for video, that part is left out."""
     kind = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
     if "video_processor" not in kind.get_attributes():
-        return kind.from_pretrained(folder)
+        return kind.from_pretrained(folder, backend="pil")
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     parts = dict.fromkeys(kind.get_attributes()) | json.loads((folder / "processor_config.json").read_text())

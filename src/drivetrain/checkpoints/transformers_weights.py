@@ -31,9 +31,14 @@ class _Group:
     """Stored tensors from which transformers makes one or more of the model's."""
 
     first: str  # the first of those
-    converter: Any  # None for one tensor that is at most renamed
+    converter: Any  # None for one tensor that is at most renamed and transposed
     sources: list[tuple[str, str]] = field(default_factory=list)  # each one's key, and the pattern that it matched
     targets: dict[str, Tensor] = field(default_factory=dict)  # on the meta device
+    transposed: bool = False
+
+    def turned(self, tensor: Tensor) -> Tensor:
+        """Without a converter, the stored tensor as the model has it, or the reverse."""
+        return tensor.mT.contiguous() if self.transposed else tensor
 
 
 def state_places(spec: ModelSpec) -> dict[str, Place]:
@@ -77,12 +82,14 @@ class StoredLayout:
         self.model._weight_conversions = [each for each in transforms if each.was_used()]
         for group in groups.values():
             group.targets = self.convert(group, stored.__getitem__)
+            if _transposes_to_fit(group.converter):  # transformers would not undo that as it saves
+                group.converter, group.transposed = None, stored[group.sources[0][0]].shape != state[group.first].shape
         self.groups = {name: group for group in groups.values() for name in group.targets}
 
     def convert(self, group: _Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """A group's entries of the state dict, from its stored tensors."""
         if group.converter is None:
-            return {group.first: read(group.sources[0][0])}
+            return {group.first: group.turned(read(group.sources[0][0]))}
         converter = copy.deepcopy(group.converter)
         for key, pattern in group.sources:
             converter.add_tensor(group.first, key, pattern, partial(read, key))
@@ -107,12 +114,18 @@ class StoredLayout:
             for name in [name for name in names[canonical] if name in self.groups] or names[canonical][:1]:
                 group = self.groups.get(name)
                 if group and group.converter is None:
-                    yield group.sources[0][0], tensor
+                    yield group.sources[0][0], group.turned(tensor)
                     continue
                 first = group.first if group else name
                 waiting[first][name] = tensor
                 if not group or len(waiting[first]) == len(group.targets):
                     yield from revert_weight_conversion(self.model, waiting.pop(first)).items()
+
+
+def _transposes_to_fit(converter: Any) -> bool:
+    """Whether all that it does is to transpose a stack's matrices, unless they have the model's shape already."""
+    operations = converter.operations if converter else []
+    return [vars(each) for each in operations] == [{"dim0": 1, "dim1": 2, "check_dims": True}]
 
 
 class TransformersWeights:
@@ -149,7 +162,7 @@ class TransformersWeights:
             return build.initial_buffers(build.current_config(self.spec), torch.float32)[self._names[place.stored][0]]
         group = self.layout.groups[entry]
         if group.converter is None:
-            return place.within(self.files.read(group.sources[0][0], place.expert))
+            return place.within(group.turned(self.files.read(group.sources[0][0], place.expert)))
         own = ".experts." + name.partition(".experts.")[2]  # files may have each expert's matrices apart
         if place.expert is not None and (key := next((key for key, _ in group.sources if key.endswith(own)), None)):
             return self.files.read(key)

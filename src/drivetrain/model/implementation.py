@@ -17,11 +17,16 @@ from drivetrain.model.transformers_backbone import build
 from drivetrain.model.transformers_backbone.declared import declared_spec
 from drivetrain.model.vision import with_tower
 
-# The vision-language models whose features go to our decoder. Qwen's have their own name for its family.
-_WITH_OUR_DECODER = {
-    "llava": None, "llava_next": None, "idefics3": None, "smolvlm": None,
-    "qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_5": None, "qwen3_5_moe": None,
-}  # fmt: skip
+_WITH_OUR_DECODER: dict[str, Config] = {
+    **{kind: {} for kind in ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl", "mistral3")},
+    "qwen2_vl": {"model_type": "qwen2"},
+    "qwen2_5_vl": {"model_type": "qwen2"},
+    "qwen3_vl": {"model_type": "qwen3"},
+    "qwen3_vl_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},  # its router ignores that key
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+}
+"""The vision-language models whose features go to our decoder, with what makes their text config one of a family's."""
 _PLAIN = ModelConfig(source="any")
 
 
@@ -112,8 +117,7 @@ def _native_spec(config: Config) -> ModelSpec:
         return family_config.read_spec(family_config.standard_config(config, _PLAIN))
 
     model = build.skeleton(config)
-    text = model.config.get_text_config().to_dict()
-    text["model_type"] = _WITH_OUR_DECODER[config["model_type"]] or text["model_type"]
+    text = model.config.get_text_config().to_dict() | _WITH_OUR_DECODER[config["model_type"]]
     text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     text["architectures"], sections = None, text["rope_parameters"].pop("mrope_section", None)
     text["rope_parameters"].pop("mrope_interleaved", None)

@@ -47,6 +47,7 @@ class ImageProcessor:
         self.used = False
         """Whether any text has had an image."""
         self._layouts: dict[tuple[int, int], _Layout] = {}
+        self._takes_several = False  # whether that has been checked
 
     @property
     def token(self) -> str:
@@ -77,6 +78,8 @@ class ImageProcessor:
                 f"the chat template gives {self.token} {len(rest)} times for {len(images)} of its images. Either the "
                 "text holds that token too, or the template shows no images; model.chat_template sets another"
             )
+        if len(images) > 1 and not self._takes_several:
+            self._check_several(images[:2])
         self.used = True
         return first + "".join(self._layout(image).text + after for image, after in zip(images, rest, strict=True))
 
@@ -94,7 +97,7 @@ class ImageProcessor:
 
     def tensors(self, image: Image) -> dict[str, Tensor]:
         """The tower's inputs for an image. Any thread may call it."""
-        return self._processed(image.open())[0]
+        return self._processed([image])[0]
 
     def model_inputs(self, text: str, images: Sequence[Image]) -> dict[str, Tensor]:
         """The inputs of the model's plain forward pass, made wholly by its own processor."""
@@ -115,7 +118,7 @@ class ImageProcessor:
     def _layout(self, image: Image) -> _Layout:
         if image.size not in self._layouts:
             with library_errors(f"the model's processor cannot take the image ({image.describe()})"):
-                tensors, text = self._processed(image.open())
+                tensors, (text,) = self._processed([image])
             count, grid = self.tokenizer.encode(text, add_special_tokens=False).count(self.placeholder), None
             if not count:
                 raise InputError(
@@ -129,12 +132,24 @@ class ImageProcessor:
             self._layouts[image.size] = _Layout(text, count, max(map(Tensor.numel, tensors.values())), grid)
         return self._layouts[image.size]
 
-    def _processed(self, picture: Any) -> tuple[dict[str, Tensor], str]:
-        """A picture's tensors, and the text that stands for it."""
-        processor = self._processor
+    def _check_several(self, images: Sequence[Image]) -> None:
+        """Refuses a processor that treats an image otherwise beside another, since each is prepared alone here."""
+        alone = [self._layout(image).text for image in images]
+        with library_errors("the model's processor cannot take several images"):
+            _, together = self._processed(images)
+        if together != alone:
+            raise InputError(
+                f"it has several images, which the processor of a {self.model_type} model prepares otherwise than a "
+                "single one. That is not supported, so keep to one image a row"
+            )
+        self._takes_several = True
+
+    def _processed(self, images: Sequence[Image]) -> tuple[dict[str, Tensor], list[str]]:
+        """The tensors of one row's images, and the text that stands for each."""
+        processor, pictures = self._processor, [self._within_budget(image.open()) for image in images]
         options = processor._merge_kwargs(tokenizer_init_kwargs={}, return_tensors="pt")["images_kwargs"]
-        found, (text,) = processor._process_images([[self._within_budget(picture)]], **options)
-        return {name: value for name, value in found.items() if isinstance(value, Tensor)}, text
+        found, texts = processor._process_images([pictures], **options)
+        return {name: value for name, value in found.items() if isinstance(value, Tensor)}, texts
 
     def _within_budget(self, picture: Any) -> Any:
         """The picture scaled down to `vision.max_pixels`, unless the processor takes that budget itself."""
