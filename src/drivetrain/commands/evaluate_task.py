@@ -1,6 +1,7 @@
 """Scores a model's replies to a task's prompts by rewards, and compares them with another model's."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -9,7 +10,7 @@ import numpy as np
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.commands.config import TaskEvaluateConfig
-from drivetrain.commands.generate import decoding_compute, load_decoder
+from drivetrain.commands.generate import decoding_compute, load_decoder, reply_progress
 from drivetrain.config.model import ModelConfig
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import load_dataset
@@ -17,14 +18,12 @@ from drivetrain.data.prompt import Prompt
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, LateInputError
-from drivetrain.generation.request import Reply
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Estimate, TaskEvaluation
 from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record, scores
 from drivetrain.rollouts.sampler import Sampler, in_parts
 from drivetrain.rollouts.task import Task
 from drivetrain.seeds import derive_seed
-from drivetrain.training.monitoring.progress import display
 
 RESAMPLES = 2000
 _REPLIES_AT_ONCE, _ENVIRONMENTS_AT_ONCE = 1024, 128
@@ -48,15 +47,15 @@ def evaluate_task(config: TaskEvaluateConfig, against: str | None, mesh: Mesh) -
         log.warning(f"{plural(left_out, 'row')} left out, which only one of the models can take")
     for task in tasks:
         task.source.open()
-    each = zip(tasks, read, strict=True)
-    ours, *others = (
-        _rollouts(config, task, [p for p in prompts if p.origin in common], mesh) for task, prompts in each
-    )
-    values = [_by_row(config, groups) for groups, _ in (ours, *others)]
-    if not others:
-        return _result(config, *ours, values[0])
-    leads = {name: values[0][name] - values[1][name] for name in values[0]}
-    return _result(config, *ours, values[0], _result(config, *others[0], values[1]), leads)
+    values, results = [], []
+    for task, prompts in zip(tasks, read, strict=True):
+        groups, logged = _rollouts(config, task, [prompt for prompt in prompts if prompt.origin in common], mesh)
+        values.append(_by_row(config, groups))
+        results.append(_result(config, groups, logged, values[-1]))
+    if not against:
+        return results[0]
+    leads = {name: bootstrap(values[0][name] - values[1][name], config.seed) for name in values[0]}
+    return replace(results[0], against=results[1], leads=leads)
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -82,14 +81,7 @@ def _rollouts(
     sampler = Sampler(task, config.sampling, prompts, mesh, compute, partial(Engine, compute=compute, mesh=mesh))
     at_once = _ENVIRONMENTS_AT_ONCE if config.online.environment else _REPLIES_AT_ONCE
     engine, size = load_decoder(config, task.source, mesh), max(1, at_once // samples)
-    done = 0
-    with display.get()("reply", 0, len(prompts) * samples, True) as progress:
-
-        def on_token(reply: Reply) -> None:
-            nonlocal done
-            if reply.done and not reply.inserted:  # the other decoders are taken to be as far as this one
-                done = min(done + mesh.dims.decoding_replicas, len(prompts) * samples)
-                progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
+    with reply_progress(len(prompts) * samples, mesh) as on_token:
 
         def scored(prompts: list[Prompt], seeds: list[int]) -> RolloutBatch:
             state = SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
@@ -115,12 +107,7 @@ def _by_row(config: TaskEvaluateConfig, groups: list[RolloutGroup]) -> dict[str,
 
 
 def _result(
-    config: TaskEvaluateConfig,
-    groups: list[RolloutGroup],
-    logged: dict[str, float],
-    values: dict[str, np.ndarray],
-    against: TaskEvaluation | None = None,
-    leads: dict[str, np.ndarray] | None = None,
+    config: TaskEvaluateConfig, groups: list[RolloutGroup], logged: dict[str, float], values: dict[str, np.ndarray]
 ) -> TaskEvaluation:
     rows: list[dict[str, Any]] = []
     for group in groups:
@@ -134,6 +121,4 @@ def _result(
             name: value for name, value in metrics.items() if name not in ("reward", "tied") and value is not None
         },
         rows=rows,
-        against=against,
-        leads={name: bootstrap(each, config.seed) for name, each in leads.items()} if leads else None,
     )

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -53,6 +54,21 @@ def load_decoder(config: DecodingConfig, source: ModelSource, mesh: Mesh) -> Eng
     if mesh.world.size > 1:
         log.info(mesh.dims.describe())
     return engine
+
+
+@contextmanager
+def reply_progress(total: int, mesh: Mesh) -> Iterator[OnToken]:
+    """Shows how many of `total` replies are done, and yields the callback that counts them."""
+    done = 0
+    with display.get()("reply", 0, total, True) as progress:
+
+        def on_token(reply: Reply) -> None:
+            nonlocal done
+            if reply.done and not reply.inserted:  # the other decoders are taken to be as far as this one
+                done = min(done + mesh.dims.decoding_replicas, total)
+                progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
+
+        yield on_token
 
 
 class GenerateCommand:
@@ -108,26 +124,27 @@ class GenerateCommand:
 
     def job(self, requests: list[Request], shown: bool, mesh: Mesh) -> tuple[list[list[Completion]], float]:
         """Loads the model, and returns the completions and the seconds that they then took. Each rank runs this."""
-        found: list[list[Completion]] = []
-        return found, self._reply([requests], len(requests), shown, found.extend, mesh)
+        engine, began = self.load(mesh), time.perf_counter()
+        with reply_progress(len(requests) * self.config.sampling.samples, mesh) as on_token:
+            completions = self.complete(engine, requests, on_token if shown else None)
+            return completions, time.perf_counter() - began
 
     def file_job(self, source: DataPath, count: int, output: Path | None, mesh: Mesh) -> tuple[int, float]:
         """`job` for a file of `count` rows, a part at a time. Rank 0 writes the lines, and gives their tokens."""
-        tokens, written = 0, 0
+        engine, began = self.load(mesh), time.perf_counter()
+        tokens, written, samples = 0, 0, self.config.sampling.samples
         replies = max(ROWS_AT_ONCE, _REPLIES_PER_REPLICA * mesh.dims.decoding_replicas)
-
-        def write(completions: list[list[Completion]]) -> None:
-            nonlocal tokens, written
-            tokens, written = tokens + token_count(completions), written + len(completions)
-            if output and mesh.is_rank0:
-                with writing(output), output.open("a", encoding="utf-8") as file:
-                    file.write(as_lines(completions))
-
-        parts = self._parts(source, max(1, replies // self.config.sampling.samples), mesh)
-        seconds = self._reply(parts, count, True, write, mesh)
+        with reply_progress(count * samples, mesh) as on_token:
+            for requests in self._parts(source, max(1, replies // samples), mesh):
+                completions = self.complete(engine, requests, on_token)
+                tokens, written = tokens + token_count(completions), written + len(completions)
+                if output and mesh.is_rank0:
+                    with writing(output), output.open("a", encoding="utf-8") as file:
+                        file.write(as_lines(completions))
+                del completions  # so that only one part's are ever held
         if written != count:
             raise InputError(f"{source} has changed as it was read: it had {count:,} rows, and then {written:,}")
-        return tokens, seconds
+        return tokens, time.perf_counter() - began
 
     def _parts(self, source: DataPath, size: int, mesh: Mesh) -> Iterator[list[Request]]:
         """The requests of a file, that many at a time. Each rank tokenises some of them."""
@@ -143,29 +160,6 @@ class GenerateCommand:
             if not requests:
                 return
             yield [requests[index] for index in sorted(requests)]
-
-    def _reply(
-        self,
-        parts: Iterable[list[Request]],
-        count: int,
-        shown: bool,
-        take: Callable[[list[list[Completion]]], None],
-        mesh: Mesh,
-    ) -> float:
-        """Loads the model, and hands `take` the completions of each part. It returns the seconds after loading."""
-        engine, total, done = self.load(mesh), count * self.config.sampling.samples, 0
-        began = time.perf_counter()
-        with display.get()("reply", 0, total, True) as progress:
-
-            def on_token(reply: Reply) -> None:
-                nonlocal done
-                if reply.done:  # the other decoders are taken to be as far as this one
-                    done = min(done + mesh.dims.decoding_replicas, total)
-                    progress.update(done, len(reply.tokens) * mesh.dims.decoding_replicas)
-
-            for requests in parts:
-                take(self.complete(engine, requests, on_token if shown else None))
-            return time.perf_counter() - began
 
 
 def input_rows(source: DataPath) -> Iterator[tuple[str, Row]]:
