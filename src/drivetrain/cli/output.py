@@ -45,15 +45,8 @@ def writable(flag: str, destination: str, source: str | None) -> Path:
 
 def write(path: Path, text: str) -> None:
     """Writes an output. A file is replaced atomically; a pipe or a device cannot be, and is written to."""
-    if path.exists() and not path.is_file():
-        with writing(path):
-            path.write_text(text, "utf-8")
-        return
-    real = path.resolve()
-    with publish(real) as partial:
-        partial.write_text(text, "utf-8")
-        if real.exists():
-            shutil.copymode(real, partial)
+    with written_in_parts(path) as file, writing(path):
+        file.write_text(text, "utf-8")
 
 
 @contextmanager
@@ -67,7 +60,7 @@ def written_in_parts(path: Path | None) -> Iterator[Path]:
                 shutil.copymode(real, partial)
             yield partial
         return
-    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as file:
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8", newline="") as file:
         yield Path(file.name)
         if path:
             with writing(path), path.open("w", encoding="utf-8") as destination:
