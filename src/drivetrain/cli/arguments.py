@@ -110,19 +110,19 @@ def parse(words: list[str]) -> argparse.Namespace:
         sections = {short_flags.get(flag, flag).partition(".")[0] for flag, _ in flags}
         arguments.is_task = bool(arguments.reward or sections & {"reward", "online"})
         if arguments.is_task:
-            kind, short_flags = (
-                TaskEvaluateConfig,
-                short_flags | dict.fromkeys(("max-rows", "max_rows"), "data.max_rows"),
-            )
+            kind = TaskEvaluateConfig
+            short_flags = short_flags | dict.fromkeys(("max-rows", "max_rows"), "data.max_rows")
     if "configs" in arguments:
         arguments.recipe = recipes.get(words[0]) or find_recipe(arguments.recipe)
         kind = arguments.recipe.config
-    overrides: dict[str, Any] = {}
+    fields, arguments.overrides = dict(keys(kind)), {}
     for flag, text in flags:
         key = short_flags.get(flag, flag)
-        key = key.replace("-", "_") if key.replace("-", "_") in dict(keys(kind)) else key
-        overrides[key] = flag_value(kind, key, _value(kind, key, text))
-    arguments.overrides = overrides
+        key = key.replace("-", "_") if key.replace("-", "_") in fields else key
+        # A switch needs no value. Nor does an unknown key, which has a better error coming.
+        if text is None and key in fields and fields[key].annotation not in (bool, bool | None):
+            raise InputError(f"--{key} needs a value")
+        arguments.overrides[key] = flag_value(kind, key, "true" if text is None else text)
     return arguments
 
 
@@ -144,14 +144,6 @@ def _separate(words: list[str], command: argparse.ArgumentParser) -> tuple[list[
         else:
             flags.append((name[2:], None))
     return own, flags
-
-
-def _value(kind: type[ConfigSection], key: str, text: str | None) -> str:
-    """A switch needs no value. Nor does an unknown key, which has a better error coming."""
-    field = dict(keys(kind)).get(key)
-    if text is None and field and field.annotation not in (bool, bool | None):
-        raise InputError(f"--{key} needs a value")
-    return "true" if text is None else text
 
 
 def _parsers(recipes: dict[str, Recipe], all_settings: bool) -> tuple[_Parser, dict[str, _Parser]]:
