@@ -160,7 +160,7 @@ class Expander(ABC):
                 case Substitution():
                     new = [(self.output(part), part.quoted)]
                 case Arithmetic():
-                    new = [(self.calculate(self.text(part.expression)), part.quoted)]
+                    new = [(self.calculate(self.text(part.expression)), True)]
                 case Parameter():
                     new = self._parameter(part)
             for text, _ in filter(None, new):

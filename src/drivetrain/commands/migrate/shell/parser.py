@@ -117,7 +117,7 @@ class _Parser:
         """A compound command or a function's definition, if one starts here."""
         line = self.line
         if self.token(r"\(\("):
-            return self._arithmetic(r"\)\)", True)
+            return self._arithmetic(r"\)\)")
         if self.take(r"\("):
             body = self.block()
             self.expect(r"\)", ")")
@@ -168,7 +168,7 @@ class _Parser:
         """A loop over words, or C's kind, which becomes a `while`."""
         line, name, items = self.line, "", list[Word]()
         if self.token(r"\(\("):
-            header = [self._arithmetic(end, True) for end in (";", ";", r"\)\)")]
+            header = [self._arithmetic(end) for end in (";", ";", r"\)\)")]
         else:
             name = self.expect(NAME, "a variable")[0]
             items = self._words() if self.token("in" + _END) else [[tree.Parameter("@", True)]]
@@ -291,7 +291,7 @@ class _Parser:
         if not self.sees("[$`]"):
             return None
         if found := self.take(r"\$\(\(|\$\["):
-            return self._arithmetic(r"\]" if found[0] == "$[" else r"\)\)", quoted)
+            return self._arithmetic(r"\]" if found[0] == "$[" else r"\)\)")
         if self.take(r"\$\("):
             return self._output(start, quoted)
         if found := self.take(r"`((?:[^`\\]|\\.)*+)`"):
@@ -313,7 +313,7 @@ class _Parser:
         self.expect(r"\)", ")")
         return tree.Substitution(body, self.text[start : self.at], quoted)
 
-    def _arithmetic(self, end: str, quoted: bool) -> tree.Arithmetic:
+    def _arithmetic(self, end: str) -> tree.Arithmetic:
         word: Word = []
         depth = 0
         while depth or not self.take(end):
@@ -324,4 +324,4 @@ class _Parser:
                 word.append(Text("" if found[0] in ('"', "\\\n") else found[0], True))
             else:
                 raise self.error("the end of the arithmetic")
-        return tree.Arithmetic(word, quoted)
+        return tree.Arithmetic(word)

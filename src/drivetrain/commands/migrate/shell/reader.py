@@ -3,8 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -41,8 +41,27 @@ class Call:
 class _ControlFlow(Exception):
     """The jump of an `exit`, `return`, `break` or `continue`."""
 
-    def __init__(self, word: str, status: Status = True) -> None:
+    def __init__(self, word: str, status: Status) -> None:
         self.word, self.status = word, status
+
+
+class _Exit(_ControlFlow):
+    """It ends a subshell or the whole script."""
+
+
+class _Return(_ControlFlow):
+    """It ends a function or a sourced script."""
+
+
+class _Break(_ControlFlow):
+    """It ends a loop."""
+
+
+class _Continue(_ControlFlow):
+    """It ends a loop's iteration."""
+
+
+_JUMPS = {"exit": _Exit, "return": _Return, "break": _Break, "continue": _Continue}
 
 
 class Reader(Expander):
@@ -66,7 +85,7 @@ class Reader(Expander):
     def read(self, text: str, name: str) -> None:
         """Follows one script, with the variables that earlier ones have left."""
         try:
-            with self._catching("exit", "return", "break", "continue"):
+            with suppress(_ControlFlow):
                 self._script(text, name)
         except RecursionError:
             raise InputError(f"{name} is nested too deeply, or calls itself") from None
@@ -92,20 +111,11 @@ class Reader(Expander):
             self.store("BASH_SOURCE", outer)
             self._name = outer
 
-    @contextmanager
-    def _catching(self, *words: str) -> Iterator[None]:
-        """Ends the jumps of these words here."""
-        try:
-            yield
-        except _ControlFlow as jump:
-            if jump.word not in words:
-                raise
-
     def _subshell(self, run: Callable[[], Status]) -> Status:
         """Runs something whose changes to the variables do not last."""
         self.spend(len(self.variables))
         outer, exported, status = dict(self.variables), dict(self._exported), None
-        with self._catching("exit", "return", "break", "continue"):
+        with suppress(_ControlFlow):
             status = run()
         self.variables, self._exported = outer, exported
         return status
@@ -178,19 +188,19 @@ class Reader(Expander):
             self.store(loop.name, unknown(f"${loop.name}", f"an item of the loop at {self._name}:{loop.line}"))
             self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
             return
-        with self._catching("break"):
+        with suppress(_Break):
             for item in items:
                 self.store(loop.name, item)
-                with self._catching("continue"):
+                with suppress(_Continue):
                     self._block(loop.body)
 
     def _while(self, loop: tree.While) -> None:
         """Follows a loop while its test holds, and as one that may go on if that cannot be told."""
-        with self._catching("break"):
+        with suppress(_Break):
             while answer := self._test(loop.test):
                 outer = dict(self.variables)
                 self.spend(len(outer))
-                with self._catching("continue"):
+                with suppress(_Continue):
                     self._block(loop.body)
                 self._block(loop.step)
                 if self.variables == outer:  # it waits, or tries again, until something outside changes
@@ -199,7 +209,7 @@ class Reader(Expander):
                 self._follow_all(loop.line, partial(self._iteration, loop.body), lambda: True)
 
     def _iteration(self, body: Block) -> Status:
-        with self._catching("break", "continue"):
+        with suppress(_Break, _Continue):
             self._block(body)
         return None
 
@@ -214,9 +224,9 @@ class Reader(Expander):
             self.variables = dict(start)
             try:
                 branch()
+            except _Exit:
+                continue
             except _ControlFlow as jump:
-                if jump.word == "exit":
-                    continue
                 note = f"{place}: whether the script takes this {jump.word} cannot be told; it was read on."
                 self.notes[note] = None
             ends.append(self.variables)
@@ -302,7 +312,7 @@ class Reader(Expander):
             case ["exit", *_] if not (self._undecided or self.calls):
                 self.notes[f"{place}: with what it is given, the script would stop here; it was read on."] = None
             case ["exit" | "return" | "break" | "continue" as word, *rest]:
-                raise _ControlFlow(word, rest == ["0"] if rest and not is_unknown(rest) else None)
+                raise _JUMPS[word](word, rest == ["0"] if rest and not is_unknown(rest) else None)
             case ["shift", *rest] if re.fullmatch("[0-9]{0,4}", count := "".join(rest)):
                 self.store_items("@", list(self.variables["@"].values())[int(count or 1) :])
             case ["set", "--", *rest]:
@@ -340,9 +350,7 @@ class Reader(Expander):
             self.store_items("@", arguments)
         try:
             return run()
-        except _ControlFlow as jump:
-            if jump.word != "return":
-                raise
+        except _Return as jump:
             return jump.status
         finally:
             self._restore(self._locals)

@@ -37,7 +37,6 @@ class Arithmetic:
     """`$((...))`, or as a command `((...))`."""
 
     expression: "Word"
-    quoted: bool = True
 
 
 Word = list[Text | Parameter | Substitution | Arithmetic]
