@@ -28,8 +28,6 @@ _PARTS = {
     "swiglu": (True, "only a classic GPT has an MLP with GELU"),
     "disable_bias_linear": (True, "only a classic GPT has a bias in every linear layer"),
 }
-_CLASSIC = {"position_embedding_type": "learned_absolute", "normalization": "LayerNorm", "swiglu": False}
-_CLASSIC["disable_bias_linear"] = False
 _TOKENIZERS = ("HuggingFaceTokenizer", "Llama2Tokenizer", "SentencePieceTokenizer", "GPTSentencePieceTokenizer")
 
 
@@ -40,7 +38,7 @@ def architecture(args: SettingMap, has_checkpoint: bool) -> None:
         names = args.matching(f"{' '.join(_PARTS)} *rope* rotary_* mscale* yarn_* original_max_position_embeddings")
         args.skip("the checkpoint has the model's architecture", *names)
     elif classic:
-        args.carried("a classic GPT is of the family gpt2", *_CLASSIC)
+        args.carried("a classic GPT is of the family gpt2", *_PARTS)
         args.skip("a classic GPT has no rope", *args.matching("rotary_*"))
     else:
         _parts(args)
@@ -60,8 +58,9 @@ def _is_classic(args: SettingMap) -> bool:
         "use_rotary_position_embeddings no_position_embedding group_query_attention qk_layernorm multi_latent_attention"
     )
     plain = not args.has(*others.split()) and (args.get("num_experts", int) or 1) <= 1
+    defaults = {name: args.defaults[name] for name in _PARTS}
     return plain and all(
-        args.get(name, type(value)) == value and not args.is_unread(name) for name, value in _CLASSIC.items()
+        args.get(name, type(value)) == value and not args.is_unread(name) for name, value in defaults.items()
     )
 
 
@@ -113,24 +112,29 @@ def _shape(args: SettingMap, classic: bool) -> None:
     put("initializer_range", args.get("init_method_std", float), "init_method_std")
     put("rms_norm_eps", args.get("norm_epsilon", float), "norm_epsilon")
 
+    experts = args.get("num_experts", int) or 1  # Megatron-DeepSpeed says 1 for a dense model
     if classic:
         put("model_type", "gpt2")
         put("activation_function", "gelu" if args.has("no_bias_gelu_fusion") else "gelu_new", "no_bias_gelu_fusion")
-        args.skip("the model has no experts", *args.matching("moe_*"))
         args.carried("every linear layer has a bias", "add_qkv_bias")
-        return
-    if is_latent or (
-        (args.get("num_experts", int) or 1) > 1 and args.get("moe_router_score_function", str) == "sigmoid"
-    ):
-        _deepseek_or_glm(args, put, mlp)
-        return
+    elif is_latent or (experts > 1 and args.get("moe_router_score_function", str) == "sigmoid"):
+        _deepseek_or_glm(args, put, mlp, experts)
+    else:
+        _llama_or_qwen(args, put, mlp, experts)
+    if experts > 1:
+        put("num_experts", experts, "num_experts")
+        put("num_experts_per_tok", args.count("moe_router_topk"), "moe_router_topk")
+    else:
+        args.skip("the model has no experts", *args.matching("moe_*"))
+
+
+def _llama_or_qwen(args: SettingMap, put: Callable[..., None], mlp: int, experts: int) -> None:
+    """The rest of the shape, for a Llama, a Mixtral or one of Qwen's families."""
     has_norms, has_bias = args.has("qk_layernorm"), args.has("add_qkv_bias")
-    experts = args.get("num_experts", int) or 1  # Megatron-DeepSpeed says 1 for a dense model
     shared = args.count("moe_shared_expert_intermediate_size")
     renormalizes = not args.has("moe_router_pre_softmax")
     if experts <= 1:
         family = "qwen3" if has_norms else "qwen2" if has_bias else "llama"
-        args.skip("the model has no experts", *args.matching("moe_*"))
     elif has_norms and not shared:
         family = "qwen3_moe"
     else:
@@ -144,8 +148,6 @@ def _shape(args: SettingMap, classic: bool) -> None:
     if experts <= 1:
         return
 
-    put("num_experts", experts, "num_experts")
-    put("num_experts_per_tok", args.count("moe_router_topk"), "moe_router_topk")
     key = "intermediate_size" if family == "mixtral" else "moe_intermediate_size"
     put(key, args.count("moe_ffn_hidden_size") or mlp, "moe_ffn_hidden_size")
     if family != "mixtral":
@@ -158,7 +160,7 @@ def _shape(args: SettingMap, classic: bool) -> None:
         args.refuse("a shared expert that model.shape makes has a gate", gate)
 
 
-def _deepseek_or_glm(args: SettingMap, put: Callable[..., None], mlp: int) -> None:
+def _deepseek_or_glm(args: SettingMap, put: Callable[..., None], mlp: int, experts: int) -> None:
     """The rest of the shape, for a model with latent attention or a sigmoid router."""
     if args.has("multi_latent_attention"):
         put("model_type", "deepseek_v3", "multi_latent_attention")
@@ -176,9 +178,8 @@ def _deepseek_or_glm(args: SettingMap, put: Callable[..., None], mlp: int) -> No
         put("use_qk_norm", args.has("qk_layernorm"), "qk_layernorm")
         put("attention_bias", args.has("add_qkv_bias"), "add_qkv_bias")
         args.put("model.rope.partial_rotary_factor", args.get("rotary_percent", float) or 1.0, "rotary_percent")
-    if (experts := args.get("num_experts", int) or 1) <= 1:
+    if experts <= 1:
         put("first_k_dense_replace", args.count("num_layers"), "num_layers")
-        args.skip("the model has no experts", *args.matching("moe_*"))
         return
     if args.get("moe_router_score_function", str) == "sigmoid":
         args.carried("the family has it too", "moe_router_score_function")
@@ -186,8 +187,6 @@ def _deepseek_or_glm(args: SettingMap, put: Callable[..., None], mlp: int) -> No
         args.refuse("beside latent attention, the router's scores are sigmoids", "moe_router_score_function")
     args.skip("a sigmoid router has no softmax", "moe_router_pre_softmax")
     width, top_k = args.count("moe_ffn_hidden_size") or mlp, args.count("moe_router_topk")
-    put("num_experts", experts, "num_experts")
-    put("num_experts_per_tok", top_k, "moe_router_topk")
     put("norm_topk_prob", top_k > 1)
     put("moe_intermediate_size", width or None, "moe_ffn_hidden_size")
     put(
@@ -207,28 +206,21 @@ def _deepseek_or_glm(args: SettingMap, put: Callable[..., None], mlp: int) -> No
     put("topk_group", top_groups or 1, "moe_router_group_topk")
     if top_groups and top_groups != groups and top_k // top_groups != 2:
         args.refuse("groups of experts are ranked by their best two", "moe_router_group_topk")
-    if (dense := _leading_dense(str(args.raw("moe_layer_freq") or 1))) is None and not args.is_unread("moe_layer_freq"):
+    if (dense := _leading_dense(str(args.raw("moe_layer_freq") or 1))) is None:
         args.refuse("beside a sigmoid router, only the first layers can be dense", "moe_layer_freq")
-    put(
-        "first_k_dense_replace",
-        dense or 0,
-        *["moe_layer_freq"] * (dense is not None or args.is_unread("moe_layer_freq")),
-    )
+    put("first_k_dense_replace", dense or 0, "moe_layer_freq")
 
 
 def _leading_dense(pattern: str) -> int | None:
     """The dense layers that a pattern such as `[0]*3+[1]*58` starts with. None if it has others, or another form."""
     if pattern == "1":
         return 0
-    dense, sparse = 0, False
+    layers = ""
     for term in re.sub(r"\s", "", pattern).strip("()").split("+"):
         if not (match := re.fullmatch(r"\[([01](?:,[01])*)\](?:\*(\d{1,4}))?", term)):
             return None
-        for kind in match[1].split(",") * int(match[2] or 1):
-            if kind == "0" and sparse:
-                return None
-            dense, sparse = dense + (kind == "0"), kind == "1"
-    return dense
+        layers += match[1].replace(",", "") * int(match[2] or 1)
+    return None if "10" in layers else layers.count("0")
 
 
 def _factor(args: SettingMap, has_checkpoint: bool) -> float | None:

@@ -72,6 +72,7 @@ class SettingMap:
     def add(self, name: str, label: str, value: Any) -> None:
         """Adds a setting, in the place of any earlier one of that name."""
         if old := self.entries.pop(name, None):
+            old.notes = {"unneeded": {"a later value replaces it": None}}
             self._replaced.append(old)
         self.entries[name] = Entry(label, value)
 
@@ -217,8 +218,6 @@ class SettingMap:
 
     def settings(self) -> Iterator[tuple[Setting, Any]]:
         """Each setting as the report lists it, with its value as it was read."""
-        for entry in self._replaced:
-            entry.notes = {"unneeded": {"a later value replaces it": None}}
         for entry in (*self._replaced, *self.entries.values()):
             outcome = max(entry.notes, key=_RANKS.index)
             value, note = _shown(entry.value), ", ".join(entry.notes[outcome])

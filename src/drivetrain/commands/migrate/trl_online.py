@@ -160,9 +160,8 @@ def _tools(args: SettingMap) -> None:
     """The rules for tools and environments. They are Python arguments there, unless a script takes their paths."""
     tools, factory = args.items("tools", str), args.get("environment_factory", str)
     args.put("online.tools", _importable(args, "online.tools", tools) or None, "tools")
-    if factory or args.is_unread("environment_factory"):
-        found = _importable(args, "online.environment", [factory] if factory else [])
-        args.put("online.environment", next(iter(found), None), "environment_factory")
+    found = _importable(args, "online.environment", [factory] if factory else [])
+    args.put("online.environment", next(iter(found), None), "environment_factory")
     name = "max_tool_calling_iterations"
     if (iterations := args.get(name, int)) is not None and iterations < 0:
         raise args.wrong(name, "a whole number from 0")
