@@ -111,6 +111,8 @@ def test_bad_input_exits_2_with_one_message_before_any_weights_load(config, cli,
         (["generate", "m", "--samples", "0"], "sampling.samples"),
         (["generate", "m", "--input", "missing.jsonl"], "cannot read missing.jsonl"),
         (["generate", "m", "--prompt", "-a", "--output", "no/such/folder"], "cannot write"),
+        (["generate", "m", "--prompt", "a", "--output", "~no-such-user/a"], "cannot write"),
+        (["generate", "m", "--prompt", "a", "--output", "a" * 300], "cannot write"),
     ],
 )
 def test_bad_command_lines(cli, words, message):

@@ -75,6 +75,13 @@ def test_the_command_saves_each_reply_beside_its_row_and_overwrites_nothing(cli,
     assert cli(*words, {"output": rows})[0] == cli(*words, "--search")[0] == cli(*words, {"data.split": "1,1"})[0] == 2
 
 
+def test_an_output_is_replaced_when_the_data_is_no_file(cli, talker, tmp_path):
+    (output := tmp_path / "replies.jsonl").write_text("earlier")
+    flags = {"data": "mock", "data.max_length": 64, "reward": "no_stop_penalty", "max-rows": 2, "output": output}
+    assert cli("evaluate", talker, flags, SHORT)[0] == 0
+    assert len(tiny.metrics(tmp_path, output.name)) == 2
+
+
 def test_a_layout_and_tools_give_the_same_result(agent):
     settings = {"online.environment": "tests.support.agents:Counter", "precision": "fp32"}
     settings |= {"sampling": {"samples": 2, "max_new_tokens": 70}}

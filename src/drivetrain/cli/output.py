@@ -32,11 +32,16 @@ def typed_lines(prompt: str, greeting: str) -> Iterator[str]:
 
 def writable(flag: str, destination: str, source: str | None) -> Path:
     """The path of an output flag, checked before the work, which a mistyped name would otherwise waste."""
-    path = Path(destination).expanduser()
-    if source and not is_url(source) and path.exists() and path.samefile(Path(source).expanduser()):
-        raise InputError(f"{flag} {path} would overwrite the input")
-    needed = [path] if path.exists() else []
-    if path.is_file() or not path.exists():  # it is written beside its place, and then renamed
+    try:
+        path = Path(destination).expanduser()
+        exists = path.exists()
+    except (OSError, RuntimeError) as error:  # also the ~ of an unknown user
+        raise InputError(f"cannot write {flag} {destination}: {getattr(error, 'strerror', error)}") from None
+    with suppress(OSError, RuntimeError):  # the source may be no file, such as a hub dataset
+        if source and not is_url(source) and path.samefile(Path(source).expanduser()):
+            raise InputError(f"{flag} {path} would overwrite the input")
+    needed = [path] if exists else []
+    if path.is_file() or not exists:  # it is written beside its place, and then renamed
         needed.append(path.resolve().parent)
     if path.is_dir() or not path.parent.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
         raise InputError(f"cannot write {flag} {path}: it must be a file in a writable folder")
