@@ -82,6 +82,12 @@ def test_an_output_is_replaced_when_the_data_is_no_file(cli, talker, tmp_path):
     assert len(tiny.metrics(tmp_path, output.name)) == 2
 
 
+def test_mock_data_needs_a_length(talker, monkeypatch):
+    monkeypatch.delattr("drivetrain.data.dataset.mock_rows")  # without the check, its rows would fill the memory
+    with pytest.raises(InputError, match=r"mock rows fill data\.max_length"):
+        drivetrain.evaluate(talker, "mock", reward="no_stop_penalty")
+
+
 def test_a_layout_and_tools_give_the_same_result(agent):
     settings = {"online.environment": "tests.support.agents:Counter", "precision": "fp32"}
     settings |= {"sampling": {"samples": 2, "max_new_tokens": 70}}

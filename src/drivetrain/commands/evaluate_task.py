@@ -14,6 +14,7 @@ from drivetrain.commands.generate import decoding_compute, load_decoder, reply_p
 from drivetrain.config.model import ModelConfig
 from drivetrain.console import log, plural
 from drivetrain.data.dataset import load_dataset
+from drivetrain.data.mock import is_mock
 from drivetrain.data.prompt import Prompt
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import explain_failures
@@ -31,6 +32,8 @@ _REPLIES_AT_ONCE, _ENVIRONMENTS_AT_ONCE = 1024, 128
 
 def evaluate_task(config: TaskEvaluateConfig, against: str | None, mesh: Mesh) -> TaskEvaluation:
     """Scores each model in turn, on the rows that both can take. Each rank runs this."""
+    if any(is_mock(source.path) for source in config.data.train) and "max_length" not in config.data.model_fields_set:
+        raise InputError("mock rows fill data.max_length, so set that too")
     models = [
         config.model,
         *([ModelConfig(source=against, template_args=config.model.template_args)] if against else []),
