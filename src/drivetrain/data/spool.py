@@ -31,35 +31,29 @@ class Spool(Generic[Item]):
         weakref.finalize(self, _close, self._file)
 
     def add(self, items: Iterable[Item]) -> "Spooled[Item]":
-        """Appends items, and gives a view of them."""
+        """Appends items, and gives a view of them. Any `OSError` is taken for a failure to write."""
         first = len(self._offsets) - 1
         self._file.seek(0, os.SEEK_END)
-        for item in items:
-            content = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-            try:
-                self._offsets.append(self._offsets[-1] + self._file.write(content))
-            except OSError as error:
-                raise self._unwritable(error) from None
         try:
+            for item in items:
+                content = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+                self._offsets.append(self._offsets[-1] + self._file.write(content))
             self._file.flush()
         except OSError as error:
-            raise self._unwritable(error) from None
-        return Spooled(self, range(first, len(self._offsets) - 1))
+            folder = tempfile.tempdir or "a temporary folder"  # it is unset if none could be written
+            raise RunError(
+                f"cannot keep the data in {folder}, after {self._offsets[-1] >> 20:,} MiB of it: "
+                f"{error.strerror or first_line(error)}. Set TMPDIR to a folder on a disk with more room"
+            ) from None
+        return Spooled(self, np.arange(first, len(self._offsets) - 1))
 
     def joined(self, parts: Iterable["Spooled[Item]"]) -> "Spooled[Item]":
-        """Some of its own parts, end to end."""
-        return Spooled(self, np.concatenate([_array(range(0)), *(_array(part.numbers) for part in parts)]))
+        """One or more of its own parts, end to end."""
+        return Spooled(self, np.concatenate([part.numbers for part in parts]))
 
     def read(self, number: int) -> Item:
         start = self._file.seek(self._offsets[number])
         return pickle.loads(self._file.read(self._offsets[number + 1] - start))
-
-    def _unwritable(self, error: OSError) -> RunError:
-        folder = tempfile.tempdir or "a temporary folder"  # it is unset if none could be written
-        return RunError(
-            f"cannot keep the data in {folder}, after {self._offsets[-1] >> 20:,} MiB of it: "
-            f"{error.strerror or first_line(error)}. Set TMPDIR to a folder on a disk with more room"
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +61,7 @@ class Spooled(Sequence[Item]):
     """Some of a spool's items. Each look-up gives a new copy."""
 
     spool: Spool[Item]
-    numbers: range | np.ndarray
-
-    def take(self, places: np.ndarray) -> "Spooled[Item]":
-        return Spooled(self.spool, _array(self.numbers)[places])
+    numbers: np.ndarray
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -81,10 +72,6 @@ class Spooled(Sequence[Item]):
     def __getitem__(self, index: Any) -> Any:
         numbers = self.numbers[index]
         return Spooled(self.spool, numbers) if isinstance(index, slice) else self.spool.read(numbers)
-
-
-def _array(numbers: range | np.ndarray) -> np.ndarray:
-    return np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers
 
 
 def _close(file: IO[bytes]) -> None:
