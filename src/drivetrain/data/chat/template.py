@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -148,30 +149,19 @@ class Template:
 
     def _shows(self, messages: list[Message]) -> bool:
         """Whether `MARK` survives the rendering of these messages."""
-        try:
-            return MARK in self.render(messages, {})
-        except InputError:
-            return False
+        return MARK in _tried(self.render, messages)
 
     @cached_property
     def _takes_parts(self) -> bool:
         """Whether it reads a content's typed parts, and does not just print the list."""
-        with suppress(InputError):
-            text = self._render([{"role": "user", "content": [{"type": "text", "text": "zqmark"}]}], {})
-            return "zqmark" in text and "'type'" not in text
-        return False
+        text = _tried(self._render, [{"role": "user", "content": [{"type": "text", "text": "zqmark"}]}])
+        return "zqmark" in text and "'type'" not in text
 
     @cached_property
     def _takes_text(self) -> bool:
         """Whether it reads a content that is plain text. LLaVA's shows nothing of one."""
-        with suppress(InputError):
-            return (
-                self._render([{"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}], {}).count(
-                    MARK
-                )
-                == 2
-            )
-        return False
+        text = _tried(self._render, [{"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}])
+        return text.count(MARK) == 2
 
     @cached_property
     def _has_developer(self) -> bool:
@@ -201,6 +191,14 @@ class Template:
                 if "{'key'" not in self.render(messages, {}):
                     return isinstance(arguments, dict)
         return True
+
+
+def _tried(render: Callable[[list[Message], dict[str, Any]], str], messages: list[Message]) -> str:
+    """The text of a probe, which is empty if the template refuses its messages."""
+    try:
+        return render(messages, {})
+    except InputError:
+        return ""
 
 
 def _with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
