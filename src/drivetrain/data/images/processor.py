@@ -70,8 +70,6 @@ class ImageProcessor:
 
     def expanded(self, text: str, images: Sequence[Image]) -> str:
         """A rendered conversation, with each image's token replaced by all that stands for that image."""
-        if not images:
-            return text
         first, *rest = text.split(self.token)
         if len(rest) != len(images):
             raise InputError(
@@ -85,8 +83,6 @@ class ImageProcessor:
 
     def placed(self, tokens: list[int], images: Sequence[Image]) -> tuple[PlacedImage, ...]:
         """The images with their placeholders among the ids of an `expanded` text."""
-        if not images:
-            return ()
         at, layouts = np.flatnonzero(np.array(tokens) == self.placeholder), list(map(self._layout, images))
         ends = np.cumsum([layout.placeholders for layout in layouts])
         if ends[-1] != len(at):
