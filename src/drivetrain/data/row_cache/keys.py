@@ -22,6 +22,7 @@ from drivetrain.data.row_cache.entry import FORMAT_VERSION
 from drivetrain.data.row_cache.folder import RowFolder
 from drivetrain.errors import InputError
 from drivetrain.remote.path import DataPath
+from drivetrain.storage import checksum
 
 _LIBRARIES = ("transformers", "tokenizers", "sentencepiece", "jinja2", "pyarrow", "pillow", "numpy")
 _SETTLED_SECONDS = 5  # a file's times may be that coarse
@@ -64,7 +65,7 @@ def _tokenizer_key(tokenizer: Tokenizer) -> str:
         rules: object = tokenizer.backend_tokenizer.to_str()
     else:
         files = (tokenizer.init_kwargs.get(key) for key in tokenizer.vocab_files_names)
-        rules = sorted(tokenizer.get_vocab().items()), [_checksum(Path(file)) for file in files if file]
+        rules = sorted(tokenizer.get_vocab().items()), [checksum(Path(file)) for file in files if file]
     special = tokenizer.special_tokens_map, tokenizer.added_tokens_decoder, tokenizer.split_special_tokens
     described = json.dumps([settings, special], default=repr, sort_keys=True)
     return name_of(type(tokenizer).__name__, rules, described, tokenizer.chat_template)
@@ -79,18 +80,16 @@ def _processor_key(processor: ImageProcessor) -> str:
     paths = [processor.folder / name for name in (*FILES, "config.json")]
     settings = processor.model_type, processor.placeholder, processor.mrope, processor.settings.frozen
     places = str(Path.cwd()), str(Path("~").expanduser())  # an image's path may count from these
-    return name_of([path.is_file() and _checksum(path) for path in paths], settings, places)
+    return name_of([path.is_file() and checksum(path) for path in paths], settings, places)
 
 
 def files_key(files: Sequence[DataPath], folder: RowFolder) -> object:
     """The files' names and contents. It is None if one is a pipe or cannot be read, and so has no lasting content."""
-    try:
+    with suppress(OSError):
         if all(file.is_file() for file in files):
             local = [file for file in files if isinstance(file, Path)]
             remote = [stamp(file) for file in files if not isinstance(file, Path)]  # these have the server's version
             return list(map(str, files)), _checksums(local, folder), remote
-    except OSError:
-        pass
     return None
 
 
@@ -101,18 +100,10 @@ def _checksums(files: list[Path], folder: RowFolder) -> str:
     name = f"checksum-{name_of([str(file.resolve()) for file in files], stamps)}"
     if is_kept and (known := folder.recall(name)):
         return known
-    digest = name_of(list(map(_checksum, files)))
+    digest = name_of(list(map(checksum, files)))
     if is_kept and list(map(settled_stamp, files)) == stamps:
         folder.remember(name, digest)
     return digest
-
-
-def _checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(2**16):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def rows_key(records: Records) -> object:
