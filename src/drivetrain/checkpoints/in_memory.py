@@ -29,7 +29,7 @@ def save_loaded_model(model: Any, tokenizer: Any, parent: Path) -> Path:
     """
     import torch
 
-    from drivetrain.storage import sync, writing
+    from drivetrain.storage import publish_once, writing
 
     model = _saveable(model)
     if not (tokenizer is None or is_loaded_tokenizer(tokenizer)):
@@ -38,28 +38,22 @@ def save_loaded_model(model: Any, tokenizer: Any, parent: Path) -> Path:
         parent.mkdir(parents=True, exist_ok=True)
         # Each caller has a folder of its own to fill, as all the ranks of a torchrun job come here at once.
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=parent) as scratch:
-            partial = Path(scratch, "model")
-            model.config.save_pretrained(partial)
-            _save_tokenizer(model, tokenizer, partial)
+            described = Path(scratch, "model")
+            model.config.save_pretrained(described)
+            _save_tokenizer(model, tokenizer, described)
 
             digest = hashlib.sha256(repr(getattr(model, "generation_config", None)).encode())
-            for file in sorted(filter(Path.is_file, partial.rglob("*"))):
-                digest.update(f"{file.relative_to(partial)} {file.stat().st_size}".encode() + file.read_bytes())
+            for file in sorted(filter(Path.is_file, described.rglob("*"))):
+                digest.update(f"{file.relative_to(described)} {file.stat().st_size}".encode() + file.read_bytes())
             for name, tensor in model.state_dict().items():
                 digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
                 digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             folder = parent / digest.hexdigest()[:16]
 
             if not folder.is_dir():
-                _save_weights(model, partial)
-                for path in (*partial.rglob("*"), partial):
-                    sync(path)
-                try:
-                    partial.rename(folder)
-                except OSError:
-                    if not folder.is_dir():  # otherwise another process was first, with the same content
-                        raise
-                sync(parent)
+                _save_weights(model, described)
+                with publish_once(folder) as partial:  # another process may be first, with the same content
+                    described.rename(partial)
     return folder
 
 
@@ -121,20 +115,19 @@ def _save_tokenizer(model: Any, tokenizer: Any, folder: Path) -> None:
     from drivetrain.data.images import processor
     from drivetrain.data.readers import hub
 
+    name, commit = str(model.name_or_path or ""), getattr(model.config, "_commit_hash", None)
     if tokenizer is not None:
         tokenizer = copy.deepcopy(tokenizer)
         if tokenizer.is_fast:  # it remembers those of its last call, and would save them
             tokenizer.backend_tokenizer.no_padding()
             tokenizer.backend_tokenizer.no_truncation()
         tokenizer.save_pretrained(folder)
-    elif name := str(model.name_or_path or ""):
+    elif name:
         with suppress(InputError):  # a recipe that needs a tokenizer says so
-            commit = getattr(model.config, "_commit_hash", None)
             original = local_folder(name) or hub.download(name, FILES, revision=commit)
             copy_files(original, folder)
-    if name := str(model.name_or_path or "") if hasattr(model.config, "vision_config") else "":
+    if name and hasattr(model.config, "vision_config"):
         with suppress(InputError):  # a row with an image says that there is no processor
-            commit = getattr(model.config, "_commit_hash", None)
             original = local_folder(name) or hub.download(name, processor.FILES, revision=commit)
             for file in (file for file in processor.FILES if (original / file).is_file()):
                 shutil.copyfile(original / file, folder / file)
