@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from drivetrain.checkpoints import remote_code_tokenizer
-from drivetrain.checkpoints.compressed import quantization_config
-from drivetrain.checkpoints.export_plan import ExportPlan, NamedTensors, Share
+from drivetrain.checkpoints.compressed import NamedTensors, quantization_config
+from drivetrain.checkpoints.export_plan import ExportPlan, Share
 from drivetrain.checkpoints.locate import adapter_beside
 from drivetrain.checkpoints.model_card import Training, write_card
 from drivetrain.checkpoints.peft.rope import write_rope
@@ -149,14 +149,14 @@ def export_adapted(
     lora: LoraConfig,
     trained: dict[str, Tensor],
     settings: ExportSettings,
-    ranks: Ranks | None = None,
+    ranks: Ranks = ALONE,
 ) -> None:
     """Writes a LoRA run's adapter, and unless the settings say otherwise, the model with it merged in.
 
     The base is read again, as training may have rounded its copy, and each rank reads the part that it writes. Random
     weights are stored nowhere that an adapter could name, so with those there is only the merged model.
     """
-    ranks, beside = ranks or ALONE, adapter_beside(destination)
+    beside = adapter_beside(destination)
     source.open()
     if source.weights:
         write = partial(_export_adapter, beside, source, lora, trained, settings.training)

@@ -1,6 +1,6 @@
 """The weights of an export: which tensors go into which file, and which rank writes it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from drivetrain.checkpoints.compressed import compressed, rounded_keys
+from drivetrain.checkpoints.compressed import NamedTensors, compressed, rounded_keys
 from drivetrain.checkpoints.hf import stored_tensors
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.checkpoints.tensor_files import INDEX
@@ -23,8 +23,6 @@ from drivetrain.model.transformers_backbone import build
 from drivetrain.storage import sync, write_json, write_tensors
 
 SHARD_BYTES = 2**30
-
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass

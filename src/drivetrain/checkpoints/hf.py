@@ -1,7 +1,7 @@
 """The tensors of a Hugging Face folder, as canonical tensors and back."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -25,11 +25,9 @@ _SHARED_DOWN, _SHARED_GATE = "shared_expert.down_proj.weight", "shared_expert_ga
 class StoredWeights(Protocol):
     """A model's weights on disk, in any format, which are read by canonical name."""
 
-    family: str
     spec: ModelSpec
 
-    @property
-    def read(self) -> Callable[[str], Tensor]: ...
+    def read(self, name: str) -> Tensor: ...
 
     def dtype(self, name: str) -> torch.dtype:
         """A type that holds the tensor exactly."""

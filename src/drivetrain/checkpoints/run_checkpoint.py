@@ -87,9 +87,9 @@ class RunCheckpoint:
 class CheckpointWeights:
     """The weights of a run's checkpoint, read one canonical tensor at a time."""
 
-    def __init__(self, folder: Path, family: str, spec: ModelSpec, frozen: Callable[[str], Tensor]) -> None:
+    def __init__(self, folder: Path, spec: ModelSpec, frozen: Callable[[str], Tensor]) -> None:
         """`frozen` reads the tensors that the run did not train, from the model that it started from."""
-        self.folder, self.family, self.spec, self._frozen = folder, family, spec, frozen
+        self.folder, self.spec, self._frozen = folder, spec, frozen
         self._trained = checkpoint_reader(folder, trained_shapes(spec, None))
 
     def read(self, name: str) -> Tensor:

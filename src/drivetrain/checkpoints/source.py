@@ -43,7 +43,7 @@ class ModelSource(SourceConfig):
             return None
         if self.saved and self.origin:
             if not self.saved.lora:
-                return CheckpointWeights(self.folder, self.family, self._stored_spec, self.origin.tensor)
+                return CheckpointWeights(self.folder, self._stored_spec, self.origin.tensor)
             if not self.origin.weights:
                 raise InputError(f"{self.name} holds adapters for random weights; name the run's model/ instead")
             return self.origin.weights
@@ -51,8 +51,9 @@ class ModelSource(SourceConfig):
             if self.megatron:
                 return MegatronWeights(self.megatron.tensors, self.megatron.args, self.family, self._stored_spec)
             folder = locate.with_files(self.base.source, self.folder, locate.WEIGHT_FILES)
-            kind = TransformersWeights if self._stored_spec.config else FolderWeights
-            return kind(folder, self.family, self._stored_spec)
+            if self._stored_spec.config:
+                return TransformersWeights(folder, self._stored_spec)
+            return FolderWeights(folder, self.family, self._stored_spec)
 
     @cached_property
     def stored_layout(self) -> StoredLayout:

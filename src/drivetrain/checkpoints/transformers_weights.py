@@ -131,8 +131,8 @@ def _transposes_to_fit(converter: Any) -> bool:
 class TransformersWeights:
     """The weights in such a folder. Every tensor is accounted for from the files' headers, before any is read."""
 
-    def __init__(self, folder: Path, family: str, spec: ModelSpec) -> None:
-        self.family, self.files = family, TensorFiles(folder)
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.files = TensorFiles(folder)
         self.layout, self.spec, self._names = StoredLayout(spec, self.files.headers), spec, transformers_names(spec)
         self.spare = self.layout.spare
         tied = [self._entry(name) for name in self._names[EMBEDDING][:2] if name in self.layout.groups]
