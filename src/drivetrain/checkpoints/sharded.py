@@ -121,12 +121,8 @@ def load_checkpoint(folder: Path, state: State, sizes: TensorSizes) -> StepCount
     with _opened(folder, sizes, f"delete {folder} to resume from an earlier step") as manifest:
         for group, name, shard in wide_shards(state):
             _read_shard(folder, group, name, shard, manifest["tensors"][name]["pieces"])
-        step, skipped, inherited = (
-            int(manifest["step"]),
-            int(manifest.get("skipped", 0)),
-            int(manifest.get("inherited", 0)),
-        )
-        return StepCounts(step, skipped, manifest.get("expert_load"), inherited)
+        skipped, inherited = int(manifest.get("skipped", 0)), int(manifest.get("inherited", 0))
+        return StepCounts(int(manifest["step"]), skipped, manifest.get("expert_load"), inherited)
 
 
 def wide_shards(state: State) -> Iterator[tuple[str, str, TensorShard]]:

@@ -144,16 +144,14 @@ class TransformersWeights:
         self._places = state_places(self.spec)
         for canonical, place in self._places.items():
             name, size = self._stored_as(canonical), place.shape
-            if name is None and self._names[place.stored][0] in parameters:
-                raise InputError(f"the weights lack {self._names[place.stored][0]}")
-            found = self.layout.groups[name].targets[name] if name else None
-            if found is not None and found.shape != size:
+            if name is None:
+                if self._names[place.stored][0] in parameters:
+                    raise InputError(f"the weights lack {self._names[place.stored][0]}")
+                continue
+            found = self.layout.groups[name].targets[name]
+            if found.shape != size:
                 raise InputError(f"{name} has the shape {list(found.shape)}, but config.json implies {list(size)}")
-            if (
-                found is not None
-                and name in parameters
-                and parameters[name].dtype.is_floating_point > found.is_floating_point()
-            ):
+            if name in parameters and parameters[name].is_floating_point() and not found.is_floating_point():
                 raise InputError(f"{name} is stored as {found.dtype}; such quantised weights are not read")
 
     def read(self, name: str) -> Tensor:

@@ -86,9 +86,8 @@ def config_of(args: Arguments, tensors: Tensors) -> Config:
         if args.add_bias_linear or any(windows):
             _refuse("add_bias_linear or a sliding window together with latent attention, DeltaNet or a sigmoid router")
         family = _deepseek if args.multi_latent_attention else _qwen3_5 if args.experimental_attention_variant else _glm
-        return {
-            key: value for key, value in (config | family(args, tensors, qk_norm, bias)).items() if value is not ...
-        }
+        config |= family(args, tensors, qk_norm, bias)
+        return {key: value for key, value in config.items() if value is not ...}
     if any(without_rope := _by_layer(args, "no_rope_freq", lambda layer, every: (layer + 1) % every == 0)):
         return config | _smollm3(args, qk_norm or bias != args.add_bias_linear, without_rope, windows)
     _check_usual(args, no_rope_freq=...)
@@ -162,11 +161,9 @@ def _dense_layers(args: Arguments, tensors: Tensors) -> list[int]:
     """The layers without experts."""
     sparse = _by_layer(args, "moe_layer_freq", lambda layer, every: layer % every == 0)
     layers = range(args.num_layers)
-    return [
-        n
-        for n in layers
-        if not (args.num_experts and sparse[n]) or f"decoder.layers.{n}.mlp.linear_fc1.weight" in tensors
-    ]
+    if not args.num_experts:
+        return list(layers)
+    return [n for n in layers if not sparse[n] or f"decoder.layers.{n}.mlp.linear_fc1.weight" in tensors]
 
 
 def _shared_expert(args: Arguments, tensors: Tensors) -> tuple[int, bool]:
@@ -249,11 +246,8 @@ def _qwen3_5(args: Arguments, tensors: Tensors, qk_norm: bool, bias: bool) -> Co
         _refuse("DeltaNet together with experts in only some layers")
     config |= {"model_type": "qwen3_5_moe_text", "intermediate_size": ..., "shared_expert_intermediate_size": shared}
     config |= {"num_experts": args.num_experts, "num_experts_per_tok": args.moe_router_topk}
-    return (
-        config
-        | {"moe_intermediate_size": args.moe_ffn_hidden_size or args.ffn_hidden_size}
-        | ({} if gated else {UNGATED_KEY: False})
-    )
+    config["moe_intermediate_size"] = args.moe_ffn_hidden_size or args.ffn_hidden_size
+    return config if gated else config | {UNGATED_KEY: False}
 
 
 def _glm(args: Arguments, tensors: Tensors, qk_norm: bool, bias: bool) -> Config:
@@ -374,10 +368,9 @@ def _windows(args: Arguments) -> list[int | None]:
         return [None] * args.num_layers
     if right:
         _refuse(f"window_size = {args.window_size}")
-    skip, layers = args.window_attn_skip_freq, range(1, args.num_layers + 1)
-    sliding = skip if isinstance(skip, list) else [layer % skip if skip else 1 for layer in layers]
-    if len(sliding) != args.num_layers:
-        raise InputError(f"its window_attn_skip_freq has {len(sliding)} entries for {args.num_layers} layers")
+    if args.window_attn_skip_freq is None:
+        return [left + 1] * args.num_layers
+    sliding = _by_layer(args, "window_attn_skip_freq", lambda layer, every: (layer + 1) % every > 0)
     return [left + 1 if each else None for each in sliding]
 
 

@@ -136,10 +136,9 @@ def _positions(spec: ModelSpec) -> Given:
         given |= {"rotary_scaling_factor": rope["factor"], "mscale_all_dim": everywhere}
         given["mscale"] = round((amplitude * (1 + growth * everywhere) - 1) / growth, 12) if growth else 1.0
     if not isinstance(attention, AttentionSpec):
-        length = (
-            {"original_max_position_embeddings": rope["original_max_position_embeddings"]} if kind == "yarn" else {}
-        )
-        return given | length | {"rope_type": "yarn" if kind == "yarn" else "rope"}
+        if kind == "yarn":
+            given["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+        return given | {"rope_type": "yarn" if kind == "yarn" else "rope"}
     if kind == "yarn":
         given |= {
             "position_embedding_type": "yarn",

@@ -75,10 +75,8 @@ class MegatronOptimizer:
 
     def _check_named(self) -> None:
         for place, weight in self.weights.tensors.items():
-            if (
-                not re.search(r"^mtp\.|expert_bias$|inv_freq$|local_tokens_per_expert$|^output_layer", place)
-                or place in self._named["exp_avg"]
-            ):
+            is_optional = re.search(r"^mtp\.|expert_bias$|inv_freq$|local_tokens_per_expert$|^output_layer", place)
+            if not is_optional or place in self._named["exp_avg"]:
                 for kind in list(_NAMED)[weight.dtype == torch.float32 :]:
                     if place not in self._named[kind] or self._named[kind][place].size != weight.size:
                         raise self._refusal(f"it has no {kind} in the shape of {place}")

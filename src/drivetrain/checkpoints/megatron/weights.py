@@ -26,12 +26,9 @@ class MegatronWeights:
         self.tensors, self.args, self.family, self.spec = tensors, args, family, spec
         self.parts = parts_of(replace(spec, vocab_size=tensors[EMBEDDING].size[0]), args)
         # A family may insist on biases that the model lacks, and gets zeros.
-        zeros = (
-            []
-            if args.add_bias_linear
-            else ["linear_proj.bias" if architecture.has_qkv_bias(args, tensors) else ".bias"]
-        )
-        zeros += [] if args.moe_router_enable_expert_bias else ["expert_bias"]
+        zeros = [] if args.moe_router_enable_expert_bias else ["expert_bias"]
+        if not args.add_bias_linear:
+            zeros.append("linear_proj.bias" if architecture.has_qkv_bias(args, tensors) else ".bias")
         needed = {part.stored: part for part in self.parts.values() if not part.stored.endswith(tuple(zeros))}
         for place, part in needed.items():
             if place not in tensors:

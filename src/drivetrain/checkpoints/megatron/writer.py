@@ -104,11 +104,9 @@ class TorchDistWriter:
             if self._stacked:
                 prefix, front, counts = match[1], [int(match[2])], [self.spec.num_layers]
             if self.spec.moe and (expert := re.search(r"(?<=experts\.)\d+", rest)):
-                rest, front, counts = (
-                    rest.replace(expert[0], "experts", 1),
-                    [*front, int(expert[0])],
-                    [*counts, self.spec.moe.num_experts],
-                )
+                rest = rest.replace(expert[0], "experts", 1)
+                front.append(int(expert[0]))
+                counts.append(self.spec.moe.num_experts)
             stored = prefix + rest
         return stored, front, counts
 

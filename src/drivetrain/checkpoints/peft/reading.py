@@ -150,11 +150,8 @@ def _fits(name: str, size: tuple[int, ...], sizes: dict[str, tuple[int, ...]]) -
 def _token_ids(settings: dict[str, Any], name: str, count: int) -> list[int]:
     """The ids of the embedding's or head's rows that the adapter has trained."""
     ids: Any = settings.get("trainable_token_indices")
-    ids = (
-        next((each for key, each in ids.items() if key.endswith(module_kind(name))), None)
-        if isinstance(ids, dict)
-        else ids
-    )
+    if isinstance(ids, dict):
+        ids = next((each for key, each in ids.items() if key.endswith(module_kind(name))), None)
     are_ids = isinstance(ids, list) and all(type(each) is int and 0 <= each < 2**24 for each in ids)
     if not (are_ids and len(ids) == count > 0):
         raise InputError(f"trainable_token_indices in {ADAPTER_CONFIG} does not list the {count} rows of {name}")

@@ -68,10 +68,8 @@ def trained_changes(trained: dict[str, Tensor], lora: LoraConfig, spec: ModelSpe
     stems = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
     pairs = {f"{s}.weight": (trained[f"{s}.lora_A.weight"], trained[f"{s}.lora_B.weight"] * lora.scale) for s in stems}
     whole = {name: tensor for name, tensor in trained.items() if name == SCORE or name.startswith(VISION)}
-    changes, ids = (
-        AdapterWeights(turned_factors(pairs, spec), whole=whole, unties=HEAD in pairs),
-        list(spec.trained_ids),
-    )
+    changes = AdapterWeights(turned_factors(pairs, spec), whole=whole, unties=HEAD in pairs)
+    ids = list(spec.trained_ids)
     for name in TABLES[: 1 if spec.num_labels else 2] if ids else ():
         own, shared = (each.replace(".weight", ".token_rows.weight") for each in (name, EMBEDDING))
         changes.rows[name] = ids, before(name)[ids].float() + trained.get(own, trained[shared])
