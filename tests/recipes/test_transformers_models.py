@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import drivetrain
 from drivetrain.commands import verify
+from drivetrain.engine.reverse_kl import TeacherHead
 from drivetrain.errors import InputError
 from tests.support import tiny, zoo
 from tests.support.marks import slow
@@ -135,6 +136,15 @@ def test_added_tokens_grow_the_embedding_and_a_biased_head(config, tmp_path):
     folder = zoo.make_model(tmp_path / "base", "phi", vocab_size=len(tiny.make_tokenizer()))
     result = drivetrain.sft(config | {"model.source": folder, "model.add_tokens": ["<a>", "<b>"]})
     assert len(zoo.oracle(result.model).lm_head.bias) == len(tiny.make_tokenizer()) + 2
+
+
+def test_a_teacher_with_a_biased_head_has_logits_for_added_tokens(tmp_path):
+    folder = zoo.make_model(tmp_path / "base", "phi", vocab_size=(known := len(tiny.make_tokenizer())))
+    source = tiny.make_engine(folder, model={"add_tokens": ["<a>", "<b>"]}).source
+    states = torch.randn(3, source.spec.hidden_size)
+    stored = zoo.oracle(folder).lm_head(states)
+    expected = torch.cat([stored, stored.mean(1, keepdim=True).expand(-1, 2)], 1)
+    torch.testing.assert_close(TeacherHead(source).logits(states, range(known + 2)), expected)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "nemotron_h"])

@@ -160,9 +160,8 @@ class ModelSource(SourceConfig):
 
     def tensor(self, name: str) -> Tensor:
         """One canonical tensor, as training starts."""
-        self.open()
-        initial = self.initial
-        return initial.merged(name, initial.unmerged(name))
+        read = self.reader()
+        return read(name, canonical_shapes(self.spec)[name])
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each canonical tensor in turn, as training starts."""
