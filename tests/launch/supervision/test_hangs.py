@@ -17,6 +17,7 @@ import torch
 import drivetrain
 from drivetrain import RunError
 from drivetrain.activity import SAVING_THREAD, current, phase
+from drivetrain.checkpoints.sharded import Snapshot
 from drivetrain.config.loading import load_config
 from drivetrain.generation.inference_model import InferenceModel
 from drivetrain.launch.start import launch
@@ -102,6 +103,19 @@ def slow_but_moving(mesh):
 
 def test_waiting_for_a_rank_that_works_is_no_hang(model):
     assert timed(slow_but_moving, model, workers=2) == "done"
+
+
+def test_waiting_for_a_save_that_works_is_no_hang(config, monkeypatch):
+    save = Snapshot.save
+
+    def save_slowly(*arguments):
+        for _ in range(25):
+            time.sleep(0.1)
+            time.sleep(0.11)
+        save(*arguments)
+
+    monkeypatch.setattr(Snapshot, "save", save_slowly)
+    assert drivetrain.sft(config, {"train.steps": 1, "run.timeout": 3, "run.max_restarts": 0}).model
 
 
 def test_waiting_for_a_compiler_that_works_is_no_hang():

@@ -99,7 +99,7 @@ def _stack(thread: int) -> tuple[list[FrameType], bool]:
     if not (own := stacks.pop(thread, [])):  # it has ended
         return [], False
     for saver in (each for each in threading.enumerate() if each.name == SAVING_THREAD and each.ident in stacks):
-        if current.phase == "saving" and own[0].f_code.co_name == "wait":
+        if current.phase == "saving" and own[0].f_code.co_filename == threading.__file__:  # in `wait` or `join`
             return stacks[saver.ident or 0] + own, True
     if own[0].f_code.co_name == "_engine_run_backward":  # a GPU's runs in a thread of torch's
         own[:0] = (f for stack in stacks.values() if stack[-1].f_code.co_filename.startswith(_TORCH) for f in stack)
