@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,8 +39,8 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, mesh: Mesh, incidents: Incidents) -> None:
         self.folder, self.mesh, self.incidents = folder, mesh, incidents
         self._cost: SaveCost | None = None
-        self._saving: Future[None] | None = None
         self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None  # of the last save, until `finish` raises it
         self._failed = 0  # saves in a row
         self.last_saved: int | None = None
         """The step of the last checkpoint that is known to be whole."""
@@ -92,8 +91,7 @@ class Checkpoints:
         except RunError:
             self._failed += 1
         began = time.perf_counter()
-        snapshot, self._saving = policy.snapshot(dict(extras)), Future()
-        arguments = self._saving, snapshot, step, spare, prune, began
+        arguments = policy.snapshot(dict(extras)), step, spare, prune, began
         self._thread = threading.Thread(target=self._save, args=arguments, name=SAVING_THREAD, daemon=True)
         self._thread.start()
         if self._failed + 1 >= _MOST_FAILED and not last:
@@ -102,10 +100,11 @@ class Checkpoints:
     @phase("saving")
     def finish(self) -> None:
         """Waits for the save that is under way, and raises its error."""
-        saving, self._saving = self._saving, None
-        if saving and self._thread:
+        if self._thread:
             self._thread.join()  # one that still frees its tensors as Python exits aborts the process
-            saving.result()
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def close(self) -> None:
         """Waits for the last step's save, and prunes."""
@@ -116,7 +115,7 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raises at once any error that the other ranks do not know of, as they would wait for this one."""
-        if self._saving and self._saving.done() and not isinstance(self._saving.exception(), RunError | None):
+        if not isinstance(self._error, RunError | None):
             self.finish()
 
     def join(self) -> None:
@@ -124,9 +123,7 @@ class Checkpoints:
         if self._thread and self.mesh.world.size == 1:
             self._thread.join()
 
-    def _save(
-        self, outcome: Future[None], snapshot: Snapshot, step: int, spare: bool, prune: bool, began: float
-    ) -> None:
+    def _save(self, snapshot: Snapshot, step: int, spare: bool, prune: bool, began: float) -> None:
         blocked = time.perf_counter() - began
         try:
             snapshot.save(self.folder.checkpoint(step), self.mesh.checkpoint_group, self.folder.metrics)
@@ -140,9 +137,7 @@ class Checkpoints:
         except BaseException as error:
             if isinstance(error, RunError):
                 self.incidents.warn("unsaved", step, f"step {step} was not saved: {error}")
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+            self._error = error
 
     def _tidy(self, step: int, spare: bool, prune: bool) -> None:
         try:
