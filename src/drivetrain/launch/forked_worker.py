@@ -4,8 +4,8 @@ import importlib
 import multiprocessing
 import os
 import sys
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 import psutil
@@ -55,15 +55,14 @@ class ForkedWorker:
             wait_to_be_ended()
         self.rank, self.alone, self._process = rank, alone, psutil.Process(pid)
         self._pipes = Pipes([ours], config, name)
-        self._code: int | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
-        if not self._ended(DYING_SECONDS * (self.alone and not error)):
+        if self._exit_code(DYING_SECONDS * (self.alone and not error)) is None:
             kill([*descendants(self._process.pid), self._process])
-            self._ended(DYING_SECONDS)
+            self._exit_code(DYING_SECONDS)
         kill(self._pipes.helpers)
         for end in (*self._pipes.ends, self._theirs):
             end.close()
@@ -71,19 +70,13 @@ class ForkedWorker:
     def poll(self) -> list[Event]:
         """Waits a moment for the rank's next event, which may be its death."""
         self._pipes.tend(self._process.pid)
-        ended, (end,) = self._ended(0), self._pipes.ends
-        if end.poll(0 if ended else 0.1):
+        code, (end,) = self._exit_code(0), self._pipes.ends
+        if end.poll(0.1 if code is None else 0):
             return [end.recv()]
-        return [] if self._code is None else [self._pipes.death(self.rank, self._code)]
+        return [] if code is None else [self._pipes.death(self.rank, code)]
 
-    def _ended(self, patience: float) -> bool:
-        """Whether the process has exited, after waiting up to `patience` seconds."""
-        deadline = time.monotonic() + patience
-        while self._code is None:
-            if (waited := os.waitpid(self._process.pid, os.WNOHANG))[0]:
-                self._code = os.waitstatus_to_exitcode(waited[1])
-            elif time.monotonic() >= deadline:
-                return False
-            else:
-                time.sleep(0.01)
-        return True
+    def _exit_code(self, patience: float) -> int | None:
+        """The process's exit code, or None if it still runs after `patience` seconds."""
+        with suppress(psutil.TimeoutExpired):
+            return self._process.wait(patience)
+        return None

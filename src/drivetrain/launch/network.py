@@ -27,14 +27,10 @@ def outward_address(hosts: Iterable[str]) -> str | None:
     """The source address for the first of these hosts that is not reached over loopback, or else loopback's."""
     found = None
     for address in filter(None, map(source_address, hosts)):
-        if not is_loopback(address):
+        if not ipaddress.ip_address(address).is_loopback:
             return address
         found = address
     return found and ("::1" if ":" in found else "127.0.0.1")
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
 
 
 def interface_of(address: str) -> str | None:
