@@ -5,10 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from statistics import fmean
-
-import numpy as np
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.console import log, plural
@@ -92,15 +90,12 @@ class SelfplayDataset(BatchSource):
         self.trees_per_sentence = fmean(len(self._directions(each)) for each in self.directions)
         self.epoch_size = sum(len(self.texts[each]) - self._held[each] for each in sources)
         self.batches_per_epoch = self.epoch_size / config.selfplay.sentences
-        self._orders: dict[Language, tuple[int, np.ndarray]] = {}
-        self._cached: tuple[int, list[Example]] = (0, [])
+        self._order = lru_cache(len(sources))(permutation)  # keeps each language's for its current epoch
 
     def batch(self, number: int) -> list[Example]:
         """The sentences of a round, counted from 1."""
-        if self._cached[0] != number:
-            size = self.config.selfplay.sentences
-            self._cached = number, [self._sentence(at) for at in range((number - 1) * size, number * size)]
-        return self._cached[1]
+        size = self.config.selfplay.sentences
+        return [self._sentence(at) for at in range((number - 1) * size, number * size)]
 
     def first_examples(self, number: int) -> Iterator[Example]:
         if self.cold and self.config.cold.trains:
@@ -141,9 +136,7 @@ class SelfplayDataset(BatchSource):
         source, lines, held = direction.source, self.texts[direction.source], self._held[direction.source]
         epoch, at = divmod(turn * sources.count(source) + sources[:place].count(source), len(lines) - held)
         if self.config.data.shuffle:
-            if self._orders.get(source, (-1,))[0] != epoch:
-                self._orders[source] = epoch, permutation(len(lines) - held, seed, "sentences", source.code, epoch)
-            at = self._orders[source][1][at]
+            at = self._order(len(lines) - held, seed, "sentences", source.code, epoch)[at]
         if held:  # it steps over the held-out lines before it
             at += min(at // (len(lines) // held - 1), held)
         origin, text = lines[at]
