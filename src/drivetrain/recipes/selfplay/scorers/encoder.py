@@ -10,6 +10,7 @@ from torch import Tensor
 
 from drivetrain.data.chat.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from drivetrain.errors import InputError
+from drivetrain.model.transformers_backbone.build import quietly
 from drivetrain.recipes.selfplay.scorers.stored import Weights, reading, refuse_unexpected
 
 TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "s*.model"]
@@ -24,14 +25,10 @@ def build(kind: Any, config: Any, weights: Weights, dtype: torch.dtype, unused: 
     # Old versions of transformers saved these constants.
     weights = {k: v for k, v in weights.items() if not k.endswith((".position_ids", ".token_type_ids"))}
     options |= {"config": config, "state_dict": weights, "dtype": dtype, "output_loading_info": True}
-    verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
-    logging.set_verbosity_error()  # or it prints a table of what the errors below say
-    try:
-        with reading("its config and weights"), torch.random.fork_rng(devices=[]):
-            model, report = kind.from_pretrained(None, ignore_mismatched_sizes=True, **options)
-    finally:
-        logging.set_verbosity(verbosity)
+    # Quietly, or it prints a table of what the errors below say.
+    with quietly(), reading("its config and weights"), torch.random.fork_rng(devices=[]):
+        model, report = kind.from_pretrained(None, ignore_mismatched_sizes=True, **options)
     missing, unexpected = (
         [key for key in report[fault] if key.split(".")[0] != unused] for fault in ("missing_keys", "unexpected_keys")
     )
