@@ -9,14 +9,13 @@ from drivetrain.activity import phase
 from drivetrain.config.rollouts import RewardConfig, function_name
 from drivetrain.data.prompt import Prompt
 from drivetrain.engine.hardware import ComputeSettings
-from drivetrain.errors import SaveAndAbort
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.rollouts.groups import Column, Rollout, RolloutBatch
 from drivetrain.rollouts.rewards.classifier import LoadFrozen, RewardModel
 from drivetrain.rollouts.rewards.function import RewardFunction, environment_scores
 from drivetrain.rollouts.task import Task
-from drivetrain.rollouts.tools.episodes import Episodes
+from drivetrain.rollouts.tools.episodes import Episodes, on_rank0
 
 _ENVIRONMENT = "get_reward()"
 
@@ -36,17 +35,10 @@ class RewardFunctions:
     @phase("the rewards")
     def __call__(self, batch: RolloutBatch, state: Any, episodes: Episodes | None = None) -> RolloutBatch:
         """The batch with their scores, and with what they logged. `state` is their `trainer_state`."""
-        try:
-            found = self._on_this_rank(batch.rollouts, state, episodes)
-        except SaveAndAbort as error:
-            self.world.broadcast_object(str(error))
-            raise
-        result: Any = self.world.broadcast_object(found)
-        if isinstance(result, str):
-            raise SaveAndAbort(result)
-        return replace(batch, columns=batch.columns | result[0], logged=result[1])
+        columns, logged = on_rank0(self.world, lambda: self._scores(batch.rollouts, state, episodes))
+        return replace(batch, columns=batch.columns | columns, logged=logged)
 
-    def _on_this_rank(
+    def _scores(
         self, rollouts: list[Rollout], state: Any, episodes: Episodes | None
     ) -> tuple[dict[str, Column], dict[str, float]]:
         columns = {name: function(rollouts, state) for name, function in zip(self.names, self.functions, strict=False)}

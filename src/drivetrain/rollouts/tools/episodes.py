@@ -30,6 +30,19 @@ _POLL_SECONDS = 0.5
 Key = tuple[int, int]
 
 
+def on_rank0(world: Group, job: Callable[[], Any]) -> Any:
+    """Runs a job on the first rank. Every rank gets its result, or raises its error."""
+    try:
+        own = job() if world.rank == 0 else None
+    except InputError as error:
+        own = LateInputError(str(error))
+    except SaveAndAbort as error:
+        own = error
+    if isinstance(outcome := world.broadcast_object(own), SaveAndAbort):
+        raise own or outcome  # only the first rank's has its cause
+    return outcome
+
+
 class Episodes(Turns):
     """The tools' side of decoding. All ranks make the same calls, and raise any error together."""
 
@@ -45,7 +58,7 @@ class Episodes(Turns):
         """Starts each prompt's episodes, and returns the prompt of each, with what its environment has added."""
         self._samples, self._patience = 1 if self.toolbox.factories else samples, _PATIENCE
         each = [prompt for prompt in prompts for _ in range(samples)]
-        changed = self._on_rank0(partial(self._start, each))
+        changed = on_rank0(self.world, partial(self._start, each))
         return [
             replace(prompt, **changes) if changes else prompt for prompt, changes in zip(each, changed, strict=True)
         ]
@@ -53,11 +66,11 @@ class Episodes(Turns):
     def exchange(self, stopped: list[Reply], busy: bool) -> dict[Key, list[int]] | None:
         by_rank = self.world.all_gather_object((stopped, busy))
         replies = {reply.key: reply for theirs, _ in by_rank for reply in theirs}
-        return self._on_rank0(partial(self._exchange, replies, any(theirs for _, theirs in by_rank)))
+        return on_rank0(self.world, partial(self._exchange, replies, any(theirs for _, theirs in by_rank)))
 
     def finish(self, replies: list[Reply]) -> list[Transcript]:
         """Each episode's transcript, given its whole reply."""
-        return self._on_rank0(partial(self._finish, replies))
+        return on_rank0(self.world, partial(self._finish, replies))
 
     def rewards(self) -> list[Any] | None:
         """On the first rank, what each environment's `get_reward` returns, or None if none has that."""
@@ -69,17 +82,6 @@ class Episodes(Turns):
         """Ends the threads."""
         for worker in (*(each.worker for each in self.episodes), *(w for pool in self._idle.values() for w in pool)):
             worker.close()
-
-    def _on_rank0(self, job: Callable[[], Any]) -> Any:
-        """The job's result on every rank, or its error."""
-        outcome: Any = None
-        try:
-            outcome = job() if self.world.rank == 0 else None
-        except (InputError, SaveAndAbort) as error:
-            outcome = (LateInputError if isinstance(error, InputError) else SaveAndAbort)(str(error))
-        if isinstance(outcome := self.world.broadcast_object(outcome), SaveAndAbort):
-            raise outcome
-        return outcome
 
     def _start(self, prompts: list[Prompt]) -> list[dict[str, Any]]:
         """Makes the episodes, and returns what changes in each one's prompt."""
