@@ -127,9 +127,7 @@ def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: RowCon
         return _WithRow(**{field.name: getattr(example, field.name) for field in fields(example)}, row=row)
 
     task = Task(config.reward, config.online, config.data, source)
-    data = cast(
-        TaskDataset, TaskDataset.read(config, RowConverter(with_row, convert.renderer, (convert.inputs, "row")))
-    )
+    data = TaskDataset.read(config, RowConverter(with_row, convert.renderer, (convert.inputs, "row")))
     data.task, data.held_out = task, {}
     for name, examples in (("valid", data.valid), ("test", data.test)):
         rows = ((each.origin, each.row) for each in cast(Sequence[_WithRow], examples))

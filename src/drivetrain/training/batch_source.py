@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, count, islice
 from types import MappingProxyType
-from typing import Protocol
+from typing import Protocol, Self
 
 from drivetrain.checkpoints.megatron.optimizer import MegatronOptimizer
 from drivetrain.config.recipe import RecipeConfig
@@ -82,7 +82,7 @@ class RowDataset(BatchSource):
         self.epoch_size, self.batches_per_epoch = sum(self.order.counts), float(self.order.steps_per_epoch)
 
     @classmethod
-    def read(cls, config: RecipeConfig, convert: Convert) -> "RowDataset":
+    def read(cls, config: RecipeConfig, convert: Convert) -> Self:
         return cls(config, load_dataset(config.data, convert, config.train.seed))
 
     def __iter__(self) -> Iterator[Example]:

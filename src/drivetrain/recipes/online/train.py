@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 from drivetrain.checkpoints.compatible import compatible_source
 from drivetrain.checkpoints.source import ModelSource
@@ -35,7 +34,7 @@ from drivetrain.training.run import Run
 
 def read(config: OnlineConfig, source: ModelSource) -> TaskDataset:
     task = Task(config.reward, config.online, config.data, source)
-    data = cast(TaskDataset, TaskDataset.read(config, task.converter))
+    data = TaskDataset.read(config, task.converter)
     data.typical = data.data.one_of_each("columns", lambda prompt: (*prompt.row, bool(row_answer(prompt.row))))
     data.task = task
     return data
