@@ -145,7 +145,8 @@ def test_self_play_stops_in_its_cold_start_and_within_a_search(config_of, tmp_pa
     signalling(monkeypatch, TreeSearch, "__call__", 1, signal.SIGINT)
     code, _, messages = cli("selfplay", config)
     assert (code, "In the cold start: Step 3 is saved" in messages) == (130, True)
-    assert (cli("selfplay", config)[0], len(drivetrain.trees(config["run.dir"]))) == (130, 5)
+    # The first group is saved. Of search.trees = 5 it has 4, as the two trees of a sentence stay together.
+    assert (cli("selfplay", config)[0], len(drivetrain.trees(config["run.dir"]))) == (130, 4)
     assert_undisturbed(drivetrain.selfplay(config).folder, whole.folder)
 
 
