@@ -165,6 +165,18 @@ def test_generate_under_torchrun_writes_once(model, tmp_path):
     assert [line["completions"][0]["tokens"] for line in tiny.metrics(tmp_path, "out.jsonl")] == [expected.tokens]
 
 
+def test_a_command_under_torchrun_ends_gloo_s_threads_before_it_exits(model, tmp_path):
+    (script := tmp_path / "command.py").write_text(
+        "from pathlib import Path\n"
+        "from drivetrain.cli.main import main\n"
+        "assert main() == 0\n"
+        "assert not any('gloo_run' in name.read_text() for name in Path('/proc/self/task').glob('*/comm'))\n"
+    )
+    words = tiny.words("generate", model, {"prompt": "the cat", "max-new-tokens": 2, "parallel.pp": 2})
+    ((code, messages),) = torchrun([sys.executable, script, *words])
+    assert code == 0, messages
+
+
 def test_ray_names_what_it_lacks_within_the_deadline(config, cluster, cli):
     for flags, message in [
         ({"parallel.workers": 5}, "they need 5 CPUs, and 4 of its 4 are free"),

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch.distributed as dist
 
+from drivetrain.activity import current
 from drivetrain.config.recipe import LaunchedConfig
 from drivetrain.engine.hardware import available_cores, device_count, device_type, devices_name
 from drivetrain.errors import InputError, RunError, first_line
@@ -57,7 +58,10 @@ def run(job: Job[Result], dims: ParallelDims, config: LaunchedConfig, attempts: 
             own = TimedStore(store.store.clone(), store.host, store.patience)  # type: ignore[attr-defined]
             board = StatusBoard(own, rank, dims.processes)
             with guarded(rank, dims.processes, config.timeout, attempts.record, name, board):
-                return job(join(store.store))
+                result = job(join(store.store))
+                if current.command:  # a program of the user's may go on using the group
+                    dist.destroy_process_group()  # a gloo thread that frees a tensor as Python exits aborts the process
+            return result
 
         attempts.limit = 0  # only new processes can form new groups
         return attempts.run(attempt, lambda: not rank)
