@@ -44,7 +44,7 @@ from drivetrain.training.monitoring.incidents import Incidents
 from drivetrain.training.monitoring.metrics import MetricsLog, StepLog, finite, not_finite
 from drivetrain.training.monitoring.progress import display, summary
 from drivetrain.training.monitoring.sinks import check_sinks, sinks
-from drivetrain.training.monitoring.summary import log_exports, log_start, log_summary
+from drivetrain.training.monitoring.summary import log_start, log_summary
 from drivetrain.training.recipe import Recipe
 from drivetrain.training.roles import RemoteReference, Roles, RoleStart
 from drivetrain.training.rounds import Round
@@ -112,7 +112,7 @@ class Run:
         self._update: Update | None = None
         self._round: Round | None = None
         self._logged: Metrics = {}
-        log_start(config, source, data, self.compute, mesh.dims, self.step, self.total_steps)
+        log_start(self)
 
     def policy(self) -> Engine:
         """The model to train, as the last checkpoint left it."""
@@ -398,6 +398,4 @@ class Run:
             self.folder.finish()
         self.mesh.world.barrier()
         again = float(train_loss(self.data.step_batch(self.data.start_step + 1))["loss"]) if train_loss else None
-        taken = self.total_steps - self.data.start_step
-        log_summary(self.metrics, clock, taken, policy.updates, self.idle_reason, again)
-        log_exports(self.folder)
+        log_summary(self, clock, again)

@@ -1,38 +1,28 @@
 """What a run says as it starts and as it ends."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drivetrain.checkpoints.description import cautions, describe, notes
 from drivetrain.checkpoints.locate import adapter_beside
-from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.model import RopeConfig
-from drivetrain.config.recipe import RecipeConfig
 from drivetrain.console import log, plural
-from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.model.canonical import canonical_shapes
 from drivetrain.model.lora import is_adapter
-from drivetrain.parallel.dims import ParallelDims
-from drivetrain.training.batch_source import BatchSource
-from drivetrain.training.folder import RunFolder
 from drivetrain.training.monitoring.clock import Clock
 from drivetrain.training.monitoring.incidents import INCIDENTS
-from drivetrain.training.monitoring.metrics import MetricsLog
 from drivetrain.training.monitoring.progress import duration
+
+if TYPE_CHECKING:
+    from drivetrain.training.run import Run
 
 _DIVERGED = 1.25  # times its first value, for a loss that training is meant to lower
 
 
-def log_start(
-    config: RecipeConfig,
-    source: ModelSource,
-    data: BatchSource,
-    compute: ComputeSettings,
-    dims: ParallelDims,
-    step: int,
-    total: int,
-) -> None:
-    """Says what the run is about to do, from after `step` up to `total`, and warns of settings that look unintended."""
+def log_start(run: "Run") -> None:
+    """Says what the run is about to do, and warns of settings that look unintended."""
+    config, source, data, compute, dims = run.config, run.source, run.data, run.compute, run.mesh.dims
+    step, total = run.step, run.total_steps
     spec, lora, epochs = source.spec, config.lora, total / (data.batches_per_epoch * config.steps_per_round)
     data.announce(epochs, spec.context_length)
     if not (config.optim.lr or config.vision.lr):
@@ -65,14 +55,13 @@ def log_start(
     log.info(f"{steps}, {epochs:.3g} {'epoch' if epochs == 1 else 'epochs'}{resuming}")
 
 
-def log_summary(
-    metrics: MetricsLog, clock: Clock, total: int, updates: int, idle_reason: str, again: float | None
-) -> None:
-    """Says how the run's `total` steps went. `again` is the final loss on the examples of the first step."""
-    if steps := metrics.steps():
+def log_summary(run: "Run", clock: Clock, again: float | None) -> None:
+    """Says how the run went. `again` is the final loss on the examples of the first step."""
+    folder, lines, total = run.folder, run.metrics.lines, run.total_steps - run.data.start_step
+    if steps := run.metrics.steps():
         seconds, tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
         speed, first = f"in {duration(seconds)}, at {tokens / seconds:,.0f} tokens/s", steps[0]["loss"]
-        log.info(f"Finished {plural(total, 'step')} {speed}.{_change(metrics.lines, first, again)}")
+        log.info(f"Finished {plural(total, 'step')} {speed}.{_change(lines, first, again)}")
         if first is not None and again is not None and not again <= _DIVERGED * first + 0.1:
             log.warning(
                 f"the run has diverged: the loss on its first step's examples rose from {first:.4f} to {again:.4f}. "
@@ -84,17 +73,13 @@ def log_summary(
         log.info(f"Of {duration(whole)} in all, it lost {', '.join(shares)}.")
     if skips := sum("skipped" in line for line in steps):
         log.warning(f"{skips:,} of the {plural(total, 'step')} had bad numbers and made no update; see {INCIDENTS}")
-    if idle := total - updates - skips:
-        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {idle_reason}")
-
-
-def log_exports(folder: RunFolder) -> None:
-    """Says where a finished run's models are."""
+    if idle := total - run.policy().updates - skips:
+        log.warning(f"{idle:,} of the {plural(total, 'step')} made no update, because {run.idle_reason}")
     if folder.best_export:
         log.info(f"The best model by validation is in {folder.best_export}")
     if (adapter := adapter_beside(folder.model)).exists():
         log.info(f"The adapter is in {adapter}")
-    if folder.config.run.export_merged:
+    if run.config.run.export_merged:
         log.info(f"The model is in {folder.model}")
 
 
