@@ -65,12 +65,12 @@ def measure(case: dict, folder: Path, shards: int, steps: int) -> None:
             mesh.world.barrier()
             began = time.perf_counter()
             engine.forward_backward(examples, CrossEntropyLoss())
-            gradients = engine.weights.reduce_gradients()
+            gradients = engine.model.reduce_gradients()
             mesh.world.barrier()
             result["seconds"].append(time.perf_counter() - began)
             first = first or gradients
             difference = {name: gradient - first[name] for name, gradient in gradients.items()}
-            result["error"] = (engine.weights.norm(difference) / engine.weights.norm(first)).item()
+            result["error"] = (engine.model.norm(difference) / engine.model.norm(first)).item()
     if mesh.is_rank0:
         (folder / "results.json").write_text(json.dumps(results))
     dist.destroy_process_group()

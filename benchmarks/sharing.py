@@ -30,7 +30,7 @@ def measure(config: PretrainConfig, folder: Path, file_mib: int, mesh: Mesh) -> 
     source, compute = ModelSource(config.model), ComputeSettings(torch.device("cpu"), "fp32", 64)
     engine = Engine(source, compute, LrSchedule(config.optim, 1), mesh=mesh)
     tasks = (
-        lambda: engine.weights.load_weights(source.reader(), drawn=True),
+        lambda: engine.model.load_weights(source.reader(), drawn=True),
         lambda: engine.export(folder / "model", ExportSettings("bfloat16")),
         lambda: with_shared_hashing(mesh.world, lambda: checksums(weight_files(folder / "model"))),
     )

@@ -161,7 +161,7 @@ def gradients(monkeypatch):
     found, update = [], Engine._update
 
     def recording(self, gradients, *rest):
-        found.append({name: grad.clone() for name, grad in self.weights.gather_to_rank0(gradients)})
+        found.append({name: grad.clone() for name, grad in self.model.gather_to_rank0(gradients)})
         return update(self, gradients, *rest)
 
     monkeypatch.setattr(Engine, "_update", recording)

@@ -37,7 +37,7 @@ def trained(folder, **model):
 
 
 def weights(engine):
-    return canonical(engine.weights.stages[0], engine.weights.masters)
+    return canonical(engine.model.stages[0], engine.model.masters)
 
 
 def edit_weights(folder, change):
@@ -76,7 +76,7 @@ def test_old_config_spellings_are_read_and_written(copy_of, variant, tmp_path):
     old = {"rope_theta": 777.0, "rope_scaling": None if variant == "qwen2" else scaling, "torch_dtype": "float32"}
     tiny.edit_json(folder / "config.json", rope_parameters=..., dtype=..., layer_types=..., **old)
     engine = tiny.make_engine(folder)
-    assert engine.weights.spec.rope == rope | {"rope_theta": 777.0}
+    assert engine.model.spec.rope == rope | {"rope_theta": 777.0}
     assert_same_logits(engine, folder)
     engine.export(tmp_path / "out")
     tiny.edit_json(tmp_path / "out" / "config.json", rope_parameters=...)  # what an old reader sees

@@ -82,7 +82,7 @@ def test_the_next_update_is_that_of_torchs_adam_with_that_state(real, onward, tm
 
     def recording(engine, gradients, *arguments):
         seen.update(
-            {name: shard.view.clone() for name, shard in engine.weights.shards(gradients).items() if name not in seen}
+            {name: shard.view.clone() for name, shard in engine.model.shards(gradients).items() if name not in seen}
         )
         return update(engine, gradients, *arguments)
 
@@ -111,7 +111,7 @@ def test_the_state_reaches_the_device(real, device):
     source, state = opened(real / "gpt_tp2/ckpt")
     engine = Engine(source, ComputeSettings(choose_device(device), "fp32", 64), LrSchedule(OptimConfig(), 20))
     engine.take_over(state.read, state.steps)
-    held = state_of(engine.weights, engine.optimizer)
+    held = state_of(engine.model, engine.optimizer)
     for kind in ("model", "exp_avg", "exp_avg_sq"):
         for name in source.weights.parts:
             assert torch.equal(held[kind][name].view.cpu(), state.read(kind, name)), (kind, name)

@@ -17,9 +17,9 @@ LORA = {"rank": 3, "dropout": 0.3}
 def step(folder, settings, mesh=None, device="cpu"):
     """The gradients of the second step, at which no adapter's is zero."""
     engine = tiny.make_engine(folder, device, 120, mesh=mesh, **settings)
-    if engine.weights.lora:
+    if engine.model.lora:
         with torch.no_grad():
-            for name, shard in engine.weights.shards(engine.weights.optimized).items():
+            for name, shard in engine.model.shards(engine.model.optimized).items():
                 shard.view.add_(0.05 * name.endswith("lora_B.weight"))
     engine.forward_backward(tiny.random_examples(6, replies=2), CrossEntropyLoss())
     assert not tiny.fell_back(engine)
@@ -64,7 +64,7 @@ def test_and_under_a_layout(model_of, layout):
 
 def test_only_the_first_layers_run_twice(model):
     engine, calls = tiny.make_engine(model, recompute=True, recompute_layers=2), []
-    for index, block in enumerate(engine.weights.stages[0].blocks):
+    for index, block in enumerate(engine.model.stages[0].blocks):
         block.mixer.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
     engine.forward_backward(tiny.random_examples(2), CrossEntropyLoss())
     assert calls == [0, 1, 2, 1, 0]
@@ -79,7 +79,7 @@ def test_an_input_is_fetched_while_the_next_layer_runs_backward(model, monkeypat
         copy(saved, destinations, sources)
 
     monkeypatch.setattr(offload._Offloaded, "_copy", recorded)
-    for index, block in enumerate(engine.weights.stages[0].blocks):
+    for index, block in enumerate(engine.model.stages[0].blocks):
         block.mixer.register_forward_pre_hook(lambda *_, index=index: events.append(index))
     engine.forward_backward(tiny.random_examples(2), CrossEntropyLoss())
     assert events == ["out", 0, "out", 1, "out", 2, "in", 2, "in", 1, 0]

@@ -29,13 +29,13 @@ def wide(tmp_path_factory):
 
 
 def weights_of(engine):
-    return {name: x.clone() for name, x in engine.weights.gather_to_rank0(engine.weights.masters)}
+    return {name: x.clone() for name, x in engine.model.gather_to_rank0(engine.model.masters)}
 
 
 def stepped(folder, mode, steps, mesh=None, lr=1e-3, **settings):
     """The weights before and after some steps with gradients that are drawn for each canonical tensor."""
     engine = tiny.make_engine(folder, mesh=mesh, optim=OptimConfig(lr=lr, schedule="constant", **mode), **settings)
-    before, weights = weights_of(engine), engine.weights
+    before, weights = weights_of(engine), engine.model
     for step in range(steps):
         gradients = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in weights.optimized.items()}
         for name, shard in weights.shards(gradients).items():
@@ -149,7 +149,7 @@ def test_8_bit_moments_load_under_another_layout(config, wide, tmp_path):
     drivetrain.sft(config, {"run.stop_at": 2, "parallel.tp": 2, "parallel.workers": 4, "train.micro_tokens": 20})
     moved = drivetrain.sft(config)
     assert losses(moved.folder) == pytest.approx(losses(whole.folder), rel=3e-3)
-    sizes = tiny.make_engine(wide).weights.canonical_shapes
+    sizes = tiny.make_engine(wide).model.canonical_shapes
     found, expected = (stored(run.folder / "checkpoints/step-000003", sizes) for run in (moved, whole))
     for group in MOMENTS:
         assert (found[group] - expected[group]).norm() < 0.1 * expected[group].norm()
@@ -159,8 +159,8 @@ def test_they_take_the_memory_that_is_documented(tmp_path):
     folder = tiny.make_model(tmp_path, hidden_size=128, intermediate_size=256, num_hidden_layers=1)
     engine = tiny.make_engine(folder, precision="bf16", optim=OptimConfig(**MODES["all"]))
     engine.forward_backward(tiny.random_examples(2), CrossEntropyLoss())
-    masters, state = engine.weights.masters.values(), engine.optimizer.state.values()
-    tensors = [*masters, *engine.weights.stages[0].parameters(), *(x.grad for x in masters)]
+    masters, state = engine.model.masters.values(), engine.optimizer.state.values()
+    tensors = [*masters, *engine.model.stages[0].parameters(), *(x.grad for x in masters)]
     tensors += [x for group in state for x in group.values()]
     size = sum({x.data_ptr(): x.nbytes for x in tensors}.values())
     assert size / sum(x.numel() for x in masters) == pytest.approx(2 + 4 + 2.125, rel=0.01)

@@ -109,7 +109,7 @@ def test_the_routers_losses_follow_megatrons_formulas(model_of, variant, over):
 @pytest.mark.parametrize(("variant", "depth"), [("qwen3", 1), ("llama-biased", 3)])
 def test_multi_token_prediction_equals_rolling_the_tokens(model_of, variant, depth):
     engine, oracle = engine_with(model_of(variant), depth), tiny.oracle(model_of(variant))
-    start, examples = dict(engine.weights.gather_to_rank0(engine.weights.masters)), samples(3, mask_eod=True)
+    start, examples = dict(engine.model.gather_to_rank0(engine.model.masters)), samples(3, mask_eod=True)
     own = {name: value.clone().requires_grad_() for name, value in start.items() if ".ahead." in name}
 
     def norm(x, name):
@@ -173,7 +173,7 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     engine = engine_with(
         model_of("qwen2-moe"), optim=OptimConfig(name="muon", lr=1e-2, weight_decay=0.3, clip=0.5, schedule="constant")
     )
-    start = {name: value.clone() for name, value in engine.weights.gather_to_rank0(engine.weights.masters)}
+    start = {name: value.clone() for name, value in engine.model.gather_to_rank0(engine.model.masters)}
     plain, theirs = ({name: value.clone() for name, value in start.items()} for _ in range(2))
     momenta = {name: torch.zeros_like(value) for name, value in start.items() if name.endswith("_proj.weight")}
     rest = [{"params": [v], "weight_decay": 0.3 * (v.ndim > 1)} for name, v in plain.items() if name not in momenta]
@@ -181,15 +181,15 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
     muon = torch.optim.Muon([theirs[name] for name in momenta], 1e-2, 0.3, adjust_lr_fn="match_rms_adamw")
     for step in range(3):
         engine.forward_backward(tiny.random_examples(9, step), CrossEntropyLoss())
-        gradients = engine.weights.reduce_gradients()
-        for name, gradient in engine.weights.gather_to_rank0(gradients):
+        gradients = engine.model.reduce_gradients()
+        for name, gradient in engine.model.gather_to_rank0(gradients):
             plain[name].grad = theirs[name].grad = gradient.clone()
         assert torch.nn.utils.clip_grad_norm_(plain.values(), 0.5) > 0.5
         for name, momentum in momenta.items():
             update = plain[name].grad + 0.95 * momentum.mul_(0.95).add_(plain[name].grad)
             plain[name].mul_(1 - 0.3e-2).sub_(1e-2 * plain_orthogonal(update))
         adam.step(), muon.step(), engine._update(gradients)
-    moved = {name: value - start[name] for name, value in engine.weights.gather_to_rank0(engine.weights.masters)}
+    moved = {name: value - start[name] for name, value in engine.model.gather_to_rank0(engine.model.masters)}
     tiny.assert_gradients_match(moved, {name: value - start[name] for name, value in plain.items()}, 1e-4)
     for name in momenta:  # torch's works in bf16
         assert (moved[name] - (theirs[name] - start[name])).norm() < 0.1 * moved[name].norm()
@@ -198,10 +198,10 @@ def test_muon_updates_each_matrix_alone_and_leaves_the_rest_to_adamw(model_of):
 def test_muon_changes_nothing_on_a_gradient_that_is_not_finite(model):
     engine = engine_with(model, optim=OptimConfig(name="muon", lr=1e-2, weight_decay=0.1))
     for poisoned in (False, True):
-        state = [*engine.weights.masters.values(), *engine.optimizer.moments["exp_avg"].values()]
+        state = [*engine.model.masters.values(), *engine.optimizer.moments["exp_avg"].values()]
         before = [tensor.clone() for tensor in state]
         engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
-        gradients = engine.weights.reduce_gradients()
+        gradients = engine.model.reduce_gradients()
         gradients["layers.1.mlp.down_proj.weight"][0, 0] += torch.nan if poisoned else 0
         engine._update(gradients)
         assert all(torch.equal(old, new) == poisoned for old, new in zip(before, state, strict=True))
@@ -215,7 +215,7 @@ def everything(pair, count, tuning, mesh=None):
     loss = CrossEntropyLoss(MOE if engine.source.spec.moe else None, 0.5, MtpConfig(depth=2, weight=0.7))
     metrics = engine.forward_backward(with_teacher(examples, top.__getitem__), loss)
     assert not tiny.fell_back(engine)
-    weights, gradients = engine.weights, engine.weights.reduce_gradients()
+    weights, gradients = engine.model, engine.model.reduce_gradients()
     found = [{name: tensor.numpy().copy() for name, tensor in weights.gather_to_rank0(gradients)}]
     with torch.no_grad():
         engine._update({name: (50 * master).sin() for name, master in weights.masters.items()})

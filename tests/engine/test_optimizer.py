@@ -28,18 +28,18 @@ def test_updates_equal_torch_adamw_with_clipping(model, clip, device):
         optimizer.zero_grad()
         engine.forward_backward(examples, CrossEntropyLoss())
         assert engine.step().metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
-    for name, weight in canonical(engine.weights.stages[0], engine.weights.masters).items():
+    for name, weight in canonical(engine.model.stages[0], engine.model.masters).items():
         torch.testing.assert_close(weight.cpu(), plain.get_parameter(name), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_non_finite_gradient_touches_nothing(model, bad, device):
     engine = tiny.make_engine(model, device, optim=OptimConfig(lr=1e-2, weight_decay=0.1))
-    before = {name: weight.clone() for name, weight in engine.weights.masters.items()}
+    before = {name: weight.clone() for name, weight in engine.model.masters.items()}
     engine.forward_backward(tiny.random_examples(3), CrossEntropyLoss())
-    engine.weights.masters["norm.weight"].grad[0] = bad
+    engine.model.masters["norm.weight"].grad[0] = bad
     assert not engine.step().applied
-    tiny.assert_identical(engine.weights.masters, before)
+    tiny.assert_identical(engine.model.masters, before)
     assert not any(moment.any() for moments in engine.optimizer.moments.values() for moment in moments.values())
 
 

@@ -177,7 +177,7 @@ def test_chat_remembers_until_it_is_cleared(model, cli, monkeypatch):
 @pytest.mark.usefixtures("kernels")
 def test_damaged_weights_are_reported_and_not_sampled(model):
     engine = tiny.make_engine(model)
-    engine.weights.stages[0].norm.weight.data[0] = torch.nan
+    engine.model.stages[0].norm.weight.data[0] = torch.nan
     for temperature in (0, 1):
         with pytest.raises(drivetrain.RunError, match="not finite"):
             decode(engine, requests(2), temperature=temperature, top_p=0.9)

@@ -105,7 +105,7 @@ def test_the_host_queues_a_step_before_it_reads_the_last(model, device, monkeypa
 
 def test_scores_that_are_not_finite_are_named(model, device):
     engine = paged(tiny.make_engine(model, device))
-    engine.weights.stages[0].norm.weight.data.fill_(torch.nan)
+    engine.model.stages[0].norm.weight.data.fill_(torch.nan)
     with pytest.raises(RetryableError, match="scores are not finite"):
         decode(engine, requests(3))
 

@@ -78,7 +78,7 @@ def test_training_with_shared_prefixes_and_windows(model_of, variant, name, stan
     stand_ins.calls.clear()
     engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
-    assert stand_ins.calls == [name] * engine.weights.spec.num_layers
+    assert stand_ins.calls == [name] * engine.model.spec.num_layers
 
 
 def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
@@ -89,7 +89,7 @@ def test_cudnn_takes_only_equally_long_sequences(model, stand_ins):
         tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model), examples)[1])
         assert set(stand_ins.calls) == {name}
     cpu = torch.device("cpu")
-    assert not PackedAttention(pack([], cpu).layout, engine.weights.spec, cpu).segments.dense
+    assert not PackedAttention(pack([], cpu).layout, engine.model.spec, cpu).segments.dense
 
 
 @pytest.mark.parametrize("fastest", NAMES)

@@ -71,7 +71,7 @@ def test_fla_is_given_a_packed_batch_in_its_own_terms(model_of, monkeypatch):
         tiny.random_examples(3, replies=2),
         (tiny.make_engine(model_of("qwen3.5")) for _ in range(2)),
     )
-    monkeypatch.setattr(engine, "_fast_path", lambda kind: using(["fla"]))
+    monkeypatch.setattr(engine, "_using_fast_kernels", lambda kind: using(["fla"]))
     for each in (plain, engine):
         each.forward_backward(examples, CrossEntropyLoss())
     assert {True, False} == set(calls)

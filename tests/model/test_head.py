@@ -35,7 +35,7 @@ def test_values_and_gradients(positions, chunk, kind, seed):
 
 
 def rows_computed(engine, examples, loss):
-    engine.weights.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
+    engine.model.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
     with mock.patch.object(head, "logsumexp", wraps=head.logsumexp) as spy:
         engine.forward_backward(examples, loss)
     return sum(len(call.args[0]) for call in spy.call_args_list)
@@ -75,7 +75,7 @@ def test_the_triton_kernels_give_the_references_gradients(model_of, triton_devic
 
 def in_chunks(folder, mesh):
     engine = tiny.make_engine(folder, mesh=mesh)
-    engine.weights.stages[-1].lm_head.chunk_logits = 13 * (tiny.VOCAB // 3)
+    engine.model.stages[-1].lm_head.chunk_logits = 13 * (tiny.VOCAB // 3)
     engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss())
     return {name: gradient.numpy() for name, gradient in tiny.gradients(engine).items()}
 

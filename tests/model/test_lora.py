@@ -91,10 +91,10 @@ def second_step(folder, lora, tuning, mesh=None):
     generator = torch.Generator().manual_seed(0)
     values = {
         n: 0.1 * torch.randn(s, generator=generator)
-        for n, s in engine.weights.trainable(engine.weights.canonical_shapes).items()
+        for n, s in engine.model.trainable(engine.model.canonical_shapes).items()
     }
     read = engine.source.reader()
-    engine.weights.load_weights(lambda name, size: values[name] if name in values else read(name, size))
+    engine.model.load_weights(lambda name, size: values[name] if name in values else read(name, size))
     engine.weights_changed()
     evaluated, loss = (
         call(examples, CrossEntropyLoss())["loss"].item() for call in (engine.evaluate, engine.forward_backward)

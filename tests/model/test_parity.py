@@ -85,7 +85,7 @@ def test_long_segments_in_tiles_and_chunks(model_of, variant, device, monkeypatc
     monkeypatch.setitem(softmax._BLOCK_LOGITS, device, 5 * tiny.VOCAB)
     examples = tiny.random_examples(4, replies=3)
     engine = tiny.make_engine(model_of(variant), device)
-    engine.weights.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
+    engine.model.stages[0].lm_head.chunk_logits = 13 * tiny.VOCAB
     engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(model_of(variant)), examples)[1])
 
@@ -127,14 +127,13 @@ def test_bf16_is_as_near_to_fp32_as_transformers_in_bf16(tmp_path, variant, devi
 
 def test_master_weights_keep_updates_that_bf16_would_lose(model, device):
     engine = tiny.make_engine(model, device, precision="bf16", optim=OptimConfig(lr=1e-5, schedule="constant"))
-    master = engine.weights.masters["norm.weight"]
+    master = engine.model.masters["norm.weight"]
     before = master.clone()
     engine.forward_backward(tiny.random_examples(4), CrossEntropyLoss())
     engine.step()
     assert (master - before).abs().median().item() == pytest.approx(1e-5, rel=0.02)
     assert all(
-        torch.equal(p, engine.weights.masters[name].bfloat16())
-        for name, p in engine.weights.stages[0].named_parameters()
+        torch.equal(p, engine.model.masters[name].bfloat16()) for name, p in engine.model.stages[0].named_parameters()
     )
 
 

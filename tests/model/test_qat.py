@@ -65,7 +65,7 @@ def test_transformers_loads_the_export_and_gives_what_was_trained(tmp_path, zoo_
     again = torch.cat(tiny.make_engine(tmp_path / "model", frozen=True).logprobs(examples))
     torch.testing.assert_close(again, theirs, rtol=0, atol=3e-5)
     before, after = ((each / "model.safetensors").stat().st_size for each in (folder, tmp_path / "model"))
-    rounded = sum(math.prod(engine.weights.canonical_shapes[name]) for name in engine.source.spec.qat.matrices)
+    rounded = sum(math.prod(engine.model.canonical_shapes[name]) for name in engine.source.spec.qat.matrices)
     assert before - after > 0.9 * rounded * (4 - (0.625 if scheme == "int4" else 1.25)) > 0
 
 
@@ -80,7 +80,7 @@ def test_the_masters_get_the_gradient_of_the_rounded_model(model, tmp_path):
     (-torch.cat([tiny.plain_logprobs(oracle, example.sequences[0]) for example in examples]).mean()).backward()
     engine.forward_backward(examples, CrossEntropyLoss())
     tiny.assert_gradients_match(tiny.gradients(engine), tiny.oracle_gradients(oracle))
-    tiny.assert_identical(dict(engine.weights.gather_to_rank0(engine.weights.masters)), stored)
+    tiny.assert_identical(dict(engine.model.gather_to_rank0(engine.model.masters)), stored)
 
 
 def gradients_on(folder, scheme, mesh=None):

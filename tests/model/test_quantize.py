@@ -72,7 +72,7 @@ def assert_close(found, expected):
 
 
 def held(engine):
-    return [module for module in engine.weights.stages[0].modules() if isinstance(module, QuantizedMatrix)]
+    return [module for module in engine.model.stages[0].modules() if isinstance(module, QuantizedMatrix)]
 
 
 def trained(folder, scheme="nf4", model=None, **settings):
@@ -122,7 +122,7 @@ def test_experts_and_other_layers_are_held_so_in_training_and_in_decoding(
     engine.export(tmp_path / "model")
     merged = tiny.oracle(tmp_path / "model")
     assert_close(ours(engine), theirs(merged))
-    sizes = [math.prod(engine.weights.canonical_shapes[name]) for name in engine.source.spec.quantize.matrices]
+    sizes = [math.prod(engine.model.canonical_shapes[name]) for name in engine.source.spec.quantize.matrices]
     assert sum(matrix.codes.nbytes for matrix in held(engine)) == sum(sizes) // (2 if scheme == "nf4" else 1)
     assert ("moe" not in kind) or any(matrix.codes.ndim == 3 for matrix in held(engine))
 

@@ -33,7 +33,7 @@ PADDED = ["lfm2", "nemotron_h", "granitemoehybrid", "qwen3_next", "llama4_text",
 def test_loss_gradients_and_greedy_replies(zoo_model, kind, device):
     loss, gradients, engine = sweep.step(zoo_model(kind), device=device)
     sweep.assert_parity(zoo_model(kind), loss, gradients)
-    spec = engine.weights.spec
+    spec = engine.model.spec
     assert (spec.packs, spec.transformers.shares_prefixes) == (kind in PACKED,) * 2
     assert spec.transformers.logits is not None
     sweep.assert_greedy(engine, zoo_model(kind))
@@ -53,7 +53,7 @@ def test_two_workers_with_recomputation(zoo_model, kinds):
 def _one_example(folder, mesh):
     """The second rank has only a filler, and its pass leaves out the experts, as a loop over them would."""
     engine = tiny.make_engine(folder, mesh=mesh)
-    for block in engine.weights.stages[0].blocks if mesh.world.rank else ():
+    for block in engine.model.stages[0].blocks if mesh.world.rank else ():
         block.block_sparse_moe.register_forward_hook(lambda module, inputs, out: 0 * inputs[0])
     loss = engine.forward_backward(tiny.random_examples(1), CrossEntropyLoss())["loss"].item()
     return loss, tiny.gradients(engine)
@@ -74,7 +74,7 @@ def test_our_own_families_agree_under_both_implementations(model_of, variant):
     ours, theirs = (
         tiny.make_engine(model_of(variant), model={"implementation": name}) for name in ("native", "transformers")
     )
-    assert ours.weights.spec.transformers is None and theirs.weights.spec.packs
+    assert ours.model.spec.transformers is None and theirs.model.spec.packs
     torch.testing.assert_close(theirs.logprobs(examples, 0.7), ours.logprobs(examples, 0.7), atol=1e-5, rtol=0)
 
 
@@ -100,7 +100,7 @@ def test_rope_that_depends_on_the_length_follows_each_row_s_own(tmp_path, kind):
     lengths = [len(sequence.tokens) for example in examples for sequence in example.sequences]
     assert min(lengths) < 32 < sorted(lengths)[-3]
     engine = tiny.make_engine(folder)
-    assert engine.weights.spec.packs and engine.weights.spec.shares_up_to == 32
+    assert engine.model.spec.packs and engine.model.spec.shares_up_to == 32
     for example, found in zip(examples, engine.logprobs(examples), strict=True):
         expected = [zoo.plain_logprobs(zoo.oracle(folder), sequence) for sequence in example.sequences]
         torch.testing.assert_close(found, torch.cat(expected), atol=1e-5, rtol=0)
@@ -127,7 +127,7 @@ def test_a_planted_leak_is_caught_however_weak(zoo_model, monkeypatch, strength,
     mlp = transformers.models.olmo2.modeling_olmo2.Olmo2MLP
     plant(monkeypatch, mlp, lambda x: x + strength * torch.nn.functional.pad(x, (0, 0, 1, -1)))
     loss, gradients, engine = sweep.step(zoo_model("olmo2"))
-    assert not engine.weights.spec.packs
+    assert not engine.model.spec.packs
     assert "one sequence leaks into the next" in capsys.readouterr().err
     sweep.assert_parity(zoo_model("olmo2"), loss, gradients)
 
@@ -136,7 +136,7 @@ def test_a_model_that_goes_by_a_token_s_index_is_not_packed(zoo_model, monkeypat
     mlp = transformers.models.olmo2.modeling_olmo2.Olmo2MLP
     plant(monkeypatch, mlp, lambda x: x + 0.01 * torch.arange(x.shape[1])[:, None])
     loss, gradients, engine = sweep.step(zoo_model("olmo2"))
-    assert not engine.weights.spec.packs
+    assert not engine.model.spec.packs
     sweep.assert_parity(zoo_model("olmo2"), loss, gradients)
 
 
@@ -153,9 +153,9 @@ def test_a_model_that_goes_by_a_token_s_index_is_not_packed(zoo_model, monkeypat
 def test_a_planted_change_to_the_logits_is_caught(zoo_model, monkeypatch, change, found):
     plant(monkeypatch, transformers.Olmo2ForCausalLM, lambda out: type(out)(**{**out, "logits": change(out.logits)}))
     loss, gradients, engine = sweep.step(zoo_model("olmo2"))
-    logits = engine.weights.spec.transformers.logits
+    logits = engine.model.spec.transformers.logits
     assert logits is None if found is None else (logits.scale, logits.cap) == pytest.approx((found.scale, found.cap))
-    assert (type(engine.weights.stages[0].lm_head) is FusedHead) == bool(found and not found.cap)
+    assert (type(engine.model.stages[0].lm_head) is FusedHead) == bool(found and not found.cap)
     sweep.assert_parity(zoo_model("olmo2"), loss, gradients)
     sweep.assert_greedy(engine, zoo_model("olmo2"))
 
@@ -166,7 +166,7 @@ def test_only_a_plain_rms_norm_is_replaced_by_ours(zoo_model, monkeypatch, kind,
     norm = type(zoo.oracle(zoo_model(kind)).model.norm)
     if change:
         monkeypatch.setattr(norm, "forward", lambda self, x, own=norm.forward: own(self, change(x)))
-    model = tiny.make_engine(zoo_model(kind)).weights.stages[0].causal_lm
+    model = tiny.make_engine(zoo_model(kind)).model.stages[0].causal_lm
     assert (type(model.model.norm) is norm) == bool(change)
 
 
@@ -178,7 +178,7 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
 @pytest.mark.parametrize("kind", ["gemma2", "granite", "phi"])
 def test_the_head_in_chunks_at_a_temperature(zoo_model, kind):
     engine, examples, model = tiny.make_engine(zoo_model(kind)), tiny.random_examples(3), zoo.oracle(zoo_model(kind))
-    engine.weights.stages[0].lm_head.chunk_logits = 24 * tiny.VOCAB
+    engine.model.stages[0].lm_head.chunk_logits = 24 * tiny.VOCAB
     loss = CrossEntropyLoss()
     loss.temperature, expected, tops = 0.6, [], engine.topk_logprobs(examples, 3, tiny.VOCAB)
     for (sequence,), (_, top) in zip((example.sequences for example in examples), tops, strict=True):
@@ -212,8 +212,8 @@ def test_samples_depend_on_the_seed_and_the_request_alone(zoo_model, kind):
 @pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v2", "nemotron_h"])
 def test_bf16_takes_the_same_path_and_stays_near(zoo_model, kind):
     wide, narrow = (sweep.step(zoo_model(kind), precision=precision) for precision in ("fp32", "bf16"))
-    assert replace(narrow[2].weights.spec.transformers, logits=None) == replace(
-        wide[2].weights.spec.transformers, logits=None
+    assert replace(narrow[2].model.spec.transformers, logits=None) == replace(
+        wide[2].model.spec.transformers, logits=None
     )
     assert narrow[0] == pytest.approx(wide[0], abs=0.02)
     assert len(narrow[2].generate([Request([5, 6, 7], 0)], SamplingConfig(max_new_tokens=2))[0][0].tokens) > 0
@@ -258,7 +258,7 @@ def test_the_weights_gathered_for_decoding_are_freed_without_a_garbage_collectio
 @pytest.mark.parametrize("kind", ["granite", "gemma3_text", "gpt2", "granitemoe", "lfm2", "nemotron_h", "qwen3_5_text"])
 def test_the_declared_activations_are_near_what_a_pass_keeps(zoo_model, kind):
     engine, kept = tiny.make_engine(zoo_model(kind), model=THEIRS), {}
-    weights = {parameter.untyped_storage().data_ptr() for parameter in engine.weights.stages[0].parameters()}
+    weights = {parameter.untyped_storage().data_ptr() for parameter in engine.model.stages[0].parameters()}
     examples = [Example((TokenSequence.completing([first] * 64, [5]),)) for first in range(6, 10)]
 
     def save(x):
@@ -268,5 +268,5 @@ def test_the_declared_activations_are_near_what_a_pass_keeps(zoo_model, kind):
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
         engine.forward_backward(examples, CrossEntropyLoss())
-    declared = 4 * 256 * len(engine.weights.stages[0].blocks) * engine.weights.spec.transformers.block.activations
+    declared = 4 * 256 * len(engine.model.stages[0].blocks) * engine.model.spec.transformers.block.activations
     assert 0.7 < declared / sum(kept.values()) < 1.5

@@ -29,7 +29,7 @@ def step(folder, rows, pictures, implementation, mesh=None, micro_tokens=150, tr
     engine = tiny.make_engine(folder, "cpu", micro_tokens, mesh=mesh, model=model, vision=settings, **options)
     examples = vision.examples_of(engine.source, rows, pictures)
     loss = engine.forward_backward(examples, CrossEntropyLoss())["loss"].item()
-    own = sum(len(e.images) for batch in own_microbatches(engine.weights, examples, micro_tokens)[1] for e in batch)
+    own = sum(len(e.images) for batch in own_microbatches(engine.model, examples, micro_tokens)[1] for e in batch)
     return loss, tiny.gradients(engine), engine.mesh.world.all_gather_object(own)
 
 
@@ -132,7 +132,7 @@ def test_every_axis(vision_model, tmp_path, family, layout):
 def test_images_are_packed_and_go_to_our_decoder_where_it_can(vision_model, tmp_path, family, ours):
     engine = tiny.make_engine(vision_model(family))
     engine.logprobs(vision.examples_of(engine.source, vision.mixed_rows(tmp_path), tmp_path))
-    spec = engine.weights.spec
+    spec = engine.model.spec
     assert (spec.transformers is None, spec.packs, spec.shares_up_to) == (ours, True, None)
     assert spec.vision.bidirectional == (family == "gemma3")
 
@@ -159,7 +159,7 @@ def test_a_pair_s_image_goes_through_the_tower_once(vision_model, tmp_path, fami
     folder, rows = vision_model(family), pair_rows(tmp_path)
     engine, calls = tiny.make_engine(folder, vision={"train": train}), []
     pairs = vision.examples_of(engine.source, rows, tmp_path, "pair")
-    engine.weights.tower.register_forward_hook(lambda *_: calls.append(1))
+    engine.model.tower.register_forward_hook(lambda *_: calls.append(1))
     found = engine.logprobs(pairs)
     engine.forward_backward(with_column(pairs, "reference", found), PairwiseLoss(PreferenceConfig()))
     assert len(calls) == 5 * (1 if train == "none" else 2)  # a frozen tower's features serve both passes

@@ -40,9 +40,9 @@ def counted_step(folder, lora, limits, mesh=None):
         engine.forward_backward(examples[:4], CrossEntropyLoss())
         calls.reset_mock()
         engine.forward_backward(examples[4:], CrossEntropyLoss())
-        gradients = engine.weights.reduce_gradients()
+        gradients = engine.model.reduce_gradients()
         count = sum(call.args[0].dtype == torch.float32 for call in calls.call_args_list)  # the loss's is fp64
-    return count, dict(engine.weights.gather_to_rank0(gradients))
+    return count, dict(engine.model.gather_to_rank0(gradients))
 
 
 USUAL, TINY = {"SMALL_BYTES": SMALL_BYTES}, {"SMALL_BYTES": 300, "BUCKET_BYTES": 700}

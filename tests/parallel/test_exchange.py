@@ -51,9 +51,9 @@ def trained_engine(folder, mesh, lora=None, qat=None, **model):
 
     def read(name, size):
         generator = torch.Generator().manual_seed(derive_seed(name))
-        return torch.randn(size, generator=generator) / 10 if engine.weights.is_trainable(name) else stored(name, size)
+        return torch.randn(size, generator=generator) / 10 if engine.model.is_trainable(name) else stored(name, size)
 
-    engine.weights.load_weights(read)
+    engine.model.load_weights(read)
     return engine
 
 
@@ -152,9 +152,7 @@ def drawn(folder, mesh=None):
     with counting as draws, small_pieces()[1]:
         engine = tiny.make_engine(folder, mesh=mesh, model={"init": "random"})
     count = sum(torch.Size(call.args[1]).numel() for call in draws.call_args_list)
-    mine = {
-        name: (each.region, each.view.numpy()) for name, each in engine.weights.shards(engine.weights.masters).items()
-    }
+    mine = {name: (each.region, each.view.numpy()) for name, each in engine.model.shards(engine.model.masters).items()}
     return engine.mesh.world.all_gather_object((mine, count))
 
 

@@ -114,7 +114,7 @@ def test_compiled_layers_and_interleaved_stages(tmp_path):
 def stall_with_tokens_in_flight(folder, mesh):
     engine = tiny.make_engine(folder, mesh=mesh, overlap_experts=True)
     if mesh.world.rank == 1:
-        engine.weights.stages[0].blocks[1].mlp.experts.activation = lambda _: time.sleep(600)
+        engine.model.stages[0].blocks[1].mlp.experts.activation = lambda _: time.sleep(600)
     engine.forward_backward(tiny.random_examples(6), CrossEntropyLoss())
 
 

@@ -34,7 +34,7 @@ def two_steps(folder, extra, mesh=None):
     engine.step(engine.forward_backward(examples, loss))
     value, gradients = engine.forward_backward(examples, loss)["loss"].item(), tiny.gradients(engine)
     replies = engine.generate(requests(5), SamplingConfig(temperature=0, max_new_tokens=6))
-    weights = engine.weights.gather_to_rank0(engine.weights.masters)
+    weights = engine.model.gather_to_rank0(engine.model.masters)
     biases = {name: tensor for name, tensor in weights if name.endswith("correction_bias")}
     return value, gradients, [reply.tokens for (reply,) in replies], biases
 
@@ -81,7 +81,7 @@ def test_dropout_drops_its_share_and_only_in_training(model_of):
     examples, loss = tiny.random_examples(40), CrossEntropyLoss()
     plain, dropping = (tiny.make_engine(model_of("gpt2"), model=each) for each in ({}, {"dropout": 0.25}))
     seen = []
-    block = dropping.weights.stages[0].blocks[0]
+    block = dropping.model.stages[0].blocks[0]
     block.mlp_dropout.register_forward_hook(lambda module, inputs, out: seen.append((inputs[0], out)))
     assert dropping.evaluate(examples, loss)["loss"] == plain.evaluate(examples, loss)["loss"]
     for _ in range(2):

@@ -53,12 +53,12 @@ def one_step(folders, case, mesh=None):
     evaluated = policy.evaluate(examples, loss)["loss"]
     metrics = policy.forward_backward(examples, loss) | {"evaluated": evaluated}
     assert not tiny.fell_back(policy)
-    gradients = policy.weights.reduce_gradients()
-    metrics["norm"] = policy.weights.norm(gradients)
-    mine = {(name, p.region): p.view.cpu().numpy().tobytes() for name, p in policy.weights.shards(gradients).items()}
+    gradients = policy.model.reduce_gradients()
+    metrics["norm"] = policy.model.norm(gradients)
+    mine = {(name, p.region): p.view.cpu().numpy().tobytes() for name, p in policy.model.shards(gradients).items()}
     for theirs in policy.mesh.world.all_gather_object(mine):  # or the ranks' copies of a weight would drift apart
         assert all(theirs[place] == mine[place] for place in theirs.keys() & mine.keys())
-    whole = {name: tensor.numpy() for name, tensor in policy.weights.gather_to_rank0(gradients)}
+    whole = {name: tensor.numpy() for name, tensor in policy.model.gather_to_rank0(gradients)}
     return {name: value.item() for name, value in metrics.items()}, whole
 
 
@@ -80,9 +80,9 @@ def in_two_calls(folder, mesh=None):
     engine, examples = tiny.make_engine(folder, micro_tokens=60, mesh=mesh), tiny.random_examples(9)
     for part in (examples[:5], examples[5:]):
         engine.forward_backward(part, CrossEntropyLoss())
-    early = sum(len(bucket) for bucket, _ in engine.weights.grad_reducer._started) / len(engine.weights.masters)
+    early = sum(len(bucket) for bucket, _ in engine.model.grad_reducer._started) / len(engine.model.masters)
     return early, {
-        name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.reduce_gradients())
+        name: tensor.numpy() for name, tensor in engine.model.gather_to_rank0(engine.model.reduce_gradients())
     }
 
 
@@ -157,8 +157,8 @@ def test_a_layout_on_gpus_equals_one_process(folders, layout):
 
 def initial_weights(folder, mesh=None):
     engine = tiny.make_engine(folder, mesh=mesh, model={"init": "random", "add_tokens": [f"<{n}>" for n in range(99)]})
-    held = engine.mesh.world.all_gather_object(sum(master.numel() for master in engine.weights.masters.values()))
-    return {name: tensor.numpy() for name, tensor in engine.weights.gather_to_rank0(engine.weights.masters)}, held
+    held = engine.mesh.world.all_gather_object(sum(master.numel() for master in engine.model.masters.values()))
+    return {name: tensor.numpy() for name, tensor in engine.model.gather_to_rank0(engine.model.masters)}, held
 
 
 def test_random_weights_are_the_same_under_any_layout_and_held_once(folders):

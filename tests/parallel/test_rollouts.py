@@ -59,8 +59,8 @@ def three_updates(folder, asked, sampling, lora, out, mesh):
         examples = sampled(asked, groups)
         trainer = torch.cat(engine.logprobs(examples, sampling.temperature)).tolist()
         engine.forward_backward(examples, CrossEntropyLoss())
-        gradients = engine.weights.reduce_gradients()
-        rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.weights.gather_to_rank0(gradients)}))
+        gradients = engine.model.reduce_gradients()
+        rounds.append((groups, trainer, {n: g.numpy().copy() for n, g in engine.model.gather_to_rank0(gradients)}))
         engine._update(gradients)
     return rounds
 
@@ -138,7 +138,7 @@ def held_in_decoding(folder, mesh=None):
         patch.setattr(scheduler, "SharedPrefixCache", lambda *arguments: caches.append(make(*arguments)) or caches[-1])
         view = engine.convert_to_inference()
         engine.generate([Request([1, 2, 3], 0)], SamplingConfig(max_new_tokens=4))
-    tensors = [*engine.weights.masters.values(), *(p for stage in view.stages for p in stage.parameters())]
+    tensors = [*engine.model.masters.values(), *(p for stage in view.stages for p in stage.parameters())]
     weights = sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
     return engine.mesh.world.all_gather_object((weights, caches[0].reply_entries.numel()))
 

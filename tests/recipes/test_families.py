@@ -146,11 +146,11 @@ def test_balance_and_expert_biases_follow_the_choices_that_transformers_router_m
     loss, before = CrossEntropyLoss(MoeLossConfig(balance=1, bias_rate=0.25)), stored(model_of("deepseek"))[BIAS]
     engine.evaluate(examples[:1], loss)
     assert not engine.step(engine.forward_backward(examples, loss), max_loss=0).applied
-    assert torch.equal(engine.weights.masters[BIAS.removeprefix("model.")], before)
+    assert torch.equal(engine.model.masters[BIAS.removeprefix("model.")], before)
     engine.step(metrics := engine.forward_backward(examples, loss))
     assert metrics["balance"].item() == pytest.approx(balance, rel=1e-5)
     load = torch.cat([chosen for _, _, chosen in routed[1]]).flatten().bincount(minlength=8).float()
-    assert torch.equal(engine.weights.masters[BIAS.removeprefix("model.")], before + 0.25 * (load.mean() - load).sign())
+    assert torch.equal(engine.model.masters[BIAS.removeprefix("model.")], before + 0.25 * (load.mean() - load).sign())
 
 
 def test_expert_biases_move_in_pretraining_only_and_resume_exactly_in_fp32(config, text_config, model_of, tmp_path):
@@ -185,9 +185,9 @@ def test_a_multimodal_moe_runs_on_our_decoder_and_keeps_its_other_tensors(config
 def test_weight_decay_and_muon_follow_declared_roles(model_of):
     def untouched_by_decay(variant):
         engine = tiny.make_engine(model_of(variant), optim=OptimConfig(name="muon", lr=0.1, weight_decay=0.5))
-        before = {name: master.clone() for name, master in engine.weights.masters.items()}
+        before = {name: master.clone() for name, master in engine.model.masters.items()}
         engine.step()
-        kept = {name for name, master in engine.weights.masters.items() if torch.equal(master, before[name])}
+        kept = {name for name, master in engine.model.masters.items() if torch.equal(master, before[name])}
         return ({name.split(".", 2)[-1] for name in each} for each in (kept, engine.optimizer.muon.names))
 
     kept, muon = untouched_by_decay("gpt-oss")

@@ -279,14 +279,14 @@ def plain_logprobs(model, sequence):
 @torch.no_grad()
 def logits(engine, tokens):
     batch = pack([Example((TokenSequence.completing(tokens[:1], [*tokens[1:], 0]),))], engine.mesh.device)
-    attend = PackedAttention(batch.layout, engine.weights.spec, engine.mesh.device)
-    spec, model = engine.weights.spec, engine.weights.stages[0]
+    attend = PackedAttention(batch.layout, engine.model.spec, engine.mesh.device)
+    spec, model = engine.model.spec, engine.model.stages[0]
     recur = PackedRecurrence(batch.layout, spec, engine.mesh.device) if spec.deltanet else None
     return model.lm_head.logits(model(ModelInputs(batch.tokens, batch.positions, attend, recur=recur)).hidden).cpu()
 
 
 def gradients(engine):
-    return dict(engine.weights.gather_to_rank0(engine.weights.reduce_gradients()))
+    return dict(engine.model.gather_to_rank0(engine.model.reduce_gradients()))
 
 
 def oracle_gradients(model):

@@ -97,7 +97,7 @@ def test_a_spike_that_does_not_repeat_is_left_out(config, tmp_path, monkeypatch)
 
     def flipping(engine, examples, loss):
         if engine.updates == 12 and pending and pending.pop():
-            engine.weights.stages[0].norm.weight.data *= 64  # the working copy, which each update makes anew
+            engine.model.stages[0].norm.weight.data *= 64  # the working copy, which each update makes anew
         return forward_backward(engine, examples, loss)
 
     monkeypatch.setattr(Engine, "forward_backward", flipping)

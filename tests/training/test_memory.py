@@ -21,14 +21,14 @@ from tests.support.ranks import losses
 
 def limited(monkeypatch, fits):
     """A pass fails unless `fits(engine)`, and only after it has added gradients."""
-    run = Engine._run
+    run = Engine._run_passes
 
     def failing(self, *arguments):
         run(self, *arguments)
         if not fits(self):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(Engine, "_run", failing)
+    monkeypatch.setattr(Engine, "_run_passes", failing)
 
 
 def incidents(run):

@@ -73,7 +73,7 @@ class Runs:
 
     def run(self, recipe, settings, mesh):
         reads, scored, error, current.step = Counter(), [], None, 0
-        row, sample, scores, steps = Entry.example, PretrainDataset._trained, Engine._scored, Run._next_batch
+        row, sample, scores, steps = Entry.example, PretrainDataset._trained, Engine._collect_scores, Run._next_batch
 
         def reading(function):
             return lambda self, number: reads.update([number] * in_steps) or function(self, number)
@@ -96,7 +96,7 @@ class Runs:
         with (
             mock.patch.object(Entry, "example", reading(row)),
             mock.patch.object(PretrainDataset, "_trained", reading(sample)),
-            mock.patch.object(Engine, "_scored", scoring),
+            mock.patch.object(Engine, "_collect_scores", scoring),
             mock.patch.multiple(Run, _next_batch=next_batch, _evaluate=evaluate),
         ):
             try:
@@ -138,9 +138,11 @@ def test_ranks_divide_the_reading_and_the_scores(cases, model, tmp_path, layout)
 
 @pytest.mark.parametrize("name", ["dpo", slow("kto"), slow("pretrain")])
 def test_a_held_out_set_in_parts_gives_the_metrics_of_the_whole(cases, tmp_path, monkeypatch, name):
-    whole, sizes, run = drivetrain.train(name, cases[name], {"run.dir": tmp_path / "whole"}), [], Engine._run
+    whole, sizes, run = drivetrain.train(name, cases[name], {"run.dir": tmp_path / "whole"}), [], Engine._run_passes
     monkeypatch.setattr(rank_share, "PART_TOKENS", 40)
-    monkeypatch.setattr(Engine, "_run", lambda self, part, *rest: sizes.append(len(part)) or run(self, part, *rest))
+    monkeypatch.setattr(
+        Engine, "_run_passes", lambda self, part, *rest: sizes.append(len(part)) or run(self, part, *rest)
+    )
     assert_same_metrics(drivetrain.train(name, cases[name]).folder, whole.folder)
     assert sizes[0] <= 2
 

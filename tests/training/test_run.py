@@ -335,7 +335,7 @@ def test_a_non_finite_step_fails_and_leaves_good_state(config, cli, monkeypatch)
 
     def diverging(engine, examples, loss):
         if engine.optimizer.steps == 2:
-            engine.weights.stages[0].norm.weight.data[0] = torch.inf
+            engine.model.stages[0].norm.weight.data[0] = torch.inf
         return forward_backward(engine, examples, loss)
 
     monkeypatch.setattr(Engine, "forward_backward", diverging)

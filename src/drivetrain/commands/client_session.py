@@ -84,7 +84,7 @@ class Session:
         try:
             metrics = self.engine.forward_backward(examples, loss or CrossEntropyLoss())
         except BaseException:  # a part of a gradient must not reach the next step
-            self.engine.weights.discard_gradients()
+            self.engine.model.discard_gradients()
             self._has_gradient = False
             raise
         self._has_gradient, self.in_step = True, False

@@ -21,8 +21,8 @@ from drivetrain.engine.hardware import explain_failures
 from drivetrain.errors import InputError, LateInputError
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.results import Estimate, TaskEvaluation
+from drivetrain.rollouts.generator import RolloutGenerator, in_parts
 from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record, scores
-from drivetrain.rollouts.sampler import Sampler, in_parts
 from drivetrain.rollouts.task import Task
 from drivetrain.seeds import derive_seed
 
@@ -81,15 +81,17 @@ def _rollouts(
 ) -> tuple[list[RolloutGroup], dict[str, float]]:
     """One model's scored replies, and the means of what the reward functions logged."""
     compute, samples = decoding_compute(config, task.source, mesh), config.sampling.samples
-    sampler = Sampler(task, config.sampling, prompts, mesh, compute, partial(Engine, compute=compute, mesh=mesh))
+    generator = RolloutGenerator(
+        task, config.sampling, prompts, mesh, compute, partial(Engine, compute=compute, mesh=mesh)
+    )
     at_once = _ENVIRONMENTS_AT_ONCE if config.online.environment else _REPLIES_AT_ONCE
     engine, size = load_decoder(config, task.source, mesh), max(1, at_once // samples)
     with reply_progress(len(prompts) * samples, mesh) as on_token:
 
         def scored(prompts: list[Prompt], seeds: list[int]) -> RolloutBatch:
             state = SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
-            return sampler.finish(
-                sampler.with_functions(sampler.sample(engine, prompts, seeds, state, on_token), state)
+            return generator.finish(
+                generator.with_functions(generator.sample(engine, prompts, seeds, state, on_token), state)
             )
 
         seeds = [derive_seed(config.seed, place) for place in range(len(prompts))]

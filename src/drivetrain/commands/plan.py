@@ -20,7 +20,7 @@ from drivetrain.data.readers.files import local_path
 from drivetrain.engine.hardware import ComputeSettings, fast_at_bf16
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.dims import ParallelDims, choose_dims
-from drivetrain.planning.choice import Estimate
+from drivetrain.planning.choice import StepEstimate
 from drivetrain.planning.search import LayoutSearch
 from drivetrain.planning.stage_sizes import stage_sizes
 from drivetrain.results import Layout, Plan
@@ -75,7 +75,7 @@ def _sample(recipe: Recipe, config: RecipeConfig) -> list[Example]:
         return list(first_examples(recipe, config.model_copy(update={"data": data}), _SAMPLE)[1])
 
 
-def _layout(estimate: Estimate) -> Layout:
+def _layout(estimate: StepEstimate) -> Layout:
     """An estimate as the plan reports it."""
     dims, compute, timing, work = estimate.dims, estimate.compute, estimate.timing, estimate.work
     settings: dict[str, Any] = {f"parallel.{key}": size for key, size in dims.sizes.items()}

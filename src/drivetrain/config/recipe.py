@@ -127,7 +127,7 @@ class SupervisedRecipeConfig(RecipeConfig):
         return [self.distill.teacher] if self.distill.teacher and not self.distill.cache else []
 
 
-class ScoredRecipeConfig(RecipeConfig):
+class RewardEvalRecipeConfig(RecipeConfig):
     """The config of a recipe on fixed data, whose evaluations can also sample replies and score them."""
 
     free_keys = ("online.saved_prompts", "online.tool_timeout")
@@ -148,7 +148,7 @@ class ScoredRecipeConfig(RecipeConfig):
                 "To train on a reward, use `drivetrain online`"
             )
         for name in () if self.scores_replies else ("sampling", "online"):
-            if getattr(self, name) != ScoredRecipeConfig.model_fields[name].default:
+            if getattr(self, name) != RewardEvalRecipeConfig.model_fields[name].default:
                 raise ValueError(f"the {name} settings have no effect without reward.function or reward.model")
         return self
 

@@ -34,7 +34,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     """One rank's microbatches, as the examples' indices, and where all the examples are."""
 
     microbatches: list[list[int]]
@@ -57,7 +57,7 @@ def plan_rows(
     divide: Callable[[list[int], int], list[list[list[int]]]],
     ranks: int,
     rank: int,
-) -> Plan:
+) -> StepPlan:
     """A rank's plan. With a placement, the examples stay where that has them, and only the microbatches are new.
 
     `divide` takes some rows and a number of ranks, and gives `plan_step` or `plan_padded` of those rows.
@@ -72,7 +72,7 @@ def plan_rows(
         plans = divide(list(range(len(rows))), size)
         own, placement = plans[member], Placement(rows, [sorted(chain(*plan)) for plan in plans])
     indices = rows[:, group].tolist()
-    return Plan([sorted(indices[row] for row in members if indices[row] != _NONE) for members in own], placement)
+    return StepPlan([sorted(indices[row] for row in members if indices[row] != _NONE) for members in own], placement)
 
 
 def plan_step(sizes: list[int], costs: list[float], ranks: int, budget: int, wanted: int = 1) -> list[list[list[int]]]:

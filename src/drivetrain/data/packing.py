@@ -62,7 +62,7 @@ class PackingLayout:
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedBatch:
     """A packed microbatch. Targets come in the order of the examples and their sequences, wherever their tokens lie."""
 
     layout: PackingLayout
@@ -80,7 +80,7 @@ class Batch:
         return values.new_zeros(len(self.reply_sizes)).index_add(0, self.replies, values)
 
 
-def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Batch:
+def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> PackedBatch:
     """Packs examples into a batch on the device, with shared prefixes stored once.
 
     Filler tokens make the length a multiple of `multiple`, and never zero: a rank with no work still takes part.
@@ -111,7 +111,7 @@ def pack(examples: list[Example], device: torch.device, multiple: int = 1) -> Ba
     names = examples[0].columns if examples else ()
     columns = {name: torch.cat([example.columns[name] for example in examples]) for name in names}
     layout = PackingLayout(segments, leaves, offsets, target_indices, sequences)
-    return Batch(
+    return PackedBatch(
         layout=layout,
         tokens=join([segment.tokens for segment in segments]),
         positions=to_device(_with_mrope(_joined(positions), layout), device),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drivetrain.data.example import Example
 from drivetrain.data.lazy import LazyExamples
-from drivetrain.data.microbatches import Placement, Plan
+from drivetrain.data.microbatches import Placement, StepPlan
 from drivetrain.data.sizes import Sizes, size_table
 
 
@@ -27,7 +27,7 @@ class Totals(NamedTuple):
 class StepNotes:
     """What engines have worked out about a batch. It holds whatever columns are added to the examples."""
 
-    plans: dict[object, Plan] = field(default_factory=dict)  # by all else that a plan depends on
+    plans: dict[object, StepPlan] = field(default_factory=dict)  # by all else that a plan depends on
     totals: Totals | None = None
 
 

@@ -98,8 +98,8 @@ class Engine:
         self.compute = with_checked_kernels(compute, source.spec, self.mesh)
         self.compiler = Compiler(compute.precision, self.mesh) if compute.compile else None
         trained, has_masters = schedule is not None, not schedule or schedule.settings.master_weights
-        self.weights = ParallelModel(source.spec, self.mesh, compute.dtype, trained, compute.offload, lora, has_masters)
-        self.optimizer = make_optimizer(self.weights, schedule, source) if schedule else None
+        self.model = ParallelModel(source.spec, self.mesh, compute.dtype, trained, compute.offload, lora, has_masters)
+        self.optimizer = make_optimizer(self.model, schedule, source) if schedule else None
         self.expert_load: Tensor | None = None
         """Tokens routed to each expert in the previous step, for the global load-balancing loss."""
         self._next_load: Tensor | None = None
@@ -111,21 +111,21 @@ class Engine:
         self._static_decoding: StaticDecoding | None = None
         self._snapshot_released: threading.Event | None = None  # set once a snapshot has no more use for the state
         self.set_compute(self.compute)
-        if (tower := self.weights.tower) and source.has_tokenizer:
+        if (tower := self.model.tower) and source.has_tokenizer:
             is_changed = source.vision.train != "none" and (schedule or checkpoint)
             cache = None if is_changed else source.image_features
-            self.weights.encoder = ImageEncoder(tower, source.image_loader, cache, compute.dtype)
+            self.model.encoder = ImageEncoder(tower, source.image_loader, cache, compute.dtype)
         if read:
             # Random values are drawn on the host, at about 8 s a billion on one core.
             drawn = source.weights is None
             threads = torch.get_num_threads() if drawn and compute.device.type != "cpu" else 1
-            self.weights.load_weights(read, threads, not checkpoint, drawn)
-            self.weights.load_quantized(source.initial.stored_matrix, source.initial.factors)
+            self.model.load_weights(read, threads, not checkpoint, drawn)
+            self.model.load_quantized(source.initial.stored_matrix, source.initial.factors)
             self.weights_changed()
         if checkpoint:
             self.load(checkpoint)
         if source.spec.transformers and not source.spec.transformers.checked:
-            self._configure(checked_spec(self.weights))
+            self._configure(checked_spec(self.model))
         if source.has_tokenizer and source.processor and source.processor.used:
             self._accept_images()
 
@@ -137,7 +137,7 @@ class Engine:
     def set_compute(self, compute: ComputeSettings) -> None:
         """Takes other settings for the microbatches and their activations. All ranks must take the same."""
         self.compute = compute
-        for module in self.weights.modules:
+        for module in self.model.modules:
             set_up_model(module, compute, self.mesh)
             if self.compiler and isinstance(module, Decoder):
                 self.compiler.apply(module)
@@ -145,7 +145,7 @@ class Engine:
     @property
     def share(self) -> RankShare:
         """This rank's share of a batch, at the present size of a microbatch."""
-        return RankShare(self.weights, self.compute.micro_tokens)
+        return RankShare(self.model, self.compute.micro_tokens)
 
     @phase("the forward and backward passes")
     def forward_backward(self, examples: Sequence[Example], loss: Loss) -> Metrics:
@@ -174,7 +174,7 @@ class Engine:
             return torch.stack([weight * shares[name] for name, weight in weights.items() if name in names]).sum()
 
         with comm_stats.passes(mesh.device):
-            self._run(examples, objective, loss.mtp_depth, routers)
+            self._run_passes(examples, objective, loss.mtp_depth, routers)
             means = dict(zip(names, mesh.world.all_reduce(totals), strict=True))
             means |= routers.metrics() if routers else {}
         if routers and routers.settings.balance_over == "step":
@@ -194,7 +194,7 @@ class Engine:
                 self._snapshot_released.wait()
             self._snapshot_released = None
         with phase("the update"):
-            return self._update(self.weights.reduce_gradients(), losses, max_loss)
+            return self._update(self.model.reduce_gradients(), losses, max_loss)
 
     def rewind_step(self, result: StepResult) -> None:
         """After a step that was not applied, takes back its count, so that it can be taken again."""
@@ -207,7 +207,7 @@ class Engine:
         """The means and the gradient's norm, with no update. It consumes any gradients added before."""
         load, metrics = self._next_load, self.forward_backward(examples, loss)
         self._next_load, self._routed, self._has_gradients = load, [], False
-        return metrics | {"grad_norm": self.weights.norm(self.weights.reduce_gradients()).to(self.mesh.device)}
+        return metrics | {"grad_norm": self.model.norm(self.model.reduce_gradients()).to(self.mesh.device)}
 
     def skip(self) -> Metrics:
         """Counts a step that has no examples: the learning rate's schedule moves on, and nothing else does."""
@@ -272,7 +272,7 @@ class Engine:
         """Within this, the adapters do nothing."""
         self._adapters_enabled = False
         try:
-            with without_adapters(self.weights.stages):
+            with without_adapters(self.model.stages):
                 yield
         finally:
             self._adapters_enabled = True
@@ -291,7 +291,7 @@ class Engine:
         scheduler = make_scheduler(
             self._inference_model, requests, sampling, self.source.stop_tokens, self.compute, turns
         )
-        with self._fast_path("decoding"):
+        with self._using_fast_kernels("decoding"):
             own = own_replies(scheduler, requests, watch, self.mesh)
         return gather_replies(own, len(requests), self.mesh)
 
@@ -303,19 +303,19 @@ class Engine:
     def snapshot(self, extras: dict[str, Callable[[Path], None]]) -> Snapshot:
         """This rank's state, for another thread to write. Unless it is copied, the next update waits for that."""
         assert self.optimizer, "this engine is frozen"
-        check_finite(self.weights)
-        state, released = state_of(self.weights, self.optimizer, owned=True), threading.Event()
+        check_finite(self.model)
+        state, released = state_of(self.model, self.optimizer, owned=True), threading.Event()
         if should_copy_to_host([shard.view for shards in state.values() for shard in shards.values()]):
             copy_to_host(state)
         else:
             self._snapshot_released = released
         load = None if self.expert_load is None else self.expert_load.long().tolist()
         counts = StepCounts(self.optimizer.steps, self.optimizer.skipped, load, self.optimizer.inherited)
-        return Snapshot(counts, state, self.weights.trainable(self.weights.canonical_shapes), extras, released)
+        return Snapshot(counts, state, self.model.trainable(self.model.canonical_shapes), extras, released)
 
     def load(self, folder: Path) -> None:
         """Loads a checkpoint, which any layout may have written."""
-        counts = load_state(self.weights, self.optimizer, folder)
+        counts = load_state(self.model, self.optimizer, folder)
         if counts.expert_load:
             device = self.mesh.device
             self.expert_load = torch.tensor(counts.expert_load, dtype=widest_float(device), device=device)
@@ -326,54 +326,54 @@ class Engine:
         """Takes master weights and moments from another trainer's Adam, which has made that many updates."""
         assert self.optimizer, "this engine is frozen"
         self.optimizer.inherited = updates
-        overwrite_state(self.weights, self.optimizer, read)
+        overwrite_state(self.model, self.optimizer, read)
         self.weights_changed()
 
     @phase("exporting")
     def export(self, destination: Path, settings: ExportSettings | None = None) -> None:
         """Writes the model as Hugging Face's libraries load it."""
-        check_finite(self.weights)
-        export_weights(self.weights, self.source, destination, settings or ExportSettings())
+        check_finite(self.model)
+        export_weights(self.model, self.source, destination, settings or ExportSettings())
 
     def digest(self) -> str:
         """A short hash of the weights, the same under any layout and precision."""
-        return weights_digest(self.weights)
+        return weights_digest(self.model)
 
     def weights_changed(self) -> None:
         """Brings the working copies up to date with the master weights."""
-        self.weights.sync_working_weights()
+        self.model.sync_working_weights()
         self._inference_model = None
 
     def _configure(self, spec: ModelSpec) -> None:
         """Takes a checked spec, and leaves it with the source, so that another engine need not check again."""
         self.source.spec, self._inference_model = spec, None
-        self.weights.configure(spec)
+        self.model.configure(spec)
         self.compute = with_checked_kernels(self.compute, spec, self.mesh)
 
     def _accept_images(self) -> None:
         """Refuses a model that takes no images, and checks a transformers model with one, if that is yet to be done."""
-        spec, processor = self.weights.spec, self.source.processor
+        spec, processor = self.model.spec, self.source.processor
         if not (spec.vision and processor):
             raise InputError(f"there are images, and {self.source.name} takes only text")
         if spec.transformers and not spec.vision.checked:
             known = self.source.spec
             self._configure(
-                known if known.vision and known.vision.checked else checked_with_images(self.weights, processor)
+                known if known.vision and known.vision.checked else checked_with_images(self.model, processor)
             )
 
     def _update(self, gradients: dict[str, Tensor], losses: Metrics | None = None, max_loss: float = inf) -> StepResult:
         assert self.optimizer, "this engine is frozen"
         with comm_stats.passes(self.mesh.device):
-            norm = self.weights.norm(gradients)
+            norm = self.model.norm(gradients)
         metrics = (losses or {}) | {"grad_norm": norm.to(self.mesh.device)}
         applied = torch.stack([value.to(widest_float(value.device)) for value in metrics.values()]).isfinite().all()
         if losses:
             applied &= losses["loss"] <= max_loss
         values = LaterValues(metrics | {"applied": applied})
         gated = norm.masked_fill(~applied.to(norm.device), torch.nan)  # the optimizer then changes nothing
-        lr = self.optimizer.step(self.weights.trainable(self.weights.masters), gradients, gated)
+        lr = self.optimizer.step(self.model.trainable(self.model.masters), gradients, gated)
         if self._routed:
-            self.weights.add_to_expert_biases(bias_changes(self._routed, applied))
+            self.model.add_to_expert_biases(bias_changes(self._routed, applied))
             self._routed = []
         result = StepResult(lr, values, self.expert_load)
         self.expert_load, self._has_gradients = self._next_load, False
@@ -384,24 +384,24 @@ class Engine:
         """For each example, [targets, width]: what `read` makes of its final states. Every rank gets them all."""
         whole = list(examples)
         counts = {index: example.target_count for index, example in enumerate(whole)}
-        return list(self._scored(whole, counts, read, width, [self.mesh.world]).values()) if whole else []
+        return list(self._collect_scores(whole, counts, read, width, [self.mesh.world]).values()) if whole else []
 
     def _own_scores(self, batch: StepBatch, read: HeadFn, width: int) -> dict[int, Tensor]:
         """`_scores` for this rank's examples, by index."""
         mesh, indices = self.mesh, self.share.indices(batch)
         self.share.sum_over(batch, lambda own: {})  # here all ranks learn of an example that cannot be read
         counts = {index: batch[index].target_count for index in indices}
-        return self._scored(batch, counts, read, width, [mesh.tp_group, mesh.cp_group, mesh.pp_group])
+        return self._collect_scores(batch, counts, read, width, [mesh.tp_group, mesh.cp_group, mesh.pp_group])
 
     @torch.no_grad()
     @phase("scoring targets")
-    def _scored(
+    def _collect_scores(
         self, examples: Sequence[Example], counts: dict[int, int], read: HeadFn, width: int, groups: list[Group]
     ) -> dict[int, Tensor]:
         """The scores of the examples whose numbers of targets are given, from whichever rank of the groups has them."""
         scores = TargetScores(counts, read, width, self.mesh.device)
         with comm_stats.passes(self.mesh.device):
-            self._within_memory(examples, partial(self._run, examples, scores.record))
+            self._within_memory(examples, partial(self._run_passes, examples, scores.record))
             return scores.all_reduce(groups)
 
     def _within_memory(self, examples: Sequence[Example], attempt: Callable[[], Result]) -> Result:
@@ -413,7 +413,7 @@ class Engine:
             try:
                 return attempt()
             except (MemoryError, RuntimeError) as error:
-                spec, dims, training = self.weights.spec, self.mesh.dims, torch.is_grad_enabled()
+                spec, dims, training = self.model.spec, self.mesh.dims, torch.is_grad_enabled()
                 if not (is_out_of_memory(error) and (less := with_less_memory(self.compute, spec, dims, examples))):
                     raise
                 can_retry = dims.workers == 1 and not self.compute.offload and not (training and self._has_gradients)
@@ -421,25 +421,25 @@ class Engine:
                 if not can_retry:
                     raise
             if training:
-                self.weights.discard_gradients()
+                self.model.discard_gradients()
             gc.collect()  # the failed pass's graph
             self.set_compute(less)
 
-    def _run(
+    def _run_passes(
         self, examples: Sequence[Example], head_fn: HeadFn, mtp_depth: int = 0, routers: RouterLosses | None = None
     ) -> None:
         if has_images(examples):
             self._accept_images()
         self._inference_model = None  # the activations need its memory
-        training, lora, seed = torch.is_grad_enabled(), self.weights.lora, None
-        drops = (lora and lora.dropout) or self.weights.spec.dropout or self.weights.spec.attention_dropout
+        training, lora, seed = torch.is_grad_enabled(), self.model.lora, None
+        drops = (lora and lora.dropout) or self.model.spec.dropout or self.model.spec.attention_dropout
         if training and drops and self.optimizer:
             seed = derive_seed(self.source.seed, "dropout", self.optimizer.steps)
-        with self._fast_path("training" if training else "scoring"):
-            run_passes(self.weights, examples, self.compute, head_fn, mtp_depth, routers, seed)
+        with self._using_fast_kernels("training" if training else "scoring"):
+            run_passes(self.model, examples, self.compute, head_fn, mtp_depth, routers, seed)
 
     @contextmanager
-    def _fast_path(self, kind: str) -> Iterator[None]:
+    def _using_fast_kernels(self, kind: str) -> Iterator[None]:
         """Enables the fast kernels. Afterwards the ranks agree on whether this kind of pass may stay compiled."""
         with using(self.compute.kernels or ()):
             yield
@@ -450,9 +450,9 @@ class Engine:
         if not self._decoding_checked:
             self.compute = with_checked_kernels(self.compute, self.source.spec, self.mesh, decoding=True)
             self._decoding_checked = True
-        if (running := self.weights.spec.transformers) and not running.kv_cache and not self._static_decoding:
-            self._static_decoding = checked_decoding(self.weights)
-        model = InferenceModel(self.weights, self.compute.kernels or (), consume, self._static_decoding)
+        if (running := self.model.spec.transformers) and not running.kv_cache and not self._static_decoding:
+            self._static_decoding = checked_decoding(self.model)
+        model = InferenceModel(self.model, self.compute.kernels or (), consume, self._static_decoding)
         if self.compiler and not model.packed:
             for stage in (stage for stage in model.stages if isinstance(stage, Decoder)):
                 self.compiler.apply(stage)

@@ -14,7 +14,7 @@ from torch import Tensor
 from drivetrain.config.objective import MoeLossConfig, MtpConfig
 from drivetrain.config.sections import PreferenceConfig
 from drivetrain.data.example import NO_TARGET, Example
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.engine.reverse_kl import TeacherHead
 
 PAIR_METRICS = ("preference_loss", "reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
@@ -46,7 +46,7 @@ class Loss(Protocol):
         gets one must name the same sums for any examples.
         """
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         """The named sums over a microbatch. `logprobs` holds one value for each of the batch's targets."""
 
     def logprob_grads(self, counts: dict[str, int]) -> list[float] | None:
@@ -76,7 +76,7 @@ class CrossEntropyLoss(Loss):
             counts[f"mtp_{depth}"] = int(deep)
         return counts
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         sums = {"loss": -logprobs.sum()}
         sums |= {f"mtp_{depth + 1}": -batch.columns["mtp"][:, depth].sum() for depth in range(self.mtp_depth)}
         if "distill" in self.weights:
@@ -107,7 +107,7 @@ class PairwiseLoss(Loss):
         chosen_tokens = sum(pair.reply_sizes[0] for pair in examples)
         return dict.fromkeys(PAIR_METRICS, len(examples)) | {"chosen_nll": chosen_tokens}
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         ratios = log_ratios(logprobs, batch).view(-1, 2)
         pairs = Pairs(ratios, batch.reply_sizes.view(-1, 2), batch.columns.get("win_rate", 1))
         sums = {name: values.sum() for name, values in pair_metrics(pairs, self.settings).items()}
@@ -122,7 +122,7 @@ class Pairs(NamedTuple):
     win_rate: Tensor | float
 
 
-def log_ratios(logprobs: Tensor, batch: Batch) -> Tensor:
+def log_ratios(logprobs: Tensor, batch: PackedBatch) -> Tensor:
     """Each reply's log-ratio of the policy to the reference.
 
     Subtracting before summing keeps two large and nearly equal sums from cancelling.

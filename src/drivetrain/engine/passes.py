@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Batch, pack, to_device
+from drivetrain.data.packing import PackedBatch, pack, to_device
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.model_setup import overlaps_experts
@@ -32,7 +32,7 @@ class FinalStates:
     """A microbatch at the end of the last stage, ready for the head."""
 
     example_indices: list[int]  # its examples' places in the step
-    batch: Batch
+    batch: PackedBatch
     stage: Backbone
     hidden: list[Tensor]  # for the targets, and then for each depth of multi-token prediction
     shards: list[ContextShard]  # which of the batch's targets each of those has

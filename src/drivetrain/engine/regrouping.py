@@ -11,7 +11,7 @@ from drivetrain.data.prefixes import share_prefixes
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.model.layer_specs import MoeSpec, size_of
 from drivetrain.model.spec import ModelSpec
-from drivetrain.parallel.context_plan import IMBALANCE, Assignment, ContextPlanner, Round, assignment_of
+from drivetrain.parallel.context_plan import IMBALANCE, Assignment, ContextPlanner, ContextRound, assignment_of
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.weights import ParallelModel
 
@@ -72,7 +72,11 @@ def _costs(spec: ModelSpec, examples: list[Example]) -> np.ndarray:
 
 
 def _is_better(
-    model: ParallelModel, compute: ComputeSettings, examples: list[Example], rounds: list[Round], whole: list[Round]
+    model: ParallelModel,
+    compute: ComputeSettings,
+    examples: list[Example],
+    rounds: list[ContextRound],
+    whole: list[ContextRound],
 ) -> bool:
     """Whether these rounds send less than those of whole groups, and compute for about as long. All ranks agree."""
     dims, costs = model.mesh.dims, _costs(model.spec, examples)

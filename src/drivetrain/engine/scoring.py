@@ -10,7 +10,7 @@ from drivetrain.data.step_batch import StepBatch
 from drivetrain.engine.engine import Engine
 
 
-class Scorer(Protocol):
+class Reference(Protocol):
     """All that is needed of a reference, which may run in other processes."""
 
     def logprobs(self, examples: list[Example], temperature: float = 1) -> list[Tensor]: ...
@@ -31,7 +31,7 @@ class BaseModelReference:
             return self.policy.own_logprobs(batch)
 
 
-def own_logprobs(scorer: Scorer, batch: StepBatch, policy: Engine) -> dict[int, Tensor]:
+def own_logprobs(scorer: Reference, batch: StepBatch, policy: Engine) -> dict[int, Tensor]:
     """By index, the log-probabilities of at least this rank's examples, of a batch that the policy has `placed`.
 
     A scorer with another layout takes all the examples from each rank, and gives all their values.
@@ -46,7 +46,7 @@ def with_own_columns(batch: StepBatch, **columns: dict[int, Tensor]) -> StepBatc
     return batch.with_columns(lambda index: {name: own[index] for name, own in columns.items() if index in own})
 
 
-def with_reference(examples: Sequence[Example], reference: Scorer, policy: Engine) -> StepBatch:
+def with_reference(examples: Sequence[Example], reference: Reference, policy: Engine) -> StepBatch:
     """The examples with the column `reference`, for the policy to train on or evaluate."""
     batch = policy.share.placed(examples)
     return with_own_columns(batch, reference=own_logprobs(reference, batch, policy))

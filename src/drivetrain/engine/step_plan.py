@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from drivetrain.data.example import Example
-from drivetrain.data.microbatches import Plan, deal, plan_padded, plan_rows, plan_step
+from drivetrain.data.microbatches import StepPlan, deal, plan_padded, plan_rows, plan_step
 from drivetrain.data.sizes import Sizes, size_table
 from drivetrain.data.step_batch import StepBatch
 from drivetrain.errors import InputError
@@ -24,7 +24,7 @@ def own_microbatches(
     return indices, own
 
 
-def plan_of(model: ParallelModel, examples: Sequence[Example], micro_tokens: int) -> Plan:
+def plan_of(model: ParallelModel, examples: Sequence[Example], micro_tokens: int) -> StepPlan:
     """This rank's part of the step's plan. A `StepBatch` is not read for it, and keeps it."""
     spec, mesh = model.spec, model.mesh
     if not isinstance(examples, StepBatch):
@@ -39,7 +39,7 @@ def plan_of(model: ParallelModel, examples: Sequence[Example], micro_tokens: int
     return plan
 
 
-def _plan(model: ParallelModel, batch: StepBatch, budget: int, is_unshared: bool) -> Plan:
+def _plan(model: ParallelModel, batch: StepBatch, budget: int, is_unshared: bool) -> StepPlan:
     """Python's work here follows the number of examples for each rank. Only numpy goes through all of them."""
     dims, spec, sizes = model.mesh.dims, model.spec, Sizes(*batch.table.T)
     if spec.learned_positions and (longest := sizes.longest.max(initial=0)) > spec.context_length:

@@ -112,8 +112,8 @@ class VerifyingEngine(Engine):
         def attempt() -> tuple[Metrics, Errors]:
             self._routed = []  # an earlier attempt's
             metrics = Engine.forward_backward(self, examples, loss)
-            self._gradients = self.weights.reduce_gradients()
-            norm, found = self.weights.norm(self._gradients), self.weights.gather_to_rank0(self._gradients)
+            self._gradients = self.model.reduce_gradients()
+            norm, found = self.model.norm(self._gradients), self.model.gather_to_rank0(self._gradients)
             if not self.single_process:
                 next(found, None)
                 return metrics, {}
@@ -125,8 +125,8 @@ class VerifyingEngine(Engine):
             self.single_process.compute = replace(self.single_process.compute, micro_tokens=budget)
             alone = self.single_process.forward_backward(list(examples), loss)
             errors = {"the loss": _error(metrics["loss"], alone["loss"], loss.verify_floor)}
-            gradients = self.single_process.weights.reduce_gradients()
-            total, expected = self.single_process.weights.norm(gradients), self.single_process.weights.shards(gradients)
+            gradients = self.single_process.model.reduce_gradients()
+            total, expected = self.single_process.model.norm(gradients), self.single_process.model.shards(gradients)
             # In the order of the backward pass, since a fault spoils every gradient after its own.
             each = [(name, _error(grad, expected[name].view, _FLOOR * total.item())) for name, grad in found]
             errors |= {f"the gradient of {name}": error for name, error in reversed(each)}
@@ -179,7 +179,7 @@ class VerifyingEngine(Engine):
                 return result
             if left:
                 with torch.no_grad():
-                    shards = self.weights.shards(self.weights.masters)
+                    shards = self.model.shards(self.model.masters)
                     views = (shard.view for name, shard in shards.items() if not name.startswith(VISION))
                     torch._foreach_mul_([view for view in views if view.is_floating_point()], 1.001)
                 self.weights_changed()
@@ -193,8 +193,8 @@ class VerifyingEngine(Engine):
 
     def _copy_weights(self) -> None:
         """Gathers the master weights into the single-process engine."""
-        places = self.single_process.weights.shards(self.single_process.weights.masters) if self.single_process else {}
-        for name, tensor in self.weights.gather_to_rank0(self.weights.masters):
+        places = self.single_process.model.shards(self.single_process.model.masters) if self.single_process else {}
+        for name, tensor in self.model.gather_to_rank0(self.model.masters):
             places[name].view.copy_(tensor)
         if self.single_process:
             self.single_process.weights_changed()

@@ -24,7 +24,7 @@ Message = tuple[int, torch.dtype, tuple[tuple[str, Region], ...]]
 
 def holdings(engine: Engine) -> Holdings:
     """What the ranks of a trained engine can send, or those of a frozen one take. It is a collective."""
-    world, shards = engine.mesh.world, _shards(engine.weights)
+    world, shards = engine.mesh.world, _shards(engine.model)
     own = {name: (shard.region, shard.view.dtype) for name, shard in shards.items()}
     return dict(zip(world.ranks, world.all_gather_object(own), strict=True))
 
@@ -33,13 +33,13 @@ class WeightTransfer:
     """This rank's part in the transfer, on either side. Both sides' ranks all make one, and `run` it together."""
 
     def __init__(self, engine: Engine, senders: Holdings, receivers: Holdings) -> None:
-        self.engine, self.sends = engine, engine.weights.requires_grad
-        self.buckets = plan_messages(engine.weights.canonical_shapes, senders, receivers, dist.get_rank())
+        self.engine, self.sends = engine, engine.model.requires_grad
+        self.buckets = plan_messages(engine.model.canonical_shapes, senders, receivers, dist.get_rank())
 
     @torch.no_grad()
     @phase("the transfer of the weights")
     def run(self) -> None:
-        shards = _shards(self.engine.weights)
+        shards = _shards(self.engine.model)
         for messages in self.buckets:
             (self._send if self.sends else self._receive)(messages, shards)
         if not self.sends:

@@ -20,7 +20,7 @@ from drivetrain.generation.scheduler import Scheduler
 from drivetrain.kernels.devices import widest_float
 from drivetrain.kernels.sampling import sample, uniforms
 from drivetrain.model.backbone import ImageFeatures
-from drivetrain.model.transformers_backbone.backbone import Rows, TransformersBackbone
+from drivetrain.model.transformers_backbone.backbone import RowInputs, TransformersBackbone
 
 _PREFILLS = 4  # microbatches' worth of tokens in a batch's prompts, as no activations are kept
 
@@ -91,7 +91,7 @@ class StaticBatch:
     def _run(self, tokens: np.ndarray, positions: np.ndarray, images: ImageFeatures | None) -> Tensor:
         vision = self.model.spec.vision
         counted = self.method.left_padded or (vision is not None and vision.mrope)
-        rows = Rows(
+        rows = RowInputs(
             tokens=to_device(tokens, self.device),
             mask=to_device(self._mask.astype(np.int64), self.device) if counted else None,
             positions=to_device(positions, self.device) if counted else None,

@@ -84,9 +84,9 @@ def attention(
         if enabled(kernel) and plain:
             return _flash_package(package, q, k, v, segments, window)
     if enabled("triton"):
-        from drivetrain.kernels.gpu.attention import Attention
+        from drivetrain.kernels.gpu.attention import VarlenAttention
 
-        return Attention.apply(q, k, v, segments.tiles, window, sinks)
+        return VarlenAttention.apply(q, k, v, segments.tiles, window, sinks)
     if enabled("flash"):
         return _flash(q, k, v, segments, window) if plain else _FlashWithSinks.apply(q, k, v, sinks, segments, window)
     if enabled("cpp_attention") and segments.longest[1] <= cpp.MOST_KEYS:

@@ -22,7 +22,7 @@ from drivetrain.launch.local import cores_each
 from drivetrain.launch.network import answers, knock
 from drivetrain.launch.rank import Event, Job, ProcessGroupSpec, RankTask, Result
 from drivetrain.launch.ray_devices import cluster_device
-from drivetrain.launch.ray_worker import Worker, forwarded_environment
+from drivetrain.launch.ray_worker import RayWorker, forwarded_environment
 from drivetrain.launch.supervision.names import listed
 from drivetrain.launch.supervision.restarts import SingleAttempt
 from drivetrain.launch.supervision.supervisor import supervise
@@ -151,7 +151,9 @@ def _place(
     order = bundle_order(sizes, [(host != here, host, node) for host, node in nodes])
 
     others = {kind: amount for kind, amount in each.items() if kind not in ("CPU", "GPU")}
-    actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), resources=others, max_concurrency=2)(Worker)
+    actor = ray.remote(num_cpus=each["CPU"], num_gpus=each.get("GPU", 0), resources=others, max_concurrency=2)(
+        RayWorker
+    )
     hosts = [nodes[bundle][0] for bundle in order]
     places = (PlacementGroupSchedulingStrategy(group, bundle) for bundle in order)
     return [actor.options(scheduling_strategy=place).remote() for place in places], hosts

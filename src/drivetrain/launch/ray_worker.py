@@ -44,7 +44,7 @@ def _matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-class Worker:
+class RayWorker:
     """One thread runs the rank's job, while the other answers the launcher."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from drivetrain.data.packing import Batch, to_device
+from drivetrain.data.packing import PackedBatch, to_device
 from drivetrain.kernels.elementwise import Gather
 from drivetrain.model.backbone import ModelInputs
 from drivetrain.model.decoder import Decoder
@@ -51,7 +51,7 @@ class ContextShard:
     At a depth of multi-token prediction, each row gets the token that far ahead, and predicts that token's target.
     """
 
-    def __init__(self, batch: Batch, group: Group, depth: int = 0) -> None:
+    def __init__(self, batch: PackedBatch, group: Group, depth: int = 0) -> None:
         self.group, self.targets = group, len(batch.target_indices)
         length = len(batch.tokens) // group.size
         start, device = group.rank * length, batch.target_indices.device

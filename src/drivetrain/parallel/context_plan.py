@@ -21,7 +21,7 @@ class Assignment(NamedTuple):
     members: list[int]
 
 
-Round = list[Assignment]
+ContextRound = list[Assignment]
 """Its groups, in the order of their ranks. Each starts at a multiple of its size."""
 
 
@@ -51,7 +51,7 @@ class ContextPlanner:
             count *= 2
         return groups
 
-    def plan(self, groups: np.ndarray, rounds: int) -> list[Round]:
+    def plan(self, groups: np.ndarray, rounds: int) -> list[ContextRound]:
         """At least so many rounds, the slowest first, in which each example has a group of the given size.
 
         A group's tokens are within its ranks' budgets, unless it has a single example.
@@ -63,12 +63,12 @@ class ContextPlanner:
             rounds = math.ceil(rounds * 1.03)
         return sorted(found, key=self._slowest, reverse=True)
 
-    def _fill(self, groups: np.ndarray, rounds: int) -> list[Round] | None:
+    def _fill(self, groups: np.ndarray, rounds: int) -> list[ContextRound] | None:
         """Greedy bin packing, from the largest groups to the smallest. None if that many rounds are too few.
 
         The costliest example left goes where it would hold up no other group, or else to the group with the least work.
         """
-        plan: list[Round] = [[] for _ in range(rounds)]
+        plan: list[ContextRound] = [[] for _ in range(rounds)]
         free, slowest = np.full(rounds, self.sizes[-1]), np.zeros(rounds)
         for size in reversed(self.sizes):
             round_of = np.repeat(np.arange(rounds), free // size)  # for each group that the free ranks can form
@@ -95,11 +95,11 @@ class ContextPlanner:
         """The tokens that a group of that size holds."""
         return self.budget * size // self.sizes[-1]
 
-    def _slowest(self, groups: Round) -> float:
+    def _slowest(self, groups: ContextRound) -> float:
         """The work of a round's busiest rank."""
         return max(self.costs[members].sum() / size for size, members in groups)
 
 
-def assignment_of(groups: Round, rank: int) -> Assignment:
+def assignment_of(groups: ContextRound, rank: int) -> Assignment:
     """The group that a context rank belongs to in a round."""
     return [group for group in groups for _ in range(group.size)][rank]

@@ -18,7 +18,7 @@ from torch import Tensor
 from drivetrain.model.canonical import Region, TensorShard, full_region, slices_in
 from drivetrain.parallel.group import Group, Value
 
-Sizes = Mapping[str, tuple[int, ...]]
+Shapes = Mapping[str, tuple[int, ...]]
 Read = Callable[[str, tuple[int, ...]], Tensor]
 
 _STEP_VALUES = 2**25  # that a rank receives at once, unless one tensor has more
@@ -29,7 +29,7 @@ def gather_tensors(
     world: Group,
     mine: Mapping[str, TensorShard],
     wanted: list[list[str]],
-    sizes: Sizes,
+    sizes: Shapes,
     dtypes: Mapping[str, torch.dtype],
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the whole tensors that this rank wants, in their order. Every rank must run it to its end.
@@ -47,7 +47,7 @@ def gather_tensors(
         yield from whole.items()
 
 
-def all_gather_tensors(world: Group, mine: Mapping[str, TensorShard], sizes: Sizes) -> dict[str, Tensor]:
+def all_gather_tensors(world: Group, mine: Mapping[str, TensorShard], sizes: Shapes) -> dict[str, Tensor]:
     """Some small tensors, whole and in fp32 on every rank. Their bits are summed as integers, which changes none."""
     whole = {name: torch.zeros(size) for name, size in sizes.items()}
     for name, shard in mine.items():
@@ -57,7 +57,7 @@ def all_gather_tensors(world: Group, mine: Mapping[str, TensorShard], sizes: Siz
 
 
 def fill_together(
-    world: Group, team: Sequence[int], mine: Mapping[str, TensorShard], sizes: Sizes, read: Read, threads: int
+    world: Group, team: Sequence[int], mine: Mapping[str, TensorShard], sizes: Shapes, read: Read, threads: int
 ) -> None:
     """Fills this rank's shards of tensors that can only be made whole, as random ones are. Every rank must call it.
 
@@ -86,7 +86,7 @@ def fill_together(
                 mine[name].view.copy_(shard.view)
 
 
-def _balanced(sizes: Sizes, ranks: Sequence[int]) -> dict[str, int]:
+def _balanced(sizes: Shapes, ranks: Sequence[int]) -> dict[str, int]:
     """A rank for each tensor: the one with the fewest values so far. So any run of layers is shared evenly too."""
     loads, chosen = [(0, rank) for rank in sorted(ranks)], {}
     for name, size in sizes.items():
@@ -95,7 +95,7 @@ def _balanced(sizes: Sizes, ranks: Sequence[int]) -> dict[str, int]:
     return chosen
 
 
-def _batches(names: list[str], sizes: Sizes, least: int = 1) -> Iterator[list[str]]:
+def _batches(names: list[str], sizes: Shapes, least: int = 1) -> Iterator[list[str]]:
     """The names in runs of at most `_STEP_VALUES`, or else of `least` tensors."""
     batch, values = list[str](), 0
     for name in names:

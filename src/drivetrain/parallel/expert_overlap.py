@@ -20,7 +20,7 @@ from drivetrain.model.mixers.mixer import Rope
 from drivetrain.model.moe import MixtureOfExperts
 from drivetrain.model.router import Routing
 from drivetrain.parallel.experts import Dispatch, ParallelExperts
-from drivetrain.parallel.group import Pending
+from drivetrain.parallel.group import AsyncAllToAll
 
 
 def set_overlap(stage: Decoder, enabled: bool) -> None:
@@ -94,7 +94,7 @@ def _layer(block: TransformerBlock, x: Tensor, inputs: list[_LayerInputs]) -> li
     return [first.combine(results[0]), second.combine(results[1])]
 
 
-def _experts(experts: ParallelExperts, dispatches: list[Dispatch]) -> list[Pending]:
+def _experts(experts: ParallelExperts, dispatches: list[Dispatch]) -> list[AsyncAllToAll]:
     """The experts on each batch in turn. It is one call, so that FSDP gathers their weights once."""
     return [experts.compute(dispatch) for dispatch in dispatches]
 
@@ -126,7 +126,7 @@ class _MoeLayerPass:
     def run_shared_expert(self) -> None:
         self.shared = self.moe.shared(self.normed, self.seeds)
 
-    def combine(self, results: Pending) -> BlockOutput:
+    def combine(self, results: AsyncAllToAll) -> BlockOutput:
         update = self.moe.add_shared(self.order.unpermute(results.wait(), self.routing.weights), self.shared)
         x = self.block.after_mlp(self.x, update, self.seeds)
         return x, self.routing if self.inputs.batch.output_routing else None

@@ -10,7 +10,7 @@ from drivetrain.model.decoder import Decoder
 from drivetrain.model.moe import Experts, MixtureOfExperts
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.dims import shard_range
-from drivetrain.parallel.group import Group, Pending
+from drivetrain.parallel.group import AsyncAllToAll, Group
 
 
 def apply_ep(model: Decoder, group: Group) -> None:
@@ -24,14 +24,14 @@ class Counts(NamedTuple):
     """How many tokens each expert gets."""
 
     sent: Tensor  # from this rank, by expert
-    received: Pending  # by this rank's experts: by sender, and then by expert
+    received: AsyncAllToAll  # by this rank's experts: by sender, and then by expert
 
 
 class Dispatch(NamedTuple):
     """Tokens on their way to this rank's experts."""
 
-    tokens: Pending
-    dropout_seeds: Pending | None
+    tokens: AsyncAllToAll
+    dropout_seeds: AsyncAllToAll | None
     counts: Tensor  # by sender, and then by expert
     sent: list[int]  # by rank
     received: list[int]
@@ -76,7 +76,7 @@ class ParallelExperts(Experts):
         seeds = None if dropout_seeds is None else group.all_to_all_async(dropout_seeds, sent, received)
         return Dispatch(tokens, seeds, recv_counts, sent, received)
 
-    def compute(self, dispatch: Dispatch) -> Pending:
+    def compute(self, dispatch: Dispatch) -> AsyncAllToAll:
         """Waits for the tokens, runs the local experts, and starts sending the results back."""
         experts = torch.arange(self.num_local, device=dispatch.counts.device).repeat(self.group.size)
         order = experts.repeat_interleave(dispatch.counts, output_size=sum(dispatch.received)).argsort(stable=True)

@@ -163,10 +163,10 @@ class Group:
         backward = partial(self._all_to_all, sent=received, received=sent)
         return _Collective.apply(x, partial(self._all_to_all, sent=sent, received=received), backward)
 
-    def all_to_all_async(self, x: Tensor, sent: list[int], received: list[int]) -> "Pending":
+    def all_to_all_async(self, x: Tensor, sent: list[int], received: list[int]) -> "AsyncAllToAll":
         """Starts an `all_to_all`. In the backward pass, the gradients set out from its `wait`, and arrive here."""
         transfer = _Transfer(self, sent, received)
-        return Pending(_Start.apply(x, transfer), transfer)
+        return AsyncAllToAll(_Start.apply(x, transfer), transfer)
 
     def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) * self.size, *x.shape[1:])
@@ -236,7 +236,7 @@ class _Transfer:
         return out
 
 
-class Pending(NamedTuple):
+class AsyncAllToAll(NamedTuple):
     """An all_to_all that has started. It is a tuple, so that FSDP finds its tensor among a unit's arguments."""
 
     link: Tensor

@@ -54,7 +54,7 @@ class _Answer:
 class Pending(Generic[Value]):
     """The result of a call, which may still be under way. It can be an argument of a further call."""
 
-    def __init__(self, role: "Role | None" = None) -> None:
+    def __init__(self, role: "RemoteRole | None" = None) -> None:
         self._role, self._answer = role, Future[_Answer]()
         self._shared: _Answer | None = None
 
@@ -78,7 +78,7 @@ class Pending(Generic[Value]):
         return _value(self._answer.result())
 
 
-class Role:
+class RemoteRole:
     """Another role's ranks, as the policy's see them. All of those make the same calls."""
 
     def __init__(self, name: str, mesh: Mesh) -> None:

@@ -22,7 +22,7 @@ _COMPILING = 30  # seconds, with nothing in the cache
 
 
 @dataclass(frozen=True)
-class Estimate:
+class StepEstimate:
     """The estimated memory and step time of a workload under one layout and its compute settings."""
 
     work: Workload
@@ -61,7 +61,7 @@ class Estimate:
     def fits(self) -> bool:
         return self.needs <= self.hardware.memory
 
-    def smallest(self, given: TrainConfig, work: Workload | None = None) -> "Estimate":
+    def smallest(self, given: TrainConfig, work: Workload | None = None) -> "StepEstimate":
         """The estimate that needs the least memory under this layout, for this workload or another."""
         work = work or self.work
         base = replace(self.compute, recompute=False, recompute_layers=None, offload_activations=False, mlp_tile=0)
@@ -76,15 +76,15 @@ def with_parallel(compute: ComputeSettings, parallel: ParallelConfig) -> Compute
 
 def choose(
     work: Workload, dims: ParallelDims, base: ComputeSettings, given: TrainConfig, hardware: Hardware
-) -> Estimate:
+) -> StepEstimate:
     """The fastest estimate that fits, or else the smallest.
 
     It chooses the microbatch's token budget and the ways to save activations' memory, unless they are `given`.
     """
-    ranks, fitting = _ranks(work, dims), list[Estimate]()
+    ranks, fitting = _ranks(work, dims), list[StepEstimate]()
     budgets = [given.micro_tokens] if given.micro_tokens else list(_budgets(work, dims, base))
     for saving in _savings(work, base, given):
-        found = [Estimate(work, dims, replace(saving, micro_tokens=budget), hardware, ranks) for budget in budgets]
+        found = [StepEstimate(work, dims, replace(saving, micro_tokens=budget), hardware, ranks) for budget in budgets]
         host = hardware.host_memory
         if given.offload_activations is None and host is not None and found[-1].host_gib > host:
             continue
@@ -116,10 +116,10 @@ def _savings(work: Workload, base: ComputeSettings, given: TrainConfig) -> Itera
         yield replace(base, recompute=True, recompute_layers=layers, offload_activations=offload, mlp_tile=tile)
 
 
-def _fewest_recomputed(estimate: Estimate) -> Estimate:
+def _fewest_recomputed(estimate: StepEstimate) -> StepEstimate:
     """An estimate that fits with all layers recomputed, with only as many as it needs to."""
 
-    def recomputing(layers: int) -> Estimate:
+    def recomputing(layers: int) -> StepEstimate:
         return replace(estimate, compute=replace(estimate.compute, recompute_layers=layers))
 
     counts = range(1, max(own.layers for own, _ in estimate.ranks) // estimate.dims.interleave)
@@ -127,7 +127,7 @@ def _fewest_recomputed(estimate: Estimate) -> Estimate:
     return recomputing(counts[index]) if index < len(counts) else estimate
 
 
-def repays_compiling(estimate: Estimate, steps: int) -> bool:
+def repays_compiling(estimate: StepEstimate, steps: int) -> bool:
     """Whether `torch.compile` saves more time over these steps than it takes.
 
     A CPU has its fused kernels without it. FP8 is slower than bf16 unless its casts are compiled.

@@ -18,7 +18,7 @@ from drivetrain.kernels.check import has_triton
 from drivetrain.kernels.quantization import require
 from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.planning.choice import Estimate, choose, repays_compiling, with_parallel
+from drivetrain.planning.choice import StepEstimate, choose, repays_compiling, with_parallel
 from drivetrain.planning.workload import BatchStats, Workload
 
 
@@ -38,7 +38,7 @@ def check_supported(settings: TrainConfig, work: Workload) -> None:
 
 def estimate_locally(
     settings: TrainConfig, work: Workload, mesh: Mesh, parallel: ParallelConfig, steps: int = 0
-) -> Estimate:
+) -> StepEstimate:
     """The estimate for this machine, with all open compute settings chosen.
 
     All ranks get the same, but for their device. An unknown GPU counts as an A100 with its own memory.

@@ -9,7 +9,7 @@ from drivetrain.config.hardware import Hardware
 from drivetrain.config.sections import ParallelConfig, TrainConfig
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.parallel.dims import ParallelDims, divisors, most_heads, problems
-from drivetrain.planning.choice import Estimate, choose, with_parallel
+from drivetrain.planning.choice import StepEstimate, choose, with_parallel
 from drivetrain.planning.workload import Workload
 
 _INTERLEAVES = (1, 2, 4)
@@ -26,24 +26,24 @@ class LayoutSearch:
     train: TrainConfig  # likewise
     hardware: Hardware
 
-    def fitting(self) -> list[Estimate]:
+    def fitting(self) -> list[StepEstimate]:
         """The layouts that fit, fastest first.
 
         Each (tp, pp, cp, ep) comes once, at its best sharding and interleave.
         """
-        best: dict[tuple[int, ...], Estimate] = {}
+        best: dict[tuple[int, ...], StepEstimate] = {}
         for each in sorted((each for each in self.estimates() if each.fits), key=_sort_key):
             best.setdefault((each.dims.tp, each.dims.pp, each.dims.cp, each.dims.ep), each)
         return list(best.values())
 
-    def smallest(self) -> Estimate | None:
+    def smallest(self) -> StepEstimate | None:
         """The layout that needs the least memory, or None if none can divide the model over these devices."""
         return min(self.estimates(sharded=True), key=lambda each: each.gib, default=None)
 
     def any_fits(self) -> bool:
         return any(each.fits for each in self.estimates(sharded=True))
 
-    def estimates(self, sharded: bool = False) -> Iterator[Estimate]:
+    def estimates(self, sharded: bool = False) -> Iterator[StepEstimate]:
         """An estimate for each candidate. With `sharded`, only for those that need the least memory."""
         for dims in self.candidates(sharded):
             yield choose(self.work, dims, with_parallel(self.compute, self.settings), self.train, self.hardware)
@@ -70,7 +70,7 @@ class LayoutSearch:
                     yield dims
 
 
-def _sort_key(estimate: Estimate) -> float:
+def _sort_key(estimate: StepEstimate) -> float:
     """The sort key: step time, with a 1% penalty for each axis, as the estimate cannot tell closer layouts apart."""
     dims = estimate.dims
     return estimate.timing.seconds * 1.01 ** sum(size > 1 for size in (dims.tp, dims.pp, dims.cp, dims.interleave))

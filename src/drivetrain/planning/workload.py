@@ -117,7 +117,7 @@ def plain_workload(config: RecipeConfig, spec: ModelSpec, frozen: ModelSpec | No
     return Workload(spec, examples, lora, optim=config.optim, scorer=frozen, resident=frozen is not None)
 
 
-def with_reference(config: ReferenceRecipeConfig, work: Workload) -> Workload:
+def with_reference_pass(config: ReferenceRecipeConfig, work: Workload) -> Workload:
     """The workload with a reference's pass. With LoRA, the default reference has no weights of its own."""
     if config.reference.workers:  # it runs on other devices
         return replace(work, scorer=None, resident=False)
@@ -134,7 +134,7 @@ def on_pairs(config: RecipeConfig, work: Workload, sample: list[Example]) -> Wor
 
 
 def on_pairs_with_reference(config: ReferenceRecipeConfig, work: Workload, sample: list[Example]) -> Workload:
-    return with_reference(config, on_pairs(config, work, sample))
+    return with_reference_pass(config, on_pairs(config, work, sample))
 
 
 def _measured(count: int, sample: list[Example]) -> BatchStats:

@@ -6,9 +6,9 @@ from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.prompt import Prompt
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.weight_transfer import Holdings, WeightTransfer, holdings
-from drivetrain.parallel.roles import Pending, Role
+from drivetrain.parallel.roles import Pending, RemoteRole
+from drivetrain.rollouts.generator import RolloutGenerator
 from drivetrain.rollouts.groups import RolloutBatch
-from drivetrain.rollouts.sampler import Sampler
 from drivetrain.training.roles import RoleRun
 
 
@@ -17,10 +17,10 @@ class RewardWorker:
 
     def __init__(self, run: RoleRun, settings: SamplingConfig) -> None:
         data, apart = cast(Any, run.data), run.config.separate_roles
-        self.sampler = Sampler(data.task, settings, data.typical, run.mesh, run.compute, run.frozen, apart)
+        self.generator = RolloutGenerator(data.task, settings, data.typical, run.mesh, run.compute, run.frozen, apart)
 
     def score(self, batch: RolloutBatch, state: Any) -> RolloutBatch:
-        return self.sampler.with_models(self.sampler.with_functions(batch, state))
+        return self.generator.with_models(self.generator.with_functions(batch, state))
 
 
 class SamplingWorker(RewardWorker):
@@ -40,20 +40,20 @@ class SamplingWorker(RewardWorker):
         self._transfer.run()
 
     def sample(self, prompts: list[Prompt], seeds: list[int], state: Any) -> RolloutBatch:
-        return self.sampler.sample(self.engine, prompts, seeds, state)
+        return self.generator.sample(self.engine, prompts, seeds, state)
 
 
 class RemoteSampler:
     """`sampling.workers`, as the policy's ranks see them."""
 
-    def __init__(self, role: Role, settings: SamplingConfig) -> None:
+    def __init__(self, role: RemoteRole, settings: SamplingConfig) -> None:
         self.role = role
         self._transfer: WeightTransfer | None = None
         self._updates: int | None = None  # those that the samplers' weights have had
         role.open(SamplingWorker, settings)
 
     def sample(self, policy: Engine, prompts: list[Prompt], seeds: list[int], state: Any) -> Pending[RolloutBatch]:
-        """Starts `Sampler.sample` with the policy's weights as they are now."""
+        """Starts `RolloutGenerator.sample` with the policy's weights as they are now."""
         self.send_weights(policy)
         return self.role.call(SamplingWorker.sample, prompts, seeds, state)
 

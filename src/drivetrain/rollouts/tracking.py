@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import cast
 
 from drivetrain.checkpoints.source import ModelSource
-from drivetrain.config.recipe import ScoredRecipeConfig
+from drivetrain.config.recipe import RewardEvalRecipeConfig
 from drivetrain.config.rollouts import SavedEpisodeConfig
 from drivetrain.config.sections import SamplingConfig
 from drivetrain.data.dataset import examples_of
@@ -16,9 +16,9 @@ from drivetrain.data.readers.files import FileRow
 from drivetrain.data.row_cache.cache import RowConverter
 from drivetrain.engine.step_result import Metrics
 from drivetrain.parallel.roles import Pending
+from drivetrain.rollouts.generator import RolloutGenerator, in_parts
 from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup, describe, record
 from drivetrain.rollouts.roles import RemoteSampler, RewardWorker
-from drivetrain.rollouts.sampler import Sampler, in_parts
 from drivetrain.rollouts.task import Task
 from drivetrain.seeds import derive_seed
 from drivetrain.training.batch_source import RowDataset
@@ -26,7 +26,7 @@ from drivetrain.training.evaluation import Evaluate
 from drivetrain.training.run import Run
 
 
-class RunSampler:
+class RolloutClient:
     """Samples and scores replies of a run's policy, each on the ranks of its role, and saves a few of them."""
 
     def __init__(self, run: Run, task: Task, settings: SamplingConfig, prompts: Iterable[Example]) -> None:
@@ -35,7 +35,7 @@ class RunSampler:
         self._remote = RemoteSampler(sampling, settings) if sampling else None
         if self._reward:
             self._reward.open(RewardWorker, settings)
-        self.sampler = Sampler(
+        self.generator = RolloutGenerator(
             task, settings, cast(Iterable[Prompt], prompts), run.mesh, run.compute, run.frozen, apart
         )
 
@@ -54,7 +54,7 @@ class RunSampler:
 
     def finish(self, scored: Pending[RolloutBatch]) -> tuple[RolloutBatch, Metrics]:
         """Waits for a round's replies with their rewards, and returns them with the metrics that describe them."""
-        batch = self.sampler.finish(scored.result())
+        batch = self.generator.finish(scored.result())
         return batch, self._described(batch.groups) | batch.logged
 
     def evaluate(self, prompts: Sequence[Example]) -> tuple[list[RolloutGroup], Metrics]:
@@ -62,9 +62,9 @@ class RunSampler:
         run, state = self.run, self._state(self.run.step)
 
         def scored(prompts: list[Prompt], seeds: list[int]) -> RolloutBatch:
-            return self.sampler.finish(self._score(self._sample(prompts, seeds, state), state).result())
+            return self.generator.finish(self._score(self._sample(prompts, seeds, state), state).result())
 
-        size = run.config.train.batch_size if self.sampler.task.episodes.environment else len(prompts)
+        size = run.config.train.batch_size if self.generator.task.episodes.environment else len(prompts)
         groups, logged = in_parts(scored, *self._seeded(prompts, 0), size)
         self.save(groups, evaluation=True)
         return groups, self._described(groups) | logged
@@ -77,12 +77,12 @@ class RunSampler:
     def _sample(self, prompts: list[Prompt], seeds: list[int], state: SimpleNamespace) -> Pending[RolloutBatch]:
         if self._remote:
             return self._remote.sample(self.run.policy(), prompts, seeds, state)
-        return Pending.of(self.sampler.sample(self.run.policy(), prompts, seeds, state))
+        return Pending.of(self.generator.sample(self.run.policy(), prompts, seeds, state))
 
     def _score(self, sampled: Pending[RolloutBatch], state: SimpleNamespace) -> Pending[RolloutBatch]:
         if role := self._reward or (self._remote and self._remote.role):
             return role.call(RewardWorker.score, sampled, state)
-        return Pending.of(self.sampler.with_functions(sampled.result(), state))
+        return Pending.of(self.generator.with_functions(sampled.result(), state))
 
     def _seeded(self, prompts: Sequence[Example], round_number: int) -> tuple[list[Prompt], list[int]]:
         key = self.run.config.train.seed, "rollout", round_number
@@ -97,7 +97,7 @@ class RunSampler:
         return SimpleNamespace(global_step=done, max_steps=self.run.total_steps, epoch=epoch)
 
     def _described(self, groups: list[RolloutGroup]) -> Metrics:
-        return describe(groups, with_entropy=self.sampler.settings.temperature > 0)
+        return describe(groups, with_entropy=self.generator.settings.temperature > 0)
 
 
 class TaskDataset(RowDataset):
@@ -117,7 +117,7 @@ class _WithRow(Example):
     row: FileRow
 
 
-def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: RowConverter) -> RowDataset:
+def read_with_eval_prompts(config: RewardEvalRecipeConfig, source: ModelSource, convert: RowConverter) -> RowDataset:
     """A recipe's rows. If it tracks a reward, the held-out ones also give prompts."""
     if not config.scores_replies:
         return RowDataset.read(config, convert)
@@ -135,9 +135,9 @@ def read_scored(config: ScoredRecipeConfig, source: ModelSource, convert: RowCon
     return data
 
 
-def with_tracked_reward(config: ScoredRecipeConfig, run: Run, evaluate: Evaluate) -> Callable[..., Metrics]:
+def with_tracked_reward(config: RewardEvalRecipeConfig, run: Run, evaluate: Evaluate) -> Callable[..., Metrics]:
     """An evaluation that also scores replies to the held-out prompts, if the config has a reward."""
     if not isinstance(data := run.data, TaskDataset):
         return evaluate
-    sampler = RunSampler(run, data.task, config.sampling, [*data.held_out["valid"], *data.held_out["test"]])
-    return lambda held: evaluate(held) | sampler.evaluate(data.held_out["valid" if held is data.valid else "test"])[1]
+    client = RolloutClient(run, data.task, config.sampling, [*data.held_out["valid"], *data.held_out["test"]])
+    return lambda held: evaluate(held) | client.evaluate(data.held_out["valid" if held is data.valid else "test"])[1]

@@ -9,7 +9,7 @@ from drivetrain.engine.hardware import ComputeSettings, hardware_name
 from drivetrain.engine.kernel_selection import fastest_attention, with_attention, with_checked_kernels
 from drivetrain.kernels.attention import TIMED
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.planning.choice import Estimate
+from drivetrain.planning.choice import StepEstimate
 from drivetrain.training.batch_source import BatchSource
 
 _LATER_KEYS = {
@@ -21,7 +21,7 @@ _KEYS = ("precision", "micro_tokens", "recompute", "compile", *_LATER_KEYS)
 
 
 def choose_compute(
-    config: RecipeConfig, estimate: Estimate, data: BatchSource, mesh: Mesh, record: dict[str, Any]
+    config: RecipeConfig, estimate: StepEstimate, data: BatchSource, mesh: Mesh, record: dict[str, Any]
 ) -> ComputeSettings:
     """The run's compute settings, the same on all ranks. A record counts only for its own hardware and layout."""
     if record and not environment(config, mesh).items() <= record["automatic"].items():

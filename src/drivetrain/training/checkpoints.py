@@ -75,7 +75,7 @@ class Checkpoints:
     def cost(self, policy: Engine) -> SaveCost:
         """The cost of this rank's part of the last save."""
         if self._cost is None:
-            weights = policy.weights.owned(policy.weights.trainable(policy.weights.masters)).values()
+            weights = policy.model.owned(policy.model.trainable(policy.model.masters)).values()
             seconds = 3 * sum(weight.nbytes for weight in weights) / _BYTES_PER_SECOND
             self._cost = SaveCost(seconds, seconds)
         return self._cost

@@ -149,7 +149,7 @@ class MemoryCheckpoint:
 
 def _shards(policy: Engine) -> Iterator[tuple[str, str, Tensor]]:
     """The rank's state by group and name, with whatever other ranks hold too, so that it needs none of them."""
-    for group, shards in state_of(policy.weights, policy.optimizer).items():
+    for group, shards in state_of(policy.model, policy.optimizer).items():
         for name, shard in shards.items():
             yield group, name, shard.view.detach()
 

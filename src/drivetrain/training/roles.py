@@ -18,7 +18,7 @@ from drivetrain.engine.engine import Engine
 from drivetrain.engine.hardware import ComputeSettings
 from drivetrain.errors import InputError
 from drivetrain.parallel.mesh import Mesh
-from drivetrain.parallel.roles import Role
+from drivetrain.parallel.roles import RemoteRole
 from drivetrain.training.batch_source import BatchSource
 from drivetrain.training.cold_start import cold_source
 
@@ -75,13 +75,13 @@ class Roles:
 
     def __init__(self, config: RecipeConfig, mesh: Mesh, start: Callable[[], RoleStart]) -> None:
         self._names, self._mesh, self._start = config.separate_roles, mesh, start
-        self._started: dict[str, Role] = {}
+        self._started: dict[str, RemoteRole] = {}
         self._reference: RemoteReference | None = None
 
-    def get(self, name: str) -> Role | None:
+    def get(self, name: str) -> RemoteRole | None:
         """The ranks of a role that has its own. They start to read the run's inputs when they are first asked for."""
         if name in self._names and name not in self._started:
-            self._started[name] = Role(name, self._mesh)
+            self._started[name] = RemoteRole(name, self._mesh)
             self._started[name].open(RoleRun.start, self._start())
         return self._started.get(name)
 
@@ -100,7 +100,7 @@ class Roles:
 class RemoteReference:
     """The reference, on `reference.workers`."""
 
-    def __init__(self, role: Role, sampled: bool, device: torch.device) -> None:
+    def __init__(self, role: RemoteRole, sampled: bool, device: torch.device) -> None:
         self._role, self._device = role, device
         role.open(_ReferenceWorker, sampled)
 

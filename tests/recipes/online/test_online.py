@@ -84,13 +84,13 @@ def test_the_reward_rises_on_unseen_prompts_and_the_best_model_is_kept(online_co
 
 
 def test_nothing_is_computed_twice(online_config, monkeypatch):
-    calls, run = [], Engine._run
+    calls, run = [], Engine._run_passes
 
     def counting(self, examples, *rest):
         calls.append((self.optimizer is not None, examples))
         return run(self, examples, *rest)
 
-    monkeypatch.setattr(Engine, "_run", counting)
+    monkeypatch.setattr(Engine, "_run_passes", counting)
     folder = drivetrain.online(online_config, {"preference.loss": "grpo", "online.updates": 2, "train.steps": 4}).folder
     assert [trained for trained, _ in calls] == [False, True, True] * 2
     groups = rollouts(folder, online_config["model.source"])
@@ -106,7 +106,7 @@ def test_identical_replies_give_no_margin_and_a_first_token_gives_a_gradient(mod
         pairs = [Example((sides[0], TokenSequence(sides[1].tokens, sides[1].targets, 1)))]
         pairs = with_column(pairs, "reference", reference.logprobs(pairs))
         margin = policy.forward_backward(pairs, PairwiseLoss(PreferenceConfig()))["reward_margin"].abs()
-        assert (margin < 1e-6, policy.weights.norm(policy.weights.reduce_gradients()) < 1e-6) == (alike, alike)
+        assert (margin < 1e-6, policy.model.norm(policy.model.reduce_gradients()) < 1e-6) == (alike, alike)
 
 
 def test_a_tied_round_makes_no_update_and_adam_does_not_count_it(online_config, gradients, capsys):

@@ -13,7 +13,7 @@ from drivetrain.errors import InputError
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset
 from drivetrain.recipes.selfplay.examples import ExampleBuilder, Translated
-from drivetrain.recipes.selfplay.loss import Role
+from drivetrain.recipes.selfplay.loss import ReplyKind
 from drivetrain.recipes.selfplay.translation.bridging import add_only_candidates
 from drivetrain.recipes.selfplay.translation.consistency import consistency
 from drivetrain.recipes.selfplay.translation.languages import direction, language
@@ -71,22 +71,24 @@ def played(data, translate):
         translated.append(Translated(sentence, {tree.direction: record(tree, data.config.search) for tree in trees}))
     examples, decode = builder.of_round(translated, lambda pairs: []), data.reader.renderer.tokenizer.decode
     texts = [decode(each.sequences[0].tokens, skip_special_tokens=True).replace("\n", " ") for each in examples]
-    return examples, [(Role(each.columns["role"].item()), text) for each, text in zip(examples, texts, strict=True)]
+    return examples, [
+        (ReplyKind(each.columns["role"].item()), text) for each, text in zip(examples, texts, strict=True)
+    ]
 
 
 def test_a_sentence_teaches_the_new_directions_and_its_own_language(dataset):
     data = dataset(CODES[:3], {"selfplay.sentences": 3, "data.shuffle": False, "cold.directions": "en-x,x-en"})
     lessons = played(data, translate := Scripted())[1][3:]
     assert lessons[:5] == [
-        (Role.BACK, "English: eng 1 German: deu 1"),
-        (Role.CHOSEN, "German: deu 1 French: fra 1"),
-        (Role.BACK, "French: fra 1 German: deu 1"),
-        (Role.BACK, "German: deu 0 English: eng 0"),
-        (Role.BACK, "French: fra 0 English: eng 0"),
+        (ReplyKind.BACK, "English: eng 1 German: deu 1"),
+        (ReplyKind.CHOSEN, "German: deu 1 French: fra 1"),
+        (ReplyKind.BACK, "French: fra 1 German: deu 1"),
+        (ReplyKind.BACK, "German: deu 0 English: eng 0"),
+        (ReplyKind.BACK, "French: fra 0 English: eng 0"),
     ]
     assert sorted(lessons[5:]) == [
-        (Role.CHOSEN, "French: fra 0 German: deu 0"),
-        (Role.CHOSEN, "German: deu 0 French: fra 0"),
+        (ReplyKind.CHOSEN, "French: fra 0 German: deu 0"),
+        (ReplyKind.CHOSEN, "German: deu 0 French: fra 0"),
     ]
     assert {each.direction.group for each in translate.asked} == {"en-x", "x-en"}
 
@@ -109,7 +111,7 @@ def test_the_cold_start_s_lines_are_only_replayed(dataset):
     examples, _ = played(data, translate := Scripted())
     assert all(int(request.text.split()[1]) < 1000 for request in translate.asked)
     step = ExampleBuilder(data.config, data).of_step(examples, 1)
-    replayed = [each.sequences[0].tokens for each in step if each.columns["role"].item() == Role.REPLAY]
+    replayed = [each.sequences[0].tokens for each in step if each.columns["role"].item() == ReplyKind.REPLAY]
     assert len(replayed) == 1.5 * 4 * 3
     assert all("English" in data.reader.renderer.tokenizer.decode(tokens) for tokens in replayed)
 

@@ -15,7 +15,7 @@ from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.packing import pack
 from drivetrain.parallel.mesh import Mesh
 from drivetrain.recipes.selfplay.config import SelfplayConfig, SelfplayPreferenceConfig, SelfplayRoundConfig
-from drivetrain.recipes.selfplay.loss import Role, SelfplayLoss
+from drivetrain.recipes.selfplay.loss import ReplyKind, SelfplayLoss
 from drivetrain.recipes.selfplay.scorers.lexical import chrf
 from drivetrain.recipes.selfplay.scorers.scorer import Scorer
 from drivetrain.recipes.selfplay.search_config import TreeSearchConfig
@@ -254,11 +254,11 @@ def test_the_loss_by_hand(name, first, second):
         numbered = tuple(TokenSequence(s.tokens, s.targets, reply) for reply, s in enumerate(sequences))
         return Example(numbered, "", columns | {"reference": torch.tensor(reference)})
 
-    both = [Role.CHOSEN, Role.REJECTED]
+    both = [ReplyKind.CHOSEN, ReplyKind.REJECTED]
     examples = [
-        example([Role.BACK], [2], [0.0, 0.0]),
+        example([ReplyKind.BACK], [2], [0.0, 0.0]),
         example(both, [2, 1], [-1.0, -2.5, -1.0], 0.6),
-        example([Role.REPLAY], [1], [0.0]),
+        example([ReplyKind.REPLAY], [1], [0.0]),
         example(both, [1, 2], [-2.5, -0.25, -2.0], 0.7),
     ]
     logprobs = torch.tensor([-1.0, -3.0, -1.0, -2.0, -2.0, -5.0, -3.0, -1.0, -1.0])

@@ -40,7 +40,7 @@ def launches(row_bytes: int) -> tuple[Launch, Launch, Launch]:
     return Launch(64, 64, 4, 2), Launch(64, 32, 4, 2), Launch(32, 64, 4, 2)
 
 
-class Attention(torch.autograd.Function):
+class VarlenAttention(torch.autograd.Function):
     """Varlen causal attention, with its backward pass."""
 
     @staticmethod

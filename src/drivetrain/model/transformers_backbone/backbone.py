@@ -21,7 +21,7 @@ from drivetrain.model.transformers_backbone.head import OwnScoreHead, head_of, t
 from drivetrain.model.transformers_backbone.norms import fuse_norms
 
 
-class Rows(NamedTuple):
+class RowInputs(NamedTuple):
     """A batch as transformers takes it: [rows, length]."""
 
     tokens: Tensor
@@ -116,7 +116,7 @@ class TransformersBackbone(nn.Module):
             states if batch.target_indices is None else states.index_select(0, batch.target_indices), [], {}
         )
 
-    def decode(self, rows: Rows, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
+    def decode(self, rows: RowInputs, cache: Any, use_cache: bool) -> tuple[Tensor, Any]:
         """The logits after each row's last token, and the model's own cache."""
         options = {"cache": cache} if use_cache else {}
         options |= {"logits_to_keep": 1} if "logits_to_keep" in self._keywords else {}
@@ -130,7 +130,7 @@ class TransformersBackbone(nn.Module):
         forward = partial(self.causal_lm, **inputs, use_cache=False)
         return self._head_input(forward) if self.spec.num_labels else forward().logits
 
-    def _states(self, rows: Rows) -> Tensor:
+    def _states(self, rows: RowInputs) -> Tensor:
         """[tokens, width]: what the head would get; or, if the head cannot be skipped, the logits."""
         assert self.spec.transformers
         if not self.spec.transformers.logits:
@@ -149,7 +149,7 @@ class TransformersBackbone(nn.Module):
             forward()
         return reached.pop()
 
-    def _call(self, rows: Rows, **options: Any) -> Any:
+    def _call(self, rows: RowInputs, **options: Any) -> Any:
         assert self.spec.transformers
         state, positions = self._state, rows.positions
         state.lengths, state.dropout_seeds, state.images = rows.lengths, rows.dropout_seeds, rows.images
@@ -167,14 +167,14 @@ class TransformersBackbone(nn.Module):
             state.images = None
 
 
-def _packed(batch: ModelInputs) -> Rows:
+def _packed(batch: ModelInputs) -> RowInputs:
     """The whole batch as one row. With a mask given, transformers does not look for the sequences' ends itself."""
     tokens, seeds = batch.tokens[None], None if batch.dropout_seeds is None else batch.dropout_seeds[None]
     lengths = _lengths(batch.layout)[None] if batch.layout else None
-    return Rows(tokens, torch.ones_like(tokens), batch.positions[None], lengths, batch.images, seeds)
+    return RowInputs(tokens, torch.ones_like(tokens), batch.positions[None], lengths, batch.images, seeds)
 
 
-def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[Rows, Tensor]:
+def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[RowInputs, Tensor]:
     """A row for each sequence, padded on the right; and each of the batch's tokens' places among all of theirs.
 
     The causal mask hides that padding already. A mask for it would cost the fused attention, and some layers expect
@@ -188,7 +188,7 @@ def _padded(batch: ModelInputs, layout: PackingLayout) -> tuple[Rows, Tensor]:
     index, places = to_device(taken, device), to_device(np.flatnonzero(real), device)
     given = [sequence.positions for sequence in layout.sequences if sequence.positions is not None]
     counted = batch.positions.ndim == 1 and all(np.array_equal(each, np.arange(len(each))) for each in given)
-    rows = Rows(
+    rows = RowInputs(
         tokens=batch.tokens[index],
         mask=torch.ones_like(index),
         positions=None if counted else batch.positions[index],

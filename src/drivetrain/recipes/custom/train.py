@@ -10,7 +10,7 @@ from drivetrain.checkpoints.source import ModelSource
 from drivetrain.config.recipe import ReferenceRecipeConfig
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.engine.losses import Loss
 from drivetrain.errors import InputError
 from drivetrain.training.batch_source import RowDataset
@@ -41,7 +41,7 @@ class FunctionLoss(Loss):
 
     verify_floor = 1.0
 
-    def __init__(self, function: Callable[[Tensor, Batch], Tensor], per: Literal["example", "token"]) -> None:
+    def __init__(self, function: Callable[[Tensor, PackedBatch], Tensor], per: Literal["example", "token"]) -> None:
         if per not in ("example", "token"):
             raise InputError(f'a loss is per "example" or per "token", not {per!r:.40}')
         self.__wrapped__, self.per, self.weights = function, per, {"loss": 1.0}
@@ -49,7 +49,7 @@ class FunctionLoss(Loss):
     def counts(self, examples: list[Example]) -> dict[str, int]:
         return {"loss": len(examples) if self.per == "example" else sum(example.target_count for example in examples)}
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         values = self.__wrapped__(logprobs, batch)
         count = batch.num_examples if self.per == "example" else len(logprobs)
         if not isinstance(values, Tensor) or values.shape != (count,):

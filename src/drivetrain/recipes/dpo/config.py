@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 
 from drivetrain.config.model import ReferenceConfig
-from drivetrain.config.recipe import ReferenceRecipeConfig, ScoredRecipeConfig
+from drivetrain.config.recipe import ReferenceRecipeConfig, RewardEvalRecipeConfig
 from drivetrain.config.sections import PreferenceConfig
 
 _DEFAULTS = {"orpo": {"nll_weight": 1.0}, "simpo": {"margin": 0.5}}
@@ -37,7 +37,7 @@ class DpoPreferenceConfig(PreferenceConfig):
         return self.loss not in ("orpo", "simpo")
 
 
-class DpoConfig(ReferenceRecipeConfig, ScoredRecipeConfig):
+class DpoConfig(ReferenceRecipeConfig, RewardEvalRecipeConfig):
     """The config of `dpo`."""
 
     recipe = "dpo"

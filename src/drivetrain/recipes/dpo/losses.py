@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drivetrain.data.example import Example, TokenSequence
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.engine.losses import PairwiseLoss, with_rewards
 from drivetrain.recipes.dpo.config import DpoPreferenceConfig
 
@@ -17,7 +17,7 @@ class ReferenceFreeLoss(PairwiseLoss):
 
     settings: DpoPreferenceConfig
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         beta, in_reply = self.settings.beta, batch.columns.get("in_reply", torch.ones_like(logprobs))
         means = (batch.sum_by_reply(logprobs * in_reply) / batch.sum_by_reply(in_reply)).view(-1, 2)
         chosen, rejected = (beta * means).unbind(1)

@@ -12,7 +12,7 @@ from drivetrain.engine.scoring import with_reference
 from drivetrain.planning.workload import Workload, on_pairs, on_pairs_with_reference
 from drivetrain.recipes.dpo.config import DpoConfig
 from drivetrain.recipes.dpo.losses import ReferenceFreeLoss, with_prompt_targets
-from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
+from drivetrain.rollouts.tracking import read_with_eval_prompts, with_tracked_reward
 from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
@@ -24,7 +24,7 @@ def read(config: DpoConfig, source: ModelSource) -> RowDataset:
         converter = encoder.converter(lambda row, remarks: with_prompt_targets(encoder.pair(row, remarks)), "orpo")
     elif config.preference.loss == "sppo":
         converter = encoder.converter(encoder.rated_pair, "rated pair")
-    return read_scored(config, source, converter)
+    return read_with_eval_prompts(config, source, converter)
 
 
 def train(config: DpoConfig, run: Run) -> None:
@@ -33,12 +33,12 @@ def train(config: DpoConfig, run: Run) -> None:
     reference, policy = run.reference() if settings.has_reference else None, run.policy()
     loss = PairwiseLoss(settings) if reference else ReferenceFreeLoss(settings)
 
-    def scored(pairs: Sequence[Example]) -> Sequence[Example]:
+    def with_ref_logprobs(pairs: Sequence[Example]) -> Sequence[Example]:
         return with_reference(pairs, reference, policy) if reference else pairs
 
-    evaluate = partial(policy.evaluate, loss=loss, prepare=scored)
+    evaluate = partial(policy.evaluate, loss=loss, prepare=with_ref_logprobs)
     for pairs in run.steps(with_tracked_reward(config, run, evaluate), train_loss=evaluate):
-        run.update(scored(pairs), loss)
+        run.update(with_ref_logprobs(pairs), loss)
 
 
 def workload(config: DpoConfig, work: Workload, sample: list[Example]) -> Workload:

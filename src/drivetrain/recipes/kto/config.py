@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import PositiveFloat, model_validator
 
 from drivetrain.config.base import ConfigSection
-from drivetrain.config.recipe import ReferenceRecipeConfig, ScoredRecipeConfig
+from drivetrain.config.recipe import ReferenceRecipeConfig, RewardEvalRecipeConfig
 
 
 class KtoPreferenceConfig(ConfigSection):
@@ -21,7 +21,7 @@ class KtoPreferenceConfig(ConfigSection):
     """The weight of a bad reply's loss."""
 
 
-class KtoConfig(ReferenceRecipeConfig, ScoredRecipeConfig):
+class KtoConfig(ReferenceRecipeConfig, RewardEvalRecipeConfig):
     """The config of `kto`."""
 
     recipe = "kto"

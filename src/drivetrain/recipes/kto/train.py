@@ -14,7 +14,7 @@ from drivetrain.console import log
 from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import NO_TARGET, Example, TokenSequence
 from drivetrain.data.lazy import LazyExamples
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import ChatRow
@@ -23,9 +23,9 @@ from drivetrain.data.step_batch import StepBatch, table_of
 from drivetrain.engine import scoring
 from drivetrain.engine.losses import Loss, log_ratios
 from drivetrain.engine.step_result import Metrics
-from drivetrain.planning.workload import Workload, with_reference
+from drivetrain.planning.workload import Workload, with_reference_pass
 from drivetrain.recipes.kto.config import KtoConfig, KtoPreferenceConfig
-from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
+from drivetrain.rollouts.tracking import read_with_eval_prompts, with_tracked_reward
 from drivetrain.training.batch_source import RowDataset
 from drivetrain.training.run import Run
 
@@ -43,7 +43,7 @@ class KtoLoss(Loss):
         counts = {"reward_chosen": labels.count(True), "reward_rejected": labels.count(False)}
         return dict.fromkeys(("loss", "kl"), len(labels)) | counts
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         settings, desirable, point = self.settings, batch.columns["desirable"], batch.columns["reference_point"]
         rewards = settings.beta * log_ratios(logprobs, batch)
         gains = rewards - settings.beta * point
@@ -57,7 +57,7 @@ class KtoLoss(Loss):
 def read(config: KtoConfig, source: ModelSource) -> RowDataset:
     """Rows with a label, or pairs, which are a good and a bad reply to one prompt."""
     encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    data = read_scored(config, source, encoder.converter(partial(_labelled, encoder), "labelled"))
+    data = read_with_eval_prompts(config, source, encoder.converter(partial(_labelled, encoder), "labelled"))
 
     def count_labels() -> list[int]:
         counts = Counter(label for part in data.data.train for e in part for label in e.columns["desirable"].tolist())
@@ -120,7 +120,7 @@ def train(config: KtoConfig, run: Run) -> None:
 def workload(config: KtoConfig, work: Workload, sample: list[Example]) -> Workload:
     """A step with the reference's pass."""
     note = "The two forward passes for the reference point are left out." if config.preference.loss == "kto" else ""
-    return with_reference(config, replace(work, note=note))
+    return with_reference_pass(config, replace(work, note=note))
 
 
 def _labelled(encoder: RowEncoder, row: FileRow, remarks: set[str]) -> Example:

@@ -5,7 +5,7 @@ import json
 from torch import Tensor
 
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.engine.losses import Loss, PairwiseLoss
 from drivetrain.engine.reverse_kl import TeacherHead
 from drivetrain.recipes.online.config import SWITCHES, OnlineConfig
@@ -17,7 +17,7 @@ class OnlinePairwiseLoss(PairwiseLoss):
     def counts(self, examples: list[Example]) -> dict[str, int]:
         return super().counts(examples) | {"kl": sum(example.target_count for example in examples)}
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         return super().sums(logprobs, batch) | {"kl": _kl(logprobs.detach(), batch).sum()}
 
 
@@ -50,44 +50,44 @@ class PolicyLoss(Loss):
         names += ["capped"] if self._cap else []
         return dict.fromkeys([*names, "sampler_gap"], sum(example.target_count for example in examples))
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         columns, weight = batch.columns, batch.columns.get("weight", 1)
-        moved = logprobs - columns.get("old", columns["sampled"] if self._trusts_sampler else logprobs.detach())
+        log_ratio = logprobs - columns.get("old", columns["sampled"] if self._trusts_sampler else logprobs.detach())
         sums = {"sampler_gap": (logprobs.detach() - columns["sampled"]).abs().sum()}
         importance: Tensor | int = 1
-        if self._cap:  # older weights drew the replies, and `moved` is from the policy as this round began
+        if self._cap:  # older weights drew the replies, and `log_ratio` is from the policy as this round began
             ratio = self._ratio(columns.get("old", logprobs.detach()) - columns["sampled"], batch)
             importance, sums["capped"] = ratio.clamp(max=self._cap), (ratio > self._cap).sum()
         if "policy_loss" in self.weights:
-            gain, clipped = self._surrogate(logprobs, moved, batch)
-            sums |= {"policy_loss": -(weight * importance * gain).sum(), "clipped": clipped.sum()}
+            surrogate, clipped = self._surrogate(logprobs, log_ratio, batch)
+            sums |= {"policy_loss": -(weight * importance * surrogate).sum(), "clipped": clipped.sum()}
         if self.settings.beta:  # with the ratio, its gradient is that of the KL divergence, and not only its value
-            divergence = importance * moved.exp() * _kl(logprobs, batch)
+            divergence = importance * log_ratio.exp() * _kl(logprobs, batch)
             sums |= {"kl_loss": (weight * divergence).sum(), "kl": divergence.detach().sum()}
         if self.teacher:
             sums["distill"] = columns["reverse_kl"].sum()
         return sums
 
-    def _surrogate(self, logprobs: Tensor, moved: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each token's objective, and whether it is clipped. `moved` is its log-ratio to the round's first policy."""
+    def _surrogate(self, logprobs: Tensor, log_ratio: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Each token's objective, and whether it is clipped. `log_ratio` is to the round's first policy."""
         settings, advantage = self.settings, batch.columns["advantage"]
-        ratio, highest = self._ratio(moved, batch), 1 + (settings.clip_high or settings.clip)
+        ratio, highest = self._ratio(log_ratio, batch), 1 + (settings.clip_high or settings.clip)
         if settings.loss == "cispo":
             return ratio.detach().clamp(max=highest) * advantage * logprobs, (ratio > highest) & (advantage > 0)
-        gain, bounded = ratio * advantage, ratio.clamp(1 - settings.clip, highest) * advantage
-        return gain.minimum(bounded), bounded < gain
+        surrogate, bounded = ratio * advantage, ratio.clamp(1 - settings.clip, highest) * advantage
+        return surrogate.minimum(bounded), bounded < surrogate
 
-    def _ratio(self, log_ratios: Tensor, batch: Batch) -> Tensor:
+    def _ratio(self, log_ratios: Tensor, batch: PackedBatch) -> Tensor:
         """For each token, its own ratio or its reply's, as `preference.ratio` says."""
         if (kind := self.settings.ratio) == "token":
             return log_ratios.exp()
         return (batch.sum_by_reply(log_ratios) / (batch.reply_sizes if kind == "sequence" else 1))[batch.replies].exp()
 
 
-def _kl(logprobs: Tensor, batch: Batch) -> Tensor:
+def _kl(logprobs: Tensor, batch: PackedBatch) -> Tensor:
     """An estimate of the divergence from the reference at each sampled token, which is never negative."""
-    behind = batch.columns["reference"] - logprobs
-    return behind.expm1() - behind
+    ref_log_ratio = batch.columns["reference"] - logprobs
+    return ref_log_ratio.expm1() - ref_log_ratio
 
 
 def describe_loss(config: OnlineConfig) -> str:

@@ -17,19 +17,19 @@ from drivetrain.parallel.roles import Pending
 from drivetrain.recipes.online.ahead import AHEAD_FILE, read_ahead, write_ahead
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.rollouts.groups import RolloutBatch, RolloutGroup
-from drivetrain.rollouts.tracking import RunSampler, TaskDataset
+from drivetrain.rollouts.tracking import RolloutClient, TaskDataset
 from drivetrain.training.rounds import Round
 from drivetrain.training.run import Run
 
 _PHASES = "generate", "reward", "reference", "update"
 
 
-class Rollouts:
+class RolloutManager:
     """Samples and scores replies for an online run, and keeps an account of them."""
 
     def __init__(self, config: OnlineConfig, run: Run) -> None:
         self.config, self.run, data = config, run, cast(TaskDataset, run.data)
-        self.sampler = RunSampler(run, data.task, config.sampling, data.typical)
+        self.client = RolloutClient(run, data.task, config.sampling, data.typical)
         masked = " or were cut off" * config.preference.mask_truncated
         self.idle_reason = f"the rewards tied{masked and ', or all replies were cut off'}"
         self._tied, self._warned = f"tied rewards{masked}", False
@@ -48,7 +48,7 @@ class Rollouts:
         self._seconds = dict.fromkeys(_PHASES, 0.0)
         self._spent({})
 
-    def scored(self, prompts: list[Example]) -> tuple[list[RolloutGroup], Metrics]:
+    def generate_and_score(self, prompts: list[Example]) -> tuple[list[RolloutGroup], Metrics]:
         """Each prompt's replies with their rewards, and their metrics.
 
         It first starts every round up to `online.staleness` after this one, with the weights as they are now.
@@ -60,14 +60,14 @@ class Rollouts:
         self._scored = {number: each for number, each in self._scored.items() if number >= first_kept}
         for number in range(now, min(now + settings.staleness, math.ceil(run.total_steps / settings.updates)) + 1):
             if number not in self._sampled:
-                self._sampled[number] = self.sampler.sample(run.data.batch(number) if number > now else prompts, number)
+                self._sampled[number] = self.client.sample(run.data.batch(number) if number > now else prompts, number)
             if number not in self._scored:
-                self._scored[number] = self.sampler.score(self._sampled[number], number)
-        batch, metrics = self.sampler.finish(self._scored[now])
+                self._scored[number] = self.client.score(self._sampled[number], number)
+        batch, metrics = self.client.finish(self._scored[now])
         self._spent(batch.seconds)
         if self.config.preference.loss != "distill" and "reward" not in metrics:
             raise LateInputError("the environment has no get_reward; give it one, or set reward.function")
-        self.sampler.save(batch.groups)
+        self.client.save(batch.groups)
         return batch.groups, metrics
 
     def _ahead_writer(self) -> Callable[[Path], None]:

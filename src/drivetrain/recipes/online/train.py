@@ -10,7 +10,7 @@ from drivetrain.data.example import Example, with_column
 from drivetrain.engine.losses import Loss
 from drivetrain.engine.reverse_kl import TeacherHead
 from drivetrain.engine.scoring import with_own_columns
-from drivetrain.planning.workload import BatchStats, RolloutStats, Workload, with_reference
+from drivetrain.planning.workload import BatchStats, RolloutStats, Workload, with_reference_pass
 from drivetrain.recipes.online.config import OnlineConfig
 from drivetrain.recipes.online.examples import (
     advantages,
@@ -21,7 +21,7 @@ from drivetrain.recipes.online.examples import (
     trained_parts,
 )
 from drivetrain.recipes.online.losses import OnlinePairwiseLoss, PolicyLoss, describe_loss
-from drivetrain.recipes.online.rollouts import Rollouts
+from drivetrain.recipes.online.rollouts import RolloutManager
 from drivetrain.rollouts import fingerprints as task
 from drivetrain.rollouts.groups import Rollout, RolloutGroup
 from drivetrain.rollouts.rewards.shipped import row_answer
@@ -41,7 +41,7 @@ def read(config: OnlineConfig, source: ModelSource) -> TaskDataset:
 
 
 def train(config: OnlineConfig, run: Run) -> None:
-    settings, temperature, rollouts = config.preference, config.sampling.temperature, Rollouts(config, run)
+    settings, temperature, rollouts = config.preference, config.sampling.temperature, RolloutManager(config, run)
     log.info(describe_loss(config))
     reference = run.reference(sampled=True) if settings.beta else None
     teacher = (
@@ -51,13 +51,13 @@ def train(config: OnlineConfig, run: Run) -> None:
     if not settings.is_pairwise:
         loss = PolicyLoss(config, TeacherHead(teacher.source) if teacher else None)
 
-    def scored(examples: list[Example]) -> list[Example]:
+    def with_ref_logprobs(examples: list[Example]) -> list[Example]:
         if not reference:
             return examples
         with rollouts.timed("reference"):
             return with_column(examples, "reference", reference.logprobs(examples, loss.temperature))
 
-    def taught(examples: list[Example]) -> Sequence[Example]:
+    def with_teacher_states(examples: list[Example]) -> Sequence[Example]:
         """A teacher's states are large, so they stay on the ranks that use them, and out of checkpoints."""
         if not (teacher and examples):
             return examples
@@ -67,7 +67,7 @@ def train(config: OnlineConfig, run: Run) -> None:
 
     def with_advantages(groups: list[RolloutGroup]) -> list[Example]:
         parts = trained_parts(groups, config, run.compute.micro_tokens, run.source.spec.shares_up_to != 0)
-        examples, penalties = scored(list(map(as_example, parts))), dict[Rollout, float]()
+        examples, penalties = with_ref_logprobs(list(map(as_example, parts))), dict[Rollout, float]()
         if isinstance(loss, PolicyLoss) and loss.needs_old_logprobs:
             examples = with_column(examples, "old", run.policy().logprobs(examples, temperature))
         for part, example in zip(parts, examples, strict=True) if settings.loss == "rloo" and reference else ():
@@ -77,24 +77,26 @@ def train(config: OnlineConfig, run: Run) -> None:
         return with_column(examples, "weight", by_token(parts, token_weights(groups, parts, config)))
 
     def collect(prompts: list[Example]) -> Round:
-        groups, metrics = rollouts.scored(prompts)
-        return Round(scored(best_and_worst(groups)) if settings.is_pairwise else with_advantages(groups), metrics)
+        groups, metrics = rollouts.generate_and_score(prompts)
+        return Round(
+            with_ref_logprobs(best_and_worst(groups)) if settings.is_pairwise else with_advantages(groups), metrics
+        )
 
     def evaluate(prompts: list[Example]) -> dict[str, float | None]:
-        groups, metrics = rollouts.sampler.evaluate(prompts)
+        groups, metrics = rollouts.client.evaluate(prompts)
         if settings.loss == "distill":
-            return metrics | {"loss": run.policy().evaluate(taught(with_advantages(groups)), loss)["loss"]}
+            return metrics | {"loss": run.policy().evaluate(with_teacher_states(with_advantages(groups)), loss)["loss"]}
         return metrics
 
     run.idle_reason = rollouts.idle_reason
-    rollouts.sampler.connect()
+    rollouts.client.connect()
     last: Round | None = None
     for prompts in run.steps(evaluate):
         rollouts.begin_step()
         current = run.round(collect, prompts)
         rollouts.check_ties(current)
         if current is not last:
-            last, examples = current, taught(current.examples)
+            last, examples = current, with_teacher_states(current.examples)
         with rollouts.timed("update"):
             run.update(examples, loss)
 
@@ -121,4 +123,4 @@ def workload(config: OnlineConfig, work: Workload, sample: list[Example]) -> Wor
     rollouts = RolloutStats(count, sampling.samples, prompt, reply, sampling.batch_size, sampling.cache_gib)
     note = "Every reply runs to its limit. The time and memory of rewards are left out."
     work = replace(work, examples=examples, rollouts=None if config.sampling.workers else rollouts, note=note)
-    return with_reference(config, work) if config.preference.beta else work
+    return with_reference_pass(config, work) if config.preference.beta else work

@@ -22,7 +22,7 @@ class Throughput:
     def __init__(self, policy: Engine, peak_tflops: float | None) -> None:
         own = peak_tflops * 1e12 if peak_tflops else peak_flops(policy.mesh.device, policy.compute.dtype)
         self.policy, self.peak = policy, sum(policy.mesh.world.all_gather_object(own))
-        self.passes = 2 if policy.weights.lora else 3  # frozen matrices need no gradient of their own
+        self.passes = 2 if policy.model.lora else 3  # frozen matrices need no gradient of their own
 
     def __call__(self, examples: Sequence[Example], seconds: float) -> Metrics:
         """The metrics of one step. MFU counts neither recomputation nor a teacher as useful work."""

@@ -21,7 +21,8 @@ def read(config: PretrainConfig, source: ModelSource) -> PretrainDataset:
 
 
 def train(config: PretrainConfig, run: Run) -> None:
-    loss, with_teacher = objective(config, run.source, config.mtp, watched=True), teacher_columns(config.distill, run)
+    loss = objective(config, run.source, config.mtp, balance_experts=True)
+    with_teacher = teacher_columns(config.distill, run)
     policy = run.policy()
     run.throughput = Throughput(policy, config.run.peak_tflops)
     for samples in run.steps(PerplexityEvaluator(policy), train_loss=partial(policy.evaluate, loss=CrossEntropyLoss())):

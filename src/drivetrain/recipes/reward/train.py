@@ -13,7 +13,7 @@ from drivetrain.data.dataset import RowEncoder
 from drivetrain.data.example import Example, TokenSequence
 from drivetrain.data.images.rows import with_images
 from drivetrain.data.mock import is_mock
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.data.readers import row_formats
 from drivetrain.data.readers.files import FileRow
 from drivetrain.data.readers.row_formats import Dropped, TextRow
@@ -37,7 +37,7 @@ class BradleyTerryLoss(Loss):
     def counts(self, examples: list[Example]) -> dict[str, int]:
         return dict.fromkeys([*PAIR_METRICS, *self.weights], len(examples))
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         chosen, rejected = logprobs.view(-1, 2).unbind(1)
         loss = -F.logsigmoid(chosen - rejected - batch.columns["margin"])
         sums = {name: each.sum() for name, each in with_rewards(loss, chosen, rejected).items()}

@@ -17,7 +17,7 @@ from drivetrain.data.sampler import BatchSampler, permutation
 from drivetrain.errors import RetryableError
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
-from drivetrain.recipes.selfplay.loss import Role
+from drivetrain.recipes.selfplay.loss import ReplyKind
 from drivetrain.recipes.selfplay.translation.languages import Direction
 from drivetrain.recipes.selfplay.translation.pairs import TreeRecord
 from drivetrain.seeds import derive_seed
@@ -77,9 +77,9 @@ class ExampleBuilder:
         chosen = set(order[place * size :][:size])
         own = [example for example in examples if example.columns["tree"].item() in chosen]
         replayed = self.replay.batch(step) if self.replay and own else []
-        return own + [_labelled(example, [Role.REPLAY], -1) for example in replayed]
+        return own + [_labelled(example, [ReplyKind.REPLAY], -1) for example in replayed]
 
-    def _rows(self, translated: Translated) -> Iterator[tuple[Row, list[Role]]]:
+    def _rows(self, translated: Translated) -> Iterator[tuple[Row, list[ReplyKind]]]:
         """The rows that a sentence gives, each with the role of each of its replies."""
         preference, sentence = self.config.preference, translated.sentence
         bridged = () if self.config.selfplay.search else self.data.bridges
@@ -90,16 +90,16 @@ class ExampleBuilder:
         for direction, tree in translated.trees.items():
             for row in self.pair_rows(translated, direction):
                 if preference.weight:
-                    yield row, [Role.CHOSEN, Role.REJECTED]
+                    yield row, [ReplyKind.CHOSEN, ReplyKind.REJECTED]
                 elif preference.nll_weight:
-                    yield {"prompt": row["prompt"], "completion": row["chosen"]}, [Role.CHOSEN]
+                    yield {"prompt": row["prompt"], "completion": row["chosen"]}, [ReplyKind.CHOSEN]
             # A direct translation is what the policy says already. That of a search is in the pairs.
             if tree["best"] and preference.nll_weight and direction in bridged:
-                yield plain(sentence.text, direction, tree["best"]), [Role.CHOSEN]
+                yield plain(sentence.text, direction, tree["best"]), [ReplyKind.CHOSEN]
             if tree["best"] and self.config.selfplay.back_translation:
-                yield plain(tree["best"], direction.back, sentence.text), [Role.BACK]
+                yield plain(tree["best"], direction.back, sentence.text), [ReplyKind.BACK]
         for text, direction, reply in self._among_translations(translated) if preference.nll_weight else ():
-            yield plain(text, direction, reply), [Role.CHOSEN]
+            yield plain(text, direction, reply), [ReplyKind.CHOSEN]
 
     def _among_translations(self, translated: Translated) -> Iterator[tuple[str, Direction, str]]:
         """Examples from one of a sentence's translations to another, each as a text, a direction and a reply.
@@ -115,7 +115,7 @@ class ExampleBuilder:
                 yield best[source], direction, best[target]
 
 
-def _labelled(example: Example, roles: list[Role], tree: int, win_rate: float = 1.0) -> Example:
+def _labelled(example: Example, roles: list[ReplyKind], tree: int, win_rate: float = 1.0) -> Example:
     """The example with the columns that self-play's loss reads, and under `tree` the number of its sentence."""
     by_reply = {"role": torch.tensor(roles), "win_rate": torch.full([len(roles)], win_rate)}
     others = {"tree": torch.tensor([tree]), "reference": torch.zeros(example.target_count)}

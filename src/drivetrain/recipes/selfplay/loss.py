@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from drivetrain.data.example import Example
-from drivetrain.data.packing import Batch
+from drivetrain.data.packing import PackedBatch
 from drivetrain.engine.losses import PAIR_METRICS, Loss, Pairs, log_ratios, pair_metrics
 from drivetrain.recipes.selfplay.config import SelfplayPreferenceConfig, SelfplayRoundConfig
 
 
-class Role(IntEnum):
+class ReplyKind(IntEnum):
     """What a reply is in self-play. A rejected one comes just after its chosen one."""
 
     CHOSEN = 0
@@ -24,7 +24,11 @@ class Role(IntEnum):
 class SelfplayLoss(Loss):
     """Pairs and plain examples in one batch. They carry `reference`, and for each reply `role` and `win_rate`."""
 
-    _LIKELIHOODS: ClassVar = {"chosen_nll": Role.CHOSEN, "back_nll": Role.BACK, "replay_nll": Role.REPLAY}
+    _LIKELIHOODS: ClassVar = {
+        "chosen_nll": ReplyKind.CHOSEN,
+        "back_nll": ReplyKind.BACK,
+        "replay_nll": ReplyKind.REPLAY,
+    }
 
     def __init__(self, settings: SelfplayPreferenceConfig, play: SelfplayRoundConfig) -> None:
         self.settings = settings
@@ -33,14 +37,14 @@ class SelfplayLoss(Loss):
 
     def counts(self, examples: list[Example]) -> dict[str, int]:
         replies = [each for e in examples for each in zip(e.columns["role"].tolist(), e.reply_sizes, strict=True)]
-        counts = dict.fromkeys(PAIR_METRICS, sum(role == Role.REJECTED for role, _ in replies))
+        counts = dict.fromkeys(PAIR_METRICS, sum(role == ReplyKind.REJECTED for role, _ in replies))
         counts |= {name: sum(n for role, n in replies if role == kind) for name, kind in self._LIKELIHOODS.items()}
         return {name: count for name, count in counts.items() if count}
 
-    def sums(self, logprobs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def sums(self, logprobs: Tensor, batch: PackedBatch) -> dict[str, Tensor]:
         # Every reply is scored against the one before it, and only true pairs count. Picking them would read a tensor.
         roles, each = batch.columns["role"], (log_ratios(logprobs, batch), batch.reply_sizes)
         ratios, sizes = (torch.stack([values.roll(1), values], 1) for values in each)
         per_pair = pair_metrics(Pairs(ratios, sizes, batch.columns["win_rate"]), self.settings)
-        sums = {name: (values * (roles == Role.REJECTED)).sum() for name, values in per_pair.items()}
+        sums = {name: (values * (roles == ReplyKind.REJECTED)).sum() for name, values in per_pair.items()}
         return sums | {name: -(logprobs * (roles[batch.replies] == r)).sum() for name, r in self._LIKELIHOODS.items()}

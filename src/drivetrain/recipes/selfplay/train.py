@@ -6,7 +6,7 @@ from typing import cast
 
 from drivetrain.checkpoints.source import ModelSource
 from drivetrain.data.example import Example
-from drivetrain.planning.workload import BatchStats, Workload, with_reference
+from drivetrain.planning.workload import BatchStats, Workload, with_reference_pass
 from drivetrain.recipes import sft
 from drivetrain.recipes.selfplay.config import SelfplayConfig
 from drivetrain.recipes.selfplay.dataset import SelfplayDataset, Sentence
@@ -51,5 +51,5 @@ def workload(config: SelfplayConfig, work: Workload, sample: list[Example]) -> W
     trees = 1 if config.selfplay.targets == "one" else max(named, 3) - 1  # a run has at least three languages
     note = "This is a step on a round's examples. The time and memory of making them are left out."
     stats = BatchStats(config.train.batch_size * trees, 3 * length, 2 * length, length)
-    work = with_reference(config, replace(work, examples=stats, note=note))
+    work = with_reference_pass(config, replace(work, examples=stats, note=note))
     return work if config.has_fixed_reference else replace(work, resident=False)

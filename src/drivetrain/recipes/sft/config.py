@@ -1,9 +1,9 @@
 """The config of `sft`."""
 
-from drivetrain.config.recipe import ScoredRecipeConfig, SupervisedRecipeConfig
+from drivetrain.config.recipe import RewardEvalRecipeConfig, SupervisedRecipeConfig
 
 
-class SftConfig(SupervisedRecipeConfig, ScoredRecipeConfig):
+class SftConfig(SupervisedRecipeConfig, RewardEvalRecipeConfig):
     """The config of `sft`."""
 
     recipe = "sft"

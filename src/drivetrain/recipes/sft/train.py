@@ -11,14 +11,14 @@ from drivetrain.errors import InputError
 from drivetrain.recipes.distill import teacher
 from drivetrain.recipes.sft.config import SftConfig
 from drivetrain.rollouts import fingerprints as task
-from drivetrain.rollouts.tracking import read_scored, with_tracked_reward
+from drivetrain.rollouts.tracking import read_with_eval_prompts, with_tracked_reward
 from drivetrain.training.batch_source import BatchSource, RowDataset
 from drivetrain.training.run import Run
 
 
 def read(config: SftConfig, source: ModelSource) -> RowDataset:
     encoder = RowEncoder(source.renderer, config.data, source.spec.context_length)
-    return read_scored(config, source, encoder.converter(encoder.supervised, "supervised"))
+    return read_with_eval_prompts(config, source, encoder.converter(encoder.supervised, "supervised"))
 
 
 def train(config: SftConfig, run: Run) -> None:
@@ -34,11 +34,11 @@ def fingerprints(config: SftConfig, source: ModelSource, data: BatchSource) -> d
 
 
 def objective(
-    config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, watched: bool = False
+    config: SupervisedRecipeConfig, source: ModelSource, mtp: MtpConfig | None = None, balance_experts: bool = False
 ) -> CrossEntropyLoss:
-    """The loss with the config's added terms. The experts' load is reported if they are `watched`, or have a loss.
+    """The loss with the config's added terms. The experts' load is reported if they have a loss.
 
-    Being watched, they are also balanced by any expert bias.
+    With `balance_experts` it always is, and any expert bias is updated.
     """
     has_experts, settings = source.spec.moe is not None, config.moe
     if config.moe != MoeLossConfig() and source.spec.transformers:
@@ -50,7 +50,7 @@ def objective(
         raise InputError(f"moe.bias_rate has no effect: the routers of {source.name} have no expert bias")
     if settings.bias_rate and config.lora.rank:
         raise InputError("moe.bias_rate does not work with LoRA, as an adapter has no place for expert biases")
-    if watched and has_bias and settings.bias_rate is None and not config.lora.rank:
+    if balance_experts and has_bias and settings.bias_rate is None and not config.lora.rank:
         settings = settings.model_copy(update={"bias_rate": 1e-3})
-    moe = settings if has_experts and (watched or config.moe != MoeLossConfig()) else None
+    moe = settings if has_experts and (balance_experts or config.moe != MoeLossConfig()) else None
     return CrossEntropyLoss(moe, config.distill.alpha * config.distill.wanted, mtp)

@@ -15,7 +15,7 @@ from drivetrain.errors import SaveAndAbort
 from drivetrain.generation.request import Reply
 from drivetrain.rollouts.tools.call_format import CallFormat, Turn
 from drivetrain.rollouts.tools.toolbox import Tool
-from drivetrain.rollouts.tools.worker import Worker
+from drivetrain.rollouts.tools.worker import ToolWorker
 from drivetrain.user_code import describe_error
 
 _LONGEST_TOKEN = 256  # characters. A result that is longer than this for each token of room is not even tokenised
@@ -35,7 +35,7 @@ class Episode:
     """Reads each of a reply's turns, runs its calls, and turns their results into the tokens to go on after."""
 
     def __init__(
-        self, prompt: Prompt, tools: dict[str, Tool], worker: Worker, form: CallFormat, settings: EpisodeConfig
+        self, prompt: Prompt, tools: dict[str, Tool], worker: ToolWorker, form: CallFormat, settings: EpisodeConfig
     ) -> None:
         assert isinstance(prompt.start, ChatRow)
         self.prompt, self.tools, self.worker, self.form, self.settings = prompt, tools, worker, form, settings
@@ -88,7 +88,7 @@ class Episode:
             self.worker.interrupt()
         if is_stuck or self.environment is None:  # only an environment needs to keep its thread
             self.worker.close()
-            self.worker = Worker()
+            self.worker = ToolWorker()
         room = reply.limit - len(reply.tokens)
         if sum(len(result["content"]) for result in results) > room * _LONGEST_TOKEN:
             return []

@@ -21,7 +21,7 @@ from drivetrain.parallel.group import Group
 from drivetrain.rollouts.tools.call_format import CallFormat
 from drivetrain.rollouts.tools.episode import Episode, Transcript, as_text
 from drivetrain.rollouts.tools.toolbox import Toolbox
-from drivetrain.rollouts.tools.worker import Worker
+from drivetrain.rollouts.tools.worker import ToolWorker
 from drivetrain.user_code import describe_error
 
 _PATIENCE = 0.25  # seconds in a batch that decoding waits for calls, so that quick ones always return at the same step
@@ -50,7 +50,7 @@ class Episodes(Turns):
         self.toolbox, self.form, self.settings, self.world = toolbox, form, settings, world
         self.episodes: list[Episode] = []
         """On the first rank, those of the latest batch."""
-        self._idle = defaultdict[str | None, list[Worker]](list)  # by factory. As in TRL, environments are reused
+        self._idle = defaultdict[str | None, list[ToolWorker]](list)  # by factory. As in TRL, environments are reused
         self._waiting: dict[Key, Episode] = {}
         self._samples, self._patience, self._warned = 1, 0.0, set[str]()
 
@@ -90,7 +90,7 @@ class Episodes(Turns):
         self.episodes, self._waiting = [], {}
         for prompt in prompts:
             pool = self._idle[self.toolbox.factory_of(prompt.row)]
-            worker = pool.pop(0) if pool else Worker()
+            worker = pool.pop(0) if pool else ToolWorker()
             self.episodes.append(Episode(prompt, self.toolbox.tools_with(None), worker, self.form, self.settings))
         if not self.toolbox.factories:
             return [{} for _ in prompts]

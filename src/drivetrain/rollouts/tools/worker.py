@@ -12,7 +12,7 @@ from typing import Any
 from drivetrain.user_code import event_loop
 
 
-class Worker:
+class ToolWorker:
     """Runs jobs in order, so an environment always meets the same thread. A coroutine goes on in the event loop.
 
     Unlike an executor's, its thread does not keep Python from exiting if a job never ends.

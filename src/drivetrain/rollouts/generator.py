@@ -23,7 +23,7 @@ from drivetrain.rollouts.tools.episodes import Episodes
 from drivetrain.seeds import derive_seed
 
 
-class Sampler:
+class RolloutGenerator:
     """The part of a task that one role's ranks do, which is all of it unless other roles have workers of their own.
 
     Reward functions run on `reward.workers`, or else where the replies are sampled. Beside tools they always run there,
