@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+import drivetrain
 from drivetrain import InputError
 from drivetrain.config.sections import OptimConfig
 from drivetrain.engine.losses import CrossEntropyLoss
@@ -86,3 +87,11 @@ def test_a_decay_that_ends_early_stays_at_the_floor():
 def test_schedules_that_contradict_themselves_are_refused(settings, steps):
     with pytest.raises(InputError):
         LrSchedule(OptimConfig(**settings), steps)
+
+
+def test_min_lr_is_held_against_the_default_rate_that_lora_raises(config):
+    config = {key: value for key, value in config.items() if key != "optim.lr"} | {"optim.min_lr": 5e-5}
+    with pytest.raises(InputError, match=r"optim.min_lr \(5e-05\) is above optim.lr \(2e-05\)"):
+        drivetrain.sft(config)
+    rates = [line["lr"] for line in drivetrain.sft(config, {"lora.rank": 2, "train.steps": 2}).metrics]
+    assert rates == pytest.approx([2e-4, 1.25e-4])

@@ -93,8 +93,11 @@ def test_peft_and_we_read_the_adapter_with_any_trained_tower(seeing, vision_mode
         torch.testing.assert_close(found, merged, atol=1e-5, rtol=0)
 
 
-def test_with_lora_the_reference_keeps_the_tower_as_it_began(seeing, rows, tmp_path):
+@pytest.mark.parametrize("offload", [False, True])
+def test_with_lora_the_reference_keeps_the_tower_as_it_began(seeing, rows, tmp_path, offload):
+    """So it has weights of its own, which can be offloaded."""
     settings = for_recipe("dpo", seeing, rows, tmp_path) | {"lora.rank": 2, "train.batch_size": 8, "train.steps": 2}
+    settings["reference.offload"] = offload
     drivetrain.dpo(settings | {"vision.train": "all", "vision.lr": 1e-3, "optim.lr": 0})
     first, second = losses(seeing["run.dir"])
     assert first == pytest.approx(0.6931, abs=1e-4) and second < first - 1e-3

@@ -11,6 +11,7 @@ from drivetrain import RunError
 from drivetrain.engine.engine import Engine
 from drivetrain.engine.losses import CrossEntropyLoss
 from drivetrain.parallel.comm_stats import first_to_differ
+from drivetrain.recipes.online.losses import PolicyLoss
 from drivetrain.training import start
 from tests.support import saboteur, tiny
 from tests.support.faults import assert_undisturbed, incidents
@@ -117,6 +118,21 @@ def test_the_rank_that_made_a_nan_is_named_though_all_get_it(config, model_of, t
     ).folder
     named = [re.findall(r"rank (\d)", message) for kind, _, message in incidents(folder) if kind == "transient"]
     assert named == [[str(mishap.rank)] for mishap in planned]
+
+
+@pytest.mark.parametrize(("noise", "blamed"), [(0, "a transient fault of rank 0"), (1, "The replay had other rewards")])
+def test_no_rank_is_blamed_where_the_replay_had_other_rewards(online_config, monkeypatch, noise, blamed):
+    rng, sums, faults = random.Random(0), PolicyLoss.sums, [torch.nan]
+
+    def reward(completion_ids, **_):
+        return [sum(ids) + noise * rng.random() for ids in completion_ids]
+
+    monkeypatch.setattr(
+        PolicyLoss, "sums", lambda self, x, batch: sums(self, x * (faults.pop() if faults else 1), batch)
+    )
+    result = drivetrain.online(online_config, {"preference.loss": "grpo", "reward.function": reward})
+    ((_, _, message),) = incidents(result.folder)
+    assert blamed in message
 
 
 def test_the_first_transient_fault_switches_tracing_on_for_good(config, tmp_path, monkeypatch):

@@ -100,6 +100,12 @@ class RecipeConfig(ConfigSection):
         return getattr(self, "reference", None)
 
     @property
+    def reference_is_base(self) -> bool:
+        """Whether a reference is the policy with its adapters turned off, and so has no weights of its own."""
+        given = self.reference_settings or ReferenceConfig()
+        return bool(self.lora.rank) and self.vision.train == "none" and not (given.source or given.workers)
+
+    @property
     def separate_roles(self) -> dict[str, RoleConfig]:
         """The sections of the roles that have workers of their own, by name."""
         sections = {name: getattr(self, name, None) for name in ROLES}
@@ -168,7 +174,7 @@ class ReferenceRecipeConfig(RecipeConfig):
 
     @model_validator(mode="after")
     def _has_weights_to_offload(self) -> Self:
-        if self.lora.rank and self.reference.offload and not (self.reference.source or self.reference.workers):
+        if self.reference.offload and self.reference_is_base:
             raise ValueError("reference.offload has no effect: with lora, the reference is the policy's own weights")
         return self
 

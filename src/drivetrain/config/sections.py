@@ -113,9 +113,7 @@ class OptimConfig(ConfigSection):
         return self.state != "fp32" or not self.master_weights
 
     @model_validator(mode="after")
-    def _falls(self) -> Self:
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr})")
+    def _suits_the_optimizer(self) -> Self:
         if self.name != "muon" and self.momentum != OptimConfig.model_fields["momentum"].default:
             raise ValueError("momentum is Muon's; AdamW has betas")
         if self.name == "muon" and self.is_narrow:

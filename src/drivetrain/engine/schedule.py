@@ -20,6 +20,8 @@ class LrSchedule:
         if settings.schedule == "wsd":
             self.decay_start = steps - (settings.decay_steps or min(math.ceil(steps / 10), max(steps - self.warmup, 0)))
             self.decay_end = steps
+        if settings.min_lr > settings.lr:  # only here is the default rate final
+            raise InputError(f"optim.min_lr ({settings.min_lr:g}) is above optim.lr ({settings.lr:g})")
         if settings.decay_steps and settings.schedule == "constant":
             raise InputError("optim.decay_steps has no effect on a constant schedule")
         if settings.decay_steps and not self.warmup <= self.decay_start < self.decay_end:

@@ -121,9 +121,7 @@ def with_reference_pass(config: ReferenceRecipeConfig, work: Workload) -> Worklo
     """The workload with a reference's pass. With LoRA, the default reference has no weights of its own."""
     if config.reference.workers:  # it runs on other devices
         return replace(work, scorer=None, resident=False)
-    resident = not config.reference.offload and (
-        work.scorer is not None or not work.lora or config.vision.train != "none"
-    )
+    resident = not (config.reference.offload or config.reference_is_base)
     return replace(work, scorer=work.scorer or work.spec, resident=resident)
 
 

@@ -122,7 +122,9 @@ class Guard:
 
     def _blamed(self, first: Attempt, second: Attempt) -> str:
         """Which rank's fault it was, going by where the two attempts' traces first differ."""
-        world = self.policy.mesh.world
+        world, rewards = self.policy.mesh.world, {each.values.get("reward") for each in (first, second)}
+        if len(rewards - {None}) > 1:
+            return "The replay had other rewards, so either those are random or a fault changed the replies"
         if world.size > 1 and not self.traces:
             return "It was a transient fault. The collectives are traced from here on, so the next names its rank"
         mine = socket.gethostname(), read_trace(first.trace), read_trace(second.trace)

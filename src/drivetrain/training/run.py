@@ -127,9 +127,9 @@ class Run:
 
         `sampled` says that it scores the policy's own replies, in which even a padding row's id can occur.
         """
-        settings = self.config.reference_settings or ReferenceConfig()
-        if self.lora and not (settings.source or settings.workers) and self.config.vision.train == "none":
+        if self.config.reference_is_base:
             return BaseModelReference(self.policy())
+        settings = self.config.reference_settings or ReferenceConfig()
         source = compatible_source(self.source, settings.source, every_id=sampled)
         self.fingerprints.add("reference", source)
         return self.roles.reference(sampled) or self.frozen(source, offload=settings.offload)
