@@ -48,6 +48,8 @@ FAMILIES = {
     "gpt2": {},
 }
 """Those of our decoder's that have kernels or a cache of their own, with their changes to the tiny shape."""
+OTHER_TYPES = {"gemma3_text": {"sliding_window": 16}, "lfm2": {"layer_types": ["conv", "full_attention"]}}
+"""Two that transformers runs, likewise: one packed, and one on padded rows."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,20 @@ def needing(package: str, case: Callable[..., str], *arguments: object) -> str:
 def narrow(changes: dict, place: Place) -> str:
     """Narrow optimizer state against fp32's."""
     return same_losses(place.run("sft", "narrow", changes), place.run("sft", "reference", REFERENCE))
+
+
+def stored_in_nf4(place: Place) -> str:
+    """A checkpoint that bitsandbytes has quantised trains as the model does that is quantised here."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+    wide, stored = place.inputs / "tiny", place.scratch / "model"
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(wide, dtype=torch.float32, device_map="cpu", quantization_config=nf4)
+    for part in (model, AutoTokenizer.from_pretrained(wide)):
+        part.save_pretrained(stored)
+    found = place.run("sft", "stored", _QLORA, {"model.source": stored, "model.quantize": None})
+    return same_losses(found, place.run("sft", "reference", _QLORA, REFERENCE))
 
 
 def new_tokens(lora: dict, place: Place) -> str:
@@ -277,13 +293,19 @@ def through_megatron(place: Place) -> str:
     return same_losses(found, place.run("sft", "own", {"model.source": place.inputs / "tiny-moe"}))
 
 
-def images(family: str, place: Place) -> str:
+def with_images(family: str, place: Place) -> dict:
+    """The settings for a tiny model of that type, on rows with and without images."""
     sys.path.append(str(Path(__file__).parents[1]))
     from tests.support import tiny, vision
 
     rows = tiny.write_jsonl(place.scratch / "rows.jsonl", vision.mixed_rows(place.scratch, (1, 0, 2, 1, 0, 1, 1, 1)))
-    model, changes = vision.make_model(place.scratch / "model", family), {"data.train": rows, "vision.train": "all"}
-    trained = follows_the_reference("sft", changes | {"model.source": model}, place)
+    model = vision.make_model(place.scratch / "model", family)
+    return {"model.source": model, "data.train": rows, "vision.train": "all"}
+
+
+def images(family: str, place: Place) -> str:
+    changes = with_images(family, place)
+    trained, model = follows_the_reference("sft", changes, place), changes["model.source"]
     return f"{trained}; {grpo(changes | {'run.dir': place.scratch / 'grpo', 'train.steps': 2}, model, place)}"
 
 
@@ -356,9 +378,34 @@ def extend(place: Place) -> str:
     return same_losses(place.run("sft", "extended", constant), place.run("sft", "whole", constant))
 
 
-def layout(parallel: dict, place: Place) -> str:
+def out_of_memory(place: Place) -> str:
+    """With 60% of the memory that its microbatch takes, a run makes that smaller by itself."""
+    import torch
+
+    rows = 512 if place.device == "cuda" else 4
+    large = {"data.train": "mock", "data.max_length": 512, "train.steps": 2}
+    large |= {"train.batch_size": rows, "train.micro_tokens": 512 * rows}
+    expected = place.run("sft", "roomy", large)
+    if place.device == "cpu":
+        skip("only a GPU's memory can be limited")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.6 * torch.cuda.max_memory_allocated() / torch.cuda.mem_get_info()[1])
+    result = same_losses(place.run("sft", "tight", large), expected)
+    assert "out of memory" in (place.scratch / "tight/incidents.jsonl").read_text(), "the memory never ran out"
+    return result
+
+
+def family_layout(kind: str, parallel: dict, place: Place) -> str:
+    return layout(parallel, place, {"model.source": write_model(kind, (FAMILIES | OTHER_TYPES)[kind], place)})
+
+
+def images_layout(family: str, parallel: dict, place: Place) -> str:
+    return layout(parallel, place, with_images(family, place))
+
+
+def layout(parallel: dict, place: Place, changes: dict | None = None) -> str:
     """`verify` compares every gradient in fp32. The runs then compare the default precision and kernels."""
-    model = {"model.source": place.inputs / "tiny-moe", "train.steps": 3}
+    model = {"model.source": place.inputs / "tiny-moe", "train.steps": 3} | (changes or {})
     error = drivetrain.verify("sft", place.settings("sft", "unused"), model, {"parallel": parallel}).error
     split = place.run("sft", "split", model, {"parallel": parallel})
     return f"gradients within {error:.0e}; {same_losses(split, place.run('sft', 'alone', model))}"
@@ -387,7 +434,13 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "qlora-int8-moe": partial(needing, "bitsandbytes", follows_the_reference, "sft", _QLORA | _MOE | _INT8),
         "qlora-grpo": partial(needing, "bitsandbytes", grpo, _QLORA, "tiny"),
         "narrow": partial(needing, "bitsandbytes", narrow, {"optim.state": "int8", "optim.master_weights": False}),
-        "qat": partial(needing, "compressed_tensors", follows_the_reference, "sft", {"train.qat": "int4"}),
+        "bf16-moments": partial(narrow, {"optim.state": "bf16"}),
+        "bitsandbytes-checkpoint": partial(needing, "bitsandbytes", stored_in_nf4),
+        **{
+            f"qat-{scheme}": partial(needing, "compressed_tensors", follows_the_reference, "sft", {"train.qat": scheme})
+            for scheme in ("int4", "int8", "fp8")
+        },
+        "out-of-memory": out_of_memory,
         "offloaded-tiled": partial(follows_the_reference, "sft", _LONG | _COMPILED),
         "pretrain": partial(follows_the_reference, "pretrain", {"optim.name": "muon", "mtp.depth": 1}),
         "distill": distill,
@@ -408,9 +461,7 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "triton-attention": triton_attention,
         "own-recipe": own_recipe,
         "load": call_by_call,
-        "gemma": partial(transformers_model, "gemma3_text", {"sliding_window": 16}),
-        "hybrid": partial(transformers_model, "lfm2", {"layer_types": ["conv", "full_attention"]}),
-        **{kind: partial(transformers_model, kind, settings) for kind, settings in FAMILIES.items()},
+        **{kind: partial(transformers_model, kind, settings) for kind, settings in (FAMILIES | OTHER_TYPES).items()},
         "dropout": partial(pretrain_family, "gpt2", {"model.dropout": 0.1, "model.attention_dropout": 0.1}),
         "expert-bias": partial(pretrain_family, "deepseek_v3", {"moe.bias_rate": 0.01}),
         "megatron": through_megatron,
@@ -419,6 +470,13 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
     },
     "resume": {"kill": kill_and_resume, "memory": restart_from_memory, "mirror": resume_from_mirror, "extend": extend},
     "layouts": {name: partial(layout, parallel) for name, parallel in LAYOUTS.items()}
+    | {
+        "deltanet-tp-cp": partial(family_layout, "qwen3_5_text", {"tp": 2, "cp": 2}),
+        "latent-tp-ep": partial(family_layout, "deepseek_v3", {"tp": 2, "ep": 2}),
+        "sinks-cp-ep": partial(family_layout, "gpt_oss", {"cp": 2, "ep": 2, "context_groups": "whole"}),
+        "transformers-shards": partial(family_layout, "lfm2", {"workers": 2}),
+        "images-pp-ep": partial(images_layout, "qwen3_vl_moe", {"pp": 2, "ep": 2}),
+    }
     | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")}
     | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}}), "roles": roles},
 }
