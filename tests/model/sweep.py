@@ -154,7 +154,7 @@ def table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    ours = {*FAMILIES, "qwen3_5", "qwen3_5_moe"}
+    ours = {*FAMILIES, "qwen3_5", "qwen3_5_moe", "gpt-sw3"}  # the last is saved as gpt2
     parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - ours))
     parser.add_argument("--workers", type=int, default=2, help="1 leaves out the sharded step")
     parser.add_argument("--output", type=Path, help="a JSON file for every result, with its traceback")
