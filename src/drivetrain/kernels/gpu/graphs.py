@@ -44,15 +44,16 @@ class Graphs:
         """Unlike `torch.cuda.graph`, it keeps the allocator's cache, which the next training step would fill again."""
         graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), _side_stream(inputs.device)
         pool = self._latest[inputs.device].pool() if inputs.device in self._latest else None
-        side.wait_stream(current)
-        with torch.cuda.stream(side):
-            expected = step(inputs)  # this also builds the kernels, and sets up their workspaces
-        current.wait_stream(side)
+        # This builds the kernels. It stays off the side stream, so that cuBLAS's workspace for that is in the pool:
+        # torch frees it whenever a graph of that stream is dropped, while the others still write to it.
+        expected = step(inputs)
         if torch.cuda.mem_get_info()[0] < _ROOM:  # the allocator cannot free its cache during a capture
             torch.cuda.empty_cache()
+        side.wait_stream(current)
         try:
             with torch.cuda.stream(side), _capturing(graph, pool):
                 out = step(inputs)
+            current.wait_stream(side)
             graph.replay()
             fault = None if out.allclose(expected, atol=0.1, equal_nan=True) else "its replay gave another result"
         except RuntimeError as error:
