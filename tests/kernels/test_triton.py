@@ -92,6 +92,19 @@ def test_attention(normal, seed):
     assert_same_function(normal, kernel, formula, [q, k, v], atol=0.06 if q.dtype == torch.bfloat16 else 1e-5)
 
 
+def test_attention_past_two_billion_values(triton_device):
+    """Only the last tile runs, so on a CPU the rest of these 4 GiB tensors never takes memory."""
+    from drivetrain.kernels.gpu.attention import VarlenAttention
+
+    tokens, heads, width = 2**18 + 8, 64, 128
+    q = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=triton_device)
+    q[-1], (k, v) = 1, torch.zeros(2, tokens, 1, width).to(q)
+    k[-1], v[-2], v[-1] = 1, 3, 7  # the last query all but ignores the key before its own
+    last = Segments([tokens], [tokens], q.device).tiles(64, heads)[:1]
+    out = VarlenAttention.apply(q, k, v, lambda size, group: last, 2, None)
+    assert_rounded(out[-1], torch.full_like(out[-1], 7, dtype=torch.float64))
+
+
 @pytest.mark.parametrize(("rows", "vocab"), [(0, 5), (1, 1), (3, 2), (5, 301), (2, 8192), (2, 20_011)])
 def test_softmax(normal, rows, vocab):
     logits = normal(rows, vocab, std=9)

@@ -94,13 +94,13 @@ def _tile(table: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _load(x: tl.tensor, rows: tl.tensor, real: tl.tensor, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
     dims = tl.arange(0, DIMS)[None, :]
-    return tl.load(x + rows[:, None] * HEAD_DIM + dims, real[:, None] & (dims < HEAD_DIM), 0)
+    return tl.load(x + rows[:, None].to(tl.int64) * HEAD_DIM + dims, real[:, None] & (dims < HEAD_DIM), 0)
 
 
 @triton.jit
 def _store(x: tl.tensor, rows: tl.tensor, real: tl.tensor, values: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
     dims = tl.arange(0, values.shape[1])[None, :]
-    tl.store(x + rows[:, None] * HEAD_DIM + dims, values, real[:, None] & (dims < HEAD_DIM))
+    tl.store(x + rows[:, None].to(tl.int64) * HEAD_DIM + dims, values, real[:, None] & (dims < HEAD_DIM))
 
 
 @triton.jit
