@@ -395,6 +395,14 @@ def out_of_memory(place: Place) -> str:
     return result
 
 
+def offloaded(changes: dict, place: Place) -> str:
+    """The gradients reach the host whole, so the first step's norm is that of a run that keeps them on the device."""
+    changes = changes | {"train.precision": "bf16"}
+    found, expected = place.run("sft", "host", changes, {"parallel.offload": True}), place.run("sft", "device", changes)
+    assert abs(found[0]["grad_norm"] / expected[0]["grad_norm"] - 1) < TOLERANCE, "the gradients' norms differ"
+    return same_losses(found, expected)
+
+
 def family_layout(kind: str, parallel: dict, place: Place) -> str:
     return layout(parallel, place, {"model.source": write_model(kind, (FAMILIES | OTHER_TYPES)[kind], place)})
 
@@ -475,8 +483,11 @@ CASES: dict[str, dict[str, Callable[[Place], str]]] = {
         "latent-tp-ep": partial(family_layout, "deepseek_v3", {"tp": 2, "ep": 2}),
         "sinks-cp-ep": partial(family_layout, "gpt_oss", {"cp": 2, "ep": 2, "context_groups": "whole"}),
         "transformers-shards": partial(family_layout, "lfm2", {"workers": 2}),
+        "offload-narrow": partial(offloaded, {"optim.master_weights": False}),
+        "offload-muon": partial(offloaded, {"optim.name": "muon"}),
         "images-pp-ep": partial(images_layout, "qwen3_vl_moe", {"pp": 2, "ep": 2}),
     }
+    | {"muon-shards": partial(layout, {"workers": 2}, changes={"optim.name": "muon"})}
     | {"grpo-tp-ep": partial(grpo, {"parallel": {"workers": 4, "tp": 2, "ep": 2}}, "tiny-moe")}
     | {"tools-pp-ep": partial(tools, {"parallel": {"pp": 2, "ep": 2}}), "roles": roles},
 }

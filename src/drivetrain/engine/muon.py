@@ -17,7 +17,7 @@ class Muon:
 
     def __init__(self, weights: ParallelModel, dtype: torch.dtype) -> None:
         self.names = {name for name in weights.optimized if weights.roles[name].is_hidden}
-        self.matrices, self.dtype = Matrices(weights, self.names), dtype
+        self.matrices, self.device, self.dtype = Matrices(weights, self.names), weights.mesh.device, dtype
 
     def step(
         self,
@@ -41,9 +41,10 @@ class Muon:
     def _orthogonal(self, matrix: Tensor) -> Tensor:
         """Newton-Schulz orthogonalization, scaled to an RMS of about 0.2 to match AdamW's updates."""
         tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], _NEWTON_SCHULZ
-        x = (matrix / matrix.norm().clamp(min=1e-7)).to(self.dtype)
+        x = matrix.to(self.device)  # an offloaded one would take the host minutes
+        x = (x / x.norm().clamp(min=1e-7)).to(self.dtype)
         x = x.T if tall else x
         for _ in range(5):
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        return (x.T if tall else x).float() * (0.2 * math.sqrt(max(matrix.shape)))
+        return ((x.T if tall else x).float() * (0.2 * math.sqrt(max(matrix.shape)))).to(matrix.device)

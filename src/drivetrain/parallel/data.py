@@ -133,7 +133,9 @@ class Sharded:
         self._gradients: dict[str, Tensor] = {}  # of bf16 parameters, for which FSDP would add them up in bf16
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and parameter.dtype != torch.float32:
-                parameter.register_post_accumulate_grad_hook(partial(_collect_gradient, self._gradients, name))
+                parameter.register_post_accumulate_grad_hook(
+                    partial(_collect_gradient, self._gradients, name, mesh.device)
+                )
 
     @property
     def masters(self) -> dict[str, Tensor]:
@@ -240,7 +242,9 @@ def _move_gradient(master: Tensor, working: Tensor) -> None:
     working.grad = None
 
 
-def _collect_gradient(gradients: dict[str, Tensor], name: str, parameter: Any) -> None:
+def _collect_gradient(gradients: dict[str, Tensor], name: str, device: torch.device, parameter: Any) -> None:
     """Does the same for a shard of FSDP's."""
     grad, parameter.grad = parameter.grad.to_local(), None
+    if grad.is_cpu and device.type != "cpu":  # before 2.13, torch calls this while the copy to the host is under way
+        torch.accelerator.current_stream(device).synchronize()
     gradients[name] = gradients[name].add_(grad) if name in gradients else grad.float()
