@@ -50,6 +50,13 @@ def test_every_group_is_used_before_a_model_is_loaded(monkeypatch):
     assert set(used) == {group.ranks for group in groups}
 
 
+def test_the_layers_collectives_do_not_queue_behind_those_of_the_weights():
+    mesh = mesh_of(1)
+    assert mesh.ep_group.ranks == mesh.shard_group.ranks
+    assert mesh.ep_group.process_group is not mesh.shard_group.process_group
+    assert mesh.pp_group.process_group is mesh.embedding_group.process_group
+
+
 def test_a_large_job_raises_the_limit_on_open_files_or_says_that_it_cannot(monkeypatch):
     limits = [(1024, 524_288)]
     monkeypatch.setattr(meshes.resource, "getrlimit", lambda kind: limits[-1])

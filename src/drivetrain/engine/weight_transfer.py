@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from drivetrain.activity import phase
 from drivetrain.engine.engine import Engine
+from drivetrain.engine.hardware import synchronize
 from drivetrain.model.canonical import Region, TensorShard, overlap, slices_in
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.weights import ParallelModel
@@ -53,22 +55,24 @@ class WeightTransfer:
             if (dtype, pieces) not in flat:
                 views = (_view(shards[name], region) for name, region in pieces)
                 flat[dtype, pieces] = torch.cat([view.to(self.engine.mesh.device, dtype).flatten() for view in views])
-        with comm_stats.waiting(tuple(peer for peer, _, _ in messages)):
-            for work in [dist.isend(flat[dtype, pieces], peer) for peer, dtype, pieces in messages]:
-                assert work
-                work.wait()
+        peers = tuple(peer for peer, _, _ in messages)
+        self._exchange(dist.isend, [flat[dtype, pieces] for _, dtype, pieces in messages], peers)
 
     def _receive(self, messages: list[Message], shards: dict[str, TensorShard]) -> None:
         sizes = [[math.prod(map(len, region)) for _, region in pieces] for _, _, pieces in messages]
         device, peers = self.engine.mesh.device, tuple(peer for peer, _, _ in messages)
         flat = [torch.empty(sum(own), dtype=each[1], device=device) for each, own in zip(messages, sizes, strict=True)]
-        with comm_stats.waiting(peers):
-            for work in list(map(dist.irecv, flat, peers)):
-                assert work
-                work.wait()
+        self._exchange(dist.irecv, flat, peers)
         for (_, _, pieces), values, own in zip(messages, flat, sizes, strict=True):
             for (name, region), part in zip(pieces, values.split(own), strict=True):
                 _view(shards[name], region).copy_(part.view([len(side) for side in region]))
+
+    def _exchange(self, call: Callable[..., Any], tensors: list[Tensor], peers: tuple[int, ...]) -> None:
+        """Sends or receives a bucket. NCCL's `wait` does not hold the host, which would go on to fill all buckets."""
+        with comm_stats.waiting(peers):
+            for work in list(map(call, tensors, peers)):
+                work.wait()
+            synchronize(self.engine.mesh.device)
 
 
 def plan_messages(

@@ -138,13 +138,16 @@ class Group:
         return pickle.loads(content)
 
     def send(self, x: Tensor, member: int) -> None:
-        with comm_stats.waiting((self.ranks[member],)):
-            dist.send(x.contiguous(), self.ranks[member], self.process_group)
+        self._message(dist.isend, x.contiguous(), self.ranks[member])
 
     def recv(self, buffer: Tensor, member: int) -> Tensor:
-        with comm_stats.waiting((self.ranks[member],)):
-            dist.recv(buffer, self.ranks[member], self.process_group)
+        self._message(dist.irecv, buffer, self.ranks[member])
         return buffer
+
+    def connect_pairs(self, device: torch.device) -> None:
+        """Has NCCL allocate now what it needs for each pair of members, as it otherwise does at their first message."""
+        if self.size > 1:
+            self._all_to_all(torch.ones(self.size, device=device), [1] * self.size, [1] * self.size)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """An all_gather along the first dimension. Its backward is a reduce_scatter."""
@@ -167,6 +170,12 @@ class Group:
         """Starts an `all_to_all`. In the backward pass, the gradients set out from its `wait`, and arrive here."""
         transfer = _Transfer(self, sent, received)
         return AsyncAllToAll(_Start.apply(x, transfer), transfer)
+
+    def _message(self, call: Callable[..., Any], x: Tensor, peer: int) -> None:
+        """A send or receive, as a batch of one. For any other, NCCL would make the pair a communicator of its own."""
+        with comm_stats.waiting((peer,)):
+            for work in dist.batch_isend_irecv([dist.P2POp(call, x, peer, self.process_group)]):
+                work.wait()
 
     def _all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) * self.size, *x.shape[1:])

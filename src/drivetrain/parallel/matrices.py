@@ -25,6 +25,7 @@ class Matrices:
         regions = [{n: p.region for n, p in weights.shards(each).items()} for each in (masters, weights.owned(masters))]
         self._held, self._owned = zip(*self.world.all_gather_object(regions), strict=True)
         self._device, loads = next(iter(weights.masters.values())).device, [0] * self.world.size
+        self.world.connect_pairs(self._device)  # before the first update, by which torch's cache may hold all memory
         self._rounds: dict[int, list[list[str]]] = defaultdict(lambda: [[] for _ in loads])
         for name, size in weights.canonical_shapes.items():
             if holders := [rank for rank, held in enumerate(self._held) if name in held]:

@@ -2,6 +2,7 @@
 
 import resource
 import socket
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -79,7 +80,7 @@ class Mesh:
 def allow_connections(dims: ParallelDims) -> None:
     """Lets this process open as many files as it may. gloo keeps a socket to every other member of each group."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    groups = {str(lists): len(lists[0]) for lists in dims.groups().values()}
+    groups = {_sharing_key(kind, lists): len(lists[0]) for kind, lists in dims.groups().items()}
     needed = dims.processes + dims.workers * (1 + bool(dims.roles)) + sum(groups.values()) + _OTHER_FILES
     if hard != resource.RLIM_INFINITY and hard < needed:
         raise InputError(
@@ -88,6 +89,14 @@ def allow_connections(dims: ParallelDims) -> None:
         )
     if soft != resource.RLIM_INFINITY and soft < 2 * needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (2 * needed if hard == resource.RLIM_INFINITY else hard, hard))
+
+
+def _sharing_key(kind: str, lists: list[list[int]]) -> Hashable:
+    """What kinds of group must have in common to share a process group.
+
+    NCCL runs a group's collectives one at a time, so those of the weights and gradients are kept from the layers'.
+    """
+    return str(lists), kind.endswith(("shard_group", "replica_group"))
 
 
 def _new_group(members: tuple[int, ...], kind: str) -> Group:
@@ -101,14 +110,15 @@ def _new_groups(dims: ParallelDims, first: int, device: torch.device) -> dict[st
     rank, ranks = dist.get_rank(), tuple(range(first, first + dims.workers))
     is_alone = len(ranks) == dist.get_world_size()
     groups = {"world": Group(ranks, rank, dist.group.WORLD) if is_alone else _new_group(ranks, "role")}
-    handles: dict[str, dist.ProcessGroup] = {}  # kinds with the same members share a connection
+    handles: dict[Hashable, dist.ProcessGroup] = {}
     for kind, places in dims.groups().items():
         lists = [[first + place for place in members] for members in places]
+        key = _sharing_key(kind, lists)
         # FSDP wants a process group even for one rank.
-        if (len(lists[0]) > 1 or kind.endswith("shard_group")) and str(lists) not in handles:
-            handles[str(lists)] = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, group_desc=kind)[0]
+        if (len(lists[0]) > 1 or kind.endswith("shard_group")) and key not in handles:
+            handles[key] = dist.new_subgroups_by_enumeration(lists, COLLECTIVE_TIMEOUT, group_desc=kind)[0]
         members = next((members for members in lists if rank in members), [rank])
-        handle = handles.get(str(lists))
+        handle = handles.get(key)
         for_fsdp = DeviceMesh.from_group(handle, device.type) if handle and kind.endswith("shard_group") else None
         groups[kind] = Group(tuple(members), members.index(rank), handle, for_fsdp)
     return groups
@@ -122,6 +132,6 @@ def _warm(groups: dict[str, Group], device: torch.device) -> None:
     """
     for kind, group in groups.items():
         if group.size > 1 and not group.background:
-            ones = group.all_reduce(torch.ones(group.size, device=device))
-            if kind.startswith(("cp_group", "ep_group", "pp_group")):
-                group.all_to_all(ones, [1] * group.size, [1] * group.size)
+            group.all_reduce(torch.ones(group.size, device=device))
+            if kind.startswith(("tp_group", "cp_group", "ep_group", "pp_group")):
+                group.connect_pairs(device)
