@@ -53,6 +53,24 @@ def test_a_device_without_float64_or_fused_operators_trains_as_a_cpu_does(config
         assert losses(tmp_path / "npu" / name) == pytest.approx(losses(tmp_path / "cpu" / name), rel=1e-4, abs=1e-6)
 
 
+_ON_THE_DEVICE = """
+import sys, torch
+from drivetrain.engine.step_result import read_values
+from tests.support import simulated_npu, tiny
+
+kept = simulated_npu.install()
+print(tiny.make_engine(sys.argv[1], "npu").model.spec.packs)
+print(read_values({"device": torch.ones((), device="npu"), "host": torch.tensor(2), "plain": 3}))
+"""
+
+
+@pytest.mark.processes
+def test_a_mask_that_looks_positions_up_and_metrics_from_two_devices(zoo_model):
+    """GIT's mask indexes a tensor as long as the batch, and the start-up check asks it about the whole context."""
+    result = subprocess.run([sys.executable, "-c", _ON_THE_DEVICE, zoo_model("git")], capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["False", "{'device': 1.0, 'host': 2.0, 'plain': 3}"], result.stderr
+
+
 @pytest.fixture
 def accelerator(monkeypatch):
     def pretend(kind):

@@ -3,7 +3,8 @@
 The program takes a JSON list of the commands, and ends by printing a list of their exit codes or tracebacks.
 
 Its tensors wrap the CPU's, whose operators do the arithmetic. Like the least able of real devices, it refuses
-float64, an operator on tensors of two devices, and the operators that only some devices have. It has no collectives.
+float64, an operator on tensors of two devices, and the operators that only some devices have. An index out of range
+ends the process, as on a GPU. It has no collectives.
 """
 
 import json
@@ -79,7 +80,10 @@ def _run(operator, *arguments, **options):
     if target is not None and torch.device(target).type == "npu":
         options["device"], target = torch.device("cpu"), None
     given = {id(_host(each)): each for each in tensors}
-    result = operator(*tree_map(_host, arguments), **tree_map(_host, options))
+    try:
+        result = operator(*tree_map(_host, arguments), **tree_map(_host, options))
+    except IndexError as error:
+        sys.exit(f"device-side assert in {operator}: {error}")
 
     def placed(value):
         if not isinstance(value, torch.Tensor) or target is not None:

@@ -1,5 +1,6 @@
 """What an optimizer step returns."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,13 +19,18 @@ class LaterValues:
     """Metrics on their way to the host, which can read them while the device does what was queued after them."""
 
     def __init__(self, metrics: Metrics) -> None:
+        by_device = defaultdict[torch.device, dict[str, Tensor]](dict)  # a user's recipe may also log the host's
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):
+                by_device[value.device][name] = value.to(widest_float(value.device))
         self._metrics = metrics
-        self._names = [name for name, value in metrics.items() if isinstance(value, Tensor)]
-        values = [metrics[name].to(widest_float(metrics[name].device)) for name in self._names]
-        self._read = read_later(torch.stack(values) if values else torch.zeros(0))
+        self._reads = [(list(own), read_later(torch.stack(list(own.values())))) for own in by_device.values()]
 
     def read(self) -> Metrics:
-        return self._metrics | dict(zip(self._names, self._read().tolist(), strict=True))
+        found = dict(self._metrics)
+        for names, read in self._reads:
+            found.update(zip(names, read().tolist(), strict=True))
+        return found
 
 
 def read_values(metrics: Metrics) -> Metrics:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from drivetrain.kernels.dispatch import using
 from drivetrain.model.attention import AttentionFn, PackedAttention
@@ -84,20 +86,30 @@ def register() -> None:
     AttentionMaskInterface.register(PACKED, _mask)
 
 
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, device: Any = None, **_: Any) -> _Mask:
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
     owner = _current.get()
     assert owner.spec.transformers
     if not owner.spec.transformers.checked:
-        _check_mask(mask_function, local_size, min(owner.spec.context_length, _LONGEST_CHECKED), device)
+        _check_mask(mask_function, local_size, min(owner.spec.context_length, _LONGEST_CHECKED))
     return _Mask(owner, local_size)
 
 
-def _check_mask(visible: Callable[..., Tensor], window: int | None, length: int, device: Any) -> None:
+class _OnHost(TorchFunctionMode):
+    """Runs every operator on the host. There an index out of range raises, and on a GPU it would end the process."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        arguments, keywords = tree_map_only(Tensor, Tensor.cpu, (arguments, keywords or {}))
+        return function(*arguments, **keywords)
+
+
+def _check_mask(visible: Callable[..., Tensor], window: int | None, length: int) -> None:
     """Checks that a mask is causal within its window over the whole context, which no short probe could show."""
-    queries = torch.arange(length, device=device)
+    queries = torch.arange(length)
     first, zero = (queries + 1 - (window or length)).clamp(min=0), torch.zeros_like(queries)
     for keys, expected in ((queries, True), (queries + 1, False), (first, True), (first - 1, False)):
-        if ((visible(zero, zero, queries, keys) != expected) & (keys >= 0)).any():
+        with _OnHost():  # some masks look each position up in a tensor as long as the batch
+            seen = visible(zero, zero, queries, keys)
+        if ((seen != expected) & (keys >= 0)).any():
             raise NotPackable("its mask is neither causal nor a sliding window")
 
 
