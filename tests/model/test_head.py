@@ -19,9 +19,13 @@ from tests.support.ranks import on_ranks
 
 
 @given(
-    st.integers(0, 30), st.integers(1, 12), st.sampled_from(["known", "zero", "unknown", "frozen"]), st.integers(0, 99)
+    st.integers(0, 30),
+    st.integers(1, 12),
+    st.sampled_from(["known", "zero", "unknown", "frozen"]),
+    st.sampled_from([1, 8]),
+    st.integers(0, 99),
 )
-def test_values_and_gradients(positions, chunk, kind, seed):
+def test_values_and_gradients(positions, chunk, kind, multiple, seed):
     torch.manual_seed(seed)
     module = head.LMHead(8, range(37))
     module.chunk_logits, grad = chunk * 37, {"known": -0.3, "zero": 0.0}.get(kind)
@@ -29,7 +33,8 @@ def test_values_and_gradients(positions, chunk, kind, seed):
     hidden, ids = torch.randn(positions, 8, requires_grad=True), torch.randint(37, (positions, 1))
     upstream = torch.randn(positions, 1) if grad is None else torch.full((positions, 1), grad)
     leaves = [x for x in (hidden, module.weight) if x.requires_grad]
-    found, expected = module(hidden, ids, grad), F.linear(hidden, module.weight).log_softmax(1).gather(1, ids)
+    with mock.patch.dict(head.VOCAB_MULTIPLE, cpu=multiple):
+        found, expected = module(hidden, ids, grad), F.linear(hidden, module.weight).log_softmax(1).gather(1, ids)
     each = ([out, *torch.autograd.grad(out, leaves, upstream)] for out in (found, expected))
     torch.testing.assert_close(*each, rtol=1e-4, atol=1e-5)
 
@@ -49,6 +54,20 @@ def test_no_chunk_is_computed_twice_for_a_likelihood_or_under_a_frozen_head(mode
     scored, loss = with_column(pairs, "reference", engine.logprobs(pairs)), PairwiseLoss(PreferenceConfig())
     assert rows_computed(tiny.make_engine(model, device, lora={"rank": 2}), scored, loss) == targets
     assert rows_computed(engine, scored, loss) == 2 * targets - 13
+
+
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+def test_a_tied_head_has_aligned_logits_for_an_odd_vocabulary(tmp_path, monkeypatch, implementation, device):
+    monkeypatch.setitem(head.VOCAB_MULTIPLE, "cpu", head.VOCAB_MULTIPLE["cuda"])
+    folder = tiny.make_model(tmp_path, "llama", vocab_size=tiny.VOCAB // 8 * 8 + 9, tie_word_embeddings=True)
+    engine, examples = (
+        tiny.make_engine(folder, device, model={"implementation": implementation}),
+        tiny.random_examples(4),
+    )
+    with mock.patch.object(head, "logsumexp", wraps=head.logsumexp) as spy:
+        engine.forward_backward(examples, CrossEntropyLoss())
+    assert {call.args[0].shape[1] for call in spy.call_args_list} == {tiny.VOCAB // 8 * 8 + 16}
+    tiny.assert_gradients_match(tiny.gradients(engine), plain_sft(tiny.oracle(folder), examples)[1])
 
 
 def test_a_subclass_that_weighs_its_targets_gets_its_own_gradient(model):
@@ -74,6 +93,7 @@ def test_the_triton_kernels_give_the_references_gradients(model_of, triton_devic
 
 
 def in_chunks(folder, mesh):
+    head.VOCAB_MULTIPLE["cpu"] = head.VOCAB_MULTIPLE["cuda"]  # each rank pads its share, as on a GPU
     engine = tiny.make_engine(folder, mesh=mesh)
     engine.model.stages[-1].lm_head.chunk_logits = 13 * (tiny.VOCAB // 3)
     engine.forward_backward(tiny.random_examples(5), CrossEntropyLoss())

@@ -6,9 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from drivetrain.kernels.devices import tuned_as
 from drivetrain.kernels.softmax import logsumexp
 from drivetrain.model.layers import VocabMatrix
 from drivetrain.model.roles import Role
+
+VOCAB_MULTIPLE = {"cpu": 1, "cuda": 8}
+"""The LM head pads its matrix to this, since cuBLAS's fast kernels need rows of logits aligned to 16 bytes."""
 
 
 class ScoreHead(nn.Module):
@@ -38,6 +42,8 @@ class LMHead(VocabMatrix):
         `grad` is the loss's gradient for every one of the results, where that is known beforehand.
         """
         trained, weight = torch.is_grad_enabled(), self.matrix()
+        if filler := -len(weight) % VOCAB_MULTIPLE[tuned_as(weight.device)]:
+            weight = F.pad(weight, (0, 0, 0, filler))
         hidden = hidden if temperature == 1 else hidden / temperature
         known = ids.shape[1] == 1 and (grad is not None or not weight.requires_grad)
         if trained and known and len(self.chunks(len(hidden))) > 1:
@@ -109,7 +115,7 @@ class _LogProbs(torch.autograd.Function):
         normalizers, picked = [], []
         for chunk in head.chunks(len(hidden)):
             ctx.kept = None  # frees the previous chunk first
-            ctx.kept = F.linear(hidden[chunk], weight)
+            ctx.kept = _logits(hidden[chunk], weight, head)
             picked.append(head.pick(ctx.kept, ids[chunk]))
             normalizers.append(logsumexp(ctx.kept, overwrite=trained and chunk.stop == len(hidden)))
         local_normalizer = torch.cat(normalizers)
@@ -129,7 +135,7 @@ class _LogProbs(torch.autograd.Function):
         for chunk in reversed(ctx.head.chunks(len(hidden))):
             logits, ctx.kept = ctx.kept, None
             if logits is None:
-                logits = F.linear(hidden[chunk], weight)
+                logits = _logits(hidden[chunk], weight, ctx.head)
                 logsumexp(logits, overwrite=True)
             ctx.head.put(logits, ids[chunk], at_ids[chunk])
             torch.mm(logits, weight, out=hidden_grad[chunk])
@@ -150,7 +156,7 @@ class _OnePass(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, head: LMHead, grad: float | None) -> Tensor:
         hidden_grad, logprobs, scales, ctx.weight_grad = torch.empty_like(hidden), [], [], None
         for chunk in head.chunks(len(hidden)):
-            logits = F.linear(hidden[chunk], weight)
+            logits = _logits(hidden[chunk], weight, head)
             picked = head.pick(logits, ids[chunk])
             own = logsumexp(logits, overwrite=True)
             normalizer, scores = head.merge(own, picked)
@@ -172,6 +178,13 @@ class _OnePass(torch.autograd.Function):
         hidden_grad, scale = ctx.saved_tensors
         weight_grad, ctx.weight_grad = ctx.weight_grad, None
         return hidden_grad.mul_(grad * scale), weight_grad, None, None, None
+
+
+def _logits(hidden: Tensor, weight: Tensor, head: LMHead) -> Tensor:
+    """A chunk's logits, with -inf for any rows that pad the weight."""
+    logits = F.linear(hidden, weight)
+    logits[:, len(head.ids) :].fill_(-torch.inf)
+    return logits
 
 
 def _coefficients(grad: Tensor, ids: Tensor, mass: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:

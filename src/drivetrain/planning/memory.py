@@ -8,6 +8,7 @@ from drivetrain.engine.model_setup import overlaps_experts
 from drivetrain.kernels.attention import widens_backward
 from drivetrain.kernels.cpu.attention import is_fused
 from drivetrain.kernels.quantization import BLOCK
+from drivetrain.model.head import VOCAB_MULTIPLE
 from drivetrain.model.quantized_matrix import WIDENED
 from drivetrain.model.spec import ModelSpec
 from drivetrain.planning.stage_sizes import StageSize
@@ -109,6 +110,7 @@ def _backward_starts(
         logits = min(rows * stage.table / spec.hidden_size * size, chunk)
         in_head = logits * (depths + (hardware.device == "cuda") / 8) + 2 * rows * spec.hidden_size * size
         in_head += stage.table * size * learns * (1 + overlaps_experts(spec, compute, stage.dims))  # for each half
+        in_head += stage.table * size * bool(stage.table // spec.hidden_size % VOCAB_MULTIPLE[hardware.device])
     if (tower := spec.vision) and stage.first and work.examples.image_values:
         values = work.examples.image_values * micro.most / work.examples.size
         kept_share = 1 if tower.settings.train == "all" and work.trained and not compute.recompute else 1 / 12
