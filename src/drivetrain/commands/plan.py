@@ -159,8 +159,12 @@ def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample
 
 
 def _host_gib(search: LayoutSearch) -> float:
-    """The CPU memory that offloading takes, over all nodes."""
-    return stage_sizes(search.work.spec, ParallelDims())[0].whole * (2 if search.work.lora else 16) / 2**30
+    """The CPU memory that offloading takes, over all nodes.
+
+    Weights and gradients are pinned. torch rounds such a block up to a power of two, which adds 44% on average.
+    """
+    pinned, moments = (2, 0) if search.work.lora else (8, 8)  # bytes a parameter
+    return stage_sizes(search.work.spec, ParallelDims())[0].whole * (1.44 * pinned + moments) / 2**30
 
 
 def _parameters(spec: ModelSpec) -> str:

@@ -115,7 +115,8 @@ def _microbatch(
     sharding = sent["data"] / _ring_bandwidth(hardware, dims.shards, dims.tp)
     sharding += layers * _LATENCY[hardware.device] * math.sqrt(dims.shards - 1)
     sharding += own.sharded * 4 * (1 + back) / _HOST_LINK * (compute.offload and hardware.device == "cuda")
-    hidden = min(sharding * (1 - own.tables / own.whole), working) * 0.85 * (hardware.device == "cuda")
+    prefetches = hardware.device == "cuda" and dims.shards > 1  # with one shard, FSDP copies each layer as it is due
+    hidden = min(sharding * (1 - own.tables / own.whole), working) * 0.85 * prefetches
     waiting += sharding - hidden
     return Timing(working + waiting, waiting, 0, sent)
 
