@@ -102,6 +102,20 @@ def test_the_fastest_is_chosen(model, stand_ins, fastest):
     assert (chosen.attention, set(chosen.kernels)) == (fastest, {fastest, "flash" if fastest == "cudnn" else fastest})
 
 
+def test_only_the_start_of_a_very_long_sequence_is_timed(model, stand_ins, monkeypatch):
+    engine, lengths = tiny.make_engine(model, micro_tokens=50, kernels=tuple(NAMES)), set()
+    monkeypatch.setattr(kernel_selection, "_LONGEST_TIMED", 10)
+    monkeypatch.setattr(kernel_selection, "_seconds", lambda *arguments: lengths.add(arguments[2].longest) or 1)
+    kernel_selection.fastest_attention(engine.compute, engine.source.spec, equally_long(2), engine.mesh)
+    assert lengths == {(10, 10)}
+
+
+def test_sdpa_may_not_choose_cudnn_which_plans_anew_for_each_length(model):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    tiny.make_engine(model)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_the_choice_is_logged_once_recorded_and_kept_on_resuming(config, cli, stand_ins):
     stand_ins.seconds |= {"flash": 0.05, "fa4": 0.05}  # cuDNN is as quick, but these rows differ in length
     assert cli("sft", config, {"run.stop_at": 1})[2].count("FlashAttention 3") == 1

@@ -1,13 +1,17 @@
 """Models that transformers runs, against transformers on each row alone."""
 
 import gc
+import sys
 import weakref
 from dataclasses import replace
 from functools import partial, wraps
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+from transformers.models.qwen3_next import modeling_qwen3_next
 
 from drivetrain.config.sections import OptimConfig, SamplingConfig
 from drivetrain.data.example import Example, TokenSequence
@@ -173,6 +177,35 @@ def test_only_a_plain_rms_norm_is_replaced_by_ours(zoo_model, monkeypatch, kind,
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"BertLMHeadModel cannot be used: later tokens .* not causal"):
         tiny.make_engine(zoo.make_model(tmp_path, "bert", is_decoder=False))
+
+
+def test_a_caller_s_lower_matmul_precision_reaches_neither_the_check_nor_the_gradients(zoo_model, device):
+    """That is TF32 on a GPU, and bf16 on a CPU that has it."""
+    torch.set_float32_matmul_precision("medium")
+    loss, gradients, engine = sweep.step(zoo_model("phi3"), device=device)
+    assert engine.model.spec.packs and torch.get_float32_matmul_precision() == "highest"
+    sweep.assert_parity(zoo_model("phi3"), loss, gradients)
+
+
+@pytest.mark.parametrize(
+    ("compute", "is_used"),
+    [({"precision": "fp32"}, False), ({"precision": "bf16", "kernels": ()}, False), ({"precision": "bf16"}, True)],
+    ids=["fp32", "references", "bf16"],
+)
+def test_transformers_calls_a_kernel_package_only_on_the_fast_path(zoo_model, monkeypatch, compute, is_used):
+    folder, plain, calls = zoo_model("qwen3_next"), modeling_qwen3_next.torch_chunk_gated_delta_rule, []
+
+    def kernel(q, k, v, g, beta, use_qk_l2norm_in_kernel):
+        calls.append(1)
+        return plain(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
+
+    monkeypatch.setitem(sys.modules, "fast_kernels", SimpleNamespace(rule=kernel))
+    dispatching = use_kernel_func_from_hub_with_fallback("rule", "fast_kernels")(lambda *a, **k: plain(*a, **k))
+    monkeypatch.setattr(modeling_qwen3_next, "torch_chunk_gated_delta_rule", dispatching)
+    engine = tiny.make_engine(folder, **compute)
+    assert not calls
+    engine.forward_backward(tiny.random_examples(2), CrossEntropyLoss())
+    assert bool(calls) == (is_used and bool(engine.compute.kernels))
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "granite", "phi"])

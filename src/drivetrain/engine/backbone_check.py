@@ -152,7 +152,8 @@ def _checking(weights: ParallelModel, tower: bool = False) -> Iterator[_Check]:
     with phase("checking the model"), torch.inference_mode(False), torch.no_grad(), build.quietly():
         check = _Check(weights, tower)
         try:
-            yield check
+            with build.without_kernel_packages():
+                yield check
         finally:
             check.probe.release()
 

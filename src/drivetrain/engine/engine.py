@@ -4,7 +4,7 @@ import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -59,6 +59,7 @@ from drivetrain.model.decoder import Decoder
 from drivetrain.model.image_encoder import ImageEncoder
 from drivetrain.model.lora import without_adapters
 from drivetrain.model.spec import ModelSpec
+from drivetrain.model.transformers_backbone.build import without_kernel_packages
 from drivetrain.parallel.comm_stats import comm_stats
 from drivetrain.parallel.group import Group
 from drivetrain.parallel.mesh import Mesh
@@ -441,7 +442,8 @@ class Engine:
     @contextmanager
     def _using_fast_kernels(self, kind: str) -> Iterator[None]:
         """Enables the fast kernels. Afterwards the ranks agree on whether this kind of pass may stay compiled."""
-        with using(self.compute.kernels or ()):
+        is_plain = self.model.spec.transformers and (self.compute.precision == "fp32" or not self.compute.kernels)
+        with using(self.compute.kernels or ()), without_kernel_packages() if is_plain else nullcontext():
             yield
         if self.compiler:
             self.compiler.sync_fallback((kind, self._adapters_enabled))

@@ -193,6 +193,17 @@ def available_cores() -> int:
     return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
+def set_up_backends() -> None:
+    """Keeps fp32 matmuls and convolutions in fp32, and SDPA from choosing cuDNN, for the rest of the process.
+
+    A user's script or container often allows TF32, whose rounding fails the checks and is not the workers'. On Hopper,
+    SDPA prefers cuDNN, which takes about a second to plan for each new length.
+    """
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def fast_at_bf16(device: torch.device) -> bool:
     """Whether the device has native bf16. Elsewhere torch emulates it, several times slower than fp32."""
     if device.type in ("cuda", "xpu"):

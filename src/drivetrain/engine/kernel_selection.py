@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -10,9 +9,9 @@ from drivetrain.activity import phase
 from drivetrain.console import log
 from drivetrain.data.example import Example
 from drivetrain.data.packing import pack
-from drivetrain.engine.hardware import ComputeSettings
+from drivetrain.engine.hardware import ComputeSettings, set_up_backends
 from drivetrain.errors import InputError
-from drivetrain.kernels.attention import TIMED, VARLEN
+from drivetrain.kernels.attention import TIMED, VARLEN, Segments, attention
 from drivetrain.kernels.cases import KernelSizes, SeededInputs
 from drivetrain.kernels.check import DECODING, available_kernels, check
 from drivetrain.kernels.dispatch import using
@@ -21,6 +20,7 @@ from drivetrain.model.spec import ModelSpec
 from drivetrain.parallel.mesh import Mesh
 
 _GAIN = 1.05  # that a later candidate needs, so that noise in a timing seldom changes the choice
+_LONGEST_TIMED = 2**15  # tokens of a sequence. A far longer one would take minutes, and may fit no single rank
 
 
 @phase("checking the kernels")
@@ -29,8 +29,9 @@ def with_checked_kernels(
 ) -> ComputeSettings:
     """The settings without the kernels that any rank lacks or that fail their check there.
 
-    The decoding kernels are checked only with `decoding`.
+    The decoding kernels are checked only with `decoding`. torch's own are set up first, as they are the references.
     """
+    set_up_backends()
     sizes = sizes_of(spec)
     names = available_kernels(sizes, compute.device, compute.dtype) if compute.kernels != () else []
     names = [name for name in names if (name not in TIMED if compute.kernels is None else name in compute.kernels)]
@@ -44,17 +45,17 @@ def with_checked_kernels(
 
 def sizes_of(spec: ModelSpec) -> KernelSizes:
     """The sizes at which this model's kernels are checked."""
-    attention, delta = spec.attention, spec.deltanet
+    heads, delta = spec.attention, spec.deltanet
     return KernelSizes(
         hidden_size=spec.hidden_size,
-        heads=attention.num_heads,
-        kv_heads=attention.num_kv_heads,
-        head_dim=attention.head_dim,
+        heads=heads.num_heads,
+        kv_heads=heads.num_kv_heads,
+        head_dim=heads.head_dim,
         vocab_size=spec.vocab_size,
         windowed=any(spec.sliding_windows),
         top_k=spec.moe.top_k if spec.moe else 0,
-        qk_norm=attention.qk_norm,
-        sinks=attention.sinks,
+        qk_norm=heads.qk_norm,
+        sinks=heads.sinks,
         deltanet=(delta.num_heads, delta.head_dim, delta.value_dim) if delta else None,
     )
 
@@ -87,8 +88,10 @@ def fastest_attention(
     if len(candidates) < 2 or not examples:
         return compute
     count = max(1, compute.micro_tokens * len(examples) // sum(example.size for example in examples))
-    attend = PackedAttention(pack((examples * count)[:count], compute.device).layout, spec, compute.device)
-    seconds = {name: _seconds(with_attention(compute, name), spec, attend) for name in candidates}
+    whole = PackedAttention(pack((examples * count)[:count], compute.device).layout, spec, compute.device).segments
+    queries, keys = ([min(length, _LONGEST_TIMED) for length in side] for side in (whole.queries, whole.keys))
+    segments = Segments(queries, keys, compute.device)
+    seconds = {name: _seconds(with_attention(compute, name), spec, segments) for name in candidates}
     by_rank, best = mesh.world.all_gather_object(seconds), candidates[0]
     for name in candidates[1:]:
         if _GAIN * max(theirs[name] for theirs in by_rank) < max(theirs[best] for theirs in by_rank):
@@ -98,16 +101,15 @@ def fastest_attention(
 
 
 @torch.enable_grad()
-def _seconds(compute: ComputeSettings, spec: ModelSpec, attend: PackedAttention) -> float:
+def _seconds(compute: ComputeSettings, spec: ModelSpec, segments: Segments) -> float:
     """Attention's time, as the best of a few forward and backward passes through a layer of each window size."""
-    tokens, normal = sum(attend.segments.queries), SeededInputs(compute.device, compute.dtype, compute.dtype).normal
-    sizes = (spec.attention.num_heads, spec.attention.num_kv_heads, spec.attention.num_kv_heads)
-    qkv = [normal(1, heads, spec.attention.head_dim).repeat(tokens, 1, 1).requires_grad_() for heads in sizes]
-    layers, times = {window: partial(attend, layer) for layer, window in enumerate(spec.sliding_windows)}, []
+    normal, sizes, times = SeededInputs(compute.device, compute.dtype, compute.dtype).normal, spec.attention, []
+    shapes = [(sum(segments.queries), sizes.num_heads), *[(sum(segments.keys), sizes.num_kv_heads)] * 2]
+    q, k, v = (normal(1, heads, sizes.head_dim).repeat(tokens, 1, 1).requires_grad_() for tokens, heads in shapes)
     with using(compute.kernels or ()):
         for _ in range(5):
             start = time.perf_counter()
-            for layer in layers.values():
-                torch.autograd.grad(layer(qkv[0], qkv[1], qkv[2]), qkv, qkv[0].detach())[0][0, 0, 0].item()
+            for window in set(spec.sliding_windows):
+                torch.autograd.grad(attention(q, k, v, segments, window), (q, k, v), q.detach())[0][0, 0, 0].item()
             times.append(time.perf_counter() - start)
     return min(times)

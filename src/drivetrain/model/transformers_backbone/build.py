@@ -8,8 +8,9 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -122,6 +123,14 @@ def quietly() -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def without_kernel_packages() -> AbstractContextManager[object]:
+    """Has transformers' layers run their torch code where, on a GPU, they would call fla, mamba-ssm or causal-conv1d.
+
+    Those multiply fp32 in TF32. transformers has no switch for them, but does without them during an export.
+    """
+    return mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, create=True)
 
 
 def language_model(model: Model) -> nn.Module:
