@@ -1,6 +1,8 @@
 """What a rank is found to wait for, and how a hang report names ranks of several roles."""
 
 import pickle
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -54,3 +56,32 @@ def test_a_hang_report_names_roles_and_ends_with_those_that_only_wait_for_work(m
         f"  rank 0 on node0: waiting for {message}, in step 2, at a.py:1; rank 3 (reward) never arrived",
         "  ranks 1, 2 (reference) on node1, node2: waiting for work",
     ]
+
+
+_COLLECTING = """
+import gc, sys, threading, time
+from drivetrain.launch.supervision.status import _stack
+
+def recurse(depth):
+    return depth and recurse(depth - 1)
+
+def watch(thread):
+    for _ in range(300):
+        assert _stack(thread)[0]
+    print("walked", gc.isenabled())
+
+gc.freeze()
+gc.set_threshold(1)
+gc.callbacks.append(lambda *_: time.sleep(1e-5))  # as a finalizer may, it lets the other thread run
+sys.setswitchinterval(1e-5)
+watcher = threading.Thread(target=watch, args=[threading.get_ident()])
+watcher.start()
+while watcher.is_alive():
+    recurse(500)
+"""
+
+
+@pytest.mark.processes
+def test_a_garbage_collection_cannot_crash_the_look_at_a_running_thread():
+    result = subprocess.run([sys.executable, "-c", _COLLECTING], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, "walked True\n"), result.stderr

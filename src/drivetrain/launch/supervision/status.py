@@ -4,6 +4,7 @@ Nothing has to report progress: a rank has moved if its stack is not as it was. 
 its device, stays in one instruction.
 """
 
+import gc
 import pickle
 import socket
 import sys
@@ -95,7 +96,7 @@ def _look(thread: int, before: Any) -> tuple[Any, str, tuple[str, Sequence[int]]
 
 def _stack(thread: int) -> tuple[list[FrameType], bool]:
     """A thread's stack, under that of any thread whose work it waits for; and whether that is the one that saves."""
-    stacks = {ident: [frame for frame, _ in traceback.walk_stack(top)] for ident, top in sys._current_frames().items()}
+    stacks = _all_stacks()
     if not (own := stacks.pop(thread, [])):  # it has ended
         return [], False
     for saver in (each for each in threading.enumerate() if each.name == SAVING_THREAD and each.ident in stacks):
@@ -104,6 +105,21 @@ def _stack(thread: int) -> tuple[list[FrameType], bool]:
     if own[0].f_code.co_name == "_engine_run_backward":  # a GPU's runs in a thread of torch's
         own[:0] = (f for stack in stacks.values() if stack[-1].f_code.co_filename.startswith(_TORCH) for f in stack)
     return own, False
+
+
+def _all_stacks() -> dict[int, list[FrameType]]:
+    """Every thread's frames, innermost first.
+
+    Python 3.11 may collect garbage as it makes a frame's object. If that lets the frame's thread return from it
+    meanwhile, the process crashes.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return {ident: [f for f, _ in traceback.walk_stack(top)] for ident, top in sys._current_frames().items()}
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _children_cpu_seconds() -> float:
