@@ -161,7 +161,7 @@ def _remedies(search: LayoutSearch, recipe: Recipe, config: RecipeConfig, sample
 def _host_gib(search: LayoutSearch) -> float:
     """The CPU memory that offloading takes, over all nodes.
 
-    Weights and gradients are pinned. torch rounds such a block up to a power of two, which adds 44% on average.
+    Weights and gradients are pinned. torch rounds such a block up to a power of two: by 1 / ln 2 for arbitrary sizes.
     """
     pinned, moments = (2, 0) if search.work.lora else (8, 8)  # bytes a parameter
     return stage_sizes(search.work.spec, ParallelDims())[0].whole * (1.44 * pinned + moments) / 2**30

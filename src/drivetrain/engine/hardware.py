@@ -196,8 +196,8 @@ def available_cores() -> int:
 def set_up_backends() -> None:
     """Keeps fp32 matmuls and convolutions in fp32, and SDPA from choosing cuDNN, for the rest of the process.
 
-    A user's script or container often allows TF32, whose rounding fails the checks and is not the workers'. On Hopper,
-    SDPA prefers cuDNN, which takes about a second to plan for each new length.
+    A user's script or container often allows TF32, which can fail the checks, and which workers would not inherit.
+    On Hopper, SDPA prefers cuDNN, which plans anew for each length.
     """
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False

@@ -45,17 +45,17 @@ def with_checked_kernels(
 
 def sizes_of(spec: ModelSpec) -> KernelSizes:
     """The sizes at which this model's kernels are checked."""
-    heads, delta = spec.attention, spec.deltanet
+    mixer, delta = spec.attention, spec.deltanet
     return KernelSizes(
         hidden_size=spec.hidden_size,
-        heads=heads.num_heads,
-        kv_heads=heads.num_kv_heads,
-        head_dim=heads.head_dim,
+        heads=mixer.num_heads,
+        kv_heads=mixer.num_kv_heads,
+        head_dim=mixer.head_dim,
         vocab_size=spec.vocab_size,
         windowed=any(spec.sliding_windows),
         top_k=spec.moe.top_k if spec.moe else 0,
-        qk_norm=heads.qk_norm,
-        sinks=heads.sinks,
+        qk_norm=mixer.qk_norm,
+        sinks=mixer.sinks,
         deltanet=(delta.num_heads, delta.head_dim, delta.value_dim) if delta else None,
     )
 

@@ -128,7 +128,7 @@ def quietly() -> Iterator[None]:
 def without_kernel_packages() -> AbstractContextManager[object]:
     """Has transformers' layers run their torch code where, on a GPU, they would call fla, mamba-ssm or causal-conv1d.
 
-    Those multiply fp32 in TF32. transformers has no switch for them, but does without them during an export.
+    fla multiplies fp32 in TF32. transformers has no switch for them, but does without them during an export.
     """
     return mock.patch("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True, create=True)
 
